@@ -1,0 +1,1 @@
+"""Paid jobs on any EVM chain."""

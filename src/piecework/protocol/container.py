@@ -1,0 +1,110 @@
+"""The container: a task, sealed so that one recipient can read it for one owner's job.
+
+    container = 0x01 ‖ seal(recipient, seed) ‖ secretbox(dek, plaintext)
+    dek       = HKDF-SHA256(seed, info = "vorq-dek" ‖ owner)
+
+Containers are public, so anyone can copy a wrap into an order of their own. Deriving the key
+from the job's owner leaves that copier with a useless one.
+"""
+
+import secrets
+from collections.abc import Iterable
+from typing import Literal
+
+from Crypto.Hash import SHA256
+from Crypto.Hash import keccak as streaming_keccak
+from Crypto.Protocol.KDF import HKDF
+from nacl.exceptions import CryptoError
+from nacl.public import PrivateKey, PublicKey, SealedBox
+from nacl.secret import SecretBox
+
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.ids import from_hex, keccak
+from piecework.protocol.keys import Wallet
+
+VERSION = b"\x01"
+HEADER_SIZE = 81  # the version and the wrapped seed
+OVERHEAD = 121
+
+Fault = Literal["too_short", "bad_version", "commitment_mismatch"]
+
+
+class BadContainer(PieceworkError):
+    def __init__(self, code: Fault, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class SealError(PieceworkError):
+    """A key cannot seal, or does not open what was sealed."""
+
+
+def result_key_of(wallet: Wallet) -> PrivateKey:
+    """The key that a wallet's results are sealed to, so the wallet alone reads them for ever."""
+    return PrivateKey(keccak(wallet.sign_text("VORQ-ENC-V1")))
+
+
+def box_key_of(operator: Wallet) -> PrivateKey:
+    """A provider's default box key. It comes from the secret itself rather than a signature,
+    which somebody could talk the operator into giving away."""
+    return PrivateKey(_hkdf(operator.secret, b"piecework-box-key-v1"))
+
+
+def seal(recipient: bytes, message: bytes) -> bytes:
+    try:
+        return SealedBox(PublicKey(recipient)).encrypt(message)
+    except CryptoError:
+        raise SealError("The recipient's key is not a usable X25519 public key.") from None
+
+
+def unseal(key: PrivateKey, sealed: bytes) -> bytes:
+    try:
+        return SealedBox(key).decrypt(sealed)
+    except CryptoError:
+        raise SealError("This was sealed to another key, or is damaged.") from None
+
+
+def derive_dek(seed: bytes, owner: str) -> bytes:
+    return _hkdf(seed, b"vorq-dek" + from_hex(owner))
+
+
+def seal_container(plaintext: bytes, owner: str, recipient: bytes) -> bytes:
+    seed = secrets.token_bytes(32)
+    return VERSION + seal(recipient, seed) + SecretBox(derive_dek(seed, owner)).encrypt(plaintext)
+
+
+def open_container(container: bytes, owner: str, box_key: PrivateKey) -> bytes:
+    """`owner` must be the job's, as the chain records it."""
+    dek = derive_dek(unseal(box_key, container[1:HEADER_SIZE]), owner)
+    try:
+        return SecretBox(dek).decrypt(container[HEADER_SIZE:])
+    except CryptoError:
+        raise SealError("The task was sealed for another owner's job, or is damaged.") from None
+
+
+def commitment_of(container: bytes) -> bytes:
+    """The order's `c`."""
+    return commitment_of_parts(container[:HEADER_SIZE], [container[HEADER_SIZE:]])
+
+
+def commitment_of_parts(header: bytes, ciphertext: Iterable[bytes]) -> bytes:
+    """`c` for a container that is read in pieces."""
+    if len(header) < HEADER_SIZE:
+        raise BadContainer("too_short", f"A container has at least {HEADER_SIZE} bytes.")
+    if header[:1] != VERSION:
+        raise BadContainer("bad_version", f"Container version {header[0]} is unknown; 1 is known.")
+    digest = streaming_keccak.new(digest_bits=256)
+    for chunk in ciphertext:
+        digest.update(chunk)
+    return keccak(header + digest.digest())
+
+
+def require_commitment(actual: bytes, ordered: bytes) -> None:
+    if actual != ordered:
+        raise BadContainer("commitment_mismatch", "The container is not the one that `c` names.")
+
+
+def _hkdf(secret: bytes, info: bytes) -> bytes:
+    key = HKDF(secret, 32, b"", SHA256, context=info)
+    assert isinstance(key, bytes)  # a tuple only when several keys are asked for
+    return key

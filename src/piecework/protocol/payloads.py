@@ -1,0 +1,142 @@
+"""What travels sealed: the task envelope, the result, and the reason for a hand-back.
+
+No error raised here quotes what it was reading.
+"""
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from nacl.public import PrivateKey
+from pydantic_core import from_json
+
+from piecework.protocol.container import SealError, seal, unseal
+from piecework.protocol.errors import InvalidInput, PieceworkError
+
+ENVELOPE_VERSION = "vorq-env-v1"
+RESULT_VERSION = "vorq-sealed-v1"
+DEFAULT_UNITS_OUT = 4096
+TOKEN_CEILINGS = ("max_output_tokens", "max_tokens", "max_completion_tokens")
+MAX_FAIL_DETAIL = 2048
+
+JsonObject = dict[str, Any]
+
+
+class BadEnvelope(PieceworkError):
+    """A task opened, and is not a task of this job."""
+
+
+class BadResult(PieceworkError):
+    """A result is not sealed to this wallet, or not stamped for this job."""
+
+
+@dataclass(frozen=True)
+class Task:
+    owner: str
+    result_key: bytes
+    input: Any = field(repr=False)
+    custom_id: str | None = field(default=None, repr=False)
+
+    def encode(self) -> bytes:
+        envelope = {
+            "v": ENVELOPE_VERSION,
+            "owner": self.owner,
+            "result_key": self.result_key.hex(),
+            "input": self.input,
+        }
+        if self.custom_id is not None:
+            envelope["custom_id"] = self.custom_id
+        return compact_json(envelope)
+
+    @classmethod
+    def decode(cls, plaintext: bytes, owner: str) -> "Task":
+        """`owner` is the job's, as the chain records it."""
+        envelope = _json_object(plaintext)
+        if envelope is None or envelope.get("v") != ENVELOPE_VERSION:
+            raise BadEnvelope(f"The task is not a {ENVELOPE_VERSION} envelope.")
+        if str(envelope.get("owner")).lower() != owner:
+            raise BadEnvelope("The task names another owner than the job does.")
+        if envelope.get("input") is None:
+            raise BadEnvelope("The task has no input.")
+        key, custom_id = envelope.get("result_key"), envelope.get("custom_id")
+        if not (isinstance(key, str) and re.fullmatch("[0-9a-fA-F]{64}", key)):
+            raise BadEnvelope("The task's result_key is not 64 hex digits.")
+        if not isinstance(custom_id, str | None):
+            raise BadEnvelope("The task's custom_id is not a string.")
+        return cls(owner, bytes.fromhex(key), envelope["input"], custom_id)
+
+
+def compact_json(value: Any) -> bytes:
+    try:
+        return json.dumps(
+            value, separators=(",", ":"), ensure_ascii=False, allow_nan=False
+        ).encode()
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidInput(
+            "The value cannot be written as JSON. Use only dicts, lists, Unicode text, finite "
+            "numbers, booleans and None, without cycles."
+        ) from None
+
+
+def units_in_of(model_input: Any) -> int:
+    """The input units that a text or embedding order must declare: one for four characters."""
+    return max(1, len(compact_json(model_input).decode()) // 4)
+
+
+def units_out_of(model_input: Any) -> int:
+    """The output units of a text order: the request's own token ceiling, if it has one."""
+    if isinstance(model_input, dict):
+        for name in TOKEN_CEILINGS:
+            ceiling = model_input.get(name)
+            if ceiling is None:
+                continue
+            if type(ceiling) is not int or not 0 < ceiling < 2**32:
+                raise InvalidInput(f"{name} must be a whole number from 1 to {2**32 - 1}.")
+            return ceiling
+    return DEFAULT_UNITS_OUT
+
+
+def seal_result(body: JsonObject, job_id: str, task: Task) -> bytes:
+    """The bytes to store: `body`, stamped with its job and sealed to the task's result key."""
+    stamp = {"job_id": job_id} | ({} if task.custom_id is None else {"custom_id": task.custom_id})
+    sealed = seal(task.result_key, compact_json(body | {"vorq": stamp}))
+    return compact_json({"enc": RESULT_VERSION, "ciphertext": base64.b64encode(sealed).decode()})
+
+
+def open_result(stored: bytes, job_id: str, key: PrivateKey) -> tuple[JsonObject, str | None]:
+    """The result's body without its stamp, and the task's `custom_id`."""
+    wrapper = _json_object(stored)
+    if wrapper is None or wrapper.get("enc") != RESULT_VERSION:
+        raise BadResult(f"The result of job {job_id} is not sealed.")
+    try:
+        body = _json_object(unseal(key, base64.b64decode(str(wrapper.get("ciphertext")))))
+    except (SealError, ValueError):
+        raise BadResult(f"The result of job {job_id} does not open with this wallet.") from None
+    stamp = None if body is None else body.pop("vorq", None)
+    if body is None or not isinstance(stamp, dict) or str(stamp.get("job_id")).lower() != job_id:
+        raise BadResult(f"The result is not stamped for job {job_id}.")
+    custom_id = stamp.get("custom_id")
+    return body, custom_id if isinstance(custom_id, str) else None
+
+
+def seal_fail_detail(message: str, job_id: str, result_key: bytes) -> bytes:
+    """A back end's complaint may quote the input, so only the client may read it."""
+    return seal(result_key, (job_id + message).encode(errors="replace")[:MAX_FAIL_DETAIL])
+
+
+def open_fail_detail(sealed: bytes, job_id: str, key: PrivateKey) -> str:
+    text = unseal(key, sealed).decode(errors="replace")
+    if not text.startswith(job_id):
+        raise BadResult(f"The reason is not stamped for job {job_id}.")
+    return text.removeprefix(job_id)
+
+
+def _json_object(data: bytes) -> JsonObject | None:
+    # This parser refuses nesting past 200 levels, where the standard one would overflow the stack.
+    try:
+        value = from_json(data, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,155 @@
+"""The EIP-712 digest of everything that is signed.
+
+Sign one with `Wallet.sign` and check one with `signer_of`. Every type here is a flat list of
+words, so hashing them directly is several times quicker than a general encoder. The tests hold
+each digest equal to eth-account's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from piecework.protocol.ids import from_hex, keccak
+from piecework.protocol.jobs import Ask, Order
+
+_ORDER_FIELDS = (
+    "bytes32 c,uint32 modelId,uint32 slaSecs,uint128 rateIn,uint128 rateOut,"
+    "uint32 unitsIn,uint32 unitsOut,uint32 designated,uint64 expiresAt"
+)
+ORDER = f"Order({_ORDER_FIELDS})"
+LOCATED_ORDER = f"LocatedOrder({_ORDER_FIELDS},bytes taskCid)"
+PREPAID_ORDER = f"PrepaidOrder({_ORDER_FIELDS},bytes taskCid,uint256 escrow)"
+CLAIM = "Claim(bytes32 jobId,uint64 issuedAt)"
+SETTLE = "Settle(bytes32 jobId,uint32 completionTok,uint64 issuedAt)"
+LOCATED_SETTLE = "LocatedSettle(bytes32 jobId,uint32 completionTok,bytes resultCid,uint64 issuedAt)"
+FAIL = "Fail(bytes32 jobId,uint64 issuedAt)"
+CANCEL = "Cancel(bytes32 jobId,uint64 issuedAt)"
+WITHDRAWAL = "Withdrawal(address owner,address to,uint256 amount,uint256 nonce,uint64 deadline)"
+REQUEST_CAPACITY = "RequestCapacity(uint32 n,uint64 issuedAt)"
+SET_IDENTITY = "SetIdentity(bytes32 boxKey,bytes evidence,uint64 issuedAt)"
+ASK = "Ask(uint32 modelId,uint32 sla,uint128 rateIn,uint128 rateOut)"
+ASK_SNAPSHOT = f"AskSnapshot(uint32 providerId,uint64 signedAt,Ask[] quotes){ASK}"
+RECEIVE_WITH_AUTHORIZATION = (
+    "ReceiveWithAuthorization(address from,address to,uint256 value,"
+    "uint256 validAfter,uint256 validBefore,bytes32 nonce)"
+)
+SESSION = "VorqSession(address address,string nonce)"
+
+_CONTRACT_DOMAIN = (
+    "EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
+)
+_NODE_DOMAIN = "EIP712Domain(string name,string version,uint256 chainId)"
+
+
+@dataclass(frozen=True)
+class Domains:
+    """The signing domains of one deployment."""
+
+    chain_id: int
+    job_registry: str
+    provider_registry: str
+    ask_registry: str
+    token: str
+    token_name: str
+    token_version: str
+
+    def order(self, order: Order, task_cid: str | None) -> bytes:
+        """A wallet-funded order. With `task_cid`, no relayer can swap the location."""
+        if task_cid is None:
+            return _digest(self._jobs, ORDER, *order.values)
+        return _digest(self._jobs, LOCATED_ORDER, *order.values, _text(task_cid))
+
+    def prepaid_order(self, order: Order, task_cid: str, escrow: int) -> bytes:
+        return _digest(self._jobs, PREPAID_ORDER, *order.values, _text(task_cid), escrow)
+
+    def payment(self, owner: str, job_id: str, escrow: int, expires_at: int) -> bytes:
+        """The authorisation that a claim spends."""
+        return self._authorization(owner, escrow, expires_at + 1, from_hex(job_id))
+
+    def deposit(self, owner: str, amount: int, valid_before: int, salt: bytes) -> bytes:
+        # The tag keeps a job's public authorisation from working as a deposit.
+        nonce = keccak(_text("piecework.deposit") + salt)
+        return self._authorization(owner, amount, valid_before, nonce)
+
+    def withdrawal(self, owner: str, to: str, amount: int, nonce: int, deadline: int) -> bytes:
+        return _digest(self._jobs, WITHDRAWAL, owner, to, amount, nonce, deadline)
+
+    def claim(self, job_id: str, issued_at: int) -> bytes:
+        return _digest(self._jobs, CLAIM, job_id, issued_at)
+
+    def settle(
+        self, job_id: str, completion_tok: int, result_cid: str | None, issued_at: int
+    ) -> bytes:
+        """With `result_cid`, no relayer can swap the location."""
+        if result_cid is None:
+            return _digest(self._jobs, SETTLE, job_id, completion_tok, issued_at)
+        location = _text(result_cid)
+        return _digest(self._jobs, LOCATED_SETTLE, job_id, completion_tok, location, issued_at)
+
+    def fail(self, job_id: str, issued_at: int) -> bytes:
+        return _digest(self._jobs, FAIL, job_id, issued_at)
+
+    def cancel(self, job_id: str, issued_at: int) -> bytes:
+        return _digest(self._jobs, CANCEL, job_id, issued_at)
+
+    def request_capacity(self, n: int, issued_at: int) -> bytes:
+        return _digest(self._providers, REQUEST_CAPACITY, n, issued_at)
+
+    def set_identity(self, box_key: bytes, evidence: bytes, issued_at: int) -> bytes:
+        return _digest(self._providers, SET_IDENTITY, box_key, keccak(evidence), issued_at)
+
+    def asks(self, provider_id: int, signed_at: int, quotes: Sequence[Ask]) -> bytes:
+        hashed = keccak(b"".join(_hash_struct(ASK, *ask.values) for ask in quotes))
+        return _digest(self._asks, ASK_SNAPSHOT, provider_id, signed_at, hashed)
+
+    def session(self, address: str, nonce: str) -> bytes:
+        return _digest(self._sessions, SESSION, address, _text(nonce))
+
+    def _authorization(self, owner: str, value: int, valid_before: int, nonce: bytes) -> bytes:
+        words = (owner, self.job_registry, value, 0, valid_before, nonce)
+        return _digest(self._token, RECEIVE_WITH_AUTHORIZATION, *words)
+
+    def _separator(self, name: str, version: str, contract: str) -> bytes:
+        return _hash_struct(_CONTRACT_DOMAIN, _text(name), _text(version), self.chain_id, contract)
+
+    @cached_property
+    def _jobs(self) -> bytes:
+        return self._separator("VORQ Jobs", "2", self.job_registry)
+
+    @cached_property
+    def _providers(self) -> bytes:
+        return self._separator("VORQ Providers", "2", self.provider_registry)
+
+    @cached_property
+    def _asks(self) -> bytes:
+        return self._separator("VORQ Asks", "2", self.ask_registry)
+
+    @cached_property
+    def _token(self) -> bytes:
+        return self._separator(self.token_name, self.token_version, self.token)
+
+    @cached_property
+    def _sessions(self) -> bytes:
+        return _hash_struct(_NODE_DOMAIN, _text("VORQ Session"), _text("1"), self.chain_id)
+
+
+def _digest(separator: bytes, signed_type: str, *members: int | str | bytes) -> bytes:
+    return keccak(b"\x19\x01" + separator + _hash_struct(signed_type, *members))
+
+
+def _hash_struct(signed_type: str, *members: int | str | bytes) -> bytes:
+    return keccak(_type_hash(signed_type) + b"".join(map(_word, members)))
+
+
+def _word(member: int | str | bytes) -> bytes:
+    """An integer, a hex address or id, or 32 bytes."""
+    if isinstance(member, int):
+        return member.to_bytes(32)
+    return (from_hex(member) if isinstance(member, str) else member).rjust(32, b"\0")
+
+
+def _text(text: str) -> bytes:
+    return keccak(text.encode())
+
+
+_type_hash = cache(_text)

@@ -1,0 +1,139 @@
+"""Finding a provider, getting a quote and submitting an order."""
+
+from typing import Literal
+
+from piecework.protocol.jobs import Order
+from piecework.protocol.wire.base import (
+    Address,
+    Amount,
+    Base64,
+    Bytes32,
+    Cid,
+    Flag,
+    Hash,
+    Int,
+    Rate,
+    Signature,
+    Uint32,
+    Wire,
+)
+
+
+class Probe(Wire):
+    """Asks who would take a job. Nothing is signed, stored or reserved."""
+
+    model_id: Uint32
+    sla_secs: Uint32
+    units_in: Uint32
+    units_out: Uint32
+    designated: Uint32 = 0
+    max_rate_in: Rate | None = None
+    max_rate_out: Rate | None = None
+    include_busy: Flag = False
+    """Also name live providers that have no free slot now, after those that have one."""
+
+
+class Candidate(Wire):
+    provider_id: int
+    box_key: Bytes32
+    rate_in: Rate
+    rate_out: Rate
+
+
+class Candidates(Wire):
+    """Up to three providers, best first, and all else that an order needs."""
+
+    candidates: list[Candidate]
+    fee_bps: int
+    gas_fee: Amount
+    now: int
+
+
+class SignedOrder(Wire):
+    """Asks for a quote."""
+
+    c: Bytes32
+    owner: Address
+    job_id: Hash
+    model_id: Uint32
+    sla_secs: Uint32
+    rate_in: Rate
+    rate_out: Rate
+    units_in: Uint32
+    units_out: Uint32
+    designated: Uint32 = 0
+    expires_at: Int
+    signature: Signature
+    task_cid: Cid | None = None
+    """The container's location. If it is sent, `signature` is a `LocatedOrder` and covers it."""
+
+    @property
+    def order(self) -> Order:
+        return Order(
+            self.c,
+            self.model_id,
+            self.sla_secs,
+            self.rate_in,
+            self.rate_out,
+            self.units_in,
+            self.units_out,
+            self.designated,
+            self.expires_at,
+        )
+
+
+class Submission(SignedOrder):
+    """An order with its payment, and exactly one of `container` and `container_cid`."""
+
+    op: Literal["post"] = "post"
+    amount: Amount
+    """The escrow that was signed for."""
+    auth_sig: Signature | None = None
+    prepaid: Flag = False
+    """Pay from the prepaid balance: no `auth_sig`, and `signature` is a `PrepaidOrder`."""
+    container: Base64 | None = None
+    container_cid: str | None = None
+
+
+class Posted(Wire):
+    job_id: Hash
+    task_cid: str
+    tx_hash: Hash
+
+
+class AuthorizationDomain(Wire):
+    name: str
+    version: str
+    chainId: int  # noqa: N815 (EIP-712's own spelling)
+    verifyingContract: Address  # noqa: N815
+
+
+class Authorization(Wire):
+    domain: AuthorizationDomain
+    to: Address
+    value: int
+    valid_after: int
+    valid_before: int
+    nonce: Hash
+
+
+class Quote(Wire):
+    cap: Amount
+    fee_bps: int
+    fee: Amount
+    gas_fee: Amount
+    amount: Amount
+    authorization: Authorization
+
+
+class PaymentScheme(Wire):
+    scheme: Literal["eip3009"] = "eip3009"
+    network: str
+
+
+class PaymentRequired(Wire):
+    """The answer to a request for a quote (402), or to an `amount` that is out of date (409)."""
+
+    quote: Quote
+    candidates: list[Candidate]
+    accepts: list[PaymentScheme]

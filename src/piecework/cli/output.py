@@ -1,0 +1,79 @@
+"""What commands print. Reports go to stdout, and everything else to stderr.
+
+Text from users, providers and the chain passes through here, so none of it is read as markup or as
+a terminal's control sequence.
+"""
+
+import json
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+# Embeddings, overrides and isolates, which make text read in another order than it is stored.
+_DIRECTION_CONTROLS = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
+
+
+def safe(text: str, *, keep: str = "\n\t") -> str:
+    """`text`, with each control character that is not in `keep` spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(c)[1:-1] if _is_control(c) and c not in keep else c for c in text)
+
+
+def say(text: str = "") -> None:
+    print(safe(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(safe(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """One name and value on each line. Values that are None are left out."""
+    print_table((), [(name, value) for name, value in fields.items() if value is not None])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns. Nothing is cut or wrapped, so an id can always be copied whole."""
+    from rich.cells import cell_len
+
+    lines = [[safe(str(cell), keep="") for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(line, widths, strict=True))
+        print("  ".join(cells).rstrip())
+
+
+@contextmanager
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Shows that work goes on, and yields `advance(steps)`. Without a terminal it is one line."""
+    if not sys.stderr.isatty():
+        note(description)
+        yield lambda steps: None
+        return
+
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False)]
+    if total is not None:
+        columns += [bars.BarColumn(), bars.MofNCompleteColumn()]
+    with bars.Progress(
+        *columns,
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as display:
+        task = display.add_task(safe(description, keep=""), total=total)
+        yield lambda steps: display.advance(task, steps)
+
+
+def _is_control(character: str) -> bool:
+    return unicodedata.category(character) in ("Cc", "Cs") or ord(character) in _DIRECTION_CONTROLS

@@ -1,0 +1,27 @@
+"""The connection to a node that the client and the worker share."""
+
+from piecework.link.errors import (
+    BadAnswer,
+    NodeError,
+    NodeUnreachable,
+    NotFound,
+    OutcomeUnknown,
+    Refused,
+    Requote,
+    is_transient,
+)
+from piecework.link.http import backoff
+from piecework.link.node import NodeLink
+
+__all__ = [
+    "BadAnswer",
+    "NodeError",
+    "NodeLink",
+    "NodeUnreachable",
+    "NotFound",
+    "OutcomeUnknown",
+    "Refused",
+    "Requote",
+    "backoff",
+    "is_transient",
+]

@@ -1,0 +1,96 @@
+"""Many concurrent calls, carried by few requests."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class _Call(Generic[Item, Reply]):
+    item: Item
+    size: int
+    reply: asyncio.Future[Reply]
+
+
+class Coalescer(Generic[Item, Reply]):
+    """Sends whatever has queued as soon as a lane is free, and never waits for more.
+
+    `send` returns one reply for each item, in order. If it raises, all of its callers do.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[list[Item]], Awaitable[Sequence[Reply]]],
+        *,
+        lanes: int,
+        max_items: int,
+        max_size: int | None = None,
+    ) -> None:
+        self._send = send
+        self._max_lanes = lanes
+        self._max_items = max_items
+        self._max_size = max_size
+        self._queue: deque[_Call[Item, Reply]] = deque()
+        self._lanes: set[asyncio.Task[None]] = set()
+        self._lane_is_starting = False
+
+    async def __call__(self, item: Item, size: int = 0) -> Reply:
+        call = _Call[Item, Reply](item, size, asyncio.get_running_loop().create_future())
+        self._queue.append(call)
+        self._open_lane()
+        return await call.reply
+
+    async def close(self) -> None:
+        while self._queue:
+            self._queue.popleft().reply.cancel()
+        for lane in self._lanes:
+            lane.cancel()
+        await asyncio.gather(*self._lanes, return_exceptions=True)
+
+    def _open_lane(self) -> None:
+        if self._queue and not self._lane_is_starting and len(self._lanes) < self._max_lanes:
+            # The task starts on the loop's next turn, so this turn's calls all travel together.
+            self._lane_is_starting = True
+            lane = asyncio.create_task(self._carry())
+            self._lanes.add(lane)
+            lane.add_done_callback(self._lane_ended)
+
+    def _lane_ended(self, lane: asyncio.Task[None]) -> None:
+        self._lanes.discard(lane)
+        self._open_lane()
+
+    async def _carry(self) -> None:
+        self._lane_is_starting = False
+        calls = self._take()
+        self._open_lane()
+        if not calls:
+            return
+        try:
+            replies = await self._send([call.item for call in calls])
+            for call, reply in zip(calls, replies, strict=True):
+                if not call.reply.done():
+                    call.reply.set_result(reply)
+        except Exception as error:
+            for call in calls:
+                if not call.reply.done():
+                    call.reply.set_exception(error)
+        finally:
+            for call in calls:
+                call.reply.cancel()
+
+    def _take(self) -> list[_Call[Item, Reply]]:
+        calls: list[_Call[Item, Reply]] = []
+        size = 0
+        while self._queue and len(calls) < self._max_items:
+            size += self._queue[0].size
+            if calls and self._max_size is not None and size > self._max_size:
+                break
+            call = self._queue.popleft()
+            if not call.reply.cancelled():
+                calls.append(call)
+        return calls

@@ -1,0 +1,101 @@
+"""What can go wrong between us and a node, told apart by whether the request took effect."""
+
+from typing import Any
+
+from piecework.protocol.errors import PieceworkError
+
+MAX_MESSAGE = 1000
+
+
+class NodeError(PieceworkError):
+    """The node answered with a refusal, and did nothing."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int,
+        type: str,  # noqa: A002 (the envelope's own name)
+        code: str | None = None,
+        param: str | None = None,
+        retryable: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.type = type
+        self.code = code
+        self.param = param
+        self.retryable = retryable
+
+
+class NotFound(NodeError):
+    """The node knows no such job, blob, model or provider."""
+
+
+class Refused(NodeError):
+    """The chain refuses. `code` is the contract's error, or `unknown` for the token's own."""
+
+
+class Requote(NodeError):
+    """The escrow that was signed is out of date. `body` is the node's `PaymentRequired`."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        super().__init__("The fees changed since the order was signed.", status=409, type="requote")
+        self.body = body
+
+
+class NodeUnreachable(PieceworkError):
+    """A read got no answer, or a write could not be sent. Nothing changed."""
+
+
+class OutcomeUnknown(PieceworkError):
+    """A write was sent and may yet take effect. Read what it would change before going on."""
+
+
+class BadAnswer(PieceworkError):
+    """The node's answer is not one that an honest node gives."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether waiting may cure it, as it does when a node restarts."""
+    if isinstance(error, NodeError):
+        return error.retryable
+    return isinstance(error, NodeUnreachable | OutcomeUnknown)
+
+
+def error_of(status: int, body: Any, *, retryable: bool, write: bool) -> PieceworkError:
+    """The error that an unwanted answer stands for."""
+    fields = body if isinstance(body, dict) else {}
+    if status == 409 and "quote" in fields:
+        return Requote(fields)
+    if status == 409 and fields.get("ok") is False:
+        reason, detail = _text(fields.get("reason")), _text(fields.get("message"))
+        message = f"The chain refuses: {detail or reason}."
+        return Refused(message, status=status, type="invalid_request_error", code=reason)
+
+    problem = fields.get("error")
+    if not isinstance(problem, dict):
+        # A proxy's page, which says nothing of what the node behind it did.
+        if status >= 500:
+            unanswered = OutcomeUnknown if write else NodeUnreachable
+            return unanswered(f"A server in front of the node answered with status {status}.")
+        return BadAnswer(f"The answer, status {status}, is not a piecework node's. Check the URL.")
+
+    message = _text(problem.get("message")) or f"The node answered with status {status}."
+    if write and status >= 500 and status != 503:
+        return OutcomeUnknown(message)
+    return {404: NotFound, 409: Refused}.get(status, NodeError)(
+        message,
+        status=status,
+        type=_text(problem.get("type")) or "unknown",
+        code=_text(problem.get("code")),
+        param=_text(problem.get("param")),
+        retryable=retryable,
+    )
+
+
+def _text(value: Any) -> str | None:
+    """The node's words end up in logs and terminals, so they are kept short and printable."""
+    if not isinstance(value, str):
+        return None
+    return "".join(c if c.isprintable() else " " for c in value[:MAX_MESSAGE])

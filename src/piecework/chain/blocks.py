@@ -1,0 +1,49 @@
+"""Block headers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from piecework.chain.rpc import ChainUnreachable, Rpc
+
+
+class BlockRef(NamedTuple):
+    number: int
+    hash: str
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    number: int
+    hash: str
+    parent_hash: str
+    timestamp: int
+    gas_limit: int
+    base_fee: int
+
+    @property
+    def ref(self) -> BlockRef:
+        return BlockRef(self.number, self.hash)
+
+
+async def find_header(rpc: Rpc, block: int | str) -> Header | None:
+    """The header at a height or a tag, or None if the endpoint has no such block."""
+    tag = hex(block) if isinstance(block, int) else block
+    fields = await rpc.call("eth_getBlockByNumber", tag, False)
+    if fields is None:
+        return None
+    return Header(
+        number=int(fields["number"], 16),
+        hash=fields["hash"],
+        parent_hash=fields["parentHash"],
+        timestamp=int(fields["timestamp"], 16),
+        gas_limit=int(fields["gasLimit"], 16),
+        base_fee=int(fields.get("baseFeePerGas") or "0", 16),
+    )
+
+
+async def get_header(rpc: Rpc, block: int | str = "latest") -> Header:
+    """The header of a block that is known to exist."""
+    header = await find_header(rpc, block)
+    if header is None:
+        raise ChainUnreachable(f"The chain's RPC endpoint does not have block {block} yet.")
+    return header

@@ -1,0 +1,47 @@
+"""The chain's time, which deadlines follow. A development chain's may be far from the wall's."""
+
+import asyncio
+import math
+import time
+
+from piecework.chain.blocks import get_header
+from piecework.chain.rpc import Rpc, RpcError
+
+
+class ChainClock:
+    def __init__(self, rpc: Rpc, max_age: float = 1.0) -> None:
+        self._rpc = rpc
+        self._max_age = max_age
+        self._reading = 0
+        self._read_at = -math.inf
+        self._request: asyncio.Task[int] | None = None
+
+    async def now(self) -> int:
+        """The time of the next block, from a reading that is at most `max_age` seconds old."""
+        age = time.monotonic() - self._read_at
+        if age < self._max_age:
+            return self._reading + int(age)
+        if self._request is None or self._request.done():
+            self._request = asyncio.create_task(self._read())
+            # Every caller may have been cancelled by the time that the request fails.
+            self._request.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._request)
+
+    async def _read(self) -> int:
+        asked_at = time.monotonic()
+        self._reading = await next_block_time(self._rpc)
+        self._read_at = asked_at
+        return self._reading
+
+
+async def next_block_time(rpc: Rpc) -> int:
+    # In this order, so that a real pending block is above `latest` even if one is mined between.
+    latest = await get_header(rpc)
+    try:
+        pending = await rpc.call("eth_getBlockByNumber", "pending", False)
+    except RpcError:
+        pending = None
+    # Endpoints without a pending block refuse, answer null, or give the latest again.
+    if pending and (pending["number"] is None or int(pending["number"], 16) > latest.number):
+        return int(pending["timestamp"], 16)
+    return max(latest.timestamp + 1, int(time.time()))

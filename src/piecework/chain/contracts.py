@@ -1,0 +1,184 @@
+"""Calls to our contracts, and their logs, by the names in their ABIs."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from piecework.chain.codec import Codec
+from piecework.chain.compiled import AbiEntry, abi_of, bytecode_of, signature_hash
+from piecework.chain.compiled import error_name as error_name
+from piecework.chain.deployment import Deployment, DeploymentError
+from piecework.chain.rpc import Rpc, RpcError
+from piecework.protocol.ids import from_hex, to_hex
+
+Log = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    to: str | None
+    """None creates a contract."""
+    data: bytes
+    value: int = 0
+
+    def as_request(self, sender: str) -> dict[str, str]:
+        request = {"from": sender, "data": to_hex(self.data), "value": hex(self.value)}
+        return request if self.to is None else {**request, "to": self.to}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    name: str
+    args: dict[str, Any]
+    address: str
+    block: int
+    block_hash: str
+    log_index: int
+    tx_hash: str
+    timestamp: int
+    """The block's time. The follower always fills it in; a bare log may leave it 0."""
+
+
+class Contract:
+    """One deployed contract. A struct is a tuple, and a `bytes32` argument may be a 0x string."""
+
+    def __init__(self, rpc: Rpc, name: str, address: str) -> None:
+        self.name = name
+        self.address = address
+        self._rpc = rpc
+
+    def call(self, function: str, *args: object) -> Call:
+        for overload in _functions(self.name)[function]:
+            if len(overload.inputs.names) == len(args):
+                return Call(self.address, overload.selector + overload.inputs.encode(args))
+        raise TypeError(f"{self.name}.{function} does not take {len(args)} arguments")
+
+    async def read(self, function: str, *args: object, block: int | str = "latest") -> Any:
+        request = {"to": self.address, "data": to_hex(self.call(function, *args).data)}
+        tag = hex(block) if isinstance(block, int) else block
+        result = await self._rpc.call("eth_call", request, tag)
+        return self.decode_result(function, from_hex(result))
+
+    def decode_result(self, function: str, data: bytes) -> Any:
+        """The function's one result, or a tuple of them."""
+        try:
+            values = _functions(self.name)[function][0].outputs.decode(data)
+        except ValueError:
+            raise DeploymentError(
+                f"{self.address} does not answer {function} as a {self.name} does: "
+                "check that the deployment belongs to this chain."
+            ) from None
+        return values[0] if len(values) == 1 else values
+
+    def topic(self, event: str) -> str:
+        """The first topic of that event's logs."""
+        return {kind.name: topic for topic, kind in _events(self.name).items()}[event]
+
+
+class Contracts:
+    def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
+        addresses = deployment.contracts
+        self.job_registry = Contract(rpc, "JobRegistry", addresses.job_registry)
+        self.provider_registry = Contract(rpc, "ProviderRegistry", addresses.provider_registry)
+        self.ask_registry = Contract(rpc, "AskRegistry", addresses.ask_registry)
+        # The development token has USDC's interface.
+        self.usdc = Contract(rpc, "DevToken", addresses.usdc)
+        self.registries = (self.job_registry, self.provider_registry, self.ask_registry)
+        self._names = {each.address: each.name for each in (*self.registries, self.usdc)}
+        self._rpc = rpc
+        self._chain_id = deployment.chain_id
+
+    def decode(self, log: Log) -> Event | None:
+        """The event in a raw log, or None if it is not one of these contracts' events."""
+        address, topics = log["address"].lower(), log["topics"]
+        if address not in self._names or not topics:
+            return None
+        kind = _events(self._names[address]).get(topics[0].lower())
+        if kind is None:
+            return None
+        return Event(
+            name=kind.name,
+            args=kind.arguments(log),
+            address=address,
+            block=int(log["blockNumber"], 16),
+            block_hash=log["blockHash"],
+            log_index=int(log["logIndex"], 16),
+            tx_hash=log["transactionHash"],
+            timestamp=int(log.get("blockTimestamp") or "0", 16),
+        )
+
+    async def verify(self) -> None:
+        """Refuse an endpoint that serves another chain, or one without the registries."""
+        chain_id = int(await self._rpc.call("eth_chainId"), 16)
+        if chain_id != self._chain_id:
+            raise DeploymentError(
+                f"The RPC endpoint serves chain {chain_id}, and the deployment is on chain "
+                f"{self._chain_id}: use an endpoint for that chain."
+            )
+        codes = await asyncio.gather(
+            *(self._rpc.call("eth_getCode", each.address, "latest") for each in self.registries)
+        )
+        for registry, code in zip(self.registries, codes, strict=True):
+            if code == "0x":
+                raise DeploymentError(
+                    f"There is no {registry.name} at {registry.address} on chain {chain_id}. The "
+                    "deployment is out of date, or the endpoint has not caught up with the chain."
+                )
+
+
+def creation(contract: str, *args: object) -> Call:
+    """The call that deploys `contract` with these constructor arguments."""
+    inputs = [p for e in abi_of(contract) if e["type"] == "constructor" for p in e["inputs"]]
+    return Call(None, bytecode_of(contract) + Codec(inputs).encode(args))
+
+
+async def simulate(rpc: Rpc, call: Call, sender: str) -> bytes:
+    """What `call` would return in the next block. Raises Reverted."""
+    return from_hex(await in_next_block(rpc, "eth_call", call.as_request(sender)))
+
+
+async def in_next_block(rpc: Rpc, method: str, request: Mapping[str, str]) -> str:
+    """Run `request` in the pending block, since an idle chain's latest may be hours old."""
+    try:
+        return str(await rpc.call(method, request, "pending"))
+    except RpcError as error:
+        if error.code != -32602 and "pending" not in error.message.lower():
+            raise
+    return str(await rpc.call(method, request, "latest"))
+
+
+class _Function:
+    def __init__(self, entry: AbiEntry) -> None:
+        self.selector = signature_hash(entry)[:4]
+        self.inputs = Codec(entry["inputs"])
+        self.outputs = Codec(entry["outputs"])
+
+
+class _EventKind:
+    def __init__(self, entry: AbiEntry) -> None:
+        self.name: str = entry["name"]
+        self._indexed = Codec([each for each in entry["inputs"] if each["indexed"]])
+        self._data = Codec([each for each in entry["inputs"] if not each["indexed"]])
+        self._names = self._indexed.names + self._data.names
+
+    def arguments(self, log: Log) -> dict[str, Any]:
+        indexed = self._indexed.decode(b"".join(map(from_hex, log["topics"][1:])))
+        values = indexed + self._data.decode(from_hex(log["data"]))
+        return dict(zip(self._names, values, strict=True))
+
+
+@cache
+def _functions(contract: str) -> dict[str, list[_Function]]:
+    functions: dict[str, list[_Function]] = {}
+    for entry in abi_of(contract):
+        if entry["type"] == "function":
+            functions.setdefault(entry["name"], []).append(_Function(entry))
+    return functions
+
+
+@cache
+def _events(contract: str) -> dict[str, _EventKind]:
+    entries = (entry for entry in abi_of(contract) if entry["type"] == "event")
+    return {to_hex(signature_hash(entry)): _EventKind(entry) for entry in entries}

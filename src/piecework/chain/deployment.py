@@ -1,0 +1,114 @@
+"""`deployment.json`: where a chain, its contracts and its node are."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Self
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
+
+from piecework.chain.files import write_atomically
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.ids import checksummed, parse_address
+
+FORMAT = 1
+FILE_NAME = "deployment.json"
+DEVELOPMENT_CHAIN_ID = 31337
+
+Address = Annotated[
+    str, AfterValidator(parse_address), PlainSerializer(checksummed, when_used="json")
+]
+
+
+class DeploymentError(PieceworkError):
+    """No deployment was found, or the one that was cannot be used."""
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+
+class Addresses(_Model):
+    job_registry: Address
+    provider_registry: Address
+    ask_registry: Address
+    usdc: Address
+
+
+class Account(_Model):
+    address: Address
+    key: str = Field(repr=False)
+
+
+class Deployment(_Model):
+    format: int = FORMAT
+    rpc_url: str = Field(repr=False)
+    node_url: str
+    chain_id: int = Field(gt=0)
+    contracts: Addresses
+    deployed_block: int = Field(default=0, ge=0)
+    accounts: dict[str, Account] = {}
+    models: list[str] = []
+
+    @property
+    def is_development(self) -> bool:
+        return self.chain_id == DEVELOPMENT_CHAIN_ID
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        fields = _read_object(Path(path))
+        version = fields.get("format", FORMAT)
+        if isinstance(version, int) and version > FORMAT:
+            raise DeploymentError(
+                f"{path} has format {version}, and this piecework reads up to {FORMAT}: "
+                "upgrade piecework."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = "; ".join(
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors()
+            )
+        raise DeploymentError(f"{path} is not a usable deployment. {faults}")
+
+    def save(self, path: Path | str) -> None:
+        write_atomically(Path(path), self.model_dump_json(indent=2) + "\n")
+
+
+def default_dev_dir() -> Path:
+    return platformdirs.user_data_path("piecework", appauthor=False) / "dev"
+
+
+def find_deployment(path: Path | str | None = None, *, state_dir: Path | None = None) -> Deployment:
+    """The deployment that is named, else the one in `state_dir`, else that of `piecework dev`."""
+    if named := path or os.environ.get("PIECEWORK_DEPLOYMENT"):
+        file = Path(named).expanduser()
+        return Deployment.load(file / FILE_NAME if file.is_dir() else file)
+    for folder in (state_dir, default_dev_dir()):
+        if folder is not None and (folder / FILE_NAME).exists():
+            return Deployment.load(folder / FILE_NAME)
+    raise DeploymentError(
+        "No deployment was found. Run `piecework dev` to start a local one, "
+        f"or set PIECEWORK_DEPLOYMENT to the path of a {FILE_NAME}."
+    )
+
+
+def _read_object(path: Path) -> dict[str, object]:
+    # Raised outside the handlers, because a decoding error carries the file's keys with it.
+    try:
+        fields = json.loads(path.read_bytes())
+        if isinstance(fields, dict):
+            return fields
+        fault = "it does not hold a JSON object"
+    except OSError as error:
+        fault = str(error.strerror).lower()
+    except json.JSONDecodeError as error:
+        fault = f"it is not valid JSON at line {error.lineno}, column {error.colno}"
+    except (ValueError, RecursionError):
+        fault = "it is not JSON text"
+    raise DeploymentError(
+        f"Cannot read the deployment {path}: {fault}. "
+        f"Name a {FILE_NAME} such as the one that `piecework dev` writes."
+    )

@@ -1,0 +1,258 @@
+"""Follows the registries' logs into a sink, which then holds what a fresh sync would."""
+
+import asyncio
+import logging
+import statistics
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from piecework.chain.audit import Audit
+from piecework.chain.blocks import BlockRef, Header, find_header, get_header
+from piecework.chain.contracts import Contracts, Event
+from piecework.chain.logs import Forked, LogReader, RangeRefused
+from piecework.chain.pacing import rest, retry_delay
+from piecework.chain.rpc import ChainError, RateLimited, Rpc
+
+__all__ = ["BlockRef", "Follower", "Reason", "Sink", "Status"]
+
+log = logging.getLogger(__name__)
+
+Reason = Literal["ready", "cold_start", "trailing", "reorg", "chain_unreachable"]
+
+_FAILURES_TOLERATED = 2
+_LAG_TOLERATED = 4
+_FIRST_LOOK = 0.005
+# A head this many seconds old belongs to a node that is still syncing.
+_OLDEST_HEAD = 600
+# No node in service lags this many seconds, so older history is read only once.
+_AUDITED_AGE = 3_600
+_DEFAULT_BLOCK_TIME_MS = 1_000
+
+
+class Sink(Protocol):
+    async def checkpoints(self) -> list[BlockRef]:
+        """Recent `upto` values, newest first. The first is the cursor."""
+
+    async def apply(self, events: list[Event], upto: BlockRef) -> None:
+        """Store `events`, which are in chain order, and move the cursor, atomically."""
+
+    async def rollback(self, to: BlockRef | None) -> None:
+        """Undo everything after the checkpoint `to`, or everything at all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    reason: Reason
+    cursor: int | None
+    head_block: int | None
+    detail: str | None = None
+    """What is wrong, for people."""
+
+    @property
+    def ready(self) -> bool:
+        return self.reason == "ready"
+
+    @property
+    def lag(self) -> int:
+        return max(0, (self.head_block or 0) - (self.cursor or 0))
+
+
+class Follower:
+    def __init__(
+        self,
+        rpc: Rpc,
+        contracts: Contracts,
+        sink: Sink,
+        *,
+        start_block: int = 0,
+        poll_interval: float = 1.0,
+        development: bool = False,
+        stall_after: float = 120.0,
+        audit_after: float = 15.0,
+    ) -> None:
+        self._rpc = rpc
+        self._sink = sink
+        self._start_block = start_block
+        self._poll_interval = poll_interval
+        self._development = development
+        self._stall_after = stall_after
+        self._reader = LogReader(rpc, contracts)
+        self._audit = Audit(self._reader, audit_after)
+        self._cursor: BlockRef | None = None
+        self._head: Header | None = None
+        self._highest = -1
+        self._grew_at = time.monotonic()
+        self._block_times: deque[float] = deque(maxlen=32)
+        self._reason: Reason = "cold_start"
+        self._detail: str | None = None
+        self._waiters: dict[asyncio.Future[None], int] = {}
+        self._read_again_from: int | None = None
+        self._wake = asyncio.Event()
+
+    @property
+    def status(self) -> Status:
+        cursor = None if self._cursor is None else self._cursor.number
+        head = None if self._head is None else self._head.number
+        return Status(self._reason, cursor, head, self._detail)
+
+    @property
+    def block_time_ms(self) -> int:
+        """The usual wait for a block, as observed. An idle development chain is not a slow one."""
+        if self._development or not self._block_times:
+            return _DEFAULT_BLOCK_TIME_MS
+        return max(1, round(1000 * statistics.median(self._block_times)))
+
+    async def reach(self, block_number: int) -> None:
+        """Look at the chain now, and return once that block is applied."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = block_number
+        self._wake.set()
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
+
+    def read_again(self, from_block: int = 0) -> None:
+        """Roll back and read from that block again: for a caller who finds something missing."""
+        pending = self._read_again_from
+        self._read_again_from = from_block if pending is None else min(pending, from_block)
+        self._wake.set()
+
+    async def run(self) -> None:
+        await self._load_cursor()
+        delay, failures = _FIRST_LOOK, 0
+        while True:
+            if self._wake.is_set():
+                delay = _FIRST_LOOK
+            self._wake.clear()
+            # A later waiter may have seen a fork that this pass will not, at a height we hold.
+            waiters = dict(self._waiters)
+            try:
+                more = await self._pass()
+            except RangeRefused:
+                continue
+            except ChainError as error:
+                failures += 1
+                self._release(waiters)
+                await self._recover_from(error, failures)
+                continue
+            failures = 0
+            self._release(waiters)
+            if not more:
+                delay = delay if self._waiters else self._poll_interval
+                await rest(min(delay, self._poll_interval), unless=self._wake)
+                delay = min(2 * delay, self._poll_interval)
+
+    async def _pass(self) -> bool:
+        """Returns whether there is more to do at once."""
+        head = await self._observe_head()
+        if self._read_again_from is not None:
+            before, self._read_again_from = self._read_again_from, None
+            checkpoints = await self._sink.checkpoints()
+            await self._roll_back(next((c for c in checkpoints if c.number < before), None))
+
+        if self._cursor is not None and head.number <= self._cursor.number:
+            behind = head.number < self._cursor.number
+            if head.ref != self._cursor and (self._development or not behind):
+                await self._leave_fork(head)
+        if self._next_block <= head.number:
+            try:
+                await self._advance(head)
+            except Forked:
+                if not await self._leave_fork(head):
+                    raise
+                return True
+        self._judge(head)
+        if self._next_block <= head.number:
+            return True
+
+        if (missed := await self._audit.first_missed_block(time.monotonic())) is not None:
+            log.warning("The RPC endpoint had left out logs of block %d: reading again.", missed)
+            self.read_again(missed)
+        return False
+
+    @property
+    def _next_block(self) -> int:
+        return self._start_block if self._cursor is None else self._cursor.number + 1
+
+    async def _observe_head(self) -> Header:
+        head = self._head = await get_header(self._rpc)
+        if head.number > self._highest:
+            now = time.monotonic()
+            if self._highest >= 0:
+                self._block_times.append((now - self._grew_at) / (head.number - self._highest))
+            self._highest, self._grew_at = head.number, now
+        return head
+
+    async def _advance(self, head: Header) -> None:
+        first = self._next_block
+        events, upto = await self._reader.next_events(self._cursor, first, head)
+        await self._sink.apply(events, upto.ref)
+        self._cursor = upto.ref
+        if head.timestamp - upto.timestamp < _AUDITED_AGE:
+            self._audit.note(first, upto.number, events, time.monotonic())
+
+    async def _leave_fork(self, head: Header) -> bool:
+        """Roll back to the newest checkpoint that the chain has. Returns whether that moved us."""
+        ancestor = None
+        for checkpoint in await self._sink.checkpoints():
+            if self._development and checkpoint.number > head.number:
+                continue
+            # A block that is merely missing may be on its way: only another hash is a reorg.
+            header = await find_header(self._rpc, checkpoint.number)
+            if header is None:
+                raise Forked(f"The RPC endpoint no longer has block {checkpoint.number}.")
+            if header.hash == checkpoint.hash:
+                ancestor = checkpoint
+                break
+        if ancestor == self._cursor:
+            return False
+        await self._roll_back(ancestor)
+        self._highest = head.number
+        return True
+
+    async def _roll_back(self, to: BlockRef | None) -> None:
+        self._report("reorg", f"Reading again after block {to.number}." if to else "Starting over.")
+        await self._sink.rollback(to)
+        await self._load_cursor()
+        self._audit.drop_from(self._next_block)
+
+    async def _load_cursor(self) -> None:
+        self._cursor = next(iter(await self._sink.checkpoints()), None)
+
+    def _judge(self, head: Header) -> None:
+        lag = head.number + 1 - self._next_block
+        if lag > 0 and self._reason in ("cold_start", "reorg"):
+            return
+        if lag > _LAG_TOLERATED:
+            self._report("trailing", "The index is catching up with the chain.")
+        elif self._development:
+            self._report("ready")
+        elif lag < -_LAG_TOLERATED or time.time() - head.timestamp > _OLDEST_HEAD:
+            self._report("trailing", "The RPC endpoint is behind the chain.")
+        elif time.monotonic() - self._grew_at > self._stall_after:
+            self._report("trailing", f"The RPC endpoint has stopped at block {head.number}.")
+        else:
+            self._report("ready")
+
+    def _report(self, reason: Reason, detail: str | None = None) -> None:
+        if reason != self._reason:
+            log.log(
+                logging.WARNING if detail else logging.INFO, "Index %s. %s", reason, detail or ""
+            )
+        self._reason, self._detail = reason, detail
+
+    def _release(self, waiters: dict[asyncio.Future[None], int]) -> None:
+        for waiter, block_number in waiters.items():
+            if block_number < self._next_block and not waiter.done():
+                waiter.set_result(None)
+
+    async def _recover_from(self, error: ChainError, failures: int) -> None:
+        if failures > _FAILURES_TOLERATED:
+            self._report("reorg" if isinstance(error, Forked) else "chain_unreachable", str(error))
+        if isinstance(error, RateLimited):
+            await asyncio.sleep(retry_delay(error, failures))
+        else:
+            await rest(retry_delay(error, failures), unless=self._wake)

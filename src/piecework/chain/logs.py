@@ -1,0 +1,95 @@
+"""Fetching the registries' events for a run of blocks, all from one fork."""
+
+import asyncio
+from dataclasses import replace
+
+from piecework.chain.blocks import BlockRef, Header, get_header
+from piecework.chain.contracts import Contracts, Event
+from piecework.chain.rpc import ChainError, ChainUnreachable, RateLimited, Rpc, RpcError
+
+_FIRST_SPAN = 2_000
+_WIDEST_SPAN = 10_000
+# Deeper than this, a log's block is not fetched just to compare its hash.
+_FORK_DEPTH = 256
+
+
+class Forked(ChainError):
+    """The answers to one fetch did not all come from the same chain."""
+
+
+class RangeRefused(ChainError):
+    """The range was refused, and the next one will be narrower."""
+
+
+class LogReader:
+    def __init__(self, rpc: Rpc, contracts: Contracts) -> None:
+        self._rpc = rpc
+        self._contracts = contracts
+        self._addresses = [registry.address for registry in contracts.registries]
+        self.span = _FIRST_SPAN
+
+    async def next_events(
+        self, cursor: BlockRef | None, first: int, head: Header
+    ) -> tuple[list[Event], Header]:
+        """The events from block `first` on, as far as one request goes, and where they end."""
+        last = min(head.number, first + self.span - 1)
+        upto = head if last == head.number else await get_header(self._rpc, last)
+        if first == last:
+            if cursor is not None and upto.parent_hash != cursor.hash:
+                raise Forked(f"Block {last} does not follow the last block that was read.")
+            # By hash: a node that lacks the block refuses, where a range would come back empty.
+            events = await self._fetch({"blockHash": upto.hash}, first, last)
+            return _stamped(events, {last: upto}), upto
+
+        events = await self.in_range(first, last)
+        ends = [upto.ref] if cursor is None else [cursor, upto.ref]
+        numbers = {end.number for end in ends} | {
+            event.block
+            for event in events
+            if not event.timestamp or head.number - event.block < _FORK_DEPTH
+        }
+        # Read after the logs: if both ends still stand, the chain did not change under them.
+        found = await asyncio.gather(*(get_header(self._rpc, number) for number in numbers))
+        headers = {header.number: header for header in found}
+        if any(headers[end.number].hash != end.hash for end in ends):
+            raise Forked(f"The chain changed while blocks {first} to {last} were being read.")
+        return _stamped(events, headers), upto
+
+    async def in_range(self, first: int, last: int) -> list[Event]:
+        return await self._fetch({"fromBlock": hex(first), "toBlock": hex(last)}, first, last)
+
+    async def _fetch(self, blocks: dict[str, str], first: int, last: int) -> list[Event]:
+        size = last - first + 1
+        try:
+            logs = await self._rpc.call("eth_getLogs", {**blocks, "address": self._addresses})
+        except RateLimited:
+            raise
+        except (RpcError, ChainUnreachable) as error:
+            # Neither codes nor wordings can be relied on, and too wide a range may just time out.
+            if size == 1:
+                raise ChainError(f"The logs of block {first} cannot be read. {error}") from None
+            self.span = size // 2
+            raise RangeRefused(str(error)) from None
+        if not isinstance(logs, list):
+            raise ChainError(f"The RPC endpoint gave no list of logs for block {first}.")
+        if size >= self.span:
+            self.span = min(_WIDEST_SPAN, self.span * 5 // 4 + 1)
+
+        if any(log.get("removed") for log in logs):
+            raise Forked(f"Blocks {first} to {last} came with logs that a reorg has removed.")
+        events = filter(None, map(self._contracts.decode, logs))
+        by_place = {(event.block, event.log_index): event for event in events}
+        return [by_place[place] for place in sorted(by_place) if first <= place[0] <= last]
+
+
+def _stamped(events: list[Event], headers: dict[int, Header]) -> list[Event]:
+    """The events with their blocks' times, provided that they are from those blocks."""
+    stamped = []
+    for event in events:
+        header = headers.get(event.block)
+        if header is not None and header.hash != event.block_hash:
+            raise Forked(f"The logs of block {event.block} came from another fork.")
+        if header is not None and header.timestamp != event.timestamp:
+            event = replace(event, timestamp=header.timestamp)
+        stamped.append(event)
+    return stamped

@@ -1,0 +1,158 @@
+"""What the sender decides: gas, fees, nonces and what a refusal means. No I/O."""
+
+import itertools
+import math
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+GWEI = 10**9
+MAX_TRANSACTION_GAS = 16_777_216  # EIP-7825
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """Times are in seconds."""
+
+    gas_margin_percent: int = 25
+    gas_margin_flat: int = 25_000
+    max_fee_per_gas: int = 500 * GWEI
+    poll_interval: float = 0.5
+    resend_after: float = 5.0
+    bump_after: float = 20.0
+    bump_after_blocks: int = 3
+    patience: float = 60.0
+    """How long an unknown refusal, or a used nonce with no receipt, lasts before it is believed."""
+    final_depth: int = 256
+    """For endpoints that do not say which block is final."""
+    wait_for_funds: bool = True
+    """Whether an empty wallet pauses the queue. Otherwise the send fails."""
+
+
+DEFAULT_POLICY = Policy()
+
+
+class Fees(NamedTuple):
+    max_fee: int
+    tip: int
+
+
+class Refusal(Enum):
+    """Why an endpoint did not take a transaction."""
+
+    KNOWN = auto()
+    NONCE_USED = auto()
+    UNDERPRICED = auto()
+    NO_FUNDS = auto()
+    BUSY = auto()
+    INVALID = auto()
+    UNRECOGNISED = auto()
+
+
+# Clients share no error codes. These match messages with everything but their letters removed.
+_WORDINGS = {
+    Refusal.KNOWN: "alreadyknown|(?<!un)knowntransaction|already(imported|exists|in)",
+    Refusal.NONCE_USED: "nonce(is)?toolow|oldnonce|noncehasalreadybeenused",
+    Refusal.NO_FUNDS: "insufficient(funds|balance)|exceeds(account)?balance|enoughfunds",
+    Refusal.UNDERPRICED: (
+        "underpriced|(fee|price)(cap|is)?toolow|lessthanblockbasefee|replacementnotallowed"
+        "|couldnotreplace|belowconfiguredminimum"
+    ),
+    Refusal.BUSY: (
+        "delegated|inflight|nonce(is)?toohigh|noncegap|pool(is)?full|ratelimit|toomany"
+        "|accountlimit|authorityalreadyreserved"
+    ),
+    Refusal.INVALID: (
+        "intrinsicgas|floordatagas|oversized|toolarge|exceedsblockgaslimit|gaslimittoohigh"
+        "|initcodesize|invalid(sender|chainid|signature)|typenotsupported|exceedstheconfiguredcap"
+    ),
+}
+
+
+def classify(message: str) -> Refusal:
+    letters = re.sub("[^a-z]", "", message.lower())
+    matches = (refusal for refusal, wording in _WORDINGS.items() if re.search(wording, letters))
+    return next(matches, Refusal.UNRECOGNISED)
+
+
+def with_margin(estimate: int, ceiling: int, policy: Policy) -> int:
+    """State can change between an estimate and its block, and unused gas costs nothing."""
+    margin = estimate * policy.gas_margin_percent // 100 + policy.gas_margin_flat
+    return min(estimate + margin, ceiling)
+
+
+def market_fees(base_fee: int, tip: int, policy: Policy) -> Fees:
+    """Twice the base fee outlasts six full blocks."""
+    max_fee = min(2 * base_fee + tip, policy.max_fee_per_gas)
+    return Fees(max_fee, min(tip, max_fee))
+
+
+def outbid(fees: Fees) -> Fees:
+    """Fees at which a pool replaces `fees`: it wants both at least 10% higher."""
+    return Fees(fees.max_fee * 9 // 8 + 1, fees.tip * 9 // 8 + 1)
+
+
+def bumped(fees: Fees, market: Fees, policy: Policy) -> Fees | None:
+    """The next version's fees, or None if a replacement would pass the cap."""
+    least = outbid(fees)
+    if least.max_fee > policy.max_fee_per_gas:
+        return None
+    return Fees(max(least.max_fee, market.max_fee), max(least.tip, market.tip))
+
+
+def free_nonce(chain_nonce: int, held: Container[int]) -> int:
+    """The lowest nonce that nothing holds, so that a hole is filled before the queue grows."""
+    return next(nonce for nonce in itertools.count(chain_nonce) if nonce not in held)
+
+
+@dataclass(slots=True)
+class Progress:
+    """What has happened to an unmined transaction. Times are from a monotonic clock."""
+
+    priced_at: float
+    priced_in_block: int | None = None
+    offered_at: float = -math.inf
+    refusal: Refusal | None = None
+    refused_since: float | None = None
+    overtaken_since: float | None = None
+
+
+class ChainView(NamedTuple):
+    head: int
+    base_fee: int
+    nonce: int
+    """How many of our key's transactions are mined."""
+
+
+class Step(Enum):
+    WAIT = auto()
+    RESEND = auto()
+    BUMP = auto()
+    FIND_WHO_USED_THE_NONCE = auto()
+
+
+def next_step(
+    nonce: int, fees: Fees, progress: Progress, chain: ChainView, now: float, policy: Policy
+) -> Step:
+    """What to do about a transaction for which no receipt has been seen."""
+    if nonce < chain.nonce:
+        return Step.FIND_WHO_USED_THE_NONCE
+    can_bump = outbid(fees).max_fee <= policy.max_fee_per_gas
+    if can_bump and progress.refusal is not Refusal.NO_FUNDS:
+        if fees.max_fee < chain.base_fee:
+            return Step.BUMP
+        # Higher fees do nothing for a transaction that waits for an earlier one.
+        if nonce == chain.nonce and _is_passed_over(progress, chain, now, policy):
+            return Step.BUMP
+    return Step.RESEND if now - progress.offered_at >= policy.resend_after else Step.WAIT
+
+
+def _is_passed_over(progress: Progress, chain: ChainView, now: float, policy: Policy) -> bool:
+    if now - progress.priced_at < policy.bump_after:
+        return False
+    if progress.refusal is not None:
+        return progress.refusal is Refusal.UNDERPRICED
+    since = chain.head if progress.priced_in_block is None else progress.priced_in_block
+    return chain.head - since >= policy.bump_after_blocks

@@ -1,0 +1,210 @@
+"""Sends calls from one key, each of them once, through crashes, outages and reorgs."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import Self
+
+from piecework.chain import transactions
+from piecework.chain.blocks import get_header
+from piecework.chain.contracts import Call
+from piecework.chain.courier import Courier
+from piecework.chain.flights import Flight, Flights
+from piecework.chain.journal import Journal, MemoryJournal, Receipt
+from piecework.chain.pacing import rest, retry_delay
+from piecework.chain.policy import (
+    DEFAULT_POLICY,
+    MAX_TRANSACTION_GAS,
+    Policy,
+    Refusal,
+    market_fees,
+    with_margin,
+)
+from piecework.chain.rpc import ChainError, RateLimited, Rpc
+from piecework.chain.transactions import TooMuchGas
+from piecework.protocol.keys import Wallet
+
+__all__ = ["Journal", "MemoryJournal", "Policy", "Receipt", "Rejected", "Sender", "TooMuchGas"]
+
+log = logging.getLogger(__name__)
+
+# An instant chain has the receipt within milliseconds. Later looks are further and further apart.
+_FIRST_LOOK = 0.002
+_FAILURES_BEFORE_WARNING = 3
+
+
+class Rejected(ChainError):
+    """No node accepts the transaction. Its call was not made, and never will be."""
+
+
+class Sender:
+    """Either keep `run()` going in a task, or use the sender as an async context manager."""
+
+    def __init__(
+        self,
+        rpc: Rpc,
+        wallet: Wallet,
+        chain_id: int,
+        journal: Journal,
+        policy: Policy = DEFAULT_POLICY,
+    ) -> None:
+        self.address = wallet.address
+        self.rpc = rpc
+        self._policy = policy
+        self._flights = Flights(journal, chain_id, wallet.address)
+        self._courier = Courier(rpc, wallet, chain_id, self._flights, policy)
+        self._admissions: dict[object, asyncio.Task[Flight]] = {}
+        self._wake = asyncio.Event()
+        self._reviewed_at = -math.inf
+        self._crash: Exception | None = None
+
+    @classmethod
+    def one_shot(cls, rpc: Rpc, wallet: Wallet, chain_id: int) -> Self:
+        """For a command that someone waits on: no files, and an empty wallet is `Rejected`."""
+        return cls(rpc, wallet, chain_id, MemoryJournal(), Policy(wait_for_funds=False))
+
+    async def __aenter__(self) -> Self:
+        await self._flights.load()
+        self._loop = asyncio.create_task(self.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        tasks = [self._loop, *self._admissions.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    @property
+    def paused(self) -> str | None:
+        """Why nothing is being sent, if the operator has to act."""
+        refusals = (flight.progress.refusal for flight in self._flights.unmined())
+        return self._courier.no_funds if Refusal.NO_FUNDS in refusals else None
+
+    async def send(self, call: Call, key: str | None = None) -> Receipt:
+        """Make `call` and wait until it is in a block, where it may still have failed.
+
+        Reverted, TooMuchGas, ChainUnreachable and RpcError mean that nothing was recorded. From
+        then on only Rejected is raised, and the send goes on even if the caller is cancelled. A
+        `key` that is known gives the first send's outcome, whatever `call` is now.
+        """
+        await self._flights.load()
+        flight = None if key is None else self._flights.get(key)
+        if flight is None:
+            flight = await asyncio.shield(self._admission(call, key))
+        while True:
+            if flight.rejection is not None:
+                raise Rejected(flight.rejection)
+            if flight.receipt is not None:
+                return flight.receipt
+            if self._crash is not None:
+                raise RuntimeError("The transaction sender has stopped.") from self._crash
+            await flight.answered.wait()
+
+    async def knows(self, key: str) -> bool:
+        """Whether a transaction was recorded under `key`, by this process or an earlier one."""
+        return await self._find(key) is not None
+
+    def tx_hash_of(self, key: str) -> str | None:
+        """The hash that was mined, or else the newest one that was signed."""
+        flight = self._flights.get(key)
+        if flight is None or flight.rejection is not None:
+            return None
+        return (flight.receipt or flight.record.newest).tx_hash
+
+    async def forget(self, key: str) -> None:
+        """Free `key`. Its transaction is still looked after until it is final."""
+        if (flight := await self._find(key)) is not None:
+            await self._flights.update(flight, key=None)
+
+    async def run(self) -> None:
+        try:
+            await self._flights.load()
+            await self._deliver()
+        except Exception as error:
+            self._crash = error
+            for flight in self._flights:
+                flight.answered.set()
+            raise
+
+    async def _find(self, key: str) -> Flight | None:
+        await self._flights.load()
+        if key in self._admissions:
+            await asyncio.wait([self._admissions[key]])
+        return self._flights.get(key)
+
+    def _admission(self, call: Call, key: str | None) -> asyncio.Task[Flight]:
+        """A task of its own, so that no cancellation falls between the journal and the queue."""
+        name = object() if key is None else key
+
+        def finished(task: asyncio.Task[Flight]) -> None:
+            del self._admissions[name]
+            if not task.cancelled():
+                task.exception()  # Its caller may be gone.
+
+        if name not in self._admissions:
+            self._admissions[name] = asyncio.create_task(self._admit(call, key))
+            self._admissions[name].add_done_callback(finished)
+        return self._admissions[name]
+
+    async def _admit(self, call: Call, key: str | None) -> Flight:
+        questions = (
+            asyncio.create_task(transactions.estimate_gas(self.rpc, call, self.address)),
+            asyncio.create_task(get_header(self.rpc)),
+            asyncio.create_task(transactions.suggested_tip(self.rpc)),
+            asyncio.create_task(transactions.nonce_of(self.rpc, self.address, pending=True)),
+        )
+        # All end before any raises, so that none outlives the caller's connection.
+        await asyncio.gather(*questions, return_exceptions=True)
+        estimate, head, tip, nonce = await asyncio.gather(*questions)
+
+        ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
+        if estimate > ceiling:
+            raise TooMuchGas(ceiling)
+        gas = with_margin(estimate, ceiling, self._policy)
+        fees = market_fees(head.base_fee, tip, self._policy)
+        flight = await self._courier.record(call, gas, fees, nonce, key=key)
+        self._wake.set()
+        return flight
+
+    async def _deliver(self) -> None:
+        delay, failures = _FIRST_LOOK, 0
+        while True:
+            if self._wake.is_set():
+                delay = _FIRST_LOOK
+            self._wake.clear()
+            error = await self._pass()
+            failures = 0 if error is None else failures + 1
+            if failures == _FAILURES_BEFORE_WARNING:
+                log.warning("Transactions are waiting for the chain. %s", error)
+
+            if isinstance(error, RateLimited):
+                await asyncio.sleep(retry_delay(error, failures))
+            elif error is not None:
+                await rest(retry_delay(error, failures), unless=self._wake)
+            else:
+                delay = delay if self._flights.unmined() else math.inf
+                await rest(min(delay, self._policy.poll_interval), unless=self._wake)
+                delay *= 3
+
+    async def _pass(self) -> ChainError | None:
+        """A step that fails does not hold up the others: a lost reply may have a receipt."""
+        failure = None
+        for step in (self._courier.broadcast, self._courier.collect, self._review_if_due):
+            try:
+                await step()
+            except RateLimited as error:
+                return error
+            except ChainError as error:
+                failure = error
+        return failure
+
+    async def _review_if_due(self) -> None:
+        now = time.monotonic()
+        if now - self._reviewed_at < self._policy.poll_interval or not any(self._flights):
+            return
+        self._reviewed_at = now
+        already_due = {flight for flight in self._flights if flight.due}
+        await self._courier.review()
+        if any(flight.due and flight not in already_due for flight in self._flights):
+            self._wake.set()

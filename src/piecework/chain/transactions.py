@@ -1,0 +1,139 @@
+"""Single questions about a transaction, and signing one. Nothing here keeps state."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+
+from eth_account import Account
+
+from piecework.chain.blocks import find_header
+from piecework.chain.contracts import Call, in_next_block
+from piecework.chain.journal import Receipt, Record, Version
+from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees
+from piecework.chain.rpc import ChainError, Reverted, Rpc, RpcError
+from piecework.protocol.ids import from_hex, keccak, to_hex
+from piecework.protocol.keys import Wallet
+
+_OUT_OF_GAS = re.compile(r"out ?of ?gas|gas required exceeds|exceeds block gas limit", re.I)
+_GAS_RESOLUTION = 20_000
+_BLOCKS_SEARCHED = 16
+
+
+class TooMuchGas(ChainError):
+    """The call does not fit one transaction. Nothing was signed."""
+
+    def __init__(self, ceiling: int) -> None:
+        super().__init__(
+            f"The call needs more than the {ceiling:,} gas that one transaction may use: split it."
+        )
+
+
+def sign(wallet: Wallet, record: Record, fees: Fees) -> tuple[str, str]:
+    """The transaction's hash and its raw form."""
+    signed = Account.sign_transaction(
+        {
+            "chainId": record.chain_id,
+            "nonce": record.nonce,
+            "to": from_hex(record.to or ""),
+            "data": record.data,
+            "value": record.value,
+            "gas": record.gas,
+            "maxFeePerGas": fees.max_fee,
+            "maxPriorityFeePerGas": fees.tip,
+        },
+        wallet.secret,
+    )
+    raw = bytes(signed.raw_transaction)
+    return to_hex(keccak(raw)), to_hex(raw)
+
+
+async def estimate_gas(rpc: Rpc, call: Call, sender: str) -> int:
+    """The gas that `call` needs in the next block. Raises Reverted or TooMuchGas."""
+    request = call.as_request(sender)
+    try:
+        return int(await in_next_block(rpc, "eth_estimateGas", request), 16)
+    except RpcError:
+        pass  # Some clients refuse to estimate a call whose inner calls may run out of gas.
+    except Reverted as error:
+        if error.data:
+            raise
+    return await _search_for_gas(rpc, request)
+
+
+async def _search_for_gas(rpc: Rpc, request: dict[str, str]) -> int:
+    latest = await find_header(rpc, "latest")
+    too_little, enough = 0, min(MAX_TRANSACTION_GAS, latest.gas_limit if latest else 2**64)
+    try:
+        await in_next_block(rpc, "eth_call", {**request, "gas": hex(enough)})
+    except RpcError as error:
+        if _OUT_OF_GAS.search(error.message):
+            raise TooMuchGas(enough) from None
+        raise
+    while enough - too_little > _GAS_RESOLUTION:
+        gas = (too_little + enough) // 2
+        try:
+            await in_next_block(rpc, "eth_call", {**request, "gas": hex(gas)})
+            enough = gas
+        except (RpcError, Reverted):
+            too_little = gas
+    return enough
+
+
+async def suggested_tip(rpc: Rpc) -> int:
+    try:
+        return int(await rpc.call("eth_maxPriorityFeePerGas"), 16)
+    except RpcError:
+        price, latest = await asyncio.gather(rpc.call("eth_gasPrice"), find_header(rpc, "latest"))
+        return max(0, int(price, 16) - (latest.base_fee if latest else 0))
+
+
+async def nonce_of(rpc: Rpc, address: str, *, pending: bool = False) -> int:
+    if pending:
+        try:
+            return int(await rpc.call("eth_getTransactionCount", address, "pending"), 16)
+        except RpcError:
+            pass  # Not every endpoint has a pending block.
+    return int(await rpc.call("eth_getTransactionCount", address, "latest"), 16)
+
+
+async def find_receipt(rpc: Rpc, versions: Sequence[Version]) -> Receipt | None:
+    """The receipt of whichever version was mined. None only if every lookup said so."""
+    failure: RpcError | None = None
+    for version in reversed(versions):
+        try:
+            fields = await rpc.call("eth_getTransactionReceipt", version.tx_hash)
+        except RpcError as error:
+            failure = error
+            continue
+        # Some endpoints give a receipt with no block, or a zero hash, ahead of the block.
+        if fields and int(fields.get("blockHash") or "0", 16):
+            return Receipt(
+                tx_hash=version.tx_hash,
+                block=int(fields["blockNumber"], 16),
+                block_hash=fields["blockHash"],
+                gas_used=int(fields["gasUsed"], 16),
+                success=int(fields["status"], 16) == 1,
+                logs=fields["logs"],
+                contract_address=(fields.get("contractAddress") or "").lower() or None,
+            )
+    if failure is not None:
+        raise failure
+    return None
+
+
+async def find_user_of_nonce(rpc: Rpc, sender: str, nonce: int, head: int) -> str | None:
+    """The hash of the transaction that used `nonce`, if it is in one of the last few blocks."""
+    for number in range(head, max(-1, head - _BLOCKS_SEARCHED), -1):
+        block = await rpc.call("eth_getBlockByNumber", hex(number), True)
+        for transaction in block["transactions"] if block else ():
+            if transaction["from"].lower() == sender and int(transaction["nonce"], 16) == nonce:
+                return str(transaction["hash"])
+    return None
+
+
+async def final_height(rpc: Rpc, head: int, depth: int) -> int:
+    try:
+        finalized = await find_header(rpc, "finalized")
+    except RpcError:
+        finalized = None
+    return head - depth if finalized is None else finalized.number

@@ -1,0 +1,1 @@
+"""The whole stack on one machine, on a development chain."""

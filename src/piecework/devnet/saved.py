@@ -1,0 +1,145 @@
+"""A development chain's folder: its state, its clock, and the lock that keeps it to one anvil.
+
+anvil's own periodic dump overwrites its file in place, so a kill would leave half a chain. It
+therefore dumps only on exit, to a second file, and the copies in between are written from here.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import gzip
+import json
+import logging
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from piecework.chain.blocks import get_header
+from piecework.chain.clock import next_block_time
+from piecework.chain.files import move_durably, write_atomically
+from piecework.chain.rpc import ChainError, Rpc
+from piecework.devnet.binary import AnvilError
+from piecework.protocol.ids import from_hex
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+_SAVE_INTERVAL = 1.0
+# A dump holds all history, so it slows as the chain grows. It gets this share of the time.
+_SAVE_SHARE = 0.05
+_NEVER = str(10 * 365 * 86_400)
+# Block times are whole seconds, so the clock's lead seems to wobble by one.
+_CLOCK_WOBBLE = 1
+
+
+class SavedChain:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._state = folder / "state.json"
+        self._exit_dump = folder / "state-at-exit.json"
+        self._clock = folder / "clock.json"
+        self._saved_head: str | None = None
+        self._lead = 0
+        self._saving = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def locked(self, wait: float) -> AsyncIterator[int]:
+        """The lock's descriptor. anvil inherits it, so an orphan holds it until it has dumped."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            file = (self.folder / "lock").open("w")
+        except OSError as error:
+            raise AnvilError(f"Cannot keep a chain in {self.folder}: {error.strerror}.") from None
+        with file:
+            deadline = time.monotonic() + wait
+            while not _try_lock(file.fileno()):
+                if time.monotonic() > deadline:
+                    raise AnvilError(
+                        f"Another development chain is running in {self.folder}: "
+                        "stop it, or use another folder."
+                    )
+                await asyncio.sleep(0.05)
+            yield file.fileno()
+
+    def anvil_arguments(self) -> list[str]:
+        arguments = ["--dump-state", str(self._exit_dump), "--state-interval", _NEVER]
+        return [*arguments, "--load-state", str(self._state)] if self._state.exists() else arguments
+
+    def adopt_exit_dump(self) -> None:
+        """Make anvil's last dump the state, unless a kill or a full disk cut it short."""
+        if not self._exit_dump.exists():
+            return
+        try:
+            json.loads(self._exit_dump.read_bytes())
+        except ValueError:
+            self._exit_dump.unlink()
+        else:
+            move_durably(self._exit_dump, self._state)
+
+    async def restore_clock(self, rpc: Rpc) -> None:
+        """anvil restarts on the wall's time, even when its last block is later than that."""
+        self._lead = self._read_lead()
+        head = await get_header(rpc)
+        now = int(time.time())
+        if (resumed := max(now + self._lead, head.timestamp)) > now:
+            await rpc.call("evm_setTime", resumed)
+
+    async def save_clock(self, rpc: Rpc) -> None:
+        lead = max(0, await next_block_time(rpc) - int(time.time()))
+        if abs(lead - self._lead) > _CLOCK_WOBBLE:
+            record = json.dumps({"format": FORMAT, "seconds_ahead": lead})
+            await asyncio.to_thread(write_atomically, self._clock, record)
+            self._lead = lead
+
+    async def save_state(self, rpc: Rpc) -> None:
+        async with self._saving:
+            head = (await get_header(rpc)).hash
+            if head == self._saved_head:
+                return
+            dump = await rpc.call("anvil_dumpState")
+            # A block mined during the dump could be in its accounts and not in its logs.
+            if (await get_header(rpc)).hash == head:
+                await asyncio.to_thread(self._write_state, dump)
+                self._saved_head = head
+
+    async def keep_saving(self, rpc: Rpc, until: asyncio.Event) -> None:
+        """Not cancelled but asked to end, so that no late write replaces the dump at exit."""
+        interval = _SAVE_INTERVAL
+        while not until.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(until.wait(), interval)
+            started = time.monotonic()
+            try:
+                await self.save_clock(rpc)
+                if not until.is_set():
+                    await self.save_state(rpc)
+            except ChainError as error:
+                log.debug("The development chain was not saved. %s", error)
+            except OSError as error:
+                log.warning("The development chain cannot be saved: %s", error)
+            interval = max(_SAVE_INTERVAL, (time.monotonic() - started) / _SAVE_SHARE)
+
+    def _write_state(self, dump: str) -> None:
+        write_atomically(self._state, gzip.decompress(from_hex(dump)))
+
+    def _read_lead(self) -> int:
+        try:
+            record = json.loads(self._clock.read_bytes())
+            if record["format"] > FORMAT:
+                raise AnvilError(f"{self._clock} is from a newer piecework: upgrade piecework.")
+            return int(record["seconds_ahead"])
+        except FileNotFoundError:
+            return 0
+        except (ValueError, KeyError, TypeError):
+            raise AnvilError(
+                f"{self._clock} is damaged: delete it to go on from the last block's time."
+            ) from None
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,45 @@
+"""Fixtures for every test. Imports are late, so that tests that need no chain start quickly."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _away_from_the_users_settings(monkeypatch, tmp_path_factory):
+    for name in list(os.environ):
+        if name.startswith("PIECEWORK_"):
+            monkeypatch.delenv(name)
+    # The default dev folder is under this. The cache is left, as it holds anvil and the model.
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+
+
+@pytest.fixture(scope="session")
+def deployed():
+    """One anvil for this process. Use `chain`, which undoes what a test did."""
+    from anyio.from_thread import start_blocking_portal
+
+    from piecework.devnet.chain import dev_chain
+
+    # On a loop of its own, because each test has a new one.
+    with start_blocking_portal() as portal:
+        chain = dev_chain(None, node_url="http://127.0.0.1:0")
+        with portal.wrap_async_context_manager(chain) as deployment:
+            yield deployment
+
+
+@pytest.fixture
+async def chain(deployed):
+    from tests.support.chain import isolated
+
+    async with isolated(deployed) as chain:
+        yield chain
+
+
+@pytest.fixture
+async def proxy(chain):
+    """A proxy in front of `chain` that fails on demand."""
+    from tests.support.proxy import FaultyProxy
+
+    async with FaultyProxy(chain.deployment.rpc_url) as proxy:
+        yield proxy

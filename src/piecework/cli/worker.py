@@ -1,0 +1,79 @@
+"""`piecework worker`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from piecework.protocol.errors import InvalidInput
+
+
+def worker(
+    *,
+    folder: Annotated[Path | None, Parameter(name="--dir")] = None,
+    backend: str | None = None,
+    model: str | None = None,
+    kind: Literal["chat", "embeddings"] | None = None,
+    backend_model: str | None = None,
+    model_dir: Path | None = None,
+    rate_in: str | None = None,
+    rate_out: str | None = None,
+    slots: int | None = None,
+    timeout: float | None = None,
+) -> None:
+    """Serve jobs as a provider: the built-in embedder, or an OpenAI-compatible server.
+
+    The operator's key comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE, and the server's API key
+    from PIECEWORK_BACKEND_KEY.
+
+    Parameters
+    ----------
+    folder
+        Keep state in DIR/worker. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
+        names another.
+    backend
+        The server's base URL, with or without /v1.
+    model
+        The name in the deployment's catalogue under which the server is offered.
+    kind
+        What the server's model does. The default is chat.
+    backend_model
+        The server's own name for the model, if it differs.
+    model_dir
+        A folder with the built-in embedder's files, in place of a download.
+    rate_in
+        Tokens for a million input units. The default is 0.02, or 0.1 for a server.
+    rate_out
+        Tokens for a million output units of a server. The default is 0.4 for chat, else 0.
+    slots
+        How many jobs run at once. The default is 64, or 8 for a server.
+    timeout
+        Seconds until a job is handed back. Above the default of 240, that may cost reputation.
+    """
+    from piecework.chain.deployment import find_deployment
+    from piecework.worker import EMBEDDER_NAME, Worker, embedder_model, server_model
+
+    shared = _given(rate_in=rate_in, slots=slots, timeout=timeout)
+    for_server = _given(kind=kind, backend_model=backend_model, rate_out=rate_out)
+    if backend is None:
+        if model not in (None, EMBEDDER_NAME):
+            for_server["model"] = model
+        if for_server:
+            option = next(iter(for_server)).replace("_", "-")
+            raise InvalidInput(
+                f"--{option} describes a server. Name the server with --backend URL."
+            )
+        served = embedder_model(model_dir, **shared)
+    elif model is None:
+        raise InvalidInput("--backend needs --model NAME, the model's name in the catalogue.")
+    elif model_dir is not None:
+        raise InvalidInput("--model-dir is for the built-in embedder, and --backend replaces it.")
+    else:
+        served = server_model(backend, model, **shared, **for_server)
+
+    deployment = find_deployment(state_dir=folder)
+    Worker(deployment, folder=folder and folder / "worker", models=[served]).main()
+
+
+def _given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

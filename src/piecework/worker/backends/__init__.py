@@ -1,0 +1,1 @@
+"""What does the work: the built-in embedder, an OpenAI-compatible server, or a function."""

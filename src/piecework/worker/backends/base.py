@@ -1,0 +1,86 @@
+"""The interface between the worker and whatever does the work."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.payloads import JsonObject
+
+
+@dataclass(frozen=True)
+class Request:
+    """One claimed job's input, and the units that its order pays for."""
+
+    job_id: str
+    owner: str
+    input: Any = field(repr=False)
+    units_in: int
+    units_out: int
+
+    @property
+    def parameters(self) -> JsonObject:
+        """The input as an object. A bare string or list stands for `{"input": …}`."""
+        return self.input if isinstance(self.input, dict) else {"input": self.input}
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The result, and the output units to bill. No more than the order's are ever billed."""
+
+    body: JsonObject = field(repr=False)
+    completion_tok: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.body, dict):
+            raise InvalidInput("A reply's body is a dict. For text, use Reply.text().")
+        if type(self.completion_tok) is not int or self.completion_tok < 0:
+            raise InvalidInput("A reply's completion_tok is a whole number, 0 or more.")
+
+    @classmethod
+    def text(cls, content: str, completion_tok: int = 0) -> Self:
+        """Text, in the shape of a chat completion."""
+        message = {"role": "assistant", "content": content}
+        body = {
+            "object": "chat.completion",
+            "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+            "usage": {
+                "prompt_tokens": 0,
+                "completion_tokens": completion_tok,
+                "total_tokens": completion_tok,
+            },
+        }
+        return cls(body, completion_tok)
+
+
+class Refusal(PieceworkError):
+    """Raise it to hand a job back.
+
+    `code` is public. `detail` is sealed to the client, so it may quote the input, and for that
+    reason it is no part of the exception's text.
+    """
+
+    def __init__(self, code: str, detail: str = "") -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", code):
+            raise InvalidInput("A refusal's code is one lower-case word, such as input_too_long.")
+        super().__init__(code)
+        self.code = code
+        self.detail = str(detail)
+
+
+class Backend(ABC):
+    """`run` is called concurrently, and is cancelled when its time is up."""
+
+    abandoned = 0
+    """Calls that were cancelled and could not be stopped. Each still fills a slot."""
+
+    async def open(self) -> None:  # noqa: B027 (optional)
+        """Get ready, before any price is published."""
+
+    async def close(self) -> None:  # noqa: B027 (optional)
+        """Release what `open` took."""
+
+    @abstractmethod
+    async def run(self, request: Request) -> Reply:
+        """Do one job, or raise `Refusal`."""

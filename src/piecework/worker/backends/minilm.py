@@ -1,0 +1,168 @@
+"""The all-MiniLM-L6-v2 model: its files, its tokenizer and one text's vector.
+
+The heavy libraries are imported where they are used, so that other back ends never load them.
+"""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from piecework.protocol.errors import InvalidInput, PieceworkError
+
+log = logging.getLogger("piecework.worker")
+
+EMBEDDER_NAME = "all-MiniLM-L6-v2"
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+WEIGHTS = "onnx/model_quantized.onnx"
+VOCABULARY = "tokenizer.json"
+DIMENSIONS = 384
+# The model has this many positions. Both counts include the two markers round every text.
+MAX_TOKENS = 512
+# It was tuned on shorter texts, and its authors embed no more than this at once.
+PIECE_TOKENS = 256
+
+_WAY_OUT = f"set PIECEWORK_MODEL_DIR to a folder with {VOCABULARY} and {WEIGHTS} from {REPOSITORY}"
+# From the best place to cut a text to the worst.
+_BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n", r"[.!?]\s|[。\uff01\uff1f\n]", r"\s")]
+
+
+class ModelUnavailable(PieceworkError):
+    """The embedder's files cannot be found, downloaded or read."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    weights: Path
+    vocabulary: Path
+
+
+def fetch_model(folder: Path | None = None) -> ModelFiles:
+    """Find the model in `folder` or PIECEWORK_MODEL_DIR, else in the Hugging Face cache.
+
+    Only what the cache lacks is downloaded, with a progress bar on standard error.
+    """
+    if named := folder or os.environ.get("PIECEWORK_MODEL_DIR"):
+        root = Path(named).expanduser()
+        return ModelFiles(_in_folder(root, WEIGHTS), _in_folder(root, VOCABULARY))
+    return ModelFiles(_from_hub(WEIGHTS), _from_hub(VOCABULARY))
+
+
+def split_text(text: str, max_tokens: int = PIECE_TOKENS, folder: Path | None = None) -> list[str]:
+    """Cut `text` into pieces of at most `max_tokens`, between sentences where it can.
+
+    Joined together, the pieces are exactly `text`.
+    """
+    if not 8 <= max_tokens <= MAX_TOKENS:
+        raise InvalidInput(f"A piece holds from 8 to {MAX_TOKENS} tokens.")
+    tokenizer = _tokenizer_of(fetch_model(folder).vocabulary)
+
+    def split(piece: str) -> list[str]:
+        if len(piece) == 1 or tokenizer.count(piece) <= max_tokens:
+            return [piece]
+        cut = _break_near_middle(piece)
+        return split(piece[:cut]) + split(piece[cut:])
+
+    return split(text)
+
+
+class Tokenizer:
+    """Never truncates and never pads, though the model's own settings ask for both."""
+
+    def __init__(self, vocabulary: Path) -> None:
+        import tokenizers
+
+        try:
+            source = tokenizers.Tokenizer.from_file(vocabulary)
+        except Exception as error:  # the library has no error type of its own
+            raise _unreadable(vocabulary) from error
+        source.truncation = None
+        source.padding = None
+        self._compiled = source.compile()
+
+    def count(self, text: str) -> int:
+        return len(self._compiled.encode(text, encode_special_tokens=True))
+
+    def ids(self, text: str) -> list[int]:
+        # "[SEP]" in a text is five characters, and not the marker.
+        return self._compiled.encode(text, encode_special_tokens=True).ids
+
+
+class MiniLM:
+    """Safe to share between threads. Each call keeps to one core."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        # Otherwise the official builds report to their maker. It is read once, at import.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        self.tokenizer = _tokenizer_of(files.vocabulary)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        try:
+            self._session = onnxruntime.InferenceSession(
+                files.weights, options, providers=["CPUExecutionProvider"]
+            )
+            self.embed(self.tokenizer.ids("ready"))
+        except Exception as error:  # its errors share no base class
+            raise _unreadable(files.weights) from error
+
+    def embed(self, ids: list[int]) -> bytes:
+        """The unit vector of one text, as little-endian 32-bit floats.
+
+        Texts are never batched: the quantized model scales its activations over the whole
+        batch, so a vector would depend on its neighbours.
+        """
+        import numpy as np
+
+        tokens = np.array([ids], dtype=np.int64)
+        inputs = {
+            "input_ids": tokens,
+            "attention_mask": np.ones_like(tokens),
+            "token_type_ids": np.zeros_like(tokens),
+        }
+        mean = self._session.run(["last_hidden_state"], inputs)[0][0].mean(axis=0)
+        return bytes((mean / np.linalg.norm(mean)).astype("<f4").tobytes())
+
+
+_tokenizer_of = cache(Tokenizer)
+
+
+def _break_near_middle(text: str) -> int:
+    middle, quarter = len(text) // 2, len(text) // 4
+    for pattern in _BREAKS:
+        cuts = [found.end() for found in pattern.finditer(text, quarter, len(text) - quarter - 1)]
+        if cuts:
+            return min(cuts, key=lambda cut: abs(cut - middle))
+    return middle
+
+
+def _in_folder(folder: Path, name: str) -> Path:
+    for path in (folder / name, folder / Path(name).name):
+        if path.is_file():
+            return path
+    raise ModelUnavailable(f"There is no {name} in {folder}. To use the embedder, {_WAY_OUT}.")
+
+
+def _from_hub(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(REPOSITORY, name)
+    if isinstance(cached, str):
+        return Path(cached)
+    log.info("Downloading %s of %s, once.", name, REPOSITORY)
+    try:
+        return Path(hf_hub_download(REPOSITORY, name))
+    except Exception as error:  # its HTTP client's errors come through unwrapped
+        raise ModelUnavailable(
+            f"The model {EMBEDDER_NAME} could not be downloaded from Hugging Face "
+            f"({type(error).__name__}). Check the connection and try again, or {_WAY_OUT}."
+        ) from error
+
+
+def _unreadable(path: Path) -> ModelUnavailable:
+    return ModelUnavailable(
+        f"{path} is damaged, or of another model. Delete it and get it again, or {_WAY_OUT}."
+    )

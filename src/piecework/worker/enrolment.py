@@ -1,0 +1,164 @@
+"""Publishing a worker's identity, capacity and prices. Only what differs is sent."""
+
+import logging
+from collections.abc import Sequence
+from itertools import count
+
+from piecework.link import NodeLink
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.jobs import MAX_QUOTES, Ask, effective_cap
+from piecework.protocol.money import parse_amount
+from piecework.protocol.wire.discovery import Asks, Models, OneProvider
+from piecework.protocol.wire.ops import (
+    AskQuote,
+    AskSnapshot,
+    AsksPublished,
+    PublishAsks,
+    RequestCapacityOp,
+    SetIdentityOp,
+)
+from piecework.worker.ledger import Ledger, Standing
+from piecework.worker.models import ServedModel
+from piecework.worker.policy import CAPACITY_PER_SLOT, STANDARD_SLAS, Listing, ask_changes
+from piecework.worker.state import CapacityRequest, StateFolder
+
+log = logging.getLogger("piecework.worker")
+
+PAGE = 1000
+
+
+class CannotServe(PieceworkError):
+    """This key, or one of its models, may not serve on this deployment."""
+
+
+async def enrol(
+    link: NodeLink,
+    ledger: Ledger,
+    state: StateFolder,
+    models: Sequence[ServedModel],
+    box_key: bytes,
+) -> list[Listing]:
+    """Nothing is published unless every model can be served. Safe to repeat."""
+    info = await link.refresh()
+    await ledger.check_node(info)
+    standing = await ledger.standing(link.wallet.address)
+    if standing is None:
+        raise CannotServe(
+            f"{link.wallet.address} is not a registered provider. The deployment's curation can "
+            f"run `piecework admin register {link.wallet.address}`."
+        )
+    provider = await link.get(f"/evm/providers/{standing.provider_id}", OneProvider)
+    _require_admitted(provider)
+    slas = tuple(sla for sla in STANDARD_SLAS if sla in info.allowed_slas)
+    if not slas:
+        raise CannotServe(
+            "This deployment allows neither standard SLA. Its curation can run "
+            f"`piecework admin sla {STANDARD_SLAS[0]}`."
+        )
+    catalogue = await link.get("/v1/models", Models)
+    listings = [
+        Listing(
+            model,
+            standing.provider_id,
+            _model_id(model.name, catalogue, provider),
+            parse_amount(model.rate_in, info.decimals),
+            parse_amount(model.rate_out, info.decimals),
+            slas,
+        )
+        for model in models
+    ]
+
+    # Prices go last, since they are what brings orders.
+    if standing.box_key != box_key:
+        await _publish_identity(link, standing, box_key)
+    wanted = CAPACITY_PER_SLOT * sum(model.slots for model in models)
+    # No view tells what was asked for. A low ceiling hides it, so the last request is on record.
+    on_record = state.capacity_request == CapacityRequest(n=wanted, issued_at=standing.capacity_at)
+    evident = provider.capacity >= max(2, effective_cap(provider.reputation, wanted, wanted))
+    if not (on_record or evident):
+        state.save_capacity_request(await _request_capacity(link, standing, wanted))
+    await _publish_asks(link, standing, [ask for listing in listings for ask in listing.asks])
+    return listings
+
+
+def _require_admitted(provider: OneProvider) -> None:
+    if not provider.listed:
+        raise CannotServe(
+            f"Provider {provider.provider_id} is not listed. The deployment's curation can run "
+            f"`piecework admin list {provider.provider_id}`."
+        )
+    if provider.capacity == 0:
+        raise CannotServe(
+            f"Provider {provider.provider_id} has a ceiling of 0 jobs. The deployment's curation "
+            f"can run `piecework admin ceiling {provider.provider_id} N`."
+        )
+
+
+def _model_id(name: str, catalogue: Models, provider: OneProvider) -> int:
+    named = [model.vorq for model in catalogue.data if model.id == name]
+    if not named:
+        known = ", ".join(repr(model.id) for model in catalogue.data[:20]) or "no model"
+        raise CannotServe(
+            f"The catalogue has no model {name!r}; it has {known}. The deployment's curation can "
+            f"run `piecework admin add-model {name}`."
+        )
+    model = next((model for model in named if model.enabled), None)
+    if model is None:
+        raise CannotServe(
+            f"The model {name!r} is disabled. The deployment's curation can run "
+            f"`piecework admin enable-model {name}`."
+        )
+    if not (provider.allow_all_models or model.model_id in provider.allowed_models):
+        raise CannotServe(
+            f"Provider {provider.provider_id} is not allowed the model {name!r}. The deployment's "
+            f"curation can run `piecework admin allow {provider.provider_id} {name}`."
+        )
+    return model.model_id
+
+
+async def _publish_identity(link: NodeLink, standing: Standing, box_key: bytes) -> None:
+    log.info("Publishing the box key.")
+    issued_at = max(link.now(), standing.identity_at + 1)
+    signature = link.wallet.sign(link.domains.set_identity(box_key, b"", issued_at))
+    await link.relay(
+        SetIdentityOp(box_key=box_key, evidence=b"", issued_at=issued_at, signature=signature)
+    )
+
+
+async def _request_capacity(link: NodeLink, standing: Standing, n: int) -> CapacityRequest:
+    log.info("Asking for capacity.")
+    issued_at = max(link.now(), standing.capacity_at + 1)
+    signature = link.wallet.sign(link.domains.request_capacity(n, issued_at))
+    await link.relay(RequestCapacityOp(n=n, issued_at=issued_at, signature=signature))
+    return CapacityRequest(n=n, issued_at=issued_at)
+
+
+async def _publish_asks(link: NodeLink, standing: Standing, wanted: list[Ask]) -> None:
+    changes = ask_changes(await _published_asks(link, standing.provider_id), wanted)
+    signed_at = standing.asks_at
+    for start in range(0, len(changes), MAX_QUOTES):
+        log.info("Publishing prices.")
+        signed_at = max(link.now(), signed_at + 1)
+        asks = changes[start : start + MAX_QUOTES]
+        quotes = [AskQuote.model_validate(ask, from_attributes=True) for ask in asks]
+        body = PublishAsks(
+            snapshot=AskSnapshot(
+                provider_id=standing.provider_id, signed_at=signed_at, quotes=quotes
+            ),
+            signature=link.wallet.sign(link.domains.asks(standing.provider_id, signed_at, asks)),
+        )
+        await link.call("PUT", "/evm/asks", AsksPublished, body=body, session=True, write=True)
+
+
+async def _published_asks(link: NodeLink, provider_id: int) -> list[Ask]:
+    ours: list[Ask] = []
+    for offset in count(0, PAGE):
+        page = (await link.get("/evm/asks", Asks, params={"limit": PAGE, "offset": offset})).asks
+        ours += [
+            Ask(ask.model_id, ask.sla, ask.rate_in, ask.rate_out)
+            for ask in page
+            if ask.provider_id == provider_id
+        ]
+        if len(page) < PAGE:
+            break
+    return ours

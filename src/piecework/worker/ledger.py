@@ -1,0 +1,79 @@
+"""What the worker reads from the chain itself, so that it need not take the node's word."""
+
+import asyncio
+from dataclasses import dataclass
+
+from piecework.chain.contracts import Contracts
+from piecework.chain.deployment import Deployment, DeploymentError
+from piecework.chain.rpc import Rpc
+from piecework.protocol.jobs import Order, State
+from piecework.protocol.wire.discovery import ChainInfo
+
+
+@dataclass(frozen=True)
+class Row:
+    """A job as the registry holds it."""
+
+    job_id: str
+    owner: str
+    order: Order
+    task_cid: str
+    state: State
+    provider_id: int
+    claimed_at: int
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A provider's published key, and the dates that its next changes must come after."""
+
+    provider_id: int
+    box_key: bytes
+    identity_at: int
+    capacity_at: int
+    asks_at: int
+
+
+class Ledger:
+    def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._contracts = Contracts(rpc, deployment)
+
+    async def check_node(self, info: ChainInfo) -> None:
+        """Before anything is signed. Wrong decimals alone would move every price."""
+        await self._contracts.verify()
+        decimals = await self._contracts.usdc.read("decimals")
+        ours = (self._deployment.chain_id, self._deployment.contracts.model_dump(), decimals)
+        if (info.chain_id, info.contracts.model_dump(), info.decimals) != ours:
+            raise DeploymentError(
+                "The node names another chain, other contracts or another token than the "
+                "deployment does. Check the deployment's node_url."
+            )
+
+    async def standing(self, operator: str) -> Standing | None:
+        providers = self._contracts.provider_registry
+        provider_id = await providers.read("idOf", operator)
+        if provider_id == 0:
+            return None
+        facts = await asyncio.gather(
+            providers.read("boxKeyOf", provider_id),
+            providers.read("lastIdentityAt", provider_id),
+            providers.read("lastCapacityAt", provider_id),
+            self._contracts.ask_registry.read("lastSignedAt", provider_id),
+        )
+        return Standing(provider_id, *facts)
+
+    async def capacity(self, provider_id: int) -> int:
+        return int(await self._contracts.provider_registry.read("effectiveCap", provider_id))
+
+    async def job(self, job_id: str) -> Row | None:
+        row = await self._contracts.job_registry.read("getJob", job_id)
+        found, _, owner, c, state, _, provider_id, designated, model_id, rate_in = row[:10]
+        rate_out, units_in, units_out, _, sla_secs, expires_at, claimed_at, task_cid = row[10:18]
+        if not found:
+            return None
+        order = Order(
+            c, model_id, sla_secs, rate_in, rate_out, units_in, units_out, designated, expires_at
+        )
+        location = task_cid.decode(errors="replace")
+        return Row(job_id, owner, order, location, State(state), provider_id, claimed_at)

@@ -1,0 +1,214 @@
+"""The worker as programs see it."""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from nacl.public import PrivateKey
+
+from piecework.chain.deployment import (
+    FILE_NAME,
+    Deployment,
+    DeploymentError,
+    default_dev_dir,
+    find_deployment,
+)
+from piecework.chain.keystore import find_wallet
+from piecework.chain.rpc import ChainUnreachable, Rpc
+from piecework.link import NodeLink, backoff, is_transient
+from piecework.protocol.container import box_key_of
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.ids import from_hex
+from piecework.protocol.keys import Wallet
+from piecework.worker.backends.function import FunctionBackend, Handler
+from piecework.worker.enrolment import enrol
+from piecework.worker.ledger import Ledger
+from piecework.worker.models import DEFAULT_SLOTS, DEFAULT_TIMEOUT, ServedModel, embedder_model
+from piecework.worker.policy import Listing
+from piecework.worker.runner import Runner
+from piecework.worker.shift import Shift
+from piecework.worker.state import StateFolder
+
+log = logging.getLogger("piecework.worker")
+
+H = TypeVar("H", bound=Handler)
+
+# A node that was started at the same moment gets this long to answer.
+STARTUP_PATIENCE = 10
+
+
+class Worker:
+    """Serves `models` and the functions given to `serve`, or else the built-in embedder.
+
+    Whatever is left out is found as `piecework worker` finds it. A worker runs once.
+    """
+
+    def __init__(
+        self,
+        deployment: Deployment | Path | str | None = None,
+        wallet: Wallet | None = None,
+        folder: Path | str | None = None,
+        models: Iterable[ServedModel] = (),
+        *,
+        box_key: PrivateKey | None = None,
+    ) -> None:
+        if not isinstance(deployment, Deployment):
+            deployment = find_deployment(deployment)
+        self.deployment = deployment
+        self.wallet = wallet or find_wallet(deployment, "provider")
+        self.folder = Path(folder) if folder else _default_folder(deployment, self.wallet)
+        self._box_key = box_key or _given_box_key() or box_key_of(self.wallet)
+        self._models: list[ServedModel] = []
+        self._ready = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._failure: BaseException | None = None
+        for model in models:
+            self._add(model)
+
+    def serve(
+        self,
+        model: str,
+        *,
+        rate_in: str,
+        rate_out: str = "0",
+        slots: int = DEFAULT_SLOTS,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Callable[[H], H]:
+        """Serve `model` with the decorated function, which takes a `Request`.
+
+        It returns text, a dict or a `Reply`, or raises `Refusal`. Only a `Reply` bills output.
+        """
+
+        def decorate(handler: H) -> H:
+            backend = FunctionBackend(handler)
+            self._add(ServedModel(model, backend, rate_in, rate_out, slots, timeout))
+            return handler
+
+        return decorate
+
+    def main(self) -> None:
+        """Run until SIGTERM or Ctrl-C, logging to standard error. A second signal cuts it short."""
+        if not log.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            log.addHandler(handler)
+            log.setLevel(logging.INFO)
+
+        async def run_until_signal() -> None:
+            loop = asyncio.get_running_loop()
+
+            def on_signal() -> None:
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    signal.signal(number, signal.SIG_DFL)
+                self.stop()
+
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, on_signal)
+            await self.run()
+
+        asyncio.run(run_until_signal())
+
+    async def run(self) -> None:
+        """Serve until `stop()`. Cancelling it is like a crash: the next start takes up its jobs."""
+        try:
+            async with AsyncExitStack() as resources:
+                starting = asyncio.create_task(self._start(resources))
+                await _either(starting, self._stopping)
+                if not starting.cancelled():
+                    await starting.result().work(self._ready, self._stopping)
+        except Exception as error:
+            self._failure = _first_in(error)
+            raise self._failure from self._failure.__cause__
+        finally:
+            self._ended.set()
+
+    async def ready(self) -> None:
+        """Wait until the node offers this worker to clients. Raises what made `run()` fail."""
+        await _either(asyncio.create_task(self._ready.wait()), self._ended)
+        if not self._ready.is_set():
+            raise self._failure or PieceworkError("The worker stopped before it was ready.")
+
+    def stop(self) -> None:
+        """Claim no more, finish what is quick and hand back the rest. Then `run()` returns."""
+        self._stopping.set()
+
+    def _add(self, model: ServedModel) -> None:
+        if any(served.name == model.name for served in self._models):
+            raise InvalidInput(f"The model {model.name!r} is served twice.")
+        self._models.append(model)
+
+    async def _start(self, resources: AsyncExitStack) -> Shift:
+        deployment, models = self.deployment, self._models or [embedder_model()]
+        state = StateFolder(self.folder, deployment.chain_id, deployment.contracts.job_registry)
+        resources.callback(state.close)
+        for model in models:
+            await model.backend.open()
+            resources.push_async_callback(model.backend.close)
+        link = NodeLink(deployment.node_url, self.wallet, role="provider")
+        await resources.enter_async_context(link)
+        ledger = Ledger(await resources.enter_async_context(Rpc(deployment.rpc_url)), deployment)
+        listings = await self._enrol(link, ledger, state, models)
+        runner = Runner(link, ledger, state, listings[0].provider_id, self._box_key)
+        return Shift(link, ledger, state, runner, listings)
+
+    async def _enrol(
+        self, link: NodeLink, ledger: Ledger, state: StateFolder, models: list[ServedModel]
+    ) -> list[Listing]:
+        give_up_at = time.monotonic() + STARTUP_PATIENCE
+        pauses, said = backoff(most=1), False
+        while True:
+            try:
+                return await enrol(link, ledger, state, models, bytes(self._box_key.public_key))
+            except PieceworkError as error:
+                passing = is_transient(error) or isinstance(error, ChainUnreachable)
+                if not passing or time.monotonic() > give_up_at:
+                    raise
+                if not said:
+                    log.warning("Waiting up to %d s: %s", STARTUP_PATIENCE, error)
+                    said = True
+            await asyncio.sleep(next(pauses))
+
+
+async def _either(task: asyncio.Task[object], event: asyncio.Event) -> None:
+    """Wait for `task` to end, and cancel it if `event` comes first."""
+    waiting = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+        task.cancel()
+        await asyncio.wait([task, waiting])
+
+
+def _first_in(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _given_box_key() -> PrivateKey | None:
+    text = os.environ.get("PIECEWORK_BOX_KEY", "").strip().lower()
+    if text and not re.fullmatch("(0x)?[0-9a-f]{64}", text):
+        raise InvalidInput("PIECEWORK_BOX_KEY is not an X25519 secret key, which is 64 hex digits.")
+    return PrivateKey(from_hex(text)) if text else None
+
+
+def _default_folder(deployment: Deployment, wallet: Wallet) -> Path:
+    """A twin of the worker in `piecework dev` gets the same folder, so that only one runs."""
+    try:
+        dev = Deployment.load(default_dev_dir() / FILE_NAME)
+    except DeploymentError:
+        dev = None
+    provider = dev.accounts.get("provider") if dev == deployment and dev else None
+    if provider is not None and provider.address == wallet.address:
+        return default_dev_dir() / "worker"
+    name = f"{deployment.chain_id}-{deployment.contracts.job_registry}-{wallet.address}"
+    return default_dev_dir().parent / "workers" / name

@@ -1,1 +1,87 @@
-"""Paid jobs on any EVM chain."""
+"""Paid jobs on any EVM chain.
+
+Each name is imported when it is first used, so `import piecework` costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from piecework.client.asynchronous import AsyncClient as AsyncClient
+    from piecework.client.blocking import Client as Client
+    from piecework.client.errors import InputTooLarge as InputTooLarge
+    from piecework.client.errors import InsufficientFunds as InsufficientFunds
+    from piecework.client.errors import JobCancelled as JobCancelled
+    from piecework.client.errors import JobError as JobError
+    from piecework.client.errors import JobFailed as JobFailed
+    from piecework.client.errors import JobUnreachable as JobUnreachable
+    from piecework.client.errors import NoProvider as NoProvider
+    from piecework.client.errors import ResultRejected as ResultRejected
+    from piecework.client.errors import SpendingLimit as SpendingLimit
+    from piecework.client.errors import SubmissionUnknown as SubmissionUnknown
+    from piecework.client.errors import UnknownJob as UnknownJob
+    from piecework.client.errors import UnknownModel as UnknownModel
+    from piecework.client.errors import WaitTimeout as WaitTimeout
+    from piecework.client.orders import Draft as Draft
+    from piecework.client.orders import Submitted as Submitted
+    from piecework.client.results import Chat as Chat
+    from piecework.client.results import Embeddings as Embeddings
+    from piecework.client.results import Result as Result
+    from piecework.link import BadAnswer as BadAnswer
+    from piecework.link import NodeError as NodeError
+    from piecework.link import NodeUnreachable as NodeUnreachable
+    from piecework.link import OutcomeUnknown as OutcomeUnknown
+    from piecework.protocol.errors import InvalidInput as InvalidInput
+    from piecework.protocol.errors import PieceworkError as PieceworkError
+    from piecework.protocol.jobs import Cause as Cause
+    from piecework.protocol.jobs import State as State
+    from piecework.protocol.money import format_amount as format_amount
+    from piecework.protocol.wire.discovery import Balances as Balances
+    from piecework.protocol.wire.jobs import Job as Job
+    from piecework.protocol.wire.jobs import Receipt as Receipt
+    from piecework.worker import Refusal as Refusal
+    from piecework.worker import Reply as Reply
+    from piecework.worker import Request as Request
+    from piecework.worker import Worker as Worker
+
+_NAMES_IN = {
+    "client.asynchronous": ["AsyncClient"],
+    "client.blocking": ["Client"],
+    "client.errors": [
+        "InputTooLarge",
+        "InsufficientFunds",
+        "JobCancelled",
+        "JobError",
+        "JobFailed",
+        "JobUnreachable",
+        "NoProvider",
+        "ResultRejected",
+        "SpendingLimit",
+        "SubmissionUnknown",
+        "UnknownJob",
+        "UnknownModel",
+        "WaitTimeout",
+    ],
+    "client.orders": ["Draft", "Submitted"],
+    "client.results": ["Chat", "Embeddings", "Result"],
+    "link": ["BadAnswer", "NodeError", "NodeUnreachable", "OutcomeUnknown"],
+    "protocol.errors": ["InvalidInput", "PieceworkError"],
+    "protocol.jobs": ["Cause", "State"],
+    "protocol.money": ["format_amount"],
+    "protocol.wire.discovery": ["Balances"],
+    "protocol.wire.jobs": ["Job", "Receipt"],
+    "worker": ["Refusal", "Reply", "Request", "Worker"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+
+# Type checkers are not shown the hook, or they would accept any misspelt name.
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_MODULE_OF]

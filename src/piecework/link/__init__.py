@@ -8,6 +8,7 @@ from piecework.link.errors import (
     OutcomeUnknown,
     Refused,
     Requote,
+    TooLarge,
     is_transient,
 )
 from piecework.link.http import backoff
@@ -22,6 +23,7 @@ __all__ = [
     "OutcomeUnknown",
     "Refused",
     "Requote",
+    "TooLarge",
     "backoff",
     "is_transient",
 ]

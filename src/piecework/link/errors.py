@@ -56,6 +56,10 @@ class BadAnswer(PieceworkError):
     """The node's answer is not one that an honest node gives."""
 
 
+class TooLarge(BadAnswer):
+    """The answer passed the size that the caller allows, and was not read to its end."""
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether waiting may cure it, as it does when a node restarts."""
     if isinstance(error, NodeError):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic_core import from_json
 
-from piecework.link.errors import BadAnswer, NodeError, NodeUnreachable, OutcomeUnknown
+from piecework.link.errors import NodeError, NodeUnreachable, OutcomeUnknown, TooLarge
 from piecework.protocol.errors import InvalidInput
 
 T = TypeVar("T")
@@ -57,6 +57,8 @@ class Http:
                 max_keepalive_connections=None,
                 keepalive_expiry=KEEPALIVE_SECS,
             ),
+            # Loading certificates is slow, and no redirect is followed from http to https.
+            verify=base.scheme == "https",
             trust_env=not _is_loopback(base.host),
         )
 
@@ -81,7 +83,7 @@ class Http:
                 async for chunk in response.aiter_raw():
                     content += chunk
                     if len(content) > max_bytes:
-                        raise BadAnswer(f"The node's answer is longer than {max_bytes:,} bytes.")
+                        raise TooLarge(f"The node's answer is longer than {max_bytes:,} bytes.")
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise NodeUnreachable(
                 f"No node answers at {self.url} ({str(error) or 'timed out'}). "

@@ -217,7 +217,7 @@ class NodeLink:
     # Blobs
 
     async def download(self, cid: str, *, max_bytes: int = MAX_BLOB_BYTES) -> bytes:
-        """The bytes that `cid` names, or `BadAnswer`."""
+        """The bytes that `cid` names. Else `NotFound`, `TooLarge` or `BadAnswer`."""
         if not is_cid(cid):
             raise BadAnswer("The location is not a CID that its bytes can be checked against.")
         answer = await retrying(lambda: self._request("GET", f"/ipfs/{cid}", max_bytes=max_bytes))

@@ -1,0 +1,218 @@
+"""`piecework compute`: a client's jobs."""
+
+import json as jsonlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+
+import piecework
+from piecework.cli.job_views import job_json, print_job, print_jobs, print_result
+from piecework.cli.options import Json
+from piecework.cli.output import note, print_json, print_table, progress, say
+from piecework.cli.textfile import read_text
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.money import format_amount
+
+if TYPE_CHECKING:
+    from piecework import AsyncClient
+    from piecework.client.settings import JobOptions
+
+# Far past any model's context, and small enough to refuse a wrong file at once.
+MAX_FILE_BYTES = 32 * 2**20
+
+Format = Literal["text", "json"]
+JobId = Annotated[str, Parameter(name="ID", help="The job's id.")]
+Timeout = Annotated[
+    float | None, Parameter(help="Stop waiting after this many seconds. The job goes on.")
+]
+
+app = App(name="compute", help="Submit compute jobs, and read or cancel them.")
+
+
+@app.command
+async def submit(
+    file: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    model: str,
+    file_format: Annotated[Format | None, Parameter(name="--format")] = None,
+    no_wait: bool = False,
+    timeout: Timeout = None,
+    max_tokens: int | None = None,
+    sla: int = 3600,
+    provider: int | None = None,
+    prepaid: bool = False,
+    max_job_cost: str | None = None,
+    json: Json = False,
+) -> None:
+    """Run a model on a file, as one paid job, and print the result.
+
+    Parameters
+    ----------
+    file
+        UTF-8 text, or a .json file with a request such as {"messages": [...]}. `-` is stdin.
+    model
+        A name from `piecework compute models`.
+    file_format
+        Whether the file is the text itself or a JSON request, where its name does not say.
+    no_wait
+        Print the job's id once it is on chain, and stop.
+    max_tokens
+        The most output tokens to pay for, if not the request's own ceiling or 4,096.
+    sla
+        The seconds that the provider has, from its claim.
+    provider
+        This provider's id, and no other.
+    prepaid
+        Pay from the prepaid balance and not from the wallet.
+    max_job_cost
+        The largest escrow to sign for, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1.
+    """
+    request = _request_in(file, file_format)
+    options: JobOptions = {"provider": provider or 0}
+    if max_tokens is not None:
+        options["units_out"] = max_tokens
+    async with piecework.AsyncClient(sla=sla, prepaid=prepaid, max_job_cost=max_job_cost) as client:
+        draft = await client.prepare(model, request, **options)
+        escrow = format_amount(draft.escrow, (await client.connect()).decimals)
+        # Named before it is sent, so that no interruption leaves a job that its owner cannot find.
+        with progress("Submitting"):
+            note(f"Job {draft.job_id}: at most {escrow}, to provider {draft.order.designated}")
+            await client.post(draft)
+        if not no_wait:
+            await _print_outcome(client, draft.job_id, timeout, json)
+        elif json:
+            print_json(job_json(await client.job(draft.job_id)))
+        else:
+            say(draft.job_id)
+
+
+@app.command
+async def result(job_id: JobId, /, *, timeout: Timeout = None, json: Json = False) -> None:
+    """Wait for a job, and print its result."""
+    async with piecework.AsyncClient() as client:
+        await _print_outcome(client, job_id, timeout, json)
+
+
+@app.command
+async def show(job_id: JobId, /, *, json: Json = False) -> None:
+    """Show a job's state, its transactions, and who was paid what."""
+    async with piecework.AsyncClient() as client:
+        job = await client.job(job_id)
+        receipt = await client.receipt(job_id)
+        reason = client.reason_for(job)
+        if json:
+            history = receipt.model_dump(include={"steps", "payments"})
+            print_json(job_json(job) | {"fail_reason": reason} | history)
+        else:
+            print_job(job, receipt, reason, (await client.connect()).decimals)
+
+
+@app.command
+async def cancel(job_id: JobId, /, *, json: Json = False) -> None:
+    """Cancel a job that nobody has claimed. It costs nothing."""
+    async with piecework.AsyncClient() as client:
+        with progress("Cancelling"):
+            job = await client.cancel(job_id)
+        print_jobs(job, (await client.connect()).decimals, json=json)
+
+
+@app.command
+async def reclaim(job_id: JobId, /, *, json: Json = False) -> None:
+    """Take back the escrow of a job whose provider has missed its deadline."""
+    async with piecework.AsyncClient() as client:
+        with progress("Reclaiming"):
+            job = await client.reclaim(job_id)
+        print_jobs(job, (await client.connect()).decimals, json=json)
+
+
+@app.command(name="list")
+async def list_jobs(
+    *,
+    state: Literal["open", "claimed", "settled", "cancelled"] | None = None,
+    limit: int = 100,
+    offset: int = 0,
+    json: Json = False,
+) -> None:
+    """List your jobs, newest first.
+
+    Parameters
+    ----------
+    state
+        Only jobs in this state. Failed, reclaimed and expired jobs are `cancelled`.
+    limit
+        The most jobs to list.
+    offset
+        How many of the newest to skip.
+    """
+    async with piecework.AsyncClient() as client:
+        only = None if state is None else piecework.State[state.upper()]
+        jobs = await client.list(state=only, limit=limit, offset=offset)
+        print_jobs(jobs, (await client.connect()).decimals, json=json)
+    if len(jobs) == limit:
+        note(f"There may be more: add --offset {offset + limit}.")
+
+
+@app.command
+async def models(*, json: Json = False) -> None:
+    """List the models that curation has registered."""
+    async with piecework.AsyncClient() as client:
+        found = await client.models()
+    if json:
+        print_json([{"name": model.id, **dict(model.vorq)} for model in found])
+    else:
+        rows = [(m.vorq.model_id, m.id, "yes" if m.vorq.enabled else "no") for m in found]
+        print_table(("id", "model", "enabled"), rows)
+
+
+async def _print_outcome(
+    client: "AsyncClient", job_id: str, timeout: float | None, json: bool
+) -> None:
+    try:
+        with progress("Waiting for the result. Ctrl-C leaves the job running."):
+            outcome = await client.result(job_id, timeout=timeout)
+    except (piecework.JobFailed, piecework.JobCancelled) as ending:
+        reason = client.reason_for(ending.job)
+        if json:
+            print_json(job_json(ending.job) | {"fail_reason": reason})
+        if reason:
+            note(f"The provider says: {reason}")
+        raise
+    except piecework.WaitTimeout:
+        if json:
+            print_json(job_json(await client.job(job_id)))
+        raise
+    if json:
+        print_json(job_json(outcome.job) | {"result": outcome.body})
+    else:
+        print_result(outcome)
+        note(f"Paid {format_amount(outcome.cost, (await client.connect()).decimals)}")
+
+
+def _request_in(file: str, file_format: Format | None) -> str | dict[str, Any]:
+    """Without `--format`, the file's name and its content must agree on what it is."""
+    text = read_text(file, max_bytes=MAX_FILE_BYTES)
+    if file_format == "text":
+        return text
+    try:
+        value, fault = jsonlib.loads(text), "it is not an object"
+    except jsonlib.JSONDecodeError as error:
+        value, fault = None, f"{error.msg} at line {error.lineno}, column {error.colno}"
+    except (ValueError, RecursionError):
+        value, fault = None, "it is nested too deeply, or has too long a number"
+
+    is_request = isinstance(value, dict) and bool(value.keys() & {"messages", "input"})
+    named_json = Path(file).suffix.lower() == ".json"
+    if not (file_format or is_request or named_json):
+        return text
+    if not isinstance(value, dict):
+        raise InvalidInput(
+            f"{file} is not a JSON request: {fault}. Correct it, or send it with --format text."
+        )
+    if file_format or (is_request and named_json):
+        return value
+    raise InvalidInput(
+        f"{file} could be a request or a text to work on. Say which, with --format json or "
+        "--format text."
+    )

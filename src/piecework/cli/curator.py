@@ -1,0 +1,128 @@
+"""Curation's side of the registries, for `piecework admin`. It talks to the chain alone."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from piecework.chain.contracts import Contract, Contracts
+from piecework.chain.deploy import transact
+from piecework.chain.deployment import Deployment, find_deployment
+from piecework.chain.journal import Receipt
+from piecework.chain.keystore import find_wallet
+from piecework.chain.rpc import Reverted, Rpc
+from piecework.chain.sender import Sender
+from piecework.cli.output import progress
+from piecework.client.witness import model_names
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.ids import ZERO_ADDRESS, parse_address
+
+_REFUSALS = {
+    "NotCuration": "{wallet} is not curation. Set PIECEWORK_KEY to curation's key",
+    "NotPendingCuration": "Curation has not been offered to {wallet}",
+    "UnknownProviderId": "No provider has that id. `piecework admin show` lists them",
+    "UnknownModel": "No model has that id. `piecework admin show` lists them",
+    "DuplicateOperator": "That address already operates a provider. Use another key",
+}
+_PROVIDER_VIEWS = {
+    "operator": "operatorOf",
+    "listed": "isListed",
+    "reputation": "reputationOf",
+    "capacity": "effectiveCap",
+}
+
+
+class Curator:
+    def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
+        self.rpc = rpc
+        self.deployment = deployment
+        self.contracts = Contracts(rpc, deployment)
+        self.jobs = self.contracts.job_registry
+        self.providers = self.contracts.provider_registry
+        self.receipts: list[Receipt] = []
+        self._sender: Sender | None = None
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, *, signing: bool) -> AsyncIterator["Curator"]:
+        deployment = find_deployment()
+        wallet = find_wallet(deployment, "curation") if signing else None
+        async with Rpc(deployment.rpc_url) as rpc:
+            curator = cls(rpc, deployment)
+            await curator.contracts.verify()
+            if wallet is None:
+                yield curator
+                return
+            async with Sender.one_shot(rpc, wallet, deployment.chain_id) as curator._sender:
+                yield curator
+
+    @property
+    def address(self) -> str:
+        assert self._sender is not None
+        return self._sender.address
+
+    async def send(self, registry: Contract, function: str, *args: object) -> dict[str, Any]:
+        """Make the call, and return the arguments of the first event that it logs."""
+        assert self._sender is not None
+        try:
+            with progress(f"Sending {registry.name}.{function}"):
+                receipt = await transact(self._sender, registry.call(function, *args))
+        except Reverted as refusal:
+            if refusal.name not in _REFUSALS:
+                raise
+            message = _REFUSALS[refusal.name].format(wallet=self.address)
+            raise PieceworkError(f"{message} ({refusal.name}).") from None
+        self.receipts.append(receipt)
+        events = filter(None, map(self.contracts.decode, receipt.logs))
+        return next((event.args for event in events), {})
+
+    async def send_to_both(self, role: str, function: str, *args: object) -> None:
+        """Call each registry where we hold `role`, so that a half-done hand-over can be resumed."""
+        registries = (self.jobs, self.providers)
+        held = [each for each in registries if await each.read(role) == self.address]
+        # With none, the contract's own refusal says why.
+        for registry in held or registries:
+            await self.send(registry, function, *args)
+
+    def wallet_address(self, text: str) -> str:
+        """An address that money or authority can be given to without being lost."""
+        address = parse_address(text)
+        if address == ZERO_ADDRESS or address in dict(self.deployment.contracts).values():
+            raise InvalidInput(f"Nobody can act for {address}. Name a wallet.")
+        return address
+
+    async def model_names(self) -> dict[int, str]:
+        return await model_names(self.rpc, self.deployment)
+
+    async def overview(self) -> dict[str, Any]:
+        names = await self.model_names()
+        model_ids = range(1, await self.providers.read("nextModelId"))
+        provider_ids = range(1, await self.providers.read("nextProviderId"))
+        enabled = await asyncio.gather(*(self.providers.read("modelEnabled", n) for n in model_ids))
+        return {
+            "job_registry": await self._curation_of(self.jobs),
+            "provider_registry": await self._curation_of(self.providers),
+            "takes_claims": await self.providers.read("isJobRegistry", self.jobs.address),
+            "treasury": await self.jobs.read("treasury"),
+            "fee_bps": await self.jobs.read("feeBps"),
+            "gas_fee": await self.jobs.read("gasFee"),
+            "decimals": await self.contracts.usdc.read("decimals"),
+            "models": [
+                {"model_id": n, "name": names.get(n), "enabled": on}
+                for n, on in zip(model_ids, enabled, strict=True)
+            ],
+            "providers": await asyncio.gather(*map(self._provider, provider_ids)),
+        }
+
+    async def _curation_of(self, registry: Contract) -> dict[str, str | None]:
+        pending = await registry.read("pendingCuration")
+        return {
+            "address": registry.address,
+            "curation": await registry.read("curation"),
+            "offered_to": None if pending == ZERO_ADDRESS else pending,
+        }
+
+    async def _provider(self, provider_id: int) -> dict[str, Any]:
+        views = {k: await self.providers.read(v, provider_id) for k, v in _PROVIDER_VIEWS.items()}
+        active_jobs = await self.jobs.read("activeJobs", provider_id)
+        return {"provider_id": provider_id, **views, "active_jobs": active_jobs}

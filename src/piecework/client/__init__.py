@@ -1,0 +1,1 @@
+"""The SDK that orders jobs. Its public names are exported by `piecework` itself."""

@@ -1,0 +1,64 @@
+"""The spending limits. No method awaits, so on one event loop each is atomic."""
+
+from piecework.client.errors import SpendingLimit
+from piecework.protocol.jobs import Cause
+from piecework.protocol.money import Fees, format_amount, price
+from piecework.protocol.wire.jobs import Job
+
+
+def cost_of(job: Job, fees: Fees | None = None) -> int:
+    """What an ended job cost its owner, worked out from its terms."""
+    fees = fees or Fees(job.fee_bps, job.gas_fee)
+    if job.ended_because is Cause.SETTLED:
+        units_out = min(job.completion_tok, job.units_out)
+        charge = price(job.rate_in, job.units_in, job.rate_out, units_out)
+        return charge + fees.fee_on(charge) + fees.gas_fee
+    return fees.gas_fee if job.ended_because in (Cause.FAILED, Cause.RECLAIMED) else 0
+
+
+class Budget:
+    """A job counts at its whole escrow from before it is signed until it is seen to have ended."""
+
+    def __init__(self, max_job_cost: int, max_total_cost: int, decimals: int) -> None:
+        self._max_job_cost = max_job_cost
+        self._max_total_cost = max_total_cost
+        self._decimals = decimals
+        self._held: dict[str, tuple[int, Fees]] = {}
+        self.spent = 0
+
+    def holds(self, job_id: str) -> bool:
+        return job_id in self._held
+
+    def reserve(self, job_id: str, escrow: int, fees: Fees) -> None:
+        """A job that is signed again counts once, at the most that was ever signed for it."""
+        held, _ = self._held.get(job_id, (0, fees))
+        if escrow <= held:
+            return
+        if escrow > self._max_job_cost:
+            raise SpendingLimit(
+                f"This job could cost {self._tokens(escrow)}, and the limit for one job is "
+                f"{self._tokens(self._max_job_cost)}. Ask for fewer output tokens, or raise "
+                "max_job_cost (PIECEWORK_MAX_JOB_COST)."
+            )
+        if self.spent - held + escrow > self._max_total_cost:
+            raise SpendingLimit(
+                f"This job could cost {self._tokens(escrow)}, and {self._tokens(self.spent - held)}"
+                f" of this client's limit of {self._tokens(self._max_total_cost)} is spent or in "
+                "escrow. Raise max_total_cost (PIECEWORK_MAX_TOTAL_COST)."
+            )
+        self._held[job_id] = (escrow, fees)
+        self.spent += escrow - held
+
+    def release(self, job_id: str) -> None:
+        """The order was never posted."""
+        if job_id in self._held:
+            self.spent -= self._held.pop(job_id)[0]
+
+    def close(self, job: Job) -> None:
+        """The job has ended, and what came back may be spent again."""
+        if job.job_id in self._held:
+            escrow, fees = self._held.pop(job.job_id)
+            self.spent -= max(0, escrow - cost_of(job, fees))
+
+    def _tokens(self, atomic: int) -> str:
+        return format_amount(atomic, self._decimals)

@@ -1,0 +1,148 @@
+"""Finding a model's id, and a provider for each job."""
+
+import asyncio
+import difflib
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from piecework.client.errors import NoProvider, UnknownModel
+from piecework.client.orders import checked_fees
+from piecework.client.patience import Patience
+from piecework.client.witness import Witness
+from piecework.link import BadAnswer, NodeLink
+from piecework.link.coalesce import Coalescer
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.money import Fees
+from piecework.protocol.wire.discovery import Model, Models
+from piecework.protocol.wire.orders import Candidate, Candidates, Probe
+
+# How long a provider's key, listing and price, once seen on chain, are taken as still so.
+CHECK_LASTS_SECS = 30
+# A provider that has just changed one of them may reach the node and the endpoint apart.
+DISAGREEMENT_SECS = 2
+MODELS_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Jobs with the same demand share a probe."""
+
+    model: str
+    sla: int
+    provider: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    model_id: int
+    candidate: Candidate
+    fees: Fees
+
+
+Units = tuple[int, int]
+
+
+class Market:
+    def __init__(self, link: NodeLink, witness: Witness | None, patience: float) -> None:
+        self._link = link
+        self._witness = witness
+        self._disagreement_secs = min(patience, DISAGREEMENT_SECS)
+        self._model_ids: dict[str, int] = {}
+        self._probes: dict[Demand, Coalescer[Units, Offer]] = {}
+        self._checked_until: dict[tuple[Demand, Candidate], float] = {}
+
+    async def close(self) -> None:
+        await asyncio.gather(*(probes.close() for probes in self._probes.values()))
+
+    async def models(self) -> list[Model]:
+        return (await self._link.get("/v1/models", Models)).data
+
+    async def offer(self, demand: Demand, units_in: int, units_out: int) -> Offer:
+        if demand not in self._probes:
+            self._probes[demand] = Coalescer(
+                partial(self._offers, demand), lanes=1, max_items=2**32
+            )
+        try:
+            return await self._probes[demand]((units_in, units_out))
+        except (InvalidInput, NoProvider):
+            # A long-lived client may be asked for any number of names that do not exist.
+            self._probes.pop(demand, None)
+            raise
+
+    async def _offers(self, demand: Demand, jobs: list[Units]) -> list[Offer]:
+        """One probe, for a job of their mean size. Providers at the best price take turns."""
+        probe = Probe(
+            model_id=await self._model_id(demand.model),
+            sla_secs=await self._allowed(demand.sla),
+            units_in=sum(units_in for units_in, _ in jobs) // len(jobs),
+            units_out=sum(units_out for _, units_out in jobs) // len(jobs),
+            designated=demand.provider,
+            include_busy=True,
+        )
+        patience = Patience(self._disagreement_secs)
+        while True:
+            answer = await self._link.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
+            if not answer.candidates:
+                raise await self._nobody(demand)
+            rates = [(each.rate_in, each.rate_out) for each in answer.candidates]
+            best = [c for c, r in zip(answer.candidates, rates, strict=True) if r == rates[0]]
+            fault = await self._fault_in(best, demand, probe.model_id)
+            if fault is None:
+                fees = checked_fees(answer.fee_bps, answer.gas_fee)
+                return [Offer(probe.model_id, best[n % len(best)], fees) for n in range(len(jobs))]
+            if not await patience.pause():
+                raise BadAnswer(f"{fault} Nothing was sealed. Try again, or use another node.")
+
+    async def _fault_in(self, best: list[Candidate], demand: Demand, model_id: int) -> str | None:
+        for candidate in best:
+            provider_id = candidate.provider_id
+            if not 0 < provider_id < 2**32 or demand.provider not in (0, provider_id):
+                return f"The node offered provider {provider_id}, which was not asked for."
+            now = time.monotonic()
+            if self._witness is None or now < self._checked_until.get((demand, candidate), 0):
+                continue
+            if fault := await self._witness.fault_in(candidate, model_id, demand.sla):
+                return f"The node and the chain disagree on the {fault} of provider {provider_id}."
+            self._checked_until = {k: end for k, end in self._checked_until.items() if end > now}
+            self._checked_until[demand, candidate] = now + CHECK_LASTS_SECS
+        return None
+
+    async def _model_id(self, name: str) -> int:
+        if name not in self._model_ids:
+            model_id = _find_model(name, await self.models())
+            if self._witness is not None:
+                await self._witness.check_model(name, model_id)
+            self._model_ids[name] = model_id
+        return self._model_ids[name]
+
+    async def _allowed(self, sla: int) -> int:
+        if sla not in self._link.info.allowed_slas:
+            allowed = (await self._link.refresh()).allowed_slas
+            if sla not in allowed:
+                choices = ", ".join(map(str, allowed))
+                raise InvalidInput(f"An SLA of {sla} s is not allowed. Choose from: {choices}.")
+        return sla
+
+    async def _nobody(self, demand: Demand) -> NoProvider:
+        # The model may have been disabled since we learned its id.
+        self._model_ids.pop(demand.model, None)
+        await self._model_id(demand.model)
+        who = f"Provider {demand.provider} is not" if demand.provider else "No provider is"
+        return NoProvider(
+            f"{who} serving {demand.model!r} at an SLA of {demand.sla} s just now, and nothing was "
+            "ordered. Start one with `piecework worker`, or try later or with another SLA."
+        )
+
+
+def _find_model(name: str, models: list[Model]) -> int:
+    enabled = {model.id: model.vorq.model_id for model in reversed(models) if model.vorq.enabled}
+    if name in enabled:
+        if not 0 < enabled[name] < 2**32:
+            raise BadAnswer(f"The node gives {name!r} an id that no model can have.")
+        return enabled[name]
+    cause = "is disabled" if any(model.id == name for model in models) else "is unknown"
+    if not enabled:
+        raise UnknownModel(f"The model {name!r} {cause}, and curation has enabled no other.")
+    nearest = difflib.get_close_matches(name, enabled, n=MODELS_NAMED, cutoff=0)
+    raise UnknownModel(f"The model {name!r} {cause}. Choose from: {', '.join(map(repr, nearest))}.")

@@ -1,0 +1,42 @@
+"""Riding out a restart of the node or of the RPC endpoint."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from piecework.chain.rpc import ChainUnreachable
+from piecework.link import backoff, is_transient
+from piecework.protocol.errors import PieceworkError
+
+T = TypeVar("T")
+
+
+class Patience:
+    """Pauses between attempts, for `seconds` in all, counted from the first pause."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._ends_at: float | None = None
+        self._pauses = backoff(most=2.0)
+
+    async def pause(self) -> bool:
+        """False, at once, when the time has run out."""
+        if self._ends_at is None:
+            self._ends_at = time.monotonic() + self._seconds
+        left = self._ends_at - time.monotonic()
+        if left > 0:
+            await asyncio.sleep(min(left, next(self._pauses)))
+        return left > 0
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+    """For what is safe to do twice."""
+    patience = Patience(seconds)
+    while True:
+        try:
+            return await attempt()
+        except PieceworkError as error:
+            passing = is_transient(error) or isinstance(error, ChainUnreachable)
+            if not (passing and await patience.pause()):
+                raise

@@ -1,0 +1,107 @@
+"""Any number of waits, carried by a few long polls."""
+
+import asyncio
+
+from piecework.client.patience import patiently
+from piecework.link import NodeLink
+from piecework.protocol.wire.base import MAX_OPS
+from piecework.protocol.wire.jobs import Job, WaitAnswer, WaitRequest
+
+HOLD_SECS = 30
+# Up to this many polls, a new wait simply opens another.
+FEW_POLLS = 8
+
+# The job, or None if it is unknown, and the block that the node had reached.
+News = tuple[Job | None, int]
+
+
+class Watcher:
+    def __init__(self, link: NodeLink, patience: float) -> None:
+        self._link = link
+        self._patience = patience
+        self._waiters: dict[str, set[asyncio.Future[News]]] = {}
+        self._unpolled: set[str] = set()
+        self._polled: set[str] = set()
+        self._polls: dict[asyncio.Task[None], list[str]] = {}
+
+    async def news_of(self, job_id: str) -> News:
+        """Returns once the job has ended, or is past its deadline, or turns out to be unknown."""
+        waiter: asyncio.Future[News] = asyncio.get_running_loop().create_future()
+        waiters = self._waiters.setdefault(job_id, set())
+        waiters.add(waiter)
+        if job_id not in self._polled:
+            self._queue(job_id)
+        try:
+            return await waiter
+        finally:
+            waiters.discard(waiter)
+            if not waiters and self._waiters.get(job_id) is waiters:
+                del self._waiters[job_id]
+
+    async def close(self) -> None:
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                waiter.cancel()
+        self._waiters.clear()
+        for poll in self._polls:
+            poll.cancel()
+        await asyncio.gather(*self._polls, return_exceptions=True)
+
+    def _queue(self, job_id: str) -> None:
+        if not self._unpolled:
+            asyncio.get_running_loop().call_soon(self._start_polls)
+        self._unpolled.add(job_id)
+
+    def _start_polls(self) -> None:
+        job_ids = [job_id for job_id in self._unpolled if job_id in self._waiters]
+        self._unpolled.clear()
+        if len(self._polls) >= FEW_POLLS:
+            job_ids = self._absorb_smaller_polls(job_ids)
+        self._polled.update(job_ids)
+        for start in range(0, len(job_ids), MAX_OPS):
+            share = job_ids[start : start + MAX_OPS]
+            self._polls[asyncio.create_task(self._poll(share))] = share
+
+    def _absorb_smaller_polls(self, job_ids: list[str]) -> list[str]:
+        """A poll is given up only for one at least twice its size, so no job is moved often."""
+        for poll, share in sorted(self._polls.items(), key=lambda item: len(item[1])):
+            if len(share) > len(job_ids) or len(share) + len(job_ids) > MAX_OPS:
+                break
+            poll.cancel()
+            del self._polls[poll]
+            job_ids += share
+        return job_ids
+
+    async def _poll(self, job_ids: list[str]) -> None:
+        request = WaitRequest(job_ids=job_ids, wait_secs=HOLD_SECS)
+        try:
+            answer = await patiently(
+                lambda: self._link.call(
+                    "POST", "/v1/jobs/wait", WaitAnswer, body=request, held_secs=HOLD_SECS
+                ),
+                self._patience,
+            )
+        except Exception as error:
+            for job_id in job_ids:
+                self._tell(job_id, error)
+        else:
+            for job in answer.jobs:
+                self._tell(job.job_id, (job, answer.as_of_block))
+            for job_id in answer.unknown:
+                self._tell(job_id, (None, answer.as_of_block))
+
+        this_poll = asyncio.current_task()
+        assert this_poll is not None
+        if self._polls.pop(this_poll, None) is not None:
+            self._polled.difference_update(job_ids)
+            for job_id in self._waiters.keys() & job_ids:
+                self._queue(job_id)
+
+    def _tell(self, job_id: str, news: News | Exception) -> None:
+        for waiter in self._waiters.pop(job_id, ()):
+            if waiter.done():
+                continue
+            if isinstance(news, Exception):
+                waiter.set_exception(news)
+            else:
+                waiter.set_result(news)

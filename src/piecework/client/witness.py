@@ -1,0 +1,153 @@
+"""What the node says, checked against the chain itself."""
+
+import asyncio
+from typing import NamedTuple
+
+from piecework.chain.contracts import Contracts, simulate
+from piecework.chain.deployment import Deployment
+from piecework.chain.rpc import ChainError, Rpc
+from piecework.client.errors import ResultRejected
+from piecework.client.patience import Patience
+from piecework.link import BadAnswer
+from piecework.protocol.ids import ZERO_ADDRESS, to_hex
+from piecework.protocol.jobs import Cause, State
+from piecework.protocol.wire.discovery import ChainInfo
+from piecework.protocol.wire.jobs import Job
+from piecework.protocol.wire.orders import Candidate
+
+
+class _Row(NamedTuple):
+    """What `getJob` returns, under the names that the node uses."""
+
+    found: bool
+    job_id: bytes
+    owner: str
+    c: bytes
+    state: int
+    ended_because: int
+    provider_id: int
+    designated: int
+    model_id: int
+    rate_in: int
+    rate_out: int
+    units_in: int
+    units_out: int
+    completion_tok: int
+    sla_secs: int
+    expires_at: int
+    claimed_at: int
+    task_cid: bytes
+    result_cid: bytes
+    gas_fee: int
+
+    def first_difference(self, job: Job) -> str | None:
+        for name in self._fields[2:]:
+            recorded = getattr(self, name)
+            if name.endswith("_cid"):
+                recorded = recorded.decode(errors="replace") or None
+            if recorded != getattr(job, name):
+                return name
+        return None
+
+
+async def model_names(rpc: Rpc, deployment: Deployment, only: int | None = None) -> dict[int, str]:
+    """Names by id, from the logs. Empty if the endpoint will not search that many blocks."""
+    contracts = Contracts(rpc, deployment)
+    topics = [contracts.provider_registry.topic("ModelRegistered")]
+    search = {
+        "address": contracts.provider_registry.address,
+        "topics": topics if only is None else [*topics, to_hex(only.to_bytes(32))],
+        "fromBlock": hex(deployment.deployed_block),
+        "toBlock": "latest",
+    }
+    try:
+        logs = await rpc.call("eth_getLogs", search)
+    except ChainError:
+        return {}
+    events = filter(None, map(contracts.decode, logs or ()))
+    return {event.args["modelId"]: event.args["name"] for event in events}
+
+
+class Witness:
+    def __init__(self, deployment: Deployment, patience: float) -> None:
+        self._deployment = deployment
+        self._patience = patience
+        self._rpc = Rpc(deployment.rpc_url)
+        self._contracts = Contracts(self._rpc, deployment)
+
+    async def close(self) -> None:
+        await self._rpc.aclose()
+
+    async def check_node(self, info: ChainInfo) -> None:
+        """The node chooses what we sign for, and what an amount means, unless this holds."""
+        reported = {"chain_id": info.chain_id, **dict(info.contracts)}
+        expected = {"chain_id": self._deployment.chain_id, **dict(self._deployment.contracts)}
+        for name, value in reported.items():
+            if value != expected[name]:
+                raise BadAnswer(
+                    f"The node's {name} is {value}, and the deployment's is {expected[name]}. "
+                    "Use a node that serves this deployment."
+                )
+        await self._contracts.verify()
+        decimals = await self._contracts.usdc.read("decimals")
+        if info.decimals != decimals:
+            raise BadAnswer(
+                f"The node says that the token has {info.decimals} decimals, and it has "
+                f"{decimals}. Use another node."
+            )
+
+    async def check_model(self, name: str, model_id: int) -> None:
+        """A name is only logged, so it goes unchecked if the endpoint will not search its logs."""
+        names = await model_names(self._rpc, self._deployment, model_id)
+        if names.get(model_id, name) != name:
+            raise BadAnswer(
+                f"The node says that model {model_id} is {name!r}, and on chain it is "
+                f"{names[model_id]!r}. Use another node."
+            )
+
+    async def fault_in(self, candidate: Candidate, model_id: int, sla: int) -> str | None:
+        """What the chain contradicts in a candidate, if anything."""
+        providers, provider_id = self._contracts.provider_registry, candidate.provider_id
+        if not 0 < provider_id < await providers.read("nextProviderId"):
+            return "registration"
+        box_key, listed, allowed, ask = await asyncio.gather(
+            providers.read("boxKeyOf", provider_id),
+            providers.read("isListed", provider_id),
+            providers.read("modelAllowed", provider_id, model_id),
+            self._contracts.ask_registry.read("getQuote", provider_id, model_id, sla),
+        )
+        if box_key != candidate.box_key:
+            return "box key"
+        if not (listed and allowed):
+            return "listing"
+        return None if ask == (candidate.rate_in, candidate.rate_out) else "price"
+
+    async def check_ending(self, job: Job, as_of_block: int) -> None:
+        """Anyone can seal a result to a public key. Only the chain says which is the job's."""
+        patience = Patience(self._patience)
+        caught_up = False
+        while True:
+            row = await self._row_of(job)
+            difference = row.first_difference(job)
+            if difference is None:
+                return
+            # An expiry needs no block, so the node's clock may just be ahead of the endpoint's.
+            expiring = job.ended_because is Cause.EXPIRED and row.state == State.OPEN
+            if caught_up and not expiring:
+                break
+            caught_up = int(await self._rpc.call("eth_blockNumber"), 16) >= as_of_block
+            if (expiring or not caught_up) and not await patience.pause():
+                break
+        raise ResultRejected(
+            job.job_id,
+            f"The node and the chain disagree on the {difference} of job {job.job_id}. "
+            "Ask again later, or through another node.",
+        )
+
+    async def _row_of(self, job: Job) -> _Row:
+        registry = self._contracts.job_registry
+        if job.ended_because is not Cause.EXPIRED:
+            return _Row(*await registry.read("getJob", job.job_id))
+        # On an idle chain the latest block may be from before the expiry.
+        answer = await simulate(self._rpc, registry.call("getJob", job.job_id), ZERO_ADDRESS)
+        return _Row(*registry.decode_result("getJob", answer))

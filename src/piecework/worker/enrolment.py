@@ -1,6 +1,7 @@
 """Publishing a worker's identity, capacity and prices. Only what differs is sent."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from itertools import count
 
@@ -43,18 +44,15 @@ async def enrol(
     await ledger.check_node(info)
     standing = await ledger.standing(link.wallet.address)
     if standing is None:
-        raise CannotServe(
-            f"{link.wallet.address} is not a registered provider. The deployment's curation can "
-            f"run `piecework admin register {link.wallet.address}`."
+        raise _cannot_serve(
+            f"{link.wallet.address} is not a registered provider",
+            f"provider register {link.wallet.address} --ceiling 1000",
         )
     provider = await link.get(f"/evm/providers/{standing.provider_id}", OneProvider)
     _require_admitted(provider)
     slas = tuple(sla for sla in STANDARD_SLAS if sla in info.allowed_slas)
     if not slas:
-        raise CannotServe(
-            "This deployment allows neither standard SLA. Its curation can run "
-            f"`piecework admin sla {STANDARD_SLAS[0]}`."
-        )
+        raise _cannot_serve("Neither standard SLA is allowed", f"sla allow {STANDARD_SLAS[0]}")
     catalogue = await link.get("/v1/models", Models)
     listings = [
         Listing(
@@ -82,38 +80,35 @@ async def enrol(
 
 
 def _require_admitted(provider: OneProvider) -> None:
+    who = provider.provider_id
     if not provider.listed:
-        raise CannotServe(
-            f"Provider {provider.provider_id} is not listed. The deployment's curation can run "
-            f"`piecework admin list {provider.provider_id}`."
-        )
+        raise _cannot_serve(f"Provider {who} is not listed", f"provider set-listing {who} listed")
     if provider.capacity == 0:
-        raise CannotServe(
-            f"Provider {provider.provider_id} has a ceiling of 0 jobs. The deployment's curation "
-            f"can run `piecework admin ceiling {provider.provider_id} N`."
-        )
+        raise _cannot_serve(f"Provider {who} may hold no job", f"provider set-ceiling {who} 1000")
 
 
 def _model_id(name: str, catalogue: Models, provider: OneProvider) -> int:
     named = [model.vorq for model in catalogue.data if model.id == name]
     if not named:
-        known = ", ".join(repr(model.id) for model in catalogue.data[:20]) or "no model"
-        raise CannotServe(
-            f"The catalogue has no model {name!r}; it has {known}. The deployment's curation can "
-            f"run `piecework admin add-model {name}`."
+        known = ", ".join(repr(model.id) for model in catalogue.data[:20]) or "none"
+        raise _cannot_serve(
+            f"The catalogue has no model {name!r}; it has {known}",
+            f"model register {shlex.quote(name)}",
         )
     model = next((model for model in named if model.enabled), None)
     if model is None:
-        raise CannotServe(
-            f"The model {name!r} is disabled. The deployment's curation can run "
-            f"`piecework admin enable-model {name}`."
-        )
+        raise _cannot_serve(f"The model {name!r} is disabled", f"model enable {named[0].model_id}")
     if not (provider.allow_all_models or model.model_id in provider.allowed_models):
-        raise CannotServe(
-            f"Provider {provider.provider_id} is not allowed the model {name!r}. The deployment's "
-            f"curation can run `piecework admin allow {provider.provider_id} {name}`."
+        allowed = ",".join(map(str, [*provider.allowed_models, model.model_id]))
+        raise _cannot_serve(
+            f"Provider {provider.provider_id} is not allowed the model {name!r}",
+            f"provider set-models {provider.provider_id} {allowed}",
         )
     return model.model_id
+
+
+def _cannot_serve(cause: str, command: str) -> CannotServe:
+    return CannotServe(f"{cause}. The deployment's curation can run `piecework admin {command}`.")
 
 
 async def _publish_identity(link: NodeLink, standing: Standing, box_key: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from nacl.public import PrivateKey
 from pydantic_core import from_json
 
-from piecework.link import BadAnswer, NodeLink
+from piecework.link import NodeLink, TooLarge
 from piecework.protocol.container import (
     SealError,
     commitment_of,
@@ -42,10 +42,10 @@ class Containers:
         """The container that `c` names, or None if it is that one and passes `max_bytes`."""
         try:
             return await self._checked(await self._link.download(task_cid, max_bytes=max_bytes), c)
-        except BadAnswer:
+        except TooLarge:
             async with self._one_oversized:
-                container = await self._checked(await self._link.download(task_cid), c)
-                return container if len(container) <= max_bytes else None
+                await self._checked(await self._link.download(task_cid), c)
+            return None
 
     @asynccontextmanager
     async def room_for(self, container: bytes | None) -> AsyncIterator[None]:

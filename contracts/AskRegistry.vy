@@ -36,7 +36,9 @@ event AsksPublished:
     quotes: DynArray[Ask, QUOTES_BOUND]
 
 
-ASK_TYPEHASH: public(constant(bytes32)) = keccak256("Ask(uint32 modelId,uint32 sla,uint128 rateIn,uint128 rateOut)")
+ASK_TYPEHASH: public(constant(bytes32)) = keccak256(
+    "Ask(uint32 modelId,uint32 sla,uint128 rateIn,uint128 rateOut)"
+)
 SNAPSHOT_TYPEHASH: public(constant(bytes32)) = keccak256(
     "AskSnapshot(uint32 providerId,uint64 signedAt,Ask[] quotes)Ask(uint32 modelId,uint32 sla,uint128 rateIn,uint128 rateOut)"
 )
@@ -62,11 +64,14 @@ def __init__(providerRegistry: IProviderRegistry):
 
 
 @external
-def setAsks(snapshots: DynArray[AskSnapshot, MAX_SNAPSHOTS], sigs: DynArray[Bytes[ecdsa.MAX_BYTES], MAX_SNAPSHOTS]):
+def setAsks(
+    snapshots: DynArray[AskSnapshot, MAX_SNAPSHOTS],
+    sigs: DynArray[Bytes[ecdsa.MAX_BYTES], MAX_SNAPSHOTS],
+):
     """
     @notice Publish signed prices. A snapshot overwrites only the (model, SLA) pairs that it lists,
             and two zero rates withdraw a quote.
-    @dev A snapshot that is oversized, badly dated or not signed by its provider is skipped silently.
+    @dev An oversized, badly dated or wrongly signed snapshot is skipped without a log.
     """
     errors.require(len(snapshots) == len(sigs), errors.LENGTH_MISMATCH)
 
@@ -97,8 +102,12 @@ def publish(snapshot: AskSnapshot, sig: ecdsa.Signature):
 
     hashes: Bytes[32 * MAX_QUOTES] = b""
     for ask: Ask in snapshot.quotes:
-        hashes = convert(concat(hashes, keccak256(abi_encode(ASK_TYPEHASH, ask))), Bytes[32 * MAX_QUOTES])
-    struct_hash: bytes32 = keccak256(abi_encode(SNAPSHOT_TYPEHASH, provider_id, snapshot.signedAt, keccak256(hashes)))
+        hashes = convert(
+            concat(hashes, keccak256(abi_encode(ASK_TYPEHASH, ask))), Bytes[32 * MAX_QUOTES]
+        )
+    struct_hash: bytes32 = keccak256(
+        abi_encode(SNAPSHOT_TYPEHASH, provider_id, snapshot.signedAt, keccak256(hashes))
+    )
     if staticcall registry.idOf(ecdsa.recover(eip712.digest(struct_hash), sig)) != provider_id:
         return
 

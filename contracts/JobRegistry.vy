@@ -48,13 +48,14 @@ initializes: token
 initializes: balances[messages := messages, token := token]
 initializes: payouts[balances := balances, token := token]
 
-# A job's life
+# A job's life. (mamushi cannot parse its own wrapping of these lines.)
+# fmt: off
 initializes: posting[ledger := ledger, messages := messages, pages := pages, roster := roster, settings := settings, token := token]
 initializes: claiming[balances := balances, ledger := ledger, messages := messages, roster := roster, token := token]
 initializes: exits[balances := balances, ledger := ledger, messages := messages, pages := pages, payouts := payouts, roster := roster, settings := settings]
 initializes: cancelling[ledger := ledger, messages := messages]
 initializes: views[ledger := ledger]
-
+# fmt: on
 exports: (
     posting.__interface__,
     claiming.__interface__,

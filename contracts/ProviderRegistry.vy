@@ -104,7 +104,7 @@ def __init__(curation: address):
 @external
 def requestCapacity(n: uint32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
     """
-    @notice Ask to hold up to `n` jobs at once. The ceiling and the reputation limit what is granted.
+    @notice Ask to hold up to `n` jobs at once. Ceiling and reputation limit what is granted.
     """
     provider_id: uint32 = self.signing_provider(
         keccak256(abi_encode(REQUEST_CAPACITY_TYPEHASH, n, issuedAt)), sig
@@ -175,7 +175,7 @@ def register(operator: address, ceiling: uint32, listed: bool, reputation: uint1
 @external
 def setOperator(providerId: uint32, operator: address):
     """
-    @notice Replace a provider's key. The new key ends, and is paid for, the jobs that the old one claimed.
+    @notice Replace a provider's key. The new key ends, and is paid for, the old one's jobs.
     """
     curated.only_curation()
     record: records.Record = records.load(providerId)
@@ -245,7 +245,7 @@ def setAllowedModels(
 @external
 def setJobRegistry(registry: address, authorized: bool):
     """
-    @notice Let a job registry take claims and change reputations, or stop it. Several may be authorised.
+    @notice Let a job registry take claims and change reputations, or stop it. There may be many.
     """
     curated.only_curation()
 

@@ -26,9 +26,13 @@ def contract_paths() -> list[Path]:
     return sorted(SOURCES.glob("*.vy"))
 
 
-def compile_contract(path: Path) -> dict[str, Any]:
+def compile_source(path: Path) -> CompilerData:
     bundle = FilesystemInputBundle([SOURCES])
-    compiled = CompilerData(bundle.load_file(path), bundle)
+    return CompilerData(bundle.load_file(path), bundle)
+
+
+def build_artifact(path: Path) -> dict[str, Any]:
+    compiled = compile_source(path)
     abi = build_abi_output(compiled) + error_entries(compiled)
     if path.stem == "DevToken":
         abi.append(receive_with_bytes_entry(abi))
@@ -70,7 +74,7 @@ def receive_with_bytes_entry(abi: list[AbiEntry]) -> AbiEntry:
 
 def write_artifacts() -> list[Path]:
     """Compile everything, then replace each file in one step: a reader never sees half of one."""
-    artifacts = {path.stem: compile_contract(path) for path in contract_paths()}
+    artifacts = {path.stem: build_artifact(path) for path in contract_paths()}
     ARTIFACTS.mkdir(parents=True, exist_ok=True)
     written = []
     for name, artifact in artifacts.items():

@@ -70,8 +70,8 @@ def depositWithAuthorization(
     authSig: Bytes[ecdsa.MAX_BYTES],
 ):
     """
-    @notice Add to `owner`'s balance, from an EIP-3009 authorization. The token checks the signature.
-    @dev The nonce hashes 64 bytes and a job id 52, so a job's public authorization is never a deposit.
+    @notice Add to `owner`'s balance, from an EIP-3009 authorization, which the token checks.
+    @dev The nonce hashes 64 bytes and a job id 52, so a job's authorization is never a deposit.
     """
     self.credit_deposit(owner, amount)
 

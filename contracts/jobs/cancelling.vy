@@ -12,7 +12,8 @@ from . import messages
 from . import rows
 from . import types
 
-uses: (ledger, messages)
+uses: ledger
+uses: messages
 
 
 # Anyone, with the owner's signature
@@ -29,7 +30,9 @@ def cancel(jobId: bytes32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
 
 @external
 @nonreentrant
-def cancelMany(lines: DynArray[types.Operation, types.MAX_LINES]) -> DynArray[bytes4, types.MAX_LINES]:
+def cancelMany(
+    lines: DynArray[types.Operation, types.MAX_LINES]
+) -> DynArray[bytes4, types.MAX_LINES]:
     """
     @notice `cancel` for each line, skipping those that are refused.
     @return For each line zero, or its refusal.

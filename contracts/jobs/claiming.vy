@@ -17,7 +17,11 @@ from . import rows
 from . import token
 from . import types
 
-uses: (balances, ledger, messages, roster, token)
+uses: balances
+uses: ledger
+uses: messages
+uses: roster
+uses: token
 
 
 event Claimed:
@@ -43,12 +47,16 @@ def claim(jobId: bytes32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
     """
     @notice Give a job to the provider whose operator signed the `Claim`, and start its SLA.
     """
-    token.check(self.try_claim(types.Operation(jobId=jobId, issuedAt=issuedAt, sig=sig), empty(Lookup))[0])
+    token.check(
+        self.try_claim(types.Operation(jobId=jobId, issuedAt=issuedAt, sig=sig), empty(Lookup))[0]
+    )
 
 
 @external
 @nonreentrant
-def claimMany(lines: DynArray[types.Operation, types.MAX_LINES]) -> DynArray[bytes4, types.MAX_LINES]:
+def claimMany(
+    lines: DynArray[types.Operation, types.MAX_LINES]
+) -> DynArray[bytes4, types.MAX_LINES]:
     """
     @notice `claim` for each line, skipping those that are refused.
     @return For each line zero, or the first four bytes of its refusal.
@@ -86,7 +94,6 @@ def try_claim(line: types.Operation, lookup: Lookup) -> (Bytes[token.MAX_REASON_
         refusal = self.provider_refusal(lookup.standing, terms.designated)
     if refusal != errors.OK:
         return errors.as_bytes(refusal), lookup
-
     # The token's answer is the last check, so it comes before the effects: a skipped line must
     # leave no trace. The reentrancy lock covers the gap.
     reason: Bytes[token.MAX_REASON_BYTES] = self.pull_escrow(line.jobId, job.row, terms)
@@ -96,7 +103,9 @@ def try_claim(line: types.Operation, lookup: Lookup) -> (Bytes[token.MAX_REASON_
         job.claimed_at = block.timestamp
         ledger.store(line.jobId, job)
         roster.occupy(job.provider_id)
-        log Claimed(jobId=line.jobId, provider=job.provider_id, claimedAt=convert(block.timestamp, uint64))
+        log Claimed(
+            jobId=line.jobId, provider=job.provider_id, claimedAt=convert(block.timestamp, uint64)
+        )
     return reason, lookup
 
 
@@ -138,5 +147,7 @@ def pull_escrow(job_id: bytes32, row: uint256, terms: types.Terms) -> Bytes[toke
             return b""
         return errors.as_bytes(errors.INSUFFICIENT_BALANCE)
 
-    payment: token.Payment = token.Payment(payer=terms.owner, amount=escrow, valid_before=terms.expires_at + 1, nonce=job_id)
+    payment: token.Payment = token.Payment(
+        payer=terms.owner, amount=escrow, valid_before=terms.expires_at + 1, nonce=job_id
+    )
     return token.pull_authorized(payment, rows.read_authorization(row, terms))

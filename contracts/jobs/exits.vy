@@ -19,7 +19,13 @@ from . import rows
 from . import settings
 from . import types
 
-uses: (balances, ledger, messages, pages, payouts, roster, settings)
+uses: balances
+uses: ledger
+uses: messages
+uses: pages
+uses: payouts
+uses: roster
+uses: settings
 
 
 event Settled:
@@ -43,7 +49,11 @@ MAX_DRAFT_BYTES: constant(uint256) = pages.BLANK_BYTES + types.MAX_LINES * types
 @external
 @nonreentrant
 def submitAndSettle(
-    jobId: bytes32, completionTok: uint32, resultCid: Bytes[types.MAX_CID_BYTES], issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]
+    jobId: bytes32,
+    completionTok: uint32,
+    resultCid: Bytes[types.MAX_CID_BYTES],
+    issuedAt: uint64,
+    sig: Bytes[ecdsa.MAX_BYTES],
 ):
     """
     @notice Record a job's result, pay for the work, and refund the rest of the escrow.
@@ -61,9 +71,11 @@ def submitAndSettle(
 
 @external
 @nonreentrant
-def settleMany(lines: DynArray[types.Settlement, types.MAX_LINES]) -> DynArray[bytes4, types.MAX_LINES]:
+def settleMany(
+    lines: DynArray[types.Settlement, types.MAX_LINES]
+) -> DynArray[bytes4, types.MAX_LINES]:
     """
-    @notice `submitAndSettle` for each line, skipping those that are refused. The results share one page.
+    @notice `submitAndSettle` for each line, skipping those that are refused.
     @return For each line zero, or its refusal.
     """
     outcomes: DynArray[bytes4, types.MAX_LINES] = []
@@ -73,7 +85,6 @@ def settleMany(lines: DynArray[types.Settlement, types.MAX_LINES]) -> DynArray[b
         outcomes.append(refusal)
         if refusal == errors.OK:
             draft = convert(concat(draft, line.resultCid), Bytes[MAX_DRAFT_BYTES])
-
     if len(draft) > pages.BLANK_BYTES:
         pages.record(raw_create(draft))
     self.flush()
@@ -93,7 +104,9 @@ def fail(jobId: bytes32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
 
 @external
 @nonreentrant
-def failMany(lines: DynArray[types.Operation, types.MAX_LINES]) -> DynArray[bytes4, types.MAX_LINES]:
+def failMany(
+    lines: DynArray[types.Operation, types.MAX_LINES]
+) -> DynArray[bytes4, types.MAX_LINES]:
     """
     @notice `fail` for each line, skipping those that are refused.
     @return For each line zero, or its refusal.
@@ -114,7 +127,7 @@ def failMany(lines: DynArray[types.Operation, types.MAX_LINES]) -> DynArray[byte
 @nonreentrant
 def reclaim(jobId: bytes32):
     """
-    @notice End a job whose SLA has passed and refund all but the gas fee. It costs the provider reputation.
+    @notice End a job whose SLA has passed and refund all but the gas fee. It costs reputation.
     """
     errors.check(self.try_reclaim(jobId))
 
@@ -171,7 +184,10 @@ def try_settle(line: types.Settlement, draft_size: uint256) -> bytes4:
     payouts.owe(operator, charge)
     self.split_rest(terms, charge, fee)
     log Settled(
-        jobId=line.jobId, completionTok=convert(job.completion_tok, uint32), fee=convert(fee, uint128), resultCid=line.resultCid
+        jobId=line.jobId,
+        completionTok=convert(job.completion_tok, uint32),
+        fee=convert(fee, uint128),
+        resultCid=line.resultCid,
     )
     return errors.OK
 

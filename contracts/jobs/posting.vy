@@ -16,7 +16,12 @@ from . import settings
 from . import token
 from . import types
 
-uses: (ledger, messages, pages, roster, settings, token)
+uses: ledger
+uses: messages
+uses: pages
+uses: roster
+uses: settings
+uses: token
 
 
 event Posted:
@@ -54,7 +59,12 @@ MAX_DRAFT_BYTES: constant(uint256) = pages.BLANK_BYTES + types.MAX_LINES * rows.
 
 @external
 @nonreentrant
-def post(order: types.Order, owner: address, orderSig: Bytes[ecdsa.MAX_BYTES], authSig: Bytes[ecdsa.MAX_BYTES]):
+def post(
+    order: types.Order,
+    owner: address,
+    orderSig: Bytes[ecdsa.MAX_BYTES],
+    authSig: Bytes[ecdsa.MAX_BYTES],
+):
     """
     @notice Open a job.
     @param orderSig A `LocatedOrder` or an `Order` to pay from the wallet, a `PrepaidOrder` to pay
@@ -82,7 +92,10 @@ def postMany(
     @return For each line zero, or its refusal.
     """
     count: uint256 = len(orders)
-    errors.require(len(owners) == count and len(orderSigs) == count and len(authSigs) == count, errors.LENGTH_MISMATCH)
+    errors.require(
+        len(owners) == count and len(orderSigs) == count and len(authSigs) == count,
+        errors.LENGTH_MISMATCH,
+    )
 
     outcomes: DynArray[bytes4, types.MAX_LINES] = []
     refusal: bytes4 = errors.OK
@@ -95,7 +108,6 @@ def postMany(
             draft = convert(concat(draft, row), Bytes[MAX_DRAFT_BYTES])
         else:
             log PostSkipped(index=i, reason=errors.as_bytes(refusal))
-
     if len(draft) > pages.BLANK_BYTES:
         pages.record(raw_create(draft))
     return outcomes
@@ -108,7 +120,7 @@ def postMany(
 @nonreentrant
 def postAsSender(order: types.Order, maxEscrow: uint256) -> bytes32:
     """
-    @notice Open a prepaid job that the caller owns. This is how a contract, which cannot sign, orders.
+    @notice Open a prepaid job that the caller owns. It serves contracts, which cannot sign.
     @param maxEscrow The most that the caller will escrow, in case the fees have just changed.
     @return The job's id.
     """
@@ -128,7 +140,11 @@ def postAsSender(order: types.Order, maxEscrow: uint256) -> bytes32:
 
 @internal
 def try_post(
-    order: types.Order, owner: address, order_sig: Bytes[ecdsa.MAX_BYTES], auth_sig: Bytes[ecdsa.MAX_BYTES], draft_size: uint256
+    order: types.Order,
+    owner: address,
+    order_sig: Bytes[ecdsa.MAX_BYTES],
+    auth_sig: Bytes[ecdsa.MAX_BYTES],
+    draft_size: uint256,
 ) -> (bytes4, Bytes[rows.MAX_BYTES]):
     """
     @return A refusal, or the job's row, which the caller must append to its draft of the next page.
@@ -148,10 +164,11 @@ def try_post(
     refusal = self.job_refusal(job_id, terms)
     if refusal != errors.OK:
         return refusal, b""
-
     # Checked now, or anyone could copy a pending post with a junk authorization and use up its `c`.
     auth: ecdsa.Signature = ecdsa.parse(auth_sig)
-    payment: token.Payment = token.Payment(payer=owner, amount=escrow, valid_before=terms.expires_at + 1, nonce=job_id)
+    payment: token.Payment = token.Payment(
+        payer=owner, amount=escrow, valid_before=terms.expires_at + 1, nonce=job_id
+    )
     if not terms.prepaid and not token.is_authorized(payment, auth):
         return errors.INVALID_PAYMENT_AUTHORIZATION, b""
 
@@ -188,9 +205,15 @@ def job_refusal(job_id: bytes32, terms: types.Terms) -> bytes4:
 
 
 @internal
-def open(job_id: bytes32, order: types.Order, terms: types.Terms, auth: ecdsa.Signature, draft_size: uint256) -> Bytes[rows.MAX_BYTES]:
+def open(
+    job_id: bytes32,
+    order: types.Order,
+    terms: types.Terms,
+    auth: ecdsa.Signature,
+    draft_size: uint256,
+) -> Bytes[rows.MAX_BYTES]:
     """
-    @dev The slot is written before its page exists, so that a later line of the batch finds it taken.
+    @dev The slot is written before its page exists, so that a batch's later lines find it taken.
     """
     row: Bytes[rows.MAX_BYTES] = rows.encode(terms, order.c, auth, order.taskCid)
     ledger.open(job_id, pages.pointer(draft_size, len(row)))

@@ -71,7 +71,7 @@ def operator_of(provider_id: uint32) -> address:
 @internal
 def flush():
     """
-    @notice Report the reputation changes. A revoked job registry drops them, and still ends its jobs.
+    @notice Report the reputation changes. A revoked registry drops them, and still ends its jobs.
     """
     for provider_id: uint32 in self.seen:
         change: int16 = self.reputation_changes[provider_id]

@@ -40,7 +40,7 @@ struct JobView:
 @view
 def getJob(jobId: bytes32) -> JobView:
     """
-    @notice The whole job, all zero if it is unknown. An Open job past its expiry reads as Cancelled.
+    @notice The whole job, all zero if unknown. An Open job past its expiry reads as Cancelled.
     """
     job: ledger.Job = ledger.load(jobId)
     if job.row == 0:
@@ -90,7 +90,7 @@ def capOf(jobId: bytes32) -> uint128:
 @view
 def escrowOf(jobId: bytes32) -> (uint256, uint16, bool):
     """
-    @return What a claim pulls or pulled, the job's feeBps, and whether it is prepaid. Zeros if unknown.
+    @return What its claim pulls, its feeBps, and whether it is prepaid. Zeros if it is unknown.
     """
     job: ledger.Job = ledger.load(jobId)
     if job.row == 0:

@@ -1,7 +1,7 @@
 # pragma version 0.4.3
 """
 @title Curation
-@notice The one privileged role. It is handed over in two steps, so a mistyped address loses nothing.
+@notice The one privileged role. It changes hands in two steps, so a wrong address loses nothing.
 """
 
 from . import errors

@@ -1,4 +1,4 @@
-"""EIP-712, written apart from the package's own. test_interface.py checks it against eth-account."""
+"""EIP-712, written apart from the package's own, and checked against eth-account's."""
 
 import re
 

@@ -1,0 +1,172 @@
+"""The gas and calldata of post + claim + settle for one job, from real transactions on anvil.
+
+Gas is the receipts' `gasUsed`, so it includes the 21,000 of each transaction and its calldata. One
+client and one provider use 59-character CIDs on the development token, in steady state: a first
+job has already made every account's slots, and the treasury and the provider hold tokens.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from piecework.chain.clock import next_block_time
+from piecework.chain.contracts import Call, Contracts
+from piecework.chain.deploy import transact
+from piecework.chain.deployment import Deployment
+from piecework.chain.rpc import Rpc
+from piecework.chain.sender import Sender
+from piecework.devnet.chain import dev_chain
+from piecework.protocol.ids import cid_of, job_id_of, keccak
+from piecework.protocol.jobs import MAX_BATCH_LINES, Order
+from piecework.protocol.keys import Wallet
+from piecework.protocol.money import Fees
+from piecework.protocol.signing import Domains
+
+BATCH_SIZES = (1, 2, 5, 10, 25, 50, MAX_BATCH_LINES)
+DEFAULT_FEES = Fees(100, 30_000)
+DEPOSIT = 100 * 10**6
+UNITS_OUT, UNITS_USED = 500, 200
+
+Line = tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What each job of a run cost."""
+
+    post: int
+    claim: int
+    settle: int
+    calldata_bytes: int
+
+    @property
+    def gas(self) -> int:
+        return self.post + self.claim + self.settle
+
+
+class Meter:
+    def __init__(self, deployment: Deployment, relayer: Sender) -> None:
+        addresses = deployment.contracts
+        self._relayer = relayer
+        self._contracts = Contracts(relayer.rpc, deployment)
+        self._jobs = self._contracts.job_registry
+        self._client = Wallet(deployment.accounts["client"].key)
+        self._provider = Wallet(deployment.accounts["provider"].key)
+        self._serials = itertools.count()
+        self._domains = Domains(
+            deployment.chain_id,
+            addresses.job_registry,
+            addresses.provider_registry,
+            addresses.ask_registry,
+            addresses.usdc,
+            token_name="USDC",
+            token_version="2",
+        )
+
+    async def warm_up(self) -> None:
+        now = await next_block_time(self._relayer.rpc)
+        sig = self._provider.sign(self._domains.request_capacity(MAX_BATCH_LINES, now))
+        request = ("requestCapacity", MAX_BATCH_LINES, now, sig)
+        await transact(self._relayer, self._contracts.provider_registry.call(*request))
+        await self.measure(1)
+
+    async def deposit(self) -> None:
+        terms = (self._client.address, DEPOSIT, 2**64, keccak(b"salt"))
+        sig = self._client.sign(self._domains.deposit(*terms))
+        await transact(self._relayer, self._jobs.call("depositWithAuthorization", *terms, sig))
+
+    async def measure(self, count: int, *, prepaid: bool = False) -> Cost:
+        """Run `count` jobs in three transactions. One job goes through the single entry points."""
+        now = await next_block_time(self._relayer.rpc)
+        orders = [self._order(now) for _ in range(count)]
+        job_ids = [job_id_of(self._client.address, order.c) for order in orders]
+        calls = self._calls(
+            [self._post(order, prepaid) for order in orders],
+            [self._claim(job_id, now) for job_id in job_ids],
+            [self._settle(job_id, now) for job_id in job_ids],
+        )
+        receipts = [await transact(self._relayer, call) for call in calls]
+
+        # A skipped line is cheap, and would flatter the figures.
+        settled = [log for log in receipts[-1].logs if self._jobs.topic("Settled") in log["topics"]]
+        if len(settled) != count:
+            raise RuntimeError(f"Only {len(settled)} of {count} jobs settled.")
+        post, claim, settle = (receipt.gas_used // count for receipt in receipts)
+        return Cost(post, claim, settle, sum(len(call.data) for call in calls) // count)
+
+    def _calls(
+        self, posts: Sequence[Line], claims: Sequence[Line], settles: Sequence[Line]
+    ) -> list[Call]:
+        if len(posts) == 1:
+            return [
+                self._jobs.call("post", *posts[0]),
+                self._jobs.call("claim", *claims[0]),
+                self._jobs.call("submitAndSettle", *settles[0]),
+            ]
+        return [
+            self._jobs.call("postMany", *zip(*posts, strict=True)),
+            self._jobs.call("claimMany", claims),
+            self._jobs.call("settleMany", settles),
+        ]
+
+    def _order(self, now: int) -> Order:
+        c = keccak(next(self._serials).to_bytes(8))
+        return Order(c, 1, 3600, 150_000, 600_000, 1000, UNITS_OUT, 1, now + 900)
+
+    def _post(self, order: Order, prepaid: bool) -> Line:
+        owner, cid = self._client.address, cid_of(order.c)
+        escrow = DEFAULT_FEES.escrow_for(order.cap)
+        if prepaid:
+            sig, auth = self._client.sign(self._domains.prepaid_order(order, cid, escrow)), b""
+        else:
+            sig = self._client.sign(self._domains.order(order, cid))
+            job_id = job_id_of(owner, order.c)
+            auth = self._client.sign(self._domains.payment(owner, job_id, escrow, order.expires_at))
+        return (*order.values, cid.encode()), owner, sig, auth
+
+    def _claim(self, job_id: str, now: int) -> Line:
+        return job_id, now, self._provider.sign(self._domains.claim(job_id, now))
+
+    def _settle(self, job_id: str, now: int) -> Line:
+        cid = cid_of(job_id.encode())
+        sig = self._provider.sign(self._domains.settle(job_id, UNITS_USED, cid, now))
+        return job_id, UNITS_USED, cid.encode(), now, sig
+
+
+@contextlib.asynccontextmanager
+async def open_meter(deployment: Deployment) -> AsyncIterator[Meter]:
+    wallet = Wallet(deployment.accounts["relayer"].key)
+    async with (
+        Rpc(deployment.rpc_url) as rpc,
+        Sender.one_shot(rpc, wallet, deployment.chain_id) as relayer,
+    ):
+        meter = Meter(deployment, relayer)
+        await meter.warm_up()
+        yield meter
+
+
+def print_row(*cells: str | int) -> None:
+    print("".join(f"{cell:>11,}" if isinstance(cell, int) else f"{cell:>11}" for cell in cells))
+
+
+async def main() -> None:
+    print("Gas and calldata bytes for each job")
+    print_row("funding", "batch", "post", "claim", "settle", "total", "calldata")
+    async with (
+        dev_chain(None, node_url="http://127.0.0.1:0") as deployment,
+        open_meter(deployment) as meter,
+    ):
+        # Wallet-funded first, while the registry is empty between jobs, which is the dearer case.
+        for funding in ("wallet", "prepaid"):
+            if funding == "prepaid":
+                await meter.deposit()
+            for size in BATCH_SIZES:
+                cost = await meter.measure(size, prepaid=funding == "prepaid")
+                steps = (cost.post, cost.claim, cost.settle)
+                print_row(funding, size, *steps, cost.gas, cost.calldata_bytes)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,19 @@
+"""The promised gas for post + claim + settle, from real transactions on anvil."""
+
+from bench.gas import open_meter
+
+
+async def test_a_job_alone_costs_at_most_450_000(chain):
+    async with open_meter(chain.deployment) as meter:
+        assert (await meter.measure(1)).gas <= 450_000
+
+
+async def test_a_wallet_funded_job_in_a_batch_of_50_costs_at_most_200_000(chain):
+    async with open_meter(chain.deployment) as meter:
+        assert (await meter.measure(50)).gas <= 200_000
+
+
+async def test_a_prepaid_job_in_a_batch_of_50_costs_at_most_150_000(chain):
+    async with open_meter(chain.deployment) as meter:
+        await meter.deposit()
+        assert (await meter.measure(50, prepaid=True)).gas <= 150_000

@@ -1,0 +1,196 @@
+"""Tokens that answer oddly, call back or eat gas, and relayers that starve a call of it."""
+
+from functools import cache
+from pathlib import Path
+
+import boa
+import pytest
+import vyper
+
+from tests.contracts.evm import PLENTY, ZERO, Contract, Reverted, now, refused, warp
+from tests.contracts.market import (
+    ALICE,
+    CURATION,
+    ESCROW,
+    GAS_FEE,
+    NO_JOB,
+    OPEN,
+    SLA,
+    TREASURY,
+)
+
+TRUE, FALSE = (1).to_bytes(32), bytes(32)
+# Reads memory at one megabyte, which costs 2.2 million gas and no time.
+GLUTTON = bytes.fromhex("6210000051")
+# Reverts with a megabyte that starts with 0xff bytes.
+FLOOD = bytes.fromhex("5f195f52621000005ffd")
+INVALID = b"\xfe"
+
+
+@cache
+def quirky_token():
+    source = Path(__file__).with_name("QuirkyToken.vy").read_text()
+    return vyper.compile_code(source, output_formats=["abi", "bytecode"])
+
+
+def placed(code):
+    address = str(boa.env.generate_address()).lower()
+    boa.env.set_code(address, code)
+    return address
+
+
+def add_quirk(market, moves=True, reverts=False, answer=TRUE, hook=ZERO, hook_call=b""):
+    """Change the token's behaviour in place, keeping its address and its balances."""
+    original = placed(boa.env.get_code(market.token.address))
+    quirks = (moves, reverts, answer, hook, hook_call)
+    front = Contract.deploy(quirky_token(), original, *quirks, sender=CURATION)
+    boa.env.set_code(market.token.address, boa.env.get_code(front.address))
+
+
+def add_proxy(market):
+    """Put an EIP-1167 proxy in front of the token's code."""
+    behind = placed(boa.env.get_code(market.token.address))
+    proxy = f"363d3d373d3d3d363d73{behind[2:]}5af43d82803e903d91602b57fd5bf3"
+    boa.env.set_code(market.token.address, bytes.fromhex(proxy))
+
+
+@pytest.mark.parametrize(
+    "answer", [b"", TRUE, TRUE + b"\xee" * 400], ids=["nothing", "true", "more"]
+)
+def test_nothing_or_extra_bytes_count_as_paid(market, answer):
+    add_quirk(market, answer=answer)
+    market.deposit(ALICE.address, 5)
+    market.jobs.withdraw(ALICE.address, 5, sender=ALICE.address)
+    market.fail(market.claimed())
+
+    assert market.jobs.logged("PayoutHeld") == []
+    assert market.wallets() == (-GAS_FEE, 0, GAS_FEE, 0)
+
+
+REFUSALS = {
+    "false": lambda market: add_quirk(market, moves=False, answer=FALSE),
+    "false and more": lambda market: add_quirk(market, moves=False, answer=FALSE + TRUE),
+    "less than a word": lambda market: add_quirk(market, moves=False, answer=b"\1" * 31),
+    "a bare revert": lambda market: add_quirk(market, reverts=True, answer=b""),
+    "a short reason": lambda market: add_quirk(market, reverts=True, answer=b"\1\2\3"),
+    "a zero selector": lambda market: add_quirk(market, reverts=True, answer=TRUE),
+    "no code": lambda market: boa.env.set_code(market.token.address, b""),
+}
+
+
+@pytest.mark.parametrize("break_token", REFUSALS.values(), ids=REFUSALS)
+def test_a_refusal_without_a_reason_never_counts_as_paid(market, break_token):
+    waiting, held = market.post(), market.claimed()
+    market.token.approve(market.jobs.address, 1, sender=ALICE.address)
+    break_token(market)
+
+    with refused("TransferFailed"):
+        market.claim(waiting)
+    assert market.names(market.jobs.claimMany([market.line("Claim", waiting)])) == [
+        "TransferFailed"
+    ]
+    assert market.status(waiting) == (OPEN, 0)
+    with refused("TransferFailed"):
+        market.jobs.deposit(1, sender=ALICE.address)
+
+    market.fail(held)
+    assert market.jobs.balanceOf(TREASURY) == GAS_FEE
+    assert market.jobs.balanceOf(ALICE.address) == ESCROW - GAS_FEE
+    with refused("TransferFailed"):
+        market.jobs.withdraw(TREASURY, GAS_FEE, sender=TREASURY)
+
+
+def test_only_the_start_of_a_huge_reason_is_copied(market):
+    job_id = market.post()
+    boa.env.set_code(market.token.address, FLOOD)
+
+    assert market.jobs.claimMany([market.line("Claim", job_id)]) == (b"\xff" * 4,)
+    assert market.jobs.logged("LineSkipped") == [{"index": 0, "reason": b"\xff" * 32 + bytes(224)}]
+    call = market.jobs.computation
+    assert call.get_gas_used() - call.children[-1].get_gas_used() < 50_000
+
+
+def test_a_token_that_calls_back_can_change_nothing(market):
+    market.deposit(ALICE.address, ESCROW)
+    job_id, waiting, prepaid = market.claimed(), market.post(), market.post(kind="PrepaidOrder")
+    order, line = market.order(), market.post_line(kind="PrepaidOrder")
+
+    def pays_after(function, *args):
+        with boa.env.anchor():
+            call = market.jobs.calldata(function, *args)
+            add_quirk(market, hook=market.jobs.address, hook_call=call)
+            market.fail(job_id)
+            return not market.jobs.logged("PayoutHeld")
+
+    assert pays_after("getJob", job_id)
+    # The token gives up its transfer if its call reverts. From outside, the same call succeeds.
+    for function, *args in (
+        ("post", *line),
+        ("postMany", [], [], [], []),
+        ("postAsSender", order, ESCROW),
+        ("claim", *market.line("Claim", prepaid)),
+        ("cancel", *market.line("Cancel", waiting)),
+        ("reclaimMany", [NO_JOB]),
+        *((form, []) for form in ("claimMany", "settleMany", "failMany", "cancelMany")),
+    ):
+        assert not pays_after(function, *args), function
+        with boa.env.anchor():
+            market.jobs[function](*args)
+
+
+def test_a_token_that_burns_all_gas_reverts_the_call(market):
+    waiting, held = market.post(), market.claimed()
+    add_quirk(market, hook=placed(INVALID))
+
+    with refused("TokenOutOfGas"):
+        market.jobs.claimMany([market.line("Claim", waiting)])
+    with refused("TokenOutOfGas"):
+        market.settle(held)
+
+
+def prepare(market, form):
+    """The arguments of a call in which the token refuses one line or one payee, if it can."""
+    if form == "postMany":
+        return [[value] for value in market.post_line()]
+    if form == "claimMany":
+        unfunded = market.post(rateIn=2**80)
+        return [[market.line("Claim", job_id) for job_id in (unfunded, market.post())]]
+    job_id = market.claimed()
+    market.token.blacklist(TREASURY)
+    if form == "reclaim":
+        warp(now() + SLA + 1)
+        return [job_id]
+    return [[market.settle_line(job_id)]]
+
+
+@pytest.mark.parametrize(
+    ("form", "proxies"),
+    [
+        *((form, None) for form in ("postMany", "claimMany", "settleMany", "reclaim")),
+        *((form, depth) for form in ("claimMany", "reclaim") for depth in (0, 1, 6)),
+    ],
+)
+def test_at_every_gas_limit_a_call_reverts_or_does_what_it_does_with_plenty(market, form, proxies):
+    arguments = prepare(market, form)
+    if proxies is not None:
+        # So dear a transfer that the gas which comes back from a starved one could finish the call.
+        add_quirk(market, hook=placed(GLUTTON))
+        for _ in range(proxies):
+            add_proxy(market)
+
+    def outcome(gas):
+        with boa.env.anchor():
+            try:
+                answer = market.jobs[form](*arguments, gas=gas)
+            except Reverted as reverted:
+                assert reverted.reason in (b"", "TokenOutOfGas")  # noqa: PT017
+                return None
+            return answer, market.jobs.computation.get_log_entries()
+
+    plenty = outcome(PLENTY)
+    used = market.jobs.computation.get_gas_used()
+    outcomes = [outcome(used * step // 40) for step in range(1, 53)]
+
+    assert plenty is not None
+    assert (outcomes[0], outcomes[-1]) == (None, plenty)
+    assert all(each in (None, plenty) for each in outcomes)

@@ -1,6 +1,5 @@
 """Calls to our contracts, and their logs, by the names in their ABIs."""
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +9,7 @@ from piecework.chain.codec import Codec
 from piecework.chain.compiled import AbiEntry, abi_of, bytecode_of, signature_hash
 from piecework.chain.compiled import error_name as error_name
 from piecework.chain.deployment import Deployment, DeploymentError
+from piecework.chain.pacing import all_of
 from piecework.chain.rpc import Rpc, RpcError
 from piecework.protocol.ids import from_hex, to_hex
 
@@ -117,8 +117,8 @@ class Contracts:
                 f"The RPC endpoint serves chain {chain_id}, and the deployment is on chain "
                 f"{self._chain_id}: use an endpoint for that chain."
             )
-        codes = await asyncio.gather(
-            *(self._rpc.call("eth_getCode", each.address, "latest") for each in self.registries)
+        codes = await all_of(
+            self._rpc.call("eth_getCode", each.address, "latest") for each in self.registries
         )
         for registry, code in zip(self.registries, codes, strict=True):
             if code == "0x":

@@ -1,6 +1,5 @@
 """Takes recorded transactions to the chain, and keeps them there until they are final."""
 
-import asyncio
 import logging
 import time
 
@@ -9,6 +8,7 @@ from piecework.chain.blocks import Header, get_header
 from piecework.chain.contracts import Call
 from piecework.chain.flights import Flight, Flights
 from piecework.chain.journal import Record, Version
+from piecework.chain.pacing import all_of
 from piecework.chain.policy import (
     ChainView,
     Fees,
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # Uses a nonce and does nothing else. Not sent to ourselves, as the key's account may have code.
 _NOTHING = Call(ZERO_ADDRESS, b"")
+# Finality arrives in bursts, and new transactions wait while a review runs.
+_CLOSED_AT_ONCE = 64
 
 
 class Courier:
@@ -74,12 +76,7 @@ class Courier:
         """Look for receipts. Nothing is mined before the first in line, so that is asked alone."""
         waiting = self._flights.unmined()
         if waiting and await self._look_for(waiting[0]):
-            results = await asyncio.gather(
-                *map(self._look_for, waiting[1:]), return_exceptions=True
-            )
-            for result in results:
-                if isinstance(result, BaseException):
-                    raise result
+            await all_of(map(self._look_for, waiting[1:]))
 
     async def review(self) -> None:
         """Compare the queue with the chain: reorgs, finality, drops, fees, lost nonces and gaps."""
@@ -172,10 +169,10 @@ class Courier:
         if not (mined := self._flights.mined()):
             return
         height = await transactions.final_height(self._rpc, head.number, self._policy.final_depth)
-        for flight in mined:
-            if flight.receipt is None or flight.receipt.block > height:
-                return
-            if await self._still_mined(flight):
+        deep = [flight for flight in mined if flight.receipt and flight.receipt.block <= height]
+        deep = deep[:_CLOSED_AT_ONCE]
+        for flight, stands in zip(deep, await all_of(map(self._still_mined, deep)), strict=True):
+            if stands:
                 await self._flights.update(flight, final_receipt=flight.receipt, data=b"")
 
     async def _advance(self, flight: Flight, chain: ChainView) -> None:
@@ -184,7 +181,7 @@ class Courier:
             progress.priced_in_block = chain.head
         step = next_step(record.nonce, record.newest.fees, progress, chain, now, self._policy)
         if step is not Step.FIND_WHO_USED_THE_NONCE:
-            progress.overtaken_since = None
+            progress.overtaken_since = progress.spotted_in_block = None
         match step:
             case Step.RESEND:
                 flight.due = True
@@ -214,12 +211,12 @@ class Courier:
         if since is not None and now - since < self._policy.patience:
             return False
         progress.overtaken_since = now
-        user = await transactions.find_user_of_nonce(
-            self._rpc, record.sender, record.nonce, chain.head
-        )
+        top = progress.spotted_in_block or chain.head
+        user = await transactions.find_user_of_nonce(self._rpc, record.sender, record.nonce, top)
         if user is None:
             return since is not None
-        return all(version.tx_hash != user for version in record.versions)
+        tx_hash, progress.spotted_in_block = user
+        return all(version.tx_hash != tx_hash for version in record.versions)
 
     async def _start_again(self, flight: Flight, chain: ChainView) -> None:
         if flight.record.fills_gap:

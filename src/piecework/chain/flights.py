@@ -70,6 +70,9 @@ class Flights:
     def get(self, key: str) -> Flight | None:
         return self._by_key.get(key)
 
+    def keys(self) -> list[str]:
+        return list(self._by_key)
+
     async def load(self) -> None:
         """Read the journal, the first time that this is called."""
         if self._loaded:

@@ -114,6 +114,10 @@ class Follower:
         finally:
             del self._waiters[waiter]
 
+    async def catch_up(self) -> None:
+        """Return once the block that is the head now is applied. Raises ChainUnreachable."""
+        await self.reach(int(await self._rpc.call("eth_blockNumber"), 16))
+
     def read_again(self, from_block: int = 0) -> None:
         """Roll back and read from that block again: for a caller who finds something missing."""
         pending = self._read_again_from
@@ -165,13 +169,14 @@ class Follower:
                     raise
                 return True
         self._judge(head)
-        if self._next_block <= head.number:
-            return True
+        if head.ref == self._cursor:
+            await self._look_for_missed_logs()
+        return self._next_block <= head.number
 
+    async def _look_for_missed_logs(self) -> None:
         if (missed := await self._audit.first_missed_block(time.monotonic())) is not None:
             log.warning("The RPC endpoint had left out logs of block %d: reading again.", missed)
             self.read_again(missed)
-        return False
 
     @property
     def _next_block(self) -> int:

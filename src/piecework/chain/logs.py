@@ -1,10 +1,10 @@
 """Fetching the registries' events for a run of blocks, all from one fork."""
 
-import asyncio
 from dataclasses import replace
 
 from piecework.chain.blocks import BlockRef, Header, get_header
 from piecework.chain.contracts import Contracts, Event
+from piecework.chain.pacing import all_of
 from piecework.chain.rpc import ChainError, ChainUnreachable, RateLimited, Rpc, RpcError
 
 _FIRST_SPAN = 2_000
@@ -49,7 +49,12 @@ class LogReader:
             if not event.timestamp or head.number - event.block < _FORK_DEPTH
         }
         # Read after the logs: if both ends still stand, the chain did not change under them.
-        found = await asyncio.gather(*(get_header(self._rpc, number) for number in numbers))
+        try:
+            found = await all_of(get_header(self._rpc, number) for number in numbers)
+        except ChainError:
+            # An endpoint that drops some requests might never answer this many in a row.
+            self.span = (last - first + 1) // 2
+            raise
         headers = {header.number: header for header in found}
         if any(headers[end.number].hash != end.hash for end in ends):
             raise Forked(f"The chain changed while blocks {first} to {last} were being read.")

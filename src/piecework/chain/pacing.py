@@ -1,9 +1,13 @@
-"""How long a loop rests between passes."""
+"""How the loops wait: between passes, and for several requests at once."""
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Iterable
+from typing import TypeVar
 
 from piecework.chain.rpc import ChainError, RateLimited
+
+T = TypeVar("T")
 
 _FIRST_RETRY = 0.05
 _FIRST_RETRY_WHEN_LIMITED = 0.25
@@ -24,3 +28,10 @@ async def rest(seconds: float, unless: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await unless.wait()
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but nothing is still running when the first failure in order is raised."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

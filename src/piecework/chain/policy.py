@@ -117,6 +117,8 @@ class Progress:
     refusal: Refusal | None = None
     refused_since: float | None = None
     overtaken_since: float | None = None
+    """Since when the chain has counted its nonce as used, with no receipt to show for it."""
+    spotted_in_block: int | None = None
 
 
 class ChainView(NamedTuple):

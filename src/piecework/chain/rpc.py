@@ -66,8 +66,10 @@ class Rpc:
         self._timeout = timeout
         # httpx's own queue for connections takes quadratic time.
         self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._requests: set[asyncio.Task[httpx.Response | str]] = set()
         self._http = httpx.AsyncClient(
-            timeout=None,
+            timeout=2 * timeout,
+            limits=httpx.Limits(max_connections=_CONNECTIONS),
             headers={"content-type": "application/json"},
             # Loading certificates is slow, and no redirect is followed from http to https.
             verify=self._url.scheme == "https",
@@ -81,6 +83,9 @@ class Rpc:
         await self.aclose()
 
     async def aclose(self) -> None:
+        for request in self._requests:
+            request.cancel()
+        await asyncio.gather(*self._requests, return_exceptions=True)
         await self._http.aclose()
 
     async def call(self, method: str, *params: object) -> Any:
@@ -97,18 +102,32 @@ class Rpc:
         raise self._failure(response, answer.get("error"))
 
     async def _post(self, body: str) -> httpx.Response:
-        calling = _calling.set(True)
+        # A request that is cancelled midway can keep its place in httpx's pool for ever, so a
+        # request is left to finish when its caller gives up.
         try:
-            async with self._slots, asyncio.timeout(self._timeout):
-                return await self._http.post(self._url, content=body)
+            async with asyncio.timeout(self._timeout):
+                await self._slots.acquire()
+                request = asyncio.create_task(self._exchange(body))
+                self._requests.add(request)
+                request.add_done_callback(self._finished)
+                outcome = await asyncio.shield(request)
         except TimeoutError:
-            cause = f"no answer in {self._timeout:g} s"
+            outcome = f"no answer in {self._timeout:g} s"
+        if isinstance(outcome, str):
+            raise _unreachable(outcome)
+        return outcome
+
+    async def _exchange(self, body: str) -> httpx.Response | str:
+        """The response, or why there is none. httpx's errors hold the URL, so they end here."""
+        _calling.set(True)
+        try:
+            return await self._http.post(self._url, content=body)
         except (httpx.HTTPError, OSError) as error:
-            cause = self._redacted(str(error)) or type(error).__name__
-        finally:
-            _calling.reset(calling)
-        # Raised outside the handlers, so that httpx's error and its URL are not attached.
-        raise _unreachable(cause)
+            return self._redacted(str(error)) or type(error).__name__
+
+    def _finished(self, request: asyncio.Task[httpx.Response | str]) -> None:
+        self._requests.discard(request)
+        self._slots.release()
 
     def _failure(self, response: httpx.Response, error: object) -> ChainError:
         status = response.status_code

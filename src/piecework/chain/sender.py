@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from typing import Self
+from collections.abc import Awaitable, Callable
+from typing import Any, Self
 
 from piecework.chain import transactions
 from piecework.chain.blocks import get_header
@@ -12,7 +13,7 @@ from piecework.chain.contracts import Call
 from piecework.chain.courier import Courier
 from piecework.chain.flights import Flight, Flights
 from piecework.chain.journal import Journal, MemoryJournal, Receipt
-from piecework.chain.pacing import rest, retry_delay
+from piecework.chain.pacing import all_of, rest, retry_delay
 from piecework.chain.policy import (
     DEFAULT_POLICY,
     MAX_TRANSACTION_GAS,
@@ -81,17 +82,22 @@ class Sender:
         refusals = (flight.progress.refusal for flight in self._flights.unmined())
         return self._courier.no_funds if Refusal.NO_FUNDS in refusals else None
 
-    async def send(self, call: Call, key: str | None = None) -> Receipt:
+    async def send(
+        self, call: Call, key: str | None = None, *, on_recorded: Callable[[], None] | None = None
+    ) -> Receipt:
         """Make `call` and wait until it is in a block, where it may still have failed.
 
         Reverted, TooMuchGas, ChainUnreachable and RpcError mean that nothing was recorded. From
         then on only Rejected is raised, and the send goes on even if the caller is cancelled. A
-        `key` that is known gives the first send's outcome, whatever `call` is now.
+        `key` that is known gives the first send's outcome, whatever `call` is now. `on_recorded`
+        is called once the transaction has its nonce and is in the journal.
         """
         await self._flights.load()
         flight = None if key is None else self._flights.get(key)
         if flight is None:
             flight = await asyncio.shield(self._admission(call, key))
+        if on_recorded is not None:
+            on_recorded()
         while True:
             if flight.rejection is not None:
                 raise Rejected(flight.rejection)
@@ -104,6 +110,11 @@ class Sender:
     async def knows(self, key: str) -> bool:
         """Whether a transaction was recorded under `key`, by this process or an earlier one."""
         return await self._find(key) is not None
+
+    async def keys(self) -> list[str]:
+        """Every key that is recorded and not yet forgotten."""
+        await self._flights.load()
+        return self._flights.keys()
 
     def tx_hash_of(self, key: str) -> str | None:
         """The hash that was mined, or else the newest one that was signed."""
@@ -148,15 +159,13 @@ class Sender:
         return self._admissions[name]
 
     async def _admit(self, call: Call, key: str | None) -> Flight:
-        questions = (
-            asyncio.create_task(transactions.estimate_gas(self.rpc, call, self.address)),
-            asyncio.create_task(get_header(self.rpc)),
-            asyncio.create_task(transactions.suggested_tip(self.rpc)),
-            asyncio.create_task(transactions.nonce_of(self.rpc, self.address, pending=True)),
-        )
-        # All end before any raises, so that none outlives the caller's connection.
-        await asyncio.gather(*questions, return_exceptions=True)
-        estimate, head, tip, nonce = await asyncio.gather(*questions)
+        questions: list[Awaitable[Any]] = [
+            transactions.estimate_gas(self.rpc, call, self.address),
+            get_header(self.rpc),
+            transactions.suggested_tip(self.rpc),
+            transactions.nonce_of(self.rpc, self.address, pending=True),
+        ]
+        estimate, head, tip, nonce = await all_of(questions)
 
         ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
         if estimate > ceiling:
@@ -189,14 +198,12 @@ class Sender:
 
     async def _pass(self) -> ChainError | None:
         """A step that fails does not hold up the others: a lost reply may have a receipt."""
-        failure = None
+        failure: ChainError | None = None
         for step in (self._courier.broadcast, self._courier.collect, self._review_if_due):
             try:
                 await step()
-            except RateLimited as error:
-                return error
             except ChainError as error:
-                failure = error
+                failure = failure if isinstance(failure, RateLimited) else error
         return failure
 
     async def _review_if_due(self) -> None:

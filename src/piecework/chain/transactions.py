@@ -1,12 +1,11 @@
 """Single questions about a transaction, and signing one. Nothing here keeps state."""
 
-import asyncio
 import re
 from collections.abc import Sequence
 
 from eth_account import Account
 
-from piecework.chain.blocks import find_header
+from piecework.chain.blocks import find_header, get_header
 from piecework.chain.contracts import Call, in_next_block
 from piecework.chain.journal import Receipt, Record, Version
 from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees
@@ -52,17 +51,13 @@ async def estimate_gas(rpc: Rpc, call: Call, sender: str) -> int:
     request = call.as_request(sender)
     try:
         return int(await in_next_block(rpc, "eth_estimateGas", request), 16)
-    except RpcError:
-        pass  # Some clients refuse to estimate a call whose inner calls may run out of gas.
-    except Reverted as error:
-        if error.data:
-            raise
-    return await _search_for_gas(rpc, request)
+    except (RpcError, Reverted):
+        # Some clients give up on a call that reverts at a low limit, so the call itself is asked.
+        return await _search_for_gas(rpc, request)
 
 
 async def _search_for_gas(rpc: Rpc, request: dict[str, str]) -> int:
-    latest = await find_header(rpc, "latest")
-    too_little, enough = 0, min(MAX_TRANSACTION_GAS, latest.gas_limit if latest else 2**64)
+    too_little, enough = 0, min(MAX_TRANSACTION_GAS, (await get_header(rpc)).gas_limit)
     try:
         await in_next_block(rpc, "eth_call", {**request, "gas": hex(enough)})
     except RpcError as error:
@@ -83,8 +78,8 @@ async def suggested_tip(rpc: Rpc) -> int:
     try:
         return int(await rpc.call("eth_maxPriorityFeePerGas"), 16)
     except RpcError:
-        price, latest = await asyncio.gather(rpc.call("eth_gasPrice"), find_header(rpc, "latest"))
-        return max(0, int(price, 16) - (latest.base_fee if latest else 0))
+        price = int(await rpc.call("eth_gasPrice"), 16)
+        return max(0, price - (await get_header(rpc)).base_fee)
 
 
 async def nonce_of(rpc: Rpc, address: str, *, pending: bool = False) -> int:
@@ -121,13 +116,13 @@ async def find_receipt(rpc: Rpc, versions: Sequence[Version]) -> Receipt | None:
     return None
 
 
-async def find_user_of_nonce(rpc: Rpc, sender: str, nonce: int, head: int) -> str | None:
-    """The hash of the transaction that used `nonce`, if it is in one of the last few blocks."""
-    for number in range(head, max(-1, head - _BLOCKS_SEARCHED), -1):
+async def find_user_of_nonce(rpc: Rpc, sender: str, nonce: int, top: int) -> tuple[str, int] | None:
+    """The hash and block of what used `nonce`, if that is in the few blocks that end at `top`."""
+    for number in range(top, max(-1, top - _BLOCKS_SEARCHED), -1):
         block = await rpc.call("eth_getBlockByNumber", hex(number), True)
         for transaction in block["transactions"] if block else ():
             if transaction["from"].lower() == sender and int(transaction["nonce"], 16) == nonce:
-                return str(transaction["hash"])
+                return transaction["hash"], number
     return None
 
 

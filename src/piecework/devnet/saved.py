@@ -17,6 +17,7 @@ from pathlib import Path
 from piecework.chain.blocks import get_header
 from piecework.chain.clock import next_block_time
 from piecework.chain.files import move_durably, write_atomically
+from piecework.chain.pacing import rest
 from piecework.chain.rpc import ChainError, Rpc
 from piecework.devnet.binary import AnvilError
 from piecework.protocol.ids import from_hex
@@ -107,8 +108,7 @@ class SavedChain:
         """Not cancelled but asked to end, so that no late write replaces the dump at exit."""
         interval = _SAVE_INTERVAL
         while not until.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(until.wait(), interval)
+            await rest(interval, unless=until)
             started = time.monotonic()
             try:
                 await self.save_clock(rpc)

@@ -1,0 +1,46 @@
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from piecework.chain import clock
+from piecework.chain.clock import ChainClock
+from piecework.chain.rpc import Rpc
+from tests.support.proxy import rpc_error
+
+BLOCK = "eth_getBlockByNumber"
+
+
+@pytest.mark.parametrize("mine", [True, False])
+async def test_the_clock_follows_a_chain_that_was_moved_forward(chain, mine):
+    await chain.advance(100_000, mine=mine)
+    assert await ChainClock(chain.rpc, 0).now() == pytest.approx(time.time() + 100_000, abs=30)
+
+
+async def test_callers_share_a_reading_which_runs_on_until_it_is_too_old(chain, proxy, monkeypatch):
+    seconds = 0.0
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: seconds, time=time.time))
+    async with Rpc(proxy.url) as rpc:
+        chain_clock = ChainClock(rpc, max_age=10)
+        [first] = set(await asyncio.gather(*(chain_clock.now() for _ in range(20))))
+        await chain.advance(1_000)
+        seconds = 9.5
+        assert (await chain_clock.now(), proxy.count(BLOCK)) == (first + 9, 2)
+        seconds = 10
+        assert await chain_clock.now() >= first + 999
+
+
+@pytest.mark.parametrize("pending", [None, rpc_error("unsupported"), "the latest again"])
+async def test_without_a_pending_block_it_is_the_later_of_wall_and_head(chain, proxy, pending):
+    async def no_pending_block(request):
+        if request.params[0] == "pending" and pending != "the latest again":
+            return pending
+        return {**await chain.rpc.call(BLOCK, "latest", False), "timestamp": hex(head_time)}
+
+    proxy.on(BLOCK, no_pending_block)
+    async with Rpc(proxy.url) as rpc:
+        head_time = int(time.time()) - 1_000
+        assert await ChainClock(rpc, 0).now() == pytest.approx(time.time(), abs=30)
+        head_time += 2_000
+        assert await ChainClock(rpc, 0).now() == head_time + 1

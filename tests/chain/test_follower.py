@@ -1,0 +1,344 @@
+import asyncio
+import contextlib
+import itertools
+import time
+
+import pytest
+
+from piecework.chain.blocks import get_header
+from piecework.chain.follower import Follower
+from piecework.chain.rpc import Rpc
+from tests.support import eventually, running
+from tests.support.proxy import HANG_UP, Http, answer, rpc_error
+
+LOGS = "eth_getLogs"
+BLOCK = "eth_getBlockByNumber"
+
+
+class ListSink:
+    def __init__(self, kept=1_000):
+        self.events = []
+        self.rollbacks = []
+        self._checkpoints = []
+        self._kept = kept
+
+    async def checkpoints(self):
+        return list(self._checkpoints)
+
+    async def apply(self, events, upto):
+        self.events += events
+        self._checkpoints = [upto, *self._checkpoints][: self._kept]
+
+    async def rollback(self, to):
+        last = -1 if to is None else to.number
+        self.rollbacks.append(to)
+        self.events = [event for event in self.events if event.block <= last]
+        self._checkpoints = [each for each in self._checkpoints if each.number <= last]
+
+    @property
+    def fees(self):
+        """What `set_fee` has set, leaving out the fee of the deployment."""
+        return [event.args["feeBps"] for event in self.events if event.name == "FeesChanged"][1:]
+
+
+@pytest.fixture
+def sink():
+    return ListSink()
+
+
+@pytest.fixture
+def follow(chain, proxy):
+    @contextlib.asynccontextmanager
+    async def follow(sink, url=proxy.url, **options):
+        options = {"start_block": chain.deployment.deployed_block, "poll_interval": 0.01} | options
+        async with Rpc(url) as rpc:
+            follower = Follower(rpc, chain.contracts, sink, **options)
+            async with running(follower.run()):
+                yield follower
+
+    return follow
+
+
+@pytest.fixture
+def fresh_sync(chain, follow):
+    async def fresh_sync():
+        async with follow(sink := ListSink(), chain.deployment.rpc_url) as follower:
+            await follower.catch_up()
+        return sink.events
+
+    return fresh_sync
+
+
+async def set_fee(chain, bps):
+    return (await chain.curate(chain.contracts.job_registry.call("setFees", bps, 0))).block
+
+
+async def becomes(follower, reason):
+    await eventually(lambda: follower.status.reason == reason)
+
+
+async def test_events_of_the_registries_alone_arrive_in_order_with_times(
+    chain, proxy, follow, sink
+):
+    async def bare_and_shuffled(request):
+        logs = await request.forward()
+        return [{**log, "blockTimestamp": None} for log in reversed(logs + logs)]
+
+    await chain.advance(1_000)
+    await set_fee(chain, 1)
+    proxy.on(LOGS, bare_and_shuffled)
+    async with follow(sink) as follower:
+        assert follower.status.reason == "cold_start"
+        await follower.catch_up()
+        await chain.new_wallet(tokens=5)
+        await follower.reach(last := await set_fee(chain, 2))
+
+    assert (follower.status.ready, follower.status.cursor, follower.status.lag) == (True, last, 0)
+    assert sink.fees == [1, 2]
+    assert chain.contracts.usdc.address not in {event.address for event in sink.events}
+    places = [(event.block, event.log_index) for event in sink.events]
+    assert places == sorted(set(places))
+    for event in sink.events:
+        assert event.timestamp == (await get_header(chain.rpc, event.block)).timestamp
+
+
+async def test_reach_does_not_wait_for_the_next_poll_nor_return_early(chain, follow, sink):
+    async with follow(sink, poll_interval=3_600) as follower:
+        await becomes(follower, "ready")
+        reaching = asyncio.create_task(follower.reach(await chain.head() + 2))
+        await follower.reach(await set_fee(chain, 1))
+        assert not reaching.done()
+        await set_fee(chain, 2)
+        await reaching
+    assert sink.fees == [1, 2]
+
+
+async def test_a_restart_goes_on_from_the_cursor(chain, follow, sink, fresh_sync):
+    for bps in (1, 2):
+        async with follow(sink) as follower:
+            await follower.reach(await set_fee(chain, bps))
+    assert (sink.events, sink.rollbacks) == (await fresh_sync(), [])
+
+
+@pytest.mark.parametrize("new_length", [2, 3, 6], ids=["as long", "one longer", "much longer"])
+async def test_after_a_reorg_the_sink_equals_a_fresh_sync(
+    chain, follow, sink, fresh_sync, new_length
+):
+    async with follow(sink, poll_interval=3_600) as follower:
+        await follower.reach(shared := await set_fee(chain, 1))
+        snapshot = await chain.snapshot()
+        await follower.reach(await set_fee(chain, 2))
+        await follower.reach(await set_fee(chain, 3))
+
+        await chain.revert(snapshot)
+        await chain.mine(new_length - 1)
+        await follower.reach(await set_fee(chain, 4))
+    assert sink.fees == [1, 4]
+    assert [each.number for each in sink.rollbacks] == [shared]
+    assert sink.events == await fresh_sync()
+
+
+async def test_a_reorg_below_every_checkpoint_starts_again(chain, follow, fresh_sync):
+    sink, snapshot = ListSink(kept=1), await chain.snapshot()
+    async with follow(sink, poll_interval=3_600) as follower:
+        await follower.reach(await set_fee(chain, 1))
+        await chain.revert(snapshot)
+        await follower.reach(await set_fee(chain, 2))
+    assert (sink.rollbacks, sink.events) == ([None], await fresh_sync())
+
+
+async def test_a_lower_head_on_the_development_chain_is_a_rollback(chain, follow, sink):
+    async with follow(sink, development=True) as follower:
+        await follower.reach(await set_fee(chain, 1))
+        snapshot = await chain.snapshot()
+        await follower.reach(await set_fee(chain, 2))
+        await chain.revert(snapshot)
+        await eventually(lambda: sink.fees == [1] and follower.status.ready)
+
+
+async def test_a_node_that_is_syncing_is_waited_for_and_nothing_is_rolled_back(
+    chain, proxy, follow, sink
+):
+    async with follow(sink) as follower:
+        await follower.reach(await set_fee(chain, 1))
+        proxy.on(BLOCK, answer(await chain.rpc.call(BLOCK, "0x1", False)))
+        await becomes(follower, "trailing")
+        proxy.heal()
+        await becomes(follower, "ready")
+    assert (sink.fees, sink.rollbacks) == ([1], [])
+
+
+async def test_a_head_from_long_ago_is_not_ready(chain, proxy, follow, sink):
+    async def an_hour_old(request):
+        return {**await request.forward(), "timestamp": hex(int(time.time()) - 3_600)}
+
+    proxy.on(BLOCK, an_hour_old)
+    async with follow(sink) as follower:
+        await becomes(follower, "trailing")
+    assert "behind the chain" in follower.status.detail
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize("logs_from", ["the old fork", "the new fork"])
+async def test_a_reorg_during_a_fetch_mixes_no_forks(
+    chain, proxy, follow, sink, fresh_sync, blocks, logs_from
+):
+    async def reorg(request):
+        old = await request.forward()
+        await chain.revert(snapshot)
+        await set_fee(chain, 2)
+        await chain.mine(blocks - 1)
+        return old if logs_from == "the old fork" else await request.forward()
+
+    async with follow(sink, poll_interval=3_600) as follower:
+        await follower.catch_up()
+        snapshot = await chain.snapshot()
+        await set_fee(chain, 1)
+        await chain.mine(blocks - 1)
+        proxy.on(LOGS, reorg, times=1)
+        for _ in range(2):
+            await follower.catch_up()
+    assert (sink.fees, sink.events) == ([2], await fresh_sync())
+
+
+async def test_logs_from_a_node_on_another_fork_are_not_applied(chain, proxy, follow, sink):
+    async def from_another_fork(request):
+        return [{**log, "blockHash": "0x" + "11" * 32} for log in await request.forward()]
+
+    proxy.on(LOGS, from_another_fork)
+    async with follow(sink) as follower:
+        await becomes(follower, "reorg")
+        assert sink.events == []
+        proxy.heal()
+        await becomes(follower, "ready")
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        rpc_error("query returned more than 10000 results, try [0x0, 0xffff]", -32005),
+        rpc_error("up to a 10 block range", -32600, status=400),
+        Http(413, "<html>too large</html>"),
+        Http(504),
+        HANG_UP,
+    ],
+)
+async def test_ranges_shrink_on_any_refusal_and_grow_again(
+    chain, proxy, follow, sink, fresh_sync, refusal
+):
+    served = []
+
+    async def limited(request):
+        query = request.params[0]
+        size = 1 + int(query.get("toBlock", "0"), 16) - int(query.get("fromBlock", "0"), 16)
+        if size > 3 and len(served) < 4:
+            return refusal
+        served.append(size)
+        return await request.forward()
+
+    await chain.mine(30)
+    await set_fee(chain, 1)
+    proxy.on(LOGS, limited)
+    async with follow(sink) as follower:
+        await becomes(follower, "ready")
+    assert sink.events == await fresh_sync()
+    assert max(served) > 5
+
+
+async def test_an_endpoint_that_drops_every_eighth_header_is_caught_up_with(
+    chain, proxy, follow, sink, fresh_sync
+):
+    answered = itertools.count(1)
+
+    async def flaky(request):
+        return await request.forward() if next(answered) % 8 else HANG_UP
+
+    for bps in range(4):
+        await set_fee(chain, bps)
+    proxy.on(BLOCK, flaky)
+    async with follow(sink) as follower:
+        await becomes(follower, "ready")
+    assert sink.events == await fresh_sync()
+
+
+async def test_a_rate_limit_is_waited_out_without_shrinking(proxy, follow, sink):
+    proxy.on(LOGS, answer(Http(429)), times=1)
+    async with follow(sink) as follower:
+        await becomes(follower, "ready")
+    refused, served = (request.params for request in proxy.requests if request.method == LOGS)
+    assert refused == served
+
+
+async def test_a_block_that_cannot_be_read_is_reported_and_never_skipped(
+    chain, proxy, follow, sink
+):
+    async with follow(sink) as follower:
+        await becomes(follower, "ready")
+        proxy.on(LOGS, answer(rpc_error("response too big")))
+        block = await set_fee(chain, 1)
+        await set_fee(chain, 2)
+        await becomes(follower, "chain_unreachable")
+        assert f"block {block} cannot be read" in follower.status.detail
+        assert follower.status.cursor == block - 1
+        proxy.heal()
+        await follower.reach(block + 1)
+    assert sink.fees == [1, 2]
+
+
+@pytest.mark.parametrize("kept", [0, 1], ids=["all left out", "some left out"])
+async def test_logs_that_a_lagging_node_left_out_are_noticed_and_repaired(
+    chain, proxy, follow, sink, fresh_sync, kept
+):
+    async def incomplete(request):
+        return (await request.forward())[:kept]
+
+    register = chain.contracts.provider_registry.call("register", "0x" + "12" * 20, 1, True, 500)
+    async with follow(sink, audit_after=0.1, poll_interval=3_600) as follower:
+        await follower.catch_up()
+        proxy.on(LOGS, incomplete)
+        await follower.reach((await chain.curate(register)).block)
+        proxy.heal()
+        await follower.reach(last := await set_fee(chain, 1))
+        whole = await fresh_sync()
+
+        async def is_repaired():
+            await follower.reach(last)
+            return sink.events == whole
+
+        await eventually(is_repaired)
+    assert len(sink.rollbacks) == 1
+
+
+async def test_an_honest_endpoint_is_asked_again_and_nothing_is_rolled_back(proxy, follow, sink):
+    async with follow(sink, audit_after=0.01):
+        await eventually(lambda: proxy.count(LOGS) == 2)
+        polls = proxy.count(BLOCK)
+        await eventually(lambda: proxy.count(BLOCK) > polls + 5)
+    assert (proxy.count(LOGS), sink.rollbacks) == (2, [])
+
+
+async def test_a_stalled_head_is_not_ready_until_it_moves(chain, follow, sink):
+    async with follow(sink, stall_after=0.3, poll_interval=0.05) as follower:
+        await becomes(follower, "trailing")
+        assert "has stopped" in follower.status.detail
+        await chain.mine()
+        await follower.catch_up()
+        assert follower.status.ready
+
+
+async def test_an_idle_development_chain_is_ready(proxy, follow, sink):
+    async with follow(sink, stall_after=0, development=True) as follower:
+        await eventually(lambda: proxy.count(BLOCK) > 15)
+        assert follower.status.ready
+
+
+async def test_an_outage_is_reported_and_recovered_from(chain, proxy, follow, sink):
+    async with follow(sink) as follower:
+        await follower.reach(applied := await chain.head())
+        proxy.down = True
+        await becomes(follower, "chain_unreachable")
+        await follower.reach(applied)
+        await set_fee(chain, 1)
+        proxy.heal()
+        await becomes(follower, "ready")
+    assert sink.fees == [1]

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from piecework.worker import ModelUnavailable, fetch_model
-from tests.worker.servers import ModelServer
+from tests.worker.market import Market
+from tests.worker.servers import ModelServer, NodeProxy
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,11 @@ def model_files():
 async def model_server():
     async with ModelServer() as server:
         yield server
+
+
+@pytest.fixture
+async def market(node, tmp_path):
+    async with NodeProxy(node.url) as proxy:
+        market = Market(node, proxy, tmp_path / "worker")
+        async with market.client:
+            yield market

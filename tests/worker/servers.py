@@ -91,7 +91,7 @@ def completion(text="Hello.", tokens=7, finish_reason="stop"):
 
 
 class ModelServer(Server):
-    """Gives the answers in `script` first, and then completions. Holds them while `gate` is shut."""
+    """Gives the answers in `script`, and then completions. Holds them while `gate` is shut."""
 
     def __init__(self):
         self.script = []

@@ -79,6 +79,7 @@ class Intake:
         self._cursor = 0
         self._changed = asyncio.Event()
         slots.watchers.append(self._changed.set)
+        listing.model.backend.on_release = self._changed.set
 
     async def run(self) -> None:
         """Until it is cancelled, or the node no longer knows this key as a provider's."""

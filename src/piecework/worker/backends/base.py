@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -74,6 +75,8 @@ class Backend(ABC):
 
     abandoned = 0
     """Calls that were cancelled and could not be stopped. Each still fills a slot."""
+    on_release: Callable[[], None] | None = None
+    """Set by the worker, to be called when `abandoned` falls."""
 
     async def open(self) -> None:  # noqa: B027 (optional)
         """Get ready, before any price is published."""

@@ -1,0 +1,176 @@
+"""A node that lies, loses replies or goes away; a clock that jumps; a worker that stops."""
+
+import asyncio
+import logging
+
+import pytest
+
+from piecework.link import NodeError
+from piecework.protocol.jobs import FRESHNESS, Cause, State
+from piecework.worker import relay, shift
+from tests.support import eventually
+from tests.support.node import HOUR
+from tests.worker.market import Held, function_model
+from tests.worker.servers import HANG_UP, Answer
+
+
+def each_op(received, status, body):
+    line = {"status": status, "retryable": False, "body": body}
+    return Answer({"answers": [line] * len(received.ops)})
+
+
+def problem(kind):
+    return {"error": {"message": "No.", "type": kind, "param": None, "code": None}}
+
+
+async def test_an_offer_with_forged_rates_is_never_claimed(market, caplog):
+    caplog.set_level(logging.INFO, "piecework")
+    unpaid = await market.post(rate_in=0, rate_out=0)
+    forged = await market.node.job(unpaid) | {"rate_in": "5", "rate_out": "5"}
+
+    async def forge(received):
+        if received.is_poll:
+            now = await market.chain.now()
+            return Answer({"jobs": [forged], "lease_cursor": 1, "now": now, "as_of_block": 1})
+        return None
+
+    market.proxy.fault = forge
+    async with market.serving():
+        await eventually(lambda: caplog.text.count("other terms") and market.polls >= 4)
+    assert market.proxy.sent("claim") == []
+    assert market.polls < 10, "a poll that is answered at once must not spin"
+
+
+async def test_no_work_is_done_on_a_claim_that_only_the_node_has_seen(market, monkeypatch):
+    monkeypatch.setattr(relay, "CONFIRMATION_SECS", 0.1)
+
+    async def pretend(received):
+        landed = {"tx_hash": "0x" + "11" * 32, "status": "success", "block_number": 1}
+        return each_op(received, 201, landed) if received.carries("claim") else None
+
+    market.proxy.fault, held = pretend, Held()
+    async with market.serving(function_model(held.handle)):
+        await market.post()
+        [hand_back] = await eventually(lambda: market.proxy.sent("fail"))
+    assert (hand_back["fail_code"], held.calls) == ("claim_unconfirmed", [])
+
+
+@pytest.mark.parametrize("op", ["claim", "settle"])
+@pytest.mark.parametrize("fault", ["reply lost", "request lost", "504"])
+async def test_an_operation_whose_outcome_is_unknown_takes_effect_once(market, op, fault):
+    async def lose(received):
+        if not received.carries(op):
+            return None
+        market.proxy.fault = None
+        if fault != "request lost":
+            await market.proxy.forward(received)
+        return each_op(received, 504, problem("receipt_timeout")) if fault == "504" else HANG_UP
+
+    market.proxy.fault, held = lose, Held()
+    held.release.set()
+    async with market.serving(function_model(held.handle)):
+        job = await market.settled(await market.post())
+    assert (held.calls, market.proxy.fault) == ([job.job_id], None)
+    assert market.proxy.sent("fail") == []
+
+
+async def test_a_claim_that_lands_behind_the_workers_back_is_taken_up(
+    market, provider, monkeypatch
+):
+    monkeypatch.setattr(shift, "SWEEP_SECS", 0.05)
+    async with market.serving(function_model(rate_in="9")):
+        job_id = await market.post()
+        await provider.claim(job_id)
+        await market.settled(job_id)
+
+
+async def test_a_result_outlasts_a_node_outage_and_a_jump_of_the_clock(market):
+    held = Held()
+    async with market.serving(function_model(held.handle)):
+        job_id = await market.post()
+        await eventually(lambda: held.calls)
+        await market.node.stop()
+        held.release.set()
+        await eventually(lambda: market.proxy.sent("settle"))
+        await market.chain.advance(2 * FRESHNESS)
+        await market.node.start()
+        await market.settled(job_id)
+        await market.settled(await market.post())
+    assert len(held.calls) == 2
+
+
+async def test_a_job_whose_deadline_has_passed_frees_its_escrow(market):
+    held = Held()
+    async with market.serving(function_model(held.handle)):
+        job_id = await market.post()
+        await eventually(lambda: held.calls)
+        await market.chain.advance(HOUR + 1)
+        held.release.set()
+    job = await market.ended(job_id)
+    assert (job.ended_because, job.fail_code) == (Cause.FAILED, "timeout")
+
+
+async def test_a_result_that_the_node_will_not_take_is_handed_back(market):
+    async def refuse(received):
+        return Answer(b"<html>", 413) if received.carries("settle") else None
+
+    market.proxy.fault = refuse
+    async with market.serving():
+        assert (await market.ended(await market.post())).fail_code == "result_refused"
+
+
+async def test_nothing_is_claimed_while_the_chain_cannot_be_read(market, proxy):
+    market.deployment = market.deployment.model_copy(update={"rpc_url": proxy.url})
+    async with market.serving():
+        proxy.down, before = True, len(proxy.requests)
+        job_id = await market.post()
+        await eventually(lambda: len(proxy.requests) >= before + 2)
+        assert market.proxy.sent("claim") == []
+        proxy.heal()
+        await market.settled(job_id)
+
+
+async def test_stopping_finishes_what_is_quick_and_hands_back_the_rest(market, monkeypatch):
+    monkeypatch.setattr(shift, "DRAIN_SECS", 0.5)
+    quick, slow = Held(), Held()
+    models = function_model(quick.handle), function_model(slow.handle, "all-MiniLM-L6-v2")
+    async with market.serving(*models) as worker:
+        jobs = [await market.post(model_id=model_id) for model_id in (1, 2)]
+        await eventually(lambda: quick.calls and slow.calls)
+        worker.stop()
+        quick.release.set()
+        too_late = await market.post()
+    await market.settled(jobs[0])
+    assert (await market.ended(jobs[1])).fail_code == "worker_stopping"
+    assert await market.state_of(too_late) == State.OPEN
+    assert market.node.inner.book.desk(1, 1).free == 0
+
+
+async def test_a_job_of_a_model_that_is_no_longer_served_is_handed_back(market, provider):
+    job_id = await market.post(model_id=2)
+    await provider.claim(job_id)
+    async with market.serving():
+        assert (await market.ended(job_id)).fail_code == "model_not_served"
+
+
+async def test_a_job_that_was_in_hand_at_three_crashes_is_not_run_again(market):
+    held, job_id = Held(), await market.post()
+    for crashes in range(3):
+        running = asyncio.create_task(market.worker(function_model(held.handle)).run())
+        await eventually(lambda crashes=crashes: len(held.calls) > crashes)
+        running.cancel()
+        await asyncio.wait([running])
+    async with market.serving(function_model(held.handle)):
+        assert (await market.ended(job_id)).fail_code == "worker_crashed"
+    assert len(held.calls) == 3
+
+
+async def test_a_worker_whose_key_was_replaced_stops_and_says_so(market):
+    worker = market.worker()
+    running = asyncio.create_task(worker.run())
+    await worker.ready()
+    await market.node.curate("provider_registry", "setOperator", 1, "0x" + "11" * 20)
+    await market.post()
+    with pytest.raises(NodeError) as stopped:
+        await running
+    assert stopped.value.code == "not_registered"

@@ -1,0 +1,58 @@
+"""`piecework node`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from piecework.cli.output import note
+
+
+async def node(
+    *,
+    folder: Annotated[Path, Parameter(name="--dir")],
+    port: int = 8402,
+    host: str = "127.0.0.1",
+    rpc_url: Annotated[str | None, Parameter(env_var="PIECEWORK_RPC_URL")] = None,
+    database: str | None = None,
+    blobs: str | None = None,
+) -> None:
+    """Run a node: the API, the indexer and the relayer.
+
+    The relayer's key, which pays for gas, comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE.
+
+    Parameters
+    ----------
+    folder
+        Keep state in DIR/node. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT names
+        another.
+    port
+        The port to serve on.
+    host
+        The address to serve on.
+    rpc_url
+        The chain's RPC endpoint, in place of the deployment's.
+    database
+        The database, as sqlite:///PATH. The default is in DIR/node.
+    blobs
+        The folder for sealed payloads. The default is in DIR/node.
+    """
+    from piecework.chain.deployment import find_deployment
+    from piecework.chain.keystore import find_wallet
+    from piecework.cli.running import log_to_stderr, stop_on_signals
+    from piecework.node.node import open_node
+    from piecework.node.server import listen, serve, url_of
+    from piecework.node.settings import NodeSettings
+
+    settings = NodeSettings.from_environment(database=database, blobs=blobs)
+    deployment = find_deployment(state_dir=folder)
+    if rpc_url is not None:
+        deployment = deployment.model_copy(update={"rpc_url": rpc_url})
+    wallet = find_wallet(deployment, "relayer")
+
+    log_to_stderr()
+    stop = stop_on_signals()
+    with listen(host, port) as listener:
+        ready = f"The node is at {url_of(listener)}, and {wallet.address} pays for its gas."
+        async with open_node(deployment, wallet, folder / "node", settings) as opened:
+            await serve(opened, listener, stop, on_serving=lambda: note(ready))

@@ -1,0 +1,1 @@
+"""The node: it relays signed operations, indexes the chain and stores sealed payloads."""

@@ -1,0 +1,102 @@
+"""The ASGI application: its routes, and what every answer has in common."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from piecework.chain.rpc import ChainError
+from piecework.node.api import discovery, files, jobs, openapi, ops, sessions
+from piecework.node.api.answers import body_of, json_response
+from piecework.node.api.requests import bad_field
+from piecework.node.errors import Refusal, chain_unreachable, invalid, not_found, refusal
+from piecework.node.node import Node
+from piecework.protocol.wire.base import ErrorBody
+
+_DRAIN_SECS = 10
+
+
+def create_app(node: Node) -> ASGIApp:
+    app = FastAPI(
+        title="piecework node",
+        version=version("piecework"),
+        description="Relays signed operations, indexes the chain and stores sealed payloads.",
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={code: {"model": ErrorBody} for code in ("4XX", "5XX")},
+    )
+    app.state.node = node
+    for part in (sessions, discovery, jobs, ops, files):
+        app.include_router(part.router)
+    app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
+
+    expected = (Refusal, RequestValidationError, HTTPException, ChainError, ClientDisconnect)
+    for error_type in (*expected, Exception):
+        app.add_exception_handler(error_type, _refuse)
+    return Envelope(app)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    refused = _as_refusal(error)
+    headers = {"x-vorq-retryable": str(refused.retryable).lower()}
+    if isinstance(error, HTTPException):
+        headers |= error.headers or {}
+    return json_response(body_of(request.app.state.node, refused.body), refused.status, headers)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case RequestValidationError():
+            return bad_field(error.errors()[0], skip=1)
+        case HTTPException(status_code=404):
+            return not_found("There is no such route. See /docs.")
+        case HTTPException():
+            return refusal(error.status_code, "invalid_request_error", f"{error.detail}.")
+        case ChainError():
+            return chain_unreachable()
+        case ClientDisconnect():
+            return invalid("The request ended early.")
+    return refusal(500, "internal_error", "The node has a bug. Its log has the details.")
+
+
+class Envelope:
+    """Adds the headers that every answer has, and reads the rest of a refused body."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A caller who waits to be told to continue has sent no body, and should not be asked to.
+        unread = scope["method"] in ("POST", "PUT") and "expect" not in Headers(scope=scope)
+
+        async def receive_noting_the_end() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # A caller who is still writing would see a reset in place of the refusal.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_DRAIN_SECS):
+                        while unread:
+                            await receive_noting_the_end()
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = uuid.uuid4().hex
+                headers["x-content-type-options"] = "nosniff"
+                if message["status"] >= 400:
+                    headers.setdefault("x-vorq-retryable", "false")
+            await send(message)
+
+        await self._app(scope, receive_noting_the_end, send_with_headers)

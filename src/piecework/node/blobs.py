@@ -1,0 +1,84 @@
+"""Sealed payloads, in a folder, each under its CID."""
+
+import asyncio
+import io
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import IO
+
+from piecework.node.store import blobs as records
+from piecework.node.store.database import Database
+from piecework.protocol.ids import is_cid
+
+# How long a blob lives until the indexer sees a job that names it.
+UNREFERENCED_SECS = 300
+_COLLECT_AT_ONCE = 1000
+
+
+class Blobs:
+    def __init__(self, folder: Path, database: Database) -> None:
+        self._folder = folder
+        self._incoming = folder / "incoming"
+        self._database = database
+        # Between dropping a record and deleting its file, nobody may store that blob again.
+        self._collecting = asyncio.Lock()
+        shutil.rmtree(self._incoming, ignore_errors=True)
+        self._incoming.mkdir(parents=True)
+
+    def path_of(self, cid: str) -> Path | None:
+        if is_cid(cid) and (path := self._path(cid)).is_file():
+            return path
+        return None
+
+    async def store(self, contents: Mapping[str, bytes | IO[bytes]]) -> None:
+        """Durable on return. The record goes first, so a crash leaves no file unaccounted for."""
+        if contents:
+            await self.hold(contents)
+            await asyncio.to_thread(self._write, contents)
+
+    async def hold(self, cids: Collection[str]) -> None:
+        until = int(time.time()) + UNREFERENCED_SECS
+        async with self._collecting:
+            await self._database.write(records.keep, cids, until)
+
+    async def collect(self, now: int) -> None:
+        """Delete the blobs whose time is up and that no queued operation names."""
+        while True:
+            async with self._collecting:
+                due = await self._database.write(records.release_due, now, _COLLECT_AT_ONCE)
+                await asyncio.to_thread(self._delete, due)
+            if len(due) < _COLLECT_AT_ONCE:
+                return
+
+    def _path(self, cid: str) -> Path:
+        # Every CID starts with the same seven letters and a skewed eighth.
+        return self._folder / cid[8:10] / cid
+
+    def _write(self, contents: Mapping[str, bytes | IO[bytes]]) -> None:
+        for cid, content in contents.items():
+            path = self._path(cid)
+            path.parent.mkdir(exist_ok=True)
+            descriptor, temporary = tempfile.mkstemp(dir=self._incoming)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    source = io.BytesIO(content) if isinstance(content, bytes) else content
+                    shutil.copyfileobj(source, file)
+                    file.flush()
+                    os.fsync(descriptor)
+                Path(temporary).replace(path)
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+        for folder in {self._folder, *(self._path(cid).parent for cid in contents)}:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _delete(self, cids: Collection[str]) -> None:
+        for cid in cids:
+            self._path(cid).unlink(missing_ok=True)

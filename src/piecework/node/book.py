@@ -1,0 +1,129 @@
+"""Who is live, and which open jobs are leased to whom.
+
+None of this binds anybody on chain. It only keeps providers from racing for the same jobs, so it
+lives in memory and a restart loses nothing that the next polls do not bring back.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from piecework.node.catalog import Catalog, Provider
+from piecework.node.store.jobs import OpenJob
+from piecework.protocol.money import price
+from piecework.protocol.wire.orders import Candidate, Probe
+
+LIVE_SECS = 15
+LEASE_SECS = 20
+MAX_CANDIDATES = 3
+
+
+@dataclass(frozen=True)
+class Lease:
+    job: OpenJob
+    granted_at: float
+    cursor: int
+
+
+@dataclass
+class Desk:
+    """One provider's standing for one model."""
+
+    polled_at: float = float("-inf")
+    free: int = 0
+    polls: int = 0
+    leases: dict[str, Lease] = field(default_factory=dict)
+    lapsed: dict[str, Lease] = field(default_factory=dict)
+
+
+class Book:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._desks: dict[int, dict[int, Desk]] = {}
+        self._last_named: dict[int, int] = {}
+        self._turn = 0
+        # Starting from the time keeps a cursor from before a restart below every new one.
+        self._cursor = time.time_ns() // 1000
+
+    def desk(self, model_id: int, provider_id: int) -> Desk:
+        return self._desks.setdefault(model_id, {}).setdefault(provider_id, Desk())
+
+    def check_in(self, desk: Desk, free: int) -> None:
+        desk.polled_at, desk.free = self._clock(), free
+
+    def lookahead(self, model_id: int, desk: Desk) -> int:
+        """How many of the oldest open jobs are sure to hold `desk.free` that it may be offered."""
+        leased = sum(len(other.leases) for other in self._current(model_id).values())
+        return desk.free + leased + len(desk.lapsed)
+
+    def lease(self, model_id: int, desk: Desk, matching: Iterable[OpenJob], now: int) -> None:
+        """Fill the desk from `matching`, which is oldest first."""
+        taken = {job_id for other in self._current(model_id).values() for job_id in other.leases}
+        desk.lapsed = {k: lease for k, lease in desk.lapsed.items() if lease.job.expires_at >= now}
+
+        def turn(job: OpenJob) -> tuple[bool, int]:
+            # A provider may skip a job without saying so. Such jobs must not fill its leases.
+            lapsed = desk.lapsed.get(job.job_id)
+            return not job.has_container, 0 if lapsed is None else lapsed.cursor
+
+        available = sorted((job for job in matching if job.job_id not in taken), key=turn)
+        for job in available[: max(0, desk.free - len(desk.leases))]:
+            self._cursor += 1
+            desk.leases[job.job_id] = Lease(job, self._clock(), self._cursor)
+
+    def release(self, job_ids: Iterable[str]) -> None:
+        """These jobs have left Open."""
+        gone = set(job_ids)
+        for desks in self._desks.values():
+            for desk in desks.values():
+                for leases in (desk.leases, desk.lapsed):
+                    for job_id in leases.keys() & gone:
+                        del leases[job_id]
+
+    def candidates(
+        self, catalog: Catalog, probe: Probe, *, takes_turn: bool = True
+    ) -> list[Candidate]:
+        """Cheapest first, and equals in turn. A quote follows a probe, so it takes no turn."""
+        ranked = []
+        for provider_id, desk in self._current(probe.model_id).items():
+            candidate = _offer_of(catalog.providers.get(provider_id), probe)
+            busy = desk.free <= len(desk.leases)
+            live = self._clock() - desk.polled_at <= LIVE_SECS
+            if candidate and live and (probe.include_busy or not busy):
+                cost = price(candidate.rate_in, probe.units_in, candidate.rate_out, probe.units_out)
+                ranked.append(((busy, cost, self._last_named.get(provider_id, 0)), candidate))
+
+        best = [c for _, c in sorted(ranked, key=lambda pair: pair[0])[:MAX_CANDIDATES]]
+        if best and takes_turn:
+            self._turn += 1
+            self._last_named[best[0].provider_id] = self._turn
+        return best
+
+    def _current(self, model_id: int) -> dict[int, Desk]:
+        """The model's desks, with their old leases lapsed."""
+        oldest = self._clock() - LEASE_SECS
+        desks = self._desks.get(model_id, {})
+        for desk in desks.values():
+            for job_id in [k for k, lease in desk.leases.items() if lease.granted_at < oldest]:
+                desk.lapsed[job_id] = desk.leases.pop(job_id)
+        return desks
+
+
+def _offer_of(provider: Provider | None, probe: Probe) -> Candidate | None:
+    if provider is None or not provider.listed or not provider.may_serve(probe.model_id):
+        return None
+    ask = provider.asks.get((probe.model_id, probe.sla_secs))
+    # A provider with no capacity at all could never claim what a client sealed to it.
+    if ask is None or provider.box_key is None or provider.capacity == 0:
+        return None
+    if probe.designated not in (0, provider.id):
+        return None
+    ceilings = ((ask.rate_in, probe.max_rate_in), (ask.rate_out, probe.max_rate_out))
+    if any(ceiling is not None and rate > ceiling for rate, ceiling in ceilings):
+        return None
+    return Candidate(
+        provider_id=provider.id,
+        box_key=provider.box_key,
+        rate_in=ask.rate_in,
+        rate_out=ask.rate_out,
+    )

@@ -1,0 +1,60 @@
+"""The refusals that the API sends."""
+
+from piecework.protocol.wire.base import ErrorBody, Problem, Wire
+
+_RETRYABLE = {"busy", "not_ready", "chain_unreachable", "relay_unavailable", "pinner_unavailable"}
+
+
+class Refusal(Exception):
+    """Ends a request, or one operation of a request, with this status and body."""
+
+    def __init__(self, status: int, body: Wire, *, retryable: bool = False) -> None:
+        super().__init__(status)
+        self.status = status
+        self.body = body
+        self.retryable = retryable
+
+
+def refusal(
+    status: int, error_type: str, message: str, code: str | None = None, param: str | None = None
+) -> Refusal:
+    # Some clients keep the message and drop the code.
+    text = f"{message} ({code})" if code and code not in message else message
+    problem = Problem(message=text, type=error_type, param=param, code=code)
+    return Refusal(status, ErrorBody(error=problem), retryable=error_type in _RETRYABLE)
+
+
+def invalid(message: str, code: str | None = None, param: str | None = None) -> Refusal:
+    return refusal(400, "invalid_request_error", message, code, param)
+
+
+def too_large(what: str, limit: int) -> Refusal:
+    message = f"The {what} is larger than this node's limit of {limit:,} bytes."
+    return refusal(413, "invalid_request_error", message, f"{what}_too_large")
+
+
+def not_found(message: str, code: str | None = None) -> Refusal:
+    return refusal(404, "not_found", message, code)
+
+
+def conflict(message: str, code: str) -> Refusal:
+    return refusal(409, "invalid_request_error", message, code)
+
+
+def no_session() -> Refusal:
+    message = "This needs a session. Open one with POST /auth/session."
+    return refusal(401, "authentication_error", message, "invalid_session")
+
+
+def not_registered(address: str) -> Refusal:
+    message = f"{address} is not a provider's operator. Ask curation to register it."
+    return refusal(403, "authentication_error", message, "not_registered")
+
+
+def chain_unreachable() -> Refusal:
+    return refusal(503, "chain_unreachable", "The node cannot reach its chain. Try again shortly.")
+
+
+def storage_unavailable() -> Refusal:
+    message = "The node cannot store the payload. Try again, or tell its operator."
+    return refusal(503, "pinner_unavailable", message)

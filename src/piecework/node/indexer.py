@@ -1,0 +1,138 @@
+"""Turns the follower's events into the index and the catalog, and wakes whoever waits on them."""
+
+import time
+from collections.abc import Sequence
+
+from piecework.chain.contracts import Event
+from piecework.chain.follower import BlockRef
+from piecework.node.book import Book
+from piecework.node.catalog import Catalog
+from piecework.node.signals import Signals
+from piecework.node.store import index
+from piecework.node.store.database import Database
+from piecework.node.store.index import Changes, Values
+from piecework.protocol.ids import to_hex
+from piecework.protocol.jobs import MAX_EXPIRY, Cause, State
+from piecework.protocol.money import price
+
+_BEFORE_GENESIS = -1
+
+
+def book_of(model_id: int) -> tuple[str, int]:
+    """The topic that is signalled when a model has new jobs. A job's own topic is its id."""
+    return ("book", model_id)
+
+
+class Indexer:
+    def __init__(
+        self, database: Database, signals: Signals, book: Book, retention_secs: int
+    ) -> None:
+        self._book = book
+        self._database = database
+        self._signals = signals
+        self._retention_secs = retention_secs
+        self.catalog = Catalog()
+        self.block = _BEFORE_GENESIS
+
+    async def load(self) -> None:
+        self.catalog = Catalog.from_history(await self._database.read(index.catalog_history))
+        checkpoints = await self.checkpoints()
+        self.block = checkpoints[0].number if checkpoints else _BEFORE_GENESIS
+
+    async def checkpoints(self) -> list[BlockRef]:
+        return [BlockRef(*row) for row in await self._database.read(index.recent_checkpoints)]
+
+    async def apply(self, events: list[Event], upto: BlockRef) -> None:
+        # Readers keep the old catalog until the database has the new one's events.
+        catalog = self.catalog.copy()
+        changes = changes_for(events, catalog, int(time.time()) + self._retention_secs)
+        await self._database.write(index.apply, changes, upto.number, upto.hash)
+        self.catalog, self.block = catalog, upto.number
+
+        moved = [step["id"] for step in changes.claims + changes.ends]
+        self._book.release(moved)
+        self._signals.send(moved)
+        self._signals.send({book_of(post["model_id"]) for post in changes.posts})
+
+    async def rollback(self, to: BlockRef | None) -> None:
+        await self._database.write(index.roll_back, _BEFORE_GENESIS if to is None else to.number)
+        await self.load()
+        self._signals.send_all()
+
+
+def changes_for(events: Sequence[Event], catalog: Catalog, retain_until: int) -> Changes:
+    """Advances `catalog` as it goes, since a job takes the fees of its own moment."""
+    changes = Changes()
+    for event in events:
+        args = event.args
+        match event.name:
+            case "Posted":
+                changes.posts.append(_post(event, catalog))
+                longest_life = MAX_EXPIRY + args["slaSecs"]
+                changes.keep_blobs_until[args["taskCid"]] = retain_until + longest_life
+            case "Prepaid":
+                changes.posts[-1]["prepaid"] = True
+            case "Claimed":
+                changes.claims.append(_claim(event))
+            case "Settled":
+                changes.ends.append(_end(event, State.SETTLED, Cause.SETTLED))
+                changes.keep_blobs_until.setdefault(args["resultCid"], retain_until)
+            case "Ended":
+                changes.ends.append(_end(event, State.CANCELLED, Cause(args["cause"])))
+            case name if catalog.apply(name, args):
+                changes.catalog_events.append(
+                    {"block": event.block, "log_index": event.log_index, "name": name, "args": args}
+                )
+    return changes
+
+
+def _post(event: Event, catalog: Catalog) -> Values:
+    args = event.args
+    cap = price(args["rateIn"], args["unitsIn"], args["rateOut"], args["unitsOut"])
+    return {
+        "job_id": to_hex(args["jobId"]),
+        "state": State.OPEN,
+        "owner": args["owner"],
+        "c": args["c"],
+        "model_id": args["modelId"],
+        "sla_secs": args["slaSecs"],
+        "rate_in": args["rateIn"],
+        "rate_out": args["rateOut"],
+        "units_in": args["unitsIn"],
+        "units_out": args["unitsOut"],
+        "designated": args["designated"],
+        "expires_at": args["expiresAt"],
+        "task_cid": args["taskCid"],
+        "fee_bps": catalog.fees.fee_bps,
+        "gas_fee": args["gasFee"],
+        "escrow": catalog.fees.escrow_for(cap),
+        "prepaid": False,
+        "posted_block": event.block,
+        "posted_at": event.timestamp,
+        "posted_tx": event.tx_hash,
+    }
+
+
+def _claim(event: Event) -> Values:
+    return {
+        "id": to_hex(event.args["jobId"]),
+        "state": State.CLAIMED,
+        "provider_id": event.args["provider"],
+        "claimed_block": event.block,
+        "claimed_at": event.args["claimedAt"],
+        "claimed_tx": event.tx_hash,
+    }
+
+
+def _end(event: Event, state: State, cause: Cause) -> Values:
+    return {
+        "id": to_hex(event.args["jobId"]),
+        "state": state,
+        "cause": cause,
+        "completion_tok": event.args.get("completionTok"),
+        "result_cid": event.args.get("resultCid"),
+        "ended_block": event.block,
+        "ended_log_index": event.log_index,
+        "ended_at": event.timestamp,
+        "ended_tx": event.tx_hash,
+    }

@@ -1,0 +1,146 @@
+"""The node's parts, put together, and the loops that keep them going."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from piecework.chain.clock import ChainClock
+from piecework.chain.contracts import Contracts
+from piecework.chain.deployment import Deployment
+from piecework.chain.follower import Follower
+from piecework.chain.rpc import Rpc
+from piecework.chain.sender import Sender
+from piecework.node.allowances import Allowances
+from piecework.node.blobs import Blobs
+from piecework.node.book import Book
+from piecework.node.catalog import Catalog
+from piecework.node.errors import chain_unreachable, refusal
+from piecework.node.indexer import Indexer
+from piecework.node.relay.relayer import Relayer
+from piecework.node.settings import NodeSettings
+from piecework.node.signals import Signals
+from piecework.node.store import credentials
+from piecework.node.store.database import Database, StoreError, sqlite_url
+from piecework.node.store.outbox import SenderJournal
+from piecework.protocol.keys import Wallet
+from piecework.protocol.signing import Domains
+
+_HOUSEKEEPING_SECS = 60
+
+
+class Node:
+    def __init__(
+        self,
+        deployment: Deployment,
+        wallet: Wallet,
+        settings: NodeSettings,
+        rpc: Rpc,
+        database: Database,
+        blobs: Blobs,
+        domains: Domains,
+        decimals: int,
+    ) -> None:
+        self.settings = settings
+        self.rpc = rpc
+        self.database = database
+        self.blobs = blobs
+        self.domains = domains
+        self.decimals = decimals
+        self.contracts = Contracts(rpc, deployment)
+        self.signals = Signals()
+        self.book = Book()
+        self.allowances = Allowances()
+        self.admitting_orders = asyncio.Lock()
+
+        # Asking a local chain is free, and its clock and state are moved from outside.
+        local = deployment.is_development
+        self.clock = ChainClock(rpc, max_age=0.02 if local else 1.0)
+        self.indexer = Indexer(database, self.signals, self.book, settings.retention_days * 86_400)
+        self.follower = Follower(
+            rpc,
+            self.contracts,
+            self.indexer,
+            start_block=deployment.deployed_block,
+            poll_interval=0.1 if local else 1.0,
+            development=local,
+        )
+        self._sender = Sender(rpc, wallet, deployment.chain_id, SenderJournal(database))
+        self.relayer = Relayer(database, rpc, self.contracts, self._sender, self.follower)
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.indexer.catalog
+
+    @property
+    def block(self) -> int:
+        return self.indexer.block
+
+    def require_ready(self) -> None:
+        status = self.follower.status
+        if status.reason == "chain_unreachable":
+            raise chain_unreachable()
+        if not status.ready:
+            message = "The node's index is catching up with the chain. Try again shortly."
+            raise refusal(503, "not_ready", message, status.reason)
+
+    async def catch_up(self) -> None:
+        await self.follower.reach(int(await self.rpc.call("eth_blockNumber"), 16))
+
+    async def run(self) -> None:
+        """Runs until it is cancelled. If one loop crashes, they all stop."""
+        async with asyncio.TaskGroup() as loops:
+            for loop in (self.follower.run, self._sender.run, self.relayer.run, self._keep_house):
+                loops.create_task(loop())
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_SECS)
+            self.allowances.forget_full()
+            await self.database.write(credentials.remove_expired)
+            # An index that is behind may not yet know of the job that needs a blob.
+            if self.follower.status.ready:
+                await self.blobs.collect(int(time.time()))
+
+
+@asynccontextmanager
+async def open_node(
+    deployment: Deployment, wallet: Wallet, folder: Path, settings: NodeSettings
+) -> AsyncIterator[Node]:
+    """A node with its state loaded from `folder`, and not yet running."""
+    async with AsyncExitStack() as stack:
+        stack.callback(_lock(folder).release)
+        rpc = await stack.enter_async_context(Rpc(deployment.rpc_url))
+        contracts = Contracts(rpc, deployment)
+        await contracts.verify()
+        name, version, decimals = await asyncio.gather(
+            *map(contracts.usdc.read, ("name", "version", "decimals"))
+        )
+        at = deployment.contracts
+        registries = (at.job_registry, at.provider_registry, at.ask_registry)
+        domains = Domains(deployment.chain_id, *registries, at.usdc, name, version)
+
+        database = Database(settings.database or sqlite_url(folder / "node.db"))
+        stack.callback(database.close)
+        await database.open(deployment.chain_id, at.job_registry)
+        blobs = Blobs(settings.blobs or folder / "blobs", database)
+
+        node = Node(deployment, wallet, settings, rpc, database, blobs, domains, decimals)
+        await node.indexer.load()
+        await node.relayer.load()
+        yield node
+
+
+def _lock(folder: Path) -> BaseFileLock:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = FileLock(folder / "lock", thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise StoreError(
+            f"Another node is using {folder}. Stop it, or use another --dir."
+        ) from None
+    return lock

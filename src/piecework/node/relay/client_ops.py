@@ -1,0 +1,63 @@
+"""Checks a client's operations other than posting."""
+
+from piecework.node.errors import invalid, refusal
+from piecework.node.node import Node
+from piecework.node.relay.calls import Declined
+from piecework.node.relay.drafts import Answer, Context, Draft, chain_refused, op_refused
+from piecework.node.store.outbox import Operation
+from piecework.node.views import state_of
+from piecework.protocol.ids import from_hex
+from piecework.protocol.jobs import FRESHNESS
+from piecework.protocol.keys import signer_of
+from piecework.protocol.wire.ops import Cancelled, CancelOp, DepositOp, ReclaimOp, WithdrawOp
+
+
+async def draft_cancel(node: Node, op: CancelOp, context: Context) -> Draft | Answer:
+    now = await node.clock.now()
+    if abs(op.issued_at - now) > FRESHNESS:
+        raise chain_refused(Declined("StaleOp"))
+    job = context.jobs.get(op.job_id)
+    signer = signer_of(node.domains.cancel(op.job_id, op.issued_at), op.signature)
+    if job is None or signer != job.owner:
+        raise chain_refused(Declined("NotTheOwner"))
+    if state_of(job, now)[0].ended:
+        return Answer(200, Cancelled(job_id=op.job_id, tx_hash=None))
+    return Draft(
+        Operation("cancel", (from_hex(op.job_id), op.issued_at, op.signature)),
+        on_landed=lambda landed: Answer(200, Cancelled(job_id=op.job_id, tx_hash=landed.tx_hash)),
+        on_declined=chain_refused,
+    )
+
+
+async def draft_reclaim(node: Node, op: ReclaimOp, context: Context) -> Draft:
+    # Anyone may ask, so a request that cannot succeed must not reach the outbox.
+    job = context.jobs.get(op.job_id)
+    if job is None or job.claimed_at is None or job.ended_at is not None:
+        raise op_refused(Declined("NotClaimed"))
+    if await node.clock.now() <= job.claimed_at + job.sla_secs:
+        raise op_refused(Declined("SlaNotExpired"))
+    return Draft(Operation("reclaim", (from_hex(op.job_id),)))
+
+
+async def draft_deposit(node: Node, op: DepositOp, context: Context) -> Draft:
+    _admit_transfer(node, op, node.domains.deposit(op.owner, op.amount, op.valid_before, op.salt))
+    args = (op.owner, op.amount, op.valid_before, op.salt, op.signature)
+    return Draft(Operation("depositWithAuthorization", args))
+
+
+async def draft_withdrawal(node: Node, op: WithdrawOp, context: Context) -> Draft:
+    digest = node.domains.withdrawal(op.owner, op.to, op.amount, op.nonce, op.deadline)
+    _admit_transfer(node, op, digest)
+    args = (op.owner, op.to, op.amount, op.deadline, op.signature)
+    return Draft(Operation("withdrawWithSignature", args))
+
+
+def _admit_transfer(node: Node, op: DepositOp | WithdrawOp, digest: bytes) -> None:
+    if op.amount == 0:
+        raise invalid("The amount must be above zero.", param="amount")
+    if signer_of(digest, op.signature) != op.owner:
+        message = f"The {op.op} is not signed by its owner, for this chain and registry."
+        raise invalid(message, "invalid_payment_signature", "signature")
+    if not node.allowances.transfers.take(op.owner):
+        message = "This wallet deposits and withdraws too often. Try again in ten seconds."
+        raise refusal(429, "busy", message, "transfer_rate")

@@ -1,0 +1,48 @@
+"""An operation that has passed its checks and is about to enter the outbox."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from piecework.node.errors import Refusal, conflict
+from piecework.node.relay.calls import Declined, Landed
+from piecework.node.store.credentials import Holder
+from piecework.node.store.jobs import JobRow
+from piecework.node.store.outbox import FailReason, Operation
+from piecework.protocol.wire.base import Wire
+from piecework.protocol.wire.ops import OpRefused, Relayed
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    body: Wire
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is looked up once for all the operations of a request."""
+
+    session: Holder | None
+    jobs: Mapping[str, JobRow]
+
+
+def relayed(landed: Landed) -> Answer:
+    return Answer(201, Relayed(tx_hash=landed.tx_hash, block_number=landed.block))
+
+
+def op_refused(declined: Declined) -> Refusal:
+    return Refusal(409, OpRefused(**vars(declined)))
+
+
+def chain_refused(declined: Declined) -> Refusal:
+    return conflict(declined.message or f"The chain refuses: {declined.reason}.", declined.reason)
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    operation: Operation
+    on_landed: Callable[[Landed], Answer] = relayed
+    on_declined: Callable[[Declined], Refusal] = op_refused
+    content: bytes | None = field(default=None, repr=False)
+    """The bytes of `operation.blob`, unless they were uploaded before."""
+    fail_reason: FailReason | None = None

@@ -1,0 +1,122 @@
+"""Keeps the relayer from paying for orders that could never be funded.
+
+Nothing is pulled until a claim, so this is a check and not a guarantee: an owner can still empty
+its wallet afterwards. The limits on open orders and their rate bound what that costs.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from piecework.chain.contracts import simulate
+from piecework.chain.rpc import Reverted
+from piecework.node.errors import Refusal, invalid, refusal
+from piecework.node.node import Node
+from piecework.node.relay.drafts import Draft
+from piecework.node.store import jobs
+from piecework.protocol.ids import from_hex
+from piecework.protocol.money import format_amount
+
+
+@dataclass(frozen=True)
+class Purse:
+    """One owner's wallet, or its prepaid balance."""
+
+    owner: str
+    prepaid: bool
+
+
+async def read_purses(node: Node, drafts: Sequence[Draft]) -> Mapping[Purse, int | Refusal]:
+    """What each purse behind these drafts holds, or why it cannot pay at all."""
+    samples = {purse: draft for draft in drafts if (purse := _purse_of(draft))}
+    funds = await asyncio.gather(*(_read_purse(node, *sample) for sample in samples.items()))
+    return dict(zip(samples, funds, strict=True))
+
+
+async def unfunded(
+    node: Node, drafts: Sequence[Draft], purses: Mapping[Purse, int | Refusal]
+) -> dict[Draft, Refusal]:
+    """The drafts that their purses do not cover, counting each owner's other open orders."""
+    refused: dict[Draft, Refusal] = {}
+    for purse, funds in purses.items():
+        own = [draft for draft in drafts if _purse_of(draft) == purse]
+        if isinstance(funds, Refusal):
+            refused |= dict.fromkeys(own, funds)
+            continue
+        # A repeat of an order that is still queued must not be counted twice.
+        job_ids = {draft.operation.job_id or "" for draft in own}
+        now = await node.clock.now()
+        committed = await node.database.read(jobs.commitments, purse.owner, now, job_ids)
+        for draft in own:
+            escrow = draft.operation.escrow or 0
+            if shortfall := _shortfall(node, purse, funds, committed, escrow):
+                refused[draft] = shortfall
+            else:
+                committed.add(escrow, purse.prepaid)
+    return refused
+
+
+def _shortfall(
+    node: Node, purse: Purse, funds: int, committed: jobs.Commitments, escrow: int
+) -> Refusal | None:
+    if committed.orders >= node.settings.max_open_orders:
+        message = f"This wallet has {committed.orders} open orders. Wait for some, or cancel some."
+        return refusal(429, "rate_limit_exceeded", message, "too_many_open_orders")
+    promised = committed.prepaid if purse.prepaid else committed.wallet
+    if promised + escrow <= funds:
+        return None
+    held, needed, others = (format_amount(n, node.decimals) for n in (funds, escrow, promised))
+    source, way_out = ("prepaid balance", "Deposit") if purse.prepaid else ("wallet", "Send it")
+    beside = f", beside {others} for its open orders" if promised else ""
+    return invalid(
+        f"The {source} of {purse.owner} holds {held}, and this order needs {needed}{beside}. "
+        f"{way_out} more tokens.",
+        "insufficient_funds",
+    )
+
+
+def _purse_of(draft: Draft) -> Purse | None:
+    payer = draft.operation.payer
+    return None if payer is None else Purse(payer, bool(draft.operation.prepaid))
+
+
+async def _read_purse(node: Node, purse: Purse, sample: Draft) -> int | Refusal:
+    if purse.prepaid:
+        prepaid: int = await node.contracts.job_registry.read("balanceOf", purse.owner)
+        return prepaid
+
+    funds, code, objection = await asyncio.gather(
+        node.contracts.usdc.read("balanceOf", purse.owner),
+        node.rpc.call("eth_getCode", purse.owner, "latest"),
+        _objection_to(node, sample),
+    )
+    if code != "0x":
+        return invalid(
+            f"{purse.owner} has code, so the token would not accept its plain signature. "
+            "Pay from the prepaid balance, deposited by approval.",
+            "payer_has_code",
+            "owner",
+        )
+    if objection and funds >= sample.operation.escrow and not await _is_spent(node, sample):
+        return invalid(f"The token would refuse the payment. {objection}", "payment_refused")
+    return int(funds)
+
+
+async def _objection_to(node: Node, draft: Draft) -> str | None:
+    """Try the payment as a claim would make it, which shows a pause or a freeze on any token."""
+    order, registry = draft.operation, node.domains.job_registry
+    (*_, expires_at, _cid), owner, _order_sig, auth_sig = order.args
+    r, s, v = auth_sig[:32], auth_sig[32:64], auth_sig[64]
+    terms = (owner, registry, order.escrow, 0, expires_at + 1, from_hex(order.job_id or ""))
+    try:
+        payment = node.contracts.usdc.call("receiveWithAuthorization", *terms, v, r, s)
+        await simulate(node.rpc, payment, registry)
+    except Reverted as revert:
+        return revert.message
+    return None
+
+
+async def _is_spent(node: Node, draft: Draft) -> bool:
+    """A repeat of a job that was claimed meanwhile says nothing about its owner's other orders."""
+    nonce = from_hex(draft.operation.job_id or "")
+    return bool(await node.contracts.usdc.read("authorizationState", draft.operation.payer, nonce))

@@ -1,0 +1,139 @@
+"""The one path that every write takes: check, store, queue, wait, answer.
+
+The operations of a request enter the outbox together, so they share transactions.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from piecework.chain.rpc import ChainUnreachable, RpcError
+from piecework.node.errors import Refusal, chain_unreachable, refusal, storage_unavailable
+from piecework.node.node import Node
+from piecework.node.relay import client_ops, funding, orders, provider_ops
+from piecework.node.relay.calls import Declined, Landed
+from piecework.node.relay.drafts import Answer, Context, Draft
+from piecework.node.relay.relayer import Ticket
+from piecework.node.store import jobs, outbox
+from piecework.node.store.credentials import Holder
+from piecework.protocol.wire import ops
+from piecework.protocol.wire.orders import Submission
+
+log = logging.getLogger(__name__)
+
+Request = ops.Op | ops.PublishAsks
+
+_DRAFTERS: dict[type, Callable[[Node, Any, Context], Awaitable[Draft | Answer]]] = {
+    Submission: orders.draft_post,
+    ops.CancelOp: client_ops.draft_cancel,
+    ops.ReclaimOp: client_ops.draft_reclaim,
+    ops.DepositOp: client_ops.draft_deposit,
+    ops.WithdrawOp: client_ops.draft_withdrawal,
+    ops.ClaimOp: provider_ops.draft_claim,
+    ops.SettleOp: provider_ops.draft_settle,
+    ops.FailOp: provider_ops.draft_fail,
+    ops.SetIdentityOp: provider_ops.draft_identity,
+    ops.RequestCapacityOp: provider_ops.draft_capacity,
+    ops.PublishAsks: provider_ops.draft_asks,
+}
+
+
+async def relay_one(node: Node, request: Request, session: Holder | None = None) -> Answer:
+    (answer,) = await relay(node, [request], session)
+    if isinstance(answer, Refusal):
+        raise answer
+    return answer
+
+
+async def relay(
+    node: Node, requests: Sequence[Request], session: Holder | None
+) -> list[Answer | Refusal]:
+    job_ids = {job_id for request in requests if (job_id := getattr(request, "job_id", None))}
+    context = Context(session, await node.database.read(jobs.by_id, job_ids))
+    checked = await asyncio.gather(*(_check(node, request, context) for request in requests))
+
+    admitted = await _admit(node, [draft for draft in checked if isinstance(draft, Draft)])
+    if outcomes := {ticket.outcome for ticket in admitted.values() if isinstance(ticket, Ticket)}:
+        await asyncio.wait(outcomes, timeout=node.settings.receipt_timeout_secs)
+    return [_answer(node, c, admitted[c]) if isinstance(c, Draft) else c for c in checked]
+
+
+async def _check(node: Node, request: Request, context: Context) -> Draft | Answer | Refusal:
+    try:
+        # A settle or a hand-back is taken whatever state the node is in, and retried inside it.
+        if not isinstance(request, ops.SettleOp | ops.FailOp):
+            node.require_ready()
+            _require_relayer(node)
+        return await _DRAFTERS[type(request)](node, request, context)
+    except Refusal as refused:
+        return refused
+    except (ChainUnreachable, RpcError):
+        return chain_unreachable()
+
+
+def _require_relayer(node: Node) -> None:
+    if node.relayer.paused:
+        message = f"The node cannot send transactions. {node.relayer.paused}"
+        raise refusal(503, "relay_unavailable", message, "relayer_funds")
+    if node.relayer.queued >= node.settings.max_queued_ops:
+        message = "The node's queue is full. Try again shortly."
+        raise refusal(503, "relay_unavailable", message, "relay_queue_full")
+
+
+async def _admit(node: Node, drafts: list[Draft]) -> dict[Draft, Ticket | Refusal]:
+    posts = [draft for draft in drafts if draft.operation.kind == "post"]
+    others = [draft for draft in drafts if draft.operation.kind != "post"]
+    admitted = await _store_and_queue(node, others)
+    try:
+        return admitted | await _admit_posts(node, posts)
+    except (ChainUnreachable, RpcError):
+        return admitted | dict.fromkeys(posts, chain_unreachable())
+
+
+async def _admit_posts(node: Node, posts: list[Draft]) -> dict[Draft, Ticket | Refusal]:
+    if not posts:
+        return {}
+    purses = await funding.read_purses(node, posts)
+    if await funding.unfunded(node, posts, purses):
+        # A claim that the index has yet to see would be counted both as spent and as open.
+        await node.catch_up()
+    # Two requests must not both spend the same funds.
+    async with node.admitting_orders:
+        refused = await funding.unfunded(node, posts, purses)
+        return {**refused, **await _store_and_queue(node, [p for p in posts if p not in refused])}
+
+
+async def _store_and_queue(node: Node, drafts: list[Draft]) -> dict[Draft, Ticket | Refusal]:
+    """A blob is durable before the operation that names it can be sent."""
+    refused: dict[Draft, Ticket | Refusal] = {}
+    try:
+        await node.blobs.store(
+            {d.operation.blob: d.content for d in drafts if d.operation.blob and d.content}
+        )
+    except OSError as error:
+        log.error("The blob folder cannot be written: %s", error)
+        refused = {draft: storage_unavailable() for draft in drafts if draft.content}
+
+    stored = [draft for draft in drafts if draft not in refused]
+    if reasons := [draft.fail_reason for draft in stored if draft.fail_reason]:
+        await node.database.write(outbox.note_fail_reasons, reasons)
+    tickets = await node.relayer.accept([draft.operation for draft in stored])
+    return refused | dict(zip(stored, tickets, strict=True))
+
+
+def _answer(node: Node, draft: Draft, ticket: Ticket | Refusal) -> Answer | Refusal:
+    if isinstance(ticket, Refusal):
+        return ticket
+    if not ticket.outcome.done():
+        message = "Not mined yet. The node keeps trying: read the job, and do not send it again."
+        return refusal(504, "receipt_timeout", message, node.relayer.tx_hash_of(ticket))
+
+    outcome = ticket.outcome.result()
+    if isinstance(outcome, Landed):
+        return draft.on_landed(outcome)
+    if isinstance(outcome, Declined):
+        return draft.on_declined(outcome)
+    if outcome.code == "chain_unreachable":
+        return chain_unreachable()
+    return refusal(503, "relay_unavailable", outcome.message, outcome.code)

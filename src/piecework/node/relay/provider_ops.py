@@ -1,0 +1,135 @@
+"""Checks a provider's operations. Past the signer, the simulation decides."""
+
+from piecework.node.catalog import Provider
+from piecework.node.errors import Refusal, conflict, invalid, no_session, refusal
+from piecework.node.node import Node
+from piecework.node.relay.calls import Landed
+from piecework.node.relay.drafts import Answer, Context, Draft, relayed
+from piecework.node.relay.payloads import payload_of
+from piecework.node.store.credentials import Holder
+from piecework.node.store.outbox import FailReason, Operation
+from piecework.protocol.ids import from_hex
+from piecework.protocol.jobs import MAX_POSTDATING
+from piecework.protocol.keys import signer_of
+from piecework.protocol.wire.ops import (
+    AsksPublished,
+    ClaimOp,
+    FailOp,
+    PublishAsks,
+    RelayedSettle,
+    RequestCapacityOp,
+    SetIdentityOp,
+    SettleOp,
+)
+
+
+async def draft_claim(node: Node, op: ClaimOp, context: Context) -> Draft:
+    digest = node.domains.claim(op.job_id, op.issued_at)
+    provider = _signing_provider(node, context, digest, op.signature)
+    # Refusing the hand-backs themselves would leave clients waiting for their refunds.
+    if node.allowances.hand_backs.left(provider.id) < 1:
+        message = "This provider has handed back too many jobs. Its claims are paused for a while."
+        raise refusal(429, "rate_limit_exceeded", message, "too_many_hand_backs")
+    return Draft(Operation("claim", (from_hex(op.job_id), op.issued_at, op.signature)))
+
+
+async def draft_settle(node: Node, op: SettleOp, context: Context) -> Draft:
+    payload = await payload_of(node, "result", _session(context).address, op.result, op.result_cid)
+    signed_cid = payload.cid if op.signed_location else None
+    digest = node.domains.settle(op.job_id, op.completion_tok, signed_cid, op.issued_at)
+    provider = _signing_provider(node, context, digest, op.signature)
+    if payload.content == b"":
+        raise invalid("The result is empty.", "result_required", "result")
+
+    def on_landed(landed: Landed) -> Answer:
+        node.allowances.hand_backs.adjust(provider.id, +1)
+        return Answer(201, RelayedSettle(**dict(relayed(landed).body), result_cid=payload.cid))
+
+    location = payload.cid.encode()
+    args = (from_hex(op.job_id), op.completion_tok, location, op.issued_at, op.signature)
+    operation = Operation("submitAndSettle", args, blob=payload.cid)
+    return Draft(operation, on_landed, content=payload.content)
+
+
+async def draft_fail(node: Node, op: FailOp, context: Context) -> Draft:
+    digest = node.domains.fail(op.job_id, op.issued_at)
+    provider = _signing_provider(node, context, digest, op.signature)
+
+    def on_landed(landed: Landed) -> Answer:
+        node.allowances.hand_backs.adjust(provider.id, -1)
+        return relayed(landed)
+
+    job, reason = context.jobs.get(op.job_id), None
+    is_own_job = job is not None and job.provider_id == provider.id and job.ended_at is None
+    if is_own_job and _session(context).address == provider.operator:
+        reason = FailReason(op.job_id, provider.id, op.fail_code, op.fail_detail)
+    operation = Operation("fail", (from_hex(op.job_id), op.issued_at, op.signature))
+    return Draft(operation, on_landed, fail_reason=reason)
+
+
+async def draft_identity(node: Node, op: SetIdentityOp, context: Context) -> Draft:
+    digest = node.domains.set_identity(op.box_key, op.evidence, op.issued_at)
+    _admit_update(node, _signing_provider(node, context, digest, op.signature))
+    return Draft(Operation("setIdentity", (op.box_key, op.evidence, op.issued_at, op.signature)))
+
+
+async def draft_capacity(node: Node, op: RequestCapacityOp, context: Context) -> Draft:
+    digest = node.domains.request_capacity(op.n, op.issued_at)
+    _admit_update(node, _signing_provider(node, context, digest, op.signature))
+    return Draft(Operation("requestCapacity", (op.n, op.issued_at, op.signature)))
+
+
+async def draft_asks(node: Node, op: PublishAsks, context: Context) -> Draft:
+    """The contract skips a bad snapshot without a word, so every reason is checked here."""
+    snapshot = op.snapshot
+    if snapshot.signed_at > await node.clock.now() + MAX_POSTDATING:
+        raise invalid("signed_at is more than an hour ahead.", param="snapshot.signed_at")
+    digest = node.domains.asks(snapshot.provider_id, snapshot.signed_at, snapshot.asks)
+    provider = _signing_provider(node, context, digest, op.signature)
+    if provider.id != snapshot.provider_id:
+        raise _bad_signer(f"The signer operates provider {provider.id}.", "provider_mismatch")
+    if snapshot.signed_at <= provider.asks_signed_at:
+        message = f"Sign it later than the last snapshot, of {provider.asks_signed_at}."
+        raise conflict(message, "stale_snapshot")
+    _admit_update(node, provider)
+
+    def on_declined(_: object) -> Refusal:
+        if node.catalog.providers[provider.id].asks_signed_at >= snapshot.signed_at:
+            return conflict("A newer snapshot reached the chain first.", "superseded")
+        message = "The contract skipped the snapshot."
+        return refusal(503, "relay_unavailable", message, "publication_skipped")
+
+    line = (snapshot.provider_id, snapshot.signed_at, [ask.values for ask in snapshot.asks])
+    return Draft(
+        Operation("setAsks", ([line], [op.signature])),
+        lambda landed: Answer(200, AsksPublished(**dict(snapshot), tx_hash=landed.tx_hash)),
+        on_declined,
+    )
+
+
+def _session(context: Context) -> Holder:
+    if context.session is None:
+        raise no_session()
+    return context.session
+
+
+def _signing_provider(node: Node, context: Context, digest: bytes, signature: bytes) -> Provider:
+    _session(context)
+    signer = signer_of(digest, signature)
+    if signer is None:
+        raise _bad_signer("The signature is malformed.", "invalid_signature")
+    provider = node.catalog.provider_of(signer)
+    if provider is None:
+        message = "This is not signed by a provider's operator, for this chain and registry."
+        raise _bad_signer(message, "not_registered")
+    return provider
+
+
+def _bad_signer(message: str, code: str) -> Refusal:
+    return refusal(403, "invalid_op_signature", message, code, "signature")
+
+
+def _admit_update(node: Node, provider: Provider) -> None:
+    if not node.allowances.provider_updates.take(provider.id):
+        message = "This provider changes its record too often. Try again in ten seconds."
+        raise refusal(429, "busy", message, "update_rate")

@@ -1,0 +1,248 @@
+"""Takes operations from the outbox to the chain, as few transactions as the queue allows.
+
+Each kind of operation has a lane. A lane sends whatever has queued and never waits for a batch to
+fill: batches form by themselves while the one before is being simulated and signed.
+"""
+
+import asyncio
+import hashlib
+import itertools
+import logging
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from piecework.chain.contracts import Call, Contracts, error_name, simulate
+from piecework.chain.follower import Follower
+from piecework.chain.rpc import ChainUnreachable, Reverted, Rpc, RpcError
+from piecework.chain.sender import Receipt, Rejected, Sender, TooMuchGas
+from piecework.node.relay.calls import (
+    KINDS,
+    Declined,
+    Landed,
+    Outcome,
+    Unsent,
+    call_for,
+    skipped_lines,
+)
+from piecework.node.store import outbox
+from piecework.node.store.database import Database
+from piecework.node.store.outbox import Entry, Operation
+
+log = logging.getLogger(__name__)
+
+_IN_FLIGHT_PER_LANE = 16
+_ATTEMPTS = 3
+_APPLIED = bytes(4)
+
+
+@dataclass(eq=False)
+class Ticket:
+    """An accepted operation. Everybody who submitted the same one holds the same ticket."""
+
+    entry: Entry
+    outcome: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+    batch: str | None = None
+    setbacks: int = 0
+
+
+class Relayer:
+    def __init__(
+        self,
+        database: Database,
+        rpc: Rpc,
+        contracts: Contracts,
+        sender: Sender,
+        follower: Follower,
+    ) -> None:
+        self._database = database
+        self._rpc = rpc
+        self._contracts = contracts
+        self._sender = sender
+        self._follower = follower
+        self._tickets: dict[str, Ticket] = {}
+        self._lanes: dict[str, asyncio.PriorityQueue[tuple[int, str]]] = {
+            kind: asyncio.PriorityQueue() for kind in KINDS
+        }
+        self._positions = itertools.count()
+        self._interrupted: dict[str, list[Ticket]] = defaultdict(list)
+
+    @property
+    def queued(self) -> int:
+        return len(self._tickets)
+
+    @property
+    def paused(self) -> str | None:
+        return self._sender.paused
+
+    def tx_hash_of(self, ticket: Ticket) -> str | None:
+        return None if ticket.batch is None else self._sender.tx_hash_of(ticket.batch)
+
+    async def load(self) -> None:
+        """Take up the outbox as the last process left it."""
+        for entry, batch in await self._database.read(outbox.load):
+            ticket = self._tickets[entry.id] = Ticket(entry)
+            self._positions = itertools.count(entry.position + 1)
+            if batch is not None and await self._sender.knows(batch):
+                ticket.batch = batch
+                self._interrupted[batch].append(ticket)
+            else:
+                self._enqueue([ticket])
+
+    async def accept(self, operations: Sequence[Operation]) -> list[Ticket]:
+        """Once this returns, the operations survive a crash."""
+        tickets, new = [], []
+        for operation in operations:
+            entry_id = hashlib.sha256(repr((operation.kind, operation.args)).encode()).hexdigest()
+            if entry_id not in self._tickets:
+                new.append(Ticket(Entry(entry_id, next(self._positions), operation)))
+                self._tickets[entry_id] = new[-1]
+            tickets.append(self._tickets[entry_id])
+
+        if new:
+            try:
+                await self._database.write(outbox.add, [ticket.entry for ticket in new])
+            except Exception:
+                failure = Unsent("outbox_unwritable", "The node cannot write to its database.")
+                self._resolve(dict.fromkeys(new, failure))
+                log.exception("The outbox cannot be written.")
+            else:
+                self._enqueue(new)
+        return tickets
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for tickets in self._interrupted.values():
+                tasks.create_task(self._deliver(tickets, lambda: None))
+            self._interrupted.clear()
+            for kind in KINDS:
+                tasks.create_task(self._run_lane(kind, tasks))
+
+    async def _run_lane(self, kind: str, tasks: asyncio.TaskGroup) -> None:
+        lane, in_flight = self._lanes[kind], asyncio.Semaphore(_IN_FLIGHT_PER_LANE)
+        while True:
+            await in_flight.acquire()
+            taken = [await lane.get()]
+            while len(taken) < KINDS[kind].max_lines and not lane.empty():
+                taken.append(lane.get_nowait())
+
+            signed = asyncio.Event()
+            tickets = [self._tickets[entry_id] for _, entry_id in taken]
+            delivery = tasks.create_task(self._deliver(tickets, signed.set))
+            delivery.add_done_callback(lambda _: in_flight.release())
+            await signed.wait()
+
+    async def _deliver(self, tickets: list[Ticket], on_signed: Callable[[], None]) -> None:
+        """Ends with every ticket resolved or back in its lane."""
+        try:
+            if tickets[0].batch is None:
+                tickets = await self._without_declined(tickets)
+                if not tickets:
+                    return
+                await self._assign(tickets)
+            receipt = await self._sender.send(self._call(tickets), tickets[0].batch)
+        except (Reverted, TooMuchGas, Rejected) as error:
+            await self._unassign(tickets)
+            await self._isolate(tickets, error)
+        except (ChainUnreachable, RpcError) as error:
+            await self._unassign(tickets)
+            log.warning("Relaying is held up: %s", error)
+            await asyncio.sleep(min(5, 0.25 * 2 ** min(tickets[0].setbacks, 5)))
+            await self._retry(tickets, Unsent("chain_unreachable", str(error)))
+        else:
+            await self._conclude(tickets, receipt)
+        finally:
+            on_signed()
+
+    async def _without_declined(self, tickets: list[Ticket]) -> list[Ticket]:
+        """Preview a batch, so that the relayer pays for no line that would be skipped."""
+        if len(tickets) == 1:
+            return tickets  # the sender's gas estimate is the same test
+        function = KINDS[tickets[0].entry.operation.kind].batch_function
+        assert function is not None
+        returned = await simulate(self._rpc, self._call(tickets), self._sender.address)
+        selectors = self._contracts.job_registry.decode_result(function, returned)
+        declined = {
+            ticket: await self._explain(ticket, selector)
+            for ticket, selector in zip(tickets, selectors, strict=True)
+            if selector != _APPLIED
+        }
+        await self._finish(declined)
+        return [ticket for ticket in tickets if ticket not in declined]
+
+    async def _explain(self, ticket: Ticket, selector: bytes) -> Declined:
+        """A preview gives four bytes. For the token's own words, try the line alone."""
+        if error_name(selector) is None:
+            try:
+                await simulate(self._rpc, self._call([ticket]), self._sender.address)
+            except Reverted as revert:
+                return Declined.from_revert(revert.data, revert.message)
+        return Declined.from_revert(selector)
+
+    async def _isolate(self, tickets: list[Ticket], error: Exception) -> None:
+        """A call was refused whole. Halve it until the line at fault stands alone."""
+        if len(tickets) > 1:
+            middle = len(tickets) // 2
+            halves = (tickets[:middle], tickets[middle:])
+            await asyncio.gather(*(self._deliver(half, lambda: None) for half in halves))
+        elif isinstance(error, Reverted):
+            await self._finish({tickets[0]: Declined.from_revert(error.data, error.message)})
+        else:
+            await self._finish({tickets[0]: Unsent("transaction_rejected", str(error))})
+
+    async def _conclude(self, tickets: list[Ticket], receipt: Receipt) -> None:
+        if not receipt.success:
+            # The state changed between the simulation and the block. Another one will say how.
+            await self._unassign(tickets)
+            await self._retry(tickets, Declined("unknown", message="The transaction reverted."))
+            return
+
+        events = [event for raw in receipt.logs if (event := self._contracts.decode(raw))]
+        skipped = skipped_lines(tickets[0].entry.operation.kind, events)
+        landed = Landed(receipt.tx_hash, receipt.block)
+        # An answer promises that every read shows the write.
+        await self._follower.reach(receipt.block)
+        await self._finish({t: skipped.get(line, landed) for line, t in enumerate(tickets)})
+        await self._unassign(tickets)
+
+    async def _retry(self, tickets: list[Ticket], at_last: Outcome) -> None:
+        for ticket in tickets:
+            ticket.setbacks += 1
+        sheddable = KINDS[tickets[0].entry.operation.kind].sheddable
+        may_give_up = sheddable or isinstance(at_last, Declined)
+        spent = [ticket for ticket in tickets if may_give_up and ticket.setbacks >= _ATTEMPTS]
+        self._enqueue([ticket for ticket in tickets if ticket not in spent])
+        await self._finish(dict.fromkeys(spent, at_last))
+
+    async def _assign(self, tickets: list[Ticket]) -> None:
+        """Record the grouping before signing, so that a restart finds the same transaction."""
+        batch = uuid.uuid4().hex
+        await self._database.write(outbox.assign, [ticket.entry.id for ticket in tickets], batch)
+        for ticket in tickets:
+            ticket.batch = batch
+
+    async def _unassign(self, tickets: list[Ticket]) -> None:
+        if tickets[0].batch is not None:
+            await self._sender.forget(tickets[0].batch)
+        for ticket in tickets:
+            ticket.batch = None
+
+    async def _finish(self, outcomes: Mapping[Ticket, Outcome]) -> None:
+        """Out of the outbox first: a restart must not send what a caller was told is refused."""
+        if outcomes:
+            await self._database.write(outbox.remove, [ticket.entry.id for ticket in outcomes])
+            self._resolve(outcomes)
+
+    def _resolve(self, outcomes: Mapping[Ticket, Outcome]) -> None:
+        for ticket, outcome in outcomes.items():
+            del self._tickets[ticket.entry.id]
+            ticket.outcome.set_result(outcome)
+
+    def _enqueue(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            entry = ticket.entry
+            self._lanes[entry.operation.kind].put_nowait((entry.position, entry.id))
+
+    def _call(self, tickets: Sequence[Ticket]) -> Call:
+        return call_for(self._contracts, [ticket.entry.operation for ticket in tickets])

@@ -1,0 +1,49 @@
+"""What an operator can tune. Each field is also an environment variable: `PIECEWORK_<NAME>`."""
+
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from piecework.protocol.errors import InvalidInput
+
+
+class NodeSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="PIECEWORK_", frozen=True)
+
+    database: str | None = Field(default=None, repr=False)
+    blobs: Path | None = None
+    max_file_bytes: PositiveInt = 200 * 2**20
+    max_open_orders: PositiveInt = 10_000
+    max_queued_ops: PositiveInt = 50_000
+    retention_days: PositiveInt = 30
+    # Callers wait 900 s, and one who is told 504 does not learn the outcome, so this is long.
+    receipt_timeout_secs: PositiveFloat = 600
+
+    @classmethod
+    def from_environment(cls, **given: Any) -> Self:
+        """Values that are given, and not None, win over the environment's."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name, why = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+            raise InvalidInput(f"The setting PIECEWORK_{name.upper()} is wrong: {why}.") from None
+
+    @field_validator("database")
+    @classmethod
+    def _is_a_sqlite_file(cls, url: str | None) -> str | None:
+        if url is not None and not re.match("sqlite:///(?!:memory:).", url):
+            raise ValueError("the database must be a file, given as sqlite:///PATH")
+        return url
+
+    @field_validator("blobs", mode="before")
+    @classmethod
+    def _is_a_folder(cls, location: Any) -> Any:
+        if isinstance(location, str):
+            location = location.removeprefix("file://")
+            if "://" in location:
+                raise ValueError("the blobs must be in a folder, given as PATH or file://PATH")
+        return location

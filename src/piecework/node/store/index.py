@@ -1,0 +1,84 @@
+"""Writes the chain's events into the index, and takes them out again after a reorg."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, insert, select, tuple_, update
+
+from piecework.node.store import blobs
+from piecework.node.store.schema import catalog_events, checkpoints, jobs
+from piecework.protocol.jobs import State
+
+# Enough to find the fork after any reorg that a working chain has. Past them, we start again.
+KEPT_CHECKPOINTS = 256
+
+_CLAIM_COLUMNS = ("provider_id", "claimed_block", "claimed_at", "claimed_tx")
+_END_COLUMNS = (
+    *("cause", "completion_tok", "result_cid"),
+    *("ended_block", "ended_log_index", "ended_at", "ended_tx"),
+)
+_HISTORY = select(catalog_events).order_by(catalog_events.c.block, catalog_events.c.log_index)
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Changes:
+    """What a run of blocks does to the index. A job's steps only go forward, so the order of
+    these lists is the order in which to write them."""
+
+    catalog_events: list[Values] = field(default_factory=list)
+    posts: list[Values] = field(default_factory=list)
+    claims: list[Values] = field(default_factory=list)
+    ends: list[Values] = field(default_factory=list)
+    keep_blobs_until: dict[bytes, int] = field(default_factory=dict)
+
+
+def apply(db: Connection, changes: Changes, block: int, block_hash: str) -> None:
+    for table, rows in ((catalog_events, changes.catalog_events), (jobs, changes.posts)):
+        if rows:
+            db.execute(insert(table), rows)
+    for rows in (changes.claims, changes.ends):
+        if rows:
+            db.execute(update(jobs).where(jobs.c.job_id == bindparam("id")), rows)
+    blobs.extend(db, changes.keep_blobs_until)
+
+    db.execute(insert(checkpoints), {"block": block, "hash": block_hash})
+    newest_first = select(checkpoints.c.block).order_by(checkpoints.c.block.desc())
+    first_dropped = newest_first.offset(KEPT_CHECKPOINTS).limit(1).scalar_subquery()
+    db.execute(delete(checkpoints).where(checkpoints.c.block <= first_dropped))
+
+
+def roll_back(db: Connection, block: int) -> None:
+    """Forget everything above `block`."""
+    db.execute(delete(jobs).where(jobs.c.posted_block > block))
+    ended = jobs.c.ended_block > block
+    unended = dict.fromkeys(_END_COLUMNS)
+    db.execute(
+        update(jobs).where(ended, jobs.c.claimed_block <= block),
+        unended | {"state": State.CLAIMED},
+    )
+    db.execute(
+        update(jobs).where(ended | (jobs.c.claimed_block > block)),
+        unended | dict.fromkeys(_CLAIM_COLUMNS) | {"state": State.OPEN},
+    )
+    db.execute(delete(catalog_events).where(catalog_events.c.block > block))
+    db.execute(delete(checkpoints).where(checkpoints.c.block > block))
+
+
+def recent_checkpoints(db: Connection) -> list[tuple[int, str]]:
+    rows = db.execute(select(checkpoints).order_by(checkpoints.c.block.desc()))
+    return [(row.block, row.hash) for row in rows]
+
+
+def catalog_history(db: Connection) -> list[tuple[str, Values]]:
+    return [(row.name, row.args) for row in db.execute(_HISTORY)]
+
+
+def payee_history(db: Connection, block: int, log_index: int) -> list[tuple[str, Values]]:
+    """The events that say who the operators and the treasury were at that moment."""
+    query = _HISTORY.where(
+        catalog_events.c.name.in_(["ProviderRegistered", "OperatorChanged", "TreasuryChanged"]),
+        tuple_(catalog_events.c.block, catalog_events.c.log_index) < (block, log_index),
+    )
+    return [(row.name, row.args) for row in db.execute(query)]

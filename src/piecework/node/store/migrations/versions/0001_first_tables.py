@@ -1,0 +1,133 @@
+"""The first tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "blobs",
+        sa.Column("cid", sa.LargeBinary(), nullable=False),
+        sa.Column("keep_until", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("cid"),
+    )
+    op.create_index("blobs_by_age", "blobs", ["keep_until"], unique=False)
+    op.create_table(
+        "catalog_events",
+        sa.Column("block", sa.BigInteger(), nullable=False),
+        sa.Column("log_index", sa.BigInteger(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("args", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("block", "log_index"),
+    )
+    op.create_table(
+        "checkpoints",
+        sa.Column("block", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("hash", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("block"),
+    )
+    op.create_table(
+        "credentials",
+        sa.Column("secret_hash", sa.LargeBinary(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("address", sa.Text(), nullable=False),
+        sa.Column("is_provider", sa.Boolean(), nullable=False),
+        sa.Column("expires_at_ns", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("secret_hash"),
+    )
+    op.create_index(
+        "credentials_by_address", "credentials", ["address", "kind", "expires_at_ns"], unique=False
+    )
+    op.create_index("credentials_by_age", "credentials", ["expires_at_ns"], unique=False)
+    op.create_table(
+        "deployment",
+        sa.Column("chain_id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("job_registry", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("chain_id"),
+    )
+    op.create_table(
+        "fail_reasons",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("provider_id", sa.BigInteger(), nullable=False),
+        sa.Column("fail_code", sa.Text(), nullable=True),
+        sa.Column("fail_detail", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("job_id", "provider_id"),
+    )
+    op.create_table(
+        "files",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("filename", sa.Text(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("cid", sa.LargeBinary(), nullable=False),
+        sa.Column("c", sa.LargeBinary(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("files_by_cid", "files", ["cid"], unique=False)
+    op.create_table(
+        "jobs",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("state", sa.Integer(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("c", sa.LargeBinary(), nullable=False),
+        sa.Column("model_id", sa.BigInteger(), nullable=False),
+        sa.Column("sla_secs", sa.BigInteger(), nullable=False),
+        sa.Column("rate_in", sa.Text(), nullable=False),
+        sa.Column("rate_out", sa.Text(), nullable=False),
+        sa.Column("units_in", sa.BigInteger(), nullable=False),
+        sa.Column("units_out", sa.BigInteger(), nullable=False),
+        sa.Column("designated", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("task_cid", sa.LargeBinary(), nullable=False),
+        sa.Column("fee_bps", sa.Integer(), nullable=False),
+        sa.Column("gas_fee", sa.Text(), nullable=False),
+        sa.Column("escrow", sa.Text(), nullable=False),
+        sa.Column("prepaid", sa.Boolean(), nullable=False),
+        sa.Column("posted_block", sa.BigInteger(), nullable=False),
+        sa.Column("posted_at", sa.BigInteger(), nullable=False),
+        sa.Column("posted_tx", sa.Text(), nullable=False),
+        sa.Column("provider_id", sa.BigInteger(), nullable=True),
+        sa.Column("claimed_block", sa.BigInteger(), nullable=True),
+        sa.Column("claimed_at", sa.BigInteger(), nullable=True),
+        sa.Column("claimed_tx", sa.Text(), nullable=True),
+        sa.Column("cause", sa.Integer(), nullable=True),
+        sa.Column("completion_tok", sa.BigInteger(), nullable=True),
+        sa.Column("result_cid", sa.LargeBinary(), nullable=True),
+        sa.Column("ended_block", sa.BigInteger(), nullable=True),
+        sa.Column("ended_log_index", sa.BigInteger(), nullable=True),
+        sa.Column("ended_at", sa.BigInteger(), nullable=True),
+        sa.Column("ended_tx", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_index("jobs_by_claim", "jobs", ["claimed_block"], unique=False)
+    op.create_index("jobs_by_end", "jobs", ["ended_block"], unique=False)
+    op.create_index("jobs_by_owner", "jobs", ["owner", "posted_block", "job_id"], unique=False)
+    op.create_index("jobs_by_provider", "jobs", ["provider_id", "state"], unique=False)
+    op.create_index("jobs_by_state", "jobs", ["state", "expires_at"], unique=False)
+    op.create_index("jobs_in_order", "jobs", ["posted_block", "job_id"], unique=False)
+    op.create_table(
+        "outbox",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("position", sa.BigInteger(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("args", sa.Text(), nullable=False),
+        sa.Column("batch", sa.Text(), nullable=True),
+        sa.Column("blob", sa.Text(), nullable=True),
+        sa.Column("job_id", sa.Text(), nullable=True),
+        sa.Column("payer", sa.Text(), nullable=True),
+        sa.Column("prepaid", sa.Boolean(), nullable=True),
+        sa.Column("escrow", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("outbox_by_payer", "outbox", ["payer"], unique=False)
+    op.create_table(
+        "sender_journal",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("record", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key"),
+    )

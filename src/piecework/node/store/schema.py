@@ -1,0 +1,198 @@
+"""The tables. A change here needs a migration, and a test holds the two equal."""
+
+import json
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+
+class Uint256(TypeDecorator[int]):
+    """An amount too wide for SQL's integers, as text that sorts the way the number does."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: int | None, dialect: Dialect) -> str | None:
+        if value is None:
+            return None
+        digits = str(value)
+        return f"{len(digits):02d}:{digits}"
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> int | None:
+        return None if value is None else int(value[3:])
+
+
+class AbiValues(TypeDecorator[Any]):
+    """A call's or an event's arguments as ASCII JSON, so that any bytes in them can be stored."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str:
+        return json.dumps(value, default=lambda data: {"$bytes": data.hex()})
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Any:
+        return json.loads(
+            value, object_hook=lambda o: bytes.fromhex(o["$bytes"]) if "$bytes" in o else o
+        )
+
+
+metadata = MetaData()
+
+
+def _required(name: str, column_type: Any) -> Column[Any]:
+    return Column(name, column_type, nullable=False)
+
+
+# The one deployment that this database belongs to.
+deployment = Table(
+    "deployment",
+    metadata,
+    Column("chain_id", BigInteger, primary_key=True, autoincrement=False),
+    _required("job_registry", Text),
+)
+
+# The index. It can be rebuilt from the chain.
+
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("block", BigInteger, primary_key=True, autoincrement=False),
+    _required("hash", Text),
+)
+
+# Every event that is not a job's. The catalog is these, folded in order.
+catalog_events = Table(
+    "catalog_events",
+    metadata,
+    Column("block", BigInteger, primary_key=True),
+    Column("log_index", BigInteger, primary_key=True),
+    _required("name", Text),
+    _required("args", AbiValues),
+)
+
+# A row has three groups of columns, each with the block that wrote it. A reorg clears the groups
+# above the fork, so no undo log is needed.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    _required("state", Integer),
+    _required("owner", Text),
+    _required("c", LargeBinary),
+    _required("model_id", BigInteger),
+    _required("sla_secs", BigInteger),
+    _required("rate_in", Uint256),
+    _required("rate_out", Uint256),
+    _required("units_in", BigInteger),
+    _required("units_out", BigInteger),
+    _required("designated", BigInteger),
+    _required("expires_at", BigInteger),
+    _required("task_cid", LargeBinary),
+    _required("fee_bps", Integer),
+    _required("gas_fee", Uint256),
+    _required("escrow", Uint256),
+    _required("prepaid", Boolean),
+    _required("posted_block", BigInteger),
+    _required("posted_at", BigInteger),
+    _required("posted_tx", Text),
+    Column("provider_id", BigInteger),
+    Column("claimed_block", BigInteger),
+    Column("claimed_at", BigInteger),
+    Column("claimed_tx", Text),
+    Column("cause", Integer),
+    Column("completion_tok", BigInteger),
+    Column("result_cid", LargeBinary),
+    Column("ended_block", BigInteger),
+    Column("ended_log_index", BigInteger),
+    Column("ended_at", BigInteger),
+    Column("ended_tx", Text),
+    Index("jobs_in_order", "posted_block", "job_id"),
+    Index("jobs_by_owner", "owner", "posted_block", "job_id"),
+    Index("jobs_by_state", "state", "expires_at"),
+    Index("jobs_by_provider", "provider_id", "state"),
+    Index("jobs_by_claim", "claimed_block"),
+    Index("jobs_by_end", "ended_block"),
+)
+
+# The rest exists only here.
+
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("position", BigInteger),
+    _required("kind", Text),
+    _required("args", AbiValues),
+    Column("batch", Text),
+    Column("blob", Text),
+    Column("job_id", Text),
+    Column("payer", Text),
+    Column("prepaid", Boolean),
+    Column("escrow", Uint256),
+    Index("outbox_by_payer", "payer"),
+)
+
+sender_journal = Table(
+    "sender_journal",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _required("record", Text),
+)
+
+fail_reasons = Table(
+    "fail_reasons",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("provider_id", BigInteger, primary_key=True),
+    Column("fail_code", Text),
+    Column("fail_detail", LargeBinary),
+)
+
+# A CID is bytes here and in `jobs`, because the chain accepts any bytes as one.
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("cid", LargeBinary, primary_key=True),
+    _required("keep_until", BigInteger),
+    Index("blobs_by_age", "keep_until"),
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("owner", Text),
+    _required("purpose", Text),
+    _required("filename", Text),
+    _required("size", BigInteger),
+    _required("cid", LargeBinary),
+    Column("c", LargeBinary),
+    _required("created_at", BigInteger),
+    Index("files_by_cid", "cid"),
+)
+
+# Nonces and session tokens. Only a secret's hash is kept.
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("secret_hash", LargeBinary, primary_key=True),
+    _required("kind", Text),
+    _required("address", Text),
+    _required("is_provider", Boolean),
+    _required("expires_at_ns", BigInteger),
+    Index("credentials_by_address", "address", "kind", "expires_at_ns"),
+    Index("credentials_by_age", "expires_at_ns"),
+)

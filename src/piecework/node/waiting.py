@@ -1,0 +1,98 @@
+"""The push channel: requests that are held open until there is something to say."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from piecework.node.errors import refusal
+from piecework.node.indexer import book_of
+from piecework.node.node import Node
+from piecework.node.store import jobs
+from piecework.node.store.jobs import JobFilter, JobRow
+from piecework.node.views import job_view, state_of
+from piecework.protocol.jobs import State
+from piecework.protocol.wire.jobs import Offers, WaitAnswer
+
+MAX_WAITS_ON_ONE_JOB = 64
+# Expiries, deadlines and lapsed leases make no event, and a chain's clock can jump.
+_CLOCK_CHECK_SECS = 1.0
+
+
+async def wait_for_jobs(node: Node, job_ids: Sequence[str], wait_secs: float) -> WaitAnswer:
+    if any(node.signals.listeners_on(job_id) >= MAX_WAITS_ON_ONE_JOB for job_id in job_ids):
+        raise refusal(429, "busy", "Too many requests are waiting on one job. Try again shortly.")
+
+    give_up_at = time.monotonic() + wait_secs
+    with node.signals.listen(job_ids) as listener:
+        rows = await node.database.read(jobs.by_id, job_ids)
+        while True:
+            now = await node.clock.now()
+            due = [row for row in rows.values() if _needs_its_client(row, now)]
+            unknown = [job_id for job_id in job_ids if job_id not in rows]
+            left = give_up_at - time.monotonic()
+            if due or unknown or left <= 0 or node.signals.closed:
+                views = [job_view(row, node.catalog, now) for row in due]
+                return WaitAnswer(jobs=views, unknown=unknown, now=now, as_of_block=node.block)
+            if await listener.wait(min(left, _CLOCK_CHECK_SECS)):
+                rows = await node.database.read(jobs.by_id, job_ids)
+
+
+def _needs_its_client(row: JobRow, now: int) -> bool:
+    state, _ = state_of(row, now)
+    return state.ended or (state is State.CLAIMED and now > row.claimed_at + row.sla_secs)
+
+
+async def poll_for_offers(
+    node: Node,
+    provider_id: int,
+    model_id: int,
+    wanted: JobFilter,
+    *,
+    free: int,
+    wait_secs: float,
+    after_lease: int,
+) -> Offers:
+    desk = node.book.desk(model_id, provider_id)
+    desk.polls += 1
+    this_poll = desk.polls
+    node.signals.send([(model_id, provider_id)])
+
+    give_up_at = time.monotonic() + wait_secs
+    with node.signals.listen([book_of(model_id), (model_id, provider_id)]) as listener:
+        while True:
+            now = await node.clock.now()
+            # An older poll's count of free slots is out of date, so it leases nothing more.
+            superseded = desk.polls != this_poll
+            if not superseded:
+                node.book.check_in(desk, free)
+                lookahead = node.book.lookahead(model_id, desk)
+                if len(desk.leases) < free:
+                    matching = _servable(node, provider_id, model_id, wanted)
+                    found = await node.database.read(jobs.open_jobs, matching, now, lookahead)
+                    node.book.lease(model_id, desk, found, now)
+
+            has_news = any(lease.cursor > after_lease for lease in desk.leases.values())
+            left = give_up_at - time.monotonic()
+            if has_news or superseded or left <= 0 or node.signals.closed:
+                break
+            await listener.wait(min(left, _CLOCK_CHECK_SECS))
+
+    leases = dict(desk.leases)
+    rows = await node.database.read(jobs.by_id, leases)
+    still_open = {k for k, row in rows.items() if state_of(row, now)[0] is State.OPEN}
+    node.book.release(leases.keys() - still_open)
+    return Offers(
+        jobs=[job_view(rows[k], node.catalog, now) for k in leases if k in still_open],
+        lease_cursor=max([after_lease, *(lease.cursor for lease in leases.values())]),
+        now=now,
+        as_of_block=node.block,
+    )
+
+
+def _servable(node: Node, provider_id: int, model_id: int, wanted: JobFilter) -> JobFilter:
+    """A provider is not offered an SLA that it does not quote: some daemons exit on one."""
+    quoted = [sla for model, sla in node.catalog.providers[provider_id].asks if model == model_id]
+    designated = {0, provider_id}
+    if wanted.designated is not None:
+        designated &= set(wanted.designated)
+    return replace(wanted, designated=designated, slas=quoted or None)

@@ -1,0 +1,190 @@
+"""Batches, and an outbox that loses nothing to restarts and outages."""
+
+import asyncio
+
+from piecework.node.store import outbox
+from piecework.protocol.ids import from_hex
+from tests.support import eventually
+from tests.support.node import ok, refusal_of
+from tests.support.proxy import HANG_UP, answer, forward_then
+
+
+def transactions_of(answers):
+    assert {answer["status"] for answer in answers} == {201}, answers
+    return {answer["body"]["tx_hash"] for answer in answers}
+
+
+async def sent_by_relayer(chain, block="latest"):
+    count = await chain.rpc.call("eth_getTransactionCount", chain.wallet("relayer").address, block)
+    return int(count, 16)
+
+
+async def until_pending(chain, count=1):
+    async def arrived():
+        return await sent_by_relayer(chain, "pending") - await sent_by_relayer(chain) >= count
+
+    await eventually(arrived)
+
+
+async def until_state(node, job_id, state):
+    async def reached():
+        response = await node.http.get(f"/evm/jobs/{job_id}")
+        return response.is_success and response.json()["state"] == state
+
+    await eventually(reached)
+
+
+async def test_what_is_queued_together_shares_transactions_of_64_lines(node, customer, provider):
+    orders = [await customer.order() for _ in range(65)]
+    assert len(transactions_of(await customer.send_many(orders))) == 2
+    job_ids = [order.job_id for order in orders[:10]]
+    for make in (provider.claim_op, provider.settle_op):
+        answers = await provider.send_many([await make(job_id) for job_id in job_ids])
+        assert len(transactions_of(answers)) == 1
+
+    steps = (await node.get(f"/v1/jobs/{job_ids[0]}/receipt"))["steps"]
+    assert [step["tx_jobs"] for step in steps] == [64, 10, 10]
+    assert await node.inner.database.read(outbox.load) == []
+
+
+async def test_a_refused_line_gets_its_own_answer_and_is_not_paid_for(node, customer, provider):
+    frozen = await node.new_customer()
+    job_ids = [await customer.post(), await frozen.post(), "0x" + "00" * 32, await customer.post()]
+    await node.curate("usdc", "blacklist", frozen.address)
+    claims = [await provider.claim_op(job_id) for job_id in job_ids]
+    answers = await provider.send_many([*claims, {"op": "claim"}, {"op": "dance"}])
+
+    assert [answer["status"] for answer in answers] == [201, 409, 409, 201, 400, 400]
+    assert answers[1]["body"]["reason"] == "unknown"
+    assert "blacklisted" in answers[1]["body"]["message"].lower()
+    assert answers[2]["body"] == {"ok": False, "reason": "UnknownJob"}
+    mined = await node.chain.rpc.call("eth_getTransactionByHash", answers[0]["body"]["tx_hash"])
+    assert job_ids[0][2:] in mined["input"]
+    assert job_ids[1][2:] not in mined["input"]
+
+
+async def overtaken_by_a_cancel(chain, customer, provider, job_ids):
+    """The answers to claims on `job_ids` when the first job's cancel is mined just before."""
+    claims = [await provider.claim_op(job_id) for job_id in job_ids]
+    now = await chain.now()
+    signature = customer.wallet.sign(customer.domains.cancel(job_ids[0], now))
+    cancel = chain.contracts.job_registry.call("cancel", job_ids[0], now, signature)
+    await chain.automine(False)
+    answers = asyncio.create_task(provider.send_many(claims))
+    await until_pending(chain)
+
+    await chain.rpc.call("anvil_impersonateAccount", customer.address)
+    fees = {"gas": hex(10**6), "maxFeePerGas": hex(10**12), "maxPriorityFeePerGas": hex(10**12)}
+    await chain.rpc.call("eth_sendTransaction", cancel.as_request(customer.address) | fees)
+    await chain.mine()
+    await chain.automine(True)
+    return await answers
+
+
+async def test_a_line_that_is_skipped_on_chain_is_answered_as_refused(chain, customer, provider):
+    job_ids = [await customer.post(), await customer.post()]
+    skipped, applied = await overtaken_by_a_cancel(chain, customer, provider, job_ids)
+    assert (skipped["status"], skipped["body"]["reason"]) == (409, "NotOpen")
+    assert applied["status"] == 201
+
+
+async def test_a_transaction_that_reverts_is_answered_with_its_reason(chain, customer, provider):
+    (reverted,) = await overtaken_by_a_cancel(chain, customer, provider, [await customer.post()])
+    assert (reverted["status"], reverted["body"]["reason"]) == (409, "NotOpen")
+
+
+async def test_a_batch_that_passes_the_blocks_gas_limit_is_split(chain, customer):
+    orders = [await customer.order() for _ in range(16)]
+    await chain.rpc.call("evm_setBlockGasLimit", hex(1_000_000))
+    await chain.mine()
+    assert len(transactions_of(await customer.send_many(orders))) > 1
+
+
+async def test_a_restart_finds_the_transaction_that_it_had_sent(node, chain, customer):
+    await node.restart(receipt_timeout_secs=0.3)
+    orders, before = [await customer.order() for _ in range(3)], await sent_by_relayer(chain)
+    await chain.automine(False)
+    answers = await customer.send_many(orders)
+    assert {a["body"]["error"]["type"] for a in answers} == {"receipt_timeout"}
+    await until_pending(chain)
+    await node.stop()
+
+    await chain.rpc.call("anvil_dropAllTransactions")
+    await chain.automine(True)
+    await node.start()
+    for order in orders:
+        await until_state(node, order.job_id, 0)
+    await eventually(lambda: node.inner.relayer.queued == 0)
+    assert await sent_by_relayer(chain) == before + 1
+
+
+async def test_a_settle_outlives_an_outage_and_a_restart(node, proxy, customer, provider):
+    job_id = await customer.post()
+    await provider.claim(job_id)
+    await node.restart(rpc_url=proxy.url, receipt_timeout_secs=0.2)
+    proxy.down = True
+    await eventually(lambda: node.inner.follower.status.reason == "chain_unreachable")
+
+    assert refusal_of(await provider.send(await provider.claim_op(job_id)))[0] == 503
+    assert refusal_of(await provider.send(await provider.settle_op(job_id, b"kept")))[0] == 504
+    await node.inner.blobs.collect(now=2**31)
+    await node.restart()
+    await until_state(node, job_id, 2)
+    assert (await node.http.get(f"/ipfs/{(await node.job(job_id))['result_cid']}")).text == "kept"
+
+
+async def test_an_order_refused_in_an_outage_is_never_sent_later(node, proxy, chain, customer):
+    await node.restart(rpc_url=proxy.url)
+    order = await customer.order()
+    proxy.on("eth_estimateGas", answer(HANG_UP))
+    proxy.on("eth_getTransactionCount", answer(HANG_UP))
+    refused = await customer.submit(order)
+    assert (refused.status_code, refused.json()["error"]["type"]) == (503, "chain_unreachable")
+    assert refused.headers["x-vorq-retryable"] == "true"
+
+    await node.restart()
+    await customer.post()
+    assert not (await chain.contracts.job_registry.read("getJob", from_hex(order.job_id)))[0]
+
+
+async def test_a_lost_reply_to_a_broadcast_sends_nothing_twice(node, proxy, chain, customer):
+    await node.restart(rpc_url=proxy.url)
+    before = await sent_by_relayer(chain)
+    proxy.on("eth_sendRawTransaction", forward_then(HANG_UP), times=1)
+    await customer.post()
+    assert await sent_by_relayer(chain) == before + 1
+
+
+async def test_an_empty_relayer_says_so_and_resumes_on_a_top_up(node, chain, customer):
+    relayer = chain.wallet("relayer").address
+    await chain.set_coin(relayer, 0)
+    first = asyncio.create_task(customer.submit(await customer.order()))
+    await eventually(lambda: node.inner.relayer.paused)
+    assert refusal_of(await customer.submit(await customer.order())) == (503, "relayer_funds")
+
+    await chain.set_coin(relayer, 10**20)
+    assert ok(await first)["tx_hash"]
+
+
+async def test_a_full_queue_refuses_orders_and_never_a_settle(node, chain, customer, provider):
+    job_id = await customer.post()
+    await provider.claim(job_id)
+    await node.restart(max_queued_ops=1)
+    await chain.automine(False)
+    queued = asyncio.create_task(customer.post())
+    await until_pending(chain)
+
+    assert refusal_of(await customer.submit(await customer.order())) == (503, "relay_queue_full")
+    settled = asyncio.create_task(provider.settle(job_id))
+    await until_pending(chain, 2)
+    await chain.mine()
+    assert (await settled)["status"] == "success"
+    await queued
+
+
+async def test_an_order_is_not_sent_if_its_container_cannot_be_stored(node, chain, customer):
+    (node.folder / "blobs" / "incoming").rmdir()
+    head = await chain.head()
+    refused = await customer.submit(await customer.order())
+    assert (refused.status_code, refused.json()["error"]["type"]) == (503, "pinner_unavailable")
+    assert await chain.head() == head

@@ -8,6 +8,8 @@ from piecework.protocol.wire.base import MAX_OPS
 from piecework.protocol.wire.jobs import Job, WaitAnswer, WaitRequest
 
 HOLD_SECS = 30
+# A node that is shutting down answers at once with nothing, and must not be asked in a tight loop.
+PAUSE_SECS = 0.05
 # Up to this many polls, a new wait simply opens another.
 FEW_POLLS = 8
 
@@ -89,6 +91,8 @@ class Watcher:
                 self._tell(job.job_id, (job, answer.as_of_block))
             for job_id in answer.unknown:
                 self._tell(job_id, (None, answer.as_of_block))
+            if not (answer.jobs or answer.unknown):
+                await asyncio.sleep(PAUSE_SECS)
 
         this_poll = asyncio.current_task()
         assert this_poll is not None

@@ -77,15 +77,18 @@ class Meter:
         sig = self._client.sign(self._domains.deposit(*terms))
         await transact(self._relayer, self._jobs.call("depositWithAuthorization", *terms, sig))
 
-    async def measure(self, count: int, *, prepaid: bool = False) -> Cost:
-        """Run `count` jobs in three transactions. One job goes through the single entry points."""
+    async def measure(self, count: int, *, prepaid: bool = False, located: bool = True) -> Cost:
+        """Run `count` jobs in three transactions. One job goes through the single entry points.
+
+        Unless `located`, they are signed with the plain `Order` and `Settle` types.
+        """
         now = await next_block_time(self._relayer.rpc)
         orders = [self._order(now) for _ in range(count)]
         job_ids = [job_id_of(self._client.address, order.c) for order in orders]
         calls = self._calls(
-            [self._post(order, prepaid) for order in orders],
+            [self._post(order, prepaid, located) for order in orders],
             [self._claim(job_id, now) for job_id in job_ids],
-            [self._settle(job_id, now) for job_id in job_ids],
+            [self._settle(job_id, now, located) for job_id in job_ids],
         )
         receipts = [await transact(self._relayer, call) for call in calls]
 
@@ -115,13 +118,13 @@ class Meter:
         c = keccak(next(self._serials).to_bytes(8))
         return Order(c, 1, 3600, 150_000, 600_000, 1000, UNITS_OUT, 1, now + 900)
 
-    def _post(self, order: Order, prepaid: bool) -> Line:
+    def _post(self, order: Order, prepaid: bool, located: bool) -> Line:
         owner, cid = self._client.address, cid_of(order.c)
         escrow = DEFAULT_FEES.escrow_for(order.cap)
         if prepaid:
             sig, auth = self._client.sign(self._domains.prepaid_order(order, cid, escrow)), b""
         else:
-            sig = self._client.sign(self._domains.order(order, cid))
+            sig = self._client.sign(self._domains.order(order, cid if located else None))
             job_id = job_id_of(owner, order.c)
             auth = self._client.sign(self._domains.payment(owner, job_id, escrow, order.expires_at))
         return (*order.values, cid.encode()), owner, sig, auth
@@ -129,10 +132,10 @@ class Meter:
     def _claim(self, job_id: str, now: int) -> Line:
         return job_id, now, self._provider.sign(self._domains.claim(job_id, now))
 
-    def _settle(self, job_id: str, now: int) -> Line:
+    def _settle(self, job_id: str, now: int, located: bool) -> Line:
         cid = cid_of(job_id.encode())
-        sig = self._provider.sign(self._domains.settle(job_id, UNITS_USED, cid, now))
-        return job_id, UNITS_USED, cid.encode(), now, sig
+        digest = self._domains.settle(job_id, UNITS_USED, cid if located else None, now)
+        return job_id, UNITS_USED, cid.encode(), now, self._provider.sign(digest)
 
 
 @contextlib.asynccontextmanager
@@ -151,21 +154,25 @@ def print_row(*cells: str | int) -> None:
     print("".join(f"{cell:>11,}" if isinstance(cell, int) else f"{cell:>11}" for cell in cells))
 
 
+def print_cost(kind: str, size: int, cost: Cost) -> None:
+    print_row(kind, size, cost.post, cost.claim, cost.settle, cost.gas, cost.calldata_bytes)
+
+
 async def main() -> None:
     print("Gas and calldata bytes for each job")
-    print_row("funding", "batch", "post", "claim", "settle", "total", "calldata")
+    print_row("order", "batch", "post", "claim", "settle", "total", "calldata")
     async with (
         dev_chain(None, node_url="http://127.0.0.1:0") as deployment,
         open_meter(deployment) as meter,
     ):
         # Wallet-funded first, while the registry is empty between jobs, which is the dearer case.
-        for funding in ("wallet", "prepaid"):
-            if funding == "prepaid":
-                await meter.deposit()
-            for size in BATCH_SIZES:
-                cost = await meter.measure(size, prepaid=funding == "prepaid")
-                steps = (cost.post, cost.claim, cost.settle)
-                print_row(funding, size, *steps, cost.gas, cost.calldata_bytes)
+        for size in BATCH_SIZES:
+            print_cost("wallet", size, await meter.measure(size))
+        for size in (1, 50):
+            print_cost("plain types", size, await meter.measure(size, located=False))
+        await meter.deposit()
+        for size in BATCH_SIZES:
+            print_cost("prepaid", size, await meter.measure(size, prepaid=True))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from .jobs import pages
 from .jobs import payouts
 from .jobs import posting
 from .jobs import pricing
+from .jobs import results
 from .jobs import roster
 from .jobs import settings
 from .jobs import token
@@ -40,6 +41,7 @@ initializes: messages[eip712 := eip712]
 
 # State
 initializes: pages
+initializes: results
 initializes: ledger
 initializes: roster
 
@@ -52,9 +54,9 @@ initializes: payouts[balances := balances, token := token]
 # fmt: off
 initializes: posting[ledger := ledger, messages := messages, pages := pages, roster := roster, settings := settings, token := token]
 initializes: claiming[balances := balances, ledger := ledger, messages := messages, roster := roster, token := token]
-initializes: exits[balances := balances, ledger := ledger, messages := messages, pages := pages, payouts := payouts, roster := roster, settings := settings]
+initializes: exits[balances := balances, ledger := ledger, messages := messages, pages := pages, payouts := payouts, results := results, roster := roster, settings := settings]
 initializes: cancelling[ledger := ledger, messages := messages]
-initializes: views[ledger := ledger]
+initializes: views[ledger := ledger, results := results]
 # fmt: on
 exports: (
     posting.__interface__,

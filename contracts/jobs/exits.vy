@@ -14,6 +14,7 @@ from . import messages
 from . import pages
 from . import payouts
 from . import pricing
+from . import results
 from . import roster
 from . import rows
 from . import settings
@@ -24,6 +25,7 @@ uses: ledger
 uses: messages
 uses: pages
 uses: payouts
+uses: results
 uses: roster
 uses: settings
 
@@ -63,9 +65,9 @@ def submitAndSettle(
     line: types.Settlement = types.Settlement(
         jobId=jobId, completionTok=completionTok, resultCid=resultCid, issuedAt=issuedAt, sig=sig
     )
-    errors.check(self.try_settle(line, pages.BLANK_BYTES))
+    errors.check(self.try_settle(line, len(resultCid)))
 
-    pages.write(resultCid)
+    results.keep_in_slots(jobId, resultCid)
     self.flush()
 
 
@@ -81,7 +83,8 @@ def settleMany(
     outcomes: DynArray[bytes4, types.MAX_LINES] = []
     draft: Bytes[MAX_DRAFT_BYTES] = pages.BLANK
     for line: types.Settlement in lines:
-        refusal: bytes4 = batches.report(len(outcomes), self.try_settle(line, len(draft)))
+        pointer: uint256 = pages.pointer(len(draft), len(line.resultCid))
+        refusal: bytes4 = batches.report(len(outcomes), self.try_settle(line, pointer))
         outcomes.append(refusal)
         if refusal == errors.OK:
             draft = convert(concat(draft, line.resultCid), Bytes[MAX_DRAFT_BYTES])
@@ -154,9 +157,10 @@ def reclaimMany(jobIds: DynArray[bytes32, types.MAX_LINES]) -> DynArray[bytes4, 
 
 
 @internal
-def try_settle(line: types.Settlement, draft_size: uint256) -> bytes4:
+def try_settle(line: types.Settlement, result_pointer: uint256) -> bytes4:
     """
-    @dev Unless it refuses, the caller must append the result's CID to its draft of the next page.
+    @param result_pointer Where the caller will keep the result's CID, unless this refuses.
+           For a CID in slots that is just its size.
     """
     job: ledger.Job = ledger.load(line.jobId)
     if job.state != ledger.CLAIMED:
@@ -175,7 +179,7 @@ def try_settle(line: types.Settlement, draft_size: uint256) -> bytes4:
     job.state = ledger.SETTLED
     job.cause = ledger.BY_SETTLE
     job.completion_tok = min(convert(line.completionTok, uint256), terms.units_out)
-    job.result = pages.pointer(draft_size, len(line.resultCid))
+    job.result = result_pointer
     ledger.store(line.jobId, job)
     roster.release(job.provider_id, REWARD)
 

@@ -20,6 +20,8 @@ LOADER_BYTES: constant(uint256) = 11
 BLANK_BYTES: constant(uint256) = LOADER_BYTES + 1
 
 MAX_PIECE_BYTES: constant(uint256) = 320
+OFFSET_MASK: constant(uint256) = 2**15 - 1
+SIZE_MASK: constant(uint256) = 2**9 - 1
 
 # The contract's own nonce, which the EVM does not expose.
 next_page: uint256
@@ -59,11 +61,13 @@ def write(piece: Bytes[MAX_PIECE_BYTES]):
 
 @internal
 @view
-def locate(pointer: uint256) -> (address, uint256):
+def read_words(pointer: uint256, skip: uint256) -> (uint256, uint256):
     """
-    @return The page and the offset in its code.
+    @return The 64 bytes of a piece that follow its first `skip`.
     """
-    return self.address_of(pointer >> 24), (pointer >> 9) & (2**15 - 1)
+    page: address = self.address_of(pointer >> 24)
+    data: Bytes[64] = slice(page.code, ((pointer >> 9) & OFFSET_MASK) + skip, 64)
+    return extract32(data, 0, output_type=uint256), extract32(data, 32, output_type=uint256)
 
 
 @internal
@@ -74,14 +78,13 @@ def read_cid(pointer: uint256, skip: uint256) -> Bytes[types.MAX_CID_BYTES]:
     @dev Vyper reads code only in lengths fixed at compile time and never past its end, hence
          the steps of 8 and 1. Only views come here.
     """
-    page: address = empty(address)
-    start: uint256 = 0
-    page, start = self.locate(pointer)
-    size: uint256 = (pointer & (2**9 - 1)) - skip
+    page: address = self.address_of(pointer >> 24)
+    start: uint256 = ((pointer >> 9) & OFFSET_MASK) + skip
+    size: uint256 = (pointer & SIZE_MASK) - skip
 
     cid: Bytes[types.MAX_CID_BYTES] = b""
     for _: uint256 in range(size // 8 + size % 8, bound=types.MAX_CID_BYTES):
-        at: uint256 = start + skip + len(cid)
+        at: uint256 = start + len(cid)
         step: Bytes[8] = slice(page.code, at, 1)
         if size - len(cid) >= 8:
             step = slice(page.code, at, 8)
@@ -103,10 +106,9 @@ def address_of(number: uint256) -> address:
             width = i
             if number >> unsafe_mul(8, i) == 0:
                 break
-        nonce |= (128 + width) << unsafe_mul(8, width)
+        nonce |= (128 | width) << unsafe_mul(8, width)
     # 0xd6 + width opens the list and 0x94 the address. The encoding is left-aligned in one word.
-    encoded: uint256 = (
-        (214 + width) << 248 | 148 << 240 | convert(self, uint256) << 80 | nonce << (72 - 8 * width)
-    )
-    hashed: bytes32 = keccak256(slice(convert(encoded, bytes32), 0, 23 + width))
+    encoded: uint256 = unsafe_add(214, width) << 248 | 148 << 240 | convert(self, uint256) << 80
+    encoded |= nonce << unsafe_sub(72, unsafe_mul(8, width))
+    hashed: bytes32 = keccak256(slice(convert(encoded, bytes32), 0, unsafe_add(23, width)))
     return convert(convert(hashed, uint256) & (2**160 - 1), address)

@@ -7,7 +7,7 @@
      32     rateIn 40, rateOut 40, gasFee 40, unitsIn 32, unitsOut 32, expiresAt 56,
             feeBps 14, wide 1, prepaid 1
      32     c
-     48     only if wide, when one of them outgrows 40 bits: rateIn 128, rateOut 128, gasFee 128
+     64     only if wide, when one of them outgrows 40 bits: rateIn 128, rateOut 128, gasFee 256
      64     unless prepaid: the payment authorization, r then v and s as EIP-2098 packs them
      1..96  taskCid
 """
@@ -17,7 +17,7 @@ from . import pages
 from . import types
 
 FIXED_BYTES: constant(uint256) = 96
-WIDE_BYTES: constant(uint256) = 48
+WIDE_BYTES: constant(uint256) = 64
 AUTH_BYTES: constant(uint256) = 64
 MAX_BYTES: constant(uint256) = FIXED_BYTES + WIDE_BYTES + AUTH_BYTES + types.MAX_CID_BYTES
 
@@ -55,7 +55,7 @@ def encode(
         numbers |= WIDE
         wide = concat(
             convert(terms.rate_in << 128 | terms.rate_out, bytes32),
-            convert(convert(terms.gas_fee, uint128), bytes16),
+            convert(terms.gas_fee, bytes32),
         )
     else:
         numbers |= terms.rate_in << 216 | terms.rate_out << 176 | terms.gas_fee << 136
@@ -73,11 +73,9 @@ def encode(
 @internal
 @view
 def read_terms(row: uint256) -> types.Terms:
-    page: address = empty(address)
-    start: uint256 = 0
-    page, start = pages.locate(row)
-    parties: uint256 = self.word(page, start)
-    numbers: uint256 = self.word(page, start + 32)
+    parties: uint256 = 0
+    numbers: uint256 = 0
+    parties, numbers = pages.read_words(row, 0)
 
     terms: types.Terms = types.Terms(
         owner=convert(parties >> 96, address),
@@ -94,23 +92,19 @@ def read_terms(row: uint256) -> types.Terms:
         prepaid=numbers & PREPAID != 0,
     )
     if numbers & WIDE != 0:
-        rates: uint256 = self.word(page, start + FIXED_BYTES)
+        rates: uint256 = 0
+        rates, terms.gas_fee = pages.read_words(row, FIXED_BYTES)
         terms.rate_in = rates >> 128
         terms.rate_out = rates & BITS_128
-        terms.gas_fee = self.word(page, start + (FIXED_BYTES + WIDE_BYTES - 32)) & BITS_128
     return terms
 
 
 @internal
 @view
 def read_authorization(row: uint256, terms: types.Terms) -> ecdsa.Signature:
-    page: address = empty(address)
-    start: uint256 = 0
-    page, start = pages.locate(row)
-    start += self.authorization_offset(terms)
-
-    r: uint256 = self.word(page, start)
-    v_and_s: uint256 = self.word(page, start + 32)
+    r: uint256 = 0
+    v_and_s: uint256 = 0
+    r, v_and_s = pages.read_words(row, self.authorization_offset(terms))
     return ecdsa.Signature(
         v=27 if v_and_s >> 255 == 0 else 28,
         r=convert(r, bytes32),
@@ -121,10 +115,7 @@ def read_authorization(row: uint256, terms: types.Terms) -> ecdsa.Signature:
 @internal
 @view
 def read_commitment(row: uint256) -> bytes32:
-    page: address = empty(address)
-    start: uint256 = 0
-    page, start = pages.locate(row)
-    return convert(self.word(page, start + 64), bytes32)
+    return convert(pages.read_words(row, 32)[1], bytes32)
 
 
 @internal
@@ -145,9 +136,3 @@ def is_wide(terms: types.Terms) -> bool:
 @pure
 def authorization_offset(terms: types.Terms) -> uint256:
     return FIXED_BYTES + WIDE_BYTES if self.is_wide(terms) else FIXED_BYTES
-
-
-@internal
-@view
-def word(page: address, offset: uint256) -> uint256:
-    return convert(slice(page.code, offset, 32), uint256)

@@ -5,12 +5,13 @@
 """
 
 from . import ledger
-from . import pages
 from . import pricing
+from . import results
 from . import rows
 from . import types
 
 uses: ledger
+uses: results
 
 
 struct JobView:
@@ -69,7 +70,7 @@ def getJob(jobId: bytes32) -> JobView:
         expiresAt=convert(terms.expires_at, uint64),
         claimedAt=convert(job.claimed_at, uint64),
         taskCid=rows.read_task_cid(job.row, terms),
-        resultCid=pages.read_cid(job.result, 0),
+        resultCid=results.read(jobId, job.result),
         gasFee=convert(terms.gas_fee, uint128),
     )
 

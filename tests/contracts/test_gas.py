@@ -1,16 +1,22 @@
 """The promised gas for post + claim + settle, from real transactions on anvil."""
 
+import pytest
+
 from bench.gas import open_meter
 
+EITHER_TYPE = pytest.mark.parametrize("located", [True, False], ids=["located", "plain"])
 
-async def test_a_job_alone_costs_at_most_450_000(chain):
+
+@EITHER_TYPE
+async def test_a_job_alone_costs_at_most_450_000(chain, located):
     async with open_meter(chain.deployment) as meter:
-        assert (await meter.measure(1)).gas <= 450_000
+        assert (await meter.measure(1, located=located)).gas <= 450_000
 
 
-async def test_a_wallet_funded_job_in_a_batch_of_50_costs_at_most_200_000(chain):
+@EITHER_TYPE
+async def test_a_wallet_funded_job_in_a_batch_of_50_costs_at_most_200_000(chain, located):
     async with open_meter(chain.deployment) as meter:
-        assert (await meter.measure(50)).gas <= 200_000
+        assert (await meter.measure(50, located=located)).gas <= 200_000
 
 
 async def test_a_prepaid_job_in_a_batch_of_50_costs_at_most_150_000(chain):

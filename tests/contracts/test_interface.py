@@ -1,5 +1,6 @@
 """What outside clients depend on: selectors, topics, signed types and domains."""
 
+import re
 import runpy
 
 import boa
@@ -201,3 +202,16 @@ def test_a_new_registry_logs_every_starting_setting(market):
     assert (jobs.registry(), jobs.usdc()) == (market.providers.address, market.token.address)
     assert (jobs.MAX_EXPIRY(), jobs.FAIL_GRACE(), jobs.RATE_SCALE()) == (86_400, 300, 10**6)
     assert (market.asks.registry(), market.asks.MAX_QUOTES()) == (market.providers.address, 64)
+
+
+@pytest.mark.parametrize("name", ["JobRegistry", "ProviderRegistry", "AskRegistry"])
+def test_the_reference_names_everything_in_the_abi(name):
+    words = set(re.findall(r"\w+", (ROOT / "docs/contracts.md").read_text(encoding="utf-8")))
+    names = {entry["name"] for entry in artifact(name)["abi"] if "name" in entry}
+    assert names - words == set()
+
+
+def test_the_reference_spells_each_signed_type_exactly():
+    reference = (ROOT / "docs/contracts.md").read_text(encoding="utf-8")
+    not_ours = {"EIP712Domain", "TransferWithAuthorization", "CancelAuthorization"}
+    assert {kind for kind in FIELDS if type_string(kind) not in reference} == not_ours

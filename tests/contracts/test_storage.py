@@ -51,9 +51,15 @@ def test_every_field_keeps_its_whole_range(
         market.deposit(ALICE.address, 2**130)
         line = market.post_line(kind="PrepaidOrder" if prepaid else "Order", designated=1, **terms)
         market.jobs.post(*line)
-        market.settle(market.claim(line.job_id), units=units, cid=result)
+        market.claim(line.job_id)
+        settlement = market.settle_line(line.job_id, units=units, cid=result)
+        with boa.env.anchor():
+            market.jobs.settleMany([settlement])
+            from_a_batch = market.job(line.job_id)
+        market.jobs.submitAndSettle(*settlement)
 
-        assert market.job(line.job_id) == Job(
+        assert market.job(line.job_id) == from_a_batch
+        assert from_a_batch == Job(
             found=True,
             jobId=line.job_id,
             owner=ALICE.address,
@@ -106,12 +112,13 @@ def test_pages_are_found_on_both_sides_of_each_width_of_the_nonce(market, nonce)
     boa.env.evm.vm.state.set_nonce(bytes.fromhex(jobs[2:]), nonce)
 
     job_id = market.claimed()
-    market.settle(job_id)
+    market.jobs.settleMany([market.settle_line(job_id)])
     job = market.job(job_id)
     assert (job.owner, job.taskCid, job.resultCid) == (ALICE.address, TASK, RESULT)
 
 
 def test_a_page_is_a_stop_and_then_data_so_it_cannot_be_executed(market):
-    market.settle(market.claimed(), cid=b"\x33\xff")  # CALLER, SELFDESTRUCT
+    cid = b"\x33\xff"  # CALLER, SELFDESTRUCT
+    market.jobs.settleMany([market.settle_line(market.claimed(), cid=cid)])
     (creation,) = (child for child in market.jobs.computation.children if child.msg.is_create)
-    assert boa.env.get_code(creation.msg.storage_address) == b"\x00\x33\xff"
+    assert boa.env.get_code(creation.msg.storage_address) == b"\0" + cid

@@ -182,8 +182,13 @@ class Sender:
             if self._wake.is_set():
                 delay = _FIRST_LOOK
             self._wake.clear()
+            backlog = self._backlog()
             error = await self._pass()
-            failures = 0 if error is None else failures + 1
+            # With many in flight, some request fails in most passes. That is not an outage.
+            if error is None or self._backlog() < backlog:
+                failures = 0
+            if error is not None:
+                failures += 1
             if failures == _FAILURES_BEFORE_WARNING:
                 log.warning("Transactions are waiting for the chain. %s", error)
 
@@ -195,6 +200,10 @@ class Sender:
                 delay = delay if self._flights.unmined() else math.inf
                 await rest(min(delay, self._policy.poll_interval), unless=self._wake)
                 delay *= 3
+
+    def _backlog(self) -> int:
+        """The broadcasts and the receipts that are still to come."""
+        return sum(2 if flight.due else 1 for flight in self._flights.unmined())
 
     async def _pass(self) -> ChainError | None:
         """A step that fails does not hold up the others: a lost reply may have a receipt."""

@@ -7,7 +7,7 @@ import pytest
 
 from piecework.link import NodeError
 from piecework.protocol.jobs import FRESHNESS, Cause, State
-from piecework.worker import relay, shift
+from piecework.worker import intake, relay, shift
 from tests.support import eventually
 from tests.support.node import HOUR
 from tests.worker.market import Held, function_model
@@ -36,9 +36,21 @@ async def test_an_offer_with_forged_rates_is_never_claimed(market, caplog):
 
     market.proxy.fault = forge
     async with market.serving():
-        await eventually(lambda: caplog.text.count("other terms") and market.polls >= 4)
+        await eventually(lambda: "other terms" in caplog.text)
     assert market.proxy.sent("claim") == []
-    assert market.polls < 10, "a poll that is answered at once must not spin"
+
+
+async def test_a_node_that_does_not_hold_the_poll_is_not_asked_without_a_pause(market, monkeypatch):
+    monkeypatch.setattr(intake, "IDLE_ANSWER_PAUSE", 3600)
+
+    async def answer_at_once(received):
+        received.target = received.target.replace("wait_secs=20", "wait_secs=0")
+
+    market.proxy.fault = answer_at_once
+    async with market.serving():
+        await eventually(lambda: market.polls >= 2)
+        await market.post_many(3, designated=7)  # time enough for a loop to spin
+        assert market.polls == 2
 
 
 async def test_no_work_is_done_on_a_claim_that_only_the_node_has_seen(market, monkeypatch):

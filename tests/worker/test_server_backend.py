@@ -1,4 +1,4 @@
-import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -112,17 +112,16 @@ async def test_three_passing_failures_are_ridden_out_and_four_are_not(ask, model
 
 
 async def test_retry_after_is_honoured_up_to_a_minute(ask, model_server, monkeypatch):
-    slept, sleep = [], asyncio.sleep
+    slept = []
 
     async def note(secs):
         slept.append(secs)
-        await sleep(0)
 
-    monkeypatch.setattr(backend_module.asyncio, "sleep", note)
+    monkeypatch.setattr(backend_module, "asyncio", SimpleNamespace(sleep=note))
     model_server.script = [Answer({}, 429, {"Retry-After": secs}) for secs in (60, 61)]
     with pytest.raises(Refusal, match="backend_unavailable"):
         await ask("Hi")
-    assert [secs for secs in slept if secs] == [60]
+    assert slept == [60]
 
 
 def test_retry_after_is_a_number_or_a_date():

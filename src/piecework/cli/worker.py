@@ -51,6 +51,7 @@ def worker(
         Seconds until a job is handed back. Above the default of 240, that may cost reputation.
     """
     from piecework.chain.deployment import find_deployment
+    from piecework.cli.running import log_to_stderr
     from piecework.worker import EMBEDDER_NAME, Worker, embedder_model, server_model
 
     shared = _given(rate_in=rate_in, slots=slots, timeout=timeout)
@@ -72,7 +73,9 @@ def worker(
         served = server_model(backend, model, **shared, **for_server)
 
     deployment = find_deployment(state_dir=folder)
-    Worker(deployment, folder=folder and folder / "worker", models=[served]).main()
+    provider = Worker(deployment, folder=folder and folder / "worker", models=[served])
+    log_to_stderr()
+    provider.main()
 
 
 def _given(**options: object) -> dict[str, Any]:

@@ -145,7 +145,8 @@ class Follower:
             failures = 0
             self._release(waiters)
             if not more:
-                delay = delay if self._waiters else self._poll_interval
+                awaited = not all(waiter.done() for waiter in self._waiters)
+                delay = delay if awaited else self._poll_interval
                 await rest(min(delay, self._poll_interval), unless=self._wake)
                 delay = min(2 * delay, self._poll_interval)
 

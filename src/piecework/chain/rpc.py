@@ -1,13 +1,11 @@
 """A JSON-RPC client that keeps its URL, which often holds an API key, to itself."""
 
-import asyncio
 import json
-import logging
 import re
-from contextvars import ContextVar
 from typing import Any, Self
 
-import httpx
+import aiohttp
+from yarl import URL
 
 from piecework.chain.compiled import error_name, revert_reason
 from piecework.protocol.errors import InvalidInput, PieceworkError
@@ -18,11 +16,6 @@ _LONGEST_MESSAGE = 300
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Shorter parts of a URL are words such as "v2" and "eth", which messages need.
 _SHORTEST_SECRET = 8
-
-# The HTTP libraries log where they connect. Their records are dropped during our calls alone.
-_calling: ContextVar[bool] = ContextVar("calling", default=False)
-for _logger in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy"):
-    logging.getLogger(_logger).addFilter(lambda _record: not _calling.get())
 
 
 class ChainError(PieceworkError):
@@ -64,17 +57,7 @@ class Rpc:
         self._url = _parse_url(url)
         self._secrets = _secrets_in(self._url)
         self._timeout = timeout
-        # httpx's own queue for connections takes quadratic time.
-        self._slots = asyncio.Semaphore(_CONNECTIONS)
-        self._requests: set[asyncio.Task[httpx.Response | str]] = set()
-        self._http = httpx.AsyncClient(
-            timeout=2 * timeout,
-            limits=httpx.Limits(max_connections=_CONNECTIONS),
-            headers={"content-type": "application/json"},
-            # Loading certificates is slow, and no redirect is followed from http to https.
-            verify=self._url.scheme == "https",
-            trust_env=self._url.host not in _LOOPBACK,
-        )
+        self._http: aiohttp.ClientSession | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -83,54 +66,45 @@ class Rpc:
         await self.aclose()
 
     async def aclose(self) -> None:
-        for request in self._requests:
-            request.cancel()
-        await asyncio.gather(*self._requests, return_exceptions=True)
-        await self._http.aclose()
+        if self._http is not None:
+            await self._http.close()
 
     async def call(self, method: str, *params: object) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-        response = await self._post(json.dumps(request))
+        response, body = await self._post(request)
         try:
-            answer = response.json()
+            answer = json.loads(body)
         except ValueError:
             answer = None
         if not isinstance(answer, dict):
             answer = {}
-        if "result" in answer and not answer.get("error") and response.is_success:
+        if "result" in answer and not answer.get("error") and response.status < 300:
             return answer["result"]
         raise self._failure(response, answer.get("error"))
 
-    async def _post(self, body: str) -> httpx.Response:
-        # A request that is cancelled midway can keep its place in httpx's pool for ever, so a
-        # request is left to finish when its caller gives up.
+    async def _post(self, request: object) -> tuple[aiohttp.ClientResponse, bytes]:
+        # A session belongs to a running loop, which the constructor may not have.
+        self._http = self._http or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
+            timeout=aiohttp.ClientTimeout(total=self._timeout),
+            trust_env=self._url.host not in _LOOPBACK,
+        )
         try:
-            async with asyncio.timeout(self._timeout):
-                await self._slots.acquire()
-                request = asyncio.create_task(self._exchange(body))
-                self._requests.add(request)
-                request.add_done_callback(self._finished)
-                outcome = await asyncio.shield(request)
+            if self._http.closed:
+                raise ConnectionError("the connection was closed")
+            async with self._http.post(self._url, json=request, allow_redirects=False) as response:
+                return response, await response.read()
         except TimeoutError:
-            outcome = f"no answer in {self._timeout:g} s"
-        if isinstance(outcome, str):
-            raise _unreachable(outcome)
-        return outcome
+            cause = f"no answer in {self._timeout:g} s"
+        except aiohttp.ClientConnectorError as error:
+            cause = type(error.os_error).__name__
+        except (aiohttp.ClientError, OSError) as error:
+            cause = type(error).__name__
+        # Raised outside the handlers, because those errors hold the URL.
+        raise _unreachable(cause)
 
-    async def _exchange(self, body: str) -> httpx.Response | str:
-        """The response, or why there is none. httpx's errors hold the URL, so they end here."""
-        _calling.set(True)
-        try:
-            return await self._http.post(self._url, content=body)
-        except (httpx.HTTPError, OSError) as error:
-            return self._redacted(str(error)) or type(error).__name__
-
-    def _finished(self, request: asyncio.Task[httpx.Response | str]) -> None:
-        self._requests.discard(request)
-        self._slots.release()
-
-    def _failure(self, response: httpx.Response, error: object) -> ChainError:
-        status = response.status_code
+    def _failure(self, response: aiohttp.ClientResponse, error: object) -> ChainError:
+        status = response.status
         fields = error if isinstance(error, dict) else {"message": error}
         code = given if isinstance(given := fields.get("code"), int) else status
         if 429 in (status, code):
@@ -164,21 +138,21 @@ def _unreachable(cause: str) -> ChainUnreachable:
     )
 
 
-def _parse_url(text: str) -> httpx.URL:
+def _parse_url(text: str) -> URL:
     try:
-        url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        url = URL(text.strip())
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
         raise InvalidInput("The RPC URL is not a valid http:// or https:// URL.")
     return url
 
 
-def _secrets_in(url: httpx.URL) -> list[str]:
+def _secrets_in(url: URL) -> list[str]:
     """What an endpoint might repeat in a message, longest first."""
-    parts = {str(url), url.host, url.username, *url.path.split("/"), *url.params.values()}
-    secrets = {part for part in parts if len(part) >= _SHORTEST_SECRET} | {url.password}
-    return sorted(secrets - {""}, key=len, reverse=True)
+    parts = {str(url), url.host, url.user, *url.parts, *url.query.values()}
+    secrets = {part for part in parts if part and len(part) >= _SHORTEST_SECRET}
+    return sorted(secrets | ({url.password} if url.password else set()), key=len, reverse=True)
 
 
 def _printable(text: str) -> str:

@@ -91,7 +91,7 @@ class NodeUnderTest:
 
     async def sync(self):
         """Returns once the node has indexed what was sent straight to the chain."""
-        await self.inner.catch_up()
+        await self.inner.follower.catch_up()
 
     async def curate(self, contract, function, *args):
         await self.chain.curate(getattr(self.chain.contracts, contract).call(function, *args))

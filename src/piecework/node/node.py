@@ -87,9 +87,6 @@ class Node:
             message = "The node's index is catching up with the chain. Try again shortly."
             raise refusal(503, "not_ready", message, status.reason)
 
-    async def catch_up(self) -> None:
-        await self.follower.reach(int(await self.rpc.call("eth_blockNumber"), 16))
-
     async def run(self) -> None:
         """Runs until it is cancelled. If one loop crashes, they all stop."""
         async with asyncio.TaskGroup() as loops:

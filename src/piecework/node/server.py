@@ -64,7 +64,7 @@ async def serve(
     async with asyncio.TaskGroup() as tasks:
         loops = tasks.create_task(node.run())
         with suppress(TimeoutError):
-            await asyncio.wait_for(node.catch_up(), _SYNC_BEFORE_SERVING_SECS)
+            await asyncio.wait_for(node.follower.catch_up(), _SYNC_BEFORE_SERVING_SECS)
         http = tasks.create_task(server.serve([listener]))
         on_serving()
 

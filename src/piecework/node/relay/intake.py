@@ -97,7 +97,7 @@ async def _admit_posts(node: Node, posts: list[Draft]) -> dict[Draft, Ticket | R
     purses = await funding.read_purses(node, posts)
     if await funding.unfunded(node, posts, purses):
         # A claim that the index has yet to see would be counted both as spent and as open.
-        await node.catch_up()
+        await node.follower.catch_up()
     # Two requests must not both spend the same funds.
     async with node.admitting_orders:
         refused = await funding.unfunded(node, posts, purses)

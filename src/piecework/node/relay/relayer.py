@@ -81,14 +81,17 @@ class Relayer:
 
     async def load(self) -> None:
         """Take up the outbox as the last process left it."""
+        signed = set(await self._sender.keys())
         for entry, batch in await self._database.read(outbox.load):
             ticket = self._tickets[entry.id] = Ticket(entry)
             self._positions = itertools.count(entry.position + 1)
-            if batch is not None and await self._sender.knows(batch):
+            if batch is not None and batch in signed:
                 ticket.batch = batch
                 self._interrupted[batch].append(ticket)
             else:
                 self._enqueue([ticket])
+        for finished in signed - self._interrupted.keys():
+            await self._sender.forget(finished)
 
     async def accept(self, operations: Sequence[Operation]) -> list[Ticket]:
         """Once this returns, the operations survive a crash."""
@@ -141,7 +144,9 @@ class Relayer:
                 if not tickets:
                     return
                 await self._assign(tickets)
-            receipt = await self._sender.send(self._call(tickets), tickets[0].batch)
+            receipt = await self._sender.send(
+                self._call(tickets), tickets[0].batch, on_recorded=on_signed
+            )
         except (Reverted, TooMuchGas, Rejected) as error:
             await self._unassign(tickets)
             await self._isolate(tickets, error)

@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import signal
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
 
 from piecework.cli.output import safe
 
@@ -15,6 +18,17 @@ def stop_on_signals() -> asyncio.Event:
         if signal.getsignal(number) is not signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
+
+
+async def until_signalled(work: Coroutine[Any, Any, None]) -> bool:
+    """Run `work`. A signal cancels it once, so that it can clean up, and the answer is True."""
+    signalled, task = asyncio.create_task(stop_on_signals().wait()), asyncio.create_task(work)
+    await asyncio.wait([signalled, task], return_when=asyncio.FIRST_COMPLETED)
+    signalled.cancel()
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task
+    return task.cancelled()
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:

@@ -1,0 +1,139 @@
+"""`piecework demo`."""
+
+import os
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from piecework.cli.job_views import job_json
+from piecework.cli.options import Json
+from piecework.cli.output import note, print_json, print_table, progress, say
+from piecework.cli.textfile import read_text
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.money import format_amount
+
+if TYPE_CHECKING:
+    from piecework.chain.deployment import Deployment
+    from piecework.devnet.search import Findings
+    from piecework.protocol.wire.jobs import Receipt
+
+_ANY_TEXT_QUERY = "What is this about?"
+
+
+async def demo(
+    file: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    /,
+    *,
+    query: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    top: int = 3,
+    json: Json = False,
+) -> None:
+    """Search a text file by meaning, as paid jobs through a real escrow.
+
+    It uses the deployment that PIECEWORK_DEPLOYMENT names, or else a temporary one.
+
+    Parameters
+    ----------
+    file
+        UTF-8 text with blank lines between its paragraphs. The default is a sample.
+    query
+        What to look for.
+    top
+        How many paragraphs to print.
+    """
+    import tempfile
+
+    from piecework.chain.deployment import find_deployment
+    from piecework.cli.running import until_signalled
+    from piecework.client.asynchronous import AsyncClient
+    from piecework.devnet import search
+    from piecework.devnet.stack import Stack
+    from piecework.worker import embedder_model, fetch_model, split_text
+
+    if top < 1:
+        raise InvalidInput("--top must be at least 1.")
+    if query is not None and not query.strip():
+        raise InvalidInput("The query is empty. Say what to look for.")
+    question = query or (search.SAMPLE_QUERY if file is None else _ANY_TEXT_QUERY)
+    text = (
+        search.sample_text() if file is None else read_text(file, max_bytes=search.MAX_FILE_BYTES)
+    )
+    fetch_model()
+    if len(split_text(question)) > 1:
+        raise InvalidInput("The query is longer than the model reads at once. Shorten it.")
+    passages = search.passages_of(text)
+
+    async def run(deployment: "Deployment", key: str | None = None) -> None:
+        async with AsyncClient(deployment, key=key) as client:
+            with progress(f"Embedding {len(passages):,} passages", len(passages)) as advance:
+                findings = await search.search(client, passages, question, advance)
+            decimals = (await client.connect()).decimals
+        if json:
+            print_json(_as_json(question, findings, top))
+        else:
+            _print_matches(question, findings, top)
+            _print_receipt(findings.receipts, decimals)
+
+    if os.environ.get("PIECEWORK_DEPLOYMENT"):
+        await run(find_deployment())
+        return
+    note("Starting a chain, a node and a worker")
+    with tempfile.TemporaryDirectory(prefix="piecework-demo-") as folder:
+        stack = Stack(Path(folder), models=[embedder_model()], keeps_chain=False, progress=note)
+        if await until_signalled(stack.run(lambda own: run(own, own.accounts["client"].key))):
+            raise KeyboardInterrupt
+
+
+def _as_json(query: str, findings: "Findings", top: int) -> dict[str, Any]:
+    return {
+        "query": query,
+        "matches": [
+            {"text": match.passage.paragraph, "score": match.score, "passage": match.passage.text}
+            for match in findings.matches[:top]
+        ],
+        "jobs": [
+            job_json(receipt.job)
+            | {
+                "steps": [dict(step) for step in receipt.steps],
+                "payments": [dict(payment) for payment in receipt.payments],
+            }
+            for receipt in findings.receipts
+        ],
+    }
+
+
+def _print_matches(query: str, findings: "Findings", top: int) -> None:
+    say(f"\nClosest to: {query}")
+    for match in findings.matches[:top]:
+        passage = match.passage
+        words = passage.text if passage.text == passage.paragraph else f"… {passage.text} …"
+        lines = textwrap.wrap(" ".join(words.split()), 88)
+        say(f"\n{match.score:5.2f}  " + "\n       ".join(lines))
+
+
+def _print_receipt(receipts: "list[Receipt]", decimals: int) -> None:
+    rows, paid = [], Counter[tuple[str, str]]()
+    for receipt in receipts:
+        paid.update({(p.role, p.address): p.amount for p in receipt.payments})
+        rows.append(
+            (
+                receipt.job.job_id[:12] + "…",
+                " → ".join(step.event for step in receipt.steps),
+                format_amount(receipt.job.escrow, decimals),
+                *(format_amount(payment.amount, decimals) for payment in receipt.payments),
+                f"{sum(step.gas for step in receipt.steps):,}",
+            )
+        )
+    say()
+    print_table(("job", "states", "escrow", "provider", "treasury", "refund", "gas"), rows)
+    say()
+    print_table(
+        ("paid to", "tokens", "address"),
+        [(role, format_amount(sum_, decimals), address) for (role, address), sum_ in paid.items()],
+    )
+    steps = [step for receipt in receipts for step in receipt.steps]
+    gas, transactions = sum(step.gas for step in steps), len({step.tx_hash for step in steps})
+    say(f"\n{len(receipts)} jobs in {transactions} transactions used {gas:,} gas.")

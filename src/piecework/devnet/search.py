@@ -1,0 +1,103 @@
+"""The demo: search a text by meaning, with every embedding bought as a compute job."""
+
+import asyncio
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+from piecework.client.asynchronous import AsyncClient
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.wire.jobs import Receipt
+from piecework.worker import EMBEDDER_NAME, split_text
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_PASSAGES = 20_000
+SAMPLE_QUERY = "What happens to my money if the provider disappears?"
+
+# A short text gets a job for each paragraph. A longer one shares jobs, as each has a flat fee.
+_JOBS_AT_ONCE = 12
+_MOST_PASSAGES_IN_A_JOB = 128
+
+
+@dataclass(frozen=True)
+class Passage:
+    """As much of a paragraph as the model reads at once."""
+
+    paragraph: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Match:
+    passage: Passage
+    score: float
+    """The cosine of the angle to the query."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    matches: list[Match]
+    """Each paragraph's best passage, best first."""
+    receipts: list[Receipt]
+
+
+def sample_text() -> str:
+    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+
+
+def passages_of(text: str) -> list[Passage]:
+    """Blank lines part the paragraphs. One that is repeated is paid for once."""
+    paragraphs = dict.fromkeys(filter(None, map(str.strip, re.split(r"\n\s*\n", text))))
+    _require_at_most(len(paragraphs))
+    passages = [
+        Passage(paragraph, piece.strip())
+        for paragraph in paragraphs
+        for piece in split_text(paragraph)
+        if piece.strip()
+    ]
+    _require_at_most(len(passages))
+    return passages
+
+
+async def search(
+    client: AsyncClient, passages: Sequence[Passage], query: str, advance: Callable[[int], None]
+) -> Findings:
+    # The query goes first and alone: if it is refused, nothing else has been paid for.
+    asked = await client.embed(query, EMBEDDER_NAME)
+    at_once = asyncio.Semaphore(_JOBS_AT_ONCE)
+
+    async def score(group: Sequence[Passage]) -> tuple[list[Match], Receipt]:
+        async with at_once:
+            embedded = await client.embed([passage.text for passage in group], EMBEDDER_NAME)
+        advance(len(group))
+        scores = (_cosine(vector, asked.vectors[0]) for vector in embedded.vectors)
+        return list(map(Match, group, scores)), await client.receipt(embedded.job_id)
+
+    size = min(math.ceil(len(passages) / _JOBS_AT_ONCE), _MOST_PASSAGES_IN_A_JOB)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            starts = range(0, len(passages), size)
+            scoring = [tasks.create_task(score(passages[at : at + size])) for at in starts]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+    best: dict[str, Match] = {}
+    matches = (match for task in scoring for match in task.result()[0])
+    for match in sorted(matches, key=lambda match: -match.score):
+        best.setdefault(match.passage.paragraph, match)
+    receipts = [await client.receipt(asked.job_id), *(task.result()[1] for task in scoring)]
+    return Findings(list(best.values()), receipts)
+
+
+def _cosine(a: Sequence[float], b: Sequence[float]) -> float:
+    lengths = math.hypot(*a) * math.hypot(*b)
+    return sum(x * y for x, y in zip(a, b, strict=False)) / lengths if lengths else 0.0
+
+
+def _require_at_most(passages: int) -> None:
+    if passages > MAX_PASSAGES:
+        raise InvalidInput(
+            f"The text has more than {MAX_PASSAGES:,} paragraphs. Give the demo a part of it."
+        )

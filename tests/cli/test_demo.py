@@ -1,0 +1,81 @@
+"""`piecework demo`, with the real chain, node, worker and model."""
+
+import pytest
+
+from piecework import Client
+from piecework.devnet.search import MAX_PASSAGES, passages_of
+from piecework.protocol.errors import InvalidInput
+from tests.support.commands import BIN, ROOT, complaint, dev, report, require_model, run
+
+NOTES = [
+    "Tomatoes need six hours of sun, and water at the roots.",
+    "The tax return is due at the end of January.",
+    "Our dog is afraid of thunder and hides under the bed.",
+]
+
+
+@pytest.fixture(autouse=True)
+def _model():
+    require_model()
+
+
+def test_with_no_arguments_it_searches_the_sample_and_prints_a_receipt(tmp_path):
+    done = run(BIN / "piecework", "demo", TMPDIR=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "vanishes" in done.stdout.split("\n\n")[1]
+    assert done.stdout.count("posted → claimed → settled") == 9
+    assert "treasury  0.27" in done.stdout
+    assert list(tmp_path.glob("piecework*")) == []
+
+
+def test_on_a_named_deployment_the_receipt_is_what_the_wallet_paid(tmp_path):
+    filler = "The committee met and the minutes were approved. " * 150
+    buried = filler + "A sourdough starter must be fed flour and water every day."
+    (tmp_path / "notes.txt").write_text("\n\n".join([*NOTES, buried]))
+    with dev(tmp_path / "dev"), Client(tmp_path / "dev") as client:
+        before = client.balances().wallet
+        search = ("demo", tmp_path / "notes.txt", "--query", "feeding a sourdough starter")
+        found = report(*search, PIECEWORK_DEPLOYMENT=tmp_path / "dev")
+        spent = before - client.balances().wallet
+
+    scores = [match["score"] for match in found["matches"]]
+    assert scores == sorted(scores, reverse=True)
+    assert found["matches"][0]["text"] == buried
+    assert {job["state"] for job in found["jobs"]} == {"settled"}
+    assert sum(job["charge"] + job["fee"] + job["gas_fee"] for job in found["jobs"]) == spent
+
+
+def test_make_passes_the_file_and_the_query_on_as_text(tmp_path):
+    file = tmp_path / "my $notes's.txt"
+    file.write_bytes("\r\n \r\n".join(NOTES).encode("utf-8-sig"))
+    query = """-a "pet's" fear, $(shell touch made) `touch made` $HOME"""
+    make = ("make", "-f", ROOT / "Makefile", "--old-file=.venv/installed", f"BIN={BIN}")
+    done = run(*make, "demo", f"FILE={file}", f"QUERY={query}", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert f"Closest to: {query}\n" in done.stdout
+    assert NOTES[2] in done.stdout.split("\n\n")[1]
+    assert not (tmp_path / "made").exists()
+
+
+def test_bad_input_is_refused_before_a_chain_starts(tmp_path):
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    for arguments, settings, cause in [
+        ([tmp_path / "missing.txt"], {}, "There is no file"),
+        ([tmp_path / "photo.png"], {}, "binary file"),
+        (["--query", " "], {}, "query is empty"),
+        (["--query", "word " * 600], {}, "query is longer"),
+        ([], {"PIECEWORK_MODEL_DIR": tmp_path}, "model_quantized.onnx"),
+    ]:
+        message = complaint("demo", *arguments, **settings)
+        assert cause in message
+        assert "Starting" not in message
+
+
+def test_paragraphs_are_parted_by_blank_lines_and_paid_for_once():
+    passages = passages_of("\n\none\nline\n \t\n\n\ntwo\n\none\nline")
+    assert [passage.text for passage in passages] == ["one\nline", "two"]
+
+
+def test_a_text_past_the_limit_is_refused():
+    with pytest.raises(InvalidInput, match="more than 20,000 paragraphs"):
+        passages_of("\n\n".join(map(str, range(MAX_PASSAGES + 1))))

@@ -1,0 +1,60 @@
+# Every target sets up what it needs in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CONTRACTS := $(shell find contracts -name '*.vy' -o -name '*.vyi')
+# mamushi pins a version of click that our other tools cannot use, so it lives apart.
+FORMATTER := .venv/formatter/bin/mamushi
+FORMAT_VYPER := $(FORMATTER) --line-length 100
+
+# Passed through the environment unexpanded, so that quotes and dollar signs stay text.
+unexport FILE QUERY
+export DEMO_FILE := $(value FILE)
+export DEMO_QUERY := $(value QUERY)
+
+.PHONY: install demo test check format bench
+
+install: .venv/installed
+
+demo: .venv/installed
+	@$(BIN)/piecework demo $${DEMO_QUERY:+"--query=$$DEMO_QUERY"} $${DEMO_FILE:+-- "$$DEMO_FILE"}
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+check: .venv/installed-dev $(FORMATTER)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(FORMAT_VYPER) --check contracts tests/contracts
+	$(BIN)/python scripts/check_contract_sizes.py
+
+format: .venv/installed-dev $(FORMATTER)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(FORMAT_VYPER) contracts tests/contracts
+
+bench: .venv/installed
+	@for benchmark in bench/*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"piecework needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# Installing compiles the contracts, so it is done again when they change.
+.venv/installed: pyproject.toml constraints.txt $(CONTRACTS) | $(BIN)/python
+	@echo "Installing piecework into .venv. The first time takes a minute or two." >&2
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt $(CONTRACTS) | $(BIN)/python
+	@echo "Installing piecework and its tools into .venv. The first time takes a few minutes." >&2
+	@$(INSTALL) --editable '.[dev]'
+	@touch .venv/installed $@
+
+$(FORMATTER): | $(BIN)/python
+	$(PYTHON) -m venv .venv/formatter
+	.venv/formatter/bin/python -m pip install --quiet mamushi==0.1.2

@@ -1,0 +1,72 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from piecework.cli import app
+from tests.support.commands import ROOT, dev, require_model, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {path.read_text().strip() for path in (ROOT / "examples").glob("*.py")}
+# These run until they are stopped, and have tests of their own. Here they are only parsed.
+SERVERS = ("dev", "node", "worker")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    words = (shlex.split(line, comments=True) for line in lines)
+    return [command for command in words if command[:1] == ["piecework"]]
+
+
+def programs(page):
+    """A block that quotes a file of examples/ is run by that file's test."""
+    return [b for b in blocks(page, "python") if not any(e.endswith(b.strip()) for e in EXAMPLES)]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    require_model()
+    folder = tmp_path_factory.mktemp("docs") / "dev"
+    with dev(folder):
+        yield folder
+
+
+def name(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if programs(p) or commands(p)], ids=name)
+def test_the_examples_run(page, deployment):
+    runnable = [(sys.executable, "-c", program) for program in programs(page)]
+    for command in commands(page):
+        app.parse_args(command[1:], exit_on_error=False)
+        if command[1] not in SERVERS:
+            runnable.append(command)
+    for command in runnable:
+        done = run(*command, cwd=ROOT, PIECEWORK_DEPLOYMENT=deployment)
+        assert done.returncode == 0, f"{command}\n{done.stderr}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -5,6 +5,7 @@ import pytest
 from piecework.protocol.payloads import seal_fail_detail
 from tests.cli.invoke import Cli
 from tests.client.answers import EMBEDDING_MODEL, chat_body, echo, lengths
+from tests.client.clock import jump
 from tests.support.node import EMBEDDER, HOUR
 
 REQUEST = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 5}
@@ -102,8 +103,7 @@ async def test_a_job_that_outlasts_the_timeout_can_be_cancelled(cli, provider):
 async def test_an_overdue_job_is_reclaimed(cli, provider, node):
     job_id = (await cli("compute", "submit", "note.txt", "--model=chat", "--no-wait")).out.strip()
     await provider.claim(job_id)
-    await node.chain.advance(HOUR + 1)
-    await node.sync()
+    await jump(node, HOUR + 1)
     assert (await cli.json("compute", "reclaim", job_id))["ended_because"] == 4
 
 

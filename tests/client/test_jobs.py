@@ -22,6 +22,7 @@ from piecework import (
 from piecework.client import asynchronous, watching
 from piecework.protocol.payloads import seal_fail_detail
 from tests.client.answers import EMBEDDING_MODEL, chat_body, echo, lengths
+from tests.client.clock import jump
 from tests.support.node import CHAT, DAY, EMBEDDER, HOUR
 from tests.support.waiting import eventually
 
@@ -148,8 +149,7 @@ async def test_waiting_reclaims_a_job_once_it_is_past_its_deadline(client, provi
     with pytest.raises(JobError, match="cannot be cancelled"):
         await client.cancel(job_id)
 
-    await chain.advance(HOUR + 1)
-    await node.sync()
+    await jump(node, HOUR + 1)
     with pytest.raises(JobFailed, match="missed the deadline"):
         await client.result(job_id)
     assert before - await tokens_of(chain, client) == GAS_FEE
@@ -173,18 +173,16 @@ async def test_a_cancelled_or_expired_job_costs_nothing(client, new_client, prov
         await new_client(key=await chain.new_wallet()).cancel(cancelled)
     assert (await client.cancel(cancelled)).ended_because is Cause.CANCELLED
 
-    await chain.advance(61)
-    await node.sync()
+    await jump(node, 61)
     for job_id, ending in ((cancelled, "was cancelled"), (expired, "expired unclaimed")):
         with pytest.raises(JobCancelled, match=ending):
             await client.result(job_id)
     assert client.spent == 0
 
 
-async def test_orders_follow_the_chains_clock_and_not_the_walls(client, provider, chain, node):
+async def test_orders_follow_the_chains_clock_and_not_the_walls(client, provider, node):
     await client.connect()
-    await chain.advance(30 * DAY)
-    await node.sync()
+    await jump(node, 30 * DAY)
     job = await client.job((await client.submit("chat", "hi")).job_id)
     assert job.expires_at - job.posted_at == pytest.approx(HOUR, abs=30)
 

@@ -102,7 +102,7 @@ async def test_a_stale_operation_is_signed_again_at_the_chains_time(link, wire, 
 
     await customer.node.sync()
     assert (await link.relay_dated(sign))["tx_hash"]
-    stale, fresh = wire.ops()
+    stale, *_, fresh = wire.ops()
     assert fresh["issued_at"] - stale["issued_at"] >= 4_999
 
 

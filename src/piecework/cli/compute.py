@@ -77,8 +77,8 @@ async def submit(
         draft = await client.prepare(model, request, **options)
         escrow = format_amount(draft.escrow, (await client.connect()).decimals)
         # Named before it is sent, so that no interruption leaves a job that its owner cannot find.
+        note(f"Job {draft.job_id}: at most {escrow}, to provider {draft.order.designated}")
         with progress("Submitting"):
-            note(f"Job {draft.job_id}: at most {escrow}, to provider {draft.order.designated}")
             await client.post(draft)
         if not no_wait:
             await _print_outcome(client, draft.job_id, timeout, json)

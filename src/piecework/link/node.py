@@ -1,5 +1,6 @@
 """A node, as one wallet sees it."""
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, TypeVar
@@ -31,7 +32,8 @@ MAX_BLOB_BYTES = 200 * 2**20
 # meanwhile would miss the block.
 RELAY_LANES = 32
 RELAY_SECS = 900
-SIGNING_ATTEMPTS = 3
+# Before each new signature. The node's own reading of a clock that jumped may be a second old.
+STALE_PAUSES = (0, 1.1, 1.1)
 MAX_DECIMALS = 36
 _JSON = {"content-type": "application/json"}
 
@@ -264,15 +266,16 @@ class NodeLink:
         """Relay `sign(issued_at)`, signing again if the chain finds that date stale."""
         await self.connect()
         issued_at = self.now()
-        for _ in range(SIGNING_ATTEMPTS - 1):
+        for pause in STALE_PAUSES:
             try:
                 return await self.relay(sign(issued_at))
             except Refused as refusal:
                 if refusal.code != "StaleOp":
                     raise
+            await asyncio.sleep(pause)
             await self.refresh()
             # An identity or a capacity request is stale until it is dated after the last one.
-            close_to_now = abs(issued_at - self.now()) <= SIGNING_ATTEMPTS
+            close_to_now = abs(issued_at - self.now()) <= len(STALE_PAUSES)
             issued_at = max(self.now(), issued_at + 1) if close_to_now else self.now()
         return await self.relay(sign(issued_at))
 

@@ -130,6 +130,19 @@ def test_a_withdrawal_that_would_be_lost_is_refused(market):
             market.jobs.withdrawWithSignature(*signed_withdrawal(market, 1, to=to))
 
 
+def test_a_frozen_account_can_spend_its_balance_or_withdraw_it_elsewhere(market):
+    market.deposit(ALICE.address, ESCROW + 5)
+    market.token.blacklist(ALICE.address)
+
+    market.claimed(kind="PrepaidOrder")
+    with refused("Blacklistable: account is blacklisted"):
+        market.jobs.withdraw(ALICE.address, 5, sender=ALICE.address)
+    market.jobs.withdraw(STRANGER.address, 5, sender=ALICE.address)
+
+    assert market.token.balanceOf(STRANGER.address) == 5
+    assert market.jobs.balanceOf(ALICE.address) == 0
+
+
 def test_no_role_can_withdraw_an_escrow_or_anothers_balance(market):
     market.deposit(ALICE.address, ESCROW)
     market.deposit(BOB.address, ESCROW)

@@ -1,0 +1,105 @@
+"""A job's result, as the answer that OpenAI would give.
+
+Servers leave out fields that OpenAI's clients rely on, so those are filled in. The rest is kept.
+"""
+
+import base64
+import math
+import struct
+from typing import Any
+
+from piecework.protocol.openai.calls import CHAT, EMBEDDINGS, Call
+from piecework.protocol.openai.errors import WrongShape
+from piecework.protocol.openai.responses import completion_of, response_of
+from piecework.protocol.payloads import JsonObject, compact_json
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error)
+
+
+def answer_of(call: Call, result: JsonObject, job_id: str, created: int) -> JsonObject:
+    """`created` is in Unix seconds. Raises `WrongShape` if `result` does not answer `call`."""
+    try:
+        if call.endpoint == EMBEDDINGS:
+            return _embeddings(call, result, job_id)
+        completion = _completion(result if "choices" in result else completion_of(result), job_id)
+        completion |= {"created": created, "model": call.model}
+        return completion if call.endpoint == CHAT else response_of(completion, call.body, job_id)
+    except _MALFORMED:
+        raise _wrong(job_id, f"is not an answer to {call.endpoint}") from None
+
+
+def vector_of(embedding: Any) -> list[float]:
+    """From either encoding. A malformed one raises as Python does."""
+    if isinstance(embedding, str):
+        packed = base64.b64decode(embedding, validate=True)
+        return list(struct.unpack(f"<{len(packed) // 4}f", packed))
+    return [float(number) for number in embedding]
+
+
+def _completion(result: JsonObject, job_id: str) -> JsonObject:
+    choice = result["choices"][0]
+    message = {"content": None, "refusal": None} | choice["message"] | {"role": "assistant"}
+    if not all(isinstance(message[name], str | None) for name in ("content", "refusal")):
+        raise TypeError
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_tool_call(call, n, job_id) for n, call in enumerate(calls)]
+    finish_reason = choice.get("finish_reason") or ("tool_calls" if calls else "stop")
+    filled = {"index": 0, "message": message, "finish_reason": finish_reason}
+    return result | {
+        "id": f"chatcmpl-{job_id.removeprefix('0x')}",
+        "object": "chat.completion",
+        "choices": [{"logprobs": None} | choice | filled],
+        "usage": _usage(result, "prompt_tokens", "completion_tokens"),
+    }
+
+
+def _tool_call(call: JsonObject, n: int, job_id: str) -> JsonObject:
+    call = {"type": "function"} | call | {"id": call.get("id") or f"call_{job_id[2:26]}_{n}"}
+    if call["type"] != "function":
+        return call
+    name, arguments = call["function"]["name"], call["function"].get("arguments", {})
+    if not isinstance(arguments, str):
+        arguments = compact_json(arguments).decode()
+    return call | {"function": {"name": name, "arguments": arguments}}
+
+
+def _embeddings(call: Call, result: JsonObject, job_id: str) -> JsonObject:
+    texts = 1 if isinstance(call.input["input"], str) else len(call.input["input"])
+    rows = sorted(result["data"], key=lambda row: row.get("index", 0))
+    vectors = [vector_of(row["embedding"]) for row in rows]
+    if len(vectors) != texts:
+        raise _wrong(job_id, f"has {len(vectors)} vectors for {texts} texts")
+    size = call.input.get("dimensions", len(vectors[0]))
+    if any(len(vector) != size for vector in vectors):
+        raise _wrong(job_id, f"has vectors that are not of {size} dimensions")
+    if not all(all(map(math.isfinite, vector)) for vector in vectors):
+        raise ValueError
+
+    def encoded(vector: list[float]) -> str | list[float]:
+        if call.input.get("encoding_format") != "base64":
+            return vector
+        return base64.b64encode(struct.pack(f"<{size}f", *vector)).decode()
+
+    return {
+        "object": "list",
+        "model": call.model,
+        "data": [
+            {"object": "embedding", "index": n, "embedding": encoded(vector)}
+            for n, vector in enumerate(vectors)
+        ],
+        "usage": _usage(result, "prompt_tokens") or {"prompt_tokens": 0, "total_tokens": 0},
+    }
+
+
+def _usage(result: JsonObject, *names: str) -> JsonObject | None:
+    if not isinstance(usage := result.get("usage"), dict):
+        return None
+    counts = {name: usage[name] if type(usage.get(name)) is int else 0 for name in names}
+    return usage | counts | {"total_tokens": sum(counts.values())}
+
+
+def _wrong(job_id: str, fault: str) -> WrongShape:
+    return WrongShape(
+        f"The result of job {job_id} {fault}. Check the model. "
+        f"`piecework compute result {job_id}` prints the result as it is."
+    )

@@ -1,0 +1,213 @@
+"""Between the Responses API and chat completions, which is what providers serve."""
+
+from typing import Any
+
+from piecework.protocol.openai.errors import BadRequest, refuse_unless_neutral, unsupported
+from piecework.protocol.payloads import JsonObject
+
+_STATELESS = "No conversation is kept, so send the earlier items in `input`."
+_NEUTRAL: dict[str, tuple[tuple[Any, ...], str]] = {
+    "previous_response_id": ((), _STATELESS),
+    "conversation": ((), _STATELESS),
+    "background": ((False,), "Wait for the answer, or use `piecework batch run`."),
+    "truncation": (("disabled",), "Input is never cut, so shorten it yourself."),
+    "include": (([],), "Leave it out."),
+    "top_logprobs": ((0,), "Ask for log probabilities in a chat completion."),
+}
+_SAME_IN_CHAT = ("temperature", "top_p", "parallel_tool_calls")
+_TRANSLATED = ("input", "instructions", "tools", "tool_choice", "text", "reasoning")
+_ECHOED = (*_SAME_IN_CHAT, *_TRANSLATED[1:], "max_output_tokens", "metadata", "user")
+# Most chat templates do not know the developer's role.
+_ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+def chat_request_of(request: JsonObject) -> JsonObject:
+    refuse_unless_neutral(request, _NEUTRAL)
+    if unknown := request.keys() - {*_NEUTRAL, *_SAME_IN_CHAT, *_TRANSLATED}:
+        raise unsupported(min(unknown))
+
+    chat = {name: request[name] for name in _SAME_IN_CHAT if name in request}
+    chat["messages"] = _messages(request.get("input"), request.get("instructions", ""))
+    if not isinstance(tools := request.get("tools", []), list):
+        raise BadRequest("tools", "must be a list.")
+    if tools:
+        chat["tools"] = [_function(tool, f"tools[{n}]") for n, tool in enumerate(tools)]
+    if (choice := request.get("tool_choice")) is not None:
+        simple = choice in ("auto", "none", "required")
+        chat["tool_choice"] = choice if simple else _function(choice, "tool_choice")
+
+    text = _options(request, "text", "format", "verbosity")
+    if "format" in text:
+        chat["response_format"] = _response_format(text["format"])
+    if "verbosity" in text:
+        chat["verbosity"] = text["verbosity"]
+    if reasoning := _options(request, "reasoning", "effort"):
+        chat["reasoning_effort"] = reasoning["effort"]
+    return chat
+
+
+def response_of(completion: JsonObject, request: JsonObject, job_id: str) -> JsonObject:
+    """`completion` is well formed, and `request` is the Responses request that it answers."""
+    choice = completion["choices"][0]
+    message, cut_by = choice["message"], _INCOMPLETE.get(choice["finish_reason"])
+    status, suffix = "incomplete" if cut_by else "completed", job_id.removeprefix("0x")
+
+    output: list[JsonObject] = [
+        {"type": "function_call", "id": f"fc_{suffix[:48]}_{n}", "status": status}
+        | {"call_id": call["id"], "name": call["function"]["name"]}
+        | {"arguments": call["function"]["arguments"]}
+        for n, call in enumerate(message.get("tool_calls", ()))
+    ]
+    parts: list[JsonObject] = []
+    if message["content"] or not (output or message["refusal"]):
+        text = message["content"] or ""
+        parts.append({"type": "output_text", "text": text, "annotations": [], "logprobs": []})
+    if message["refusal"]:
+        parts.append({"type": "refusal", "refusal": message["refusal"]})
+    if parts:
+        said = {"type": "message", "id": f"msg_{suffix[:48]}", "status": status}
+        output.insert(0, said | {"role": "assistant", "content": parts})
+
+    return {
+        "id": f"resp_{suffix}",
+        "object": "response",
+        "created_at": completion["created"],
+        "model": completion["model"],
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": cut_by} if cut_by else None,
+        "output": output,
+        "usage": _usage(completion["usage"]) if completion["usage"] else None,
+        "store": False,
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+    } | {name: request[name] for name in _ECHOED if name in request}
+
+
+def completion_of(response: JsonObject) -> JsonObject:
+    """For a provider that answers in the Responses shape. A malformed one raises as Python does."""
+    items = response["output"]
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    message = {
+        "content": "".join(part["text"] for part in parts if part["type"] == "output_text"),
+        "refusal": "".join(part["refusal"] for part in parts if part["type"] == "refusal") or None,
+        "tool_calls": [_tool_call(item) for item in items if item["type"] == "function_call"],
+    }
+    cut_by = (response.get("incomplete_details") or {}).get("reason")
+    finish_reason = next((chat for chat, own in _INCOMPLETE.items() if own == cut_by), None)
+    usage = response.get("usage")
+    return {
+        "choices": [{"message": message, "finish_reason": finish_reason}],
+        "usage": usage
+        and {
+            "prompt_tokens": usage.get("input_tokens"),
+            "completion_tokens": usage.get("output_tokens"),
+        },
+    }
+
+
+def _messages(items: Any, instructions: Any) -> list[JsonObject]:
+    if not isinstance(instructions, str):
+        raise BadRequest("instructions", "must be a text.")
+    if not (isinstance(items, str | list) and items):
+        raise BadRequest("input", "must be a text or a list of items, and not empty.")
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+
+    messages: list[JsonObject] = []
+    if instructions:
+        messages.append({"role": "system", "content": instructions})
+    for n, item in enumerate(items):
+        where = f"input[{n}]"
+        match item:
+            case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str()}:
+                # In a chat, one turn holds its text and all its calls.
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": None})
+                messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
+            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+                content = _content(output, f"{where}.output")
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+            case {"role": str(role), "content": content} if role in _ROLES:
+                content = _content(content, f"{where}.content")
+                messages.append({"role": _ROLES[role], "content": content})
+            case _:
+                way_out = "An item is a message, a function_call or a function_call_output."
+                raise unsupported(where, way_out)
+    return messages
+
+
+def _content(content: Any, where: str) -> str | list[JsonObject]:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise BadRequest(where, "must be a text or a list of parts.")
+    parts = [_part(part, f"{where}[{n}]") for n, part in enumerate(content)]
+    # Not every server takes a list.
+    return str(parts[0]["text"]) if len(parts) == 1 and "text" in parts[0] else parts
+
+
+def _part(part: Any, where: str) -> JsonObject:
+    match part:
+        case {"type": "input_text" | "output_text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "input_image", "image_url": str(url)}:
+            return {"type": "image_url", "image_url": {"url": url} | _given(part, "detail")}
+        case {"type": "input_file", "file_data": str()}:
+            return {"type": "file", "file": _given(part, "file_data", "filename")}
+    raise unsupported(where, "A part is a text, an image with image_url or a file with file_data.")
+
+
+def _tool_call(item: JsonObject) -> JsonObject:
+    function = _given(item, "name", "arguments")
+    return {"id": item["call_id"], "type": "function", "function": function}
+
+
+def _function(tool: Any, where: str) -> JsonObject:
+    match tool:
+        case {"type": "function", "name": str()}:
+            function = _given(tool, "name", "description", "parameters", "strict")
+            return {"type": "function", "function": function}
+    raise unsupported(where, 'Only functions are, as {"type": "function", "name": …}.')
+
+
+def _response_format(text_format: Any) -> JsonObject:
+    match text_format:
+        case {"type": "text" | "json_object" as kind}:
+            return {"type": kind}
+        case {"type": "json_schema", "name": str(), "schema": dict()}:
+            schema = _given(text_format, "name", "description", "schema", "strict")
+            return {"type": "json_schema", "json_schema": schema}
+    raise BadRequest("text.format", "must be text, json_object, or a named json_schema.")
+
+
+def _options(request: JsonObject, name: str, *known: str) -> JsonObject:
+    options = request.get(name, {})
+    if not isinstance(options, dict):
+        raise BadRequest(name, "must be an object.")
+    if unknown := _given(options, *options).keys() - set(known):
+        raise unsupported(f"{name}.{min(unknown)}")
+    return _given(options, *known)
+
+
+def _given(fields: JsonObject, *names: str) -> JsonObject:
+    return {name: fields[name] for name in names if fields.get(name) is not None}
+
+
+def _usage(usage: JsonObject) -> JsonObject:
+    def detail(group: str, name: str) -> JsonObject:
+        count = usage[group].get(name) if isinstance(usage.get(group), dict) else None
+        return {name: count if type(count) is int else 0}
+
+    return {
+        "input_tokens": usage["prompt_tokens"],
+        "input_tokens_details": detail("prompt_tokens_details", "cached_tokens")
+        | detail("prompt_tokens_details", "cache_write_tokens"),
+        "output_tokens": usage["completion_tokens"],
+        "output_tokens_details": detail("completion_tokens_details", "reasoning_tokens"),
+        "total_tokens": usage["total_tokens"],
+    }

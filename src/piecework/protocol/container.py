@@ -23,7 +23,8 @@ from piecework.protocol.ids import from_hex, keccak
 from piecework.protocol.keys import Wallet
 
 VERSION = b"\x01"
-HEADER_SIZE = 81  # the version and the wrapped seed
+WRAP_SIZE = 80  # the sealed seed
+HEADER_SIZE = len(VERSION) + WRAP_SIZE
 OVERHEAD = 121
 
 Fault = Literal["too_short", "bad_version", "commitment_mismatch"]
@@ -75,7 +76,14 @@ def seal_container(plaintext: bytes, owner: str, recipient: bytes) -> bytes:
 
 def open_container(container: bytes, owner: str, box_key: PrivateKey) -> bytes:
     """`owner` must be the job's, as the chain records it."""
-    dek = derive_dek(unseal(box_key, container[1:HEADER_SIZE]), owner)
+    return decrypt_container(container, derive_dek(unseal(box_key, wrap_of(container)), owner))
+
+
+def wrap_of(container: bytes) -> bytes:
+    return container[len(VERSION) : HEADER_SIZE]
+
+
+def decrypt_container(container: bytes, dek: bytes) -> bytes:
     try:
         return SecretBox(dek).decrypt(container[HEADER_SIZE:])
     except CryptoError:
@@ -96,7 +104,12 @@ def commitment_of_parts(header: bytes, ciphertext: Iterable[bytes]) -> bytes:
     digest = streaming_keccak.new(digest_bits=256)
     for chunk in ciphertext:
         digest.update(chunk)
-    return keccak(header + digest.digest())
+    return commitment_of_wrap(wrap_of(header), digest.digest())
+
+
+def commitment_of_wrap(seed_wrap: bytes, ciphertext_hash: bytes) -> bytes:
+    """`c` without the container itself."""
+    return keccak(VERSION + seed_wrap + ciphertext_hash)
 
 
 def require_commitment(actual: bytes, ordered: bytes) -> None:

@@ -34,6 +34,9 @@ RECEIVE_WITH_AUTHORIZATION = (
     "uint256 validAfter,uint256 validBefore,bytes32 nonce)"
 )
 SESSION = "VorqSession(address address,string nonce)"
+RELEASE = (
+    "Release(bytes32 jobId,bytes seedWrap,bytes32 ctHash,bytes32 responsePubkey,uint64 issuedAt)"
+)
 
 _CONTRACT_DOMAIN = (
     "EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
@@ -105,6 +108,13 @@ class Domains:
     def session(self, address: str, nonce: str) -> bytes:
         return _digest(self._sessions, SESSION, address, _text(nonce))
 
+    def release(
+        self, job_id: str, seed_wrap: bytes, ct_hash: bytes, response_key: bytes, issued_at: int
+    ) -> bytes:
+        """A claimant's request for the key of an open order's task."""
+        words = (job_id, keccak(seed_wrap), ct_hash, response_key, issued_at)
+        return _digest(self._escrow, RELEASE, *words)
+
     def _authorization(self, owner: str, value: int, valid_before: int, nonce: bytes) -> bytes:
         words = (owner, self.job_registry, value, 0, valid_before, nonce)
         return _digest(self._token, RECEIVE_WITH_AUTHORIZATION, *words)
@@ -131,6 +141,10 @@ class Domains:
     @cached_property
     def _sessions(self) -> bytes:
         return _hash_struct(_NODE_DOMAIN, _text("VORQ Session"), _text("1"), self.chain_id)
+
+    @cached_property
+    def _escrow(self) -> bytes:
+        return _hash_struct(_NODE_DOMAIN, _text("VORQ Escrow"), _text("1"), self.chain_id)
 
 
 def _digest(separator: bytes, signed_type: str, *members: int | str | bytes) -> bytes:

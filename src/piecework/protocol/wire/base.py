@@ -29,6 +29,8 @@ MAX_OPS_BODY = 20 * 2**20
 MAX_OPS = 1000
 MAX_WAIT_SECS = 60
 
+_KEY_PATTERN = "^[0-9a-fA-F]{64}$"
+
 
 class Wire(BaseModel):
     model_config = ConfigDict(
@@ -79,6 +81,13 @@ def _hex_reader(size: int | None, *, as_bytes: bool) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+def _read_key(value: Any) -> bytes:
+    text = value.hex() if isinstance(value, bytes) else value
+    if not (isinstance(text, str) and re.fullmatch(_KEY_PATTERN, text)):
+        raise ValueError("expected 64 hex digits, without 0x")
+    return bytes.fromhex(text)
+
+
 def _string_schema(pattern: str) -> WithJsonSchema:
     return WithJsonSchema({"type": "string", "pattern": pattern})
 
@@ -107,6 +116,12 @@ Signature = Annotated[
 ]
 HexBytes = Annotated[
     bytes, _hex_reader(None, as_bytes=True), _AS_HEX, _string_schema(_hex_pattern(None))
+]
+PublicKey = Annotated[
+    bytes,
+    BeforeValidator(_read_key),
+    PlainSerializer(lambda key: key.hex(), when_used="json"),
+    _string_schema(_KEY_PATTERN),
 ]
 Base64 = Annotated[
     bytes,

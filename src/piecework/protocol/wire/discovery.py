@@ -16,6 +16,8 @@ from piecework.protocol.wire.base import (
     Wire,
 )
 
+_IF_SET = Field(exclude_if=lambda value: value is None)
+
 
 class Nonce(Wire):
     nonce: str
@@ -78,7 +80,15 @@ class ChainInfo(Wire):
         )
 
 
-class ModelDetails(Wire):
+class ModelHints(Wire):
+    """What a node's operator says of a model. The chain does not vouch for it."""
+
+    modality: Annotated[Literal["text", "embedding", "image", "video"] | None, _IF_SET] = None
+    params_schema: Annotated[dict[str, Any] | None, _IF_SET] = None
+    """A JSON Schema for the job's input."""
+
+
+class ModelDetails(ModelHints):
     model_id: int
     enabled: bool
 

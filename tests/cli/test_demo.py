@@ -49,7 +49,14 @@ def test_make_passes_the_file_and_the_query_on_as_text(tmp_path):
     file = tmp_path / "my $notes's.txt"
     file.write_bytes("\r\n \r\n".join(NOTES).encode("utf-8-sig"))
     query = """-a "pet's" fear, $(shell touch made) `touch made` $HOME"""
-    make = ("make", "-f", ROOT / "Makefile", "--old-file=.venv/installed", f"BIN={BIN}")
+    make = (
+        "make",
+        "--no-print-directory",
+        "-f",
+        ROOT / "Makefile",
+        "--old-file=.venv/installed",
+        f"BIN={BIN}",
+    )
     done = run(*make, "demo", f"FILE={file}", f"QUERY={query}", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert f"Closest to: {query}\n" in done.stdout

@@ -10,6 +10,7 @@ from piecework.protocol.ids import job_id_of
 from piecework.protocol.wire.jobs import Job
 from tests.support import eventually
 from tests.support.node import HOUR, NodeUnderTest, ok
+from tests.support.proxy import answer
 
 
 def tables(db):
@@ -187,3 +188,18 @@ async def test_a_node_that_has_lost_its_chain_says_so_and_recovers(node, proxy):
 
     proxy.heal()
     assert (await eventually(lambda: readiness_is(200)))["lag"] == 0
+
+
+async def test_an_event_about_a_provider_whose_log_was_left_out_repairs_the_index(node, proxy):
+    await node.restart(rpc_url=proxy.url)
+    operator = (await node.chain.new_wallet()).address
+    proxy.on("eth_getLogs", answer([]))
+    await node.curate("provider_registry", "register", operator, 1000, True, 1000)
+    proxy.heal()
+    missed = len(node.inner.catalog.providers) + 1
+
+    registry = node.chain.contracts.provider_registry
+    await node.chain.curate(registry.call("setListed", missed, False))
+    await eventually(lambda: node.inner.catalog.provider_of(operator))
+    await node.sync()
+    assert not node.inner.catalog.providers[missed].listed

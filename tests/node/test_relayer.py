@@ -1,12 +1,13 @@
 """Batches, and an outbox that loses nothing to restarts and outages."""
 
 import asyncio
+import time
 
 from piecework.node.store import outbox
 from piecework.protocol.ids import from_hex
 from tests.support import eventually
-from tests.support.node import ok, refusal_of
-from tests.support.proxy import HANG_UP, answer, forward_then
+from tests.support.node import HOUR, ok, refusal_of
+from tests.support.proxy import HANG_UP, answer, forward_then, rpc_error
 
 
 def transactions_of(answers):
@@ -100,6 +101,63 @@ async def test_a_batch_that_passes_the_blocks_gas_limit_is_split(chain, customer
     assert len(transactions_of(await customer.send_many(orders))) > 1
 
 
+async def burn_all_gas_in_payments_by(chain, payer):
+    """Put the token behind a proxy that does to `payer` what hostile account code does on USDC."""
+    token, moved = chain.contracts.usdc.address, "0x" + "70" * 20
+    code = await chain.rpc.call("eth_getCode", token, "latest")
+    await chain.rpc.call("anvil_setCode", moved, code)
+    if_payer_then_burn = f"60043573{payer[2:]}14604957"
+    delegate = f"365f5f375f5f365f73{moved[2:]}5af43d5f5f3e6045573d5ffd5b3d5ff3"
+    await chain.rpc.call("anvil_setCode", token, f"0x{if_payer_then_burn}{delegate}5bfe")
+    await chain.mine()
+
+
+async def test_a_claim_that_burns_all_gas_holds_up_no_other(node, chain, customer, provider):
+    hostile = await node.new_customer()
+    job_ids = [await customer.post(), await hostile.post(), await customer.post()]
+    *together, later = [await provider.claim_op(job_id) for job_id in job_ids]
+    await burn_all_gas_in_payments_by(chain, hostile.address)
+    await chain.automine(False)
+    split = asyncio.create_task(provider.send_many(together))
+    await until_pending(chain)
+    following = asyncio.create_task(provider.send(later))
+    await until_pending(chain, 2)
+    await chain.mine()
+
+    applied, refused = await split
+    assert applied["status"] == (await following).status_code == 201
+    assert (refused["status"], refused["body"]["reason"]) == (409, "TokenOutOfGas")
+
+
+async def test_a_batch_that_the_endpoint_will_not_simulate_is_split(
+    node, proxy, customer, provider
+):
+    job_ids = [await customer.post(), await customer.post()]
+    await provider.send_many([await provider.claim_op(job_id) for job_id in job_ids])
+    await node.restart(rpc_url=proxy.url, receipt_timeout_secs=8)
+
+    async def low_gas_cap(request):
+        both = all(job_id[2:] in request.params[0]["data"] for job_id in job_ids)
+        return rpc_error("out of gas") if both else await request.forward()
+
+    proxy.on("eth_call", low_gas_cap)
+    answers = await provider.send_many([await provider.settle_op(job_id) for job_id in job_ids])
+    assert len(transactions_of(answers)) == 2
+
+
+async def test_an_outage_does_not_use_up_a_settles_attempts(node, proxy, customer, provider):
+    job_id = await customer.post()
+    await provider.claim(job_id)
+    await node.restart(rpc_url=proxy.url)
+    estimates = [HANG_UP, HANG_UP, hex(30_000)]  # The last is mined, and runs out of gas.
+
+    async def next_estimate(request):
+        return estimates.pop(0)
+
+    proxy.on("eth_estimateGas", next_estimate, times=len(estimates))
+    assert (await provider.settle(job_id))["status"] == "success"
+
+
 async def test_a_restart_finds_the_transaction_that_it_had_sent(node, chain, customer):
     await node.restart(receipt_timeout_secs=0.3)
     orders, before = [await customer.order() for _ in range(3)], await sent_by_relayer(chain)
@@ -131,6 +189,19 @@ async def test_a_settle_outlives_an_outage_and_a_restart(node, proxy, customer, 
     await node.restart()
     await until_state(node, job_id, 2)
     assert (await node.http.get(f"/ipfs/{(await node.job(job_id))['result_cid']}")).text == "kept"
+
+
+async def test_a_settle_whose_log_was_left_out_keeps_its_result(node, proxy, customer, provider):
+    job_id = await customer.post()
+    await provider.claim(job_id)
+    await node.restart(rpc_url=proxy.url)
+    proxy.on("eth_getLogs", answer([]), times=1)
+    cid = (await provider.settle(job_id, b"paid for"))["result_cid"]
+
+    await node.restart()  # The follower's own second look does not outlive this.
+    await node.inner.blobs.collect(now=int(time.time()) + HOUR)
+    assert (await node.http.get(f"/ipfs/{cid}")).text == "paid for"
+    assert (await node.job(job_id))["result_cid"] == cid
 
 
 async def test_an_order_refused_in_an_outage_is_never_sent_later(node, proxy, chain, customer):

@@ -15,7 +15,7 @@ from piecework.chain.logs import Forked, LogReader, RangeRefused
 from piecework.chain.pacing import rest, retry_delay
 from piecework.chain.rpc import ChainError, RateLimited, Rpc
 
-__all__ = ["BlockRef", "Follower", "Reason", "Sink", "Status"]
+__all__ = ["BlockRef", "Follower", "MissingHistory", "Reason", "Sink", "Status"]
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,10 @@ _OLDEST_HEAD = 600
 # No node in service lags this many seconds, so older history is read only once.
 _AUDITED_AGE = 3_600
 _DEFAULT_BLOCK_TIME_MS = 1_000
+
+
+class MissingHistory(ChainError):
+    """An event depends on an earlier one that the sink never got. Everything is read again."""
 
 
 class Sink(Protocol):
@@ -195,7 +199,13 @@ class Follower:
     async def _advance(self, head: Header) -> None:
         first = self._next_block
         events, upto = await self._reader.next_events(self._cursor, first, head)
-        await self._sink.apply(events, upto.ref)
+        try:
+            await self._sink.apply(events, upto.ref)
+        except MissingHistory as gap:
+            log.warning("%s", gap)
+            # Without waking the loop, so that a pause comes first.
+            self._read_again_from = 0
+            raise
         self._cursor = upto.ref
         if head.timestamp - upto.timestamp < _AUDITED_AGE:
             self._audit.note(first, upto.number, events, time.monotonic())

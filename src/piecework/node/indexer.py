@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from piecework.chain.contracts import Event
-from piecework.chain.follower import BlockRef
+from piecework.chain.follower import BlockRef, MissingHistory
 from piecework.node.book import Book
 from piecework.node.catalog import Catalog
 from piecework.node.signals import Signals
@@ -45,7 +45,12 @@ class Indexer:
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         # Readers keep the old catalog until the database has the new one's events.
         catalog = self.catalog.copy()
-        changes = changes_for(events, catalog, int(time.time()) + self._retention_secs)
+        try:
+            changes = changes_for(events, catalog, int(time.time()) + self._retention_secs)
+        except LookupError:
+            raise MissingHistory(
+                f"The RPC endpoint has left out logs that those up to block {upto.number} need."
+            ) from None
         await self._database.write(index.apply, changes, upto.number, upto.hash)
         self.catalog, self.block = catalog, upto.number
 

@@ -19,9 +19,7 @@ _CLOCK_CHECK_SECS = 1.0
 
 
 async def wait_for_jobs(node: Node, job_ids: Sequence[str], wait_secs: float) -> WaitAnswer:
-    if any(node.signals.listeners_on(job_id) >= MAX_WAITS_ON_ONE_JOB for job_id in job_ids):
-        raise refusal(429, "busy", "Too many requests are waiting on one job. Try again shortly.")
-
+    crowded = any(node.signals.listeners_on(job_id) >= MAX_WAITS_ON_ONE_JOB for job_id in job_ids)
     give_up_at = time.monotonic() + wait_secs
     with node.signals.listen(job_ids) as listener:
         rows = await node.database.read(jobs.by_id, job_ids)
@@ -33,6 +31,10 @@ async def wait_for_jobs(node: Node, job_ids: Sequence[str], wait_secs: float) ->
             if due or unknown or left <= 0 or node.signals.closed:
                 views = [job_view(row, node.catalog, now) for row in due]
                 return WaitAnswer(jobs=views, unknown=unknown, now=now, as_of_block=node.block)
+            # Anyone can crowd a job, so only the waiting is refused, and never the news.
+            if crowded:
+                message = "Too many requests are waiting on one job. Try again shortly."
+                raise refusal(429, "busy", message)
             if await listener.wait(min(left, _CLOCK_CHECK_SECS)):
                 rows = await node.database.read(jobs.by_id, job_ids)
 

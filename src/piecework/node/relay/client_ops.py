@@ -40,24 +40,27 @@ async def draft_reclaim(node: Node, op: ReclaimOp, context: Context) -> Draft:
 
 
 async def draft_deposit(node: Node, op: DepositOp, context: Context) -> Draft:
-    _admit_transfer(node, op, node.domains.deposit(op.owner, op.amount, op.valid_before, op.salt))
+    _check_transfer(op, node.domains.deposit(op.owner, op.amount, op.valid_before, op.salt))
     args = (op.owner, op.amount, op.valid_before, op.salt, op.signature)
-    return Draft(Operation("depositWithAuthorization", args))
+    return Draft(Operation("depositWithAuthorization", args), toll=lambda: _toll(node, op.owner))
 
 
 async def draft_withdrawal(node: Node, op: WithdrawOp, context: Context) -> Draft:
     digest = node.domains.withdrawal(op.owner, op.to, op.amount, op.nonce, op.deadline)
-    _admit_transfer(node, op, digest)
+    _check_transfer(op, digest)
     args = (op.owner, op.to, op.amount, op.deadline, op.signature)
-    return Draft(Operation("withdrawWithSignature", args))
+    return Draft(Operation("withdrawWithSignature", args), toll=lambda: _toll(node, op.owner))
 
 
-def _admit_transfer(node: Node, op: DepositOp | WithdrawOp, digest: bytes) -> None:
+def _check_transfer(op: DepositOp | WithdrawOp, digest: bytes) -> None:
     if op.amount == 0:
         raise invalid("The amount must be above zero.", param="amount")
     if signer_of(digest, op.signature) != op.owner:
         message = f"The {op.op} is not signed by its owner, for this chain and registry."
         raise invalid(message, "invalid_payment_signature", "signature")
-    if not node.allowances.transfers.take(op.owner):
+
+
+def _toll(node: Node, owner: str) -> None:
+    if not node.allowances.transfers.take(owner):
         message = "This wallet deposits and withdraws too often. Try again in ten seconds."
         raise refusal(429, "busy", message, "transfer_rate")

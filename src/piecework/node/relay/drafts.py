@@ -46,3 +46,7 @@ class Draft:
     content: bytes | None = field(default=None, repr=False)
     """The bytes of `operation.blob`, unless they were uploaded before."""
     fail_reason: FailReason | None = None
+    toll: Callable[[], None] | None = None
+    """Takes from the signer's allowance, or raises a `Refusal`."""
+    tally: Callable[[], None] | None = None
+    """Adjusts the signer's allowance once the operation has landed."""

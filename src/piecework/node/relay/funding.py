@@ -7,6 +7,7 @@ its wallet afterwards. The limits on open orders and their rate bound what that 
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 from piecework.chain.contracts import simulate
 from piecework.chain.rpc import Reverted
@@ -28,9 +29,16 @@ class Purse:
 
 async def read_purses(node: Node, drafts: Sequence[Draft]) -> Mapping[Purse, int | Refusal]:
     """What each purse behind these drafts holds, or why it cannot pay at all."""
-    samples = {purse: draft for draft in drafts if (purse := _purse_of(draft))}
-    funds = await asyncio.gather(*(_read_purse(node, *sample) for sample in samples.items()))
-    return dict(zip(samples, funds, strict=True))
+
+    async def read(purse: Purse, own: list[Draft]) -> int | Refusal:
+        funds = await _read_purse(node, purse, own[-1])
+        if isinstance(funds, Refusal):
+            return funds
+        cheapest = min(draft.operation.escrow or 0 for draft in own)
+        return _shortfall(node, purse, funds, jobs.Commitments(), cheapest) or funds
+
+    groups = _by_purse(drafts)
+    return dict(zip(groups, await asyncio.gather(*starmap(read, groups.items())), strict=True))
 
 
 async def unfunded(
@@ -38,8 +46,8 @@ async def unfunded(
 ) -> dict[Draft, Refusal]:
     """The drafts that their purses do not cover, counting each owner's other open orders."""
     refused: dict[Draft, Refusal] = {}
-    for purse, funds in purses.items():
-        own = [draft for draft in drafts if _purse_of(draft) == purse]
+    for purse, own in _by_purse(drafts).items():
+        funds = purses[purse]
         if isinstance(funds, Refusal):
             refused |= dict.fromkeys(own, funds)
             continue
@@ -75,9 +83,12 @@ def _shortfall(
     )
 
 
-def _purse_of(draft: Draft) -> Purse | None:
-    payer = draft.operation.payer
-    return None if payer is None else Purse(payer, bool(draft.operation.prepaid))
+def _by_purse(drafts: Sequence[Draft]) -> dict[Purse, list[Draft]]:
+    groups: dict[Purse, list[Draft]] = {}
+    for draft in drafts:
+        if (payer := draft.operation.payer) is not None:
+            groups.setdefault(Purse(payer, bool(draft.operation.prepaid)), []).append(draft)
+    return groups
 
 
 async def _read_purse(node: Node, purse: Purse, sample: Draft) -> int | Refusal:

@@ -65,11 +65,23 @@ async def _check(node: Node, request: Request, context: Context) -> Draft | Answ
         if not isinstance(request, ops.SettleOp | ops.FailOp):
             node.require_ready()
             _require_relayer(node)
-        return await _DRAFTERS[type(request)](node, request, context)
+        draft = await _DRAFTERS[type(request)](node, request, context)
+        if isinstance(draft, Draft):
+            await _take_toll(node, draft)
+        return draft
     except Refusal as refused:
         return refused
     except (ChainUnreachable, RpcError):
         return chain_unreachable()
+
+
+async def _take_toll(node: Node, draft: Draft) -> None:
+    """Anyone can copy a signature from the chain, so a repeat must cost its signer nothing."""
+    if draft.toll is None or node.relayer.holds(draft.operation):
+        return
+    if declined := await node.relayer.objection_to(draft.operation):
+        raise draft.on_declined(declined)
+    draft.toll()
 
 
 def _require_relayer(node: Node) -> None:
@@ -95,7 +107,11 @@ async def _admit_posts(node: Node, posts: list[Draft]) -> dict[Draft, Ticket | R
     if not posts:
         return {}
     purses = await funding.read_purses(node, posts)
-    if await funding.unfunded(node, posts, purses):
+    refused = await funding.unfunded(node, posts, purses)
+    # Wallets are free, so those that cannot pay at all must not hold up the others.
+    if all(isinstance(funds, Refusal) for funds in purses.values()):
+        return {**refused}
+    if refused:
         # A claim that the index has yet to see would be counted both as spent and as open.
         await node.follower.catch_up()
     # Two requests must not both spend the same funds.
@@ -119,7 +135,10 @@ async def _store_and_queue(node: Node, drafts: list[Draft]) -> dict[Draft, Ticke
     if reasons := [draft.fail_reason for draft in stored if draft.fail_reason]:
         await node.database.write(outbox.note_fail_reasons, reasons)
     tickets = await node.relayer.accept([draft.operation for draft in stored])
-    return refused | dict(zip(stored, tickets, strict=True))
+    queued = dict(zip(stored, tickets, strict=True))
+    for draft, ticket in queued.items():
+        ticket.tally = draft.tally
+    return refused | queued
 
 
 def _answer(node: Node, draft: Draft, ticket: Ticket | Refusal) -> Answer | Refusal:

@@ -1,10 +1,12 @@
 """Checks a provider's operations. Past the signer, the simulation decides."""
 
+from functools import partial
+
 from piecework.node.catalog import Provider
 from piecework.node.errors import Refusal, conflict, invalid, no_session, refusal
 from piecework.node.node import Node
-from piecework.node.relay.calls import Landed
-from piecework.node.relay.drafts import Answer, Context, Draft, relayed
+from piecework.node.relay.calls import Declined, Landed
+from piecework.node.relay.drafts import Answer, Context, Draft, op_refused, relayed
 from piecework.node.relay.payloads import payload_of
 from piecework.node.store.credentials import Holder
 from piecework.node.store.outbox import FailReason, Operation
@@ -40,43 +42,46 @@ async def draft_settle(node: Node, op: SettleOp, context: Context) -> Draft:
     provider = _signing_provider(node, context, digest, op.signature)
     if payload.content == b"":
         raise invalid("The result is empty.", "result_required", "result")
+    # No limit on the queue stops a settle, and a spent `Settle` signature fits any result.
+    job = context.jobs.get(op.job_id)
+    if job is not None and job.ended_at is not None and node.follower.status.ready:
+        raise op_refused(Declined("NotClaimed"))
 
     def on_landed(landed: Landed) -> Answer:
-        node.allowances.hand_backs.adjust(provider.id, +1)
         return Answer(201, RelayedSettle(**dict(relayed(landed).body), result_cid=payload.cid))
 
     location = payload.cid.encode()
     args = (from_hex(op.job_id), op.completion_tok, location, op.issued_at, op.signature)
     operation = Operation("submitAndSettle", args, blob=payload.cid)
-    return Draft(operation, on_landed, content=payload.content)
+    tally = partial(node.allowances.hand_backs.adjust, provider.id, +1)
+    return Draft(operation, on_landed, content=payload.content, tally=tally)
 
 
 async def draft_fail(node: Node, op: FailOp, context: Context) -> Draft:
     digest = node.domains.fail(op.job_id, op.issued_at)
     provider = _signing_provider(node, context, digest, op.signature)
 
-    def on_landed(landed: Landed) -> Answer:
-        node.allowances.hand_backs.adjust(provider.id, -1)
-        return relayed(landed)
-
     job, reason = context.jobs.get(op.job_id), None
     is_own_job = job is not None and job.provider_id == provider.id and job.ended_at is None
     if is_own_job and _session(context).address == provider.operator:
         reason = FailReason(op.job_id, provider.id, op.fail_code, op.fail_detail)
     operation = Operation("fail", (from_hex(op.job_id), op.issued_at, op.signature))
-    return Draft(operation, on_landed, fail_reason=reason)
+    tally = partial(node.allowances.hand_backs.adjust, provider.id, -1)
+    return Draft(operation, fail_reason=reason, tally=tally)
 
 
 async def draft_identity(node: Node, op: SetIdentityOp, context: Context) -> Draft:
     digest = node.domains.set_identity(op.box_key, op.evidence, op.issued_at)
-    _admit_update(node, _signing_provider(node, context, digest, op.signature))
-    return Draft(Operation("setIdentity", (op.box_key, op.evidence, op.issued_at, op.signature)))
+    provider = _signing_provider(node, context, digest, op.signature)
+    operation = Operation("setIdentity", (op.box_key, op.evidence, op.issued_at, op.signature))
+    return Draft(operation, toll=partial(_toll, node, provider))
 
 
 async def draft_capacity(node: Node, op: RequestCapacityOp, context: Context) -> Draft:
     digest = node.domains.request_capacity(op.n, op.issued_at)
-    _admit_update(node, _signing_provider(node, context, digest, op.signature))
-    return Draft(Operation("requestCapacity", (op.n, op.issued_at, op.signature)))
+    provider = _signing_provider(node, context, digest, op.signature)
+    operation = Operation("requestCapacity", (op.n, op.issued_at, op.signature))
+    return Draft(operation, toll=partial(_toll, node, provider))
 
 
 async def draft_asks(node: Node, op: PublishAsks, context: Context) -> Draft:
@@ -91,7 +96,6 @@ async def draft_asks(node: Node, op: PublishAsks, context: Context) -> Draft:
     if snapshot.signed_at <= provider.asks_signed_at:
         message = f"Sign it later than the last snapshot, of {provider.asks_signed_at}."
         raise conflict(message, "stale_snapshot")
-    _admit_update(node, provider)
 
     def on_declined(_: object) -> Refusal:
         if node.catalog.providers[provider.id].asks_signed_at >= snapshot.signed_at:
@@ -104,6 +108,7 @@ async def draft_asks(node: Node, op: PublishAsks, context: Context) -> Draft:
         Operation("setAsks", ([line], [op.signature])),
         lambda landed: Answer(200, AsksPublished(**dict(snapshot), tx_hash=landed.tx_hash)),
         on_declined,
+        toll=partial(_toll, node, provider),
     )
 
 
@@ -129,7 +134,7 @@ def _bad_signer(message: str, code: str) -> Refusal:
     return refusal(403, "invalid_op_signature", message, code, "signature")
 
 
-def _admit_update(node: Node, provider: Provider) -> None:
+def _toll(node: Node, provider: Provider) -> None:
     if not node.allowances.provider_updates.take(provider.id):
         message = "This provider changes its record too often. Try again in ten seconds."
         raise refusal(429, "busy", message, "update_rate")

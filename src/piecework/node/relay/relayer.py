@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from piecework.chain.contracts import Call, Contracts, error_name, simulate
+from piecework.chain.contracts import Call, Contracts, Event, error_name, simulate
 from piecework.chain.follower import Follower
 from piecework.chain.rpc import ChainUnreachable, Reverted, Rpc, RpcError
 from piecework.chain.sender import Receipt, Rejected, Sender, TooMuchGas
@@ -26,7 +26,7 @@ from piecework.node.relay.calls import (
     call_for,
     skipped_lines,
 )
-from piecework.node.store import outbox
+from piecework.node.store import jobs, outbox
 from piecework.node.store.database import Database
 from piecework.node.store.outbox import Entry, Operation
 
@@ -35,6 +35,13 @@ log = logging.getLogger(__name__)
 _IN_FLIGHT_PER_LANE = 16
 _ATTEMPTS = 3
 _APPLIED = bytes(4)
+_READ_AGAIN_PAUSES = (0, 0.5, 2)
+_PHASES: dict[str, jobs.Phase] = {
+    "Posted": "posted",
+    "Claimed": "claimed",
+    "Settled": "ended",
+    "Ended": "ended",
+}
 
 
 @dataclass(eq=False)
@@ -44,7 +51,10 @@ class Ticket:
     entry: Entry
     outcome: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
     batch: str | None = None
-    setbacks: int = 0
+    outages: int = 0
+    reverts: int = 0
+    tally: Callable[[], None] | None = None
+    """Called once if the operation lands, however many hold the ticket."""
 
 
 class Relayer:
@@ -79,6 +89,17 @@ class Relayer:
     def tx_hash_of(self, ticket: Ticket) -> str | None:
         return None if ticket.batch is None else self._sender.tx_hash_of(ticket.batch)
 
+    def holds(self, operation: Operation) -> bool:
+        return _id_of(operation) in self._tickets
+
+    async def objection_to(self, operation: Operation) -> Declined | None:
+        """Why the chain would refuse the operation, if it were sent alone now."""
+        try:
+            await simulate(self._rpc, call_for(self._contracts, [operation]), self._sender.address)
+        except Reverted as revert:
+            return Declined.from_revert(revert.data, revert.message)
+        return None
+
     async def load(self) -> None:
         """Take up the outbox as the last process left it."""
         signed = set(await self._sender.keys())
@@ -97,7 +118,7 @@ class Relayer:
         """Once this returns, the operations survive a crash."""
         tickets, new = [], []
         for operation in operations:
-            entry_id = hashlib.sha256(repr((operation.kind, operation.args)).encode()).hexdigest()
+            entry_id = _id_of(operation)
             if entry_id not in self._tickets:
                 new.append(Ticket(Entry(entry_id, next(self._positions), operation)))
                 self._tickets[entry_id] = new[-1]
@@ -149,12 +170,14 @@ class Relayer:
             )
         except (Reverted, TooMuchGas, Rejected) as error:
             await self._unassign(tickets)
-            await self._isolate(tickets, error)
+            await self._isolate(tickets, error, on_signed)
         except (ChainUnreachable, RpcError) as error:
             await self._unassign(tickets)
-            log.warning("Relaying is held up: %s", error)
-            await asyncio.sleep(min(5, 0.25 * 2 ** min(tickets[0].setbacks, 5)))
-            await self._retry(tickets, Unsent("chain_unreachable", str(error)))
+            # An endpoint that refuses a batch again may be at a limit of its own on gas or size.
+            if isinstance(error, RpcError) and len(tickets) > 1 and tickets[0].outages:
+                await self._isolate(tickets, error, on_signed)
+            else:
+                await self._wait_out(tickets, error)
         else:
             await self._conclude(tickets, receipt)
         finally:
@@ -178,19 +201,22 @@ class Relayer:
 
     async def _explain(self, ticket: Ticket, selector: bytes) -> Declined:
         """A preview gives four bytes. For the token's own words, try the line alone."""
-        if error_name(selector) is None:
-            try:
-                await simulate(self._rpc, self._call([ticket]), self._sender.address)
-            except Reverted as revert:
-                return Declined.from_revert(revert.data, revert.message)
-        return Declined.from_revert(selector)
+        alone = None if error_name(selector) else await self.objection_to(ticket.entry.operation)
+        return alone or Declined.from_revert(selector)
 
-    async def _isolate(self, tickets: list[Ticket], error: Exception) -> None:
+    async def _isolate(
+        self, tickets: list[Ticket], error: Exception, on_signed: Callable[[], None]
+    ) -> None:
         """A call was refused whole. Halve it until the line at fault stands alone."""
         if len(tickets) > 1:
             middle = len(tickets) // 2
-            halves = (tickets[:middle], tickets[middle:])
-            await asyncio.gather(*(self._deliver(half, lambda: None) for half in halves))
+            async with asyncio.TaskGroup() as halves:
+                for half in (tickets[:middle], tickets[middle:]):
+                    signed = asyncio.Event()
+                    halves.create_task(self._deliver(half, signed.set))
+                    await signed.wait()
+                # The lane must not wait for a block, or one bad line would hold up everybody.
+                on_signed()
         elif isinstance(error, Reverted):
             await self._finish({tickets[0]: Declined.from_revert(error.data, error.message)})
         else:
@@ -200,25 +226,49 @@ class Relayer:
         if not receipt.success:
             # The state changed between the simulation and the block. Another one will say how.
             await self._unassign(tickets)
-            await self._retry(tickets, Declined("unknown", message="The transaction reverted."))
+            for ticket in tickets:
+                ticket.reverts += 1
+            reverted = Declined("unknown", message="The transaction reverted.")
+            await self._retry(tickets, {t: reverted for t in tickets if t.reverts >= _ATTEMPTS})
             return
 
         events = [event for raw in receipt.logs if (event := self._contracts.decode(raw))]
         skipped = skipped_lines(tickets[0].entry.operation.kind, events)
         landed = Landed(receipt.tx_hash, receipt.block)
-        # An answer promises that every read shows the write.
-        await self._follower.reach(receipt.block)
+        await self._until_indexed(receipt, events)
         await self._finish({t: skipped.get(line, landed) for line, t in enumerate(tickets)})
         await self._unassign(tickets)
 
-    async def _retry(self, tickets: list[Ticket], at_last: Outcome) -> None:
+    async def _until_indexed(self, receipt: Receipt, events: Sequence[Event]) -> None:
+        """An answer promises that every read shows the write, and only the index keeps its blob."""
+        await self._follower.reach(receipt.block)
+        phase = next((_PHASES[event.name] for event in events if event.name in _PHASES), None)
+        if phase is None:
+            return
+        # An endpoint may leave logs out. After a reorg they are rightly missing, so this ends.
+        for pause in _READ_AGAIN_PAUSES:
+            indexed = await self._database.read(
+                jobs.jobs_in_transaction, phase, receipt.block, receipt.tx_hash
+            )
+            if indexed:
+                return
+            log.warning("The index lacks the logs of %s: reading again.", receipt.tx_hash)
+            await asyncio.sleep(pause)
+            self._follower.read_again(receipt.block)
+            await self._follower.reach(receipt.block)
+
+    async def _wait_out(self, tickets: list[Ticket], outage: Exception) -> None:
+        log.warning("Relaying is held up: %s", outage)
+        await asyncio.sleep(min(5, 0.25 * 2 ** min(tickets[0].outages, 5)))
         for ticket in tickets:
-            ticket.setbacks += 1
+            ticket.outages += 1
         sheddable = KINDS[tickets[0].entry.operation.kind].sheddable
-        may_give_up = sheddable or isinstance(at_last, Declined)
-        spent = [ticket for ticket in tickets if may_give_up and ticket.setbacks >= _ATTEMPTS]
-        self._enqueue([ticket for ticket in tickets if ticket not in spent])
-        await self._finish(dict.fromkeys(spent, at_last))
+        shed = [ticket for ticket in tickets if sheddable and ticket.outages >= _ATTEMPTS]
+        await self._retry(tickets, dict.fromkeys(shed, Unsent("chain_unreachable", str(outage))))
+
+    async def _retry(self, tickets: list[Ticket], given_up: Mapping[Ticket, Outcome]) -> None:
+        self._enqueue([ticket for ticket in tickets if ticket not in given_up])
+        await self._finish(given_up)
 
     async def _assign(self, tickets: list[Ticket]) -> None:
         """Record the grouping before signing, so that a restart finds the same transaction."""
@@ -242,6 +292,8 @@ class Relayer:
     def _resolve(self, outcomes: Mapping[Ticket, Outcome]) -> None:
         for ticket, outcome in outcomes.items():
             del self._tickets[ticket.entry.id]
+            if ticket.tally is not None and isinstance(outcome, Landed):
+                ticket.tally()
             ticket.outcome.set_result(outcome)
 
     def _enqueue(self, tickets: Sequence[Ticket]) -> None:
@@ -251,3 +303,7 @@ class Relayer:
 
     def _call(self, tickets: Sequence[Ticket]) -> Call:
         return call_for(self._contracts, [ticket.entry.operation for ticket in tickets])
+
+
+def _id_of(operation: Operation) -> str:
+    return hashlib.sha256(repr((operation.kind, operation.args)).encode()).hexdigest()

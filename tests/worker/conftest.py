@@ -1,20 +1,13 @@
-import os
-
 import pytest
 
-from piecework.worker import ModelUnavailable, fetch_model
+from tests.support.commands import require_model
 from tests.worker.market import Market
 from tests.worker.servers import ModelServer, NodeProxy
 
 
 @pytest.fixture(scope="session")
 def model_files():
-    try:
-        return fetch_model()
-    except ModelUnavailable as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
+    return require_model()
 
 
 @pytest.fixture

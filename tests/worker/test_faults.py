@@ -86,6 +86,22 @@ async def test_an_operation_whose_outcome_is_unknown_takes_effect_once(market, o
     assert market.proxy.sent("fail") == []
 
 
+async def test_a_result_is_kept_until_the_chain_shows_that_its_job_has_ended(market, monkeypatch):
+    monkeypatch.setattr(shift, "SWEEP_SECS", 0.05)
+
+    async def lag_behind_the_claim(received):
+        if not received.carries("settle"):
+            return None
+        market.proxy.fault = None
+        return each_op(received, 409, {"ok": False, "reason": "NotClaimed"})
+
+    market.proxy.fault, held = lag_behind_the_claim, Held()
+    held.release.set()
+    async with market.serving(function_model(held.handle)):
+        job = await market.settled(await market.post())
+    assert (held.calls, market.proxy.fault) == ([job.job_id], None)
+
+
 async def test_a_claim_that_lands_behind_the_workers_back_is_taken_up(
     market, provider, monkeypatch
 ):

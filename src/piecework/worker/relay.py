@@ -63,7 +63,7 @@ class Relay:
             await asyncio.sleep(next(pauses))
 
     async def settle(self, row: Row, result: bytes, completion_tok: int) -> bool:
-        """False if the job had ended already. Raises `Refusal` if it must be handed back."""
+        """False if the node says that it is not ours. Raises `Refusal` to have it handed back."""
         result_cid = await by_size(result, lambda: cid_of(result))
 
         def signed(issued_at: int) -> SettleOp:
@@ -122,6 +122,11 @@ class Relay:
                         "Job %s is not handed back yet, and will be retried: %s", job_id, error
                     )
             await asyncio.sleep(pause)
+
+    async def has_ended(self, job_id: str) -> bool:
+        """By the chain's word. False if the chain cannot be asked."""
+        row = await self._beyond_open(job_id)
+        return row is not None and row.state.ended
 
     def _signed_claim(self, job_id: str, issued_at: int) -> ClaimOp:
         signature = self._link.wallet.sign(self._link.domains.claim(job_id, issued_at))

@@ -154,11 +154,15 @@ class Runner:
         except Refusal as refusal:
             await self._hand_back(row.job_id, refusal, result_key)
             return
-        self._state.discard(row.job_id)
         if settled:
+            self._state.discard(row.job_id)
             log.info("Settled job %s in %.2f s.", row.job_id, time.monotonic() - since)
-        else:
+        elif await self._relay.has_ended(row.job_id):
+            self._state.discard(row.job_id)
             log.info("Job %s has ended.", row.job_id)
+        else:
+            # The node's endpoint may be behind the claim. The next sweep finds the saved result.
+            log.info("The node does not show job %s as ours. Its result is kept.", row.job_id)
 
     async def _hand_back(self, job_id: str, refusal: Refusal, result_key: bytes | None) -> None:
         detail = None

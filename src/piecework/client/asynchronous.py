@@ -89,9 +89,15 @@ class AsyncClient:
         self, model: str, model_input: ModelInput, **options: Unpack[JobOptions]
     ) -> Draft:
         """Find a provider and seal the task. This gives the job's id and escrow, unsigned."""
+        return await self._draft_for(self.address, model, model_input, options)
+
+    async def _draft_for(
+        self, owner: str, model: str, model_input: ModelInput, options: JobOptions
+    ) -> Draft:
+        """Whoever owns the job, its result is sealed to this wallet."""
         refuse_unknown(options, JobOptions)
         request = inputs.request_of(model_input)
-        task = Task(self.address, self._result_key, request, options.get("custom_id"))
+        task = Task(owner, self._result_key, request, options.get("custom_id"))
         envelope, units_in = inputs.envelope_of(task), units_in_of(request)
         units_out = options.get("units_out", inputs.default_units_out(request))
         sla = whole_number(options.get("sla", self._settings.sla), "sla", 1)
@@ -100,8 +106,13 @@ class AsyncClient:
         demand = Demand(model, sla, whole_number(options.get("provider", 0), "provider", 0))
 
         await self._connected()
-        offer = await self._market.offer(demand, units_in, whole_number(units_out, "units_out", 0))
-        container = seal_container(envelope, self.address, offer.candidate.box_key)
+        units = (units_in, whole_number(units_out, "units_out", 0))
+        rates = inputs.open_rates(options, self._link.info.decimals)
+        if rates is None:
+            offer = await self._market.offer(demand, *units)
+        else:
+            offer = await self._market.open_offer(demand, units, *rates)
+        container = seal_container(envelope, owner, offer.candidate.box_key)
         order = Order(
             c=commitment_of(container),
             model_id=offer.model_id,
@@ -114,7 +125,7 @@ class AsyncClient:
             expires_at=self._link.now() + lifetime,
         )
         prepaid = options.get("prepaid", self._settings.prepaid)
-        return Draft(job_id_of(self.address, order.c), order, offer.fees, prepaid, container)
+        return Draft(job_id_of(owner, order.c), order, offer.fees, prepaid, container)
 
     async def post(self, draft: Draft) -> Submitted:
         """Sign the draft and put it on chain. Posting it again never makes a second job."""

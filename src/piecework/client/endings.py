@@ -119,11 +119,18 @@ class Endings:
         """`job` has ended."""
         if job.ended_because is not Cause.SETTLED:
             raise self._failure(job)
-        if job.owner != self._link.wallet.address:
-            message = f"Only the key of {job.owner} opens the result of job {job.job_id}."
-            raise JobError(job.job_id, message)
         stored = await patiently(lambda: self._link.download(job.result_cid or ""), self._patience)
-        return result_of(job, *open_result(stored, job.job_id, self._result_key))
+        try:
+            opened = open_result(stored, job.job_id, self._result_key)
+        except BadResult:
+            if job.owner == self._link.wallet.address:
+                raise
+            raise JobError(
+                job.job_id,
+                f"Only the key of {job.owner} opens the result of job {job.job_id}. If that is an "
+                "automation's account, use the key of the automation's owner.",
+            ) from None
+        return result_of(job, *opened)
 
     def reason_for(self, job: Job) -> str | None:
         """The provider's sentence on a hand-back, if it gave one that this wallet can open."""

@@ -1,0 +1,53 @@
+"""Running an asynchronous client for callers who do not await."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from piecework.protocol.errors import PieceworkError
+
+T = TypeVar("T")
+
+
+class Background:
+    """A loop on a thread of its own, so the caller's thread may have another running."""
+
+    def __init__(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._close = close
+        self._process = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._stopped = False
+        self._lock = threading.RLock()
+        self._thread = threading.Thread(target=self._serve, name="piecework-client", daemon=True)
+        self._thread.start()
+
+    def run(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if os.getpid() != self._process:
+            raise PieceworkError("A Client does not survive a fork. Make one in each process.")
+        with self._lock:
+            if self._stopped:
+                raise PieceworkError("This Client has been closed. Make a new one.")
+            outcome = asyncio.run_coroutine_threadsafe(start(), self._loop)
+        try:
+            return outcome.result()
+        finally:
+            outcome.cancel()  # After Ctrl-C, nothing is ordered behind the caller's back.
+
+    def stop(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            self._stopped = True
+            self._loop.call_soon_threadsafe(self._stopping.set)
+        # The collector may run on the loop's own thread, which cannot wait for itself.
+        with suppress(RuntimeError):
+            self._thread.join()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stopping.wait())
+            runner.run(self._close())

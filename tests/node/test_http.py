@@ -169,7 +169,7 @@ async def test_every_refusal_has_the_envelope_and_its_headers(node):
         ("GET", "/evm/jobs?min_rate_in=0.0000001", None, 400),
         ("GET", "/auth/nonce", None, 400),
         ("GET", "/ipfs/..%2Fnode.db", None, 404),
-        ("GET", "/key", None, 403),
+        ("GET", "/v1/batches", None, 401),
         ("POST", "/v1/jobs", b"\xff", 400),
         ("POST", "/v1/jobs", b"[]", 400),
         ("POST", "/v1/jobs", b'{"a":' * 5000, 400),

@@ -53,6 +53,12 @@ CASES = [
         (1, 5, [{"modelId": 1, "sla": 2, "rateIn": 3, "rateOut": 4}]),
     ),
     (
+        D.release(JOB, b"wrap", SALT, ORDER.c, 5),
+        {"name": "VORQ Escrow", "version": "1", "chainId": 31337},
+        signing.RELEASE,
+        (JOB, b"wrap", SALT, ORDER.c, 5),
+    ),
+    (
         D.session(ME, "abc"),
         {"name": "VORQ Session", "version": "1", "chainId": 31337},
         signing.SESSION,

@@ -24,6 +24,7 @@ def offer(**changes):
 
 def test_an_offer_at_or_above_the_ask_is_taken():
     assert objection_to(offer(), LISTING) is None
+    assert objection_to(offer(designated=0), LISTING) is None
     assert objection_to(offer(rate_in=11, rate_out=21), LISTING) is None
 
 
@@ -32,8 +33,7 @@ def test_an_offer_at_or_above_the_ask_is_taken():
     [
         ({"rate_in": 9, "rate_out": 999}, "less than the ask"),
         ({"rate_out": 19}, "less than the ask"),
-        ({"designated": 0}, "not designated"),
-        ({"designated": 2}, "not designated"),
+        ({"designated": 2}, "another provider"),
         ({"model_id": 1}, "another model"),
         ({"sla_secs": 60}, "SLA of 60"),
         ({"owner": "0x" + "33" * 20}, "its id"),

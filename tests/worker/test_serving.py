@@ -86,7 +86,7 @@ async def test_no_more_is_claimed_than_the_slots_and_the_capacity_hold(market, s
 async def test_orders_that_are_not_for_this_worker_are_left_open(market):
     await market.node.curate("job_registry", "setSlaAllowed", 60, True)
     async with market.serving(function_model(slots=1)):
-        terms = ({"rate_in": 999_999}, {"rate_out": 1_999_999}, {"designated": 0}, {"sla_secs": 60})
+        terms = ({"rate_in": 999_999}, {"rate_out": 1_999_999}, {"designated": 2}, {"sla_secs": 60})
         for each in terms:
             await market.post(**each)
         taken = await market.settled(await market.post())

@@ -23,6 +23,7 @@ _COMMANDS = {
     "balance": ("balance:app", "Show, fill or empty your prepaid balance."),
     "node": ("node:node", "Run a node: the API, the indexer and the relayer."),
     "worker": ("worker:worker", "Serve jobs as a provider."),
+    "publish-box-key": ("box_key:publish_box_key", "Publish the box key of a vorqd provider."),
     "admin": ("admin:app", "Curate providers, models and fees, straight on the chain."),
 }
 

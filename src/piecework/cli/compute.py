@@ -42,6 +42,9 @@ async def submit(
     max_tokens: int | None = None,
     sla: int = 3600,
     provider: int | None = None,
+    open_order: bool = False,
+    rate_in: str | None = None,
+    rate_out: str | None = None,
     prepaid: bool = False,
     max_job_cost: str | None = None,
     json: Json = False,
@@ -64,20 +67,33 @@ async def submit(
         The seconds that the provider has, from its claim.
     provider
         This provider's id, and no other.
+    open_order
+        Let any provider claim it. The node's operator can then read the input.
+    rate_in
+        What an open order pays for a million input units, in whole tokens. Else the best ask.
+    rate_out
+        The same for output units.
     prepaid
         Pay from the prepaid balance and not from the wallet.
     max_job_cost
         The largest escrow to sign for, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
     request = _request_in(file, file_format)
-    options: JobOptions = {"provider": provider or 0}
+    options: JobOptions = {"provider": provider or 0, "open_order": open_order}
+    if rate_in is not None:
+        options["rate_in"] = rate_in
+    if rate_out is not None:
+        options["rate_out"] = rate_out
     if max_tokens is not None:
         options["units_out"] = max_tokens
     async with piecework.AsyncClient(sla=sla, prepaid=prepaid, max_job_cost=max_job_cost) as client:
         draft = await client.prepare(model, request, **options)
         escrow = format_amount(draft.escrow, (await client.connect()).decimals)
+        taker = f"provider {draft.order.designated}"
+        if open_order:
+            taker = "any provider. The node's operator can read it"
         # Named before it is sent, so that no interruption leaves a job that its owner cannot find.
-        note(f"Job {draft.job_id}: at most {escrow}, to provider {draft.order.designated}")
+        note(f"Job {draft.job_id}: at most {escrow}, to {taker}")
         with progress("Submitting"):
             await client.post(draft)
         if not no_wait:

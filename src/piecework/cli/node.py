@@ -16,6 +16,7 @@ async def node(
     rpc_url: Annotated[str | None, Parameter(env_var="PIECEWORK_RPC_URL")] = None,
     database: str | None = None,
     blobs: str | None = None,
+    no_escrow: bool = False,
 ) -> None:
     """Run a node: the API, the indexer and the relayer.
 
@@ -36,6 +37,8 @@ async def node(
         The database, as sqlite:///PATH. The default is in DIR/node.
     blobs
         The folder for sealed payloads. The default is in DIR/node.
+    no_escrow
+        Hold no key for open orders, so that this node can read no task.
     """
     from piecework.chain.deployment import find_deployment
     from piecework.chain.keystore import find_wallet
@@ -44,7 +47,8 @@ async def node(
     from piecework.node.server import listen, serve, url_of
     from piecework.node.settings import NodeSettings
 
-    settings = NodeSettings.from_environment(database=database, blobs=blobs)
+    escrow = False if no_escrow else None
+    settings = NodeSettings.from_environment(database=database, blobs=blobs, escrow=escrow)
     deployment = find_deployment(state_dir=folder)
     if rpc_url is not None:
         deployment = deployment.model_copy(update={"rpc_url": rpc_url})

@@ -83,3 +83,17 @@ def _is_texts(value: Any) -> bool:
 
 def _is_empty(value: Any) -> bool:
     return value in (None, "", [], ()) or (_is_texts(value) and "" in value)
+
+
+def open_rates(options: Mapping[str, Any], decimals: int) -> tuple[int | None, int | None] | None:
+    """The rates that were given for an open order, or None if none was asked for."""
+    given = {name: options.get(name) for name in ("rate_in", "rate_out")}
+    # Nothing but True itself gives an input to the node's operator: not "false", for one.
+    if options.get("open_order") is not True:
+        if any(rate is not None for rate in given.values()):
+            raise InvalidInput("Only an open order has rates of its own. Others pay the best ask.")
+        return None
+    if options.get("provider"):
+        raise InvalidInput("An open order is for any provider. Name none, or do not make it open.")
+    rate_in, rate_out = (None if r is None else atomic(r, decimals, n) for n, r in given.items())
+    return rate_in, rate_out

@@ -13,8 +13,10 @@ from piecework.client.witness import Witness
 from piecework.link import BadAnswer, NodeLink
 from piecework.link.coalesce import Coalescer
 from piecework.protocol.errors import InvalidInput
+from piecework.protocol.jobs import MAX_CAP
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import Model, Models
+from piecework.protocol.wire.escrow import EscrowKey
 from piecework.protocol.wire.orders import Candidate, Candidates, Probe
 
 # How long a provider's key, listing and price, once seen on chain, are taken as still so.
@@ -69,6 +71,25 @@ class Market:
             # A long-lived client may be asked for any number of names that do not exist.
             self._probes.pop(demand, None)
             raise
+
+    async def open_offer(
+        self, demand: Demand, units: Units, rate_in: int | None, rate_out: int | None
+    ) -> Offer:
+        """An offer to no provider in particular, with the node's key in place of a provider's."""
+        if rate_in is None or rate_out is None:
+            best = await self.offer(demand, *units)
+            model_id, fees = best.model_id, best.fees
+            rate_in = best.candidate.rate_in if rate_in is None else rate_in
+            rate_out = best.candidate.rate_out if rate_out is None else rate_out
+        else:
+            model_id, chain = await self._model_id(demand.model), await self._link.refresh()
+            fees = checked_fees(chain.fee_bps, chain.gas_fee)
+            await self._allowed(demand.sla)
+        if max(rate_in, rate_out) > MAX_CAP:
+            raise InvalidInput("That rate is more than an order can hold.")
+        key = (await self._link.get("/key", EscrowKey)).escrow_public_key
+        anyone = Candidate(provider_id=0, box_key=key, rate_in=rate_in, rate_out=rate_out)
+        return Offer(model_id, anyone, fees)
 
     async def _offers(self, demand: Demand, jobs: list[Units]) -> list[Offer]:
         """One probe, for a job of their mean size. Providers at the best price take turns."""

@@ -48,6 +48,11 @@ class JobOptions(TypedDict, total=False):
     """The most output units to pay for, if not the request's own token ceiling."""
     expires_in: int
     """The seconds for which the order waits to be claimed."""
+    open_order: bool
+    """Let any provider claim it. It is sealed to the node, whose operator can read the input."""
+    rate_in: Tokens
+    """What an open order pays for a million input units, if not the best ask."""
+    rate_out: Tokens
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Sealed payloads, in a folder, each under its CID."""
 
 import asyncio
+import hashlib
 import io
 import os
 import shutil
@@ -12,11 +13,19 @@ from typing import IO
 
 from piecework.node.store import blobs as records
 from piecework.node.store.database import Database
-from piecework.protocol.ids import is_cid
+from piecework.protocol.ids import cid_from_digest, is_cid
 
 # How long a blob lives until the indexer sees a job that names it.
 UNREFERENCED_SECS = 300
 _COLLECT_AT_ONCE = 1000
+
+
+def cid_of_file(file: IO[bytes]) -> str:
+    """Leaves the file at its start, ready to be stored."""
+    file.seek(0)
+    digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+    file.seek(0)
+    return cid_from_digest(digest)
 
 
 class Blobs:
@@ -33,6 +42,10 @@ class Blobs:
         if is_cid(cid) and (path := self._path(cid)).is_file():
             return path
         return None
+
+    def scratch(self) -> IO[bytes]:
+        """A file that vanishes when it is closed, on the disk that has room for blobs."""
+        return tempfile.TemporaryFile(dir=self._incoming)
 
     async def store(self, contents: Mapping[str, bytes | IO[bytes]]) -> None:
         """Durable on return. The record goes first, so a crash leaves no file unaccounted for."""

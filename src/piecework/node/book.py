@@ -85,11 +85,11 @@ class Book:
     ) -> list[Candidate]:
         """Cheapest first, and equals in turn. A quote follows a probe, so it takes no turn."""
         ranked = []
-        for provider_id, desk in self._current(probe.model_id).items():
-            candidate = _offer_of(catalog.providers.get(provider_id), probe)
+        for candidate in self.live_offers(catalog, probe):
+            provider_id = candidate.provider_id
+            desk = self.desk(probe.model_id, provider_id)
             busy = desk.free <= len(desk.leases)
-            live = self._clock() - desk.polled_at <= LIVE_SECS
-            if candidate and live and (probe.include_busy or not busy):
+            if probe.include_busy or not busy:
                 cost = price(candidate.rate_in, probe.units_in, candidate.rate_out, probe.units_out)
                 ranked.append(((busy, cost, self._last_named.get(provider_id, 0)), candidate))
 
@@ -98,6 +98,15 @@ class Book:
             self._turn += 1
             self._last_named[best[0].provider_id] = self._turn
         return best
+
+    def live_offers(self, catalog: Catalog, probe: Probe) -> list[Candidate]:
+        """Every live provider that fits the probe, with a free slot or not."""
+        return [
+            candidate
+            for provider_id, desk in self._current(probe.model_id).items()
+            if self._clock() - desk.polled_at <= LIVE_SECS
+            and (candidate := _offer_of(catalog.providers.get(provider_id), probe))
+        ]
 
     def _current(self, model_id: int) -> dict[int, Desk]:
         """The model's desks, with their old leases lapsed."""

@@ -1,5 +1,7 @@
 """The refusals that the API sends."""
 
+from pydantic_core import ErrorDetails
+
 from piecework.protocol.wire.base import ErrorBody, Problem, Wire
 
 _RETRYABLE = {"busy", "not_ready", "chain_unreachable", "relay_unavailable", "pinner_unavailable"}
@@ -26,6 +28,17 @@ def refusal(
 
 def invalid(message: str, code: str | None = None, param: str | None = None) -> Refusal:
     return refusal(400, "invalid_request_error", message, code, param)
+
+
+def bad_field(fault: ErrorDetails, skip: int = 0, code: str | None = None) -> Refusal:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"][skip:])
+    path = "".join(parts).removeprefix(".")
+    return invalid(f"{path}: {fault['msg'].removeprefix('Value error, ')}", code, path)
+
+
+def problem_in(refused: Refusal) -> Problem:
+    assert isinstance(refused.body, ErrorBody)
+    return refused.body.error
 
 
 def too_large(what: str, limit: int) -> Refusal:

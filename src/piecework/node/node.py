@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -19,6 +19,7 @@ from piecework.node.blobs import Blobs
 from piecework.node.book import Book
 from piecework.node.catalog import Catalog
 from piecework.node.errors import chain_unreachable, refusal
+from piecework.node.escrow_keys import EscrowKeys
 from piecework.node.indexer import Indexer
 from piecework.node.relay.relayer import Relayer
 from piecework.node.settings import NodeSettings
@@ -43,6 +44,7 @@ class Node:
         blobs: Blobs,
         domains: Domains,
         decimals: int,
+        escrow_keys: EscrowKeys | None,
     ) -> None:
         self.settings = settings
         self.rpc = rpc
@@ -50,6 +52,7 @@ class Node:
         self.blobs = blobs
         self.domains = domains
         self.decimals = decimals
+        self.escrow_keys = escrow_keys
         self.contracts = Contracts(rpc, deployment)
         self.signals = Signals()
         self.book = Book()
@@ -97,6 +100,9 @@ class Node:
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECS)
             self.allowances.forget_full()
+            if self.escrow_keys is not None:
+                with suppress(OSError):  # the key in use serves on until the disk has room
+                    self.escrow_keys.renew(int(time.time()))
             await self.database.write(credentials.remove_expired)
             # An index that is behind may not yet know of the job that needs a blob.
             if self.follower.status.ready:
@@ -125,7 +131,13 @@ async def open_node(
         await database.open(deployment.chain_id, at.job_registry)
         blobs = Blobs(settings.blobs or folder / "blobs", database)
 
-        node = Node(deployment, wallet, settings, rpc, database, blobs, domains, decimals)
+        keys = None
+        if settings.escrow:
+            path, lifetime = folder / "escrow-keys.json", settings.escrow_key_days * 86_400
+            keys = EscrowKeys(path, deployment.chain_id, at.job_registry, lifetime)
+            keys.renew(int(time.time()))
+
+        node = Node(deployment, wallet, settings, rpc, database, blobs, domains, decimals, keys)
         await node.indexer.load()
         await node.relayer.load()
         yield node

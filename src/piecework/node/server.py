@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import uvicorn
 
 from piecework.node.api.app import create_app
+from piecework.node.batches.runner import run_batches
 from piecework.node.node import Node
 from piecework.protocol.errors import PieceworkError
 
@@ -63,12 +64,14 @@ async def serve(
     server = _EmbeddedServer(config)
     async with asyncio.TaskGroup() as tasks:
         loops = tasks.create_task(node.run())
+        batches = tasks.create_task(run_batches(node))
         with suppress(TimeoutError):
             await asyncio.wait_for(node.follower.catch_up(), _SYNC_BEFORE_SERVING_SECS)
         http = tasks.create_task(server.serve([listener]))
         on_serving()
 
         await stop.wait()
+        batches.cancel()
         node.signals.close()
         server.should_exit = True
         await http

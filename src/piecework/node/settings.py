@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_core import from_json
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from piecework.protocol.errors import InvalidInput
+from piecework.protocol.wire.discovery import ModelHints
 
 
 class NodeSettings(BaseSettings):
@@ -15,6 +17,9 @@ class NodeSettings(BaseSettings):
 
     database: str | None = Field(default=None, repr=False)
     blobs: Path | None = None
+    escrow: bool = True
+    escrow_key_days: PositiveInt = 30
+    model_hints: Annotated[dict[str, ModelHints], NoDecode] = {}
     max_file_bytes: PositiveInt = 200 * 2**20
     max_open_orders: PositiveInt = 10_000
     max_queued_ops: PositiveInt = 50_000
@@ -38,6 +43,14 @@ class NodeSettings(BaseSettings):
         if url is not None and not re.match("sqlite:///(?!:memory:).", url):
             raise ValueError("the database must be a file, given as sqlite:///PATH")
         return url
+
+    @field_validator("model_hints", mode="before")
+    @classmethod
+    def _is_json(cls, hints: Any) -> Any:
+        try:
+            return from_json(hints, allow_inf_nan=False) if isinstance(hints, str) else hints
+        except ValueError as error:
+            raise ValueError(f"it is not JSON: {error}") from None
 
     @field_validator("blobs", mode="before")
     @classmethod

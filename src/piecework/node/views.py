@@ -1,5 +1,6 @@
 """Rows of the index, as the API shows them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -60,8 +61,9 @@ def _status_of(job: Job) -> Any:
     return ("queued", "in_progress", "completed")[job.state]
 
 
-def model_view(model: Model) -> discovery.Model:
-    details = discovery.ModelDetails(model_id=model.id, enabled=model.enabled)
+def model_view(model: Model, hints: Mapping[str, discovery.ModelHints]) -> discovery.Model:
+    hinted = dict(hints.get(model.name, ()))
+    details = discovery.ModelDetails(model_id=model.id, enabled=model.enabled, **hinted)
     return discovery.Model(id=model.name, vorq=details)
 
 

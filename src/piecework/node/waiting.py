@@ -94,7 +94,8 @@ async def poll_for_offers(
 def _servable(node: Node, provider_id: int, model_id: int, wanted: JobFilter) -> JobFilter:
     """A provider is not offered an SLA that it does not quote: some daemons exit on one."""
     quoted = [sla for model, sla in node.catalog.providers[provider_id].asks if model == model_id]
-    designated = {0, provider_id}
+    # Without a key to release, a claim of an open order would only cost its owner the gas fee.
+    designated = {0, provider_id} if node.escrow_keys else {provider_id}
     if wanted.designated is not None:
         designated &= set(wanted.designated)
     return replace(wanted, designated=designated, slas=quoted or None)

@@ -141,7 +141,6 @@ class Intake:
         query: dict[str, str | int | float] = {
             "state": "Open",
             "model": listing.model_id,
-            "designated": listing.provider_id,
             "min_rate_in": format_amount(listing.rate_in, decimals),
             "min_rate_out": format_amount(listing.rate_out, decimals),
             "free": free,

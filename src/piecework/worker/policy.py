@@ -56,8 +56,8 @@ def objection_to(job: Job, listing: Listing) -> str | None:
     """Why an offer is not worth claiming, if it is not."""
     if job.job_id != job_id_of(job.owner, job.c):
         return "its id does not come from its owner and commitment"
-    if job.designated != listing.provider_id:
-        return "it is not designated to this provider"
+    if job.designated not in (0, listing.provider_id):
+        return "it is designated to another provider"
     if job.model_id != listing.model_id:
         return "it is for another model"
     if job.sla_secs not in listing.slas:

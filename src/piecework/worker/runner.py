@@ -21,6 +21,7 @@ from piecework.worker.ledger import Ledger, Row
 from piecework.worker.models import ServedModel
 from piecework.worker.policy import Listing, objection_to, order_of, time_allowed
 from piecework.worker.relay import Relay
+from piecework.worker.release import released_key
 from piecework.worker.state import SavedJob, StateFolder
 from piecework.worker.tasks import Containers, Unservable, by_size, read_task
 
@@ -144,7 +145,10 @@ class Runner:
     async def _open(self, container: bytes | None, row: Row, model: ServedModel) -> Task:
         if container is None:
             raise Unservable("task_too_large", f"The limit is {model.max_task_bytes:,} bytes.")
-        return await by_size(container, lambda: read_task(container, row, self._box_key))
+        key: PrivateKey | bytes = self._box_key
+        if row.order.designated == 0:
+            key = await released_key(self._link, row.job_id, container)
+        return await by_size(container, lambda: read_task(container, row, key))
 
     async def _settle(
         self, row: Row, result: bytes, completion_tok: int, result_key: bytes | None, since: float

@@ -12,6 +12,7 @@ from piecework.link import NodeLink, TooLarge
 from piecework.protocol.container import (
     SealError,
     commitment_of,
+    decrypt_container,
     open_container,
     require_commitment,
     seal,
@@ -80,9 +81,13 @@ class Unservable(Refusal):
         self.result_key = result_key
 
 
-def read_task(container: bytes, row: Row, box_key: PrivateKey) -> Task:
+def read_task(container: bytes, row: Row, key: PrivateKey | bytes) -> Task:
+    """`key` is our box key, or the task's own as the node released it."""
     try:
-        plaintext = open_container(container, row.owner, box_key)
+        if isinstance(key, PrivateKey):
+            plaintext = open_container(container, row.owner, key)
+        else:
+            plaintext = decrypt_container(container, key)
     except SealError as error:
         raise Unservable("cannot_open", str(error)) from None
     try:

@@ -64,7 +64,7 @@ class Worker:
         self.deployment = deployment
         self.wallet = wallet or find_wallet(deployment, "provider")
         self.folder = Path(folder) if folder else _default_folder(deployment, self.wallet)
-        self._box_key = box_key or _given_box_key() or box_key_of(self.wallet)
+        self._box_key = box_key or given_box_key() or box_key_of(self.wallet)
         self._models: list[ServedModel] = []
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
@@ -194,7 +194,7 @@ def _first_in(error: BaseException) -> BaseException:
     return error
 
 
-def _given_box_key() -> PrivateKey | None:
+def given_box_key() -> PrivateKey | None:
     text = os.environ.get("PIECEWORK_BOX_KEY", "").strip().lower()
     if text and not re.fullmatch("(0x)?[0-9a-f]{64}", text):
         raise InvalidInput("PIECEWORK_BOX_KEY is not an X25519 secret key, which is 64 hex digits.")

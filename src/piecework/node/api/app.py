@@ -14,10 +14,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from piecework.chain.rpc import ChainError
-from piecework.node.api import discovery, files, jobs, openapi, ops, sessions
+from piecework.node.api import batches, discovery, escrow, files, jobs, openapi, ops, sessions
 from piecework.node.api.answers import body_of, json_response
-from piecework.node.api.requests import bad_field
-from piecework.node.errors import Refusal, chain_unreachable, invalid, not_found, refusal
+from piecework.node.errors import Refusal, bad_field, chain_unreachable, invalid, not_found, refusal
 from piecework.node.node import Node
 from piecework.protocol.wire.base import ErrorBody
 
@@ -34,7 +33,7 @@ def create_app(node: Node) -> ASGIApp:
         responses={code: {"model": ErrorBody} for code in ("4XX", "5XX")},
     )
     app.state.node = node
-    for part in (sessions, discovery, jobs, ops, files):
+    for part in (sessions, discovery, jobs, ops, files, batches, escrow):
         app.include_router(part.router)
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Path, Query, Response
 from piecework.node.api.answers import answer, json_response, listing
 from piecework.node.api.requests import AnyNode, Paged, ReadyNode
 from piecework.node.catalog import Catalog
-from piecework.node.errors import not_found, refusal
+from piecework.node.errors import not_found
 from piecework.node.store import jobs
 from piecework.node.views import logged_json, model_view, provider_view
 from piecework.protocol.wire import discovery as wire
@@ -50,7 +50,9 @@ async def list_models(node: ReadyNode, page: Paged) -> Response:
     """By id, disabled ones included. Without `limit` the list is complete."""
     models = list(node.catalog.models.values())
     shown = page.of(models) if page.limit else models[page.offset :]
-    body = wire.Models(data=[model_view(model) for model in shown], as_of_block=node.block)
+    body = wire.Models(
+        data=[model_view(m, node.settings.model_hints) for m in shown], as_of_block=node.block
+    )
     return listing(node, body, "data", page)
 
 
@@ -59,7 +61,8 @@ async def get_model(node: ReadyNode, name: str) -> Response:
     model = node.catalog.model_named(name)
     if model is None:
         raise not_found("There is no model of that name. See GET /v1/models.", "model_not_found")
-    return answer(node, wire.OneModel(**dict(model_view(model)), as_of_block=node.block))
+    view = model_view(model, node.settings.model_hints)
+    return answer(node, wire.OneModel(**dict(view), as_of_block=node.block))
 
 
 @router.get("/evm/providers", response_model=wire.Providers)
@@ -151,13 +154,6 @@ async def get_balances(node: ReadyNode, address: Annotated[Address, Path()]) -> 
         as_of_block=node.block,
     )
     return answer(node, balances)
-
-
-@router.get("/key", include_in_schema=False)
-@router.post("/release", include_in_schema=False)
-async def refuse_escrow() -> Response:
-    message = "This node holds no key for open orders. Seal the order to a provider."
-    raise refusal(403, "invalid_request_error", message, "escrow_unavailable")
 
 
 @router.get("/healthz")

@@ -1,7 +1,6 @@
 """Uploads, and the blobs that anyone may fetch."""
 
 import asyncio
-import hashlib
 import time
 import uuid
 from functools import partial
@@ -15,17 +14,19 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from piecework.node.api.answers import answer
 from piecework.node.api.requests import KIB, MIB, AnyNode, Session, bounded_stream
+from piecework.node.batches.lines import count_lines
+from piecework.node.blobs import cid_of_file
 from piecework.node.errors import invalid, not_found, storage_unavailable, too_large
 from piecework.node.node import Node
 from piecework.node.store import blobs
 from piecework.node.store.blobs import Upload
 from piecework.protocol.container import HEADER_SIZE, BadContainer, commitment_of_parts
-from piecework.protocol.ids import cid_from_digest
+from piecework.protocol.wire.batches import MAX_FILE_LINES
 from piecework.protocol.wire.discovery import File, FileDetails
 
 router = APIRouter(tags=["files"])
 
-_PURPOSES = ("input", "result")
+_PURPOSES = ("input", "result", "batch")
 _FORM_OVERHEAD = 64 * KIB
 _LONGEST_FILENAME = 255
 _BYTES = "application/octet-stream"
@@ -44,7 +45,7 @@ _FORM = {
     },
 )
 async def upload_file(node: AnyNode, session: Session, request: Request) -> Response:
-    """Store a container or a result that is too large to send inline."""
+    """Store a container or a result that is too large to send inline, or a batch's file."""
     try:
         form = await _read_form(request, node.settings.max_file_bytes)
         try:
@@ -98,8 +99,8 @@ async def _store(node: Node, owner: str, form: FormData) -> Upload:
         raise too_large("file", node.settings.max_file_bytes)
 
     c = await asyncio.to_thread(_commitment_of, file.file) if purpose == "input" else None
-    cid = await asyncio.to_thread(_cid_of, file.file)
-    await file.seek(0)
+    lines = await asyncio.to_thread(_lines_in, file.file) if purpose == "batch" else 0
+    cid = await asyncio.to_thread(cid_of_file, file.file)
     await node.blobs.store({cid: file.file})
     upload = Upload(
         id=f"file-{uuid.uuid4().hex}",
@@ -109,15 +110,21 @@ async def _store(node: Node, owner: str, form: FormData) -> Upload:
         size=file.size,
         cid=cid,
         c=c,
+        lines=lines,
         created_at=int(time.time()),
     )
     await node.database.write(blobs.add_upload, upload)
     return upload
 
 
-def _cid_of(file: IO[bytes]) -> str:
-    file.seek(0)
-    return cid_from_digest(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
+def _lines_in(file: IO[bytes]) -> int:
+    lines = count_lines(file)
+    if lines == 0:
+        raise invalid("The file has only blank lines.", "empty_file", "file")
+    if lines > MAX_FILE_LINES:
+        message = f"A batch has at most {MAX_FILE_LINES:,} lines. Split the file."
+        raise invalid(message, "too_many_lines", "file")
+    return lines
 
 
 def _commitment_of(file: IO[bytes]) -> bytes:
@@ -140,5 +147,6 @@ async def _describe(node: Node, owner: str, file_id: str) -> File:
         expires_at=keep_until,
         filename=upload.filename,
         purpose=upload.purpose,
-        vorq=FileDetails(cid=upload.cid, lines=0),
+        status="processed" if upload.purpose == "batch_output" else "uploaded",
+        vorq=FileDetails(cid=upload.cid, lines=upload.lines),
     )

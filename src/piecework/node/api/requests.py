@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, from_json
+from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from piecework.node.errors import Refusal, invalid, no_session, too_large
+from piecework.node.errors import Refusal, bad_field, invalid, no_session, too_large
 from piecework.node.node import Node
 from piecework.node.store import credentials
 from piecework.node.store.credentials import Holder
@@ -104,17 +104,15 @@ async def json_object(request: Request, limit: int = MIB) -> dict[str, Any]:
     return body
 
 
-def parse(shape: type[W], body: dict[str, Any], node: Node) -> W:
+def parse(
+    shape: type[W], body: dict[str, Any], node: Node, codes: dict[str, str] | None = None
+) -> W:
+    """`codes` has the error codes of the fields that have their own."""
     try:
         return shape.from_wire(body, node.decimals)
     except ValidationError as error:
-        raise bad_field(error.errors(include_input=False)[0]) from None
-
-
-def bad_field(fault: ErrorDetails, skip: int = 0) -> Refusal:
-    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"][skip:])
-    path = "".join(parts).removeprefix(".")
-    return invalid(f"{path}: {fault['msg'].removeprefix('Value error, ')}", param=path)
+        fault = error.errors(include_input=False)[0]
+        raise bad_field(fault, code=(codes or {}).get(str(fault["loc"][0]))) from None
 
 
 async def while_connected(request: Request, waiting: Coroutine[Any, Any, T]) -> T:

@@ -22,6 +22,7 @@ class Upload:
     cid: str
     c: bytes | None
     """A container's commitment."""
+    lines: int
     created_at: int
 
 

@@ -85,6 +85,12 @@ def active_jobs(db: Connection) -> Counter[int]:
     return Counter(dict(db.execute(query.group_by(jobs.c.provider_id)).all()))
 
 
+def workloads(db: Connection, now: int) -> Counter[int]:
+    """How many jobs each provider holds claimed, or has waiting for it alone."""
+    waiting = select(jobs.c.designated, func.count()).where(_in_state(State.OPEN, now))
+    return active_jobs(db) + Counter(dict(db.execute(waiting.group_by(jobs.c.designated)).all()))
+
+
 def commitments(db: Connection, owner: str, now: int, ignoring: Collection[str]) -> Commitments:
     """Counts the orders on chain and those still in the outbox, each once."""
     # Concatenating hides `owner` from its index, which would walk the owner's whole history.

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Boolean,
     Column,
@@ -180,8 +181,53 @@ files = Table(
     _required("size", BigInteger),
     _required("cid", LargeBinary),
     Column("c", LargeBinary),
+    _required("lines", Integer),
     _required("created_at", BigInteger),
     Index("files_by_cid", "cid"),
+)
+
+# Its times are the chain's. Its status follows from `outcome` and from which of them are set.
+batches = Table(
+    "batches",
+    metadata,
+    Column("position", Integer, primary_key=True),
+    _required("id", Text),
+    _required("owner", Text),
+    _required("input_file_id", Text),
+    _required("input_cid", Text),
+    _required("endpoint", Text),
+    _required("completion_window", Text),
+    _required("metadata", JSON),
+    _required("total", Integer),
+    _required("created_at", BigInteger),
+    _required("expires_at", BigInteger),
+    Column("lines_done", Integer, nullable=False, default=0),
+    Column("bytes_done", BigInteger, nullable=False, default=0),
+    Column("cut_short", Text),
+    Column("in_progress_at", BigInteger),
+    Column("cancelling_at", BigInteger),
+    Column("finalizing_at", BigInteger),
+    Column("finished_at", BigInteger),
+    Column("outcome", Text),
+    Column("output_file_id", Text),
+    Column("error_file_id", Text),
+    Column("completed", Integer, nullable=False, default=0),
+    Column("failed", Integer, nullable=False, default=0),
+    Index("batches_by_id", "id", unique=True),
+    Index("batches_by_owner", "owner", "position"),
+    Index("batches_by_end", "finished_at"),
+)
+
+# The lines of unfinished batches. Each has a job or an error.
+batch_lines = Table(
+    "batch_lines",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("line", Integer, primary_key=True),
+    Column("job_id", Text),
+    Column("error_code", Text),
+    Column("error_message", Text),
+    Index("batch_lines_by_job", "batch_id", "job_id"),
 )
 
 # Nonces and session tokens. Only a secret's hash is kept.

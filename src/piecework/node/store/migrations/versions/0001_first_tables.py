@@ -9,6 +9,46 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "batches",
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("input_file_id", sa.Text(), nullable=False),
+        sa.Column("input_cid", sa.Text(), nullable=False),
+        sa.Column("endpoint", sa.Text(), nullable=False),
+        sa.Column("completion_window", sa.Text(), nullable=False),
+        sa.Column("metadata", sa.JSON(), nullable=False),
+        sa.Column("total", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("lines_done", sa.Integer(), nullable=False),
+        sa.Column("bytes_done", sa.BigInteger(), nullable=False),
+        sa.Column("cut_short", sa.Text(), nullable=True),
+        sa.Column("in_progress_at", sa.BigInteger(), nullable=True),
+        sa.Column("cancelling_at", sa.BigInteger(), nullable=True),
+        sa.Column("finalizing_at", sa.BigInteger(), nullable=True),
+        sa.Column("finished_at", sa.BigInteger(), nullable=True),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("output_file_id", sa.Text(), nullable=True),
+        sa.Column("error_file_id", sa.Text(), nullable=True),
+        sa.Column("completed", sa.Integer(), nullable=False),
+        sa.Column("failed", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("position"),
+    )
+    op.create_index("batches_by_end", "batches", ["finished_at"], unique=False)
+    op.create_index("batches_by_id", "batches", ["id"], unique=True)
+    op.create_index("batches_by_owner", "batches", ["owner", "position"], unique=False)
+    op.create_table(
+        "batch_lines",
+        sa.Column("batch_id", sa.Text(), nullable=False),
+        sa.Column("line", sa.Integer(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=True),
+        sa.Column("error_code", sa.Text(), nullable=True),
+        sa.Column("error_message", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("batch_id", "line"),
+    )
+    op.create_index("batch_lines_by_job", "batch_lines", ["batch_id", "job_id"], unique=False)
+    op.create_table(
         "blobs",
         sa.Column("cid", sa.LargeBinary(), nullable=False),
         sa.Column("keep_until", sa.BigInteger(), nullable=False),
@@ -65,6 +105,7 @@ def upgrade() -> None:
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("cid", sa.LargeBinary(), nullable=False),
         sa.Column("c", sa.LargeBinary(), nullable=True),
+        sa.Column("lines", sa.Integer(), nullable=False),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )

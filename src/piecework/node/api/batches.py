@@ -1,0 +1,143 @@
+"""Planning, creating, reading and cancelling batches."""
+
+import time
+import uuid
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from piecework.node.api.answers import answer
+from piecework.node.api.openapi import takes
+from piecework.node.api.requests import ReadyNode, Session, json_object, parse
+from piecework.node.batches.plan import plan_for
+from piecework.node.batches.runner import NEW_BATCH
+from piecework.node.errors import invalid, not_found, refusal
+from piecework.node.node import Node
+from piecework.node.store import batches, blobs
+from piecework.node.store.batches import BatchRow
+from piecework.protocol.wire import batches as wire
+
+router = APIRouter(tags=["batches"])
+
+MAX_UNFINISHED = 1000
+_CODES = {
+    "endpoint": "invalid_endpoint",
+    "completion_window": "invalid_completion_window",
+    "input_file_id": "invalid_input_file",
+}
+_OUTCOMES = ("completed", "failed", "expired", "cancelled")
+_UNREADABLE = wire.FileError(
+    code="invalid_input_file", message="The node can no longer read the file. Upload it again."
+)
+
+
+@router.post(
+    "/v1/batches",
+    response_model=wire.Batch,
+    responses={402: {"model": wire.Plan}},
+    openapi_extra=takes(wire.PlanRequest, wire.NewBatch),
+)
+async def create_batch(session: Session, node: ReadyNode, request: Request) -> Response:
+    """Without `input_file_id`, a plan. With it, the node starts to post the file's orders."""
+    body = await json_object(request)
+    if body.get("input_file_id") is None:
+        return answer(node, await plan_for(node, parse(wire.PlanRequest, body, node, _CODES)), 402)
+
+    asked = parse(wire.NewBatch, body, node, _CODES)
+    found = await node.database.read(blobs.upload_by_id, session.address, asked.input_file_id)
+    if found is None or found[0].purpose != "batch":
+        message = (
+            "This wallet has no file of purpose batch with that id. An unused one lasts 300 s."
+        )
+        raise invalid(message, "invalid_input_file", "input_file_id")
+
+    now, window = await node.clock.now(), wire.WINDOW_SECS[asked.completion_window]
+    values = dict(asked) | {
+        "id": f"batch_{uuid.uuid4().hex}",
+        "owner": session.address,
+        "input_cid": found[0].cid,
+        "total": found[0].lines,
+        "metadata": asked.metadata or {},
+        "created_at": now,
+        "expires_at": now + window,
+    }
+    batch = await node.database.write(
+        batches.add, values, int(time.time()) + 2 * window, MAX_UNFINISHED
+    )
+    if batch is None:
+        message = f"This wallet has {MAX_UNFINISHED:,} unfinished batches. Wait for some."
+        raise refusal(429, "rate_limit_exceeded", message, "too_many_batches")
+    node.signals.send([NEW_BATCH])
+    return answer(node, _view(batch, 0, 0))
+
+
+@router.get("/v1/batches", response_model=wire.Batches)
+async def list_batches(
+    session: Session,
+    node: ReadyNode,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    after: str | None = None,
+) -> Response:
+    """This wallet's batches, newest first. `after` is the `last_id` of the page before."""
+    before = None
+    if after is not None:
+        last = await node.database.read(batches.owned, session.address, after)
+        if last is None:
+            raise invalid("This wallet has no batch with that id.", param="after")
+        before = last.position
+    rows = await node.database.read(batches.page, session.address, before, limit + 1)
+    shown = [await _current(node, row) for row in rows[:limit]]
+    page = wire.Batches(
+        data=shown,
+        first_id=shown[0].id if shown else None,
+        last_id=shown[-1].id if shown else None,
+        has_more=len(rows) > limit,
+        as_of_block=node.block,
+    )
+    return answer(node, page)
+
+
+@router.get("/v1/batches/{batch_id}", response_model=wire.OneBatch)
+async def get_batch(session: Session, node: ReadyNode, batch_id: str) -> Response:
+    batch = _found(await node.database.read(batches.owned, session.address, batch_id))
+    return answer(node, wire.OneBatch(**dict(await _current(node, batch)), as_of_block=node.block))
+
+
+@router.post("/v1/batches/{batch_id}/cancel", response_model=wire.Batch)
+async def cancel_batch(session: Session, node: ReadyNode, batch_id: str) -> Response:
+    """Stops the lines that are not yet posted. Only its owner's signature cancels a job."""
+    now = await node.clock.now()
+    batch = _found(await node.database.write(batches.cancel, session.address, batch_id, now))
+    if batch.cancelling_at is None:
+        raise invalid("The batch has finished.", "batch_not_cancellable")
+    view = await _current(node, batch)
+    node.signals.send([batch.id])
+    return answer(node, view)
+
+
+def _found(batch: BatchRow | None) -> BatchRow:
+    if batch is None:
+        raise not_found("This wallet has no batch with that id.")
+    return batch
+
+
+async def _current(node: Node, batch: BatchRow) -> wire.Batch:
+    return _view(*await node.database.read(batches.progress, batch.id, await node.clock.now()))
+
+
+def _view(batch: BatchRow, completed: int, failed: int) -> wire.Batch:
+    endings = {f"{o}_at": batch.finished_at if batch.outcome == o else None for o in _OUTCOMES}
+    derived = {
+        "status": _status_of(batch),
+        "errors": wire.FileErrors(data=[_UNREADABLE]) if batch.outcome == "failed" else None,
+        "request_counts": wire.RequestCounts(total=batch.total, completed=completed, failed=failed),
+        "vorq": wire.BatchDetails(sla=batch.completion_window),
+    }
+    return wire.Batch.model_validate(batch._asdict() | endings | derived)
+
+
+def _status_of(batch: BatchRow) -> str:
+    if batch.outcome is not None:
+        return str(batch.outcome)
+    stages = ("cancelling", "finalizing", "in_progress")
+    return next((s for s in stages if getattr(batch, f"{s}_at") is not None), "validating")

@@ -1,0 +1,94 @@
+"""Reads a batch's file a few lines at a time, and each line as an order."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from piecework.node.errors import bad_field, problem_in
+from piecework.protocol.wire.batches import MAX_FILE_LINES, LineError
+from piecework.protocol.wire.orders import Submission
+
+# Above the limit of a request, since some clients put a container of any size in its line.
+MAX_LINE_BYTES = 64 * 2**20
+_BYTES_AT_ONCE = 8 * 2**20
+_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class Line:
+    text: bytes | None = field(repr=False)
+    """None if it is too long."""
+    end: int
+    """The offset from which to read on."""
+
+
+def lines_of(file: IO[bytes], offset: int = 0) -> Iterator[Line]:
+    """The lines that are not blank."""
+    file.seek(offset)
+    if offset == 0 and file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+        file.seek(0)
+    while _skip_blanks(file):
+        text = file.readline(MAX_LINE_BYTES + 1)
+        if len(text) <= MAX_LINE_BYTES or text.endswith(b"\n"):
+            yield Line(text, file.tell())
+            continue
+        while text and not text.endswith(b"\n"):
+            text = file.readline(_BYTES_AT_ONCE)
+        yield Line(None, file.tell())
+
+
+def _skip_blanks(file: IO[bytes]) -> bool:
+    """By the block, or a file of nothing but newlines would take minutes. False at the end."""
+    while block := file.read(_BLOCK):
+        if rest := block.lstrip():
+            file.seek(-len(rest), io.SEEK_CUR)
+            return True
+    return False
+
+
+def count_lines(file: IO[bytes]) -> int:
+    """Stops one past the most that a batch may have."""
+    return sum(1 for _ in islice(lines_of(file), MAX_FILE_LINES + 1))
+
+
+def read_lines(path: Path, offset: int, most: int) -> list[Line]:
+    """Fewer than `most` if they are large."""
+    taken = []
+    with path.open("rb") as file:
+        for line in islice(lines_of(file, offset), most):
+            taken.append(line)
+            if line.end - offset >= _BYTES_AT_ONCE:
+                break
+    return taken
+
+
+def order_in(line: Line, endpoint: str, sla_limit: int, decimals: int) -> Submission | LineError:
+    if line.text is None:
+        message = f"The line passes {MAX_LINE_BYTES:,} bytes. Upload its container by itself."
+        return LineError(code="invalid_line", message=message)
+    try:
+        body = from_json(line.text, allow_inf_nan=False)
+    except ValueError as error:
+        return LineError(code="invalid_json", message=f"The line is not JSON: {error}.")
+    if not isinstance(body, dict):
+        return LineError(code="invalid_line", message="A line must be a JSON object.")
+    if body.get("url") not in (None, endpoint):
+        message = f"The line's url is not the batch's endpoint, {endpoint}."
+        return LineError(code="endpoint_mismatch", message=message)
+    try:
+        order = Submission.from_wire(body, decimals)
+    except ValidationError as error:
+        fault = problem_in(bad_field(error.errors(include_input=False)[0]))
+        message = f"A line must be a signed order with its payment. {fault.message}"
+        return LineError(code="invalid_line", message=message)
+    if order.sla_secs > sla_limit:
+        message = f"The order's SLA is longer than the batch's window of {sla_limit} s."
+        return LineError(code="sla_too_long", message=message)
+    return order

@@ -1,0 +1,54 @@
+"""Shares a batch's lines among the providers that have room for them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from piecework.node.node import Node
+from piecework.node.store import jobs
+from piecework.protocol.wire.batches import (
+    WINDOW_SECS,
+    Plan,
+    PlanEntry,
+    PlannedEntry,
+    PlanRequest,
+    Share,
+)
+from piecework.protocol.wire.orders import Candidate, Probe
+
+
+async def plan_for(node: Node, request: PlanRequest) -> Plan:
+    spoken_for = await node.database.read(jobs.workloads, await node.clock.now())
+    room = Counter({p.id: p.capacity for p in node.catalog.providers.values()}) - spoken_for
+    planned = []
+    for entry in request.models:
+        probe = Probe(
+            model_id=entry.model_id,
+            sla_secs=WINDOW_SECS[request.completion_window],
+            units_in=0,
+            units_out=0,
+            max_rate_in=entry.max_rate_in,
+            max_rate_out=entry.max_rate_out,
+        )
+        shares = allocate(entry, node.book.live_offers(node.catalog, probe), room)
+        room -= Counter({share.provider_id: share.lines for share in shares})
+        planned.append(PlannedEntry(model_id=entry.model_id, lines=entry.lines, allocation=shares))
+    return Plan(plan=planned)
+
+
+def allocate(entry: PlanEntry, offers: Sequence[Candidate], room: Mapping[int, int]) -> list[Share]:
+    """The cheapest are filled first, and equals get even shares as far as their room goes."""
+
+    def cost(offer: Candidate) -> int:
+        return offer.rate_in * entry.units_in + offer.rate_out * entry.units_out
+
+    allowed = [o for o in offers if entry.providers is None or o.provider_id in entry.providers]
+    shares, left = [], entry.lines
+    for _, equals in groupby(sorted(allowed, key=cost), key=cost):
+        # The smallest go first, so that what they cannot take is shared among the rest.
+        waiting = sorted(equals, key=lambda offer: room.get(offer.provider_id, 0))
+        for served, offer in enumerate(waiting):
+            if lines := min(room.get(offer.provider_id, 0), left // (len(waiting) - served)):
+                shares.append(Share(**dict(offer), lines=lines))
+                left -= lines
+    return shares

@@ -1,0 +1,76 @@
+"""Posts the next few lines of a batch.
+
+A line is recorded as its job before it is relayed, and the batch's place in its file moves only
+once every line before it has an outcome. So a step that was cut short is simply taken again.
+"""
+
+import asyncio
+
+from piecework.node.batches.lines import Line, order_in, read_lines
+from piecework.node.errors import Refusal, problem_in
+from piecework.node.node import Node
+from piecework.node.relay.intake import relay
+from piecework.node.store import batches
+from piecework.node.store.batches import BatchRow
+from piecework.protocol.wire.batches import WINDOW_SECS, LineError
+from piecework.protocol.wire.orders import PaymentRequired, Submission
+
+
+class InputLost(Exception):
+    """The batch's file is no longer as it was uploaded."""
+
+
+async def post_next(node: Node, batch: BatchRow, most: int) -> bool:
+    """Whether the batch moved on. If not, the node could not take some of the lines just now."""
+    lines = await asyncio.to_thread(_read, node, batch, most)
+    sla_limit = WINDOW_SECS[batch.completion_window]
+    read = {
+        number: order_in(line, batch.endpoint, sla_limit, node.decimals)
+        for number, line in enumerate(lines, batch.lines_done + 1)
+    }
+    orders = {number: order for number, order in read.items() if isinstance(order, Submission)}
+    unposted = await node.database.write(
+        batches.record_lines,
+        batch.id,
+        {n: each.job_id if isinstance(each, Submission) else each for n, each in read.items()},
+    )
+
+    now = await node.clock.now()
+    answers = await relay(node, [orders[number] for number in unposted], None)
+    refused = {n: a for n, a in zip(unposted, answers, strict=True) if isinstance(a, Refusal)}
+    errors = {
+        number: error
+        for number, refusal in refused.items()
+        if (error := error_for(refusal, orders[number], now))
+    }
+    moves_on = len(errors) == len(refused)
+    place = (max(read), lines[-1].end) if moves_on else None
+    await node.database.write(batches.note_outcomes, batch.id, errors, place)
+    return moves_on
+
+
+def error_for(refusal: Refusal, order: Submission, now: int) -> LineError | None:
+    """What to report of a refused line, or None if it is to be looked at again."""
+    if isinstance(refusal.body, PaymentRequired):
+        message = "The line's amount is not the escrow at today's fees. Sign it again."
+        return LineError(code="insufficient_payment", message=message)
+    problem = problem_in(refusal)
+    if refusal.status == 429 or refusal.status >= 500:
+        return None
+    # It was no job when the line was recorded, so this is the line's own, from an earlier try.
+    if problem.code == "DuplicateJob":
+        return None
+    by_field = {
+        "expires_at": "order_expired" if order.expires_at < now + 3_600 else "expiry_too_far",
+        "model_id": "invalid_model",
+    }
+    code = problem.code or by_field.get(problem.param or "", "invalid_line")
+    return LineError(code=code, message=problem.message)
+
+
+def _read(node: Node, batch: BatchRow, most: int) -> list[Line]:
+    path = node.blobs.path_of(batch.input_cid)
+    lines = read_lines(path, batch.bytes_done, most) if path else []
+    if not lines:
+        raise InputLost
+    return lines

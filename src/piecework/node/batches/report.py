@@ -1,0 +1,94 @@
+"""Writes a batch's output file and its error file."""
+
+import asyncio
+import json
+import time
+import uuid
+from contextlib import ExitStack
+from typing import IO
+
+from piecework.node.blobs import cid_of_file
+from piecework.node.node import Node
+from piecework.node.store import batches, jobs
+from piecework.node.store.batches import BatchRow, Report
+from piecework.node.store.blobs import Upload
+from piecework.node.views import job_view
+from piecework.protocol.jobs import Cause
+from piecework.protocol.wire.batches import (
+    FailedLine,
+    FileRow,
+    LineError,
+    LineResponse,
+    SettledLine,
+)
+from piecework.protocol.wire.jobs import Job
+
+_ROWS_AT_ONCE = 250
+_ENDINGS = {
+    Cause.CANCELLED: LineError(code="cancelled", message="The job was cancelled by its owner."),
+    Cause.FAILED: LineError(code="provider_fail", message="The provider handed the job back."),
+    Cause.RECLAIMED: LineError(code="reclaim", message="The provider missed its deadline."),
+    Cause.EXPIRED: LineError(code="expired", message="Nobody claimed the job before it expired."),
+    Cause.NONE: LineError(
+        code="expired",
+        message="The batch's window ended first. The job may yet be run and charged: read it by "
+        "its id, or cancel it.",
+    ),
+}
+
+
+async def write_report(node: Node, batch: BatchRow, now: int) -> Report:
+    """The files are durable on return, and nobody's until the batch is finished with them."""
+    with ExitStack() as stack:
+        files = {kind: stack.enter_context(node.blobs.scratch()) for kind in ("output", "error")}
+        counts = dict.fromkeys(files, 0)
+        posted_any = False
+        for after in range(0, batch.total, _ROWS_AT_ONCE):
+            lines = await node.database.read(batches.lines_after, batch.id, after, _ROWS_AT_ONCE)
+            found = await node.database.read(jobs.by_id, [x.job_id for x in lines if x.job_id])
+            posted_any |= bool(found)
+            for line in lines:
+                job = (
+                    job_view(found[line.job_id], node.catalog, now)
+                    if line.job_id in found
+                    else None
+                )
+                row = _row_for(batch.id, line, job)
+                kind = "error" if row.error else "output"
+                files[kind].write(json.dumps(row.to_wire(node.decimals)).encode() + b"\n")
+                counts[kind] += 1
+        output, errors = [await _store(node, batch, k, files[k], counts[k]) for k in files]
+    return Report(output, errors, posted_any)
+
+
+def _row_for(batch_id: str, line: batches.LineRow, job: Job | None) -> FileRow:
+    row_id = f"batch_req_{batch_id.removeprefix('batch_')}_{line.line}"
+    if job is not None and job.ended_because is Cause.SETTLED:
+        settled = SettledLine(**dict(job), provider=job.provider_id)
+        return FileRow(id=row_id, response=LineResponse(request_id=job.job_id), vorq=settled)
+    if line.job_id is None:
+        error = LineError(code=line.error_code, message=line.error_message)
+    else:
+        error = _ENDINGS[Cause.NONE if job is None else job.ended_because]
+    return FileRow(id=row_id, error=error, vorq=FailedLine(job_id=line.job_id, line=line.line))
+
+
+async def _store(
+    node: Node, batch: BatchRow, kind: str, file: IO[bytes], lines: int
+) -> Upload | None:
+    if not lines:
+        return None
+    size = file.tell()
+    cid = await asyncio.to_thread(cid_of_file, file)
+    await node.blobs.store({cid: file})
+    return Upload(
+        id=f"file-{uuid.uuid4().hex}",
+        owner=batch.owner,
+        purpose="batch_output",
+        filename=f"{batch.id}_{kind}.jsonl",
+        size=size,
+        cid=cid,
+        c=None,
+        lines=lines,
+        created_at=int(time.time()),
+    )

@@ -1,0 +1,159 @@
+"""Takes every unfinished batch to its end. All that it knows is in the database."""
+
+import asyncio
+import logging
+import time
+
+from piecework.chain.rpc import ChainError
+from piecework.node.batches.posting import InputLost, post_next
+from piecework.node.batches.report import write_report
+from piecework.node.errors import Refusal
+from piecework.node.node import Node
+from piecework.node.relay.intake import relay
+from piecework.node.signals import Listener
+from piecework.node.store import batches, jobs
+from piecework.node.store.batches import BatchRow
+from piecework.protocol.jobs import MAX_BATCH_LINES, State
+from piecework.protocol.wire.base import MAX_OPS
+from piecework.protocol.wire.batches import LineError
+from piecework.protocol.wire.ops import ReclaimOp
+
+log = logging.getLogger(__name__)
+
+# The topic that is signalled when there is a new batch. A batch's own topic is its id.
+NEW_BATCH = "new batch"
+
+LINES_AT_ONCE = 8 * MAX_BATCH_LINES
+_POSTING_AT_ONCE = 4
+_PAUSE_SECS = 1.0
+_PAUSE_AFTER_FAULT_SECS = 30.0
+# How long a batch holds out for room for a full transaction, before it takes what room there is.
+_FULL_TRANSACTION_SECS = 60
+
+_CANCELLED = LineError(code="cancelled", message="The batch was cancelled before this was posted.")
+_TOO_LATE = LineError(code="order_expired", message="The window ended before this was posted.")
+_LOST = LineError(code="invalid_input_file", message="The node can no longer read the file.")
+
+
+async def run_batches(node: Node) -> None:
+    """Until it is cancelled."""
+    posting = asyncio.Semaphore(_POSTING_AT_ONCE)
+    running: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as tasks:
+        with node.signals.listen([NEW_BATCH]) as listener:
+            while True:
+                running = {key: task for key, task in running.items() if not task.done()}
+                for batch_id in await node.database.read(batches.unfinished):
+                    if batch_id not in running:
+                        running[batch_id] = tasks.create_task(_Run(node, batch_id, posting).run())
+                await listener.wait(60)
+
+
+def lines_to_post(left: int, open_orders: int, limit: int, *, patient: bool) -> int:
+    """As many as fit, in whole transactions. A tenth of the limit stays for the owner's others."""
+    share = limit - limit // 10
+    room = min(share - open_orders, LINES_AT_ONCE)
+    if room >= left:
+        return left
+    whole = room - room % min(MAX_BATCH_LINES, share)
+    return max(0, whole if whole or patient else room)
+
+
+class _Run:
+    def __init__(self, node: Node, batch_id: str, posting: asyncio.Semaphore) -> None:
+        self._node = node
+        self._read, self._write = node.database.read, node.database.write
+        self._id = batch_id
+        self._posting = posting
+        self._posted_at = time.monotonic()
+        self._ended_upto = 0
+
+    async def run(self) -> None:
+        with self._node.signals.listen([self._id]) as listener:
+            while (batch := await self._read(batches.by_id, self._id)).finished_at is None:
+                try:
+                    self._node.require_ready()
+                    await self._step(batch, await self._node.clock.now(), listener)
+                except (ChainError, Refusal):
+                    await listener.wait(_PAUSE_SECS)
+                except Exception:
+                    # It would be taken up again after a restart, so it must not stop the node.
+                    log.exception("Batch %s is held up.", self._id)
+                    await listener.wait(_PAUSE_AFTER_FAULT_SECS)
+
+    async def _step(self, batch: BatchRow, now: int, listener: Listener) -> None:
+        if batch.lines_done < batch.total:
+            if not await self._post_or_give_up(batch, now):
+                await listener.wait(_PAUSE_SECS)
+            return
+
+        line = await self._read(batches.first_unended, self._id, self._ended_upto, now)
+        if line is None and self._ended_upto:
+            self._ended_upto = 0  # once more from the top, since a reorg may have undone an ending
+        elif line is None or now > batch.expires_at:
+            await self._finish(batch, now, in_time=line is None)
+        else:
+            self._ended_upto = line.line - 1
+            await self._watch(line.job_id, batch.expires_at)
+
+    async def _post_or_give_up(self, batch: BatchRow, now: int) -> bool:
+        """Whether the batch moved on."""
+        # What became of a line that an earlier try left with the relayer is not yet known.
+        if await self._read(batches.has_queued_lines, self._id, batch.lines_done):
+            return False
+        if batch.cancelling_at is not None or now > batch.expires_at:
+            reason = _TOO_LATE if batch.cancelling_at is None else _CANCELLED
+            await self._write(batches.skip_the_rest, self._id, reason)
+            return True
+        if batch.in_progress_at is None:
+            await self._write(batches.change, self._id, in_progress_at=now)
+
+        most = lines_to_post(
+            batch.total - batch.lines_done,
+            (await self._read(jobs.commitments, batch.owner, now, ())).orders,
+            self._node.settings.max_open_orders,
+            patient=time.monotonic() < self._posted_at + _FULL_TRANSACTION_SECS,
+        )
+        if not most:
+            return False
+        async with self._posting:
+            # The turn may have been long in coming.
+            if (await self._read(batches.by_id, self._id)).cancelling_at is not None:
+                return True
+            try:
+                return await post_next(self._node, batch, most)
+            except InputLost:
+                await self._write(batches.lose_input, self._id, _LOST, now)
+                return True
+            finally:
+                self._posted_at = time.monotonic()
+
+    async def _watch(self, job_id: str, until: int) -> None:
+        """Return once the job may have ended, or the batch's window has."""
+        with self._node.signals.listen([job_id]) as listener:
+            job = (await self._read(jobs.by_id, [job_id])).get(job_id)
+            if job is None:  # a reorg took it away, and its return signals nobody
+                await listener.wait(_PAUSE_SECS)
+                return
+            if State(job.state).ended:
+                return
+            claimed = job.state == State.CLAIMED
+            until = min(until, job.claimed_at + job.sla_secs if claimed else job.expires_at)
+            while (now := await self._node.clock.now()) <= until:
+                if await listener.wait(_PAUSE_SECS):
+                    return
+            if claimed and not await self._reclaim_overdue(now):
+                await listener.wait(_PAUSE_SECS)
+
+    async def _reclaim_overdue(self, now: int) -> bool:
+        """The owner may be away, and an overdue job ends only when somebody asks."""
+        overdue = await self._read(batches.overdue_jobs, self._id, now, MAX_OPS)
+        answers = await relay(self._node, [ReclaimOp(job_id=job_id) for job_id in overdue], None)
+        return not any(isinstance(answer, Refusal) for answer in answers)
+
+    async def _finish(self, batch: BatchRow, now: int, *, in_time: bool) -> None:
+        await self._write(batches.change, self._id, finalizing_at=batch.finalizing_at or now)
+        report = await write_report(self._node, batch, now)
+        keep_until = int(time.time()) + self._node.settings.retention_days * 86_400
+        outcome = "completed" if in_time and batch.cut_short != _TOO_LATE.code else "expired"
+        await self._write(batches.finish, self._id, outcome, report, now, keep_until)

@@ -1,0 +1,226 @@
+"""Batches, and which job each of their lines became."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    and_,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
+
+from piecework.node.store import blobs
+from piecework.node.store.blobs import Upload
+from piecework.node.store.schema import batch_lines as lines
+from piecework.node.store.schema import batches, jobs, outbox
+from piecework.protocol.jobs import State
+from piecework.protocol.wire.batches import LineError
+
+BatchRow = Row[*tuple[Any, ...]]
+LineRow = Row[*tuple[Any, ...]]
+
+_ROWS_AT_ONCE = 1000
+_WITH_JOBS = lines.outerjoin(jobs, jobs.c.job_id == lines.c.job_id)
+_ON_CHAIN = exists().where(jobs.c.job_id == lines.c.job_id)
+_UNFINISHED = batches.c.finished_at.is_(None)
+_REPEATED = LineError(code="duplicate_job_id", message="An earlier line is the same job.")
+_ALREADY_POSTED = LineError(code="DuplicateJob", message="The job was on chain before this batch.")
+
+
+@dataclass(frozen=True)
+class Report:
+    output: Upload | None
+    errors: Upload | None
+    posted_any: bool
+
+
+def add(db: Connection, values: Mapping[str, Any], keep_until: int, most: int) -> BatchRow | None:
+    """None if the owner already has `most` unfinished batches."""
+    own = select(func.count()).where(batches.c.owner == values["owner"], _UNFINISHED)
+    if db.execute(own).scalar_one() >= most:
+        return None
+    db.execute(insert(batches), dict(values))
+    blobs.extend(db, {values["input_cid"].encode(): keep_until})
+    return by_id(db, values["id"])
+
+
+def by_id(db: Connection, batch_id: str) -> BatchRow:
+    return db.execute(select(batches).where(batches.c.id == batch_id)).one()
+
+
+def owned(db: Connection, owner: str, batch_id: str) -> BatchRow | None:
+    return db.execute(select(batches).filter_by(id=batch_id, owner=owner)).first()
+
+
+def page(db: Connection, owner: str, before: int | None, limit: int) -> Sequence[BatchRow]:
+    query = select(batches).where(batches.c.owner == owner).order_by(batches.c.position.desc())
+    if before is not None:
+        query = query.where(batches.c.position < before)
+    return db.execute(query.limit(limit)).all()
+
+
+def unfinished(db: Connection) -> Sequence[str]:
+    return db.scalars(select(batches.c.id).where(_UNFINISHED).order_by(batches.c.position)).all()
+
+
+def change(db: Connection, /, batch_id: str, **values: Any) -> None:
+    db.execute(update(batches).where(batches.c.id == batch_id), values)
+
+
+def cancel(db: Connection, owner: str, batch_id: str, now: int) -> BatchRow | None:
+    """Changes nothing in a batch that is being finished, or was cancelled before."""
+    running = (_UNFINISHED, batches.c.finalizing_at.is_(None), batches.c.cancelling_at.is_(None))
+    query = update(batches).filter_by(id=batch_id, owner=owner).where(*running)
+    db.execute(query, {"cancelling_at": now})
+    return owned(db, owner, batch_id)
+
+
+def progress(db: Connection, batch_id: str, now: int) -> tuple[BatchRow, int, int]:
+    """The batch, and how many of its lines have completed and have failed."""
+    batch = by_id(db, batch_id)
+    if batch.finished_at is not None:
+        return batch, batch.completed, batch.failed
+    query = select(
+        func.count().filter(jobs.c.state == State.SETTLED), func.count().filter(_has_ended(now))
+    )
+    completed, ended = db.execute(
+        query.select_from(_WITH_JOBS).where(lines.c.batch_id == batch_id)
+    ).one()
+    return batch, completed, ended - completed
+
+
+def record_lines(db: Connection, batch_id: str, read: Mapping[int, str | LineError]) -> list[int]:
+    """Note each line's job id or its fault, once. Returns the lines that are still to be posted."""
+    own = (lines.c.batch_id == batch_id, lines.c.line.between(min(read), max(read)))
+    recorded = set(db.scalars(select(lines.c.line).where(*own)))
+    new = {number: each for number, each in read.items() if number not in recorded}
+    job_ids = [each for each in new.values() if isinstance(each, str)]
+
+    on_chain = db.scalars(select(jobs.c.job_id).where(jobs.c.job_id.in_(job_ids)))
+    taken = dict.fromkeys(on_chain, _ALREADY_POSTED)
+    earlier = select(lines.c.job_id).where(
+        lines.c.batch_id == batch_id, lines.c.job_id.in_(job_ids)
+    )
+    taken |= dict.fromkeys(db.scalars(earlier), _REPEATED)
+    rows = []
+    for number, each in new.items():
+        outcome = taken.get(each, each) if isinstance(each, str) else each
+        if isinstance(outcome, str):
+            taken[outcome] = _REPEATED
+        rows.append({"batch_id": batch_id, "line": number, **_columns(outcome)})
+    if rows:
+        db.execute(insert(lines), rows)
+
+    unposted = select(lines.c.line).where(*own, lines.c.job_id.is_not(None), ~_ON_CHAIN)
+    return list(db.scalars(unposted.order_by(lines.c.line)))
+
+
+def note_outcomes(
+    db: Connection, batch_id: str, errors: Mapping[int, LineError], place: tuple[int, int] | None
+) -> None:
+    """`place` is the last line that is done with, and the offset after it."""
+    if errors:
+        query = update(lines).where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
+        db.execute(query, [{"n": number, **_columns(error)} for number, error in errors.items()])
+    if place is not None:
+        change(db, batch_id, lines_done=place[0], bytes_done=place[1])
+
+
+def has_queued_lines(db: Connection, batch_id: str, after: int) -> bool:
+    queued = lines.c.job_id.in_(select(outbox.c.job_id))
+    return bool(db.scalar(select(exists().where(*_after(batch_id, after), queued))))
+
+
+def skip_the_rest(db: Connection, batch_id: str, reason: LineError) -> None:
+    """Every line that has not become a job never will."""
+    batch = by_id(db, batch_id)
+    tried = _after(batch_id, batch.lines_done)
+    unposted = update(lines).where(*tried, lines.c.job_id.is_not(None), ~_ON_CHAIN)
+    db.execute(unposted, _columns(reason))
+    last = db.scalar(select(func.max(lines.c.line)).where(*tried)) or batch.lines_done
+    row = {"batch_id": batch_id, **_columns(reason)}
+    for first in range(last + 1, batch.total + 1, _ROWS_AT_ONCE):
+        numbers = range(first, min(first + _ROWS_AT_ONCE, batch.total + 1))
+        db.execute(insert(lines), [row | {"line": number} for number in numbers])
+    change(db, batch_id, lines_done=batch.total, cut_short=reason.code)
+
+
+def lose_input(db: Connection, batch_id: str, reason: LineError, now: int) -> None:
+    """A batch with lines under way goes on, so that their results are still reported."""
+    if db.scalar(select(exists().where(lines.c.batch_id == batch_id))):
+        skip_the_rest(db, batch_id, reason)
+    else:
+        change(db, batch_id, outcome="failed", finished_at=now)
+
+
+def first_unended(db: Connection, batch_id: str, after: int, now: int) -> LineRow | None:
+    query = select(lines).select_from(_WITH_JOBS).where(*_after(batch_id, after))
+    return db.execute(
+        query.where(_has_ended(now).is_not(True)).order_by(lines.c.line).limit(1)
+    ).first()
+
+
+def overdue_jobs(db: Connection, batch_id: str, now: int, limit: int) -> Sequence[str]:
+    query = select(jobs.c.job_id).where(
+        jobs.c.state == State.CLAIMED,
+        jobs.c.claimed_at + jobs.c.sla_secs < now,
+        exists().where(lines.c.batch_id == batch_id, lines.c.job_id == jobs.c.job_id),
+    )
+    return db.scalars(query.limit(limit)).all()
+
+
+def lines_after(db: Connection, batch_id: str, after: int, limit: int) -> Sequence[LineRow]:
+    query = select(lines).where(*_after(batch_id, after)).order_by(lines.c.line)
+    return db.execute(query.limit(limit)).all()
+
+
+def finish(
+    db: Connection, batch_id: str, outcome: str, report: Report, now: int, keep_until: int
+) -> None:
+    """The files and the final status appear together."""
+    batch, output, errors = by_id(db, batch_id), report.output, report.errors
+    files = [file for file in (output, errors) if file is not None]
+    for file in files:
+        blobs.add_upload(db, file)
+    # Wallets are free, so a file that paid for no job does not get a month of the disk.
+    kept = [file.cid for file in files] + [batch.input_cid] * report.posted_any
+    blobs.extend(db, {cid.encode(): keep_until for cid in kept})
+    db.execute(delete(lines).where(lines.c.batch_id == batch_id))
+    change(
+        db,
+        batch_id,
+        outcome=outcome if batch.cancelling_at is None else "cancelled",
+        finished_at=now,
+        output_file_id=output and output.id,
+        error_file_id=errors and errors.id,
+        completed=output.lines if output else 0,
+        failed=errors.lines if errors else 0,
+    )
+
+
+def _after(batch_id: str, line: int) -> tuple[ColumnElement[bool], ...]:
+    return lines.c.batch_id == batch_id, lines.c.line > line
+
+
+def _has_ended(now: int) -> ColumnElement[bool]:
+    return or_(
+        lines.c.job_id.is_(None),
+        jobs.c.state >= State.SETTLED,
+        and_(jobs.c.state == State.OPEN, jobs.c.expires_at < now),
+    )
+
+
+def _columns(outcome: str | LineError) -> dict[str, str | None]:
+    if isinstance(outcome, str):
+        return {"job_id": outcome, "error_code": None, "error_message": None}
+    return {"job_id": None, "error_code": outcome.code, "error_message": outcome.message}

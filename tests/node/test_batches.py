@@ -1,0 +1,391 @@
+"""Files of signed orders: planned, posted, watched and reported on."""
+
+import asyncio
+import io
+import json
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from piecework.node.batches import lines as reading
+from piecework.node.batches.plan import allocate
+from piecework.node.batches.runner import lines_to_post
+from piecework.node.store import batches
+from piecework.protocol.wire.batches import PlanEntry
+from piecework.protocol.wire.orders import Candidate
+from tests.support.node import CHAT, DAY, EMBEDDER, HOUR, ok, refusal_of, wire
+from tests.support.waiting import eventually
+
+FINISHED = ("completed", "failed", "expired", "cancelled")
+
+
+def jsonl(lines):
+    def text(line):
+        return (
+            line
+            if isinstance(line, str)
+            else json.dumps(line if isinstance(line, dict) else wire(line))
+        )
+
+    return "".join(f"{text(line)}\n" for line in lines).encode()
+
+
+async def create(customer, file_id, **changes):
+    body = {"input_file_id": file_id, "endpoint": "/v1/responses", "completion_window": "24h"}
+    return await customer.request("POST", "/v1/batches", json=body | changes)
+
+
+class Batch:
+    @classmethod
+    async def of(cls, customer, lines, **changes):
+        self = cls()
+        self.file = ok(await customer.upload("batch", jsonl(lines)))
+        self.created = ok(await create(customer, self.file["id"], **changes))
+        self.customer, self.id = customer, self.created["id"]
+        return self
+
+    async def read(self):
+        return ok(await self.customer.request("GET", f"/v1/batches/{self.id}"))
+
+    async def cancel(self):
+        return await self.customer.request("POST", f"/v1/batches/{self.id}/cancel")
+
+    async def finished(self):
+        """The first answer with a final status, and the rows of the files that it names."""
+
+        async def look():
+            batch = await self.read()
+            return batch["status"] in FINISHED and batch
+
+        batch = await eventually(look, timeout=90)
+        return batch, *[await self._rows(batch[f"{kind}_file_id"]) for kind in ("output", "error")]
+
+    async def _rows(self, file_id):
+        if file_id is None:
+            return []
+        content = (await self.customer.request("GET", f"/v1/files/{file_id}/content")).content
+        return [json.loads(row) for row in content.decode("ascii").splitlines()]
+
+
+async def jobs_on_chain(node, count):
+    async def look():
+        found = (await node.get("/evm/jobs", limit=1000))["jobs"]
+        return len(found) >= count and found
+
+    return await eventually(look, timeout=90)
+
+
+async def orders(customer, count, **terms):
+    return await asyncio.gather(*(customer.order(**terms) for _ in range(count)))
+
+
+def codes(errors):
+    return [row["error"]["code"] for row in errors]
+
+
+async def test_a_batch_reports_how_each_of_its_jobs_ended(node, customer, provider):
+    lines = [*await orders(customer, 4), await customer.order(expires_in=HOUR // 2)]
+    settled, failed, cancelled, overdue, _ = job_ids = [line.job_id for line in lines]
+    batch = await Batch.of(customer, lines, metadata={"run": "7"})
+    assert (batch.created["status"], batch.file["vorq"]["lines"]) == ("validating", 5)
+
+    await jobs_on_chain(node, 5)
+    for job_id in (settled, failed, overdue):
+        await provider.claim(job_id)
+    result_cid = (await provider.settle(settled, completion_tok=1000))["result_cid"]
+    await provider.fail(failed)
+    ok(await customer.cancel(cancelled))
+    running = await batch.read()
+    assert (running["status"], running["output_file_id"]) == ("in_progress", None)
+    assert running["request_counts"] == {"total": 5, "completed": 1, "failed": 2}
+
+    await node.chain.advance(HOUR + 1)
+    done, output, errors = await batch.finished()
+    assert (done["status"], done["metadata"]) == ("completed", {"run": "7"})
+    assert done["request_counts"] == {"total": 5, "completed": 1, "failed": 4}
+    assert (
+        done["created_at"] <= done["in_progress_at"] < done["finalizing_at"] <= done["completed_at"]
+    )
+    job = await node.job(settled)
+    assert output == [
+        {
+            "id": f"batch_req_{batch.id.removeprefix('batch_')}_1",
+            "custom_id": None,
+            "response": {"status_code": 200, "request_id": settled, "body": None},
+            "error": None,
+            "vorq": {
+                "job_id": settled,
+                "result_cid": result_cid,
+                "provider": 1,
+                "rate_in": "1",
+                "rate_out": "2",
+                "gas_fee": job["gas_fee"],
+                "fee": job["fee"],
+                "completion_tok": 1000,
+            },
+        }
+    ]
+    assert codes(errors) == ["provider_fail", "cancelled", "reclaim", "expired"]
+    assert [row["vorq"] for row in errors] == [
+        {"job_id": job_id, "line": line} for line, job_id in enumerate(job_ids[1:], 2)
+    ]
+    assert refusal_of(await batch.cancel()) == (400, "batch_not_cancellable")
+
+    await node.inner.blobs.collect(done["created_at"] + 29 * DAY)
+    file = ok(await customer.request("GET", f"/v1/files/{done['error_file_id']}"))
+    assert (file["purpose"], file["status"], file["vorq"]["lines"]) == (
+        "batch_output",
+        "processed",
+        4,
+    )
+    ok(await customer.request("GET", f"/v1/files/{batch.file['id']}"))
+
+
+async def test_a_bad_line_is_reported_by_number_and_the_others_go_on(node, customer):
+    good, earlier, other = await orders(customer, 3)
+    ok(await customer.submit(earlier))
+    pauper = await node.new_customer(tokens=0)
+    faults = [
+        ("invalid_json", "{é"),
+        ("invalid_line", "[]"),
+        ("invalid_line", {"custom_id": "a", "body": {"input": "a secret"}}),
+        ("endpoint_mismatch", wire(other) | {"url": "/v1/embeddings"}),
+        ("order_expired", await customer.order(expires_in=-1)),
+        ("expiry_too_far", await customer.order(expires_in=2 * DAY)),
+        ("sla_too_long", await customer.order(sla_secs=DAY)),
+        ("invalid_model", await customer.order(model_id=99)),
+        ("insufficient_payment", wire(await customer.order()) | {"amount": "0.000001"}),
+        ("invalid_order_signature", wire(await customer.order()) | {"units_in": 1}),
+        (
+            "commitment_mismatch",
+            wire(await customer.order(located=False)) | {"container": wire(good)["container"]},
+        ),
+        ("insufficient_funds", await pauper.order()),
+        ("DuplicateJob", earlier),
+        ("duplicate_job_id", good),
+    ]
+    lines = [wire(good) | {"url": "/v1/responses"}, " ", *(line for _, line in faults)]
+    batch = await Batch.of(customer, lines, completion_window="1h")
+    await jobs_on_chain(node, 2)
+    ok(await customer.cancel(good.job_id))
+
+    done, _, errors = await batch.finished()
+    assert (done["status"], done["output_file_id"]) == ("completed", None)
+    assert codes(errors) == ["cancelled", *(code for code, _ in faults)]
+    assert [row["vorq"] for row in errors[1:]] == [
+        {"job_id": None, "line": line} for line in range(2, len(faults) + 2)
+    ]
+    assert "a secret" not in json.dumps(errors)
+
+
+async def test_lines_are_posted_in_full_transactions(node, customer):
+    head = await node.chain.head()
+    await Batch.of(customer, await orders(customer, 130))
+    posted = Counter(job["posted_block"] for job in await jobs_on_chain(node, 130))
+    assert sorted(posted.values()) == [2, 64, 64]
+    assert await node.chain.head() == head + 3
+
+
+async def test_a_batch_waits_for_room_and_a_cancel_stops_what_is_not_posted(
+    node, customer, provider
+):
+    await node.restart(max_open_orders=2)
+    lines = await orders(customer, 6)
+    batch = await Batch.of(customer, lines)
+    await jobs_on_chain(node, 2)
+    for line in lines[:2]:
+        await provider.claim(line.job_id)
+    await jobs_on_chain(node, 4)
+
+    first = ok(await batch.cancel())
+    assert first["status"] == "cancelling"
+    for line in lines[2:4]:
+        await provider.claim(line.job_id)
+    for line in lines[:4]:
+        await provider.settle(line.job_id)
+    done, output, errors = await batch.finished()
+    assert (done["status"], len(output), codes(errors)) == ("cancelled", 4, ["cancelled"] * 2)
+    assert [row["vorq"]["job_id"] for row in errors] == [None, None]
+    assert len(await jobs_on_chain(node, 4)) == 4
+    repeat = ok(await batch.cancel())
+    assert (repeat["status"], repeat["cancelling_at"]) == ("cancelled", first["cancelling_at"])
+
+
+async def test_a_batch_expires_with_its_window_and_names_the_jobs_that_are_left(node, customer):
+    await node.restart(max_open_orders=1)
+    posted, held_back = await orders(customer, 2, expires_in=2 * HOUR)
+    batch = await Batch.of(customer, [posted, held_back], completion_window="1h")
+    await jobs_on_chain(node, 1)
+    await node.chain.advance(HOUR + 1)
+    done, _, errors = await batch.finished()
+    assert (done["status"], done["completed_at"]) == ("expired", None)
+    assert done["expired_at"] > done["expires_at"] == done["created_at"] + HOUR
+    assert codes(errors) == ["expired", "order_expired"]
+    assert [row["vorq"]["job_id"] for row in errors] == [posted.job_id, None]
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_restart_loses_no_line_that_was_on_its_way(node, customer, provider, cancelled):
+    lines = await orders(customer, 3)
+    await node.chain.automine(False)
+    batch = await Batch.of(customer, lines)
+    await eventually(lambda: node.inner.relayer.queued == 3, timeout=60)
+    if cancelled:
+        ok(await batch.cancel())
+    await node.restart()
+    await node.chain.automine(True)
+    await node.chain.mine()
+
+    await jobs_on_chain(node, 3)
+    for line in lines:
+        await provider.claim(line.job_id)
+        await provider.settle(line.job_id)
+    done, output, errors = await batch.finished()
+    assert (done["status"], errors) == ("cancelled" if cancelled else "completed", [])
+    assert [row["vorq"]["job_id"] for row in output] == [line.job_id for line in lines]
+
+
+async def test_lines_that_the_node_cannot_take_just_now_are_posted_later(node, customer):
+    allowance = node.inner.allowances.orders
+    allowance.adjust(customer.address, -(10**9))
+    batch = await Batch.of(customer, ["not JSON", *await orders(customer, 2)])
+
+    async def is_held_up():
+        return await node.inner.database.read(batches.lines_after, batch.id, 2, 1)
+
+    await eventually(is_held_up, timeout=60)
+    assert (await node.get("/evm/jobs"))["jobs"] == []
+    allowance.adjust(customer.address, 10**9)
+    await jobs_on_chain(node, 2)
+    assert (await batch.read())["request_counts"] == {"total": 3, "completed": 0, "failed": 1}
+
+
+async def test_a_batch_whose_file_is_lost_fails_and_says_why(node, customer):
+    file = ok(await customer.upload("batch", b"{}"))
+    node.inner.blobs.path_of(file["vorq"]["cid"]).unlink()
+    batch = Batch()
+    batch.customer, batch.id = customer, ok(await create(customer, file["id"]))["id"]
+    done, output, errors = await batch.finished()
+    assert (done["status"], output, errors) == ("failed", [], [])
+    assert [error["code"] for error in done["errors"]["data"]] == ["invalid_input_file"]
+
+
+async def test_batches_are_their_owners_alone_and_are_listed_newest_first(node, customer):
+    made = [(await Batch.of(customer, ["{}"])).id for _ in range(3)]
+    first = ok(await customer.request("GET", "/v1/batches", params={"limit": 2}))
+    rest = ok(await customer.request("GET", "/v1/batches", params={"after": first["last_id"]}))
+    assert [batch["id"] for batch in first["data"] + rest["data"]] == made[::-1]
+    assert (first["first_id"], first["has_more"], rest["has_more"]) == (made[2], True, False)
+
+    stranger, path = await node.new_customer(), f"/v1/batches/{made[0]}"
+    assert ok(await stranger.request("GET", "/v1/batches"))["data"] == []
+    assert (await stranger.request("GET", path)).status_code == 404
+    assert (await stranger.request("POST", f"{path}/cancel")).status_code == 404
+    assert refusal_of(await node.http.get(path)) == (401, "invalid_session")
+    borrowed = await create(stranger, first["data"][0]["input_file_id"])
+    assert refusal_of(borrowed) == (400, "invalid_input_file")
+
+
+async def test_each_fault_in_a_file_or_a_new_batch_has_its_code(customer):
+    assert refusal_of(await customer.upload("batch", b" \r\n\n")) == (400, "empty_file")
+    assert refusal_of(await customer.upload("batch", b"1\n" * 50_001)) == (400, "too_many_lines")
+    assert refusal_of(await customer.upload("batch_output", b"1")) == (400, "invalid_purpose")
+    assert ok(await customer.upload("batch", b"1\n\n" * 50_000))["vorq"]["lines"] == 50_000
+
+    file_id, result_id = [ok(await customer.upload(p, b"{}"))["id"] for p in ("batch", "result")]
+    for code, change in (
+        ("invalid_endpoint", {"endpoint": "/v1/chat/completions"}),
+        ("invalid_completion_window", {"completion_window": "2h"}),
+        ("invalid_input_file", {"input_file_id": result_id}),
+        (None, {"metadata": {str(n): "" for n in range(17)}}),
+        (None, {"metadata": {"k" * 65: ""}}),
+        (None, {"metadata": {"k": "v" * 513}}),
+    ):
+        assert refusal_of(await create(customer, file_id, **change)) == (400, code)
+    largest = {f"{n:064}": "\0" * 512 for n in range(16)}
+    assert ok(await create(customer, file_id, metadata=largest))["metadata"] == largest
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"a\nb\n", b"a\nb", b"\xef\xbb\xbfa\r\nb\r\n", b"\n \ta\n" + b" \n" * 9000 + b"b\n\n"],
+    ids=["clean", "no last newline", "BOM and CRLF", "blank lines"],
+)
+def test_a_file_has_the_same_lines_however_it_was_saved_and_from_wherever_it_is_resumed(content):
+    first, second = reading.lines_of(io.BytesIO(content))
+    assert (first.text.strip(), second.text.strip()) == (b"a", b"b")
+    assert list(reading.lines_of(io.BytesIO(content), first.end)) == [second]
+
+
+def test_an_overlong_line_is_one_bad_line(monkeypatch):
+    monkeypatch.setattr(reading, "MAX_LINE_BYTES", 4)
+    read = list(reading.lines_of(io.BytesIO(b"1234\n12345\nlast")))
+    assert [line.text for line in read] == [b"1234\n", None, b"last"]
+    assert reading.order_in(read[1], "", HOUR, 6).code == "invalid_line"
+
+
+@pytest.mark.parametrize(
+    ("left", "open_orders", "patient", "expected"),
+    [
+        (50_000, 0, True, 512),
+        (3, 0, True, 3),
+        (50_000, 8_800, True, 192),
+        (50_000, 8_937, True, 0),
+        (50_000, 8_937, False, 63),
+        (63, 8_937, True, 63),
+        (50_000, 9_000, False, 0),
+        (50_000, 9_999, True, 0),
+    ],
+)
+def test_a_batch_posts_whole_transactions_within_its_share_of_the_limit(
+    left, open_orders, patient, expected
+):
+    assert lines_to_post(left, open_orders, 10_000, patient=patient) == expected
+
+
+async def test_a_plan_spends_each_providers_room_once(node, customer, provider):
+    await node.curate("provider_registry", "setCapacityCeiling", provider.id, 10)
+    dearer = await node.new_provider(rate_in=3_000_000)
+    await provider.claim(await customer.post())
+    await customer.post()
+    await customer.post(designated=0)
+    await provider.poll(free=0)
+
+    asked = [
+        {"model_id": CHAT, "lines": 5},
+        {"model_id": EMBEDDER, "lines": 5},
+        {"model_id": CHAT, "lines": 5, "max_rate_in": "2"},
+        {"model_id": CHAT, "lines": 2000, "providers": [dearer.id]},
+        {"model_id": 99, "lines": 1},
+    ]
+    models = [entry | {"units_in": 10, "units_out": 10} for entry in asked]
+    body = {"completion_window": "1h", "models": models}
+    response = await customer.request("POST", "/v1/batches", json=body)
+    assert response.status_code == 402
+    plan = response.json()["plan"]
+    assert [{k: each[k] for k in ("model_id", "lines")} for each in plan] == [
+        {k: entry[k] for k in ("model_id", "lines")} for entry in asked
+    ]
+    shares = [[(s["provider_id"], s["lines"]) for s in each["allocation"]] for each in plan]
+    assert shares == [[(1, 5)], [(1, 3), (2, 2)], [], [(2, 998)], []]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 40), st.lists(st.tuples(st.integers(1, 3), st.integers(0, 12)), max_size=6))
+def test_a_plan_fills_the_cheapest_first_and_is_even_among_equals(lines, providers):
+    rates, room = ({n: each[i] for n, each in enumerate(providers)} for i in (0, 1))
+    offers = [
+        Candidate(provider_id=n, box_key=bytes(32), rate_in=rate, rate_out=0)
+        for n, rate in rates.items()
+    ]
+    entry = PlanEntry(model_id=1, lines=lines, units_in=1, units_out=1)
+    got = Counter({share.provider_id: share.lines for share in allocate(entry, offers, room)})
+
+    assert got.total() == min(lines, sum(room.values()))
+    for n in room:
+        assert got[n] <= room[n]
+        if got[n] < room[n]:
+            assert all(got[m] == 0 for m in room if rates[m] > rates[n])
+            assert all(got[m] <= got[n] + 1 for m in room if rates[m] == rates[n])

@@ -64,6 +64,8 @@ async def test_two_nodes_cannot_share_a_folder(node):
         ("database", "sqlite:///:memory:", "must be a file"),
         ("blobs", "ftp://user:hunter2@host", "must be in a folder"),
         ("retention_days", "0", "PIECEWORK_RETENTION_DAYS"),
+        ("model_hints", "{chat", "PIECEWORK_MODEL_HINTS is wrong: it is not JSON"),
+        ("model_hints", '{"chat": {"modality": "sound"}}', "PIECEWORK_MODEL_HINTS.*'text'"),
     ],
 )
 def test_a_bad_setting_is_named_and_not_repeated(monkeypatch, name, value, reason):

@@ -61,7 +61,7 @@ async def submit_job(node: ReadyNode, request: Request) -> Response:
     """Without rates, a probe. Without payment, a request for a quote. Otherwise a submission."""
     body = await json_object(request, MAX_OPS_BODY)
     sent = {name for name, value in body.items() if value is not None and value is not False}
-    if not sent & {"rate_in", "rate_out"}:
+    if not sent & {"rate_in", "rate_out", "container", "container_cid"}:
         return answer(node, await _probe(node, parse(Probe, body, node)), 402)
     if not sent & {"auth_sig", "prepaid"}:
         if sent & {"container", "container_cid"}:

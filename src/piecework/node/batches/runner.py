@@ -26,6 +26,8 @@ NEW_BATCH = "new batch"
 LINES_AT_ONCE = 8 * MAX_BATCH_LINES
 _POSTING_AT_ONCE = 4
 _PAUSE_SECS = 1.0
+# Between tries to post, while there is no room.
+_FIRST_PAUSE_SECS, _LAST_PAUSE_SECS = 0.1, 8.0
 _PAUSE_AFTER_FAULT_SECS = 30.0
 # How long a batch holds out for room for a full transaction, before it takes what room there is.
 _FULL_TRANSACTION_SECS = 60
@@ -66,6 +68,7 @@ class _Run:
         self._id = batch_id
         self._posting = posting
         self._posted_at = time.monotonic()
+        self._pause = _FIRST_PAUSE_SECS
         self._ended_upto = 0
 
     async def run(self) -> None:
@@ -83,8 +86,10 @@ class _Run:
 
     async def _step(self, batch: BatchRow, now: int, listener: Listener) -> None:
         if batch.lines_done < batch.total:
-            if not await self._post_or_give_up(batch, now):
-                await listener.wait(_PAUSE_SECS)
+            if await self._post_or_give_up(batch, now):
+                self._pause = _FIRST_PAUSE_SECS
+            elif not await listener.wait(self._pause):
+                self._pause = min(2 * self._pause, _LAST_PAUSE_SECS)
             return
 
         line = await self._read(batches.first_unended, self._id, self._ended_upto, now)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from piecework.chain.contracts import Event
+from piecework.chain.deployment import Addresses
 from piecework.chain.follower import BlockRef, MissingHistory
 from piecework.node.book import Book
 from piecework.node.catalog import Catalog
@@ -25,8 +26,18 @@ def book_of(model_id: int) -> tuple[str, int]:
 
 class Indexer:
     def __init__(
-        self, database: Database, signals: Signals, book: Book, retention_secs: int
+        self,
+        database: Database,
+        signals: Signals,
+        book: Book,
+        retention_secs: int,
+        addresses: Addresses,
     ) -> None:
+        self._compute = {
+            addresses.job_registry,
+            addresses.provider_registry,
+            addresses.ask_registry,
+        }
         self._book = book
         self._database = database
         self._signals = signals
@@ -45,12 +56,15 @@ class Indexer:
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         # Readers keep the old catalog until the database has the new one's events.
         catalog = self.catalog.copy()
+        # The two kinds of job use some of the same names for their events.
+        compute = [event for event in events if event.address in self._compute]
         try:
-            changes = changes_for(events, catalog, int(time.time()) + self._retention_secs)
+            changes = changes_for(compute, catalog, int(time.time()) + self._retention_secs)
         except LookupError:
             raise MissingHistory(
                 f"The RPC endpoint has left out logs that those up to block {upto.number} need."
             ) from None
+        changes.automation_events = [e for e in events if e.address not in self._compute]
         await self._database.write(index.apply, changes, upto.number, upto.hash)
         self.catalog, self.block = catalog, upto.number
 
@@ -67,7 +81,7 @@ class Indexer:
 
 def changes_for(events: Sequence[Event], catalog: Catalog, retain_until: int) -> Changes:
     """Advances `catalog` as it goes, since a job takes the fees of its own moment."""
-    changes = Changes()
+    changes = Changes(retain_until)
     for event in events:
         args = event.args
         match event.name:

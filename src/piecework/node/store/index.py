@@ -5,7 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, tuple_, update
 
-from piecework.node.store import blobs
+from piecework.chain.contracts import Event
+from piecework.node.store import automations, blobs
 from piecework.node.store.schema import catalog_events, checkpoints, jobs
 from piecework.protocol.jobs import State
 
@@ -27,6 +28,8 @@ class Changes:
     """What a run of blocks does to the index. A job's steps only go forward, so the order of
     these lists is the order in which to write them."""
 
+    retain_until: int
+    automation_events: list[Event] = field(default_factory=list)
     catalog_events: list[Values] = field(default_factory=list)
     posts: list[Values] = field(default_factory=list)
     claims: list[Values] = field(default_factory=list)
@@ -42,6 +45,7 @@ def apply(db: Connection, changes: Changes, block: int, block_hash: str) -> None
         if rows:
             db.execute(update(jobs).where(jobs.c.job_id == bindparam("id")), rows)
     blobs.extend(db, changes.keep_blobs_until)
+    automations.apply(db, changes.automation_events, changes.retain_until)
 
     db.execute(insert(checkpoints), {"block": block, "hash": block_hash})
     newest_first = select(checkpoints.c.block).order_by(checkpoints.c.block.desc())
@@ -62,6 +66,7 @@ def roll_back(db: Connection, block: int) -> None:
         update(jobs).where(ended | (jobs.c.claimed_block > block)),
         unended | dict.fromkeys(_CLAIM_COLUMNS) | {"state": State.OPEN},
     )
+    automations.roll_back(db, block)
     db.execute(delete(catalog_events).where(catalog_events.c.block > block))
     db.execute(delete(checkpoints).where(checkpoints.c.block > block))
 

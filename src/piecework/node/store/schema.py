@@ -128,6 +128,32 @@ jobs = Table(
     Index("jobs_by_end", "ended_block"),
 )
 
+automation_events = Table(
+    "automation_events",
+    metadata,
+    Column("block", BigInteger, primary_key=True),
+    Column("log_index", BigInteger, primary_key=True),
+    _required("automation_id", BigInteger),
+    _required("name", Text),
+    _required("args", AbiValues),
+    _required("tx_hash", Text),
+    _required("at", BigInteger),
+    Index("automation_events_by_automation", "automation_id", "block"),
+)
+
+# `state` is an automation's events, folded. The other columns repeat what listings filter by.
+automations = Table(
+    "automations",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    _required("owner", Text),
+    _required("status", Integer),
+    _required("expires_at", BigInteger),
+    _required("state", AbiValues),
+    Index("automations_by_owner", "owner", "id"),
+    Index("automations_by_status", "status", "id"),
+)
+
 # The rest exists only here.
 
 outbox = Table(

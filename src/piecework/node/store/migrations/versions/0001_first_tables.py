@@ -9,6 +9,31 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "automation_events",
+        sa.Column("block", sa.BigInteger(), nullable=False),
+        sa.Column("log_index", sa.BigInteger(), nullable=False),
+        sa.Column("automation_id", sa.BigInteger(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("args", sa.Text(), nullable=False),
+        sa.Column("tx_hash", sa.Text(), nullable=False),
+        sa.Column("at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("block", "log_index"),
+    )
+    op.create_index(
+        "automation_events_by_automation", "automation_events", ["automation_id", "block"]
+    )
+    op.create_table(
+        "automations",
+        sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("status", sa.Integer(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("automations_by_owner", "automations", ["owner", "id"])
+    op.create_index("automations_by_status", "automations", ["status", "id"])
+    op.create_table(
         "batches",
         sa.Column("position", sa.Integer(), nullable=False),
         sa.Column("id", sa.Text(), nullable=False),

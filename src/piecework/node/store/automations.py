@@ -1,0 +1,168 @@
+"""Automations in the index: their events, and the state that those fold to."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, and_, delete, insert, or_, select
+
+from piecework.chain.automations.state import Automation, Cause, Run, Status, fold, id_in, runs_in
+from piecework.chain.contracts import Event
+from piecework.node.store import blobs
+from piecework.node.store.schema import automation_events as events
+from piecework.node.store.schema import automations
+from piecework.protocol.ids import CID_PATTERN
+from piecework.protocol.jobs import MAX_EXPIRY
+
+_CID = re.compile(CID_PATTERN.strip("^$").encode())
+# Well under any database's limit on the parameters of one statement.
+_IDS_AT_ONCE = 500
+
+
+def apply(db: Connection, happened: Sequence[Event], retain_until: int) -> None:
+    """`happened` are the automation registry's events. Raises MissingHistory."""
+    own = [(job_id, event) for event in happened if (job_id := id_in(event)) is not None]
+    if not own:
+        return
+    jobs = _by_id(db, {job_id for job_id, _ in own})
+    for job_id, event in own:
+        jobs[job_id] = fold(jobs.get(job_id), event)
+    db.execute(insert(events), [_event_row(job_id, event) for job_id, event in own])
+    _save(db, jobs)
+
+    for job_id, event in own:
+        if event.name == "Defined":
+            keep_containers(db, jobs[job_id], event.timestamp, retain_until)
+
+
+def roll_back(db: Connection, block: int) -> None:
+    """Forget everything above `block`, and fold again the jobs that it touched."""
+    touched = set(db.scalars(select(events.c.automation_id).where(events.c.block > block)))
+    db.execute(delete(events).where(events.c.block > block))
+    for job_id in touched:
+        job = None
+        for event in _events(db, job_id):
+            job = fold(job, event)
+        if job is None:
+            db.execute(delete(automations).filter_by(id=job_id))
+        else:
+            _save(db, {job_id: job})
+
+
+def locations_in(job: Automation) -> list[bytes]:
+    """A location stands whole in the calldata of the post that names it. Other text may look
+    like one, so no more are taken than the compute jobs that the registry has listed."""
+    return list(dict.fromkeys(_CID.findall(job.definition)))[: len(job.compute_jobs)]
+
+
+def keep_containers(db: Connection, job: Automation, now: int, retain_until: int) -> None:
+    """`now` is the chain's time, and `retain_until` is on the wall's clock."""
+    until = retain_until + max(0, job.expires_at - now) + MAX_EXPIRY
+    blobs.extend(db, dict.fromkeys(locations_in(job), until))
+
+
+def get(db: Connection, job_id: int) -> Automation | None:
+    return _by_id(db, [job_id]).get(job_id)
+
+
+def page(
+    db: Connection,
+    now: int,
+    *,
+    owner: str | None,
+    status: Status | None,
+    newest_first: bool,
+    limit: int,
+    offset: int,
+) -> list[Automation]:
+    query = select(automations.c.state).limit(limit).offset(offset)
+    query = query.order_by(automations.c.id.desc() if newest_first else automations.c.id)
+    if owner is not None:
+        query = query.where(automations.c.owner == owner)
+    if status is not None:
+        query = query.where(_has_status(status, now))
+    return [_thawed(state) for state in db.scalars(query)]
+
+
+def runs(db: Connection, job_id: int, limit: int, offset: int) -> list[Run]:
+    """Newest first. A job runs at most once a block, so a page of runs is a range of blocks."""
+    ran = select(events.c.block).filter_by(automation_id=job_id, name="Ran")
+    blocks = db.scalars(ran.order_by(events.c.block.desc()).limit(limit).offset(offset)).all()
+    if not blocks:
+        return []
+    return runs_in(_events(db, job_id, events.c.block.between(blocks[-1], blocks[0])))[::-1]
+
+
+def _has_status(status: Status, now: int) -> ColumnElement[bool]:
+    """Expiry takes no transaction, so it is worked out on every read."""
+    pending = automations.c.status == Status.PENDING
+    if status is Status.PENDING:
+        return and_(pending, automations.c.expires_at >= now)
+    if status is Status.EVICTED:
+        return or_(automations.c.status == status, and_(pending, automations.c.expires_at < now))
+    return automations.c.status == status
+
+
+def _by_id(db: Connection, job_ids: Collection[int]) -> dict[int, Automation]:
+    return {
+        state["id"]: _thawed(state)
+        for chunk in _chunks(job_ids)
+        for state in db.scalars(select(automations.c.state).where(automations.c.id.in_(chunk)))
+    }
+
+
+def _save(db: Connection, jobs: Mapping[int, Automation]) -> None:
+    for chunk in _chunks(jobs):
+        db.execute(delete(automations).where(automations.c.id.in_(chunk)))
+    rows = [
+        {
+            "id": job.id,
+            "owner": job.owner,
+            "status": job.status,
+            "expires_at": job.expires_at,
+            "state": asdict(job),
+        }
+        for job in jobs.values()
+    ]
+    db.execute(insert(automations), rows)
+
+
+def _chunks(job_ids: Collection[int]) -> list[list[int]]:
+    ids = list(job_ids)
+    return [ids[at : at + _IDS_AT_ONCE] for at in range(0, len(ids), _IDS_AT_ONCE)]
+
+
+def _thawed(state: dict[str, Any]) -> Automation:
+    tuples = {name: tuple(value) for name, value in state.items() if isinstance(value, list)}
+    enums = {"status": Status(state["status"]), "cause": Cause(state["cause"])}
+    return Automation(**(state | tuples | enums))
+
+
+def _event_row(job_id: int, event: Event) -> dict[str, Any]:
+    return {
+        "block": event.block,
+        "log_index": event.log_index,
+        "automation_id": job_id,
+        "name": event.name,
+        "args": event.args,
+        "tx_hash": event.tx_hash,
+        "at": event.timestamp,
+    }
+
+
+def _events(db: Connection, job_id: int, *conditions: ColumnElement[bool]) -> list[Event]:
+    query = select(events).where(events.c.automation_id == job_id, *conditions)
+    return [
+        Event(
+            name=row.name,
+            args=row.args,
+            address="",
+            block=row.block,
+            block_hash="",
+            log_index=row.log_index,
+            tx_hash=row.tx_hash,
+            timestamp=row.at,
+        )
+        for row in db.execute(query.order_by(events.c.block, events.c.log_index))
+    ]

@@ -107,3 +107,23 @@ async def test_their_openai_transport_runs_a_response_and_lists_batches(node, pr
         done = await call("GET", f"/v1/responses/{queued['id']}")
         assert done["output"][0]["content"][0]["text"] == "Hello"
         assert (await call("GET", "/v1/batches"))["data"] == []
+
+
+async def test_their_daemon_resumes_the_job_that_it_held_when_it_died(
+    node, model, provider, theirs, tmp_path
+):
+    job_id = await theirs.submit("Hello")
+    await provider.claim(job_id)
+    async with their_worker(node, model, tmp_path):
+        assert await theirs.outcome(job_id) == "Hello"
+
+
+async def test_their_longest_order_is_served_on_a_chain_that_mines_by_the_clock(
+    node, model, theirs, tmp_path
+):
+    """Their default order expires exactly on the contract's limit, by the wall's time."""
+    async with their_worker(node, model, tmp_path):
+        await node.chain.rpc.call("evm_setIntervalMining", 1)
+        assert await theirs.outcome(await theirs.submit("Hello")) == "Hello"
+        await node.chain.rpc.call("evm_setIntervalMining", 0)
+        await node.chain.automine(True)

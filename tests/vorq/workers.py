@@ -56,6 +56,14 @@ def daemon_config(node, model, folder, *, modality="text"):
     return path
 
 
+async def publish_box_key(node):
+    provider, now = ScriptedProvider(node, node.chain.wallet("provider")), await node.chain.now()
+    key = bytes(provider.box_key.public_key)
+    signature = provider.wallet.sign(provider.domains.set_identity(key, b"", now))
+    identity = SetIdentityOp(box_key=key, evidence=b"", issued_at=now, signature=signature)
+    ok(await provider.send(identity))
+
+
 async def until_live(node, running):
     await eventually(lambda: running() is False or node.inner.book.desk(CHAT, 1).free, timeout=90)
 
@@ -63,12 +71,8 @@ async def until_live(node, running):
 @contextlib.asynccontextmanager
 async def their_worker(node, model, folder, **settings):
     """What the `vorqd` command runs, without the cost of a process."""
-    provider, now = ScriptedProvider(node, node.chain.wallet("provider")), await node.chain.now()
-    key = bytes(provider.box_key.public_key)
-    signature = provider.wallet.sign(provider.domains.set_identity(key, b"", now))
-    identity = SetIdentityOp(box_key=key, evidence=b"", issued_at=now, signature=signature)
-    ok(await provider.send(identity))
-
+    if node.inner.catalog.providers[1].box_key is None:
+        await publish_box_key(node)
     daemon = build_daemon(load_config(daemon_config(node, model, folder, **settings)))
     await daemon.start()
     stop = asyncio.Event()

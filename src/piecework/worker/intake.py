@@ -13,6 +13,7 @@ from piecework.link import NodeError, NodeLink, backoff
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.money import format_amount
 from piecework.protocol.wire.jobs import Job, Offers
+from piecework.worker.convoy import Convoy
 from piecework.worker.models import MAX_SLOTS
 from piecework.worker.policy import Listing, retry_delay
 from piecework.worker.runner import Runner, Skipped
@@ -76,6 +77,7 @@ class Intake:
         self._leased: dict[str, Job] = {}
         self._claimed: set[str] = set()
         self._skips: dict[str, _Skip] = {}
+        self._convoy = Convoy()
         self._cursor = 0
         self._changed = asyncio.Event()
         slots.watchers.append(self._changed.set)
@@ -184,6 +186,7 @@ class Intake:
         group = waiting[: self._slots.room(self._listing)]
         gate = _Gate(len(group))
         for job in group:
+            self._convoy.expect(job.job_id)
             self._slots.fill(job.job_id, job.model_id, self._take(job, gate))
 
     async def _take(self, job: Job, gate: "_Gate") -> None:
@@ -193,17 +196,21 @@ class Intake:
             self._skips.pop(job.job_id, None)
             self._changed.set()
 
+        async def computed() -> None:
+            await self._convoy.join(job.job_id, slots_are_full=self._slots.room(self._listing) == 0)
+
         try:
             try:
                 container = await self._runner.check(job, self._listing)
             finally:
                 gate.arrive()
             await gate.opened()
-            await self._runner.take(job, self._listing, container, claimed)
+            await self._runner.take(job, self._listing, container, claimed, computed)
         except Skipped as skipped:
             self._skip(job, skipped)
         finally:
             self._claimed.discard(job.job_id)
+            self._convoy.give_up_on(job.job_id)
 
     def _skip(self, job: Job, skipped: Skipped) -> None:
         failures = self._skips[job.job_id].failures + 1 if job.job_id in self._skips else 1

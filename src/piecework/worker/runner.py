@@ -82,7 +82,12 @@ class Runner:
             raise Skipped(str(error), for_good=isinstance(error, BadContainer)) from None
 
     async def take(
-        self, offer: Job, listing: Listing, container: bytes | None, claimed: Callable[[], None]
+        self,
+        offer: Job,
+        listing: Listing,
+        container: bytes | None,
+        claimed: Callable[[], None],
+        computed: Callable[[], Awaitable[None]],
     ) -> None:
         """Claim an offer that has been checked, and see the job to its end."""
         async with self._containers.room_for(container):
@@ -102,7 +107,7 @@ class Runner:
             async def fetched() -> bytes | None:
                 return container
 
-            await self._work(row, listing.model, fetched)
+            await self._work(row, listing.model, fetched, computed)
 
     def holds(self, row: Row) -> bool:
         return row.state == State.CLAIMED and row.provider_id == self._provider_id
@@ -122,7 +127,11 @@ class Runner:
             await self._work(row, model, lambda: self._fetch_patiently(row, model))
 
     async def _work(
-        self, row: Row, model: ServedModel, fetch: Callable[[], Awaitable[bytes | None]]
+        self,
+        row: Row,
+        model: ServedModel,
+        fetch: Callable[[], Awaitable[bytes | None]],
+        computed: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         started = time.monotonic()
         allowed = time_allowed(model.timeout, row.claimed_at, row.order.sla_secs, self._link.now())
@@ -140,6 +149,8 @@ class Runner:
             await self._hand_back(row.job_id, refusal, result_key)
         else:
             await self._save(row.job_id, SavedJob(result=result, completion_tok=completion_tok))
+            if computed is not None:
+                await computed()
             await self._settle(row, result, completion_tok, result_key, started)
 
     async def _open(self, container: bytes | None, row: Row, model: ServedModel) -> Task:

@@ -8,6 +8,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from piecework.client.asynchronous import AsyncClient as AsyncClient
+    from piecework.client.batch.reports import BatchCancellation as BatchCancellation
+    from piecework.client.batch.reports import BatchPlan as BatchPlan
+    from piecework.client.batch.reports import BatchSummary as BatchSummary
+    from piecework.client.batch.reports import LineError as LineError
+    from piecework.client.batch.state import BatchStateError as BatchStateError
     from piecework.client.blocking import Client as Client
     from piecework.client.errors import InputTooLarge as InputTooLarge
     from piecework.client.errors import InsufficientFunds as InsufficientFunds
@@ -46,6 +51,8 @@ if TYPE_CHECKING:
 
 _NAMES_IN = {
     "client.asynchronous": ["AsyncClient"],
+    "client.batch.reports": ["BatchCancellation", "BatchPlan", "BatchSummary", "LineError"],
+    "client.batch.state": ["BatchStateError"],
     "client.blocking": ["Client"],
     "client.errors": [
         "InputTooLarge",

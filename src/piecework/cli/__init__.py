@@ -20,6 +20,7 @@ _COMMANDS = {
     "demo": ("demo:demo", "Search a text file by meaning, as paid jobs through a real escrow."),
     "dev": ("dev:dev", "Run a chain, a node and a worker on this machine."),
     "compute": ("compute:app", "Submit compute jobs, and read or cancel them."),
+    "batch": ("batch:app", "Run a file of OpenAI requests, as one paid job for each line."),
     "balance": ("balance:app", "Show, fill or empty your prepaid balance."),
     "node": ("node:node", "Run a node: the API, the indexer and the relayer."),
     "worker": ("worker:worker", "Serve jobs as a provider."),

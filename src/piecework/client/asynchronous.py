@@ -2,10 +2,13 @@
 
 import asyncio
 import builtins
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 from piecework.client import inputs, orders
+from piecework.client.batch import commands as batches
+from piecework.client.batch.buyer import Buyer
+from piecework.client.batch.reports import BatchCancellation, BatchPlan, BatchSummary
 from piecework.client.budget import Budget
 from piecework.client.endings import Endings, concerning, unknown_job
 from piecework.client.errors import ResultRejected, WaitTimeout
@@ -127,10 +130,12 @@ class AsyncClient:
         prepaid = options.get("prepaid", self._settings.prepaid)
         return Draft(job_id_of(owner, order.c), order, offer.fees, prepaid, container)
 
-    async def post(self, draft: Draft) -> Submitted:
+    async def post(self, draft: Draft, *, fees_may_rise: bool = True) -> Submitted:
         """Sign the draft and put it on chain. Posting it again never makes a second job."""
         budget = await self._connected()
-        return await Posting(draft, self._link, budget, self._settings.patience).run()
+        return await Posting(
+            draft, self._link, budget, self._settings.patience, fees_may_rise
+        ).run()
 
     async def submit(
         self, model: str, model_input: ModelInput, **options: Unpack[JobOptions]
@@ -181,6 +186,40 @@ class AsyncClient:
             messages = [{"role": "user", "content": messages}] if messages else []
         request = {**(parameters or {}), "messages": list(messages)}
         return _shaped(await self.run(model, request, timeout=timeout, **options), Chat)
+
+    # Batch files
+
+    async def plan_batch(
+        self,
+        file: batches.FileName,
+        output: batches.FileName | None = None,
+        *,
+        retry_failed: bool = False,
+        premium: int = 0,
+    ) -> BatchPlan:
+        """A batch file's bad lines and highest cost. With `output`, of what is left to do."""
+        return await batches.plan(await self._buyer(), file, output, retry_failed, premium)
+
+    async def run_batch(
+        self,
+        file: batches.FileName,
+        output: batches.FileName,
+        *,
+        retry_failed: bool = False,
+        premium: int = 0,
+        on_plan: Callable[[BatchPlan], None] = lambda plan: None,
+        on_progress: Callable[[BatchSummary], None] = lambda summary: None,
+    ) -> BatchSummary:
+        """Run OpenAI's batch JSONL, or resume it. Cancelling the call cancels its open jobs."""
+        buyer = await self._buyer()
+        return await batches.run(buyer, file, output, retry_failed, premium, on_plan, on_progress)
+
+    async def cancel_batch(self, output: batches.FileName) -> BatchCancellation:
+        """Cancel the open jobs of a run that was killed."""
+        return await batches.cancel(await self._buyer(), output)
+
+    async def _buyer(self) -> Buyer:
+        return Buyer(self, self._settings, self._link, self._market, await self._connected())
 
     # One job
 

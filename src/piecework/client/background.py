@@ -28,14 +28,22 @@ class Background:
     def run(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if os.getpid() != self._process:
             raise PieceworkError("A Client does not survive a fork. Make one in each process.")
+        unwinding = threading.Lock()
+
+        async def call() -> T:
+            with unwinding:
+                return await start()
+
         with self._lock:
             if self._stopped:
                 raise PieceworkError("This Client has been closed. Make a new one.")
-            outcome = asyncio.run_coroutine_threadsafe(start(), self._loop)
+            outcome = asyncio.run_coroutine_threadsafe(call(), self._loop)
         try:
             return outcome.result()
         finally:
             outcome.cancel()  # After Ctrl-C, nothing is ordered behind the caller's back.
+            with unwinding:  # A batch has yet to cancel its open jobs.
+                pass
 
     def stop(self) -> None:
         if os.getpid() != self._process:

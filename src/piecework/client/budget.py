@@ -20,11 +20,15 @@ class Budget:
     """A job counts at its whole escrow from before it is signed until it is seen to have ended."""
 
     def __init__(self, max_job_cost: int, max_total_cost: int, decimals: int) -> None:
-        self._max_job_cost = max_job_cost
+        self.max_job_cost = max_job_cost
         self._max_total_cost = max_total_cost
         self._decimals = decimals
         self._held: dict[str, tuple[int, Fees]] = {}
         self.spent = 0
+
+    @property
+    def left(self) -> int:
+        return self._max_total_cost - self.spent
 
     def holds(self, job_id: str) -> bool:
         return job_id in self._held
@@ -34,10 +38,10 @@ class Budget:
         held, _ = self._held.get(job_id, (0, fees))
         if escrow <= held:
             return
-        if escrow > self._max_job_cost:
+        if escrow > self.max_job_cost:
             raise SpendingLimit(
                 f"This job could cost {self._tokens(escrow)}, and the limit for one job is "
-                f"{self._tokens(self._max_job_cost)}. Ask for fewer output tokens, or raise "
+                f"{self._tokens(self.max_job_cost)}. Ask for fewer output tokens, or raise "
                 "max_job_cost (PIECEWORK_MAX_JOB_COST)."
             )
         if self.spent - held + escrow > self._max_total_cost:

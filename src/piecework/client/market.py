@@ -91,6 +91,25 @@ class Market:
         anyone = Candidate(provider_id=0, box_key=key, rate_in=rate_in, rate_out=rate_out)
         return Offer(model_id, anyone, fees)
 
+    async def survey(
+        self, demand: Demand, units: Units, max_rates: tuple[int, int] | None = None
+    ) -> list[Offer]:
+        """Live providers, busy ones too, on the node's word: nothing may be sealed to these."""
+        max_rate_in, max_rate_out = max_rates or (None, None)
+        probe = Probe(
+            model_id=await self._model_id(demand.model),
+            sla_secs=await self._allowed(demand.sla),
+            units_in=units[0],
+            units_out=units[1],
+            designated=demand.provider,
+            max_rate_in=max_rate_in,
+            max_rate_out=max_rate_out,
+            include_busy=True,
+        )
+        answer = await self._link.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
+        fees = checked_fees(answer.fee_bps, answer.gas_fee)
+        return [Offer(probe.model_id, candidate, fees) for candidate in answer.candidates]
+
     async def _offers(self, demand: Demand, jobs: list[Units]) -> list[Offer]:
         """One probe, for a job of their mean size. Providers at the best price take turns."""
         probe = Probe(
@@ -131,7 +150,7 @@ class Market:
 
     async def _model_id(self, name: str) -> int:
         if name not in self._model_ids:
-            model_id = _find_model(name, await self.models())
+            model_id = find_model(name, await self.models())
             if self._witness is not None:
                 await self._witness.check_model(name, model_id)
             self._model_ids[name] = model_id
@@ -156,7 +175,7 @@ class Market:
         )
 
 
-def _find_model(name: str, models: list[Model]) -> int:
+def find_model(name: str, models: list[Model]) -> int:
     enabled = {model.id: model.vorq.model_id for model in reversed(models) if model.vorq.enabled}
     if name in enabled:
         if not 0 < enabled[name] < 2**32:

@@ -3,7 +3,12 @@
 from dataclasses import replace
 
 from piecework.client.budget import Budget
-from piecework.client.errors import InputTooLarge, InsufficientFunds, SubmissionUnknown
+from piecework.client.errors import (
+    InputTooLarge,
+    InsufficientFunds,
+    SpendingLimit,
+    SubmissionUnknown,
+)
 from piecework.client.orders import Draft, Submitted, fees_of_quote, sign
 from piecework.client.patience import Patience
 from piecework.link import (
@@ -24,7 +29,15 @@ SIGNING_ATTEMPTS = 3
 
 
 class Posting:
-    def __init__(self, draft: Draft, link: NodeLink, budget: Budget, patience: float) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        link: NodeLink,
+        budget: Budget,
+        patience: float,
+        fees_may_rise: bool = True,
+    ) -> None:
+        self._fees_may_rise = fees_may_rise
         self._draft = draft
         self._link = link
         self._budget = budget
@@ -53,6 +66,9 @@ class Posting:
             except Requote as requote:
                 quote = link.parse(PaymentRequired, requote.body).quote
                 self._draft = replace(draft, fees=fees_of_quote(quote, draft, link.domains))
+                if self._draft.escrow > draft.escrow and not self._fees_may_rise:
+                    message = "The fees have risen since the cost was worked out. Try again."
+                    raise SpendingLimit(message) from None
         raise BadAnswer(f"The node changed its quote {SIGNING_ATTEMPTS} times. Try again later.")
 
     async def _deliver(self, submission: Submission) -> Submitted:

@@ -1,0 +1,230 @@
+"""`piecework batch`: OpenAI's batch files, as one paid job for each line."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import App, Parameter
+
+import piecework
+from piecework.cli import INTERRUPTED
+from piecework.cli.options import Json
+from piecework.cli.output import note, print_json, progress, say
+from piecework.cli.running import stop_on_signals
+from piecework.protocol.money import format_amount
+
+if TYPE_CHECKING:
+    from piecework import BatchCancellation, BatchPlan, BatchSummary, LineError
+
+INCOMPLETE = 3
+# Without a terminal, progress is a line at each of this many steps.
+STEPS = 10
+
+File = Annotated[str, Parameter(help="OpenAI's batch JSONL, of up to 50,000 lines.")]
+RetryFailed = Annotated[bool, Parameter(help="Order again the lines whose jobs failed.")]
+Premium = Annotated[
+    int, Parameter(help="Also use providers that ask up to this many per cent over the cheapest.")
+]
+Sla = Annotated[int, Parameter(help="The seconds that a provider has for a line, from its claim.")]
+MaxJobCost = Annotated[
+    str | None,
+    Parameter(help="The limit for one line, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1."),
+]
+
+app = App(name="batch", help="Run a file of OpenAI requests, as one paid job for each line.")
+
+
+@app.command
+async def run(
+    file: File,
+    /,
+    *,
+    output: Annotated[str, Parameter(alias="-o")],
+    retry_failed: RetryFailed = False,
+    prepaid: bool = False,
+    premium: Premium = 0,
+    sla: Sla = 3600,
+    max_job_cost: MaxJobCost = None,
+    max_total_cost: str | None = None,
+    json: Json = False,
+) -> int:
+    """Run a batch, or resume it. No line is paid for twice. Ctrl-C cancels its open jobs.
+
+    Parameters
+    ----------
+    output
+        Gets a row for each line. The batch's state is kept beside it, in OUTPUT.state.
+    prepaid
+        Pay from the prepaid balance and not from the wallet.
+    max_total_cost
+        The limit for this run, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10, or 1,000
+        on the development chain.
+    """
+    async with piecework.AsyncClient(
+        sla=sla, prepaid=prepaid, max_job_cost=max_job_cost, max_total_cost=max_total_cost
+    ) as client:
+        decimals = (await client.connect()).decimals
+        display = _Display(decimals)
+        try:
+            with display.showing:
+                running = client.run_batch(
+                    file,
+                    output,
+                    retry_failed=retry_failed,
+                    premium=premium,
+                    on_plan=display.planned,
+                    on_progress=display.advanced,
+                )
+                summary = await _unless_signalled(running)
+        except piecework.PieceworkError:
+            if display.last and display.last.stopped:
+                display.conclude(display.last, output, json=json)
+            raise
+    if last := summary or display.last:
+        display.conclude(last, output, json=json)
+    if summary is None:
+        return INTERRUPTED
+    return 0 if summary.completed == summary.lines else INCOMPLETE
+
+
+@app.command
+async def cost(
+    file: File,
+    /,
+    *,
+    output: Annotated[str | None, Parameter(alias="-o")] = None,
+    retry_failed: RetryFailed = False,
+    premium: Premium = 0,
+    sla: Sla = 3600,
+    max_job_cost: MaxJobCost = None,
+    json: Json = False,
+) -> None:
+    """Check a batch and show the most that it could cost. Nothing is signed.
+
+    Parameters
+    ----------
+    output
+        That of an earlier run, to count only what is left.
+    """
+    async with piecework.AsyncClient(sla=sla, max_job_cost=max_job_cost) as client:
+        plan = await client.plan_batch(file, output, retry_failed=retry_failed, premium=premium)
+        if json:
+            print_json(asdict(plan))
+        else:
+            _print_plan(plan, (await client.connect()).decimals, say)
+
+
+@app.command
+async def cancel(*, output: Annotated[str, Parameter(alias="-o")], json: Json = False) -> None:
+    """Cancel the open jobs of a run that was killed. It costs nothing.
+
+    Parameters
+    ----------
+    output
+        The output that the batch was run with.
+    """
+    async with piecework.AsyncClient() as client:
+        with progress("Cancelling"):
+            cancellation = await client.cancel_batch(output)
+    if json:
+        print_json(asdict(cancellation))
+    else:
+        _print_cancellation(cancellation, say)
+    if cancellation.unreached:
+        raise piecework.PieceworkError("The node did not answer for every job. Try again.")
+
+
+class _Display:
+    def __init__(self, decimals: int) -> None:
+        self.showing = ExitStack()
+        self.last: BatchSummary | None = None
+        self._decimals = decimals
+
+    def planned(self, plan: "BatchPlan") -> None:
+        self._plan, self._ended = plan, 0
+        self._total = plan.to_order + plan.under_way
+        _print_plan(plan, self._decimals, note)
+        if self._total and sys.stderr.isatty():
+            self._advance = self.showing.enter_context(progress("Running", self._total))
+
+    def advanced(self, summary: "BatchSummary") -> None:
+        self.last = summary
+        before, ended = self._ended, self._total - summary.unfinished
+        if summary.stopped or ended <= before:
+            return
+        self._ended = ended
+        if sys.stderr.isatty():
+            self._advance(ended - before)
+        elif ended * STEPS // self._total > before * STEPS // self._total:
+            note(f"{ended:,} of {self._total:,} done")
+
+    def conclude(self, summary: "BatchSummary", output: str, *, json: bool) -> None:
+        if summary.stopped:
+            _print_cancellation(summary.stopped, note)
+        else:
+            told = {error.line for error in self._plan.errors}
+            _print_errors([error for error in summary.errors if error.line not in told], note)
+        if json:
+            extras = {"highest_cost": self._plan.highest_cost, "output": output}
+            print_json(asdict(summary) | extras)
+        else:
+            ended = _counts(summary, "completed", "failed", "unfinished")
+            paid = format_amount(summary.cost, self._decimals)
+            say(f"{output} has {_lines(summary.lines)}: {ended}. This run paid {paid}.")
+        if summary.unfinished:
+            note("Run the same command again to go on.")
+        elif summary.failed:
+            note("Correct bad lines and run it again. Add --retry-failed for jobs that failed.")
+
+
+async def _unless_signalled(work: "Coroutine[Any, Any, BatchSummary]") -> "BatchSummary | None":
+    """The first signal cancels the work, which cleans up. A second ends the process."""
+    signalled, task = asyncio.create_task(stop_on_signals().wait()), asyncio.create_task(work)
+    await asyncio.wait([signalled, task], return_when=asyncio.FIRST_COMPLETED)
+    signalled.cancel()
+    if task.cancel():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        with suppress(OSError):  # The terminal may be what has gone.
+            note("Stopping, and cancelling the open jobs. Ctrl-C again leaves them open.")
+    await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
+
+
+def _print_plan(plan: "BatchPlan", decimals: int, tell: Callable[[str], None]) -> None:
+    stand = _counts(plan, "to_order", "under_way", "completed", "failed", "skipped")
+    tell(
+        f"{_lines(plan.lines)}: {stand}. Highest cost: {format_amount(plan.highest_cost, decimals)}"
+    )
+    _print_errors(plan.errors, tell)
+    if more := plan.skipped - len(plan.errors):
+        tell(f"And {more:,} more. The output lists them all.")
+    if plan.left_out:
+        tell(f"The output leaves out {_lines(plan.left_out)} from before the file was edited.")
+
+
+def _print_errors(errors: "list[LineError]", tell: Callable[[str], None]) -> None:
+    for error in errors:
+        # A provider's sentence must not pass for a line of ours.
+        tell(f"line {error.line}: {' '.join(error.message.split())}")
+
+
+def _print_cancellation(jobs: "BatchCancellation", tell: Callable[[str], None]) -> None:
+    tell(f"Jobs cancelled at no cost: {jobs.cancelled:,}.")
+    if jobs.claimed:
+        tell(f"Jobs already claimed, which the next run collects: {jobs.claimed:,}.")
+    if unsure := jobs.not_on_chain + jobs.unreached:
+        tell(f"Orders that may be open, now or later: {unsure:,}. Try `piecework batch cancel`.")
+
+
+def _counts(report: object, *names: str) -> str:
+    counts = {name.replace("_", " "): getattr(report, name) for name in names}
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+
+
+def _lines(count: int) -> str:
+    return "1 line" if count == 1 else f"{count:,} lines"

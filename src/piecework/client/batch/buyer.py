@@ -1,0 +1,83 @@
+"""The parts of a client that a batch works with, and its questions about many jobs at once."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from piecework.client.batch.reports import BatchCancellation
+from piecework.client.batch.state import State as BatchState
+from piecework.client.budget import Budget
+from piecework.client.errors import JobError, UnknownJob
+from piecework.client.market import Market
+from piecework.client.settings import Settings
+from piecework.link import NodeLink, Refused
+from piecework.protocol.jobs import Cause, State
+from piecework.protocol.wire.jobs import Job
+
+if TYPE_CHECKING:
+    from piecework.client.asynchronous import AsyncClient
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Buyer:
+    client: "AsyncClient"
+    settings: Settings
+    link: NodeLink
+    market: Market
+    budget: Budget
+
+    async def look_up(self, job_id: str) -> Job | None:
+        try:
+            return await self.client.job(job_id)
+        except UnknownJob:
+            return None
+
+    async def cancel_if_open(self, job_id: str) -> Job | None:
+        job = await self.look_up(job_id)
+        if job is None or job.state is not State.OPEN:
+            return job
+        try:
+            return await self.client.cancel(job_id)
+        except JobError as error:
+            if isinstance(error.__cause__, Refused) and error.__cause__.code == "NotCancellable":
+                return await self.look_up(job_id)
+            raise
+
+    async def withdraw(self, state: BatchState, jobs: Mapping[bytes, str]) -> BatchCancellation:
+        """Cancel those of `jobs` that are open, and forget all that have ended unpaid."""
+        counts = Counter(cancelled=0, claimed=0, not_on_chain=0, unreached=0)
+
+        async def withdraw_one(key: bytes, job_id: str) -> str:
+            try:
+                job = await self.cancel_if_open(job_id)
+            except JobError:
+                return "unreached"
+            if job is None:
+                return "not_on_chain"
+            if not ended_unpaid(job):
+                return "claimed"
+            state.forget(key)
+            return "cancelled"
+
+        counts.update(await together(withdraw_one(*job) for job in jobs.items()))
+        state.commit()
+        return BatchCancellation(**counts)
+
+
+def ended_unpaid(job: Job) -> bool:
+    return job.ended_because in (Cause.CANCELLED, Cause.EXPIRED)
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but the first failure cancels the rest, so nothing outlives the call."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,77 @@
+"""The output file. It is written whole from the state, so it is never half a file."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+from piecework.chain.files import move_durably
+from piecework.client.batch.reports import LineError
+from piecework.client.batch.sheet import LINES_PER_TURN, Answered, Sheet
+from piecework.client.batch.state import State, path_beside
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.payloads import JsonObject
+
+
+def locate(output: Path, file: Path | None = None) -> Path:
+    """The same path however the output was named, so that it has one state."""
+    if str(output) == "-" or (output.exists() and not output.is_file()):
+        raise InvalidInput(f"The output {output} is not a plain file. Name one, like out.jsonl.")
+    output = output.resolve()
+    if not output.parent.is_dir():
+        raise InvalidInput(f"There is no folder {output.parent}. Make it, or name another output.")
+    for ours in (output, path_beside(output)):
+        if file is not None and file.exists() and ours.exists() and ours.samefile(file):
+            raise InvalidInput(f"{ours} is the input file itself. Name another output.")
+    return output
+
+
+def refuse_if_foreign(output: Path, state: State) -> None:
+    """Only an empty file, or one that this batch wrote and nobody changed, is replaced."""
+    if output.exists() and output.stat().st_size:
+        with output.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").digest()
+        if not state.wrote(digest):
+            raise InvalidInput(
+                f"{output} exists, and is not as this batch wrote it. Move it away and run the "
+                "batch again. No line that it has paid for will be paid again."
+            )
+
+
+async def write(
+    output: Path, sheet: Sheet, state: State
+) -> AsyncGenerator[Answered | LineError, None]:
+    """Yields each outcome as its row is written."""
+    partial, digest = output.with_name(f".{output.name}.partial"), hashlib.sha256()
+    try:
+        with partial.open("wb") as file:
+            for count, outcome in enumerate(sheet.outcomes()):
+                # All ASCII, so that no reader takes a Unicode separator for the end of a row.
+                row = json.dumps(row_of(outcome), separators=(",", ":")).encode() + b"\n"
+                file.write(row)
+                digest.update(row)
+                yield outcome
+                if count % LINES_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        refuse_if_foreign(output, state)
+        state.will_write(digest.digest())
+        move_durably(partial, output)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def row_of(outcome: Answered | LineError) -> JsonObject:
+    if isinstance(outcome, LineError):
+        return {
+            "id": f"batch_req_line_{outcome.line}",
+            "custom_id": outcome.custom_id,
+            "response": None,
+            "error": {"code": outcome.code, "message": outcome.message, "line": outcome.line},
+        }
+    return {
+        "id": f"batch_req_{outcome.job_id.removeprefix('0x')}",
+        "custom_id": outcome.custom_id,
+        "response": {"status_code": 200, "request_id": outcome.job_id, "body": outcome.answer},
+        "error": None,
+    }

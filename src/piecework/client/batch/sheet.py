@@ -1,0 +1,162 @@
+"""This run's copy of the input file, and where each of its lines stands.
+
+It is a temporary table on disk. So memory does not grow with the file, and what runs is what was
+priced, whatever happens to the file meanwhile.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from piecework.client.batch.lines import BadLine, Request, parse_line, read_lines
+from piecework.client.batch.reports import CANCELLED, INTERRUPTED, LineError, Problem
+from piecework.client.batch.state import State
+
+LINES_PER_TURN = 256
+
+Stage = Literal["to_order", "under_way", "completed", "failed", "skipped"]
+
+# `name` is the hash of the custom_id. The texts stand apart, so that the other rows stay small.
+_SCHEMA = """
+    CREATE TEMP TABLE texts (number INTEGER PRIMARY KEY, text BLOB);
+    CREATE TEMP TABLE lines (
+        number INTEGER PRIMARY KEY, name BLOB UNIQUE, key BLOB UNIQUE, stage TEXT, model TEXT,
+        units_in INTEGER, units_out INTEGER, size INTEGER, orders INTEGER DEFAULT 0,
+        custom_id BLOB, problem BLOB
+    );
+    CREATE INDEX temp.by_stage ON lines (stage, model, number);
+"""
+_LINE = "SELECT number, key, model, units_in, units_out, size, orders FROM lines"
+
+
+class Line(NamedTuple):
+    number: int
+    key: bytes
+    model: str
+    units_in: int
+    units_out: int
+    size: int
+    orders: int
+    """How often this run has ordered it in vain."""
+
+
+class Answered(NamedTuple):
+    custom_id: str
+    job_id: str
+    answer: Any
+
+
+class Sheet:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._execute = state.database.execute
+        state.database.executescript(_SCHEMA)
+
+    async def read(self, path: Path, *, retry_failed: bool) -> None:
+        for count, (number, text, parsed) in enumerate(read_lines(path)):
+            self._add(number, text, parsed)
+            if count % LINES_PER_TURN == 0:
+                await asyncio.sleep(0)
+        ended = "UPDATE lines SET stage = ? WHERE key IN (SELECT key FROM jobs WHERE {})"
+        self._execute(ended.format("terms IS NULL AND failure IS NULL"), ("completed",))
+        if not retry_failed:
+            self._execute(ended.format("failure IS NOT NULL"), ("failed",))
+
+    def request(self, line: Line) -> Request:
+        (text,) = self._execute(
+            "SELECT text FROM texts WHERE number = ?", (line.number,)
+        ).fetchone()
+        request = parse_line(self._state.open(text))
+        assert isinstance(request, Request)
+        return request
+
+    def find(self, key: bytes) -> Line | None:
+        row = self._execute(f"{_LINE} WHERE key = ?", (key,)).fetchone()
+        return None if row is None else Line(*row)
+
+    def page(self, stage: Stage, model: str, most: int, after: int = 0) -> list[Line]:
+        query = f"{_LINE} WHERE stage = ? AND model = ? AND number > ? ORDER BY number LIMIT ?"
+        return [Line(*row) for row in self._execute(query, (stage, model, after, most))]
+
+    def each(self, stage: Stage, model: str) -> Iterator[Line]:
+        """A line may be moved to another stage meanwhile."""
+        after = 0
+        while page := self.page(stage, model, LINES_PER_TURN, after):
+            yield from page
+            after = page[-1].number
+
+    def models(self) -> Iterator[str]:
+        """Those of the lines that have not ended."""
+        query = "SELECT min(model) FROM lines WHERE stage = ? AND model > ?"
+        model = ""
+        while found := [
+            name
+            for stage in ("to_order", "under_way")
+            if (name := self._execute(query, (stage, model)).fetchone()[0])
+        ]:
+            yield (model := min(found))
+
+    def mean_units(self, model: str) -> tuple[int, int]:
+        query = "SELECT avg(units_in), avg(units_out) FROM lines WHERE model = ?"
+        units_in, units_out = self._execute(query, (model,)).fetchone()
+        return int(units_in), int(units_out)
+
+    def count(self, stage: Stage) -> int:
+        return int(
+            self._execute("SELECT count(*) FROM lines WHERE stage = ?", (stage,)).fetchone()[0]
+        )
+
+    def left_out(self) -> int:
+        query = """SELECT count(*) FROM jobs WHERE terms IS NULL AND failure IS NULL
+            AND NOT EXISTS (SELECT 1 FROM lines WHERE lines.key = jobs.key)"""
+        return int(self._execute(query).fetchone()[0])
+
+    def move(self, line: Line, stage: Stage) -> None:
+        query = "UPDATE lines SET stage = ?, orders = ? WHERE number = ?"
+        self._execute(query, (stage, line.orders, line.number))
+
+    def skip(self, line: Line, problem: Problem) -> None:
+        """For this run only. The next one looks at the line afresh."""
+        query = "UPDATE lines SET stage = 'skipped', problem = ? WHERE number = ?"
+        self._execute(query, (self._state.seal(problem), line.number))
+
+    def skipped(self, most: int) -> list[LineError]:
+        query = """SELECT number, custom_id, problem FROM lines WHERE stage = 'skipped'
+            ORDER BY number LIMIT ?"""
+        return [
+            LineError(number, self._state.open(custom_id), *self._state.open(problem))
+            for number, custom_id, problem in self._execute(query, (most,))
+        ]
+
+    def outcomes(self) -> Iterator[Answered | LineError]:
+        """One for every line, in the file's order."""
+        opened = self._state.open
+        query = """SELECT number, custom_id, job_id, answer, coalesce(problem, failure)
+            FROM lines LEFT JOIN jobs USING (key) ORDER BY number"""
+        for number, custom_id, job_id, answer, problem in self._execute(query):
+            if answer is not None:
+                yield Answered(opened(custom_id), job_id, opened(answer))
+            elif problem is not None:
+                yield LineError(number, opened(custom_id), *opened(problem))
+            else:
+                yield LineError(number, opened(custom_id), *(INTERRUPTED if job_id else CANCELLED))
+
+    def _add(self, number: int, text: str, parsed: Request | BadLine) -> None:
+        state = self._state
+        name = None if parsed.custom_id is None else state.key_of(parsed.custom_id.encode())
+        if first := self._execute("SELECT number FROM lines WHERE name = ?", (name,)).fetchone():
+            # Its row gets no custom_id: a reader that looks rows up by it would lose the first.
+            message = f"Line {first[0]} has the custom_id {parsed.custom_id!r} too. Change one."
+            name, parsed = None, BadLine(Problem("duplicate_custom_id", message))
+
+        row: dict[str, Any] = {"number": number, "name": name}
+        row["custom_id"] = state.seal(parsed.custom_id)
+        if isinstance(parsed, BadLine):
+            row |= {"stage": "skipped", "problem": state.seal(parsed.problem)}
+        else:
+            row |= {"stage": "to_order", "key": state.key_of(parsed.identity), "size": len(text)}
+            row |= {"model": parsed.call.model}
+            row |= {"units_in": parsed.units_in, "units_out": parsed.call.units_out}
+            self._execute("INSERT INTO texts VALUES (?, ?)", (number, state.seal(text)))
+        self._execute(f"INSERT INTO lines ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)

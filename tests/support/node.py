@@ -52,8 +52,9 @@ class NodeUnderTest:
 
     async def start(self, *, rpc_url=None, **settings):
         """Starts on the port and the folder of the last run."""
+        from piecework.link.serving import listen, url_of
         from piecework.node.node import open_node
-        from piecework.node.server import listen, serve, url_of
+        from piecework.node.server import serve
         from piecework.node.settings import NodeSettings
 
         listener = listen("127.0.0.1", self.port)

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from piecework.chain.deployment import FILE_NAME, Deployment
 from piecework.devnet.anvil import Progress
 from piecework.devnet.chain import dev_chain
+from piecework.link.serving import listen, url_of
 from piecework.node.node import open_node
-from piecework.node.server import listen, serve, url_of
+from piecework.node.server import serve
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import Wallet

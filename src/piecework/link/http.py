@@ -45,7 +45,7 @@ class Answer:
             return None
 
 
-class _Connections:
+class Connections:
     """A pool of httpx clients that each serve one request at a time.
 
     httpx's own pool is scanned whole for each request, and never gets back a connection whose
@@ -96,7 +96,7 @@ class Http:
         base = _parse_url(url)
         self.url = str(base.copy_with(userinfo=b"", query=None)).rstrip("/")
         self._brief = asyncio.Semaphore(BRIEF_REQUESTS)
-        self._connections = _Connections(base)
+        self._connections = Connections(base)
 
     async def exchange(
         self,

@@ -12,8 +12,9 @@ from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from piecework.link.serving import bounded_stream
 from piecework.node.api.answers import answer
-from piecework.node.api.requests import KIB, MIB, AnyNode, Session, bounded_stream
+from piecework.node.api.requests import KIB, MIB, AnyNode, Session
 from piecework.node.batches.lines import count_lines
 from piecework.node.blobs import cid_of_file
 from piecework.node.errors import invalid, not_found, storage_unavailable, too_large

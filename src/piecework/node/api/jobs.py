@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
+from piecework.link.serving import while_connected
 from piecework.node.api.answers import answer, listing
 from piecework.node.api.discovery import OptionalId
 from piecework.node.api.openapi import takes
@@ -15,7 +16,6 @@ from piecework.node.api.requests import (
     ReadyNode,
     json_object,
     parse,
-    while_connected,
 )
 from piecework.node.errors import invalid, no_session, not_found, not_registered
 from piecework.node.node import Node

@@ -1,7 +1,5 @@
 """Reading a request: its session, its page, and a body that is bounded before it is parsed."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -9,9 +7,9 @@ from fastapi import Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import ValidationError
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect
 
-from piecework.node.errors import Refusal, bad_field, invalid, no_session, too_large
+from piecework.link.serving import bounded_body
+from piecework.node.errors import bad_field, invalid, no_session, too_large
 from piecework.node.node import Node
 from piecework.node.store import credentials
 from piecework.node.store.credentials import Holder
@@ -81,22 +79,10 @@ async def _page(
 Paged = Annotated[Page, Depends(_page)]
 
 
-async def bounded_stream(request: Request, limit: int, too_much: Refusal) -> AsyncGenerator[bytes]:
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit:
-        raise too_much
-    received = 0
-    async for chunk in request.stream():
-        received += len(chunk)
-        if received > limit:
-            raise too_much
-        yield chunk
-
-
 async def json_object(request: Request, limit: int = MIB) -> dict[str, Any]:
-    chunks = [chunk async for chunk in bounded_stream(request, limit, too_large("body", limit))]
+    content = await bounded_body(request, limit, too_large("body", limit))
     try:
-        body = from_json(b"".join(chunks), allow_inf_nan=False)
+        body = from_json(content, allow_inf_nan=False)
     except ValueError as error:
         raise invalid(f"The body is not JSON: {error}.") from None
     if not isinstance(body, dict):
@@ -113,21 +99,3 @@ def parse(
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
         raise bad_field(fault, code=(codes or {}).get(str(fault["loc"][0]))) from None
-
-
-async def while_connected(request: Request, waiting: Coroutine[Any, Any, T]) -> T:
-    """Stop waiting when the caller hangs up, or a dead worker would go on looking live."""
-
-    async def hung_up() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    answer, hang_up = asyncio.create_task(waiting), asyncio.create_task(hung_up())
-    try:
-        await asyncio.wait((answer, hang_up), return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            raise ClientDisconnect
-        return answer.result()
-    finally:
-        answer.cancel()
-        hang_up.cancel()

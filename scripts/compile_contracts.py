@@ -53,15 +53,21 @@ def error_entries(compiled: CompilerData) -> list[AbiEntry]:
         for function in functions
         for node in function.ast_def.get_descendants(ast.Attribute, {"value.id": "errors"})
     }
-    names = sorted(name for constant, name in declared_errors().items() if constant in named)
-    return [{"type": "error", "name": name, "inputs": []} for name in names]
+    signatures = (each for constant, each in declared_errors().items() if constant in named)
+    return [error_entry(signature) for signature in sorted(signatures)]
+
+
+def error_entry(signature: str) -> AbiEntry:
+    name, arguments = signature.removesuffix(")").split("(")
+    inputs = [{"name": "", "type": kind} for kind in arguments.split(",") if kind]
+    return {"type": "error", "name": name, "inputs": inputs}
 
 
 def declared_errors() -> dict[str, str]:
-    """The constants of errors.vy and the errors that they stand for: NOT_OPEN is NotOpen."""
+    """The constants of errors.vy and the errors that they stand for: NOT_OPEN is NotOpen()."""
     module = ast.parse_to_ast((SOURCES / "shared" / "errors.vy").read_text(encoding="utf-8"))
     return {
-        declaration.target.id: declaration.value.args[0].value.removesuffix("()")
+        declaration.target.id: declaration.value.args[0].value
         for declaration in module.get_children(ast.VariableDecl, {"value.func.id": "method_id"})
     }
 
@@ -72,9 +78,15 @@ def receive_with_bytes_entry(abi: list[AbiEntry]) -> AbiEntry:
     return split | {"inputs": [*split["inputs"][:-3], {"name": "signature", "type": "bytes"}]}
 
 
+def add_errors(abi: list[AbiEntry], callee: list[AbiEntry]) -> None:
+    """List the errors of a contract whose refusals the first one passes on."""
+    abi.extend(entry for entry in callee if entry["type"] == "error" and entry not in abi)
+
+
 def write_artifacts() -> list[Path]:
     """Compile everything, then replace each file in one step: a reader never sees half of one."""
     artifacts = {path.stem: build_artifact(path) for path in contract_paths()}
+    add_errors(artifacts["AutomationRegistry"]["abi"], artifacts["AutomationInterpreter"]["abi"])
     ARTIFACTS.mkdir(parents=True, exist_ok=True)
     written = []
     for name, artifact in artifacts.items():

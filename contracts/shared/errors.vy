@@ -1,7 +1,7 @@
 # pragma version 0.4.3
 """
 @title Errors
-@notice Every refusal, as the selector of a Solidity-style error without arguments.
+@notice Every refusal, as the selector of a Solidity-style error.
 @dev The build reads this file to list, in each contract's ABI, the errors that it can raise.
 """
 
@@ -65,6 +65,54 @@ UNKNOWN_PROVIDER_ID: constant(bytes4) = method_id("UnknownProviderId()", output_
 NOT_A_PROVIDER: constant(bytes4) = method_id("NotAProvider()", output_type=bytes4)
 ZERO_OPERATOR: constant(bytes4) = method_id("ZeroOperator()", output_type=bytes4)
 DUPLICATE_OPERATOR: constant(bytes4) = method_id("DuplicateOperator()", output_type=bytes4)
+
+# Defining an automation
+UNKNOWN_VERSION: constant(bytes4) = method_id("UnknownVersion()", output_type=bytes4)
+MALFORMED_DEFINITION: constant(bytes4) = method_id("MalformedDefinition()", output_type=bytes4)
+GAS_TOO_HIGH: constant(bytes4) = method_id("GasTooHigh()", output_type=bytes4)
+KEEPERS_REQUIRED: constant(bytes4) = method_id("KeepersRequired()", output_type=bytes4)
+REWARD_TOO_LOW: constant(bytes4) = method_id("RewardTooLow()", output_type=bytes4)
+REWARD_LOWERED: constant(bytes4) = method_id("RewardLowered()", output_type=bytes4)
+RUNS_USED_UP: constant(bytes4) = method_id("RunsUsedUp()", output_type=bytes4)
+INVALID_DURATION: constant(bytes4) = method_id("InvalidDuration()", output_type=bytes4)
+BUDGET_TOO_LOW: constant(bytes4) = method_id("BudgetTooLow()", output_type=bytes4)
+FEE_ABOVE_MAX: constant(bytes4) = method_id("FeeAboveMax()", output_type=bytes4)
+ACCOUNT_IN_USE: constant(bytes4) = method_id("AccountInUse()", output_type=bytes4)
+NEEDS_OWN_ACCOUNT: constant(bytes4) = method_id("NeedsOwnAccount()", output_type=bytes4)
+TOO_MANY_TOKENS: constant(bytes4) = method_id("TooManyTokens()", output_type=bytes4)
+COMPUTE_CANNOT_RECUR: constant(bytes4) = method_id("ComputeCannotRecur()", output_type=bytes4)
+INVALID_FEES: constant(bytes4) = method_id("InvalidFees()", output_type=bytes4)
+WRONG_WIRING: constant(bytes4) = method_id("WrongWiring()", output_type=bytes4)
+
+# Running and ending an automation
+NOT_PENDING: constant(bytes4) = method_id("NotPending()", output_type=bytes4)
+STALE_DEFINITION: constant(bytes4) = method_id("StaleDefinition()", output_type=bytes4)
+ALREADY_RAN_IN_BLOCK: constant(bytes4) = method_id("AlreadyRanInBlock()", output_type=bytes4)
+OUT_OF_GAS: constant(bytes4) = method_id("OutOfGas()", output_type=bytes4)
+NOT_A_KEEPER: constant(bytes4) = method_id("NotAKeeper()", output_type=bytes4)
+NOT_DUE: constant(bytes4) = method_id("NotDue()", output_type=bytes4)
+CONDITION_FALSE: constant(bytes4) = method_id("ConditionFalse()", output_type=bytes4)
+CHECK_FAILED: constant(bytes4) = method_id("CheckFailed()", output_type=bytes4)
+WRONG_SELECTOR: constant(bytes4) = method_id("WrongSelector()", output_type=bytes4)
+CALL_FAILED: constant(bytes4) = method_id("CallFailed(uint256,bytes)", output_type=bytes4)
+RUN_ABORTED: constant(bytes4) = method_id("RunAborted()", output_type=bytes4)
+NOT_EXPIRED: constant(bytes4) = method_id("NotExpired()", output_type=bytes4)
+NOT_ENDED: constant(bytes4) = method_id("NotEnded()", output_type=bytes4)
+COMPUTE_JOB_RUNNING: constant(bytes4) = method_id("ComputeJobRunning()", output_type=bytes4)
+MALFORMED_BATCH: constant(bytes4) = method_id("MalformedBatch()", output_type=bytes4)
+NOT_THE_REGISTRY: constant(bytes4) = method_id("NotTheRegistry()", output_type=bytes4)
+NOT_THE_INTERPRETER: constant(bytes4) = method_id("NotTheInterpreter()", output_type=bytes4)
+
+# Why an expression has no value
+OVERFLOW: constant(bytes4) = method_id("Overflow()", output_type=bytes4)
+DIVISION_BY_ZERO: constant(bytes4) = method_id("DivisionByZero()", output_type=bytes4)
+TEXT_UNKNOWN: constant(bytes4) = method_id("TextUnknown()", output_type=bytes4)
+READ_FAILED: constant(bytes4) = method_id("ReadFailed()", output_type=bytes4)
+INPUT_REFUSED: constant(bytes4) = method_id("InputRefused()", output_type=bytes4)
+
+# Why a call that did not revert has failed
+NO_CODE: constant(bytes4) = method_id("NoCode()", output_type=bytes4)
+UNEXPECTED_RESULT: constant(bytes4) = method_id("UnexpectedResult()", output_type=bytes4)
 
 
 @internal

@@ -85,10 +85,23 @@ class Contracts:
         self.ask_registry = Contract(rpc, "AskRegistry", addresses.ask_registry)
         # The development token has USDC's interface.
         self.usdc = Contract(rpc, "DevToken", addresses.usdc)
-        self.registries = (self.job_registry, self.provider_registry, self.ask_registry)
+        self.registries = [self.job_registry, self.provider_registry, self.ask_registry]
+        self._automations = None
+        if addresses.automation_registry is not None:
+            self._automations = Contract(rpc, "AutomationRegistry", addresses.automation_registry)
+            self.registries.append(self._automations)
         self._names = {each.address: each.name for each in (*self.registries, self.usdc)}
         self._rpc = rpc
         self._chain_id = deployment.chain_id
+
+    @property
+    def automation_registry(self) -> Contract:
+        if self._automations is None:
+            raise DeploymentError(
+                "This deployment has no automation_registry. Use one that has, such as that of "
+                "`piecework dev` in a new folder."
+            )
+        return self._automations
 
     def decode(self, log: Log) -> Event | None:
         """The event in a raw log, or None if it is not one of these contracts' events."""

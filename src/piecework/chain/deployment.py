@@ -33,6 +33,8 @@ class Addresses(_Model):
     job_registry: Address
     provider_registry: Address
     ask_registry: Address
+    automation_registry: Address | None = None
+    """None for a deployment that has only compute jobs."""
     usdc: Address
 
 

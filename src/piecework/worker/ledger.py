@@ -43,7 +43,8 @@ class Ledger:
         """Before anything is signed. Wrong decimals alone would move every price."""
         await self._contracts.verify()
         decimals = await self._contracts.usdc.read("decimals")
-        ours = (self._deployment.chain_id, self._deployment.contracts.model_dump(), decimals)
+        addresses = self._deployment.contracts.model_dump(exclude={"automation_registry"})
+        ours = (self._deployment.chain_id, addresses, decimals)
         if (info.chain_id, info.contracts.model_dump(), info.decimals) != ours:
             raise DeploymentError(
                 "The node names another chain, other contracts or another token than the "

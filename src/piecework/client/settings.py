@@ -1,6 +1,7 @@
 """A client's options, and where each comes from when it is not given."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -98,7 +99,7 @@ def settings_of(source: DeploymentSource, options: ClientOptions) -> Settings:
     )
 
 
-def refuse_unknown(options: ClientOptions | JobOptions, kind: type) -> None:
+def refuse_unknown(options: Mapping[str, object], kind: type) -> None:
     """A misspelt limit must not quietly become the default one."""
     if unknown := options.keys() - kind.__annotations__.keys():
         known = ", ".join(kind.__annotations__)

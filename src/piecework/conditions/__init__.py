@@ -1,0 +1,64 @@
+"""Automations' job files: their reader, their compiler and the local evaluator. No I/O.
+
+text --read_job--> Job --compile_job--> bytes --decode--> Definition --Run--> what would happen
+"""
+
+from piecework.conditions.answers import resolver_answer
+from piecework.conditions.compiler import Compiled, Facts, compile_job
+from piecework.conditions.definition import Definition, Metadata, Mode, ResolverKind
+from piecework.conditions.direct import decode_results, encode_call
+from piecework.conditions.encoding.decoder import decode
+from piecework.conditions.encoding.encoder import with_reward
+from piecework.conditions.encoding.metadata import decode_metadata
+from piecework.conditions.errors import BadDefinition, Fault, JobFileError
+from piecework.conditions.evaluator import Context, Missing, Request, Run
+from piecework.conditions.explanation import Clause, Condition, describe, describe_schedule, explain
+from piecework.conditions.job import NATIVE, Compute, Job
+from piecework.conditions.language.json_path import parse_path
+from piecework.conditions.parsing.reader import build_job, read_job, schema
+from piecework.conditions.posting import SealedOrder
+from piecework.conditions.schedule import Schedule, due_time, next_due
+from piecework.conditions.source.yaml_text import MAX_FILE_BYTES
+from piecework.conditions.values import Type, format_value
+
+__all__ = [
+    "MAX_FILE_BYTES",
+    "NATIVE",
+    "BadDefinition",
+    "Clause",
+    "Compiled",
+    "Compute",
+    "Condition",
+    "Context",
+    "Definition",
+    "Facts",
+    "Fault",
+    "Job",
+    "JobFileError",
+    "Metadata",
+    "Missing",
+    "Mode",
+    "Request",
+    "ResolverKind",
+    "Run",
+    "Schedule",
+    "SealedOrder",
+    "Type",
+    "build_job",
+    "compile_job",
+    "decode",
+    "decode_metadata",
+    "decode_results",
+    "describe",
+    "describe_schedule",
+    "due_time",
+    "encode_call",
+    "explain",
+    "format_value",
+    "next_due",
+    "parse_path",
+    "read_job",
+    "resolver_answer",
+    "schema",
+    "with_reward",
+]

@@ -1,0 +1,68 @@
+"""What a run must be given besides its calls' gas, by the formula that the contracts state."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from piecework.conditions.definition import Call, Definition, Mode, Read, Resolver
+from piecework.conditions.encoding.code import walk
+from piecework.conditions.program import Op, Term
+
+
+def among_the_calls(calls: Sequence[Call], resolver: Resolver | None) -> list[Term]:
+    terms = [term for call in calls for term in (*call.program, call.expect) if term]
+    return [*terms, *(resolver.program if resolver else ())]
+
+
+def preload(terms: Sequence[Term], reads: Sequence[Read]) -> int:
+    """The reads that must be taken before the first call, as bits."""
+    kept = (i for i in _reachable(terms, reads) if not reads[i].fresh)
+    return sum(1 << index for index in kept if reads[index].mode is not Mode.OUTSIDE)
+
+
+def check_gas(definition: Definition, size: int) -> int:
+    """Without the share of the calls' own gas, which is a sixteenth."""
+    reads, resolver = definition.reads, definition.resolver
+    called = [among_the_calls(execution.calls, resolver) for execution in definition.executions]
+    others = [
+        *(execution.when for execution in definition.executions),
+        *(t for v in definition.variables for t in (v.start, v.on_success, v.on_error)),
+        *(definition.until, definition.until, definition.stop_when),  # once for each outcome
+    ]
+    terms = [*filter(None, others), *(term for terms in called for term in terms)]
+
+    def once(index: int) -> int:
+        return reads[index].gas * 17 // 16 + 40_000 + searches(reads[index].program)
+
+    def searches(terms: Sequence[Term]) -> int:
+        return 400_000 * sum(term.op is Op.CONTAINS for term in walk(*terms))
+
+    @cache
+    def again(index: int) -> int:
+        return once(index) + fresh_uses(reads[index].program) if reads[index].fresh else 0
+
+    def fresh_uses(terms: Sequence[Term]) -> int:
+        return sum(again(index) for index in _used(terms))
+
+    return (
+        350_000
+        + 300 * size
+        + 60_000 * max(len(execution.calls) for execution in definition.executions)
+        + sum(map(once, _reachable(terms, reads)))
+        + max(map(fresh_uses, called))
+        + (resolver.gas * 17 // 16 + 100_000 if resolver else 0)
+        + searches(terms)
+    )
+
+
+def _used(terms: Sequence[Term]) -> list[int]:
+    return [term.operand for term in walk(*terms) if term.op is Op.READ]
+
+
+def _reachable(terms: Sequence[Term], reads: Sequence[Read]) -> set[int]:
+    found: set[int] = set()
+    pending = _used(terms)
+    while pending:
+        if (index := pending.pop()) not in found:
+            found.add(index)
+            pending += _used(reads[index].program)
+    return found

@@ -1,0 +1,54 @@
+"""Taking a value out of what a contract answered, as strictly as the interpreter does."""
+
+from piecework.conditions.definition import MAX_ANSWER, MAX_RESOLVER_DATA, Pick, Shape
+from piecework.conditions.errors import Fault
+from piecework.conditions.program import MAX_TEXT
+
+_BITS = {Shape.BOOL: 1, Shape.ADDRESS: 160}
+
+
+def picked(answer: bytes, pick: Pick) -> int | bytes | None:
+    """A word, a string's bytes, or None if the answer has no such value."""
+    answer, base = answer[:MAX_ANSWER], 0
+    for hop in pick.hops:
+        offset = _word_at(answer, base + 32 * hop)
+        if offset is None:
+            return None
+        base += offset
+    word = _word_at(answer, base + 32 * pick.word)
+    if word is None:
+        return None
+    if pick.shape is Shape.STRING:
+        return _bytes_at(answer, base + word, MAX_TEXT)
+    return None if word >> _BITS.get(pick.shape, 256) else word
+
+
+def supplied(value: bytes, shape: Shape) -> int | bytes | None:
+    """The same for an outside value, which comes bare."""
+    if shape is Shape.STRING:
+        return value if len(value) <= MAX_TEXT else None
+    return picked(value, Pick(shape)) if len(value) == 32 else None
+
+
+def resolver_answer(answer: bytes | None) -> bytes | None:
+    """The data in a check's `(bool, bytes)`, or None if it says no."""
+    if answer is None:
+        raise Fault("CheckFailed", "the resolver's check reverts")
+    ready, offset = _word_at(answer, 0), _word_at(answer, 32)
+    if ready == 0:
+        return None
+    data = _bytes_at(answer, offset, MAX_RESOLVER_DATA) if ready == 1 and offset else None
+    if data is None:
+        raise Fault("CheckFailed", "the resolver's check does not answer (bool, bytes) in bounds")
+    return data
+
+
+def _word_at(answer: bytes, offset: int) -> int | None:
+    return int.from_bytes(answer[offset : offset + 32]) if offset + 32 <= len(answer) else None
+
+
+def _bytes_at(answer: bytes, offset: int, most: int) -> bytes | None:
+    length = _word_at(answer, offset)
+    if length is None or length > min(most, len(answer) - offset - 32):
+        return None
+    return answer[offset + 32 : offset + 32 + length]

@@ -1,0 +1,247 @@
+"""A checked job and some facts from the chain, as the terms that the registry takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from piecework.conditions import allowance
+from piecework.conditions import job as written
+from piecework.conditions.definition import (
+    MAX_CALLS,
+    MAX_ESCROW,
+    MAX_GAS,
+    MAX_METADATA,
+    Call,
+    Definition,
+    Execution,
+    Metadata,
+    Pick,
+    Resolver,
+    ResolverKind,
+    Variable,
+)
+from piecework.conditions.encoding.encoder import TooLarge, encode
+from piecework.conditions.encoding.metadata import encode_metadata
+from piecework.conditions.job import NATIVE, NATIVE_DECIMALS, Job
+from piecework.conditions.language.cron import offsets_of
+from piecework.conditions.language.types import number
+from piecework.conditions.lowering import Lowering
+from piecework.conditions.posting import SealedOrder, posting_calls
+from piecework.conditions.schedule import Schedule, due_time, next_due
+from piecework.protocol.ids import keccak
+from piecework.protocol.money import format_amount
+
+DEFAULT_GAS = 500_000
+RESOLVER_GAS = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    now: int
+    decimals: int
+    """The payment token's."""
+    token_decimals: Mapping[str, int] = field(default_factory=dict)
+    """Of every other token in `job.fund`."""
+    usdc: str = ""
+    job_registry: str = ""
+    estimate: int = 0
+    """The gas that the calls use today, if that is known."""
+    orders: Sequence[SealedOrder] = ()
+    """One for each of `job.computes`."""
+    resolver_off_chain: bool = False
+    """The check answers only when `tx.origin` is zero."""
+    resolver_selector: bytes | None = None
+    """What a Gelato checker answers today, for a job that does not state it."""
+    previous: Definition | None = None
+    """The definition that an update replaces."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    definition: bytes
+    metadata: bytes
+    duration: int
+    budget: int  # zero unless the runs are unlimited
+    escrow: int
+    native: int
+    funds: tuple[tuple[str, int], ...]  # a token that is only swept has the amount zero
+    warnings: tuple[str, ...]
+
+
+def compile_job(job: Job, facts: Facts) -> Compiled:
+    definition = _definition(job, facts)
+    try:
+        size = len(encode(definition))
+    except TooLarge as error:
+        raise job.place_of("calls").error(str(error)) from None
+    definition = _with_gas(definition, size, job, facts.estimate)
+    metadata = encode_metadata(definition)
+    if len(metadata) > MAX_METADATA:
+        raise job.place_of("description").error(
+            "The name, description, labels, URLs and names of variables are over their size limit "
+            f"of {MAX_METADATA:,} bytes in all."
+        )
+    budget = job.budget.atomic(facts.decimals) if job.budget else 0
+    if job.budget and budget < definition.reward_min:
+        raise job.budget.place.error("The budget cannot pay the reward of even one run.")
+    escrow = budget or definition.runs * definition.reward_max
+    if escrow > MAX_ESCROW:
+        raise job.place_of("runs").error("The rewards add up to more than a job can escrow.")
+    funds = dict.fromkeys(job.sweep, 0) | _funded(job, facts)
+    return Compiled(
+        definition=encode(definition),
+        metadata=metadata,
+        duration=job.duration,
+        budget=budget,
+        escrow=escrow,
+        native=funds.pop(NATIVE, 0),
+        funds=tuple(funds.items()),
+        warnings=job.warnings + _never_due(job, definition.schedule, facts),
+    )
+
+
+def _definition(job: Job, facts: Facts) -> Definition:
+    reward_max = job.reward.max.atomic(facts.decimals)
+    if reward_max > MAX_ESCROW:
+        raise job.reward.max.place.error("The reward is too large. Write it in whole tokens.")
+    lowering = Lowering(job, facts.job_registry)
+    variables = tuple(_variable(state, lowering) for state in job.state)
+    resolver = _resolver(job, facts, lowering)
+    executions = tuple(_execution(e, job, facts, lowering, resolver) for e in job.executions)
+    until = lowering.optional(job.until, job.place_of("until"))
+    stop_when = lowering.optional(job.stop_when, job.place_of("stop_when"))
+    return Definition(
+        retry=job.retry,
+        off_chain=resolver is not None and facts.resolver_off_chain,
+        max_failures=job.max_failures,
+        runs=job.runs or 0,
+        gas=0,
+        check_gas=0,
+        reward_min=job.reward.min.atomic(facts.decimals),
+        reward_max=reward_max,
+        at_basefee=job.reward.at_basefee,
+        keepers=job.keepers,
+        schedule=_schedule(job.timing, facts),
+        variables=variables,
+        reads=tuple(lowering.reads),
+        executions=executions,
+        until=until,
+        stop_when=stop_when,
+        resolver=resolver,
+        metadata=Metadata(job.name, job.description, job.labels),
+    )
+
+
+def _variable(state: written.State, lowering: Lowering) -> Variable:
+    return Variable(
+        key=keccak(f"{state.name}:{state.type}".encode())[:8],
+        start=lowering.term(state.start, state.place),
+        on_success=lowering.optional(state.on_success, state.place),
+        on_error=lowering.optional(state.on_error, state.place),
+        name=state.name,
+        type=state.type,
+    )
+
+
+def _resolver(job: Job, facts: Facts, lowering: Lowering) -> Resolver | None:
+    if (source := job.resolver) is None:
+        return None
+    if facts.resolver_off_chain and not job.keepers:
+        raise source.place.error(
+            "This check answers only in a simulation, so whoever runs the job chooses its data. "
+            "List those whom you trust with that in `keepers`."
+        )
+    kind = ResolverKind.UPKEEP if source.upkeep else ResolverKind.GELATO
+    check = lowering.filled((source.checker,), source.check, source.place)
+    return Resolver(kind, source.gas or RESOLVER_GAS, *check)
+
+
+def _execution(
+    source: written.Execution, job: Job, facts: Facts, lowering: Lowering, resolver: Resolver | None
+) -> Execution:
+    when = lowering.optional(source.when, source.place)
+    steps = _steps(source, job, facts)
+    if len(steps) > MAX_CALLS:
+        cause = f"More than {MAX_CALLS} calls, which is the limit. A compute job takes three."
+        raise steps[MAX_CALLS].place.error(cause)
+    lowering.saved = {step.save: index for index, step in enumerate(steps) if step.save}
+    calls = tuple(
+        Call(
+            *lowering.filled((step.to, step.value), step.data, step.place),
+            pick=step.result.pick if step.result else Pick(),
+            expect=lowering.optional(step.expect, step.place),
+        )
+        for step in steps
+    )
+    preload = allowance.preload(allowance.among_the_calls(calls, resolver), lowering.reads)
+    return Execution(when, preload, calls)
+
+
+def _steps(source: written.Execution, job: Job, facts: Facts) -> list[written.Call]:
+    if resolver := job.resolver:
+        if (selector := resolver.selector or facts.resolver_selector) is None:
+            raise resolver.place.error(
+                "The checker does not say today which function it will call. Name it, like "
+                "`selector: harvest(uint256)`."
+            )
+        return [
+            written.Call(resolver.target, number(0), written.Calldata(selector), resolver.place)
+        ]
+    orders = dict(zip(job.computes, facts.orders, strict=True))
+    steps: list[written.Call] = []
+    escrow = 0
+    for call in source.calls:
+        if isinstance(call, written.Call):
+            steps.append(call)
+            continue
+        steps += posting_calls(orders[call], facts.usdc, facts.job_registry, call.place)
+        escrow += orders[call].max_escrow
+        if escrow > _funded(job, facts).get(facts.usdc, 0):
+            raise job.place_of("fund").error(
+                f"The compute job may cost {format_amount(escrow, facts.decimals)}. Fund at least "
+                f"that much of the payment token, {facts.usdc}."
+            )
+    return steps
+
+
+def _funded(job: Job, facts: Facts) -> dict[str, int]:
+    decimals = {NATIVE: NATIVE_DECIMALS, facts.usdc: facts.decimals, **facts.token_decimals}
+    return {fund.token: fund.amount.atomic(decimals[fund.token]) for fund in job.fund}
+
+
+def _schedule(timing: written.Timing, facts: Facts) -> Schedule | None:
+    start = facts.now + timing.delay if timing.delay else timing.start or 0
+    if not (start or timing.every or timing.cron):
+        return None
+    offsets = offsets_of(timing.zone, facts.now) if timing.cron else ()
+    schedule = Schedule(start, timing.every or 0, timing.window or 0, timing.cron, offsets)
+    if not (timing.cron and facts.previous):
+        return schedule
+    # A new cron line must not make a time that has already passed due.
+    before = facts.previous.schedule or Schedule()
+    same = before.cron == timing.cron and before.offset_at(facts.now) == schedule.offset_at(
+        facts.now
+    )
+    return replace(schedule, start=max(start, before.start if same else facts.now))
+
+
+def _with_gas(definition: Definition, size: int, job: Job, estimate: int) -> Definition:
+    overhead = allowance.check_gas(definition, size)
+    room = (MAX_GAS - overhead) * 16 // 17
+    least = job.gas or max(DEFAULT_GAS, estimate)
+    if least > room:
+        raise job.place_of("gas").error(
+            f"A run is limited to {MAX_GAS:,} gas. This job's checks and reads may take "
+            f"{overhead:,}, which leaves {max(0, room):,} for calls that need {least:,}. Lower "
+            "`gas`, give the reads a lower `gas`, or split the job."
+        )
+    gas = job.gas or min(room, max(DEFAULT_GAS, 3 * estimate))
+    return replace(definition, gas=gas, check_gas=overhead + gas // 16)
+
+
+def _never_due(job: Job, schedule: Schedule | None, facts: Facts) -> tuple[str, ...]:
+    if schedule is None or facts.previous or due_time(schedule, facts.now, 0, facts.now):
+        return ()
+    first = next_due(schedule, facts.now, 0, facts.now)
+    if first is not None and first <= facts.now + job.duration:
+        return ()
+    return (str(job.place_of("duration").error("The job has no due time before it expires.")),)

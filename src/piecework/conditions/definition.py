@@ -1,0 +1,166 @@
+"""A job as the contracts know it. The compiler makes one, and the decoder gets the same back."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from piecework.conditions.program import Program, Term
+from piecework.conditions.schedule import Schedule
+from piecework.conditions.values import Type
+from piecework.protocol.ids import keccak
+
+VERSION = 1
+MAX_DEFINITION = 8_192
+MAX_METADATA = 8_192
+MAX_CALLDATA = 4_096
+MAX_ANSWER = 1_024
+MAX_RESOLVER_DATA = 4_000
+MAX_STATE = 16
+MAX_READS = 32
+MAX_EXECUTIONS = 16
+MAX_CALLS = 64
+MAX_KEEPERS = 32
+MAX_TOKENS = 8
+MAX_COMPUTE_JOBS = 8
+MAX_GAS = 13_000_000
+MAX_ESCROW = 2**96 - 1
+MAX_DURATION = 3_660 * 86_400
+
+
+class Mode(IntEnum):
+    STATIC = 0
+    SIMULATE = 1
+    BALANCE = 2
+    OUTSIDE = 3
+
+
+class Shape(IntEnum):
+    NONE = 0
+    WORD = 1
+    BOOL = 2
+    ADDRESS = 3
+    STRING = 4
+
+    @classmethod
+    def of(cls, kind: Type) -> "Shape":
+        return cls.__members__.get(kind.name, cls.WORD)
+
+
+class ResolverKind(IntEnum):
+    UPKEEP = 1
+    GELATO = 2
+
+
+class Pick(NamedTuple):
+    """One value in an answer: follow the offsets at `hops`, then take `word`."""
+
+    shape: Shape = Shape.NONE
+    hops: tuple[int, ...] = ()
+    word: int = 0
+
+
+class Template(NamedTuple):
+    data: bytes = b""
+    holes: tuple[int, ...] = ()
+
+    def fill(self, words: list[int]) -> bytes:
+        if not words:
+            return self.data
+        filled = bytearray(self.data)
+        for offset, word in zip(self.holes, words, strict=True):
+            filled[offset : offset + 32] = word.to_bytes(32)
+        return bytes(filled)
+
+
+# `job(id)` is a read of the job registry. These are its fields' places in the row that it answers.
+GET_JOB = Template(keccak(b"getJob(bytes32)")[:4] + bytes(32), (4,))
+JOB_FIELDS = {"state": 4, "provider": 6, "completion_tok": 13}
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    key: bytes
+    start: Term
+    on_success: Term | None
+    on_error: Term | None
+    name: str
+    type: Type
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    mode: Mode
+    fresh: bool
+    gas: int
+    program: Program  # the target, then the holes
+    template: Template
+    pick: Pick
+    name: str
+    type: Type
+    signer: str = ""
+    max_age: int = 0
+    url: str = ""
+    path: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    program: Program  # the target, the value, then the holes
+    template: Template
+    pick: Pick
+    expect: Term | None
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    when: Term | None
+    preload: int
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Resolver:
+    kind: ResolverKind
+    gas: int
+    program: Program
+    template: Template
+
+
+@dataclass(frozen=True, slots=True)
+class Metadata:
+    """What the owner says about a job. Any text at all: escape it before showing it."""
+
+    name: str = ""
+    description: str = ""
+    labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    retry: bool
+    off_chain: bool
+    max_failures: int
+    runs: int  # zero is unlimited
+    gas: int
+    check_gas: int
+    reward_min: int
+    reward_max: int
+    at_basefee: int
+    keepers: tuple[str, ...]
+    schedule: Schedule | None
+    variables: tuple[Variable, ...]
+    reads: tuple[Read, ...]
+    executions: tuple[Execution, ...]
+    until: Term | None
+    stop_when: Term | None
+    resolver: Resolver | None
+    metadata: Metadata
+
+    @property
+    def outside(self) -> tuple[int, ...]:
+        return tuple(index for index, read in enumerate(self.reads) if read.mode is Mode.OUTSIDE)
+
+    def reward_at(self, basefee: int) -> int:
+        if not self.at_basefee or basefee <= self.at_basefee:
+            return self.reward_min
+        return min(self.reward_max, self.reward_min * basefee // self.at_basefee)

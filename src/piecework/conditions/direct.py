@@ -1,0 +1,45 @@
+"""One call that is made now, written as a job's calls are."""
+
+from collections.abc import Sequence
+from datetime import UTC
+from typing import Any
+
+from eth_abi.abi import decode
+from eth_abi.exceptions import DecodingError
+
+from piecework.conditions.language.signatures import AbiType, parse_function
+from piecework.conditions.parsing.arguments import function_call
+from piecework.conditions.parsing.variables import Variables
+from piecework.conditions.source.document import Node, Place
+from piecework.conditions.source.python_values import read_python
+from piecework.conditions.source.yaml_text import read_yaml
+from piecework.protocol.errors import InvalidInput
+
+
+def encode_call(function: str, args: Sequence[object] = ()) -> bytes:
+    """An array or a tuple is a list, or text such as `[1, 2]`."""
+    signature = read_python(function, "function")
+    inputs = signature.parse(parse_function).inputs.members
+    types = [*inputs, *[None] * len(args)]
+    nodes = [_argument(arg, types[i], f"args[{i}]") for i, arg in enumerate(args)]
+    keys = {"function": signature, "args": Node(nodes, Place(path="args"))}
+    _, calldata = function_call(keys, Variables.read(None, UTC))
+    if calldata.holes:
+        raise InvalidInput("Only a job can compute an argument on chain. Give the value itself.")
+    return calldata.template
+
+
+def _argument(arg: object, abi: AbiType | None, path: str) -> Node:
+    if isinstance(arg, str) and abi and abi.members:
+        return read_yaml(arg, path)
+    node = read_python(arg, path)
+    return Node(node.value, node.place, verbatim=True)
+
+
+def decode_results(function: str, data: bytes) -> list[Any]:
+    """Nothing for a function that is written without its results."""
+    outputs = parse_function(function).outputs
+    try:
+        return list(decode([str(member) for member in outputs.members], data))
+    except (DecodingError, OverflowError, UnicodeDecodeError):
+        raise InvalidInput(f"The call's answer is not {outputs}. Check the function.") from None

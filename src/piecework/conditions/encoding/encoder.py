@@ -1,0 +1,135 @@
+"""A definition as bytes."""
+
+from piecework.conditions.definition import (
+    MAX_DEFINITION,
+    MAX_ESCROW,
+    VERSION,
+    Call,
+    Definition,
+    Execution,
+    Mode,
+    Pick,
+    Read,
+    Resolver,
+    Template,
+    Variable,
+)
+from piecework.conditions.encoding.code import assemble
+from piecework.conditions.encoding.decoder import NO_HOP
+from piecework.conditions.program import Program, Term
+from piecework.conditions.schedule import Schedule
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import from_hex
+
+_HEADER = 64
+_REWARDS = slice(32, 56)
+_NONE = bytes(2)
+
+
+class TooLarge(InvalidInput):
+    def __init__(self) -> None:
+        super().__init__(
+            f"The compiled job is over the size limit of {MAX_DEFINITION:,} bytes. "
+            "Split it into several jobs."
+        )
+
+
+def encode(definition: Definition) -> bytes:
+    d, parts = definition, _Parts()
+    header = b"".join(
+        [
+            bytes([VERSION, d.retry | d.off_chain << 1, d.max_failures, len(d.variables)]),
+            *(number.to_bytes(4) for number in (d.runs, d.gas, d.check_gas)),
+            parts.listed([from_hex(keeper) for keeper in d.keepers]),
+            parts.add(_schedule(d.schedule) if d.schedule else b""),
+            parts.add(b"".join(map(parts.variable, d.variables))),
+            parts.listed([parts.read(read) for read in d.reads]),
+            parts.listed([parts.execution(execution) for execution in d.executions]),
+            parts.term(d.until),
+            parts.term(d.stop_when),
+            parts.add(parts.resolver(d.resolver) if d.resolver else b""),
+            d.reward_min.to_bytes(12) + d.reward_max.to_bytes(12) + d.at_basefee.to_bytes(8),
+        ]
+    )
+    return header + parts.body
+
+
+def with_reward(definition: bytes, least: int, most: int) -> bytes:
+    """The same definition, with another reward."""
+    if not 0 <= least <= most <= MAX_ESCROW:
+        raise InvalidInput("The reward is too large, or its minimum is above its maximum.")
+    rewards = least.to_bytes(12) + most.to_bytes(12)
+    return definition[: _REWARDS.start] + rewards + definition[_REWARDS.stop :]
+
+
+class _Parts:
+    """What follows the header. Adding a part gives its pointer."""
+
+    def __init__(self) -> None:
+        self.body = b""
+
+    def add(self, part: bytes) -> bytes:
+        pointer = _HEADER + len(self.body)
+        if pointer + len(part) > MAX_DEFINITION:
+            raise TooLarge
+        self.body += part
+        return pointer.to_bytes(2) if part else _NONE
+
+    def listed(self, entries: list[bytes]) -> bytes:
+        return self.add(bytes([len(entries)]) + b"".join(entries)) if entries else _NONE
+
+    def program(self, program: Program) -> bytes:
+        try:
+            return self.add(assemble(program))
+        except OverflowError:  # a branch too long to skip
+            raise TooLarge from None
+
+    def term(self, term: Term | None) -> bytes:
+        return self.program((term,)) if term else _NONE
+
+    def template(self, template: Template) -> bytes:
+        holes = b"".join(hole.to_bytes(2) for hole in template.holes)
+        size = len(template.data).to_bytes(2)
+        return self.add(size + template.data + bytes([len(template.holes)]) + holes)
+
+    def variable(self, variable: Variable) -> bytes:
+        programs = (variable.start, variable.on_success, variable.on_error)
+        return variable.key + b"".join(map(self.term, programs))
+
+    def read(self, read: Read) -> bytes:
+        if read.mode is Mode.OUTSIDE:
+            source = _NONE + self.add(from_hex(read.signer) + read.max_age.to_bytes(4))
+        elif read.mode is Mode.BALANCE:
+            source = self.program(read.program) + _NONE
+        else:
+            source = self.program(read.program) + self.template(read.template)
+        return bytes([read.mode, read.fresh]) + read.gas.to_bytes(4) + source + _pick(read.pick)
+
+    def execution(self, execution: Execution) -> bytes:
+        calls = self.listed([self.call(call) for call in execution.calls])
+        return self.term(execution.when) + execution.preload.to_bytes(4) + calls
+
+    def call(self, call: Call) -> bytes:
+        source = self.program(call.program) + self.template(call.template)
+        return source + _pick(call.pick) + self.term(call.expect)
+
+    def resolver(self, resolver: Resolver) -> bytes:
+        source = self.program(resolver.program) + self.template(resolver.template)
+        return bytes([resolver.kind]) + resolver.gas.to_bytes(4) + source
+
+
+def _pick(pick: Pick) -> bytes:
+    return bytes([pick.shape, *(*pick.hops, NO_HOP, NO_HOP)[:2], pick.word])
+
+
+def _schedule(schedule: Schedule) -> bytes:
+    cron = schedule.cron
+    kind = 2 if cron else 1 if schedule.every else 0
+    fields = [(kind, 1), (schedule.start, 5), (schedule.every, 4), (schedule.window, 4)]
+    if cron:
+        fields += [(cron.minutes, 8), (cron.hours, 4), (cron.days, 4), (cron.months, 2)]
+        fields += [(cron.weekdays, 1), (cron.either_day | cron.fixed_time << 1, 1)]
+        fields += [(len(schedule.offsets), 1)]
+        for since, offset in schedule.offsets:
+            fields += [(since, 5), (offset % 2**32, 4)]
+    return b"".join(number.to_bytes(size) for number, size in fields)

@@ -1,0 +1,24 @@
+"""What can be wrong with a job file, and with a definition found on chain."""
+
+from piecework.protocol.errors import InvalidInput, PieceworkError
+
+
+class JobFileError(InvalidInput):
+    """A job cannot be compiled. `line` is None for one that was built in Python."""
+
+    def __init__(self, cause: str, *, file: str = "", line: int | None = None, path: str = ""):
+        where = ", ".join(part for part in (file, line and f"line {line}", path) if part)
+        super().__init__(f"{where}: {cause}" if where else cause)
+        self.cause, self.line, self.path = cause, line, path
+
+
+class BadDefinition(PieceworkError):
+    """Bytes that are not a definition that this version can read."""
+
+
+class Fault(PieceworkError):
+    """A program cannot be computed now. `name` is the contract's error for the same."""
+
+    def __init__(self, name: str, reason: str):
+        super().__init__(reason)
+        self.name = name

@@ -1,0 +1,244 @@
+"""The local twin of the interpreter contract. It asks for each read when it comes to it."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from piecework.conditions.answers import picked, supplied
+from piecework.conditions.arithmetic import BINARY, COMPARISONS, ON_TEXT, UNARY, fit, signed_fit
+from piecework.conditions.definition import Definition, Mode, Read, Template
+from piecework.conditions.errors import Fault
+from piecework.conditions.program import Op, Program, Term, short_text, signed, text_word
+from piecework.conditions.values import MAX_INT, MAX_UINT, MIN_INT
+
+_NOW, _BLOCK, _RUNS = range(3)
+# Sums and products, by the sign that the right operand gets, or zero for a product.
+_LINEAR = {Op.ADD: 1, Op.SUB: -1, Op.MUL: 0, Op.SADD: 1, Op.SSUB: -1, Op.SMUL: 0}
+
+
+class Context(NamedTuple):
+    now: int
+    block: int
+    runs: int
+    owner: str
+    account: str
+    variables: Sequence[int] = ()
+
+
+class Request(NamedTuple):
+    """A read. Jobs that would get the same answer make equal requests."""
+
+    mode: Mode
+    target: str
+    data: bytes
+    gas: int
+    account: str = ""  # who makes a simulated call
+
+
+class Missing(Exception):
+    """The run needs the answer to `request`, or else the outside value that is read `outside`."""
+
+    def __init__(self, request: Request | None, outside: int | None = None):
+        super().__init__(request, outside)
+        self.request, self.outside = request, outside
+
+
+class Run:
+    """One job at one moment. An answer of None stands for a revert.
+
+    Every method raises `Missing` when it needs more, and may be called again once that is there.
+    It raises `Fault` where the contract would refuse.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        context: Context,
+        answers: Mapping[Request, bytes | None],
+        outside: Mapping[int, bytes | None] = MappingProxyType({}),
+    ):
+        self.definition, self.context = definition, context
+        self._answers, self._outside = answers, outside
+        self._taken: dict[int, int] = {}
+        self._texts: dict[int, bytes] = {}
+        # What the results so far rest on. Until one of these changes, they stand.
+        self.requests: set[Request] = set()
+        self.wake_at: int | None = None
+        self.uses_block = False
+
+    def choose(self) -> int | None:
+        """The first execution whose condition holds."""
+        for index, execution in enumerate(self.definition.executions):
+            if execution.when is None or self.value(execution.when):
+                return index
+        return None
+
+    def should_stop(self) -> bool:
+        stop_when = self.definition.stop_when
+        return stop_when is not None and bool(self.value(stop_when))
+
+    def calls(self, execution: int) -> list[tuple[str, int, bytes]]:
+        """Each target, value and calldata, as if no call changed a read and each saved zero."""
+        made = []
+        for call in self.definition.executions[execution].calls:
+            target, value, *words = map(self.value, call.program)
+            made.append((_address(target), value, call.template.fill(words)))
+        return made
+
+    def resolver_check(self) -> Request:
+        resolver = self.definition.resolver
+        assert resolver is not None
+        return self._request(Mode.SIMULATE, resolver.program, resolver.template, resolver.gas)
+
+    def start_values(self) -> list[int]:
+        context, values = self.context, [0] * len(self.definition.variables)
+        try:
+            self.context = context._replace(variables=values)
+            for index, variable in enumerate(self.definition.variables):
+                values[index] = self.value(variable.start)
+            return values
+        finally:
+            self.context = context
+
+    def outcome(self, succeeded: bool) -> tuple[list[int], bool]:
+        """The variables after a run, and whether `until` then holds."""
+        context, until = self.context, self.definition.until
+        values = list(context.variables[: len(self.definition.variables)])
+        try:
+            for index, variable in enumerate(self.definition.variables):
+                if update := variable.on_success if succeeded else variable.on_error:
+                    values[index] = self.value(update)
+            self.context = context._replace(variables=values, runs=context.runs + 1)
+            return values, until is not None and bool(self.value(until))
+        finally:
+            self.context = context
+
+    def read(self, index: int) -> int:
+        word = self._taken.get(index)
+        if word is None:
+            value = self._take(index, self.definition.reads[index])
+            word = self._taken[index] = value if isinstance(value, int) else self._note(value)
+        return word
+
+    def text(self, word: int) -> bytes | None:
+        return self._texts.get(word) or short_text(word)
+
+    def value(self, term: Term) -> int:
+        op, args, operand = term
+        if op is Op.PUSH:
+            return int(operand)
+        if op is Op.READ:
+            return self.read(operand)
+        if op in COMPARISONS:
+            holds, is_signed = COMPARISONS[op]
+            (a, a_rate), (b, b_rate) = self._line(args[0]), self._line(args[1])
+            if is_signed:
+                a, b = signed(a), signed(b)
+            if a_rate or b_rate:
+                self._watch(a - b, a_rate - b_rate)
+            return int(holds(a, b))
+        if op is Op.AND:
+            return self.value(args[0]) and self.value(args[1])
+        if op is Op.OR:
+            return self.value(args[0]) or self.value(args[1])
+        if op in BINARY:
+            return BINARY[op](self.value(args[0]), self.value(args[1]))
+        if op in UNARY:
+            return UNARY[op](self.value(args[0]))
+        match op:
+            case Op.VAR:
+                return self.context.variables[int(operand)]
+            case Op.ENV:
+                return self._environment(operand)
+            case Op.UNLESS:
+                return self.value(args[1] if self.value(args[0]) else args[2])
+            case Op.FIT:
+                return fit(self.value(args[0]), operand)
+            case Op.SFIT:
+                return signed_fit(self.value(args[0]), operand)
+            case Op.TEXT:
+                return self._note(operand)
+            case Op.SAVED:
+                return 0
+        words = self.value(args[0]), self.value(args[1])
+        left, right = map(self.text, words)
+        if left is None or right is None:
+            raise Fault("TextUnknown", "only the hash of a long string from an earlier run is kept")
+        return int(ON_TEXT[op](left, right))
+
+    def _take(self, index: int, read: Read) -> int | bytes:
+        if read.mode is Mode.OUTSIDE:
+            if index not in self._outside:
+                raise Missing(None, index)
+            given = self._outside[index]
+            if given is None or (value := supplied(given, read.pick.shape)) is None:
+                raise Fault("InputRefused", f"there is no usable outside value for {read.name}")
+            return value
+        request = self._request(read.mode, read.program, read.template, read.gas)
+        self.requests.add(request)
+        if request not in self._answers:
+            raise Missing(request)
+        answer = self._answers[request]
+        if answer is None:
+            raise Fault("ReadFailed", f"the read {read.name} reverts or runs out of gas")
+        if (value := picked(answer, read.pick)) is None:
+            problem = f"no {read.type}" if answer else f"nothing: is {request.target} a contract?"
+            raise Fault("ReadFailed", f"the read {read.name} returns {problem}")
+        return value
+
+    def _request(self, mode: Mode, program: Program, template: Template, gas: int) -> Request:
+        target, *words = map(self.value, program)
+        account = self.context.account if mode is Mode.SIMULATE else ""
+        return Request(mode, _address(target), template.fill(words), gas, account)
+
+    def _note(self, text: bytes) -> int:
+        word = text_word(text)
+        self._texts[word] = text
+        return word
+
+    def _environment(self, which: int) -> int:
+        if which == _NOW:
+            self._wake_in(1)
+        self.uses_block |= which == _BLOCK
+        value = self.context[which]
+        assert isinstance(value, int | str)
+        return int(value, 16) if isinstance(value, str) else value
+
+    def _line(self, term: Term) -> tuple[int, int]:
+        """A word, and how much it grows each second.
+
+        This is what lets `now - updated < 3600` sleep. Any other use of `now` goes through
+        `value`, which wakes the job a second later.
+        """
+        op, args, operand = term
+        if op is Op.ENV and operand == _NOW:
+            return self.context.now, 1
+        if op not in _LINEAR:
+            return self.value(term), 0
+        (a, a_rate), (b, b_rate) = self._line(args[0]), self._line(args[1])
+        if a_rate or b_rate:
+            sign, is_signed = _LINEAR[op], op >= Op.SADD
+            x, y = (signed(a), signed(b)) if is_signed else (a, b)
+            if not sign and a_rate and b_rate:
+                self._wake_in(1)
+            result = x + sign * y if sign else x * y
+            rate = a_rate + sign * b_rate if sign else a_rate * y + b_rate * x
+            # Where it starts or stops overflowing, and where its word changes sign.
+            for edge in (MIN_INT, 0, MAX_INT) if is_signed else (0, MAX_INT, MAX_UINT):
+                self._watch(result - edge, rate)
+            return BINARY[op](a, b), rate
+        return BINARY[op](a, b), 0
+
+    def _watch(self, gap: int, rate: int) -> None:
+        """Wake when `gap` next changes its sign, zero being a sign of its own."""
+        if rate and gap * rate <= 0:
+            self._wake_in(max(1, -(gap // rate)))
+
+    def _wake_in(self, seconds: int) -> None:
+        time = self.context.now + seconds
+        if time < 2**64 and (self.wake_at is None or time < self.wake_at):
+            self.wake_at = time
+
+
+def _address(word: int) -> str:
+    return f"0x{fit(word, 160):040x}"

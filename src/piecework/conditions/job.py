@@ -1,0 +1,189 @@
+"""A job that has been read and checked, and that waits only for facts from the chain."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from piecework.conditions.definition import Pick
+from piecework.conditions.language.types import Expr
+from piecework.conditions.schedule import Cron
+from piecework.conditions.source.document import Place
+from piecework.conditions.values import Type
+
+NATIVE = "native"
+NATIVE_DECIMALS = 18
+
+
+@dataclass(frozen=True, slots=True)
+class Amount:
+    """Whole tokens."""
+
+    tokens: Fraction
+    place: Place
+
+    def atomic(self, decimals: int) -> int:
+        units = self.tokens * 10**decimals
+        if units.denominator != 1:
+            raise self.place.error(
+                f"The amount has more than the token's {decimals} decimal places."
+            )
+        if units >= 2**256:
+            raise self.place.error("The amount does not fit in 256 bits. Write it in whole tokens.")
+        return int(units)
+
+
+@dataclass(frozen=True, slots=True)
+class Reward:
+    min: Amount
+    max: Amount
+    at_basefee: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fund:
+    token: str  # an address, or NATIVE
+    amount: Amount
+
+
+@dataclass(frozen=True, slots=True)
+class Calldata:
+    """Encoded arguments, with a word left empty at each offset that has an expression."""
+
+    template: bytes = b""
+    holes: tuple[tuple[int, Expr], ...] = ()
+
+    def __add__(self, other: "Calldata") -> "Calldata":
+        moved = tuple((len(self.template) + offset, expr) for offset, expr in other.holes)
+        return Calldata(self.template + other.template, self.holes + moved)
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """One value in what a function returns."""
+
+    pick: Pick
+    type: Type
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    target: Expr
+    data: Calldata
+    result: Result
+    simulate: bool
+    fresh: bool
+    gas: int | None
+    name: str
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    name: str
+    type: Type
+    start: Expr
+    on_success: Expr | None
+    on_error: Expr | None
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class OutsideValue:
+    name: str
+    type: Type
+    url: str
+    path: str
+    signer: str
+    max_age: int
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    to: Expr
+    value: Expr
+    data: Calldata
+    place: Place
+    result: Result | None = None
+    save: str | None = None
+    expect: Expr | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Compute:
+    """A compute job to seal at creation and post at the run."""
+
+    model: str
+    input: Any = field(repr=False)
+    options: dict[str, Any]  # any of provider, sla, units_out, expires_in and custom_id
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    when: Expr | None
+    calls: tuple[Call | Compute, ...]
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Resolver:
+    """A Chainlink upkeep, or a Gelato resolver."""
+
+    upkeep: bool
+    checker: Expr
+    check: Calldata
+    target: Expr
+    selector: bytes | None  # None while only the checker's answer can tell
+    gas: int | None
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    every: int | None
+    cron: Cron | None
+    zone: ZoneInfo
+    start: int | None  # Unix time
+    delay: int | None  # `start`, when it is written as a duration
+    window: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    name: str
+    description: str
+    labels: tuple[str, ...]
+    duration: int
+    reward: Reward
+    runs: int | None  # None is unlimited
+    budget: Amount | None
+    timing: Timing
+    fund: tuple[Fund, ...]
+    sweep: tuple[str, ...]
+    gas: int | None
+    retry: bool
+    max_failures: int
+    keepers: tuple[str, ...]
+    state: tuple[State, ...]
+    outside: tuple[OutsideValue, ...]
+    reads: tuple[Read, ...]
+    executions: tuple[Execution, ...]
+    resolver: Resolver | None
+    until: Expr | None
+    stop_when: Expr | None
+    warnings: tuple[str, ...]
+    places: dict[str, Place] = field(repr=False, compare=False)  # by key, and "" for the whole
+
+    @property
+    def computes(self) -> tuple[Compute, ...]:
+        calls = (call for execution in self.executions for call in execution.calls)
+        return tuple(call for call in calls if isinstance(call, Compute))
+
+    @property
+    def has_own_account(self) -> bool:
+        return bool(self.fund or self.sweep)
+
+    def place_of(self, key: str) -> Place:
+        return self.places.get(key) or self.places[""]

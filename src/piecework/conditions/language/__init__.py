@@ -1,0 +1,1 @@
+"""The small languages inside a job file: literals, function signatures and expressions."""

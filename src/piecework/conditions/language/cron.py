@@ -1,0 +1,85 @@
+"""A cron line as sets of bits, and a time zone as a table of offsets."""
+
+import re
+from datetime import datetime, timedelta
+from functools import cache
+from importlib.resources import files
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+from piecework.conditions.schedule import DAY, HORIZON, MAX_OFFSETS, Cron
+from piecework.conditions.source.document import quote, suggestion
+from piecework.protocol.errors import InvalidInput
+
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_FIELDS = "minute, hour, day of the month, month and day of the week"
+_MAX_LENGTH = 500
+
+
+def parse_cron(text: str) -> Cron:
+    fields = _NICKNAMES.get(text.lower(), text).upper().split()
+    if len(fields) != 5 or len(text) > _MAX_LENGTH:
+        raise InvalidInput(f'{quote(text)} is not five fields, like "0 9 * * MON": {_FIELDS}.')
+    if re.search(r"[L#?]|W(?!ED)", fields[2] + " " + fields[4]):
+        raise InvalidInput("Unix cron has no L, W, # or ?, and the chain cannot check them.")
+    # A range may end on Sunday, which is 7 there.
+    fields[4] = re.sub(r"(?<!SUN)-SUN", "-7", fields[4])
+    try:
+        line = CronSim(" ".join(fields), datetime(2000, 1, 1))
+    except CronSimError as error:
+        raise InvalidInput(f"{error} in {quote(text)}. The fields are {_FIELDS}.") from None
+    return Cron(
+        minutes=sum(1 << minute for minute in line.minutes),
+        hours=sum(1 << hour for hour in line.hours),
+        days=sum(1 << day for day in line.days),
+        months=sum(1 << month for month in line.months),
+        weekdays=sum({1 << day % 7 for day in line.weekdays if isinstance(day, int)}),
+        either_day=not line.day_and,
+        fixed_time=not fields[0].startswith("*") and not fields[1].startswith("*"),
+    )
+
+
+def parse_zone(text: str) -> ZoneInfo:
+    """From the tzdata package. `ZoneInfo(name)` would prefer the host's own files."""
+    names = _zone_names()
+    name = names.get(text.lower())
+    if name is None:
+        hint = suggestion(text, names.values())
+        raise InvalidInput(f"{quote(text)} is not a time zone, like Europe/Berlin.{hint}")
+    with files("tzdata.zoneinfo").joinpath(name).open("rb") as file:
+        return ZoneInfo.from_file(file, name)
+
+
+@cache
+def _zone_names() -> dict[str, str]:
+    return {name.lower(): name for name in files("tzdata").joinpath("zones").read_text().split()}
+
+
+def offsets_of(zone: ZoneInfo, now: int) -> tuple[tuple[int, int], ...]:
+    """The zone's offsets for the longest life that a job can be extended to."""
+
+    def offset_at(time: int) -> int:
+        return (datetime.fromtimestamp(time, zone).utcoffset() or timedelta()) // timedelta(
+            seconds=1
+        )
+
+    # From yesterday, since an hour that is being repeated began before now.
+    table = [(0, offset_at(now - DAY))]
+    for day in range(now, now + HORIZON, DAY):
+        if offset_at(day) != table[-1][1]:
+            before, after = day - DAY, day
+            while after - before > 1:
+                middle = (before + after) // 2
+                same = offset_at(middle) == table[-1][1]
+                before, after = (middle, after) if same else (before, middle)
+            table.append((after, offset_at(after)))
+    return () if table == [(0, 0)] else tuple(table[:MAX_OFFSETS])

@@ -1,0 +1,130 @@
+"""ABI encoding that leaves room for values computed on chain, which no ABI library can do."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from piecework.conditions.definition import MAX_CALLDATA
+from piecework.conditions.job import Calldata
+from piecework.conditions.language import operators
+from piecework.conditions.language.expressions import Scope, parse_expression
+from piecework.conditions.language.literals import parse_bytes, parse_flag, parse_integer
+from piecework.conditions.language.signatures import WORD, AbiType, Function, parse_function
+from piecework.conditions.language.types import Expr, convert
+from piecework.conditions.source.document import Node
+from piecework.conditions.values import MAX_UINT, Type
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import from_hex, parse_address
+
+ADDRESS = AbiType("address", 160)
+UINT256 = AbiType("uint", 256)
+
+
+def function_call(keys: dict[str, Node], scope: Scope) -> tuple[Function, Calldata]:
+    """The `function` and `args` among `keys`."""
+    function = keys["function"].parse(parse_function)
+    args = keys.get("args")
+    given = args.one_or_more() if args and args.value is not None else []
+    _count(args or keys["function"], given, len(function.inputs.members), str(function))
+    return function, Calldata(function.selector) + _sequence(given, function.inputs.members, scope)
+
+
+def word(node: Node, abi: AbiType, scope: Scope) -> Expr:
+    """A literal or an `=expression` of a one-word type."""
+    if not node.is_formula:
+        try:
+            return Expr("literal", type_of(abi), value=node.parse(partial(_literal, abi)))
+        except InvalidInput as error:
+            if node.source().isidentifier() and scope.knows(node.source()) and not node.verbatim:
+                raise node.error(
+                    f"Expected {abi}. For the variable, write ={node.value}"
+                ) from error
+            raise
+    expr = parse_expression(node, scope)
+    try:
+        return _fitted(expr, abi)
+    except InvalidInput as error:
+        raise node.error(str(error)) from None
+
+
+def type_of(abi: AbiType) -> Type:
+    return Type.BYTES32 if abi.kind == "bytes" else Type(abi.kind)
+
+
+def _literal(abi: AbiType, text: str) -> int:
+    if abi.kind == "address":
+        return int.from_bytes(from_hex(parse_address(text)))
+    if abi.kind == "bool":
+        return int(parse_flag(text))
+    if abi.kind == "bytes":
+        return int.from_bytes(parse_bytes(text, abi.bits // 8).ljust(WORD, b"\0"))
+    least = -(2 ** (abi.bits - 1)) if abi.kind == "int" else 0
+    return parse_integer(text, least, least + 2**abi.bits - 1)
+
+
+def _fitted(expr: Expr, abi: AbiType) -> Expr:
+    """An old contract silently cuts a number that is too wide, so the range is checked."""
+    wanted = type_of(abi)
+    if abi.kind not in ("uint", "int"):
+        return convert(expr, wanted)
+    if expr.is_literal and expr.type in (Type.UINT, Type.INT):
+        return Expr("literal", wanted, value=_literal(abi, str(expr.value)))
+    integer = expr.type in (Type.UINT, Type.INT)
+    expr = operators.cast(wanted, expr) if integer else convert(expr, wanted)
+    return expr if abi.bits == 256 else Expr("fit", wanted, (expr,), abi.bits)
+
+
+def _encode(node: Node, abi: AbiType, scope: Scope) -> Calldata:
+    if abi.bits:
+        expr = word(node, abi, scope)
+        return _word(expr.word) if expr.is_literal else Calldata(bytes(WORD), ((0, expr),))
+    if abi.kind in ("bytes", "string"):
+        content = _content(node, abi, scope)
+        size = len(content.template)
+        return _word(size) + content + Calldata(bytes(-size % WORD))
+    if node.is_formula:
+        raise node.error(f"A computed value is a single word, and {abi} is not. Write a list.")
+    items = node.items()
+    if abi.kind == "tuple":
+        _count(node, items, len(abi.members), str(abi))
+        return _sequence(items, abi.members, scope)
+    if abi.length:
+        _count(node, items, abi.length, str(abi))
+    encoded = _sequence(items, abi.members * len(items), scope)
+    return encoded if abi.length else _word(len(items)) + encoded
+
+
+def _content(node: Node, abi: AbiType, scope: Scope) -> Calldata:
+    if abi.kind == "bytes" and isinstance(node.value, dict):
+        return function_call(node.fields(("function", "args"), ("function",)), scope)[1]
+    if not node.is_formula:
+        return Calldata(node.parse(parse_bytes) if abi.kind == "bytes" else node.text().encode())
+    expr = parse_expression(node, scope)
+    if abi.kind == "string" and expr.is_literal and expr.type is Type.STRING:
+        return Calldata(expr.value.encode())
+    raise node.error(f"A computed value is a single word, so it cannot be of type {abi}.")
+
+
+def _sequence(nodes: Sequence[Node], types: Sequence[AbiType], scope: Scope) -> Calldata:
+    head_size = sum(abi.head_size for abi in types)
+    head = tail = Calldata()
+    for node, abi in zip(nodes, types, strict=True):
+        encoded = _encode(node, abi, scope)
+        if abi.dynamic:
+            head, tail = head + _word(head_size + len(tail.template)), tail + encoded
+        else:
+            head += encoded
+        if len(head.template) + len(tail.template) > MAX_CALLDATA:
+            raise node.error(f"The arguments are over the size limit of {MAX_CALLDATA:,} bytes.")
+    return head + tail
+
+
+def _word(value: int) -> Calldata:
+    return Calldata((value & MAX_UINT).to_bytes(WORD))
+
+
+def _count(node: Node, given: Sequence[Node], wanted: int, what: str) -> None:
+    if len(given) != wanted:
+        hint = " Inside [ ], a comma ends a value unless you quote it." * (len(given) > wanted)
+        raise node.error(
+            f"{what} takes {wanted} value{'s' * (wanted != 1)}, not {len(given)}.{hint}"
+        )

@@ -1,0 +1,159 @@
+"""What a job does: its executions and their calls, or the resolver contract that decides."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from piecework.conditions.definition import MAX_CALLS
+from piecework.conditions.job import Call, Calldata, Compute, Execution, Resolver
+from piecework.conditions.language.expressions import parse_expression
+from piecework.conditions.language.literals import parse_bytes, parse_duration, parse_integer
+from piecework.conditions.language.signatures import Function, parse_function
+from piecework.conditions.language.types import Expr, number
+from piecework.conditions.parsing.arguments import ADDRESS, UINT256, function_call, word
+from piecework.conditions.parsing.results import result_of
+from piecework.conditions.parsing.variables import CallScope, Variables, check_name, parse_gas
+from piecework.conditions.source.document import Node
+from piecework.conditions.values import Type
+
+CALL_KEYS = ("to", "function", "args", "data", "value", "save", "expect", "field", "compute")
+EXECUTION_KEYS = ("when", "calls")
+UPKEEP_KEYS = ("target", "check_data", "check_gas")
+RESOLVER_KEYS = ("checker", "function", "args", "target", "selector", "check_gas")
+_COUNT = partial(parse_integer, least=0, most=2**32 - 1)
+COMPUTE_OPTIONS: dict[str, Callable[[str], int | str]] = {
+    "provider": _COUNT,
+    "sla": lambda text: parse_duration(text + "s" * text.isdecimal()),
+    "units_out": _COUNT,
+    "expires_in": parse_duration,
+    "custom_id": str,
+}
+_JSON_SCALAR = r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+
+
+def condition(node: Node | None, variables: Variables) -> Expr | None:
+    if node is None:
+        return None
+    if isinstance(node.value, str) and node.value.strip().lower() in ("true", "false"):
+        node = replace(node, verbatim=True)
+    return parse_expression(node, variables, Type.BOOL)
+
+
+def execution(keys: dict[str, Node], variables: Variables) -> Execution:
+    when = condition(keys.get("when"), variables)
+    scope = CallScope(variables, variables.zone, {})
+    calls: list[Call | Compute] = []
+    for item in keys["calls"].items():
+        if len(calls) == MAX_CALLS:
+            raise item.error(f"More than {MAX_CALLS} calls, which is the limit.")
+        call = _compute(item) if "compute" in item.fields(CALL_KEYS) else _call(item, scope)
+        if isinstance(call, Call) and call.save and call.result:
+            scope = scope.saving(call.save, Expr("saved", call.result.type, value=call.save))
+        calls.append(call)
+    if not calls:
+        raise keys["calls"].error("There must be at least one call.")
+    return Execution(when, tuple(calls), keys.get("when", keys["calls"]).place)
+
+
+def _call(node: Node, scope: CallScope) -> Call:
+    keys = node.fields(CALL_KEYS, required=("to",))
+    to = word(keys["to"], ADDRESS, scope)
+    value = word(keys["value"], UINT256, scope) if "value" in keys else number(0)
+    if "function" not in keys:
+        for key in keys.keys() & {"args", "save", "expect", "field"}:
+            raise keys[key].error(f"`{key}` needs a `function`.")
+        if not keys.keys() & {"data", "value"}:
+            raise node.error("A call needs `function` or `data`, or only sends a `value`.")
+        data = keys["data"].parse(lambda text: parse_bytes(text or "0x")) if "data" in keys else b""
+        return Call(to, value, Calldata(data), node.place)
+    if "data" in keys:
+        raise keys["data"].error("Give `function` or `data`, not both.")
+    function, calldata = function_call(keys, scope)
+    call = Call(to, value, calldata, node.place)
+    if keys.keys() & {"save", "expect"}:
+        return _with_result(call, function, keys, scope)
+    if "field" in keys:
+        raise keys["field"].error("In a call, `field` picks the result for `save` or `expect`.")
+    return call
+
+
+def _with_result(call: Call, function: Function, keys: dict[str, Node], scope: CallScope) -> Call:
+    expected = keys["expect"].text().strip().lower() if "expect" in keys else ""
+    if not function.outputs.members and expected in ("true", "false"):
+        function = parse_function(f"{function}(bool)")
+    result, abi = result_of(function, keys)
+    if result.type is Type.STRING:
+        raise keys["function"].error("A saved or expected result is a single word, not a string.")
+    expect = word(keys["expect"], abi, scope) if "expect" in keys else None
+    save = keys["save"].text().strip() if "save" in keys else None
+    if save is not None:
+        check_name(save, keys["save"])
+        if scope.knows(save):
+            raise keys["save"].error(f"There is already a variable `{save}`.")
+    return replace(call, result=result, save=save, expect=expect)
+
+
+def _compute(node: Node) -> Compute:
+    section = node.fields(("compute",))["compute"]
+    keys = section.fields(("model", "input", *COMPUTE_OPTIONS), required=("model", "input"))
+    options = {key: keys[key].parse(parse) for key, parse in COMPUTE_OPTIONS.items() if key in keys}
+    given = keys["input"]
+    if isinstance(given.value, dict):
+        model_input = _json(given)
+    elif isinstance(given.value, list):
+        model_input = [item.text() for item in given.value]
+    else:
+        model_input = given.text()
+    return Compute(keys["model"].text().strip(), model_input, options, section.place)
+
+
+def _json(node: Node) -> Any:
+    if isinstance(node.value, dict):
+        return {key: _json(item) for key, item in node.value.items()}
+    if isinstance(node.value, list):
+        return [_json(item) for item in node.value]
+    if node.value is None:
+        return None
+    if not (node.bare and re.fullmatch(_JSON_SCALAR, node.value, re.IGNORECASE)):
+        return node.text()
+    value = json.loads(node.value.lower())
+    return value if math.isfinite(value) else node.value
+
+
+def upkeep(node: Node, variables: Variables) -> Resolver:
+    keys = node.fields(UPKEEP_KEYS, required=("target",))
+    target = word(keys["target"], ADDRESS, variables)
+    data = keys.get("check_data")
+    args = Node([data if data and data.value else Node("0x", node.place)], node.place)
+    check = {"function": Node("checkUpkeep(bytes)", node.place), "args": args}
+    selector = parse_function("performUpkeep(bytes)").selector
+    _, calldata = function_call(check, variables)
+    return Resolver(True, target, calldata, target, selector, _check_gas(keys), node.place)
+
+
+def resolver(node: Node, variables: Variables) -> Resolver:
+    keys = node.fields(RESOLVER_KEYS, required=("checker", "function", "target"))
+    function, check = function_call(keys, variables)
+    if str(function.outputs) not in ("()", "(bool,bytes)"):
+        raise keys["function"].error("This is the checker's function, which returns (bool,bytes).")
+    return Resolver(
+        upkeep=False,
+        checker=word(keys["checker"], ADDRESS, variables),
+        check=check,
+        target=word(keys["target"], ADDRESS, variables),
+        selector=keys["selector"].parse(_selector) if "selector" in keys else None,
+        gas=_check_gas(keys),
+        place=node.place,
+    )
+
+
+def _check_gas(keys: dict[str, Node]) -> int | None:
+    return keys["check_gas"].parse(parse_gas) if "check_gas" in keys else None
+
+
+def _selector(text: str) -> bytes:
+    return parse_function(text).selector if "(" in text else parse_bytes(text, 4)

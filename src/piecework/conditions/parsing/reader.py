@@ -1,0 +1,182 @@
+"""The top of a job: its keys, and the rules that hold between them."""
+
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+from piecework.conditions.definition import MAX_COMPUTE_JOBS, MAX_EXECUTIONS, MAX_KEEPERS
+from piecework.conditions.job import NATIVE, Execution, Job, Resolver
+from piecework.conditions.language.literals import parse_integer
+from piecework.conditions.parsing import calls, money
+from piecework.conditions.parsing.timing import span, timing
+from piecework.conditions.parsing.variables import Variables, parse_gas, parse_someone
+from piecework.conditions.source.document import Node, quote
+from piecework.conditions.source.params import fill_params
+from piecework.conditions.source.python_values import read_python
+from piecework.conditions.source.yaml_text import read_yaml
+from piecework.protocol.errors import InvalidInput
+
+JOB_KEYS = (
+    *("name", "description", "labels", "params", "duration", "reward", "vars"),
+    *("when", "calls", "executions", "upkeep", "resolver", "stop_when"),
+    *("runs", "budget", "every", "cron", "timezone", "start", "window", "until"),
+    *("fund", "sweep", "gas", "on_failure", "max_failures", "keepers", "$schema"),
+)
+DEFAULT_MAX_FAILURES = 3
+_ACTIONS = ("calls", "executions", "upkeep", "resolver")
+
+
+def read_job(text: str, values: Mapping[str, object] | None = None, file: str = "") -> Job:
+    """A job file's text, with `values` for its `params`. `file` names it in errors."""
+    return _job(read_yaml(text, file), values or {})
+
+
+def build_job(
+    keys: Mapping[str, object] | None = None,
+    /,
+    *,
+    values: Mapping[str, object] | None = None,
+    **more: object,
+) -> Job:
+    """A job from a file's keys, as a mapping or as keyword arguments."""
+    return _job(read_python({**(keys or {}), **more}), values or {})
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of a job file, for editors."""
+    return dict(json.loads((files("piecework.conditions") / "job.schema.json").read_bytes()))
+
+
+def _job(root: Node, values: Mapping[str, object]) -> Job:
+    root.fields(JOB_KEYS, required=("duration", "reward"))
+    root = fill_params(root, values)
+    keys = root.entries()
+    schedule = timing(keys)
+    variables = Variables.read(keys.get("vars"), schedule.zone)
+    executions, resolver = _actions(root, variables)
+    runs, budget = money.runs_and_budget(keys)
+    fund, sweep = money.holdings(_listed(keys, "fund"), _listed(keys, "sweep"))
+    job = Job(
+        name=_prose(keys, "name"),
+        description=_prose(keys, "description"),
+        labels=tuple(dict.fromkeys(label.text().strip() for label in _listed(keys, "labels"))),
+        duration=keys["duration"].parse(span),
+        reward=money.reward(keys["reward"]),
+        runs=runs,
+        budget=budget,
+        timing=schedule,
+        fund=fund,
+        sweep=sweep,
+        gas=keys["gas"].parse(parse_gas) if "gas" in keys else None,
+        retry="on_failure" in keys and keys["on_failure"].parse(_retries),
+        max_failures=_max_failures(keys.get("max_failures")),
+        keepers=_keepers(keys["keepers"]) if "keepers" in keys else (),
+        state=variables.state(),
+        outside=tuple(variables.outside),
+        reads=tuple(variables.reads),
+        executions=executions,
+        resolver=resolver,
+        until=calls.condition(keys.get("until"), variables),
+        stop_when=calls.condition(keys.get("stop_when"), variables),
+        warnings=_warnings(keys),
+        places={"": root.place} | {key: node.place for key, node in keys.items()},
+    )
+    _check_recurrence(job)
+    _check_computes(job)
+    return job
+
+
+def _actions(root: Node, variables: Variables) -> tuple[tuple[Execution, ...], Resolver | None]:
+    keys = root.entries()
+    given = [key for key in keys if key in _ACTIONS]
+    if not given:
+        raise root.error(
+            "The job does nothing. Give `calls`, `executions`, `upkeep` or `resolver`."
+        )
+    key, node = given[0], keys[given[0]]
+    if len(given) > 1:
+        raise keys[given[1]].error(f"Give `{key}` or `{given[1]}`, not both.")
+    if key == "calls":
+        return (calls.execution(keys, variables),), None
+    if key == "executions":
+        if "when" in keys:
+            raise keys["when"].error("With `executions`, each of them has its own `when`.")
+        return _executions(node, variables), None
+    if key == "upkeep" and "gas" not in keys:
+        raise node.error("An upkeep must state `gas`: what its performUpkeep may use.")
+    resolver = (calls.upkeep if key == "upkeep" else calls.resolver)(node, variables)
+    when = calls.condition(keys.get("when"), variables)
+    return (Execution(when, (), keys.get("when", node).place),), resolver
+
+
+def _executions(node: Node, variables: Variables) -> tuple[Execution, ...]:
+    items = node.items()
+    if not 0 < len(items) <= MAX_EXECUTIONS:
+        raise node.error(f"There are from 1 to {MAX_EXECUTIONS} executions, which is the limit.")
+    return tuple(
+        calls.execution(item.fields(calls.EXECUTION_KEYS, required=("calls",)), variables)
+        for item in items
+    )
+
+
+def _listed(keys: dict[str, Node], key: str) -> list[Node]:
+    return keys[key].one_or_more() if key in keys and keys[key].value is not None else []
+
+
+def _prose(keys: dict[str, Node], key: str) -> str:
+    return keys[key].text().strip() if key in keys and keys[key].value is not None else ""
+
+
+def _retries(text: str) -> bool:
+    if text.lower() not in ("fail", "retry"):
+        raise InvalidInput(f"Expected `fail` or `retry`, not {quote(text)}.")
+    return text.lower() == "retry"
+
+
+def _max_failures(node: Node | None) -> int:
+    return node.parse(lambda text: parse_integer(text, 1, 255)) if node else DEFAULT_MAX_FAILURES
+
+
+def _keepers(node: Node) -> tuple[str, ...]:
+    keepers = tuple(dict.fromkeys(item.parse(parse_someone) for item in node.one_or_more()))
+    if not 0 < len(keepers) <= MAX_KEEPERS:
+        raise node.error(
+            f"List from 1 to {MAX_KEEPERS} keepers, which is the limit, or leave the key out to "
+            "let anyone run the job."
+        )
+    return keepers
+
+
+def _check_recurrence(job: Job) -> None:
+    scheduled = job.timing.every or job.timing.cron
+    conditional = job.resolver or any(execution.when for execution in job.executions)
+    if job.runs != 1 and not (scheduled or conditional):
+        raise job.place_of("runs").error(
+            "A recurring job needs `every`, `cron` or a condition in `when`, or it would run in "
+            "every block."
+        )
+
+
+def _check_computes(job: Job) -> None:
+    if not job.computes:
+        return
+    place = job.computes[-1].place
+    if job.runs != 1:
+        raise place.error("A payload can be posted once, so this job cannot recur. Remove `runs`.")
+    if all(fund.token == NATIVE for fund in job.fund):
+        raise place.error("A compute job is paid from `fund`. Fund it with the payment token.")
+    if len(job.computes) > MAX_COMPUTE_JOBS:
+        raise place.error(f"More than {MAX_COMPUTE_JOBS} compute jobs, which is the limit.")
+
+
+def _warnings(keys: dict[str, Node]) -> tuple[str, ...]:
+    """Keys that are allowed together, but that hardly do what was meant."""
+    found = [
+        keys[key].error("The job runs only once, because it has no `runs`.")
+        for key in ("every", "cron", "until")
+        if key in keys and "runs" not in keys
+    ]
+    if "timezone" in keys and "every" in keys:
+        found.append(keys["every"].error("`every` ignores daylight saving. `cron` follows it."))
+    return tuple(map(str, found))

@@ -1,0 +1,47 @@
+"""A `compute:` call, as the three ordinary calls that pay for its order and post it."""
+
+from dataclasses import dataclass
+
+from eth_abi.abi import encode
+
+from piecework.conditions.job import Call, Calldata
+from piecework.conditions.language.expressions import BUILT_IN
+from piecework.conditions.language.operators import arithmetic
+from piecework.conditions.language.signatures import parse_function
+from piecework.conditions.language.types import address, number
+from piecework.conditions.source.document import Place
+from piecework.protocol.jobs import Order
+
+_ORDER = "(bytes32,uint32,uint32,uint128,uint128,uint32,uint32,uint32,uint64,bytes)"
+_POST = f"postAsSender({_ORDER},uint256)"
+# After the selector, the two words of the head, and the eight fields before it.
+_EXPIRES_AT = 4 + 32 * (2 + 8)
+
+
+@dataclass(frozen=True, slots=True)
+class SealedOrder:
+    """The order expires `lifetime` seconds after the run, whatever its `expires_at` says."""
+
+    order: Order
+    task_cid: str
+    max_escrow: int
+    lifetime: int
+
+
+def posting_calls(sealed: SealedOrder, usdc: str, job_registry: str, place: Place) -> list[Call]:
+    order = (*sealed.order.values[:-1], 0, sealed.task_cid.encode())
+    expiry = arithmetic("+", BUILT_IN["now"], number(sealed.lifetime))
+    steps = [
+        (usdc, Calldata(_encoded("approve(address,uint256)", job_registry, sealed.max_escrow))),
+        (job_registry, Calldata(_encoded("deposit(uint256)", sealed.max_escrow))),
+        (
+            job_registry,
+            Calldata(_encoded(_POST, order, sealed.max_escrow), ((_EXPIRES_AT, expiry),)),
+        ),
+    ]
+    return [Call(address(to), number(0), data, place) for to, data in steps]
+
+
+def _encoded(signature: str, *args: object) -> bytes:
+    function = parse_function(signature)
+    return function.selector + encode(list(map(str, function.inputs.members)), args)

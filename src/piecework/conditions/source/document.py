@@ -1,0 +1,147 @@
+"""A job as it was written. Every scalar stays text until the key that holds it says what it is."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from piecework.conditions.errors import JobFileError
+from piecework.protocol.errors import InvalidInput
+
+T = TypeVar("T")
+
+MAX_NESTING = 32
+MAX_VALUES = 10_000
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+PLACEHOLDER = re.compile(rf"\$(?:\$|({NAME})|\{{({NAME})\}})")
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    file: str = ""
+    line: int | None = None
+    path: str = ""
+
+    def error(self, cause: str) -> JobFileError:
+        return JobFileError(cause, file=self.file, line=self.line, path=self.path)
+
+    def path_to(self, step: str | int) -> str:
+        if isinstance(step, int):
+            return f"{self.path}[{step}]"
+        name = step if re.fullmatch(r"\w{1,64}", step, re.ASCII) else quote(step)
+        return f"{self.path}.{name}" if self.path else name
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node] | None"
+    place: Place
+    # Written with no quotes. This matters only in a model's input, which is free-form JSON.
+    bare: bool = False
+    # A parameter's value: never an expression, whatever it looks like.
+    verbatim: bool = False
+    # What `$name` stands for in this text. None where `$` means nothing special.
+    params: "Mapping[str, Node] | None" = field(default=None, repr=False)
+
+    def error(self, cause: str) -> JobFileError:
+        return self.place.error(cause)
+
+    @property
+    def is_formula(self) -> bool:
+        return isinstance(self.value, str) and self.value.startswith("=") and not self.verbatim
+
+    def source(self) -> str:
+        """The scalar with its `$name`s still in it."""
+        if not isinstance(self.value, str):
+            raise self._expected("a single value")
+        return self.value
+
+    def text(self) -> str:
+        return self.fill(self.source())
+
+    def fill(self, text: str) -> str:
+        if self.params is None:
+            return text
+        return PLACEHOLDER.sub(
+            lambda found: self.param(name).text() if (name := found[1] or found[2]) else "$", text
+        )
+
+    def param(self, name: str) -> "Node":
+        if not self.params or name not in self.params:
+            hint = suggestion(name, self.params or ())
+            raise self.error(f"${name} is not in `params`.{hint} For a dollar sign, write $$.")
+        return self.params[name]
+
+    def parse(self, parser: Callable[[str], T]) -> T:
+        """The scalar as `parser` reads it. A refusal gains this node's place."""
+        text = self.text()
+        try:
+            return parser(text.strip())
+        except InvalidInput as error:
+            if self.params is None and (found := PLACEHOLDER.fullmatch(text)) and not self.verbatim:
+                self.param(found[1] or found[2] or "$")
+            raise self.error(str(error)) from None
+
+    def items(self) -> "list[Node]":
+        if not isinstance(self.value, list):
+            raise self._expected("a list, like [a, b]")
+        return self.value
+
+    def one_or_more(self) -> "list[Node]":
+        return self.value if isinstance(self.value, list) else [self]
+
+    def entries(self) -> "dict[str, Node]":
+        if not isinstance(self.value, dict):
+            raise self._expected("keys with values, like {key: value}")
+        return self.value
+
+    def fields(self, known: Collection[str], required: Collection[str] = ()) -> "dict[str, Node]":
+        entries = self.entries()
+        for key, node in entries.items():
+            if key not in known:
+                hint = suggestion(key, known) or f" The keys here are {', '.join(known)}."
+                raise node.error(f"Unknown key {quote(key)}.{hint}")
+        for key in required:
+            if key not in entries:
+                raise self.error(f"`{key}` is missing.")
+        return entries
+
+    def _expected(self, what: str) -> JobFileError:
+        if self.value is None:
+            return self.error(f"The value is missing: give {what}.")
+        if isinstance(self.value, str):
+            return self.error(f"Expected {what}, not {quote(self.value)}.")
+        found = "a list" if isinstance(self.value, list) else "keys with values"
+        return self.error(f"Expected {what}, not {found}.")
+
+
+def quote(text: str) -> str:
+    """A user's text for a message: short, printable, and never what might be a private key."""
+    text = re.sub(r"([0-9a-fA-F]{4})[0-9a-fA-F]{56,}", r"\1…", text[:200])
+    return repr(text if len(text) <= 60 else text[:59] + "…")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:64].lower(), by_lower, n=1)
+    return f" Did you mean `{by_lower[close[0]]}`?" if close else ""
+
+
+class Allowance:
+    """Stops a document that is too deep or too large while it is still being built."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def spend(self, place: Place, depth: int) -> None:
+        self._values += 1
+        if depth > MAX_NESTING:
+            raise Place(place.file, place.line, place.path[:40]).error(
+                f"Nested more than {MAX_NESTING} levels deep, which is the limit."
+            )
+        if self._values > MAX_VALUES:
+            raise place.error(
+                f"More than {MAX_VALUES:,} values, which is the limit. "
+                "An alias or a parameter counts in full at each use."
+            )

@@ -1,0 +1,76 @@
+"""Templates. A parameter is filled in as a value, so it can never add a key or an operator."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from piecework.conditions.source.document import (
+    NAME,
+    PLACEHOLDER,
+    Allowance,
+    Node,
+    Place,
+    quote,
+    suggestion,
+)
+from piecework.conditions.source.python_values import read_python
+
+
+def fill_params(root: Node, given: Mapping[str, object]) -> Node:
+    """`root` without its `params` key, and with each `$name` ready to be read."""
+    entries = dict(root.entries())
+    section = entries.pop("params", None)
+    params = _declared(section) if section and section.value is not None else {}
+    for name, value in given.items():
+        if name not in params:
+            listed = f" It has {', '.join(params)}." if params else ""
+            raise (section or root).error(
+                f"The job has no parameter {quote(name)}.{suggestion(name, params) or listed}"
+            )
+        params[name] = read_python(value, f"${name}")
+    if missing := [name for name, node in params.items() if node.value is None]:
+        options = " ".join(f"--set {name}=…" for name in missing)
+        raise params[missing[0]].error(f"No value for {', '.join(missing)}. Add {options}")
+    root = replace(root, value=entries)
+    if section is None:
+        return root
+    values = {name: replace(node, verbatim=True) for name, node in params.items()}
+    return _Filler(values).fill(root, 0)
+
+
+def _declared(section: Node) -> dict[str, Node]:
+    declared: dict[str, Node] = {}
+    for item in section.one_or_more():
+        entries = {item.value: Node(None, item.place)} if isinstance(item.value, str) else None
+        for name, default in (entries or item.entries()).items():
+            if not re.fullmatch(NAME, name):
+                raise default.error("A parameter's name is letters, digits and _, with no $.")
+            if name in declared:
+                raise default.error(f"The parameter {name} is listed twice.")
+            declared[name] = default
+    return declared
+
+
+class _Filler:
+    def __init__(self, params: Mapping[str, Node]):
+        self._params = params
+        self._allowance = Allowance()
+
+    def fill(self, node: Node, depth: int, use: Place | None = None) -> Node:
+        """`use` is set inside a parameter's value, and is where that parameter is used."""
+        self._allowance.spend(use or node.place, depth)
+        if use:
+            node = replace(node, place=use, verbatim=True)
+        if isinstance(node.value, list):
+            return replace(node, value=[self.fill(n, depth + 1, use) for n in node.value])
+        if isinstance(node.value, dict):
+            filled = {key: self.fill(n, depth + 1, use) for key, n in node.value.items()}
+            return replace(node, value=filled)
+        if node.value is None or use:
+            return node
+        node = replace(node, params=self._params)
+        whole = PLACEHOLDER.fullmatch(node.source())
+        if whole and (name := whole[1] or whole[2]):
+            place = replace(node.place, path=f"{node.place.path} (${name})")
+            return self.fill(node.param(name), depth, place)
+        return node

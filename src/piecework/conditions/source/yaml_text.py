@@ -1,0 +1,184 @@
+"""YAML and JSON text as a document.
+
+Only PyYAML's parser is used. Its resolver would read `4000e6` as text, `0.05` as a float, an
+address as a number and `no` as false, and its composer cannot be stopped at a limit.
+"""
+
+import re
+from dataclasses import replace
+
+import yaml
+
+from piecework.conditions.errors import JobFileError
+from piecework.conditions.source.document import Allowance, Node, Place, quote
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_ALIASES = 100
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_QUOTE_IT = "Put the whole value in quotes"
+
+
+def read_yaml(text: str, file: str = "") -> Node:
+    if len(text) > MAX_FILE_BYTES or len(text.encode(errors="replace")) > MAX_FILE_BYTES:
+        raise Place(file).error(f"The job file is over the size limit of {MAX_FILE_BYTES:,} bytes.")
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    try:
+        return _Reader(text, file).document()
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        cause = f"Remove the control character U+{error.character:04X}."
+        raise Place(file, line).error(cause) from None
+    except yaml.MarkedYAMLError as error:
+        raise _explained(error, text.split("\n"), file) from None
+
+
+class _Parser(yaml.BaseLoader):
+    """YAML allows a tab wherever it allows a space, except to indent. PyYAML allows none."""
+
+    def __init__(self, text: str, file: str):
+        super().__init__(text)
+        self._text, self._file = text, file
+
+    def peek(self, index: int = 0) -> str:
+        character: str = super().peek(index)
+        return " " if character == "\t" else character
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        if self.flow_level or self.peek() == "\0":
+            return
+        before = self._text[self.index - self.column : self.index]
+        if before.isspace() and "\t" in before:
+            raise Place(self._file, self.line + 1).error("YAML is indented with spaces, not tabs.")
+
+
+class _Reader:
+    def __init__(self, text: str, file: str):
+        self._parser = _Parser(text, file)
+        self._file = file
+        self._anchors: dict[str, Node] = {}
+        self._aliases = 0
+        self._allowance = Allowance()
+
+    def document(self) -> Node:
+        documents: list[Node] = []
+        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.NodeEvent):
+                node = self._node(event, self._place(event), 0, in_flow=False)
+                if node.value is not None:
+                    documents.append(node)
+                if len(documents) > 1:
+                    raise node.error("A second document starts here. A file holds one job.")
+        if not documents:
+            raise Place(self._file, 1).error("The job file is empty.")
+        return documents[0]
+
+    def _next(self) -> yaml.Event:
+        event: yaml.Event = self._parser.get_event()  # type: ignore[no-untyped-call]
+        return event
+
+    def _place(self, event: yaml.Event, path: str = "") -> Place:
+        assert event.start_mark is not None
+        return Place(self._file, event.start_mark.line + 1, path)
+
+    def _node(self, event: yaml.Event, place: Place, depth: int, *, in_flow: bool) -> Node:
+        self._allowance.spend(place, depth)
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), place, depth)
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise place.error(f"YAML reads `!` as a tag. {_QUOTE_IT}, and negate with `not`.")
+        if isinstance(event, yaml.ScalarEvent):
+            node = _scalar(event, place, in_flow)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node(self._sequence(place, depth + 1, bool(event.flow_style)), place)
+        else:
+            node = Node(self._mapping(place, depth + 1, bool(event.flow_style)), place)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _sequence(self, place: Place, depth: int, in_flow: bool) -> list[Node]:
+        items: list[Node] = []
+        while not isinstance(event := self._next(), yaml.SequenceEndEvent):
+            here = self._place(event, place.path_to(len(items)))
+            items.append(self._node(event, here, depth, in_flow=in_flow))
+        return items
+
+    def _mapping(self, place: Place, depth: int, in_flow: bool) -> dict[str, Node]:
+        entries: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        while not isinstance(event := self._next(), yaml.MappingEndEvent):
+            key = self._node(event, self._place(event, place.path), depth, in_flow=in_flow)
+            if not isinstance(key.value, str):
+                raise key.error("A key is a plain name.")
+            here = replace(key.place, path=place.path_to(key.value))
+            if key.value in entries:
+                first = entries[key.value].place.line
+                raise here.error(f"Duplicate key {quote(key.value)}: it is on line {first} too.")
+            node = self._node(self._next(), here, depth, in_flow=in_flow)
+            if key.value == "<<":
+                for base in node.one_or_more():
+                    merged = base.entries() | merged
+            else:
+                entries[key.value] = node
+        return merged | entries
+
+    def _alias(self, anchor: str, place: Place, depth: int) -> Node:
+        self._aliases += 1
+        if self._aliases > MAX_ALIASES:
+            raise place.error(f"More than {MAX_ALIASES} aliases, which is the limit.")
+        if anchor not in self._anchors:
+            raise place.error(
+                f"YAML reads `*` as an alias, and no finished value above is named {quote(anchor)}."
+                f" If this is text, quote it."
+            )
+        # Shared, not copied, but whoever walks the document pays for it at each use.
+        pending = [(self._anchors[anchor], depth)]
+        while pending:
+            node, level = pending.pop()
+            self._allowance.spend(place, level)
+            inside = list(node.value.values()) if isinstance(node.value, dict) else node.value
+            if isinstance(inside, list):
+                pending += [(child, level + 1) for child in inside]
+        return replace(self._anchors[anchor], place=place)
+
+
+def _scalar(event: yaml.ScalarEvent, place: Place, in_flow: bool) -> Node:
+    text, bare = event.value, not event.style and event.tag is None
+    if bare and text in _NULLS:
+        return Node(None, place)
+    if bare and in_flow and text.count("(") > text.count(")"):
+        raise place.error(
+            f"YAML ends {quote(text)} at the comma, because it is inside [ ] or {{ }}. "
+            f'{_QUOTE_IT}, like ["=min(a, b)"].'
+        )
+    try:
+        # JSON writes a character past U+FFFF as two escapes, which PyYAML leaves apart.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise place.error("This holds half of a \\u surrogate pair, which is not text.") from None
+    return Node(text, place, bare=bare)
+
+
+def _explained(error: yaml.MarkedYAMLError, lines: list[str], file: str) -> JobFileError:
+    mark, opened = error.problem_mark, error.context_mark
+    assert mark is not None
+    problem = str(error.problem)
+    # These are noticed late, often at the end of the file. The mistake is where they began.
+    if opened and re.search("quoted scalar|simple key|flow (seq|map)", str(error.context)):
+        unfinished = "stream" in problem or "flow" not in str(error.context)
+        if unfinished or not re.search(r"[\[\]{}]", lines[mark.line]):
+            mark, problem = opened, f"{error.context}, {problem}"
+    line = lines[min(mark.line, len(lines) - 1)]
+    if re.match(r"\s*cron\s*:\s*[*@]", line):
+        cause = f'YAML gives a leading * or @ a meaning. {_QUOTE_IT}: cron: "*/5 * * * *".'
+    elif "\xa0" in line:
+        cause = "This line holds a no-break space (U+00A0). Replace it with a plain space."
+    else:
+        cause = (
+            f"Not valid YAML: {problem}. Check the indentation and the brackets. If a value starts "
+            "with a quote or a symbol, or holds `: ` or brackets, put the whole value in quotes."
+        )
+    return Place(file, mark.line + 1).error(cause)

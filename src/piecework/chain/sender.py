@@ -83,19 +83,25 @@ class Sender:
         return self._courier.no_funds if Refusal.NO_FUNDS in refusals else None
 
     async def send(
-        self, call: Call, key: str | None = None, *, on_recorded: Callable[[], None] | None = None
+        self,
+        call: Call,
+        key: str | None = None,
+        *,
+        on_recorded: Callable[[], None] | None = None,
+        least_gas: int = 0,
     ) -> Receipt:
         """Make `call` and wait until it is in a block, where it may still have failed.
 
         Reverted, TooMuchGas, ChainUnreachable and RpcError mean that nothing was recorded. From
         then on only Rejected is raised, and the send goes on even if the caller is cancelled. A
         `key` that is known gives the first send's outcome, whatever `call` is now. `on_recorded`
-        is called once the transaction has its nonce and is in the journal.
+        is called once the transaction has its nonce and is in the journal. `least_gas` is for
+        a call that may need more in its block than an estimate shows.
         """
         await self._flights.load()
         flight = None if key is None else self._flights.get(key)
         if flight is None:
-            flight = await asyncio.shield(self._admission(call, key))
+            flight = await asyncio.shield(self._admission(call, key, least_gas))
         if on_recorded is not None:
             on_recorded()
         while True:
@@ -144,7 +150,7 @@ class Sender:
             await asyncio.wait([self._admissions[key]])
         return self._flights.get(key)
 
-    def _admission(self, call: Call, key: str | None) -> asyncio.Task[Flight]:
+    def _admission(self, call: Call, key: str | None, least_gas: int) -> asyncio.Task[Flight]:
         """A task of its own, so that no cancellation falls between the journal and the queue."""
         name = object() if key is None else key
 
@@ -154,11 +160,11 @@ class Sender:
                 task.exception()  # Its caller may be gone.
 
         if name not in self._admissions:
-            self._admissions[name] = asyncio.create_task(self._admit(call, key))
+            self._admissions[name] = asyncio.create_task(self._admit(call, key, least_gas))
             self._admissions[name].add_done_callback(finished)
         return self._admissions[name]
 
-    async def _admit(self, call: Call, key: str | None) -> Flight:
+    async def _admit(self, call: Call, key: str | None, least_gas: int) -> Flight:
         questions: list[Awaitable[Any]] = [
             transactions.estimate_gas(self.rpc, call, self.address),
             get_header(self.rpc),
@@ -170,7 +176,7 @@ class Sender:
         ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
         if estimate > ceiling:
             raise TooMuchGas(ceiling)
-        gas = with_margin(estimate, ceiling, self._policy)
+        gas = max(with_margin(estimate, ceiling, self._policy), min(least_gas, ceiling))
         fees = market_fees(head.base_fee, tip, self._policy)
         flight = await self._courier.record(call, gas, fees, nonce, key=key)
         self._wake.set()

@@ -18,13 +18,14 @@ PIPE_CLOSED = 141
 
 _COMMANDS = {
     "demo": ("demo:demo", "Search a text file by meaning, as paid jobs through a real escrow."),
-    "dev": ("dev:dev", "Run a chain, a node and a worker on this machine."),
+    "dev": ("dev:dev", "Run a chain, a node, a worker and a keeper on this machine."),
     "compute": ("compute:app", "Submit compute jobs, and read or cancel them."),
     "batch": ("batch:app", "Run a file of OpenAI requests, as one paid job for each line."),
     "balance": ("balance:app", "Show, fill or empty your prepaid balance."),
     "node": ("node:node", "Run a node: the API, the indexer and the relayer."),
     "worker": ("worker:worker", "Serve jobs as a provider."),
     "publish-box-key": ("box_key:publish_box_key", "Publish the box key of a vorqd provider."),
+    "keeper": ("keeper:keeper", "Run automations for their rewards."),
     "admin": ("admin:app", "Curate providers, models and fees, straight on the chain."),
 }
 

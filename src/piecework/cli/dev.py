@@ -18,13 +18,13 @@ async def dev(
     port: int = 8402,
     no_node: bool = False,
     no_worker: bool = False,
-    no_keeper: Annotated[bool, Parameter(show=False)] = False,
+    no_keeper: bool = False,
     block_time: float | None = None,
     backend: str | None = None,
     model: str = "chat",
     json: Json = False,
 ) -> None:
-    """Run a chain, a node and a worker on this machine, until Ctrl-C.
+    """Run a chain, a node, a worker and a keeper on this machine, until Ctrl-C.
 
     It writes DIR/deployment.json when it is ready. Started again, it goes on where it was.
 
@@ -38,6 +38,8 @@ async def dev(
         Run the chain alone.
     no_worker
         Run no worker, so that yours can be the provider.
+    no_keeper
+        Run no keeper, so that automations wait for yours.
     block_time
         Seconds between blocks. By default a block is mined for each transaction.
     backend
@@ -74,5 +76,7 @@ async def dev(
         await asyncio.Future()
 
     log_to_stderr()
-    stack = Stack(home, port, not no_node, models, model, block_time, progress=note)
+    stack = Stack(
+        home, port, not no_node, models, model, block_time, progress=note, with_keeper=not no_keeper
+    )
     await until_signalled(stack.run(announce_and_wait))

@@ -1,4 +1,4 @@
-"""A chain, a node and a worker in one process, started and stopped in order."""
+"""A chain, a node, a worker and a keeper in one process, started and stopped in order."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from piecework.chain.deployment import FILE_NAME, Deployment
 from piecework.devnet.anvil import Progress
 from piecework.devnet.chain import dev_chain
+from piecework.keeper import Keeper
 from piecework.link.serving import listen, url_of
 from piecework.node.node import open_node
 from piecework.node.server import serve
@@ -34,6 +35,8 @@ class Stack:
     block_time: float | None = None
     keeps_chain: bool = True
     progress: Progress | None = None
+    with_keeper: bool = True
+    """Without the node there is no keeper either."""
 
     async def run(self, body: Callable[[Deployment], Coroutine[Any, Any, T]]) -> T:
         """Run `body` once every part is ready, and stop them all when it ends or is cancelled."""
@@ -69,6 +72,11 @@ class Stack:
             provider = Wallet(deployment.accounts["provider"].key)
             worker = Worker(deployment, provider, self.folder / "worker", self.models)
             await parts.start(worker.run(), worker.ready, worker.stop)
+        # A folder from before there were automations has a chain without their registry.
+        if self.with_keeper and deployment.contracts.automation_registry is not None:
+            wallet = Wallet(deployment.accounts["keeper"].key)
+            keeper = Keeper(deployment, wallet, self.folder / "keeper")
+            await parts.start(keeper.run(), keeper.ready, keeper.stop)
         return deployment
 
 

@@ -37,6 +37,10 @@ SESSION = "VorqSession(address address,string nonce)"
 RELEASE = (
     "Release(bytes32 jobId,bytes seedWrap,bytes32 ctHash,bytes32 responsePubkey,uint64 issuedAt)"
 )
+OUTSIDE_VALUE = (
+    "OutsideValue(uint256 id,uint256 revision,uint256 read,uint256 run,uint256 signedAt,"
+    "bytes value)"
+)
 
 _CONTRACT_DOMAIN = (
     "EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
@@ -145,6 +149,22 @@ class Domains:
     @cached_property
     def _escrow(self) -> bytes:
         return _hash_struct(_NODE_DOMAIN, _text("VORQ Escrow"), _text("1"), self.chain_id)
+
+
+def outside_value_digest(
+    chain_id: int,
+    interpreter: str,
+    job_id: int,
+    revision: int,
+    read: int,
+    run: int,
+    signed_at: int,
+    value: bytes,
+) -> bytes:
+    """A value for one read of one run of an automation."""
+    name, version = _text("piecework Automations"), _text("2")
+    separator = _hash_struct(_CONTRACT_DOMAIN, name, version, chain_id, interpreter)
+    return _digest(separator, OUTSIDE_VALUE, job_id, revision, read, run, signed_at, keccak(value))
 
 
 def _digest(separator: bytes, signed_type: str, *members: int | str | bytes) -> bytes:

@@ -1,0 +1,1 @@
+"""What the keeper, the node and the commands all need to know about an automation."""

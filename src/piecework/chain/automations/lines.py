@@ -1,0 +1,100 @@
+"""The calls that anyone may make on an automation: building, batching and previewing them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from piecework.chain.automations.state import Automation
+from piecework.chain.automations.verdicts import CONDITION_FALSE, Action, Verdict
+from piecework.chain.compiled import error_name
+from piecework.chain.contracts import Call, Contract, in_next_block
+from piecework.chain.rpc import Reverted, Rpc, RpcError
+from piecework.conditions import BadDefinition, Definition
+from piecework.protocol.ids import from_hex, to_hex
+
+MAX_LINES = 64
+MAX_BYTES = 32_768
+LENGTH_BYTES = 2
+
+Inputs = Mapping[int, bytes]
+
+_RESOLVER_INPUT = 255
+_REGISTRY_GAS = 600_000
+_SWEEP_GAS = 270_000
+_REFUSALS = {
+    "AlreadyRanInBlock": "it has already run in this block",
+    "BudgetTooLow": "its budget cannot pay the reward at the present base fee",
+    "CallFailed": "one of its calls would fail, and it waits until that succeeds",
+    "CheckFailed": "its resolver's check reverts or gives a malformed answer",
+    "ConditionFalse": f"{CONDITION_FALSE} when the chain checks it",
+    "InputRefused": "an outside value is missing, too old or wrongly signed",
+    "NotDue": "it is not due by the chain's clock",
+    "ReadFailed": "one of its reads reverts or gives too short an answer",
+    "RunAborted": "its definition is malformed, or allows too little gas for its checks",
+    "WrongSelector": "its resolver asks for another function than the one that the job allows",
+}
+
+
+class Preview(NamedTuple):
+    refusal: str | None
+    """The name of the registry's error."""
+    failed: bool = False
+    """The run is paid, but its calls fail."""
+    gas_used: int = 0
+
+
+def batch_call(registry: Contract, calls: Sequence[Call], function: str = "executeMany") -> Call:
+    lines = b"".join(len(call.data).to_bytes(LENGTH_BYTES) + call.data for call in calls)
+    return registry.call(function, lines)
+
+
+def refusal_named(selector: bytes) -> str | None:
+    return error_name(selector) or to_hex(selector) if any(selector) else None
+
+
+async def preview(
+    rpc: Rpc, registry: Contract, calls: Sequence[Call], sender: str, gas: int
+) -> list[Preview]:
+    """What each call would do in the next block, by itself, in a transaction of at most `gas`."""
+    request = batch_call(registry, calls, "checkMany").as_request(sender) | {"gas": hex(gas)}
+    try:
+        answer = from_hex(await in_next_block(rpc, "eth_call", request))
+    except (Reverted, RpcError) as error:
+        if isinstance(error, RpcError) and "gas" not in error.message.lower():
+            raise
+        # Between them they need more gas than that.
+        if len(calls) == 1:
+            return [Preview(error.message)]
+        halves = calls[: len(calls) // 2], calls[len(calls) // 2 :]
+        return [each for half in halves for each in await preview(rpc, registry, half, sender, gas)]
+    return [
+        Preview(refusal_named(refusal), failed, gas_used)
+        for refusal, failed, gas_used, _ in registry.decode_result("checkMany", answer)
+    ]
+
+
+def call_for(registry: Contract, job: Automation, verdict: Verdict, inputs: Inputs) -> Call:
+    """The call that carries out a verdict. `inputs` are the job's signed outside values."""
+    if verdict.resolver_data is not None:
+        inputs = {**inputs, _RESOLVER_INPUT: verdict.resolver_data}
+    packed = b"".join(bytes([i]) + len(body).to_bytes(2) + body for i, body in inputs.items())
+    about = (job.id, job.revision, job.definition)
+    if verdict.action is Action.RUN:
+        return registry.call("execute", *about, verdict.due, packed)
+    if verdict.action is Action.STOP:
+        return registry.call("stop", *about, packed)
+    return registry.call("evict" if verdict.action is Action.EVICT else "sweep", job.id)
+
+
+def most_gas(job: Automation, definition: Definition | None) -> int:
+    """What always suffices for one line. An eviction or a sweep needs no definition."""
+    run = 0 if definition is None else (definition.gas + definition.check_gas) * 66 // 64
+    sweep = _SWEEP_GAS * (len(job.tokens) + 2) if job.has_own_account else 0
+    return run + sweep + _REGISTRY_GAS
+
+
+def unreadable(error: BadDefinition) -> str:
+    return f"its definition cannot be read ({str(error).rstrip('.')})"
+
+
+def explain(refusal: str) -> str:
+    return _REFUSALS.get(refusal, f"the registry refuses it with {refusal}")

@@ -1,0 +1,84 @@
+"""What a transaction costs in the native coin, a rollup's charge for data included."""
+
+from dataclasses import dataclass
+
+from piecework.chain.blocks import get_header
+from piecework.chain.pacing import all_of
+from piecework.chain.policy import MAX_TRANSACTION_GAS
+from piecework.chain.rpc import Reverted, Rpc
+from piecework.chain.transactions import suggested_tip
+from piecework.protocol.ids import from_hex, keccak, to_hex
+
+WEI_PER_COIN = 10**18
+OP_GAS_PRICE_ORACLE = "0x420000000000000000000000000000000000000f"
+ARBITRUM_GAS_INFO = "0x000000000000000000000000000000000000006c"
+
+_TRANSACTION_GAS = 21_000
+_GAS_PER_BYTE = 16
+# An unsigned transaction without its data, and the selector and list header of a batch.
+_ENVELOPE_BYTES = 120
+_SAMPLE_BYTES = 1_000
+_SAMPLE_GAS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """Amounts are in wei."""
+
+    base_fee: int
+    per_gas: int
+    per_byte: int = 0
+    per_transaction: int = 0
+    gas_ceiling: int = MAX_TRANSACTION_GAS
+    data_in_gas: bool = False
+    """Whether a receipt's gas includes the charge for data, as on Arbitrum."""
+
+    @property
+    def overhead(self) -> int:
+        """What a transaction costs before its first line."""
+        return self.per_transaction + self.of_line(_TRANSACTION_GAS, _ENVELOPE_BYTES)
+
+    def of_line(self, gas: int, size: int) -> int:
+        return (gas + _GAS_PER_BYTE * size) * self.per_gas + size * self.per_byte
+
+    def of_mined(self, gas_used: int, size: int) -> int:
+        """A receipt's gas already counts the base and the bytes."""
+        data_fee = self.per_transaction + (size + _ENVELOPE_BYTES) * self.per_byte
+        return gas_used * self.per_gas + (0 if self.data_in_gas else data_fee)
+
+
+def in_wei(reward: int, coin_price: int) -> int:
+    """What `reward` buys, if a whole coin costs `coin_price`. Both are atomic token units."""
+    return reward * WEI_PER_COIN // coin_price
+
+
+async def current_prices(rpc: Rpc) -> Prices:
+    """Asks each rollup's own contract. On any other chain there is no code at those addresses."""
+    head = await get_header(rpc)
+    per_gas, per_byte, per_transaction = head.base_fee + await suggested_tip(rpc), 0, 0
+    empty, sample, operator, arbitrum = await all_of(
+        [
+            _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", 0),
+            _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", _SAMPLE_BYTES),
+            _words(rpc, OP_GAS_PRICE_ORACLE, "getOperatorFee(uint256)", _SAMPLE_GAS),
+            _words(rpc, ARBITRUM_GAS_INFO, "getPricesInWei()"),
+        ]
+    )
+    if empty and sample:
+        per_gas += -(-operator[0] // _SAMPLE_GAS) if operator else 0
+        per_transaction, per_byte = empty[0], -((empty[0] - sample[0]) // _SAMPLE_BYTES)
+    elif len(arbitrum) > 1:
+        per_transaction, per_byte = arbitrum[:2]
+    ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
+    return Prices(head.base_fee, per_gas, per_byte, per_transaction, ceiling, len(arbitrum) > 1)
+
+
+async def _words(rpc: Rpc, address: str, signature: str, *arguments: int) -> list[int]:
+    data = keccak(signature.encode())[:4] + b"".join(each.to_bytes(32) for each in arguments)
+    try:
+        answer = from_hex(
+            await rpc.call("eth_call", {"to": address, "data": to_hex(data)}, "latest")
+        )
+    except Reverted:
+        return []
+    return [int.from_bytes(answer[at : at + 32]) for at in range(0, len(answer), 32)]

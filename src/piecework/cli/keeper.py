@@ -1,0 +1,80 @@
+"""`piecework keeper`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.money import parse_amount
+
+_COIN_DECIMALS = 18
+
+
+async def keeper(
+    *,
+    folder: Annotated[Path, Parameter(name="--dir")],
+    rpc_url: Annotated[str | None, Parameter(env_var="PIECEWORK_RPC_URL")] = None,
+    coin_price: Annotated[str | None, Parameter(env_var="PIECEWORK_COIN_PRICE")] = None,
+    unpaid_limit: str | None = None,
+    loss_limit: str | None = None,
+    allow_host: list[str] | None = None,
+    poll_interval: float = 0.25,
+) -> None:
+    """Run automations for their rewards, evict expired ones and reclaim overdue compute jobs.
+
+    The keeper's key, which pays for gas and earns the rewards, comes from PIECEWORK_KEY or
+    PIECEWORK_KEYSTORE.
+
+    Parameters
+    ----------
+    folder
+        Keep state in DIR/keeper. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
+        names another.
+    rpc_url
+        The chain's RPC endpoint, in place of the deployment's.
+    coin_price
+        The payment tokens that one native coin is worth, such as 3000. Only the development chain
+        needs none.
+    unpaid_limit
+        Native coin in a day for work that does not pay for its gas. The default is 0.01.
+    loss_limit
+        Native coin in a day that failed runs may cost before the keeper takes no more risks. The
+        default is 0.01.
+    allow_host
+        A host, or host:port, that outside values may be fetched from. Repeat it for several.
+    poll_interval
+        Seconds between looks for a new block.
+    """
+    from piecework.chain.contracts import Contracts
+    from piecework.chain.deployment import find_deployment
+    from piecework.chain.keystore import find_wallet
+    from piecework.chain.rpc import Rpc
+    from piecework.cli.running import log_to_stderr, until_signalled
+    from piecework.keeper import Keeper, KeeperSettings
+
+    deployment = find_deployment(state_dir=folder)
+    if rpc_url is not None:
+        deployment = deployment.model_copy(update={"rpc_url": rpc_url})
+    wallet = find_wallet(deployment, "keeper")
+    price = None
+    if coin_price is not None:
+        async with Rpc(deployment.rpc_url) as rpc:
+            decimals = await Contracts(rpc, deployment).usdc.read("decimals")
+        price = _amount("--coin-price", coin_price, decimals)
+    settings = KeeperSettings(
+        coin_price=price,
+        unpaid_limit=_amount("--unpaid-limit", unpaid_limit, _COIN_DECIMALS),
+        loss_limit=_amount("--loss-limit", loss_limit, _COIN_DECIMALS),
+        hosts=allow_host or (),
+        poll_interval=poll_interval,
+    )
+    log_to_stderr()
+    await until_signalled(Keeper(deployment, wallet, folder / "keeper", settings).run())
+
+
+def _amount(option: str, text: str | None, decimals: int) -> int | None:
+    try:
+        return None if text is None else parse_amount(text.strip(), decimals)
+    except InvalidInput as error:
+        raise InvalidInput(f"{option}: {error}") from None

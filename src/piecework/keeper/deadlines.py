@@ -1,0 +1,29 @@
+"""When each claimed compute job becomes overdue, from the job registry's logs. No I/O."""
+
+from dataclasses import dataclass, replace
+
+from piecework.chain.contracts import Event
+
+EVENTS = ("Posted", "Claimed", "Settled", "Ended")
+
+
+@dataclass(frozen=True, slots=True)
+class ComputeJob:
+    """One that has not ended."""
+
+    sla_secs: int
+    expires_at: int
+    claimed_at: int | None = None
+
+    @property
+    def overdue_at(self) -> int | None:
+        """Its provider may still settle at the deadline itself."""
+        return None if self.claimed_at is None else self.claimed_at + self.sla_secs + 1
+
+
+def fold(job: ComputeJob | None, event: Event) -> ComputeJob | None:
+    if event.name == "Posted":
+        return ComputeJob(event.args["slaSecs"], event.args["expiresAt"])
+    if event.name == "Claimed" and job is not None:
+        return replace(job, claimed_at=event.args["claimedAt"])
+    return None

@@ -1,0 +1,163 @@
+"""Simulates what looks possible, sends what is worth it, and learns from the receipts."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from piecework.chain.automations import lines
+from piecework.chain.automations.verdicts import Action
+from piecework.chain.contracts import Contracts
+from piecework.chain.pacing import all_of
+from piecework.chain.rpc import ChainError, Rpc
+from piecework.chain.sender import Receipt
+from piecework.keeper.book import Book
+from piecework.keeper.chores import Collector
+from piecework.keeper.errands import Errand, Market, gas_for, pack
+from piecework.keeper.outbox import Outbox
+from piecework.keeper.purse import Purse, coin
+from piecework.keeper.timers import AFTER_LOW_REWARD, AFTER_REFUSAL
+from piecework.keeper.watch import Watch
+
+log = logging.getLogger(__name__)
+
+_TOO_DEAR = "its reward does not cover its gas"
+_OVER_LIMIT = "that would pass the limit on unpaid work (--unpaid-limit)"
+_WARY = "the limit on losses is reached (--loss-limit), and this job could add to them"
+_DONE = {Action.RUN: "Ran", Action.STOP: "Stopped", Action.EVICT: "Evicted", Action.SWEEP: "Swept"}
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        rpc: Rpc,
+        contracts: Contracts,
+        book: Book,
+        watch: Watch,
+        outbox: Outbox,
+        purse: Purse,
+        collector: Collector,
+    ) -> None:
+        self._rpc = rpc
+        self._contracts = contracts
+        self._registry = contracts.automation_registry
+        self._book = book
+        self._watch = watch
+        self._outbox = outbox
+        self._purse = purse
+        self._collector = collector
+
+    async def dispatch(
+        self, errands: list[Errand], survey: Callable[[], Awaitable[Market]], now: int
+    ) -> None:
+        """Each errand is either sent, or given back to the watch."""
+        try:
+            market = await survey()
+            possible = await self._simulate(errands, market.prices.gas_ceiling, now)
+        except ChainError:
+            for errand in errands:
+                self._watch.release(errand.job.id)
+            raise
+        runs = [e for e in possible if e.action is Action.RUN and self._is_worth_it(e, market, now)]
+        # The best paid go first, and so share a transaction's overhead with one another.
+        for batch in self._batches(sorted(runs, key=market.margin, reverse=True), market):
+            if market.profit(batch) >= 0:
+                self._send(batch, market, now)
+            else:
+                for errand in batch:
+                    self._watch.put_off(errand, _TOO_DEAR, AFTER_LOW_REWARD, now)
+
+        chores = sorted((e for e in possible if e.action is not Action.RUN), key=market.margin)
+        for batch in self._batches(chores[::-1], market):
+            while batch and not self._purse.reserve(-market.profit(batch), now):
+                self._watch.put_off(batch.pop(), _OVER_LIMIT, AFTER_REFUSAL, now)
+            if batch:
+                self._send(batch, market, now)
+
+    async def _simulate(self, errands: list[Errand], ceiling: int, now: int) -> list[Errand]:
+        batches = list(pack(errands, ceiling))
+        previews = await all_of(
+            lines.preview(
+                self._rpc, self._registry, [e.call for e in batch], self._outbox.address, ceiling
+            )
+            for batch in batches
+        )
+        possible = []
+        for batch, answers in zip(batches, previews, strict=True):
+            for errand, answer in zip(batch, answers, strict=True):
+                if answer.refusal is None:
+                    possible.append(replace(errand, gas=answer.gas_used))
+                else:
+                    self._watch.put_off(errand, lines.explain(answer.refusal), AFTER_REFUSAL, now)
+        return possible
+
+    def _is_worth_it(self, errand: Errand, market: Market, now: int) -> bool:
+        if market.margin(errand) < 0:
+            self._watch.put_off(errand, _TOO_DEAR, AFTER_LOW_REWARD, now)
+            return False
+        job = errand.job
+        proven = job.last_keeper == self._outbox.address and not self._purse.is_owed_by(job.id)
+        if self._purse.is_wary(now) and not (proven or market.cannot_lose(errand)):
+            self._watch.put_off(errand, _WARY, AFTER_REFUSAL, now)
+            return False
+        return True
+
+    def _batches(self, errands: list[Errand], market: Market) -> list[list[Errand]]:
+        """A job that has cost us money goes alone and last, where it can harm no other."""
+        clean = [e for e in errands if not self._purse.is_owed_by(e.job.id)]
+        alone = [[e] for e in errands if self._purse.is_owed_by(e.job.id)]
+        return [*pack(clean, market.prices.gas_ceiling), *alone]
+
+    def _send(self, batch: list[Errand], market: Market, now: int) -> None:
+        def settle(outcome: Receipt | str, now: int) -> None:
+            if isinstance(outcome, Receipt):
+                self._settle(batch, outcome, market, now)
+                return
+            if batch[0].action is not Action.RUN:
+                self._purse.spend_on_chores(min(0, market.profit(batch)), now)
+            for errand in batch:
+                self._watch.put_off(errand, f"it could not be sent. {outcome}", AFTER_REFUSAL, now)
+
+        call = lines.batch_call(self._registry, [errand.call for errand in batch])
+        self._outbox.send(call, gas_for(batch), settle)
+
+    def _settle(self, batch: list[Errand], receipt: Receipt, market: Market, now: int) -> None:
+        events = list(filter(None, map(self._contracts.decode, receipt.logs)))
+        ours = [event for event in events if event.address == self._registry.address]
+        skipped = {event.args["index"] for event in ours if event.name == "LineSkipped"}
+        earned = sum(e.args["reward"] for e in ours if e.name in ("Ran", "EvictionRewarded"))
+        missed = [e for i, e in enumerate(batch) if i in skipped or not receipt.success]
+        cost = market.prices.of_mined(receipt.gas_used, sum(errand.size for errand in batch))
+        loss = cost - market.worth(earned)
+        if earned:
+            self._collector.note_earnings()
+
+        if batch[0].action is not Action.RUN:
+            self._purse.spend_on_chores(max(0, loss) - max(0, -market.profit(batch)), now)
+        # A lost race costs less than the runs would have. Anything more is some job's doing.
+        foreseen = market.prices.overhead + sum(market.prices.of_line(e.gas, e.size) for e in batch)
+        overran = cost > foreseen * 5 // 4
+        suspects = [errand for errand in missed if overran or not self._was_overtaken(errand)]
+        if not suspects and overran and loss > 0:
+            suspects = batch
+        if suspects:
+            lost = max(loss, cost - foreseen + _cost_of(missed, market), 0)
+            self._purse.note_loss([errand.job.id for errand in suspects], lost, now)
+            log.warning("Lost %s of the coin in %s.", coin(lost), receipt.tx_hash)
+        elif len(batch) == 1 and not missed:
+            self._purse.note_gain(batch[0].job.id, max(0, -loss))
+
+        for errand in batch:
+            self._watch.release(errand.job.id)
+            if errand not in missed:
+                log.info(
+                    "%s automation %d in %s.", _DONE[errand.action], errand.job.id, receipt.tx_hash
+                )
+            elif errand not in suspects:
+                log.info("Automation %d was dealt with by somebody else first.", errand.job.id)
+
+    def _was_overtaken(self, errand: Errand) -> bool:
+        return self._book.automations.get(errand.job.id) != errand.job
+
+
+def _cost_of(errands: Sequence[Errand], market: Market) -> int:
+    return sum(market.prices.of_line(errand.gas, errand.size) for errand in errands)

@@ -1,0 +1,99 @@
+"""The logs of the jobs that are still alive, on disk, so that a restart reads only what is new."""
+
+import ast
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from pathlib import Path
+
+from piecework.chain.blocks import BlockRef
+from piecework.chain.contracts import Event
+from piecework.keeper.state import BadState
+
+# A deeper reorg than this many readings makes the keeper read everything again.
+_CHECKPOINTS = 256
+_SCHEMA = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    CREATE TABLE IF NOT EXISTS checkpoints (block INTEGER PRIMARY KEY, hash TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS events (
+        subject TEXT NOT NULL, block INTEGER NOT NULL, place INTEGER NOT NULL, event TEXT NOT NULL,
+        PRIMARY KEY (block, place)
+    );
+    CREATE INDEX IF NOT EXISTS events_by_subject ON events (subject);
+    CREATE TABLE IF NOT EXISTS finished (subject TEXT PRIMARY KEY, block INTEGER NOT NULL);
+"""
+
+
+class EventIndex:
+    """A subject is whatever a run of events is about: one automation, or one compute job."""
+
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path)
+        try:
+            self._db.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            self.close()
+            raise BadState(
+                f"{path} cannot be used ({error}). Delete it: it is rebuilt from the chain."
+            ) from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def checkpoints(self) -> list[BlockRef]:
+        rows = self._db.execute("SELECT block, hash FROM checkpoints ORDER BY block DESC")
+        return [BlockRef(*row) for row in rows]
+
+    def events(self) -> Iterator[Event]:
+        return _parsed(self._db.execute("SELECT event FROM events ORDER BY block, place"))
+
+    def events_of(self, subject: str) -> Iterator[Event]:
+        query = "SELECT event FROM events WHERE subject = ? ORDER BY block, place"
+        return _parsed(self._db.execute(query, [subject]))
+
+    def append(
+        self, events: Iterable[tuple[str, Event]], finished: Iterable[str], upto: BlockRef
+    ) -> None:
+        """The events of a `finished` subject are dropped once no rollback can reach them."""
+        with self._db:
+            self._db.executemany(
+                "INSERT INTO events VALUES (?, ?, ?, ?)",
+                ((subject, e.block, e.log_index, repr(astuple(e))) for subject, e in events),
+            )
+            self._db.executemany(
+                "INSERT OR REPLACE INTO finished VALUES (?, ?)",
+                ((subject, upto.number) for subject in finished),
+            )
+            self._db.execute("INSERT INTO checkpoints VALUES (?, ?)", upto)
+            self._prune()
+
+    def rollback(self, to: BlockRef | None) -> list[str]:
+        """Returns the subjects that lost an event, or that are no longer finished."""
+        last = [-1 if to is None else to.number]
+        rows = self._db.execute(
+            "SELECT subject FROM events WHERE block > ? "
+            "UNION SELECT subject FROM finished WHERE block > ?",
+            last * 2,
+        )
+        subjects = [subject for (subject,) in rows]
+        with self._db:
+            for table in ("events", "finished", "checkpoints"):
+                self._db.execute(f"DELETE FROM {table} WHERE block > ?", last)
+        return subjects
+
+    def _prune(self) -> None:
+        query = "SELECT block FROM checkpoints ORDER BY block DESC LIMIT 1 OFFSET ?"
+        if (oldest := self._db.execute(query, [_CHECKPOINTS - 1]).fetchone()) is None:
+            return
+        self._db.execute("DELETE FROM checkpoints WHERE block < ?", oldest)
+        self._db.execute(
+            "DELETE FROM events WHERE subject IN (SELECT subject FROM finished WHERE block <= ?)",
+            oldest,
+        )
+        self._db.execute("DELETE FROM finished WHERE block <= ?", oldest)
+
+
+def _parsed(rows: Iterable[tuple[str]]) -> Iterator[Event]:
+    # Python's literals keep bytes, tuples and 256-bit integers exactly, and JSON would not.
+    return (Event(*ast.literal_eval(text)) for (text,) in rows)

@@ -1,0 +1,128 @@
+"""Puts a keeper's parts together, and runs them until it is told to stop."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+
+from piecework.chain.automations.fetching import Fetcher
+from piecework.chain.automations.outside import Outside
+from piecework.chain.automations.reads import Reader
+from piecework.chain.contracts import Contracts
+from piecework.chain.deployment import Deployment
+from piecework.chain.follower import Follower
+from piecework.chain.rpc import Rpc
+from piecework.chain.sender import Sender
+from piecework.keeper.board import ReadBoard
+from piecework.keeper.book import Book
+from piecework.keeper.chores import Collector, Reclaimer
+from piecework.keeper.dispatch import Dispatcher
+from piecework.keeper.index import EventIndex
+from piecework.keeper.outbox import Outbox
+from piecework.keeper.purse import Purse
+from piecework.keeper.rounds import Rounds
+from piecework.keeper.settings import DEFAULT_LIMIT, DEVELOPMENT_LIMIT, KeeperSettings
+from piecework.keeper.state import open_folder
+from piecework.keeper.watch import Watch
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.keys import Wallet
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(
+        self,
+        deployment: Deployment,
+        wallet: Wallet,
+        folder: Path,
+        settings: KeeperSettings | None = None,
+    ) -> None:
+        self._settings = settings or KeeperSettings()
+        if self._settings.coin_price is None and not deployment.is_development:
+            raise InvalidInput(
+                f"A keeper on chain {deployment.chain_id} must know what its gas costs. Give "
+                "--coin-price, the payment tokens that one native coin is worth."
+            )
+        self._deployment = deployment
+        self._wallet = wallet
+        self._folder = folder
+        self._fetcher = Fetcher(self._settings.hosts)
+        self._ready = asyncio.Event()
+        self._stopping = asyncio.Event()
+
+    async def run(self) -> None:
+        """Keep until `stop()`. What it had sent is in its folder, for the next start to see to."""
+        working = asyncio.create_task(self._work())
+        stopping = asyncio.create_task(self._stopping.wait())
+        try:
+            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            stopping.cancel()
+            await asyncio.wait([working, stopping])
+        if not working.cancelled() and (error := working.exception()):
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error
+
+    async def ready(self) -> None:
+        """Wait until it holds its folder and has reached the chain."""
+        await self._ready.wait()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def _work(self) -> None:
+        deployment, wallet, settings = self._deployment, self._wallet, self._settings
+        development, chain_id = deployment.is_development, deployment.chain_id
+        async with AsyncExitStack() as held:
+            rpc = await held.enter_async_context(Rpc(deployment.rpc_url))
+            held.push_async_callback(self._fetcher.aclose)
+            contracts = Contracts(rpc, deployment)
+            registry = contracts.automation_registry
+            folder = held.enter_context(open_folder(self._folder, chain_id, registry.address))
+            await contracts.verify()
+            interpreter = await registry.read("interpreter")
+
+            wake = asyncio.Event()
+            index = held.enter_context(closing(EventIndex(folder.index_path)))
+            book = Book(contracts, index, wake.set)
+            follower = Follower(
+                rpc,
+                contracts,
+                book,
+                start_block=deployment.deployed_block,
+                poll_interval=settings.poll_interval,
+                development=development,
+            )
+            sender = await held.enter_async_context(Sender(rpc, wallet, chain_id, folder.journal))
+            tasks = await held.enter_async_context(asyncio.TaskGroup())
+
+            default = DEVELOPMENT_LIMIT if development else DEFAULT_LIMIT
+            limits = (settings.unpaid_limit, settings.loss_limit)
+            purse = Purse(folder, *(default if limit is None else limit for limit in limits))
+            outbox = Outbox(sender, follower, tasks, wake.set)
+            board = ReadBoard(Reader(rpc, interpreter, wallet.address))
+            outside = Outside(self._fetcher, wallet, chain_id, interpreter)
+            watch = Watch(wallet.address, registry, book, board, outside, purse, tasks, wake.set)
+            collector = Collector(contracts, outbox)
+            rounds = Rounds(
+                rpc=rpc,
+                registry=registry,
+                follower=follower,
+                book=book,
+                watch=watch,
+                dispatcher=Dispatcher(rpc, contracts, book, watch, outbox, purse, collector),
+                reclaimer=Reclaimer(rpc, contracts, book, outbox, purse),
+                collector=collector,
+                outbox=outbox,
+                wake=wake,
+                coin_price=settings.coin_price,
+                development=development,
+            )
+            tasks.create_task(follower.run())
+            log.info("Keeping automations on chain %d as %s.", chain_id, wallet.address)
+            self._ready.set()
+            await outbox.finish_earlier()
+            await rounds.run()

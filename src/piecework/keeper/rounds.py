@@ -1,0 +1,139 @@
+"""The keeper's loop: one round for each block, timer or receipt."""
+
+import asyncio
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+from piecework.chain.automations.verdicts import Moment
+from piecework.chain.blocks import BlockRef
+from piecework.chain.clock import next_block_time
+from piecework.chain.contracts import Contract
+from piecework.chain.costs import current_prices
+from piecework.chain.follower import Follower
+from piecework.chain.pacing import rest, retry_delay
+from piecework.chain.rpc import ChainError, Rpc, RpcError
+from piecework.keeper.book import Book
+from piecework.keeper.chores import Collector, Reclaimer
+from piecework.keeper.dispatch import Dispatcher
+from piecework.keeper.errands import Market
+from piecework.keeper.outbox import Outbox
+from piecework.keeper.watch import Watch
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.5
+# A contract's answer can depend on the time, so reads are made again if no block comes for so long.
+_IDLE_REFRESH = 15
+_IDLE_REFRESH_IN_DEVELOPMENT = 3
+_COUNT_EVERY = 300.0
+_FAILURES_BEFORE_WARNING = 3
+
+
+@dataclass(kw_only=True)
+class Rounds:
+    rpc: Rpc
+    registry: Contract
+    follower: Follower
+    book: Book
+    watch: Watch
+    dispatcher: Dispatcher
+    reclaimer: Reclaimer
+    collector: Collector
+    outbox: Outbox
+    wake: asyncio.Event
+    coin_price: int | None
+    development: bool
+
+    def __post_init__(self) -> None:
+        self._now = 0
+        self._timed_at = self._counted_at = -math.inf
+        self._refreshed: BlockRef | None = None
+        self._refreshed_at = 0
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            self.wake.clear()
+            try:
+                more = await self._round()
+            except ChainError as error:
+                failures += 1
+                if failures == _FAILURES_BEFORE_WARNING:
+                    log.warning("The keeper is waiting for the chain. %s", error)
+                await asyncio.sleep(retry_delay(error, failures))
+                continue
+            failures = 0
+            await (asyncio.sleep(0) if more else rest(_TICK, unless=self.wake))
+
+    async def _round(self) -> bool:
+        """Returns whether there is more to do at once."""
+        # Before the index has caught up, it would offer work that was done long ago.
+        if self.book.cursor is None or self.follower.status.reason in ("cold_start", "reorg"):
+            return False
+        now = await self._time()
+        if (cursor := self.book.cursor) is None:
+            return False
+        self._take_news(now)
+        if self.outbox.is_full:
+            return False
+        if cursor != self._refreshed or self._has_idled(now):
+            await self.watch.refresh()
+            self._refreshed, self._refreshed_at = cursor, now
+
+        errands = await self.watch.look(Moment(now, cursor.number + 1))
+        if errands:
+            await self.dispatcher.dispatch(errands, self._market, now)
+        if self.reclaimer.timers.is_due(now):
+            await self.reclaimer.reclaim(await self._market(), now)
+        if not self.watch.has_more:
+            if self.collector.is_due(now):
+                await self.collector.collect(await self._market())
+            await self._count_jobs()
+        return self.watch.has_more or self.reclaimer.timers.is_due(now)
+
+    def _take_news(self, now: int) -> None:
+        self.outbox.settle(now)
+        for subject in self.book.take_changed():
+            if isinstance(subject, int):
+                self.watch.note_change(subject)
+            else:
+                self.reclaimer.note_change(subject)
+                self.watch.note_compute_change(subject)
+
+    async def _time(self) -> int:
+        """The next block's time. Only a development chain's can jump, so it is always asked."""
+        elapsed = time.monotonic() - self._timed_at
+        if self.book.cursor == self._refreshed and elapsed < (
+            _TICK / 2 if self.development else _IDLE_REFRESH
+        ):
+            guess = self._now + int(elapsed)
+            if not (self.watch.timers.is_due(guess) or self.reclaimer.timers.is_due(guess)):
+                return guess
+        asked_at = time.monotonic()
+        self._now, self._timed_at = await next_block_time(self.rpc), asked_at
+        return self._now
+
+    def _has_idled(self, now: int) -> bool:
+        longest = _IDLE_REFRESH_IN_DEVELOPMENT if self.development else _IDLE_REFRESH
+        return abs(now - self._refreshed_at) > longest
+
+    async def _market(self) -> Market:
+        return Market(await current_prices(self.rpc), self.coin_price)
+
+    async def _count_jobs(self) -> None:
+        """A log that the endpoint left out shows in the registry's own count."""
+        if time.monotonic() - self._counted_at < _COUNT_EVERY or not (cursor := self.book.cursor):
+            return
+        self._counted_at = time.monotonic()
+        ours = sum(not job.ended for job in self.book.automations.values())
+        try:
+            theirs = await self.registry.read("queueLength", block=cursor.number)
+        except RpcError:
+            return  # The endpoint no longer has that block's state.
+        if ours != theirs:
+            log.warning(
+                "The registry has %d jobs and its logs gave %d: reading again.", theirs, ours
+            )
+            self.follower.read_again()

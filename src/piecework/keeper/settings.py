@@ -1,0 +1,30 @@
+"""What a keeper's operator chooses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from piecework.chain.costs import WEI_PER_COIN
+from piecework.protocol.errors import InvalidInput
+
+DEFAULT_LIMIT = WEI_PER_COIN // 100
+DEVELOPMENT_LIMIT = 100 * WEI_PER_COIN
+
+
+@dataclass(frozen=True, slots=True)
+class KeeperSettings:
+    coin_price: int | None = None
+    """Atomic token units for one whole native coin. Only the development chain needs none."""
+    unpaid_limit: int | None = None
+    """Wei in a day for evictions, sweeps and reclaims, beyond what they earn."""
+    loss_limit: int | None = None
+    """Wei in a day for runs that looked profitable and were not."""
+    hosts: Sequence[str] = ()
+    """Where outside values may be fetched from."""
+    poll_interval: float = 0.25
+    """Seconds between looks for a new block."""
+
+    def __post_init__(self) -> None:
+        if self.coin_price is not None and self.coin_price <= 0:
+            raise InvalidInput("The coin's price must be above zero.")
+        if not 0.01 <= self.poll_interval <= 60:
+            raise InvalidInput("The poll interval must be between 0.01 and 60 seconds.")

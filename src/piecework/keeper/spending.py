@@ -1,0 +1,68 @@
+"""What the keeper has spent without being paid, and what that still allows. No I/O.
+
+Amounts are wei, and times are the chain's.
+"""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from piecework.keeper.timers import AFTER_LOSS
+
+_HOUR = 3_600
+_HOURS_KEPT = 24
+
+
+class DailyTotal(BaseModel):
+    """A sum over the last day, kept by the hour."""
+
+    hours: dict[int, int] = {}
+
+    def at(self, now: int) -> int:
+        oldest = now // _HOUR - _HOURS_KEPT
+        return sum(amount for hour, amount in self.hours.items() if hour >= oldest)
+
+    def add(self, amount: int, now: int) -> None:
+        hour = now // _HOUR
+        self.hours = {past: each for past, each in self.hours.items() if past >= hour - _HOURS_KEPT}
+        self.hours[hour] = self.hours.get(hour, 0) + amount
+
+
+class Debt(BaseModel):
+    """What a job has cost the keeper beyond what it has paid."""
+
+    amount: int = 0
+    losses: int = 0
+    rests_until: int = 0
+
+
+class Spending(BaseModel):
+    chores: DailyTotal = DailyTotal()
+    losses: DailyTotal = DailyTotal()
+    debts: dict[int, Debt] = {}
+
+    def note_loss(self, job_ids: Sequence[int], amount: int, now: int, limit: int) -> None:
+        """Share a transaction's loss among the jobs that may have caused it.
+
+        A job in debt is sent alone, so its next loss is known to be its own. It counts for a
+        quarter of the limit at most, so that one job cannot make the keeper wary of all the others.
+        """
+        each, most = amount // len(job_ids), limit // 4
+        counted = 0
+        for job_id in job_ids:
+            debt = self.debts.setdefault(job_id, Debt())
+            counted += max(0, min(each, most - debt.amount))
+            debt.amount += each
+            debt.losses += 1
+            grave = len(job_ids) == 1 and amount > most
+            debt.rests_until = now + (
+                AFTER_LOSS.longest if grave else AFTER_LOSS.after(debt.losses)
+            )
+        self.losses.add(min(counted, most), now)
+
+    def note_gain(self, job_id: int, amount: int) -> None:
+        """Only repayment clears a record, or a job could lose much and gain little by turns."""
+        if (debt := self.debts.get(job_id)) is not None:
+            debt.amount -= amount
+            if debt.amount <= 0:
+                del self.debts[job_id]

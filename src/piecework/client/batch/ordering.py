@@ -139,11 +139,11 @@ def _is_full(error: PieceworkError) -> bool:
 
 
 def _may_pass(error: PieceworkError) -> bool:
-    """The chain's clock can jump, which puts an expiry out of range until we have read it again."""
-    refusal = _refusal_in(error)
-    return refusal is not None and (
-        refusal.retryable or refusal.param == "expires_at" or _is_full(error)
-    )
+    if (refusal := _refusal_in(error)) is None:
+        return False
+    clock_jumped = refusal.param == "expires_at"
+    landed_and_not_yet_indexed = refusal.code == "DuplicateJob"
+    return refusal.retryable or clock_jumped or landed_and_not_yet_indexed or _is_full(error)
 
 
 def _fault_of_the_line(error: PieceworkError) -> Problem | None:

@@ -19,7 +19,7 @@ class Problem(NamedTuple):
 
 EXPIRED = Problem("batch_expired", "No provider claimed it. Nothing was paid. Run the batch again.")
 CANCELLED = Problem("batch_cancelled", "It was not run. Nothing was paid. Run the batch again.")
-INTERRUPTED = Problem("batch_interrupted", "It was ordered. Run the batch again to collect it.")
+INTERRUPTED = Problem("batch_interrupted", "It was under way. Run the batch again to collect it.")
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ from piecework.protocol.wire.jobs import Job
 PER_PROVIDER = 4 * MAX_BATCH_LINES
 PER_MODEL = 16 * MAX_BATCH_LINES
 ROUND_CHARS = 8 * 2**20
-MAX_ORDERS_OF_A_LINE = 3
+MAX_ORDERS_IN_VAIN = 3
 # How often to look for providers that have come or gone.
 LOOK_SECS = 5.0
 # Longer than a worker's restart, and far shorter than the hour that its orders would wait.
@@ -87,6 +87,7 @@ class _Flight:
     line: Line
     job_id: str
     terms: Terms
+    served_before: int
     recalled: bool = False
 
 
@@ -109,13 +110,14 @@ class Stream:
         self._orderer = orderer
         self._tally = tally
         self._flights: set[_Flight] = set()
+        self._served = 0
         self._landed = asyncio.Event()
 
     async def run(self, under_way: list[tuple[Line, Job]]) -> None:
         async with asyncio.TaskGroup() as tasks:
 
             def follow(line: Line, job_id: str, order: Order | Job) -> None:
-                flight = _Flight(line, job_id, Terms.of(order))
+                flight = _Flight(line, job_id, Terms.of(order), self._served)
                 self._flights.add(flight)
                 self._tally.under_way += 1
                 tasks.create_task(self._follow(flight))
@@ -126,12 +128,14 @@ class Stream:
             for line, job in under_way:
                 follow(line, job.job_id, job)
             watching = tasks.create_task(self._recall_from_absent_providers())
+            patience = Patience(self._buyer.settings.patience)
             while (lines := await self._next_round()) is not None:
                 assert self._tariff is not None
                 if drafts := await self._orderer.draft(lines, self._tariff):
                     await self._orderer.post(drafts, on_posted, lambda: self._tally.under_way > 0)
-                else:
-                    await asyncio.sleep(0.1)
+                    patience = Patience(self._buyer.settings.patience)
+                elif not await patience.pause():
+                    self._give_up()
             watching.cancel()
 
     # Feeding
@@ -143,12 +147,15 @@ class Stream:
                 if not self._flights:
                     return None
             elif not (providers := await self._providers()):
-                for line in self._sheet.each("to_order", self._model):
-                    self._tally.skip(line, NO_PROVIDER)
+                self._give_up()
                 continue
             elif lines := self._deal_to(providers):
                 return lines
             await self._until_a_batch_has_ended()
+
+    def _give_up(self) -> None:
+        for line in self._sheet.each("to_order", self._model):
+            self._tally.skip(line, NO_PROVIDER)
 
     def _deal_to(self, providers: list[int]) -> list[tuple[Line, int]]:
         lines = self._sheet.page("to_order", self._model, PER_MODEL + 1)
@@ -226,11 +233,11 @@ class Stream:
         except JobCancelled as ending:
             self._state.forget(line.key)
             if flight.recalled or ending.job.ended_because is Cause.EXPIRED:
-                self._order_again(line)
+                self._order_again(flight)
             else:
                 self._tally.skip(line, CANCELLED)  # by its owner, who would not want it back
         except UnknownJob:
-            self._order_again(line)  # A reorg took it. Its draft stays, so it is the same job.
+            self._order_again(flight)  # A reorg took it. Its draft stays, so it is the same job.
         except (ResultRejected, JobUnreachable) as error:
             if isinstance(error, JobUnreachable) and not isinstance(error.__cause__, NotFound):
                 raise
@@ -242,6 +249,7 @@ class Stream:
         self._landed.set()
 
     def _complete(self, line: Line, result: Result) -> None:
+        self._served += 1
         call = self._sheet.request(line).call
         try:
             answer = answer_of(call, result.body, result.job_id, result.job.posted_at)
@@ -250,8 +258,11 @@ class Stream:
         else:
             self._tally.complete(line, answer, result.cost)
 
-    def _order_again(self, line: Line) -> None:
-        if line.orders + 1 < MAX_ORDERS_OF_A_LINE:
-            self._sheet.move(line._replace(orders=line.orders + 1), "to_order")
+    def _order_again(self, flight: _Flight) -> None:
+        """An order that waited behind lines that were being served was not in vain."""
+        line = flight.line
+        in_vain = line.orders + (self._served == flight.served_before)
+        if in_vain < MAX_ORDERS_IN_VAIN:
+            self._sheet.move(line._replace(orders=in_vain), "to_order")
         else:
             self._tally.skip(line, EXPIRED)

@@ -1,0 +1,208 @@
+"""No line is paid for twice, and nothing of the user's is written over."""
+
+import asyncio
+import shutil
+import sqlite3
+from contextlib import closing, nullcontext
+
+import pytest
+
+from piecework import BatchStateError, InvalidInput, JobError, State, SubmissionUnknown
+from tests.batch.files import line, lines
+from tests.link.proxy import HANG_UP, NodeProxy
+from tests.support.waiting import eventually
+
+DAY = 86_400
+
+
+async def stopped(running):
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+
+
+async def test_only_new_changed_and_retried_lines_are_paid_for_again(desk):
+    desk.write(line("a"), "{broken", line("c"), line("d"), line("gone"))
+    desk.refused.add("about d")
+    async with desk.serving():
+        await desk.run()
+        first_rows = desk.rows()
+        desk.refused.clear()
+        desk.prompts.clear()
+
+        desk.write(line("c", "changed"), line("b"), "", line("d"), line("a").replace(", ", ","))
+        plan = await desk.plan()
+        assert (plan.to_order, plan.completed, plan.failed, plan.left_out) == (2, 1, 1, 2)
+        await desk.run()
+        assert sorted(desk.prompts) == ["about b", "changed"]
+        assert desk.codes() == [None, None, "invalid_input", None]
+        assert desk.rows()[3] == first_rows[0]
+
+        await desk.run(retry_failed=True)
+        assert desk.prompts[2:] == ["about d"]
+
+    # With no provider left, and even with its output deleted, a finished batch is still finished.
+    finished, tokens = desk.output.read_bytes(), await desk.tokens()
+    desk.output.unlink()
+    summary = await desk.run(retry_failed=True, client={"max_total_cost": "0"})
+    assert (summary.completed, summary.cost, await desk.tokens()) == (4, 0, tokens)
+    assert desk.output.read_bytes() == finished
+
+
+async def test_cancelling_ends_the_open_jobs_and_the_next_run_collects_the_claimed(desk):
+    desk.write(*lines(5))
+    desk.release.clear()
+    seen = []
+    async with desk.serving(slots=2):
+        running = asyncio.create_task(desk.run(on_progress=seen.append))
+        await desk.until(claimed=2, open=3)
+        with pytest.raises(BatchStateError, match="Another run is using"):
+            await desk.run()
+        await stopped(running)
+        assert (seen[-1].stopped.cancelled, seen[-1].stopped.claimed) == (3, 2)
+        assert sorted(desk.codes()) == ["batch_cancelled"] * 3 + ["batch_interrupted"] * 2
+        assert await desk.jobs(State.OPEN) == []
+
+        desk.release.set()
+        assert (await desk.run()).completed == 5
+    assert len(await desk.jobs(State.SETTLED)) == len(desk.prompts) == 5
+
+
+async def test_orders_that_are_on_their_way_when_it_is_cancelled_are_cancelled_too(desk, provider):
+    desk.write(*lines(3))
+    arrived, go_on = asyncio.Event(), asyncio.Event()
+
+    async def held(request):
+        arrived.set()
+        await go_on.wait()
+        return await request.forward()
+
+    async with NodeProxy(desk.node.url) as wire:
+        wire.on("/evm/ops/many", held, times=1)
+        running = asyncio.create_task(desk.run(client={"node_url": wire.url}))
+        await arrived.wait()
+        running.cancel()
+        await asyncio.sleep(0)
+        go_on.set()
+        await asyncio.wait([running])
+    assert [job.state for job in await desk.jobs()] == [State.CANCELLED] * 3
+
+
+@pytest.mark.parametrize("landed", [True, False], ids=["landed", "lost"])
+async def test_a_draft_is_on_disk_before_it_is_sent_and_stays_one_job(desk, landed):
+    """The state is put back as a kill at the moment of sending would have left it."""
+    desk.write(*lines(3))
+    at_the_kill, sent = desk.folder / "copy", []
+
+    async def kill(request):
+        if not sent:
+            shutil.copy(desk.state, at_the_kill)
+        sent.extend(op["job_id"] for op in request.json["ops"])
+        return await request.forward() if landed else HANG_UP
+
+    async with desk.serving(), NodeProxy(desk.node.url) as wire:
+        wire.on("/evm/ops/many", kill)
+        with nullcontext() if landed else pytest.raises(SubmissionUnknown):
+            await desk.run(client={"node_url": wire.url} | ({} if landed else {"patience": 0}))
+        desk.output.unlink()
+        at_the_kill.replace(desk.state)
+        await desk.node.chain.advance(2 * DAY)
+        await desk.node.sync()
+        assert (await desk.run()).completed == 3
+    assert {job.job_id for job in await desk.jobs()} == set(sent)
+    assert len(desk.prompts) == 3
+
+
+async def test_orders_that_expired_meanwhile_are_ordered_again_and_strays_are_cancelled(
+    desk, node, provider
+):
+    async def abandoned(open_jobs):
+        running = asyncio.create_task(desk.run(client={"patience": 0}))
+        await desk.until(open=open_jobs)
+        await node.stop()
+        with pytest.raises(JobError):
+            await running
+        await node.start()
+        await provider.poll()
+
+    desk.write(line("a"), line("b"))
+    await abandoned(2)
+    await node.chain.advance(DAY)
+    await node.sync()
+    await desk.until(open=0)
+    await provider.poll()
+    await abandoned(2)
+    assert len(await desk.jobs()) == 4
+
+    desk.write(line("b"))
+    running = asyncio.create_task(desk.run())
+    await desk.until(open=1)
+    (job,) = await desk.jobs(State.OPEN)
+    await provider.answer(job.job_id, {"choices": [{"message": {"content": "done"}}]})
+    await running
+    assert (desk.rows()[0]["custom_id"], desk.answers()) == ("b", ["done"])
+
+
+async def test_a_line_that_expires_three_times_with_nothing_served_is_left(desk, node, provider):
+    desk.write(line("a"))
+    running = asyncio.create_task(desk.run())
+    for expired in range(3):
+        await desk.until(open=1, cancelled=expired)
+        await node.chain.advance(DAY)
+        await node.sync()
+    assert ((await running).unfinished, desk.codes()) == (1, ["batch_expired"])
+
+
+async def test_it_rides_out_a_restart_of_the_node(desk, monkeypatch):
+    monkeypatch.setattr("piecework.client.batch.stream.ROUND_CHARS", 1)
+    desk.write(*lines(12))
+    async with desk.serving(slots=4):
+        running = asyncio.create_task(desk.run())
+        await eventually(lambda: desk.prompts, timeout=60)
+        await desk.node.restart()
+        assert (await running).completed == 12
+    assert len(await desk.jobs()) == 12
+
+
+async def test_no_file_but_the_batchs_own_output_is_written_over(desk):
+    desk.write("bad")
+    desk.output.write_text("precious")
+    with pytest.raises(InvalidInput, match="is not as this batch wrote it"):
+        await desk.run()
+    desk.output.write_text("")
+    await desk.run()
+    await desk.run()
+    desk.output.write_text(edited := desk.output.read_text() + "a note\n")
+    with pytest.raises(InvalidInput, match="is not as this batch wrote it"):
+        await desk.run()
+    assert desk.output.read_text() == edited
+
+    (desk.folder / "link").symlink_to(desk.file)
+    refusals = {"link": "the input file itself", ".": "not a plain file", "a/b": "no folder"}
+    for name, said in refusals.items():
+        desk.output = desk.folder / name
+        with pytest.raises(InvalidInput, match=said):
+            await desk.run()
+    assert desk.file.read_text() == "bad\n"
+
+
+async def test_state_is_used_only_by_its_own_wallet_deployment_and_version(desk):
+    desk.write("bad")
+    await desk.run()
+    with pytest.raises(BatchStateError, match="belongs to the wallet"):
+        await desk.run(client={"key": await desk.node.chain.new_wallet()})
+    changes = {
+        "UPDATE header SET job_registry = '0x1'": "belongs to the registry 0x1",
+        "UPDATE header SET chain_id = '1'": "belongs to the chain 1",
+        "PRAGMA user_version = 2": "has version 2",
+        "PRAGMA application_id = 0": "not a batch's state",
+    }
+    for change, said in changes.items():
+        with closing(sqlite3.connect(desk.state)) as database:
+            database.executescript(change)
+        with pytest.raises(BatchStateError, match=said):
+            await desk.run()
+    desk.state.write_text("somebody's notes " * 10)
+    with pytest.raises(BatchStateError, match="not a database"):
+        await desk.run()
+    assert desk.state.read_text().startswith("somebody's notes")

@@ -7,7 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from piecework.chain.automations.inspection import Diagnosis as Diagnosis
     from piecework.client.asynchronous import AsyncClient as AsyncClient
+    from piecework.client.automations.asynchronous import AsyncAutomations as AsyncAutomations
+    from piecework.client.automations.blocking import Automations as Automations
+    from piecework.client.automations.errors import AutomationError as AutomationError
+    from piecework.client.automations.errors import AutomationRefused as AutomationRefused
+    from piecework.client.automations.errors import AutomationTimeout as AutomationTimeout
+    from piecework.client.automations.errors import PayloadUnconfirmed as PayloadUnconfirmed
+    from piecework.client.automations.errors import TransactionUnknown as TransactionUnknown
+    from piecework.client.automations.errors import UnknownAutomation as UnknownAutomation
+    from piecework.client.automations.estimates import Estimate as Estimate
+    from piecework.client.automations.plans import Plan as Plan
+    from piecework.client.automations.sending import Sent as Sent
+    from piecework.client.automations.views import Automation as Automation
+    from piecework.client.automations.views import AutomationRun as AutomationRun
     from piecework.client.batch.reports import BatchCancellation as BatchCancellation
     from piecework.client.batch.reports import BatchPlan as BatchPlan
     from piecework.client.batch.reports import BatchSummary as BatchSummary
@@ -32,6 +46,9 @@ if TYPE_CHECKING:
     from piecework.client.results import Chat as Chat
     from piecework.client.results import Embeddings as Embeddings
     from piecework.client.results import Result as Result
+    from piecework.conditions import JobFileError as JobFileError
+    from piecework.conditions import build_job as build_job
+    from piecework.conditions import read_job as read_job
     from piecework.link import BadAnswer as BadAnswer
     from piecework.link import NodeError as NodeError
     from piecework.link import NodeUnreachable as NodeUnreachable
@@ -51,6 +68,22 @@ if TYPE_CHECKING:
 
 _NAMES_IN = {
     "client.asynchronous": ["AsyncClient"],
+    "chain.automations.inspection": ["Diagnosis"],
+    "client.automations.asynchronous": ["AsyncAutomations"],
+    "client.automations.blocking": ["Automations"],
+    "client.automations.errors": [
+        "AutomationError",
+        "AutomationRefused",
+        "AutomationTimeout",
+        "PayloadUnconfirmed",
+        "TransactionUnknown",
+        "UnknownAutomation",
+    ],
+    "client.automations.estimates": ["Estimate"],
+    "client.automations.plans": ["Plan"],
+    "client.automations.sending": ["Sent"],
+    "client.automations.views": ["Automation", "AutomationRun"],
+    "conditions": ["JobFileError", "build_job", "read_job"],
     "client.batch.reports": ["BatchCancellation", "BatchPlan", "BatchSummary", "LineError"],
     "client.batch.state": ["BatchStateError"],
     "client.blocking": ["Client"],

@@ -85,11 +85,27 @@ async def test_slas_the_treasury_and_the_allowlist_are_set(cli, chain):
 
     await cli.json("admin", "treasury", SOMEONE)
     assert await jobs.read("treasury") == SOMEONE
+    assert await chain.contracts.automation_registry.read("treasury") == SOMEONE
 
     await cli.json("admin", "allowlist", KEY, "active", "--entry", '{"kind": "cvm-image"}')
     assert await providers.read("allowlistStatus", KEY) == 1
     await cli.json("admin", "allowlist", KEY, "revoked")
     assert await providers.read("allowlistStatus", KEY) == 2
+
+
+async def test_automation_fees_that_are_not_given_stay_and_bad_ones_are_refused(cli, chain):
+    before = await cli.json("admin", "automation-fees")
+    assert before["transactions"] == []
+
+    changes = ("--creation-min", "0.25", "--protocol-bps", 0, "--max-duration", "800d")
+    await cli.json("admin", "automation-fees", *changes)
+    changed = {"creation_min": 250_000, "protocol_bps": 0, "max_duration": 800 * 86_400}
+    assert await cli.json("admin", "automation-fees") == before | changed
+    assert (await chain.contracts.automation_registry.read("quote", 60, 1_000))[0] == 250_000
+    assert "0.25 up to 5,000 pending" in (await cli("admin", "automation-fees")).out
+
+    too_much = ("admin", "automation-fees", "--eviction-reward", "1")
+    assert "must fit in --maintenance-min" in await cli.error(*too_much)
 
 
 async def test_a_job_registry_is_revoked_and_authorised(cli, chain):
@@ -108,8 +124,9 @@ async def test_curation_moves_only_when_accepted_and_a_half_done_move_resumes(cl
 
     await chain.send(heir, jobs.call("acceptCuration"))
     cli.use_key(heir)
-    assert len((await cli.json("admin", "curation", "accept"))["transactions"]) == 1
-    assert await providers.read("curation") == heir.address
+    assert len((await cli.json("admin", "curation", "accept"))["transactions"]) == 2
+    for registry in (providers, chain.contracts.automation_registry):
+        assert await registry.read("curation") == heir.address
 
 
 async def test_a_withdrawn_offer_cannot_be_accepted(cli, chain):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
+from piecework.cli.automation_fees import automation_fees
 from piecework.cli.options import Json
 from piecework.cli.output import print_fields, print_json, print_table, say
 from piecework.protocol.errors import InvalidInput
@@ -37,6 +38,7 @@ model = app.command(App(name="model", help="Register, enable and disable models.
 sla = app.command(App(name="sla", help="Choose the SLAs that orders may name."))
 registry = app.command(App(name="job-registry", help="Choose the job registries that take claims."))
 curation = app.command(App(name="curation", help="Hand curation over, in two steps."))
+app.command(automation_fees)
 
 
 @asynccontextmanager
@@ -67,11 +69,13 @@ async def show(*, json: Json = False) -> None:
     print_fields(
         {
             "treasury": state["treasury"],
+            "automations' treasury": state["automation_treasury"],
             "fees": f"{state['fee_bps']} bps, and a gas fee of {gas_fee}",
             "warning": None if state["takes_claims"] else "the job registry is revoked",
         }
     )
-    registries = [{"registry": k, **state[k]} for k in ("job_registry", "provider_registry")]
+    names = ("job_registry", "provider_registry", "automation_registry")
+    registries = [{"registry": name, **state[name]} for name in names if state[name]]
     for rows in filter(None, (registries, state["models"], state["providers"])):
         say()
         cells = [["-" if cell is None else cell for cell in row.values()] for row in rows]
@@ -108,9 +112,11 @@ async def fees(
 
 @app.command
 async def treasury(address: Address, /, *, json: Json = False) -> None:
-    """Set where the fees go."""
+    """Set where the fees go, of compute jobs and of automations."""
     async with _curating(json) as curator:
-        await curator.send(curator.jobs, "setTreasury", curator.wallet_address(address))
+        payee = curator.wallet_address(address)
+        for charging in filter(None, (curator.jobs, curator.automations)):
+            await curator.send(charging, "setTreasury", payee)
 
 
 @app.command
@@ -273,23 +279,23 @@ async def revoke(address: Address, /, *, json: Json = False) -> None:
 
 @curation.command
 async def offer(address: Address, /, *, json: Json = False) -> None:
-    """Offer curation of both registries. Nothing changes until that address accepts."""
+    """Offer curation of every registry. Nothing changes until that address accepts."""
     async with _curating(json) as curator:
-        await curator.send_to_both("curation", "transferCuration", curator.wallet_address(address))
+        await curator.send_to_each("curation", "transferCuration", curator.wallet_address(address))
 
 
 @curation.command
 async def withdraw_offer(*, json: Json = False) -> None:
     """Take back an offer that has not been accepted."""
     async with _curating(json) as curator:
-        await curator.send_to_both("curation", "transferCuration", ZERO_ADDRESS)
+        await curator.send_to_each("curation", "transferCuration", ZERO_ADDRESS)
 
 
 @curation.command
 async def accept(*, json: Json = False) -> None:
     """Become curation, with the key that it was offered to."""
     async with _curating(json) as curator:
-        await curator.send_to_both("pendingCuration", "acceptCuration")
+        await curator.send_to_each("pendingCuration", "acceptCuration")
 
 
 def _encoded(text: str, most: int, what: str) -> bytes:

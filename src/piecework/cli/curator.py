@@ -23,6 +23,11 @@ _REFUSALS = {
     "UnknownProviderId": "No provider has that id. `piecework admin show` lists them",
     "UnknownModel": "No model has that id. `piecework admin show` lists them",
     "DuplicateOperator": "That address already operates a provider. Use another key",
+    "InvalidFees": (
+        "No minimum may be above its maximum, each low must be under its high, no amount may be "
+        "over 100 tokens, the eviction reward must fit in --maintenance-min, the least reward "
+        "must not be zero, and --max-duration is from 731d to 3660d"
+    ),
 }
 _PROVIDER_VIEWS = {
     "operator": "operatorOf",
@@ -39,6 +44,8 @@ class Curator:
         self.contracts = Contracts(rpc, deployment)
         self.jobs = self.contracts.job_registry
         self.providers = self.contracts.provider_registry
+        has_automations = deployment.contracts.automation_registry is not None
+        self.automations = self.contracts.automation_registry if has_automations else None
         self.receipts: list[Receipt] = []
         self._sender: Sender | None = None
 
@@ -76,9 +83,9 @@ class Curator:
         events = filter(None, map(self.contracts.decode, receipt.logs))
         return next((event.args for event in events), {})
 
-    async def send_to_both(self, role: str, function: str, *args: object) -> None:
+    async def send_to_each(self, role: str, function: str, *args: object) -> None:
         """Call each registry where we hold `role`, so that a half-done hand-over can be resumed."""
-        registries = (self.jobs, self.providers)
+        registries = [*filter(None, (self.jobs, self.providers, self.automations))]
         held = [each for each in registries if await each.read(role) == self.address]
         # With none, the contract's own refusal says why.
         for registry in held or registries:
@@ -102,6 +109,8 @@ class Curator:
         return {
             "job_registry": await self._curation_of(self.jobs),
             "provider_registry": await self._curation_of(self.providers),
+            "automation_registry": self.automations and await self._curation_of(self.automations),
+            "automation_treasury": self.automations and await self.automations.read("treasury"),
             "takes_claims": await self.providers.read("isJobRegistry", self.jobs.address),
             "treasury": await self.jobs.read("treasury"),
             "fee_bps": await self.jobs.read("feeBps"),

@@ -1,0 +1,116 @@
+"""`piecework admin automation-fees`."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+from cyclopts.validators import Number
+
+from piecework.cli.options import Json
+from piecework.cli.output import print_fields, print_json
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.money import MAX_FEE_BPS, format_amount, parse_amount
+
+if TYPE_CHECKING:
+    from piecework.client.automations.registry import FeeSettings
+
+Count = Annotated[int | None, Parameter(validator=Number(gte=0, lt=2**32))]
+Share = Annotated[int | None, Parameter(validator=Number(gte=0, lte=MAX_FEE_BPS))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Changes:
+    """Amounts are whole tokens.
+
+    Parameters
+    ----------
+    creation_min
+        The creation fee up to --queue-low pending automations.
+    creation_max
+        The creation fee from --queue-high on.
+    maintenance_min
+        The maintenance fee for a duration of up to --days-low.
+    maintenance_max
+        The maintenance fee from --days-high on.
+    protocol_bps
+        The share of the escrowed rewards, in hundredths of a percent, up to 1000.
+    protocol_min
+        The least protocol fee.
+    cancellation_bps
+        The share of the unspent rewards that a deletion costs, up to 1000.
+    eviction_reward
+        What an eviction earns, out of the maintenance fee.
+    min_reward
+        The least reward for a run.
+    max_duration
+        The longest duration, from 731d to 3660d.
+    """
+
+    creation_min: str | None = None
+    creation_max: str | None = None
+    queue_low: Count = None
+    queue_high: Count = None
+    maintenance_min: str | None = None
+    maintenance_max: str | None = None
+    days_low: Count = None
+    days_high: Count = None
+    protocol_bps: Share = None
+    protocol_min: str | None = None
+    cancellation_bps: Share = None
+    eviction_reward: str | None = None
+    min_reward: str | None = None
+    max_duration: str | None = None
+
+
+async def automation_fees(*, changes: Changes | None = None, json: Json = False) -> None:
+    """Show the fees of automations, or set those of the ones that are created from now on.
+
+    A setting that is not given stays.
+    """
+    from piecework.cli.curator import Curator
+    from piecework.client.automations.registry import Registry
+
+    given = {k: v for k, v in asdict(changes or Changes()).items() if v is not None}
+    async with Curator.connect(signing=bool(given)) as curator:
+        registry = Registry(curator.rpc, curator.deployment)
+        await registry.verify()
+        fees = await registry.fee_settings()
+        if given:
+            fees = fees._replace(**{k: _parsed(k, v, registry.decimals) for k, v in given.items()})
+            await curator.send(registry.contract, "setFees", fees)
+    hashes = [receipt.tx_hash for receipt in curator.receipts]
+    if json:
+        print_json(fees._asdict() | {"transactions": hashes})
+    else:
+        print_fields(_in_words(fees, registry.decimals) | {"transaction": next(iter(hashes), None)})
+
+
+def _parsed(name: str, value: int | str, decimals: int) -> int:
+    from piecework.conditions.language.literals import parse_duration
+
+    if isinstance(value, int):
+        return value
+    try:
+        return parse_duration(value) if name == "max_duration" else parse_amount(value, decimals)
+    except InvalidInput as error:
+        raise InvalidInput(f"--{name.replace('_', '-')}: {error}") from None
+
+
+def _in_words(fees: "FeeSettings", decimals: int) -> dict[str, Any]:
+    from piecework.conditions.language.literals import format_duration
+
+    def tokens(atomic: int) -> str:
+        return format_amount(atomic, decimals)
+
+    return {
+        "creation": f"{tokens(fees.creation_min)} up to {fees.queue_low:,} pending, rising to "
+        f"{tokens(fees.creation_max)} at {fees.queue_high:,}",
+        "maintenance": f"{tokens(fees.maintenance_min)} up to {fees.days_low:,} days, rising to "
+        f"{tokens(fees.maintenance_max)} at {fees.days_high:,}",
+        "protocol": f"{fees.protocol_bps} bps of the rewards, at least {tokens(fees.protocol_min)}",
+        "cancellation": f"{fees.cancellation_bps} bps of the unspent rewards",
+        "eviction reward": tokens(fees.eviction_reward),
+        "least reward": tokens(fees.min_reward),
+        "longest duration": format_duration(fees.max_duration),
+    }

@@ -1,0 +1,177 @@
+"""Automations, estimates and diagnoses, as the commands print them."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from piecework.cli.output import note, print_fields, print_json, print_table, say
+from piecework.protocol.ids import to_hex
+from piecework.protocol.money import format_amount
+
+if TYPE_CHECKING:
+    from piecework import Automation, AutomationRun, Diagnosis, Estimate
+    from piecework.conditions import Clause, Condition, Definition
+
+_ENDINGS = {
+    "runs_used_up": "its runs are used up",
+    "until_held": "its `until` held",
+    "calls_failed": "its calls failed",
+    "update_not_computed": "a variable's update or `until` could not be computed",
+    "deleted": "its owner deleted it",
+    "stopped": "its `stop_when` held",
+    "evicted": "its duration ran out",
+}
+
+
+def automation_json(automation: "Automation") -> dict[str, Any]:
+    """Amounts are atomic units."""
+    fields, definition = dict(vars(automation)), automation.definition
+    del fields["definition"]
+    fields["history"] = [
+        vars(run) | {"revert_data": to_hex(run.revert_data)} for run in automation.history
+    ]
+    if definition is not None:
+        names = ("reward_min", "reward_max", "at_basefee", "gas", "keepers")
+        fields |= {name: getattr(definition, name) for name in names}
+        fields["max_runs"] = definition.runs or None
+    return fields
+
+
+def print_automation(automation: "Automation", decimals: int, *, json: bool) -> None:
+    if json:
+        print_json(automation_json(automation))
+        return
+    definition = automation.definition
+    variables = ", ".join(f"{name} = {value}" for name, value in automation.variables.items())
+    print_fields(
+        {
+            "automation": automation.id,
+            "name": automation.name or None,
+            "description": automation.description or None,
+            "labels": ", ".join(automation.labels) or None,
+            "status": _status(automation),
+            "runs": _runs(automation),
+            **({} if definition is None else _terms(definition, decimals)),
+            "next due": automation.next_due and _time(automation.next_due),
+            "variables": variables or None,
+            "unspent": None if automation.ended_because else _unspent(automation, decimals),
+            "expires": None if automation.ended_because else _time(automation.expires_at),
+            "owner": automation.owner,
+            "account": automation.account,
+            "compute job": " ".join(automation.compute_jobs) or None,
+        }
+    )
+    if automation.history:
+        say()
+        rows = [_run_row(run, decimals) for run in automation.history]
+        print_table(("run", "time", "reward", "keeper", "transaction", "outcome"), rows)
+
+
+def print_automations(automations: "list[Automation]", decimals: int, *, json: bool) -> None:
+    if json:
+        print_json(list(map(automation_json, automations)))
+        return
+    rows = [
+        (a.id, a.status, _runs(a), _unspent(a, decimals), _time(a.expires_at), a.name)
+        for a in automations
+    ]
+    print_table(("id", "status", "runs", "unspent", "expires", "name"), rows)
+
+
+def print_estimate(estimate: "Estimate", decimals: int, *, json: bool) -> None:
+    def tokens(atomic: int) -> str:
+        return format_amount(atomic, decimals)
+
+    for warning in estimate.warnings:
+        note(f"warning: {warning}")
+    if json:
+        print_json(asdict(estimate))
+        return
+    suggested = estimate.suggested_reward
+    rising = f"min: {tokens(suggested.min)}, max: {tokens(suggested.max)}"
+    print_fields(
+        {
+            "fee": f"{tokens(estimate.fee)} = {tokens(estimate.creation_fee)} creation + "
+            f"{tokens(estimate.maintenance_fee)} maintenance + "
+            f"{tokens(estimate.protocol_fee)} protocol",
+            "escrow": f"{tokens(estimate.escrow)} of rewards. What no run earns comes back.",
+            "gas": f"{estimate.gas:,} for the calls, which use about {estimate.gas_today:,} today",
+            "a run costs": f"{tokens(estimate.run_cost)} today, if the native coin costs "
+            f"{tokens(estimate.coin_price)} (--coin-price)",
+            "a run pays": tokens(estimate.reward)
+            + (", which is too little" if estimate.reward < estimate.run_cost else ""),
+            "suggested reward": f"{tokens(suggested.min)}, or to outlast a spike "
+            f"{{{rising}, at_basefee: {suggested.at_basefee}}}",
+        }
+    )
+
+
+def print_diagnosis(automation: "Automation", diagnosis: "Diagnosis", *, json: bool) -> None:
+    if json:
+        verdict = {name: getattr(diagnosis, name) for name in ("runnable", "will_fail", "reason")}
+        conditions = [asdict(condition) for condition in diagnosis.conditions]
+        print_json(automation_json(automation) | verdict | {"conditions": conditions})
+        return
+    verb = "is ready" if diagnosis.runnable else "is not running"
+    say(f"Automation {automation.id} {verb}: {diagnosis.reason}.")
+    if diagnosis.runnable:
+        say("If no keeper takes it, `piecework automation estimate` says what reward one would.")
+    for condition in diagnosis.conditions:
+        say(f"\n{condition.title}: {_verdict(condition)}")
+        print_table((), [("", _verdict(c), c.text, _values(c)) for c in condition.clauses])
+    if automation.next_due:
+        say(f"\nnext due: {_time(automation.next_due)}")
+
+
+def _verdict(part: "Clause | Condition") -> str:
+    return "error" if part.holds is None else str(part.holds).lower()
+
+
+def _values(clause: "Clause") -> str:
+    values = [f"{name} = {value}" for name, value in clause.values.items()]
+    return ", ".join([*values, *filter(None, [clause.error])])
+
+
+def _terms(definition: "Definition", decimals: int) -> dict[str, str | None]:
+    from piecework.conditions import describe, describe_schedule
+
+    reward = format_amount(definition.reward_min, decimals)
+    if definition.reward_max > definition.reward_min:
+        reward += f", rising to {format_amount(definition.reward_max, decimals)} with the base fee"
+    return {
+        **{condition.title: condition.text for condition in describe(definition)},
+        "schedule": describe_schedule(definition.schedule) if definition.schedule else None,
+        "reward": reward,
+        "keepers": " ".join(definition.keepers) or None,
+    }
+
+
+def _status(automation: "Automation") -> str:
+    if not automation.ended:
+        return automation.status
+    if automation.ended_because is None:
+        return f"evicted. `piecework automation evict {automation.id}` returns its money."
+    waiting = ". Its funds stay until its compute job ends." if automation.awaits_sweep else ""
+    return f"{automation.status}: {_ENDINGS[automation.ended_because]}{waiting}"
+
+
+def _runs(automation: "Automation") -> str:
+    most = automation.definition.runs if automation.definition else 0
+    return f"{automation.runs} of {most}" if most else str(automation.runs)
+
+
+def _unspent(automation: "Automation", decimals: int) -> str:
+    return format_amount(automation.budget, decimals)
+
+
+def _run_row(run: "AutomationRun", decimals: int) -> tuple[object, ...]:
+    failure = (
+        None if run.failed_call is None else f"call {run.failed_call + 1} failed: {run.reason}"
+    )
+    reward = format_amount(run.reward, decimals)
+    return run.number, _time(run.at), reward, run.keeper, run.tx_hash, failure or "succeeded"
+
+
+def _time(seconds: int) -> str:
+    from piecework.conditions.language.literals import format_time
+
+    return format_time(seconds)

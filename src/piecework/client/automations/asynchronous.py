@@ -1,0 +1,303 @@
+"""The automations client. `Automations` runs this same class on a loop of its own."""
+
+import builtins
+import logging
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+from piecework.chain.automations.history import load_all
+from piecework.chain.automations.inspection import Diagnosis, Inspector, NotRunnable
+from piecework.chain.automations.state import Automation as Folded
+from piecework.chain.clock import next_block_time
+from piecework.chain.contracts import Call
+from piecework.chain.deployment import Deployment, find_deployment
+from piecework.chain.keystore import NoWallet, find_wallet
+from piecework.chain.rpc import Rpc
+from piecework.client.automations import following
+from piecework.client.automations.errors import AutomationRefused
+from piecework.client.automations.estimates import DEFAULT_COIN_PRICE, Estimate, estimate_of
+from piecework.client.automations.planning import Planner, history_of, job_of, salt_for
+from piecework.client.automations.plans import Plan, approvals_for, shortfall_of
+from piecework.client.automations.registry import Registry, salt_of
+from piecework.client.automations.safe import batch_file
+from piecework.client.automations.sending import Sending, Sent, try_out
+from piecework.client.automations.settings import (
+    AutomationsOptions,
+    CallOptions,
+    CreateOptions,
+    JobSource,
+    UpdateOptions,
+)
+from piecework.client.automations.tasks import Tasks
+from piecework.client.automations.views import Automation, Wanted, view_of
+from piecework.client.inputs import Tokens, atomic
+from piecework.client.settings import DEFAULT_PATIENCE, DeploymentSource, refuse_unknown
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import parse_address
+from piecework.protocol.keys import Wallet
+
+log = logging.getLogger(__name__)
+
+
+class AsyncAutomations:
+    """One wallet's automations, straight on the chain. Reading needs no key.
+
+    Amounts that you give are whole tokens, as strings. Amounts that you get are atomic integers.
+    """
+
+    def __init__(self, deployment: DeploymentSource = None, **options: Unpack[AutomationsOptions]):
+        refuse_unknown(options, AutomationsOptions)
+        found = deployment if isinstance(deployment, Deployment) else find_deployment(deployment)
+        self._options = options
+        self._owner = None if (owner := options.get("owner")) is None else parse_address(owner)
+        self._patience = options.get("patience", DEFAULT_PATIENCE)
+        self._report = options.get("report", _log)
+        self._registry = Registry(Rpc(found.rpc_url), found)
+        self._task_clients: dict[str, Tasks] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Automations that were created go on."""
+        for tasks in self._task_clients.values():
+            await tasks.close()
+        await self._registry.rpc.aclose()
+
+    @property
+    def address(self) -> str:
+        """The owner: the `owner` option, or else the key's address."""
+        return self._owner or self._wallet.address
+
+    async def decimals(self) -> int:
+        """The payment token's."""
+        return (await self._connected()).decimals
+
+    # The owner
+
+    async def estimate(self, job: JobSource, *, coin_price: Tokens | None = None) -> Estimate:
+        """`coin_price` is what keepers pay for a whole native coin, in whole tokens."""
+        job, registry, wallet = job_of(job), await self._connected(), self._any_wallet
+        price = atomic(coin_price or DEFAULT_COIN_PRICE, registry.decimals, "coin_price")
+        planner = Planner(registry, self._owner or wallet.address, lambda: self._tasks_of(wallet))
+        _, rehearsed = await planner.rehearse(job, salt_for(job, None))
+        return await estimate_of(registry, job, rehearsed, price)
+
+    async def create(self, job: JobSource, **options: Unpack[CreateOptions]) -> Automation:
+        """Approve, pay and create. Returns the automation as it was created."""
+        return following.as_created(await self.send(await self.plan_create(job, **options)))
+
+    async def update(
+        self, automation_id: int, job: JobSource | None = None, **options: Unpack[UpdateOptions]
+    ) -> Automation:
+        return await self._changed(await self.plan_update(automation_id, job, **options))
+
+    async def delete(self, automation_id: int) -> Automation:
+        return await self._changed(await self.plan_delete(automation_id))
+
+    async def call(
+        self,
+        to: str,
+        function: str | None = None,
+        args: Sequence[object] = (),
+        **options: Unpack[CallOptions],
+    ) -> Sent:
+        """Make any call from an account of this owner's: by default, the default account."""
+        return await self.send(await self.plan_call(to, function, args, **options))
+
+    async def withdraw(self, *, to: str | None = None) -> int:
+        """Take all that the registry owes, and return how much that was."""
+        if owed := await self.owed():
+            await self.send((await self._planner()).withdraw(owed, to))
+        return owed
+
+    async def owed(self) -> int:
+        """Rewards that this wallet earned, and refunds that the token would not deliver."""
+        return int(await (await self._connected()).contract.read("balanceOf", self.address))
+
+    async def account(self, salt: str | None = None) -> str:
+        """The address of the default account, or of a salt's, whether or not it is in use yet."""
+        return await (await self._connected()).account_of(self.address, salt_of(salt))
+
+    # The same in two steps
+
+    async def plan_create(self, job: JobSource, **options: Unpack[CreateOptions]) -> Plan:
+        refuse_unknown(options, CreateOptions)
+        job = job_of(job)
+        return await (await self._planner()).create(job, options)
+
+    async def plan_update(
+        self, automation_id: int, job: JobSource | None = None, **options: Unpack[UpdateOptions]
+    ) -> Plan:
+        refuse_unknown(options, UpdateOptions)
+        job = None if job is None else job_of(job)
+        return await (await self._planner()).update(automation_id, job, options)
+
+    async def plan_delete(self, automation_id: int) -> Plan:
+        return await (await self._planner()).delete(automation_id)
+
+    async def plan_call(
+        self,
+        to: str,
+        function: str | None = None,
+        args: Sequence[object] = (),
+        **options: Unpack[CallOptions],
+    ) -> Plan:
+        refuse_unknown(options, CallOptions)
+        return await (await self._planner()).call(to, function, args, options)
+
+    async def plan_withdraw(self, *, to: str | None = None) -> Plan:
+        if not (owed := await self.owed()):
+            raise AutomationRefused(f"The registry owes {self.address} nothing.")
+        return (await self._planner()).withdraw(owed, to)
+
+    async def send(self, plan: Plan) -> Sent:
+        """Nothing is sent unless the wallet covers all of it. Each sending is a new one."""
+        await self._connected()
+        for warning in plan.warnings:
+            self._report(f"warning: {warning}")
+        return await self._sending.run(plan)
+
+    async def safe_batch(self, plan: Plan) -> dict[str, Any]:
+        """The plan and its approvals, as the JSON that Safe's Transaction Builder imports."""
+        registry = await self._connected()
+        if plan.tasks:
+            raise _needs_own_key()
+        if (shortfall := await shortfall_of(registry, plan)) is None:
+            await try_out(registry, plan)
+        for warning in filter(None, (*plan.warnings, shortfall)):
+            self._report(f"warning: {warning}")
+        return batch_file(
+            [*await approvals_for(registry, plan, later=True), *plan.calls],
+            safe=plan.owner,
+            chain_id=registry.deployment.chain_id,
+            name=f"piecework: {plan.purpose}",
+            created_at=await next_block_time(registry.rpc),
+        )
+
+    # Anyone
+
+    async def execute(self, automation_id: int) -> Automation:
+        """Run it as a keeper would. A run whose calls fail is no refusal: see its `history`."""
+        job = (await history_of(await self._connected(), automation_id)).job
+        try:
+            async with self._inspector(self._wallet) as inspector:
+                call = await inspector.prepare(job)
+        except NotRunnable as refusal:
+            raise AutomationRefused(str(refusal)) from None
+        return await self._errand("execute", job, call)
+
+    async def evict(self, automation_id: int) -> Automation:
+        """End one whose duration has run out. Its owner is refunded, and the caller rewarded."""
+        job = (await history_of(await self._connected(), automation_id)).job
+        return await self._errand("evict", job, self._registry.contract.call("evict", job.id))
+
+    async def sweep(self, automation_id: int) -> Automation:
+        """Send what an ended automation's own account still holds to its owner."""
+        job = (await history_of(await self._connected(), automation_id)).job
+        return await self._errand("sweep", job, self._registry.contract.call("sweep", job.id))
+
+    async def get(self, automation_id: int) -> Automation:
+        registry = await self._connected()
+        history = await history_of(registry, automation_id)
+        return view_of(history, await next_block_time(registry.rpc))
+
+    async def list(
+        self,
+        *,
+        name: str = "",
+        description: str = "",
+        labels: Sequence[str] = (),
+        status: str | None = None,
+        everyones: bool = False,
+    ) -> builtins.list[Automation]:
+        """The owner's automations, newest first. Texts match in part, in either letter case."""
+        wanted, registry = Wanted(name, description, labels, status), await self._connected()
+        owner = None if everyones else self.address
+        histories = await load_all(registry.rpc, registry.deployment, owner)
+        now = await next_block_time(registry.rpc)
+        return [view for each in reversed(histories) if wanted.matches(view := view_of(each, now))]
+
+    async def check(self, automation_id: int) -> Diagnosis:
+        """Whether it can run now, and if not, why: each clause with its present values."""
+        job = (await history_of(await self._connected(), automation_id)).job
+        async with self._inspector(self._any_wallet) as inspector:
+            return await inspector.diagnose(job)
+
+    async def wait(
+        self, automation_id: int, *, runs: int | None = None, timeout: float | None = None
+    ) -> Automation:
+        """Returns once it has ended, or once it has run `runs` times in all."""
+        await self.get(automation_id)
+        return await following.wait(self._registry, automation_id, runs, timeout, self._patience)
+
+    async def _connected(self) -> Registry:
+        await self._registry.verify()
+        return self._registry
+
+    @cached_property
+    def _wallet(self) -> Wallet:
+        key = self._options.get("key")
+        deployment = self._registry.deployment
+        return key if isinstance(key, Wallet) else find_wallet(deployment, "client", key)
+
+    @cached_property
+    def _any_wallet(self) -> Wallet:
+        """For what is only simulated."""
+        with suppress(NoWallet):
+            if self._owner is None:
+                return self._wallet
+        return Wallet(secrets.token_bytes(32))
+
+    @cached_property
+    def _sending(self) -> Sending:
+        return Sending(self._registry, self._wallet, self._own_tasks, self._patience, self._report)
+
+    async def _planner(self) -> Planner:
+        return Planner(await self._connected(), self.address, self._own_tasks)
+
+    def _own_tasks(self) -> Tasks:
+        if self._owner is not None:
+            raise _needs_own_key()
+        return self._tasks_of(self._wallet)
+
+    def _tasks_of(self, wallet: Wallet) -> Tasks:
+        if wallet.address not in self._task_clients:
+            self._task_clients[wallet.address] = Tasks(
+                self._registry.deployment,
+                key=wallet,
+                node_url=self._options.get("node_url"),
+                max_job_cost=self._options.get("max_job_cost"),
+                max_total_cost=self._options.get("max_total_cost"),
+                patience=self._patience,
+            )
+        return self._task_clients[wallet.address]
+
+    def _inspector(self, wallet: Wallet) -> Inspector:
+        registry, hosts = self._registry, self._options.get("allow_hosts", ())
+        return Inspector(registry.rpc, registry.deployment, wallet.address, wallet, hosts)
+
+    async def _errand(self, verb: str, job: Folded, call: Call) -> Automation:
+        purpose = f"{verb} automation {job.id}"
+        return await self._changed(Plan(purpose, self._wallet.address, (call,), None, job.id))
+
+    async def _changed(self, plan: Plan) -> Automation:
+        return await following.after(self._registry, await self.send(plan), self._patience)
+
+
+def _needs_own_key() -> InvalidInput:
+    return InvalidInput(
+        "A `compute:` call's result is sealed to its owner's key, and its task is stored as the "
+        "automation is created. So the owner must be a wallet whose key sends it."
+    )
+
+
+def _log(message: str) -> None:
+    warning = message.removeprefix("warning: ")
+    log.log(logging.INFO if warning == message else logging.WARNING, "%s", warning)

@@ -1,0 +1,42 @@
+"""What the owner's side of automations raises."""
+
+from piecework.protocol.errors import PieceworkError
+
+
+class AutomationError(PieceworkError):
+    """Something about one automation, whose id is `automation_id`."""
+
+    def __init__(self, automation_id: int, message: str) -> None:
+        super().__init__(message)
+        self.automation_id = automation_id
+
+
+class UnknownAutomation(AutomationError):
+    """No automation has this id."""
+
+
+class AutomationTimeout(AutomationError, TimeoutError):
+    """It has not ended yet, and goes on."""
+
+
+class PayloadUnconfirmed(AutomationError):
+    """The automation exists, and the node has not said that it keeps a `compute:` call's task."""
+
+
+class AutomationRefused(PieceworkError):
+    """The chain would not do it, so nothing changed. `code` is the contract's error, if any."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class TransactionUnknown(PieceworkError):
+    """A transaction was sent and has not been seen in a block. It may yet be mined."""
+
+    def __init__(self, purpose: str, tx_hash: str) -> None:
+        super().__init__(
+            f"The transaction to {purpose}, {tx_hash}, was sent and has not been seen in a block. "
+            "It may yet be mined: look at `piecework automation list` before you try again."
+        )
+        self.tx_hash = tx_hash

@@ -1,0 +1,88 @@
+"""What an automation would cost, and what reward would get it run."""
+
+from dataclasses import dataclass
+
+from piecework.chain.costs import WEI_PER_COIN, current_prices
+from piecework.client.automations.compiling import Rehearsed
+from piecework.client.automations.registry import Registry
+from piecework.client.automations.terms import quote_for
+from piecework.conditions.job import Job
+
+DEFAULT_COIN_PRICE = "3000"
+
+# What a keeper pays for beside the job's calls.
+_GAS_FOR_RUN = 75_000
+_GAS_FOR_READ = 15_000
+_GAS_FOR_SWEEP = 40_000
+_BYTES_FOR_RUN = 200
+# The least reward covers the gas until it is this many times dearer, and the most reward...
+_MARGIN = 2
+# ...until it is this many times dearer again.
+_SPIKE = 20
+
+
+@dataclass(frozen=True)
+class SuggestedReward:
+    """As a job file's `reward` has it. For a fixed reward, take `min`."""
+
+    min: int
+    max: int
+    at_basefee: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Amounts are atomic units of the payment token."""
+
+    fee: int
+    creation_fee: int
+    maintenance_fee: int
+    protocol_fee: int
+    escrow: int
+    """The rewards. What no run earns comes back."""
+    funds: dict[str, int]
+    """By token, in its own atomic units. The native coin is "native"."""
+    gas: int
+    """What the calls may use: the file's `gas`, or else the default."""
+    gas_today: int
+    reward: int
+    run_cost: int
+    """What one run costs a keeper today, at `coin_price`."""
+    coin_price: int
+    suggested_reward: SuggestedReward
+    warnings: tuple[str, ...]
+
+
+async def estimate_of(
+    registry: Registry, job: Job, rehearsed: Rehearsed, coin_price: int
+) -> Estimate:
+    compiled, definition = rehearsed.compiled, rehearsed.definition
+    quote = await quote_for(registry, job, rehearsed)
+    gas = _GAS_FOR_RUN + _GAS_FOR_READ * len(definition.reads) + rehearsed.gas_today
+    gas += _GAS_FOR_SWEEP * (len(compiled.funds) + job.has_own_account)
+    prices = await current_prices(registry.rpc)
+    wei = prices.of_mined(gas, len(compiled.definition) + _BYTES_FOR_RUN)
+    run_cost = -(-wei * coin_price // WEI_PER_COIN)
+    least = max(_rounded_up(_MARGIN * run_cost), (await registry.fee_settings()).min_reward)
+    funds = {token: amount for token, amount in compiled.funds if amount}
+    return Estimate(
+        fee=sum(quote),
+        creation_fee=quote.creation,
+        maintenance_fee=quote.maintenance,
+        protocol_fee=quote.protocol,
+        escrow=compiled.escrow,
+        funds=funds | ({"native": compiled.native} if compiled.native else {}),
+        gas=definition.gas,
+        gas_today=rehearsed.gas_today,
+        reward=definition.reward_at(prices.base_fee),
+        run_cost=run_cost,
+        coin_price=coin_price,
+        suggested_reward=SuggestedReward(least, _SPIKE * least, _rounded_up(prices.per_gas)),
+        warnings=rehearsed.warnings,
+    )
+
+
+def _rounded_up(number: int) -> int:
+    """To two significant digits."""
+    step: int = 10 ** max(0, len(str(number)) - 2)
+    return -(-number // step) * step

@@ -1,0 +1,68 @@
+"""An automation's state after a transaction, or once a keeper has acted."""
+
+import asyncio
+from contextlib import suppress
+from functools import reduce
+
+from piecework.chain.automations.history import History
+from piecework.chain.automations.state import fold, id_in
+from piecework.chain.clock import next_block_time
+from piecework.client.automations.errors import AutomationError, AutomationTimeout
+from piecework.client.automations.planning import history_of
+from piecework.client.automations.registry import Registry
+from piecework.client.automations.sending import Sent
+from piecework.client.automations.views import Automation, view_of
+from piecework.client.patience import Patience, patiently
+from piecework.link import backoff
+from piecework.protocol.errors import PieceworkError
+
+
+def as_created(sent: Sent) -> Automation:
+    """From the receipt alone, so that no outage can hide the id of what was paid for."""
+    events = [event for event in sent.events if id_in(event) == sent.automation_id]
+    job = reduce(fold, events[1:], fold(None, events[0]))
+    return view_of(History(job, [], events), job.created_at)
+
+
+async def after(registry: Registry, sent: Sent, seconds: float) -> Automation:
+    """The endpoint that serves logs may be behind the one that gave the receipt."""
+    automation_id, tx_hash, patience = sent.automation_id, sent.transactions[-1], Patience(seconds)
+    assert automation_id is not None
+    while True:
+        with suppress(PieceworkError):
+            history = await history_of(registry, automation_id)
+            if any(event.tx_hash == tx_hash for event in history.events):
+                return view_of(history, await next_block_time(registry.rpc))
+        if not await patience.pause():
+            raise AutomationError(
+                automation_id,
+                f"The transaction {tx_hash} succeeded, but the RPC endpoint does not give its "
+                f"logs. Look at `piecework automation show {automation_id}` later.",
+            )
+
+
+async def wait(
+    registry: Registry, automation_id: int, runs: int | None, timeout: float | None, seconds: float
+) -> Automation:
+    async def look() -> Automation | None:
+        """Logs are searched only once the row says that there is something to find."""
+        row, now = await registry.row(automation_id), await next_block_time(registry.rpc)
+        if row.ended or now > row.expires_at or (runs is not None and row.runs >= runs):
+            view = view_of(await history_of(registry, automation_id), now)
+            if view.ended or (runs is not None and view.runs >= runs):
+                return view
+        return None
+
+    pauses = backoff(0.02, most=1.0)
+    try:
+        async with asyncio.timeout(timeout):
+            while True:
+                if view := await patiently(look, seconds):
+                    return view
+                await asyncio.sleep(next(pauses))
+    except TimeoutError:
+        raise AutomationTimeout(
+            automation_id,
+            f"Automation {automation_id} is still pending after {timeout:g} s, and goes on. "
+            f"`piecework automation check {automation_id}` says what it waits for.",
+        ) from None

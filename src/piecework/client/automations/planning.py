@@ -1,0 +1,172 @@
+"""From what an owner asks for to a plan. Nothing here signs or sends."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+from piecework.chain.automations.history import History, load
+from piecework.chain.automations.state import Automation, Status
+from piecework.chain.clock import next_block_time
+from piecework.chain.contracts import Contract
+from piecework.client.automations.compiling import Compiling, Rehearsed
+from piecework.client.automations.errors import UnknownAutomation
+from piecework.client.automations.plans import Plan
+from piecework.client.automations.refusals import refused_with
+from piecework.client.automations.registry import DEFAULT_SALT, Registry, salt_of
+from piecework.client.automations.settings import (
+    CallOptions,
+    CreateOptions,
+    JobSource,
+    UpdateOptions,
+)
+from piecework.client.automations.tasks import Tasks
+from piecework.client.automations.terms import Changes, creation_plan, update_plan
+from piecework.client.inputs import Tokens, atomic, whole_number
+from piecework.conditions import build_job, encode_call
+from piecework.conditions.job import Job
+from piecework.conditions.language.literals import parse_duration
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import ZERO_ADDRESS, parse_address
+
+MAX_ID = 2**64 - 1
+MAX_ACCOUNT_CALLDATA = 32_768
+
+
+def job_of(source: JobSource) -> Job:
+    return source if isinstance(source, Job) else build_job(source)
+
+
+async def history_of(registry: Registry, automation_id: int) -> History:
+    whole_number(automation_id, "An automation's id", 1, MAX_ID)
+    history = await load(registry.rpc, registry.deployment, automation_id)
+    if history is None:
+        message = f"There is no automation {automation_id}. Check the id and the deployment."
+        raise UnknownAutomation(automation_id, message)
+    return history
+
+
+class Planner:
+    def __init__(self, registry: Registry, owner: str, tasks: Callable[[], Tasks]) -> None:
+        self._registry = registry
+        self._owner = owner
+        self._tasks = tasks
+
+    async def rehearse(self, job: Job, salt: bytes) -> tuple[Plan, Rehearsed]:
+        account = await self._registry.account_of(self._owner, salt)
+        return await self._rehearse(Plan("create the automation", self._owner, (), account), job)
+
+    async def create(self, job: Job, options: CreateOptions) -> Plan:
+        salt, max_fee = (
+            salt_for(job, options.get("salt")),
+            self._amount(options.get("max_fee"), "max_fee"),
+        )
+        base, rehearsed = await self.rehearse(job, salt)
+        if earlier := any(salt) and await self._registry.contract.read(
+            "jobOfAccount", base.account
+        ):
+            raise refused_with(base.purpose, "AccountInUse", automation=earlier)
+        return await creation_plan(self._registry, job, rehearsed, base, salt, max_fee)
+
+    async def update(self, automation_id: int, job: Job | None, options: UpdateOptions) -> Plan:
+        changes = Changes(
+            self._amount(options.get("reward"), "reward"),
+            self._amount(options.get("add_budget"), "add_budget") or 0,
+            _seconds(options.get("extend")),
+        )
+        if job is None and changes == Changes():
+            raise InvalidInput("Give a job file, a reward, a budget to add or an extension.")
+        history = await history_of(self._registry, automation_id)
+        base, replacement = await self._on_pending("update", history.job), None
+        if job is not None:
+            base, replacement = await self._rehearse(base, job, history.job)
+        return await update_plan(self._registry, history, replacement, changes, base)
+
+    async def delete(self, automation_id: int) -> Plan:
+        registry = self._registry
+        present = (await history_of(registry, automation_id)).job
+        base = await self._on_pending("delete", present)
+        fee = present.budget * (await registry.fees_of(present.id)).cancellation_bps // 10_000
+        return replace(base, calls=(registry.contract.call("deleteJob", present.id),), fee=fee)
+
+    async def call(
+        self, to: str, function: str | None, args: Sequence[object], options: CallOptions
+    ) -> Plan:
+        registry, to = self._registry, parse_address(to)
+        value = whole_number(options.get("value", 0), "value", 0, 2**256 - 1)
+        data = _calldata(function, args, options.get("data"))
+        if not (data or value):
+            raise InvalidInput("A call needs a function, data or a value.")
+        if data and not await registry.has_code(to):
+            raise InvalidInput(f"There is no contract at {to}, so the call would do nothing.")
+        salt = await self._salt_in(options)
+        account = await registry.account_of(self._owner, salt)
+        if value > (held := await registry.coin_of(account)):
+            raise InvalidInput(f"The account {account} holds {held} wei, and would send {value}.")
+        calls = [
+            Contract(registry.rpc, "AutomationAccount", account).call("execute", to, value, data)
+        ]
+        if not await registry.has_code(account):
+            calls.insert(0, registry.contract.call("openAccount", self._owner, salt))
+        return Plan(f"call {to}", self._owner, tuple(calls), account)
+
+    def withdraw(self, amount: int, to: str | None) -> Plan:
+        recipient = self._owner if to is None else parse_address(to)
+        if recipient in (ZERO_ADDRESS, *dict(self._registry.deployment.contracts).values()):
+            raise InvalidInput(f"Tokens that are sent to {recipient} are lost. Name a wallet.")
+        call = self._registry.contract.call("withdraw", recipient, amount)
+        return Plan(f"withdraw {self._registry.tokens(amount)}", self._owner, (call,))
+
+    async def _rehearse(
+        self, base: Plan, job: Job, present: Automation | None = None
+    ) -> tuple[Plan, Rehearsed]:
+        assert base.account is not None
+        tasks = tuple([await self._tasks().seal(each, base.account) for each in job.computes])
+        compiling = Compiling(self._registry, job, self._owner, base.account, tasks, present)
+        return replace(base, tasks=tasks), await compiling.run()
+
+    async def _on_pending(self, verb: str, present: Automation) -> Plan:
+        purpose = f"{verb} automation {present.id}"
+        if present.owner != self._owner:
+            raise refused_with(purpose, "NotTheOwner")
+        if present.status_at(await next_block_time(self._registry.rpc)) is not Status.PENDING:
+            raise refused_with(purpose, "NotPending" if present.ended else "AlreadyExpired")
+        return Plan(purpose, self._owner, (), present.account, present.id)
+
+    async def _salt_in(self, options: CallOptions) -> bytes:
+        automation_id = options.get("automation_id")
+        if automation_id is None:
+            return salt_of(options.get("salt"))
+        if options.get("salt") is not None:
+            raise InvalidInput("Name the account by a salt or by an automation, not by both.")
+        history = await history_of(self._registry, automation_id)
+        if history.job.owner != self._owner:
+            raise refused_with(f"use the account of automation {automation_id}", "NotTheOwner")
+        salt: bytes = history.events[0].args["salt"]
+        return salt
+
+    def _amount(self, amount: Tokens | None, name: str) -> int | None:
+        return None if amount is None else atomic(amount, self._registry.decimals, name)
+
+
+def salt_for(job: Job, given: str | None) -> bytes:
+    if given is not None:
+        return salt_of(given)
+    return secrets.token_bytes(32) if job.has_own_account or job.computes else DEFAULT_SALT
+
+
+def _seconds(duration: str | timedelta | None) -> int:
+    if isinstance(duration, timedelta):
+        duration = f"{duration // timedelta(seconds=1)}s"
+    return 0 if duration is None else parse_duration(duration.strip())
+
+
+def _calldata(function: str | None, args: Sequence[object], data: bytes | None) -> bytes:
+    if function is None and args:
+        raise InvalidInput("Arguments need a function, such as transfer(address,uint256).")
+    if function is not None and data is not None:
+        raise InvalidInput("Give a function or data, not both.")
+    calldata = (data or b"") if function is None else encode_call(function, list(args))
+    if len(calldata) > MAX_ACCOUNT_CALLDATA:
+        raise InvalidInput(f"An account passes on at most {MAX_ACCOUNT_CALLDATA:,} bytes.")
+    return calldata

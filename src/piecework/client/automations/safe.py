@@ -1,0 +1,44 @@
+"""The file that Safe's Transaction Builder imports. No I/O."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from piecework.chain.contracts import Call
+from piecework.protocol.ids import checksummed, keccak, to_hex
+
+FILE_VERSION = "1.0"
+
+
+def batch_file(
+    calls: Sequence[Call], *, safe: str, chain_id: int, name: str, created_at: int
+) -> dict[str, Any]:
+    """`calls` as one batch, which the Safe makes in order, all or none."""
+    batch: dict[str, Any] = {
+        "version": FILE_VERSION,
+        "chainId": str(chain_id),
+        "createdAt": created_at * 1_000,
+        "meta": {"name": name, "createdFromSafeAddress": checksummed(safe)},
+        "transactions": [
+            {"to": checksummed(call.to or ""), "value": str(call.value), "data": to_hex(call.data)}
+            for call in calls
+        ],
+    }
+    batch["meta"]["checksum"] = checksum_of(batch)
+    return batch
+
+
+def checksum_of(batch: dict[str, Any]) -> str:
+    """Without it the builder warns that the file was altered. A batch may be renamed."""
+    unnamed = batch | {"meta": batch["meta"] | {"name": None}}
+    return to_hex(keccak(_canonical(unnamed).encode()))
+
+
+def _canonical(value: Any) -> str:
+    """An object is its sorted keys, then each value with a comma after it."""
+    if isinstance(value, dict):
+        keys = sorted(value)
+        return "{" + _canonical(keys) + "".join(f"{_canonical(value[k])}," for k in keys) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,186 @@
+"""Carrying out a plan: every check first, and then one transaction after another."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from piecework.chain import transactions
+from piecework.chain.automations.state import id_in
+from piecework.chain.blocks import get_header
+from piecework.chain.contracts import Call, Event, simulate
+from piecework.chain.journal import Receipt
+from piecework.chain.policy import DEFAULT_POLICY, market_fees
+from piecework.chain.rpc import Reverted
+from piecework.chain.sender import Sender
+from piecework.client.automations.errors import (
+    AutomationRefused,
+    PayloadUnconfirmed,
+    TransactionUnknown,
+)
+from piecework.client.automations.plans import Plan, approvals_for, shortfall_of
+from piecework.client.automations.refusals import is_the_registrys, refused
+from piecework.client.automations.registry import Registry
+from piecework.client.automations.tasks import Tasks
+from piecework.client.errors import InsufficientFunds
+from piecework.client.orders import Draft
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.keys import Wallet
+
+Report = Callable[[str], None]
+
+# A call that waits for its approvals cannot be estimated, so the wallet must cover these bounds.
+_GAS_FOR_APPROVAL = 100_000
+_GAS_FOR_CALL = 800_000
+_GAS_FOR_BYTE = 80
+
+
+@dataclass(frozen=True)
+class Sent:
+    transactions: tuple[str, ...]
+    """Their hashes. The last did the work."""
+    automation_id: int | None
+    events: list[Event] = field(repr=False)
+    """What the registry logged in the last."""
+
+
+async def try_out(registry: Registry, plan: Plan) -> bytes:
+    """What the plan's call answers. Raises a refusal that no approval would cure."""
+    # With an earlier call, the contract that the last one goes to is not there yet.
+    if len(plan.calls) > 1:
+        return b""
+    try:
+        return await simulate(registry.rpc, plan.calls[0], plan.owner)
+    except Reverted as refusal:
+        if is_the_registrys(refusal) or not plan.spends:
+            raise refused(plan.purpose, refusal) from None
+    return b""
+
+
+class Sending:
+    def __init__(
+        self,
+        registry: Registry,
+        wallet: Wallet,
+        tasks: Callable[[], Tasks],
+        patience: float,
+        report: Report,
+    ) -> None:
+        self._registry = registry
+        self._wallet = wallet
+        self._tasks = tasks
+        self._patience = patience
+        self._report = report
+        # An exact approval is for one plan, and the next plan's would replace it.
+        self._turn = asyncio.Lock()
+
+    async def run(self, plan: Plan) -> Sent:
+        if plan.owner != self._wallet.address:
+            raise InvalidInput(f"The plan is for {plan.owner}, and the key is another address's.")
+        async with self._turn:
+            approvals = await self._check(plan)
+            async with self._holding(plan.tasks):
+                steps = [(f"approve the token {call.to}", call) for call in approvals]
+                steps += [("open the account", call) for call in plan.calls[:-1]]
+                receipts = [await self._send(purpose, call) for purpose, call in steps]
+                # Last of all, since the node keeps an upload for minutes only.
+                for task in plan.tasks:
+                    await self._tasks().upload(task)
+                receipts.append(await self._send(plan.purpose, plan.calls[-1]))
+        registry = self._registry
+        decoded = filter(None, map(registry.contracts.decode, receipts[-1].logs))
+        events = [event for event in decoded if event.address == registry.contract.address]
+        sent = Sent(tuple(receipt.tx_hash for receipt in receipts), plan.automation_id, events)
+        if events and events[0].name in ("Created", "AccountOpened"):
+            sent = replace(sent, automation_id=next(filter(None, map(id_in, events)), None))
+        if plan.tasks:
+            await self._confirm(sent, plan.tasks)
+        return sent
+
+    async def _check(self, plan: Plan) -> list[Call]:
+        """The approvals that must come first, if nothing stands in the plan's way."""
+        registry = self._registry
+        approvals = await approvals_for(registry, plan)
+        await self._require_funds(plan, 0)
+        await try_out(registry, plan)
+        # The sender refuses a lone call that the wallet cannot pay for, with nothing spent.
+        if approvals:
+            gas = len(approvals) * _GAS_FOR_APPROVAL + _GAS_FOR_CALL
+            gas += len(plan.calls[-1].data) * _GAS_FOR_BYTE
+            base_fee = (await get_header(registry.rpc)).base_fee
+            tip = await transactions.suggested_tip(registry.rpc)
+            await self._require_funds(
+                plan, gas * market_fees(base_fee, tip, DEFAULT_POLICY).max_fee
+            )
+        pending = await transactions.nonce_of(registry.rpc, plan.owner, pending=True)
+        if pending > await transactions.nonce_of(registry.rpc, plan.owner):
+            self._report(
+                "warning: An earlier transaction of this wallet still waits for a block. If it is "
+                "an interrupted try at the same thing, both will happen."
+            )
+        return approvals
+
+    async def _require_funds(self, plan: Plan, gas_money: int) -> None:
+        if shortfall := await shortfall_of(self._registry, plan, gas_money):
+            raise InsufficientFunds(f"Cannot {plan.purpose}. {shortfall} Nothing was sent.")
+
+    @asynccontextmanager
+    async def _holding(self, tasks: tuple[Draft, ...]) -> AsyncIterator[None]:
+        """The tasks count against the spending limits, unless it is certain that nothing landed."""
+        if tasks:
+            await self._tasks().reserve(tasks)
+        try:
+            yield
+        except PieceworkError as error:
+            if tasks and not isinstance(error, TransactionUnknown):
+                self._tasks().release(tasks)
+            raise
+
+    async def _send(self, purpose: str, call: Call) -> Receipt:
+        """The hash is reported at once, so that no interruption leaves its outcome a riddle."""
+        registry, key = self._registry, "the only one"
+        sender = Sender.one_shot(registry.rpc, self._wallet, registry.deployment.chain_id)
+        waiting = asyncio.timeout(None)
+
+        def recorded() -> None:
+            self._report(f"Sending the transaction to {purpose}: {sender.tx_hash_of(key)}")
+            waiting.reschedule(asyncio.get_running_loop().time() + self._patience)
+
+        try:
+            async with sender, waiting:
+                receipt = await sender.send(call, key, on_recorded=recorded)
+        except Reverted as refusal:
+            raise refused(purpose, refusal) from None
+        except TimeoutError:
+            raise TransactionUnknown(purpose, sender.tx_hash_of(key) or "") from None
+        except asyncio.CancelledError:
+            if tx_hash := sender.tx_hash_of(key):
+                self._report(str(TransactionUnknown(purpose, tx_hash)))
+            raise
+        if not receipt.success:
+            raise await self._reverted_in_block(purpose, call, receipt)
+        return receipt
+
+    async def _confirm(self, sent: Sent, tasks: tuple[Draft, ...]) -> None:
+        assert sent.automation_id is not None
+        try:
+            for task in tasks:
+                await self._tasks().confirm(sent.automation_id, task)
+        except PieceworkError as error:
+            raise PayloadUnconfirmed(
+                sent.automation_id,
+                f"Automation {sent.automation_id} is on chain, but the node has not confirmed "
+                f"that it keeps the compute task. {error} Once the node is back, run `piecework "
+                f"automation update {sent.automation_id} FILE` to store it anew, or delete it.",
+            ) from error
+
+    async def _reverted_in_block(
+        self, purpose: str, call: Call, receipt: Receipt
+    ) -> AutomationRefused:
+        """A receipt gives no reason, but what got in the call's way is usually still there."""
+        cost = f"The transaction {receipt.tx_hash} reverted in its block, and cost only its gas."
+        try:
+            await simulate(self._registry.rpc, call, self._wallet.address)
+        except Reverted as refusal:
+            return AutomationRefused(f"{refused(purpose, refusal)} {cost}", refusal.name)
+        return AutomationRefused(f"Cannot {purpose}. {cost} Try again.")

@@ -1,0 +1,164 @@
+"""The plans of `create` and `update`: what they cost, and who pulls what."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from piecework.chain.automations.history import History
+from piecework.client.automations.compiling import Rehearsed
+from piecework.client.automations.errors import AutomationRefused
+from piecework.client.automations.plans import Plan, Spend, spends_of
+from piecework.client.automations.registry import FeeSettings, Registry
+from piecework.client.orders import Draft
+from piecework.conditions import decode, with_reward
+from piecework.conditions.job import Job
+from piecework.conditions.language.literals import format_duration
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import ZERO_ADDRESS
+
+# Others' automations may come first and lengthen the queue, which past a point raises the fee.
+QUEUE_ALLOWANCE = 100
+
+
+class Terms(NamedTuple):
+    """The contract's tuple."""
+
+    definition: bytes
+    metadata: bytes
+    duration: int
+    budget: int
+    funds: tuple[tuple[str, int], ...]
+    compute_jobs: tuple[str, ...]
+    max_fee: int
+
+
+class Quote(NamedTuple):
+    creation: int
+    maintenance: int
+    protocol: int
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What an update asks for beside a new definition, in atomic units and seconds."""
+
+    reward: int | None = None
+    added_budget: int = 0
+    extension: int = 0
+
+
+async def quote_for(registry: Registry, job: Job, rehearsed: Rehearsed) -> Quote:
+    fees, compiled = await registry.fee_settings(), rehearsed.compiled
+    if rehearsed.definition.reward_min < fees.min_reward:
+        least = registry.tokens(fees.min_reward)
+        raise job.place_of("reward").error(f"The reward is under the registry's minimum, {least}.")
+    if compiled.duration > fees.max_duration:
+        raise job.place_of("duration").error(_too_long(fees))
+    return Quote(*await registry.contract.read("quote", compiled.duration, compiled.escrow))
+
+
+async def creation_plan(
+    registry: Registry, job: Job, rehearsed: Rehearsed, base: Plan, salt: bytes, max_fee: int | None
+) -> Plan:
+    compiled, fee = rehearsed.compiled, sum(await quote_for(registry, job, rehearsed))
+    fees, queue = await registry.fee_settings(), await registry.contract.read("queueLength")
+    allowance = fees.creation_fee(queue + QUEUE_ALLOWANCE) - fees.creation_fee(queue)
+    terms = Terms(
+        compiled.definition,
+        compiled.metadata,
+        compiled.duration,
+        compiled.budget,
+        compiled.funds,
+        tuple(task.job_id for task in base.tasks),
+        _most(registry, fee, fee + allowance if max_fee is None else max_fee),
+    )
+    call = replace(registry.contract.call("create", terms, salt), value=compiled.native)
+    spends = _spends(registry, base, terms, compiled.escrow)
+    return replace(base, calls=(call,), fee=fee, spends=spends, warnings=rehearsed.warnings)
+
+
+async def update_plan(
+    registry: Registry,
+    history: History,
+    replacement: Rehearsed | None,
+    changes: Changes,
+    base: Plan,
+) -> Plan:
+    present = history.job
+    terms, coin = Terms(present.definition, present.metadata, 0, 0, (), (), 0), 0
+    if replacement is not None:
+        terms, coin = _growth(history, replacement, base.tasks)
+        base = replace(base, warnings=replacement.warnings)
+    definition = decode(terms.definition)
+    most = definition.reward_max
+    if changes.reward is not None:
+        most = max(most, changes.reward) if definition.at_basefee else changes.reward
+        terms = terms._replace(definition=with_reward(terms.definition, changes.reward, most))
+    if changes.added_budget and definition.runs:
+        raise InvalidInput(
+            "Only an automation with `runs: unlimited` has a budget. Raise `runs` in its file."
+        )
+    terms = terms._replace(
+        duration=terms.duration + changes.extension, budget=terms.budget + changes.added_budget
+    )
+
+    fees = await registry.fees_of(present.id)
+    if present.expires_at - present.created_at + terms.duration > fees.max_duration:
+        raise InvalidInput(_too_long(fees))
+    for_runs = max(0, definition.runs - present.runs) * most
+    added = max(terms.budget, for_runs - present.budget)
+    fee = await registry.contract.read("quoteUpdate", present.id, terms.duration, added)
+    terms = terms._replace(max_fee=fee)
+    call = registry.contract.call("update", present.id, present.definition, terms)
+    spends = _spends(registry, base, terms, added)
+    return replace(base, calls=(replace(call, value=coin),), fee=fee, spends=spends)
+
+
+def _growth(history: History, rehearsed: Rehearsed, tasks: tuple[Draft, ...]) -> tuple[Terms, int]:
+    """A file states totals since creation, so only what it adds to them is paid for.
+
+    Returns the terms, and the native coin to send with them.
+    """
+    present, compiled, funded = history.job, rehearsed.compiled, Counter[str]()
+    for event in history.events:
+        if event.name == "Funded":
+            funded[event.args["token"]] += event.args["amount"]
+    funds = tuple(
+        (token, max(0, amount - funded[token]))
+        for token, amount in compiled.funds
+        if token not in funded or amount > funded[token]
+    )
+    escrowed = present.budget + sum(run.reward for run in history.runs)
+    terms = Terms(
+        compiled.definition,
+        compiled.metadata,
+        max(0, compiled.duration - (present.expires_at - present.created_at)),
+        max(0, compiled.budget - escrowed),
+        funds,
+        tuple(task.job_id for task in tasks),
+        0,
+    )
+    return terms, max(0, compiled.native - funded[ZERO_ADDRESS])
+
+
+def _spends(registry: Registry, plan: Plan, terms: Terms, escrow: int) -> tuple[Spend, ...]:
+    """The registry pulls the payment token, and the account pulls any other."""
+    payment, address = registry.payment_token, registry.contract.address
+    pulls = [(payment, address, terms.max_fee + escrow)]
+    for token, amount in terms.funds:
+        pulls.append((token, address if token == payment else plan.account or "", amount))
+    return spends_of(pulls)
+
+
+def _most(registry: Registry, fee: int, max_fee: int) -> int:
+    if fee > max_fee:
+        raise AutomationRefused(
+            f"The fees are {registry.tokens(fee)}, and you allow {registry.tokens(max_fee)}. "
+            "Nothing was sent.",
+            "FeeAboveMax",
+        )
+    return max_fee
+
+
+def _too_long(fees: FeeSettings) -> str:
+    return f"An automation lasts at most {format_duration(fees.max_duration)} from its creation."

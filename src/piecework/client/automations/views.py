@@ -1,0 +1,164 @@
+"""An automation and its runs, as its owner reads them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from piecework.chain.automations import state
+from piecework.chain.automations.history import History
+from piecework.chain.compiled import revert_reason
+from piecework.conditions import decode, decode_metadata, format_value, next_due
+from piecework.conditions.definition import Definition
+from piecework.conditions.errors import BadDefinition
+from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import keccak, to_hex
+
+_OUR_REASONS = {
+    "NoCode": "there is no contract at the call's target",
+    "TransferFailed": "the token answered false",
+    "UnexpectedResult": "the result was not the expected one",
+}
+_PANIC = keccak(b"Panic(uint256)")[:4]
+_PANICS = {
+    0x01: "a failed assertion",
+    0x11: "an overflow or underflow",
+    0x12: "a division by zero",
+    0x32: "an index out of range",
+}
+
+
+@dataclass(frozen=True)
+class AutomationRun:
+    number: int
+    execution: int
+    """Which of the `executions` ran, from 0."""
+    succeeded: bool
+    keeper: str
+    reward: int
+    at: int
+    block: int
+    tx_hash: str
+    failed_call: int | None
+    """From 0."""
+    revert_data: bytes
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Automation:
+    """Amounts are atomic units, and times are Unix seconds on the chain's clock."""
+
+    id: int
+    status: str
+    """pending, executed, failed, cancelled or evicted."""
+    ended_because: str | None
+    """None while it is pending, and while it has expired and waits for `evict`."""
+    runs: int
+    account: str
+    owner: str
+    name: str
+    description: str
+    labels: tuple[str, ...]
+    revision: int
+    created_at: int
+    expires_at: int
+    next_due: int | None
+    budget: int
+    """The rewards that are escrowed and not yet spent."""
+    failures: int
+    """Failed runs in a row."""
+    variables: dict[str, str]
+    compute_jobs: tuple[str, ...]
+    """The ids of the compute jobs that its calls start."""
+    awaits_sweep: bool
+    history: tuple[AutomationRun, ...]
+    definition: Definition | None
+    """None if its bytes cannot be read, which its owner's other tools may cause."""
+
+    @property
+    def ended(self) -> bool:
+        return self.status != "pending"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A filter. An automation must have every label."""
+
+    name: str
+    description: str
+    labels: Sequence[str]
+    status: str | None
+
+    def __post_init__(self) -> None:
+        if self.status is not None and self.status.upper() not in state.Status.__members__:
+            choices = ", ".join(state.Status.__members__).lower()
+            raise InvalidInput(f"There is no such status. Choose from: {choices}.")
+
+    def matches(self, automation: Automation) -> bool:
+        labels = [self.labels] if isinstance(self.labels, str) else self.labels
+        return (
+            self.name.casefold() in automation.name.casefold()
+            and self.description.casefold() in automation.description.casefold()
+            and set(map(str.casefold, labels)) <= set(map(str.casefold, automation.labels))
+            and (self.status is None or self.status.lower() == automation.status)
+        )
+
+
+def view_of(history: History, now: int) -> Automation:
+    job, definition, due = history.job, None, None
+    about, status = decode_metadata(job.metadata), job.status_at(now)
+    with suppress(BadDefinition):
+        definition = decode(job.definition, job.metadata)
+    if definition is not None and status is state.Status.PENDING:
+        due = next_due(definition.schedule, job.created_at, job.last_run_at, now)
+    variables = zip(definition.variables if definition else (), job.variables, strict=False)
+    return Automation(
+        id=job.id,
+        status=status.name.lower(),
+        ended_because=job.cause.name.lower() if job.ended else None,
+        runs=job.runs,
+        account=job.account,
+        owner=job.owner,
+        name=about.name,
+        description=about.description,
+        labels=about.labels,
+        revision=job.revision,
+        created_at=job.created_at,
+        expires_at=job.expires_at,
+        next_due=due if due is not None and due <= job.expires_at else None,
+        budget=job.budget,
+        failures=job.failures,
+        variables={each.name: format_value(word, each.type) for each, word in variables},
+        compute_jobs=job.compute_jobs,
+        awaits_sweep=job.awaits_sweep,
+        history=tuple(map(_run_of, history.runs)),
+        definition=definition,
+    )
+
+
+def reason_in(data: bytes) -> str:
+    """Revert data in words. A contract's own error can only be named by its selector."""
+    if not data:
+        return "it gave no reason, or ran out of gas"
+    if data[:4] == _PANIC:
+        code = int.from_bytes(data[4:36])
+        return f"a panic: {_PANICS.get(code, hex(code))}"
+    if (reason := revert_reason(data)) is None:
+        return f"the error {to_hex(data[:4])}"
+    return _OUR_REASONS.get(reason, reason) if len(data) == 4 else reason
+
+
+def _run_of(run: state.Run) -> AutomationRun:
+    return AutomationRun(
+        number=run.number,
+        execution=run.execution,
+        succeeded=run.succeeded,
+        keeper=run.keeper,
+        reward=run.reward,
+        at=run.at,
+        block=run.block,
+        tx_hash=run.tx_hash,
+        failed_call=run.failed_call,
+        revert_data=run.revert_data,
+        reason=None if run.succeeded else reason_in(run.revert_data),
+    )

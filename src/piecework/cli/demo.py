@@ -3,24 +3,31 @@
 import os
 import textwrap
 from collections import Counter
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from piecework.cli.automation_views import automation_json
 from piecework.cli.job_views import job_json
 from piecework.cli.options import Json
-from piecework.cli.output import note, print_json, print_table, progress, say
+from piecework.cli.output import note, print_fields, print_json, print_table, progress, say
 from piecework.cli.textfile import read_text
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.money import format_amount
 
 if TYPE_CHECKING:
     from piecework.chain.deployment import Deployment
+    from piecework.client.automations.views import Automation
     from piecework.devnet.search import Findings
+    from piecework.devnet.tip import Tip
     from piecework.protocol.wire.jobs import Receipt
 
 _ANY_TEXT_QUERY = "What is this about?"
+# Seconds. A deployment that is named may have no keeper at all.
+_PATIENCE_FOR_ANY_KEEPER = 6
+_PATIENCE_FOR_OUR_KEEPER = 60
 
 
 async def demo(
@@ -33,7 +40,8 @@ async def demo(
 ) -> None:
     """Search a text file by meaning, as paid jobs through a real escrow.
 
-    It uses the deployment that PIECEWORK_DEPLOYMENT names, or else a temporary one.
+    An automation tips the provider 0.01 when one of the jobs settles. The demo uses the deployment
+    that PIECEWORK_DEPLOYMENT names, or else a temporary one.
 
     Parameters
     ----------
@@ -47,10 +55,13 @@ async def demo(
     import tempfile
 
     from piecework.chain.deployment import find_deployment
+    from piecework.chain.keystore import find_wallet
     from piecework.cli.running import until_signalled
     from piecework.client.asynchronous import AsyncClient
+    from piecework.client.automations.asynchronous import AsyncAutomations
     from piecework.devnet import search
     from piecework.devnet.stack import Stack
+    from piecework.devnet.tip import Tipping
     from piecework.worker import embedder_model, fetch_model, split_text
 
     if top < 1:
@@ -66,24 +77,41 @@ async def demo(
         raise InvalidInput("The query is longer than the model reads at once. Shorten it.")
     passages = search.passages_of(text)
 
-    async def run(deployment: "Deployment", key: str | None = None) -> None:
-        async with AsyncClient(deployment, key=key) as client:
+    async def run(deployment: "Deployment", key: str | None, keeper_patience: float) -> None:
+        # Found once, so that a keystore's password is asked for once.
+        wallet = find_wallet(deployment, "client", key)
+        async with AsyncExitStack() as stack:
+            client = await stack.enter_async_context(AsyncClient(deployment, key=wallet))
+            tipping = None
+            if deployment.contracts.automation_registry is not None:
+                automations = AsyncAutomations(deployment, key=wallet)
+                await stack.enter_async_context(automations)
+                tipping = await stack.enter_async_context(Tipping(deployment, automations, note))
             with progress(f"Embedding {len(passages):,} passages", len(passages)) as advance:
-                findings = await search.search(client, passages, question, advance)
-            decimals = (await client.connect()).decimals
+                before_first = tipping.wait_for if tipping else None
+                findings = await search.search(client, passages, question, advance, before_first)
+            automation = await tipping.outcome(keeper_patience) if tipping else None
+            tip, decimals = tipping.tip if tipping else None, (await client.connect()).decimals
         if json:
-            print_json(_as_json(question, findings, top))
+            tipped = _tip_json(tip, automation) if tip and automation else None
+            print_json(_as_json(question, findings, top) | {"automation": tipped})
         else:
             _print_matches(question, findings, top)
             _print_receipt(findings.receipts, decimals)
+            if tip and automation:
+                _print_tip(tip, automation, decimals)
 
     if os.environ.get("PIECEWORK_DEPLOYMENT"):
-        await run(find_deployment())
+        await run(find_deployment(), None, _PATIENCE_FOR_ANY_KEEPER)
         return
-    note("Starting a chain, a node and a worker")
+
+    async def run_on_own(own: "Deployment") -> None:
+        await run(own, own.accounts["client"].key, _PATIENCE_FOR_OUR_KEEPER)
+
+    note("Starting a chain, a node, a worker and a keeper")
     with tempfile.TemporaryDirectory(prefix="piecework-demo-") as folder:
         stack = Stack(Path(folder), models=[embedder_model()], keeps_chain=False, progress=note)
-        if await until_signalled(stack.run(lambda own: run(own, own.accounts["client"].key))):
+        if await until_signalled(stack.run(run_on_own)):
             raise KeyboardInterrupt
 
 
@@ -137,3 +165,21 @@ def _print_receipt(receipts: "list[Receipt]", decimals: int) -> None:
     steps = [step for receipt in receipts for step in receipt.steps]
     gas, transactions = sum(step.gas for step in steps), len({step.tx_hash for step in steps})
     say(f"\n{len(receipts)} jobs in {transactions} transactions used {gas:,} gas.")
+
+
+def _tip_json(tip: "Tip", automation: "Automation") -> dict[str, Any]:
+    paid = tip.amount if automation.status == "executed" else 0
+    payment = {"address": tip.payee, "amount": paid}
+    return automation_json(automation) | {"job": tip.job_id, "payment": payment, "fee": tip.fee}
+
+
+def _print_tip(tip: "Tip", automation: "Automation", decimals: int) -> None:
+    say(f'\nAutomation {automation.id} waited for job("{tip.job_id[:12]}…").settled')
+    fields = {"status": f"pending → {automation.status}"}
+    for run in automation.history:
+        if run.succeeded:
+            fields["tip"] = f"{format_amount(tip.amount, decimals)} to the provider, {tip.payee}"
+        runner = "this wallet" if run.keeper == automation.owner else "the keeper"
+        fields["reward"] = f"{format_amount(run.reward, decimals)} to {runner}, {run.keeper}"
+        fields["transaction"] = run.tx_hash
+    print_fields(fields | {"fee": format_amount(tip.fee, decimals)})

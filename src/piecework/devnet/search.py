@@ -3,11 +3,14 @@
 import asyncio
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
 from piecework.client.asynchronous import AsyncClient
+from piecework.client.errors import ResultRejected
+from piecework.client.orders import Draft
+from piecework.client.results import Embeddings
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.wire.jobs import Receipt
 from piecework.worker import EMBEDDER_NAME, split_text
@@ -62,24 +65,41 @@ def passages_of(text: str) -> list[Passage]:
 
 
 async def search(
-    client: AsyncClient, passages: Sequence[Passage], query: str, advance: Callable[[int], None]
+    client: AsyncClient,
+    passages: Sequence[Passage],
+    query: str,
+    advance: Callable[[int], None],
+    before_first: Callable[[Draft], Awaitable[None]] | None = None,
 ) -> Findings:
+    """`before_first` is told of the first passages' job before that is posted."""
     # The query goes first and alone: if it is refused, nothing else has been paid for.
     asked = await client.embed(query, EMBEDDER_NAME)
     at_once = asyncio.Semaphore(_JOBS_AT_ONCE)
 
-    async def score(group: Sequence[Passage]) -> tuple[list[Match], Receipt]:
+    async def draft_of(group: Sequence[Passage]) -> Draft:
+        return await client.prepare(EMBEDDER_NAME, [passage.text for passage in group])
+
+    async def score(group: Sequence[Passage], draft: Draft | None) -> tuple[list[Match], Receipt]:
         async with at_once:
-            embedded = await client.embed([passage.text for passage in group], EMBEDDER_NAME)
+            submitted = await client.post(draft or await draft_of(group))
+            embedded = await client.result(submitted.job_id)
+        if not isinstance(embedded, Embeddings) or len(embedded.vectors) != len(group):
+            message = f"Job {embedded.job_id} did not give a vector for each passage."
+            raise ResultRejected(embedded.job_id, message)
         advance(len(group))
         scores = (_cosine(vector, asked.vectors[0]) for vector in embedded.vectors)
         return list(map(Match, group, scores)), await client.receipt(embedded.job_id)
 
     size = min(math.ceil(len(passages) / _JOBS_AT_ONCE), _MOST_PASSAGES_IN_A_JOB)
+    first = await draft_of(passages[:size])
+    if before_first is not None:
+        await before_first(first)
     try:
         async with asyncio.TaskGroup() as tasks:
-            starts = range(0, len(passages), size)
-            scoring = [tasks.create_task(score(passages[at : at + size])) for at in starts]
+            scoring = [
+                tasks.create_task(score(passages[at : at + size], None if at else first))
+                for at in range(0, len(passages), size)
+            ]
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 

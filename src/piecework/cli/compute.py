@@ -199,8 +199,10 @@ async def _print_outcome(
         if json:
             print_json(job_json(await client.job(job_id)))
         raise
+    if outcome.miscount:
+        note(f"warning: {outcome.miscount}")
     if json:
-        print_json(job_json(outcome.job) | {"result": outcome.body})
+        print_json(job_json(outcome.job) | {"result": outcome.body, "miscount": outcome.miscount})
     else:
         print_result(outcome)
         note(f"Paid {format_amount(outcome.cost, (await client.connect()).decimals)}")

@@ -1,11 +1,10 @@
 """A job's result, typed by its shape."""
 
-import base64
 import struct
 from dataclasses import dataclass, field
-from typing import Any
 
 from piecework.client.budget import cost_of
+from piecework.protocol.openai.answers import vector_of
 from piecework.protocol.payloads import JsonObject
 from piecework.protocol.wire.jobs import Job
 
@@ -25,6 +24,32 @@ class Result:
     def cost(self) -> int:
         """The charge and both fees, in atomic units."""
         return cost_of(self.job)
+
+    @property
+    def reported_tok(self) -> int | None:
+        """The output units by the result's own count, or None if it gives none."""
+        usage = self.body.get("usage")
+        counts = usage if isinstance(usage, dict) else {}
+        count = counts.get("completion_tokens", counts.get("output_tokens", self.body.get("units")))
+        return count if type(count) is int and count >= 0 else None
+
+    @property
+    def miscount(self) -> str | None:
+        """A sentence, if the count that the job was settled for disagrees with its result.
+
+        A chat or an embedding that counts no output should be billed for none. Of any other
+        result without a count, nothing can be said.
+        """
+        job, reported = self.job, self.reported_tok
+        if reported is None and not isinstance(self, Chat | Embeddings):
+            return None
+        billed = min(job.completion_tok, job.units_out)
+        if billed == min(reported or 0, job.units_out):
+            return None
+        return (
+            f"Provider {job.provider_id} billed job {job.job_id} for {billed:,} output tokens, and "
+            f"its result counts {'none' if reported is None else f'{reported:,}'}."
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +71,7 @@ def result_of(job: Job, body: JsonObject, custom_id: str | None) -> Result:
     try:
         if body.get("object") == "list":
             rows = sorted(body["data"], key=lambda row: row.get("index", 0))
-            return Embeddings(job, body, custom_id, [_vector(row["embedding"]) for row in rows])
+            return Embeddings(job, body, custom_id, [vector_of(row["embedding"]) for row in rows])
         choice = body["choices"][0]
         text, finish_reason = choice["message"].get("content") or "", choice.get("finish_reason")
         if isinstance(text, str) and isinstance(finish_reason, str | None):
@@ -54,10 +79,3 @@ def result_of(job: Job, body: JsonObject, custom_id: str | None) -> Result:
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
         pass
     return Result(job, body, custom_id)
-
-
-def _vector(embedding: Any) -> list[float]:
-    if isinstance(embedding, str):
-        packed = base64.b64decode(embedding, validate=True)
-        return list(struct.unpack(f"<{len(packed) // 4}f", packed))
-    return [float(number) for number in embedding]

@@ -64,8 +64,16 @@ class Server:
             if isinstance(outcome, Exception):
                 raise outcome
 
+    @property
+    def open_connections(self):
+        return sum(not connection.done() for connection in self._connections)
+
     def _accept(self, reader, writer):
         self._connections.add(asyncio.create_task(self._serve(reader, writer)))
+
+    async def _receive(self, received):
+        self.received.append(received)
+        return await self.respond(received)
 
     async def _serve(self, reader, writer):
         gone = (asyncio.IncompleteReadError, ConnectionError)
@@ -74,8 +82,7 @@ class Server:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {k.lower(): v for k, v in (line.split(": ", 1) for line in lines)}
                 content = await reader.readexactly(int(headers.get("content-length", 0)))
-                self.received.append(Received(*first.split()[:2], headers, content))
-                answer = await self.respond(self.received[-1])
+                answer = await self._receive(Received(*first.split()[:2], headers, content))
                 if answer is HANG_UP:
                     return
                 writer.write(answer.serialised())
@@ -91,12 +98,19 @@ def completion(text="Hello.", tokens=7, finish_reason="stop"):
 
 
 class ModelServer(Server):
-    """Gives the answers in `script`, and then completions. Holds them while `gate` is shut."""
+    """Gives the answers in `script`, and then completions. Holds them while `gate` is shut.
+
+    A request for its models gets `listing`, and is left out of `received`.
+    """
 
     def __init__(self):
         self.script = []
+        self.listing = Answer({"object": "list", "data": []})
         self.gate = asyncio.Event()
         self.gate.set()
+
+    async def _receive(self, received):
+        return self.listing if received.target == "/v1/models" else await super()._receive(received)
 
     async def respond(self, received):
         await self.gate.wait()

@@ -1,3 +1,6 @@
+import asyncio
+import time
+from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +8,8 @@ import pytest
 from piecework.protocol.errors import InvalidInput
 from piecework.worker import Refusal, Request, server_model
 from piecework.worker.backends import server as backend_module
-from piecework.worker.backends.server import endpoint_of, retry_after
+from piecework.worker.backends import upstream
+from piecework.worker.backends.upstream import base_of, retry_after
 from tests.worker.servers import HANG_UP, Answer, completion
 
 KEY = "sk-the-providers-own"
@@ -14,7 +18,7 @@ KEY = "sk-the-providers-own"
 @pytest.fixture
 def ask(model_server, monkeypatch):
     monkeypatch.setenv("PIECEWORK_BACKEND_KEY", KEY + "\n")
-    monkeypatch.setattr(backend_module, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(backend_module, "FIRST_RETRY_SECS", 0)
 
     async def ask(model_input, *, units_out=50, **options):
         backend = server_model(model_server.url, "chat", **options).backend
@@ -40,13 +44,13 @@ def ask(model_server, monkeypatch):
     ],
 )
 def test_a_base_url_works_with_or_without_its_version(base, path):
-    assert endpoint_of(f"http://127.0.0.1:1{base}", "chat").path == f"{path}/chat/completions"
+    assert base_of(f"http://127.0.0.1:1{base}").path == path
 
 
 @pytest.mark.parametrize("url", ["localhost:8000", "ftp://127.0.0.1", "", "http://a:b@127.0.0.1"])
 def test_a_url_that_cannot_be_used_is_refused(url):
     with pytest.raises(InvalidInput, match="URL"):
-        endpoint_of(url, "chat")
+        base_of(url)
 
 
 async def test_the_order_and_the_provider_decide_what_the_client_may_not(ask, model_server):
@@ -117,11 +121,26 @@ async def test_retry_after_is_honoured_up_to_a_minute(ask, model_server, monkeyp
     async def note(secs):
         slept.append(secs)
 
-    monkeypatch.setattr(backend_module, "asyncio", SimpleNamespace(sleep=note))
+    sleepless = SimpleNamespace(sleep=note, CancelledError=asyncio.CancelledError)
+    monkeypatch.setattr(backend_module, "asyncio", sleepless)
     model_server.script = [Answer({}, 429, {"Retry-After": secs}) for secs in (60, 61)]
     with pytest.raises(Refusal, match="backend_unavailable"):
         await ask("Hi")
     assert slept == [60]
+
+    # A longer time-out waits for longer, here until a date.
+    date = formatdate(time.time() + 600, usegmt=True)
+    model_server.script = [Answer({}, 503, {"Retry-After": date})]
+    await ask("Hi", timeout=2400)
+    assert 500 < slept[1] <= 600
+
+
+@pytest.mark.parametrize("retries", [0, 5])
+async def test_the_number_of_retries_can_be_set(ask, model_server, retries):
+    model_server.script = [Answer({}, 503)] * 9
+    with pytest.raises(Refusal, match="backend_unavailable"):
+        await ask("Hi", retries=retries)
+    assert len(model_server.received) == retries + 1
 
 
 def test_retry_after_is_a_number_or_a_date():
@@ -129,6 +148,7 @@ def test_retry_after_is_a_number_or_a_date():
     assert retry_after("Thu, 01 Jan 1970 00:01:00 GMT", 15) == 45
     assert retry_after("Thu, 01 Jan 1970 00:01:00 GMT", 90) == 0
     assert retry_after("soon", 0) is None
+    assert retry_after("Thu, 01 Jan 99999 00:01:00 GMT", 0) is None
 
 
 @pytest.mark.parametrize(
@@ -154,8 +174,8 @@ async def test_a_complaint_reaches_only_the_client_and_only_if_it_is_theirs(
 
 async def test_an_answer_is_read_only_up_to_the_limit(ask, model_server, monkeypatch):
     size = len(Answer(completion()).serialised().split(b"\r\n\r\n")[1])
-    monkeypatch.setattr(backend_module, "MAX_RESPONSE_BYTES", size)
+    monkeypatch.setattr(upstream, "MAX_RESPONSE_BYTES", size)
     await ask("Hi")
-    monkeypatch.setattr(backend_module, "MAX_RESPONSE_BYTES", size - 1)
+    monkeypatch.setattr(upstream, "MAX_RESPONSE_BYTES", size - 1)
     with pytest.raises(Refusal, match="result_too_large"):
         await ask("Hi")

@@ -11,6 +11,7 @@ from piecework.protocol.errors import InvalidInput
 def worker(
     *,
     folder: Annotated[Path | None, Parameter(name="--dir")] = None,
+    config: Path | None = None,
     backend: str | None = None,
     model: str | None = None,
     kind: Literal["chat", "embeddings"] | None = None,
@@ -21,7 +22,7 @@ def worker(
     slots: int | None = None,
     timeout: float | None = None,
 ) -> None:
-    """Serve jobs as a provider: the built-in embedder, or an OpenAI-compatible server.
+    """Serve jobs as a provider: the built-in embedder, or OpenAI-compatible servers.
 
     The operator's key comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE, and the server's API key
     from PIECEWORK_BACKEND_KEY.
@@ -31,6 +32,8 @@ def worker(
     folder
         Keep state in DIR/worker. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
         names another.
+    config
+        A TOML file that describes any number of models, in place of the options below.
     backend
         The server's base URL, with or without /v1.
     model
@@ -52,30 +55,43 @@ def worker(
     """
     from piecework.chain.deployment import find_deployment
     from piecework.cli.running import log_to_stderr
+    from piecework.cli.textfile import read_text
     from piecework.worker import EMBEDDER_NAME, Worker, embedder_model, server_model
+    from piecework.worker.config import MAX_CONFIG_BYTES, models_in
 
     shared = _given(rate_in=rate_in, slots=slots, timeout=timeout)
     for_server = _given(kind=kind, backend_model=backend_model, rate_out=rate_out)
-    if backend is None:
+    if config is not None:
+        if (
+            others := _given(backend=backend, model=model, model_dir=model_dir)
+            | shared
+            | for_server
+        ):
+            raise InvalidInput(f"{_first(others)} cannot go with --config. Set it in the file.")
+        served = models_in(read_text(config, max_bytes=MAX_CONFIG_BYTES), config.expanduser())
+    elif backend is None:
         if model not in (None, EMBEDDER_NAME):
             for_server["model"] = model
         if for_server:
-            option = next(iter(for_server)).replace("_", "-")
             raise InvalidInput(
-                f"--{option} describes a server. Name the server with --backend URL."
+                f"{_first(for_server)} describes a server. Name the server with --backend URL."
             )
-        served = embedder_model(model_dir, **shared)
+        served = [embedder_model(model_dir, **shared)]
     elif model is None:
         raise InvalidInput("--backend needs --model NAME, the model's name in the catalogue.")
     elif model_dir is not None:
         raise InvalidInput("--model-dir is for the built-in embedder, and --backend replaces it.")
     else:
-        served = server_model(backend, model, **shared, **for_server)
+        served = [server_model(backend, model, **shared, **for_server)]
 
     deployment = find_deployment(state_dir=folder)
-    provider = Worker(deployment, folder=folder and folder / "worker", models=[served])
+    provider = Worker(deployment, folder=folder and folder / "worker", models=served)
     log_to_stderr()
     provider.main()
+
+
+def _first(options: dict[str, Any]) -> str:
+    return "--" + next(iter(options)).replace("_", "-")
 
 
 def _given(**options: object) -> dict[str, Any]:

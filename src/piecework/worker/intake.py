@@ -39,6 +39,8 @@ class Slots:
 
     def room(self, listing: Listing) -> int:
         model = listing.model
+        if model.backend.paused:
+            return 0
         used = list(self._models.values()).count(listing.model_id) + model.backend.abandoned
         return max(0, min(model.slots - used, self._capacity - len(self.jobs)))
 
@@ -81,7 +83,7 @@ class Intake:
         self._cursor = 0
         self._changed = asyncio.Event()
         slots.watchers.append(self._changed.set)
-        listing.model.backend.on_release = self._changed.set
+        listing.model.backend.on_change = self._changed.set
 
     async def run(self) -> None:
         """Until it is cancelled, or the node no longer knows this key as a provider's."""
@@ -101,12 +103,22 @@ class Intake:
                     log.info("The node answers again.")
                 pauses, failing = backoff(most=2), False
                 self.live.set()
+                await self._sit_out_pause()
 
     async def leave(self) -> None:
         """Tell the node that no slot is free, so that clients choose another provider."""
         with suppress(PieceworkError, TimeoutError):
             async with asyncio.timeout(FAREWELL_SECS):
                 await self._poll(free=0, wait_secs=0)
+
+    async def _sit_out_pause(self) -> None:
+        """A provider that polls is named to clients, whose orders would only wait."""
+        backend = self._listing.model.backend
+        if backend.paused:
+            await self.leave()
+        while backend.paused:
+            self._changed.clear()
+            await self._changed.wait()
 
     async def _poll_once(self, wait_secs: float) -> None:
         """Hold one poll open, and start jobs meanwhile. Drop it if its `free` goes out of date."""
@@ -124,7 +136,8 @@ class Intake:
                     break
                 self._start_jobs()
                 free, full = self._free(), self._slots.room(self._listing) == 0
-                if wait_secs and (free > reported or (full and free < reported)):
+                paused = self._listing.model.backend.paused
+                if wait_secs and (paused or free > reported or (full and free < reported)):
                     return
         finally:
             poll.cancel()
@@ -199,12 +212,16 @@ class Intake:
         async def computed() -> None:
             await self._convoy.join(job.job_id, slots_are_full=self._slots.room(self._listing) == 0)
 
+        backend = self._listing.model.backend
         try:
             try:
                 container = await self._runner.check(job, self._listing)
             finally:
                 gate.arrive()
             await gate.opened()
+            await backend.check()
+            if backend.paused:
+                raise Skipped("its back end cannot take work")
             await self._runner.take(job, self._listing, container, claimed, computed)
         except Skipped as skipped:
             self._skip(job, skipped)

@@ -11,12 +11,13 @@ from piecework.protocol.money import AMOUNT_PATTERN
 from piecework.worker.backends.base import Backend
 from piecework.worker.backends.embedder import Embedder
 from piecework.worker.backends.minilm import EMBEDDER_NAME
-from piecework.worker.backends.server import Kind, ServerBackend
+from piecework.worker.backends.server import DEFAULT_MAX_WAIT, DEFAULT_RETRIES, Kind, ServerBackend
 
 # The time that is kept for a settle or a hand-back to reach the chain.
 RELAY_MARGIN = 60
 DEFAULT_TIMEOUT = FAIL_GRACE - RELAY_MARGIN
 DEFAULT_SLOTS = 8
+KEY_VARIABLE = "PIECEWORK_BACKEND_KEY"
 MAX_SLOTS = 1000  # one page of offers
 
 
@@ -68,13 +69,18 @@ def server_model(
     rate_out: str | None = None,
     slots: int = DEFAULT_SLOTS,
     timeout: float = DEFAULT_TIMEOUT,
+    retries: int = DEFAULT_RETRIES,
+    api_key_env: str | None = KEY_VARIABLE,
 ) -> ServedModel:
     """An OpenAI-compatible server, which knows the model as `backend_model` or else as `name`.
 
-    Its API key, if it needs one, comes from PIECEWORK_BACKEND_KEY.
+    Its API key comes from the variable `api_key_env`. Only the default one may be unset.
     """
-    api_key = os.environ.get("PIECEWORK_BACKEND_KEY", "").strip()
-    backend = ServerBackend(url, backend_model or name, kind, api_key)
+    api_key = os.environ.get(api_key_env, "").strip() if api_key_env else ""
+    if not api_key and api_key_env not in (None, KEY_VARIABLE):
+        raise InvalidInput(f"The environment variable {api_key_env} is not set. Export the key.")
+    max_wait = max(DEFAULT_MAX_WAIT, timeout / 4)
+    backend = ServerBackend(url, backend_model or name, kind, api_key, retries, max_wait)
     if rate_out is None:
         rate_out = "0.4" if kind == "chat" else "0"
     return ServedModel(name, backend, rate_in, rate_out, slots, timeout)

@@ -75,14 +75,24 @@ class Backend(ABC):
 
     abandoned = 0
     """Calls that were cancelled and could not be stopped. Each still fills a slot."""
-    on_release: Callable[[], None] | None = None
-    """Set by the worker, to be called when `abandoned` falls."""
+    paused = False
+    """While it is, none of this back end's jobs are claimed. Change it with `set_paused`."""
+    on_change: Callable[[], None] | None = None
+    """Set by the worker, to be called when `abandoned` falls or `paused` changes."""
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        if self.on_change is not None:
+            self.on_change()
 
     async def open(self) -> None:  # noqa: B027 (optional)
         """Get ready, before any price is published."""
 
     async def close(self) -> None:  # noqa: B027 (optional)
         """Release what `open` took."""
+
+    async def check(self) -> None:  # noqa: B027 (optional)
+        """Called just before each claim, which is not made if this pauses the back end."""
 
     @abstractmethod
     async def run(self, request: Request) -> Reply:

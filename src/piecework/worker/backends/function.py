@@ -45,8 +45,8 @@ class FunctionBackend(Backend):
 
         def release() -> None:
             self.abandoned -= 1
-            if self.on_release is not None:
-                self.on_release()
+            if self.on_change is not None:
+                self.on_change()
 
         # Not a pool's thread: the process would wait at exit for a call that never returns.
         threading.Thread(target=work, name="piecework-function", daemon=True).start()

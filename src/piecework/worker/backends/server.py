@@ -3,145 +3,171 @@
 import asyncio
 import logging
 import re
-import time
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Literal
 
-import httpx
-from pydantic_core import from_json
-
-from piecework.protocol.errors import InvalidInput
+from piecework.link import backoff
+from piecework.link.coalesce import Coalescer
+from piecework.protocol.openai.calls import OVERRIDES
 from piecework.protocol.payloads import TOKEN_CEILINGS, JsonObject, compact_json
 from piecework.worker.backends.base import Backend, Refusal, Reply, Request
+from piecework.worker.backends.health import Health
+from piecework.worker.backends.upstream import Outcome, Upstream
 
 log = logging.getLogger("piecework.worker")
 
 Kind = Literal["chat", "embeddings"]
 
-MAX_RESPONSE_BYTES = 64 * 2**20
-RETRY_DELAYS = (0.5, 2.0, 8.0)
-MAX_RETRY_AFTER = 60.0
-CONNECT_TIMEOUT = 10.0
+DEFAULT_RETRIES = 3
+FIRST_RETRY_SECS = 1.0
+LAST_RETRY_SECS = 30.0
+# What a job waits out. A longer Retry-After pauses the model's claims, and the job is handed back.
+DEFAULT_MAX_WAIT = 60.0
+PROBE_SECS = 10
+TRIAL_SECS = 120
 
 # These would multiply the work, change the answer's form or act on the provider's account.
 _DROPPED = frozenset(
     {"n", "best_of", "stream", "stream_options", "service_tier", "user", "metadata", "store"}
-    | {*TOKEN_CEILINGS, "model"}
-    # Other servers' ways to name a model, a destination or a length.
-    | {"models", "fallbacks", "api_base", "base_url", "api_key", "extra_body", "extra_headers"}
-    | {"n_predict", "n_cmpl", "num_predict", "max_new_tokens"}
+    | {*TOKEN_CEILINGS, *OVERRIDES, "model"}
 )
-_TRANSIENT = frozenset({408, 429, 500, 502, 503, 504, 529})
+_ROUTES = {"chat": ("chat/completions", "choices"), "embeddings": ("embeddings", "data")}
 _CLIENTS_FAULT = frozenset({400, 413, 422})
+# A server need not list its models, so any other status shows that it is there.
+_DOWN = frozenset({0, 502, 503, 504})
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|too (long|large)", re.IGNORECASE)
 
 
 class ServerBackend(Backend):
-    def __init__(self, url: str, model: str, kind: Kind = "chat", api_key: str = "") -> None:
-        if not re.fullmatch("[!-~]*", api_key):
-            raise InvalidInput("The back end's API key has a space or an unusual character in it.")
-        self._endpoint = endpoint_of(url, kind)
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        kind: Kind = "chat",
+        api_key: str = "",
+        retries: int = DEFAULT_RETRIES,
+        max_wait: float = DEFAULT_MAX_WAIT,
+    ) -> None:
+        self._server = Upstream(url, api_key)
         self._model = model
         self._kind = kind
+        self._route, self._rows = _ROUTES[kind]
         self._api_key = api_key
+        self._retries = retries
+        self._max_wait = max_wait
 
     async def open(self) -> None:
-        headers = {"content-type": "application/json"}
-        if self._api_key:
-            headers["authorization"] = f"Bearer {self._api_key}"
-        self._http = httpx.AsyncClient(
-            headers=headers,
-            # The worker bounds the whole call, and its slots bound the connections.
-            timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT),
-            limits=httpx.Limits(max_connections=None),
-            # A proxy from the environment must not see prompts that are meant for this machine.
-            trust_env=self._endpoint.host not in ("localhost", "127.0.0.1", "::1"),
-        )
+        self._server.open()
+        self._health = Health(self._model, self.set_paused)
+        self._checks = Coalescer(self._check_for_all, lanes=1, max_items=2**32)
+        status = await self._status()
+        # A key may be good for the model and not for the list, so a real request decides.
+        if status in (401, 403) and await self._trial():
+            self._health.pause_until(self._trial)
+        elif status in _DOWN:
+            self._health.pause_until(self._probe)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._checks.close()
+        await self._health.close()
+        await self._server.close()
+
+    async def check(self) -> None:
+        await self._checks(None)
 
     async def run(self, request: Request) -> Reply:
-        kept = {name: value for name, value in request.parameters.items() if name not in _DROPPED}
+        outcome = await self._post(self._content(request.parameters, request.units_out))
+        if self._is_answer(outcome):
+            return Reply(outcome.body, self._billed_count(outcome.body))
+        if outcome.status in _CLIENTS_FAULT:
+            raise self._complaint(outcome)
+        # It may be this input alone that fails, so the worker asks, and no client pays to find out.
+        self._health.pause_until(self._trial)
+        code = "backend_unavailable" if outcome.may_pass else "backend_error"
+        raise Refusal(code, f"The provider's server {self._trouble(outcome)}.")
+
+    def _content(self, parameters: JsonObject, units_out: int) -> bytes:
+        kept = {name: value for name, value in parameters.items() if name not in _DROPPED}
         kept["model"] = self._model
-        if self._kind == "embeddings":
-            if not kept.get("input"):
-                raise Refusal("invalid_input", "An embedding job needs `input`.")
-            return Reply(_with_list("data", await self._post(kept)))
-        answer = _with_list("choices", await self._post(_chat_request(kept, request.units_out)))
-        return Reply(answer, self._billed_count(answer))
+        if self._kind == "chat":
+            return compact_json(_chat_request(kept, units_out))
+        if not kept.get("input"):
+            raise Refusal("invalid_input", "An embedding job needs `input`.")
+        return compact_json(kept)
 
-    async def _post(self, body: JsonObject) -> Any:
-        content = compact_json(body)
-        delays = iter(RETRY_DELAYS)
-        while True:
-            asked_delay = None
-            try:
-                async with self._http.stream("POST", self._endpoint, content=content) as response:
-                    answer = await _read_json(response)
-            except httpx.HTTPError as error:
-                trouble = f"gave no answer ({type(error).__name__})"
-            else:
-                if response.is_success:
-                    return answer
-                if response.status_code not in _TRANSIENT:
-                    raise self._refusal(response.status_code, answer)
-                trouble = f"answered {response.status_code}"
-                asked_delay = retry_after(response.headers.get("retry-after", ""), time.time())
+    async def _post(self, content: bytes) -> Outcome:
+        pauses, retries = backoff(FIRST_RETRY_SECS, LAST_RETRY_SECS), self._retries
+        try:
+            while True:
+                outcome = await self._exchange(content)
+                asked = outcome.retry_after or 0
+                if not (outcome.may_pass and retries and asked <= self._max_wait):
+                    return outcome
+                retries -= 1
+                await asyncio.sleep(asked or next(pauses))
+        except asyncio.CancelledError:
+            self._health.pause_until(self._trial)  # its time ran out, and the server may be stuck
+            raise
 
-            delay = next(delays, None)
-            if delay is None or (asked_delay or 0) > MAX_RETRY_AFTER:
-                log.warning("The server of %s %s. Check that it is running.", self._model, trouble)
-                raise Refusal("backend_unavailable", f"The provider's server {trouble}.")
-            await asyncio.sleep(delay if asked_delay is None else asked_delay)
+    async def _exchange(self, content: bytes, timeout: float | None = None) -> Outcome:
+        outcome = await self._server.exchange(self._route, content, timeout)
+        if outcome.may_pass and outcome.retry_after:
+            self._health.pause_for(outcome.retry_after)
+        return outcome
 
-    def _refusal(self, status: int, answer: Any) -> Refusal:
-        if status not in _CLIENTS_FAULT:
-            # Its words stay here: they are about the provider's account, and may quote the key.
-            log.warning(
-                "The server of %s answered %d. Check its URL, its name for the model and "
-                "PIECEWORK_BACKEND_KEY.",
-                self._model,
-                status,
-            )
-            return Refusal("backend_error", f"The provider's server answered {status}.")
-        complaint = _complaint_in(answer)
+    async def _check_for_all(self, callers: list[None]) -> list[None]:
+        if not self.paused and await self._probe():
+            self._health.pause_until(self._probe)
+        return callers
+
+    async def _status(self) -> int:
+        try:
+            return (await self._server.exchange("models", timeout=PROBE_SECS)).status
+        except Refusal:  # a list too long to read
+            return 200
+
+    async def _probe(self) -> str | None:
+        """Costs the server nothing, and shows only that it is there."""
+        status = await self._status()
+        if status not in _DOWN:
+            return None
+        return f"answered {status}" if status else "does not answer. Check that it is running"
+
+    async def _trial(self) -> str | None:
+        """The smallest real request."""
+        try:
+            outcome = await self._exchange(self._content({"input": "Hello"}, 1), TRIAL_SECS)
+        except Refusal:
+            return "answered at too great a length"
+        if self._is_answer(outcome) or outcome.status in _CLIENTS_FAULT:
+            return None
+        advice = "" if outcome.may_pass else ". Check its URL, its name for the model and its key"
+        return self._trouble(outcome) + advice
+
+    def _is_answer(self, outcome: Outcome) -> bool:
+        """Some servers report an error with status 200, and nobody should pay for that."""
+        rows = outcome.body.get(self._rows) if isinstance(outcome.body, dict) else None
+        return outcome.is_success and isinstance(rows, list) and bool(rows)
+
+    def _trouble(self, outcome: Outcome) -> str:
+        return f"answered without `{self._rows}`" if outcome.is_success else outcome.summary
+
+    def _complaint(self, outcome: Outcome) -> Refusal:
+        words = _words_in(outcome.body)
         if self._api_key:
-            complaint = complaint.replace(self._api_key, "…")
-        code = "input_too_long" if status == 413 or _TOO_LONG.search(complaint) else "invalid_input"
-        return Refusal(code, f"The provider's server answered {status}. {complaint}".strip())
+            words = words.replace(self._api_key, "…")
+        too_long = outcome.status == 413 or _TOO_LONG.search(words)
+        detail = f"The provider's server {outcome.summary}. {words}".strip()
+        return Refusal("input_too_long" if too_long else "invalid_input", detail)
 
     def _billed_count(self, answer: JsonObject) -> int:
+        if self._kind == "embeddings":
+            return 0
         usage = answer.get("usage")
         count = usage.get("completion_tokens") if isinstance(usage, dict) else None
         if type(count) is int and count >= 0:
             return count
         log.warning("The server of %s reports no usage, so its output is not billed.", self._model)
         return 0
-
-
-def endpoint_of(base_url: str, kind: Kind) -> httpx.URL:
-    """`/v1` is added unless the path names a version already, as `/v1beta/openai` does."""
-    try:
-        url = httpx.URL(base_url.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host:
-        raise InvalidInput("The back end's URL must look like http://127.0.0.1:8000/v1.")
-    if url.userinfo:
-        raise InvalidInput("Put the back end's key in PIECEWORK_BACKEND_KEY, and not in its URL.")
-    path = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/embeddings")
-    if not re.search(r"/v\d", path):
-        path += "/v1"
-    return url.copy_with(path=path + ("/chat/completions" if kind == "chat" else "/embeddings"))
-
-
-def retry_after(header: str, now: float) -> float | None:
-    """The seconds that a Retry-After header asks for, as a number or as a date."""
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
-        return float(header)
-    date = parsedate_tz(header)
-    return None if date is None else max(0.0, mktime_tz(date) - now)
 
 
 def _chat_request(parameters: JsonObject, units_out: int) -> JsonObject:
@@ -159,27 +185,7 @@ def _chat_request(parameters: JsonObject, units_out: int) -> JsonObject:
     return body | {"messages": messages}
 
 
-async def _read_json(response: httpx.Response) -> Any:
-    """None if the body is not JSON."""
-    body = bytearray()
-    async for chunk in response.aiter_bytes():
-        body += chunk
-        if len(body) > MAX_RESPONSE_BYTES:
-            raise Refusal("result_too_large", f"The answer passed {MAX_RESPONSE_BYTES:,} bytes.")
-    try:
-        return from_json(body, allow_inf_nan=False)
-    except ValueError:
-        return None
-
-
-def _with_list(name: str, answer: Any) -> JsonObject:
-    """Some servers report an error with status 200, and nobody should pay for that."""
-    if isinstance(answer, dict) and isinstance(answer.get(name), list) and answer[name]:
-        return answer
-    raise Refusal("backend_error", f"The provider's server answered without `{name}`.")
-
-
-def _complaint_in(answer: Any) -> str:
+def _words_in(answer: Any) -> str:
     """Servers say it in `error.message`, `error`, `message` or `detail`."""
     for name in ("error", "message", "detail"):
         if isinstance(answer, dict) and name in answer:

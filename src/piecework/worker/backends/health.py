@@ -1,0 +1,65 @@
+"""Whether a server can be given work. A job that is claimed in vain costs its client a gas fee."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from piecework.link import backoff
+
+log = logging.getLogger("piecework.worker")
+
+FIRST_CHECK_SECS = 0.25
+LAST_CHECK_SECS = 15.0
+MAX_HOLD_SECS = 3_600.0
+
+# Says what is wrong with the server, or None if nothing is.
+Check = Callable[[], Awaitable[str | None]]
+
+
+class Health:
+    """Pauses a model until its checks pass, and until the time that its server asked for."""
+
+    def __init__(self, model: str, on_pause: Callable[[bool], None]) -> None:
+        self._model = model
+        self._on_pause = on_pause
+        self._checks: list[Check] = []
+        self._not_before = 0.0
+        self._recovery: asyncio.Task[None] | None = None
+
+    def pause_for(self, secs: float) -> None:
+        self._not_before = max(self._not_before, time.monotonic() + min(secs, MAX_HOLD_SECS))
+        self._pause()
+
+    def pause_until(self, check: Check) -> None:
+        if check not in self._checks:
+            self._checks.append(check)
+        self._pause()
+
+    async def close(self) -> None:
+        if self._recovery is not None:
+            self._recovery.cancel()
+            await asyncio.wait([self._recovery])
+
+    def _pause(self) -> None:
+        if self._recovery is None:
+            self._on_pause(True)
+            self._recovery = asyncio.create_task(self._recover())
+
+    async def _recover(self) -> None:
+        pauses, said = backoff(FIRST_CHECK_SECS, LAST_CHECK_SECS), None
+        while (hold := self._not_before - time.monotonic()) > 0 or self._checks:
+            if hold > 0:
+                log.info("Claims for %s pause for %.0f s, as its server asks.", self._model, hold)
+                await asyncio.sleep(hold)
+            elif (trouble := await self._checks[0]()) is None:
+                del self._checks[0]
+            else:
+                if trouble != said:
+                    log.warning("Claims for %s are paused: its server %s.", self._model, trouble)
+                said = trouble
+                await asyncio.sleep(next(pauses))
+        if said:
+            log.info("The server of %s answers, and claims go on.", self._model)
+        self._recovery = None
+        self._on_pause(False)

@@ -12,7 +12,7 @@ from tests.support.commands import ROOT, dev, require_model, run
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {path.read_text().strip() for path in (ROOT / "examples").glob("*.py")}
 # These run until they are stopped, and have tests of their own. Here they are only parsed.
-SERVERS = ("dev", "keeper", "node", "worker")
+SERVERS = ("dev", "gateway", "keeper", "node", "worker")
 
 
 def blocks(page, language):

@@ -1,0 +1,71 @@
+"""`piecework gateway`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from piecework.cli.output import note
+
+if TYPE_CHECKING:
+    from piecework.client.settings import ClientOptions
+
+
+async def gateway(
+    *,
+    port: int = 8403,
+    folder: Annotated[Path | None, Parameter(name="--dir")] = None,
+    max_total_cost: str | None = None,
+    max_job_cost: str | None = None,
+    sla: int = 3600,
+    prepaid: bool = False,
+) -> None:
+    """Serve OpenAI's API on this machine, and pay for each request as a job.
+
+    The wallet's key comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE. Callers give
+    PIECEWORK_GATEWAY_TOKEN as their API key, or else the token that is shown at start.
+
+    Parameters
+    ----------
+    port
+        The port to serve on, at 127.0.0.1.
+    folder
+        Keep state in DIR/gateway. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
+        names another.
+    max_total_cost
+        The most to spend in any 24 hours, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10,
+        or 1,000 on the development chain.
+    max_job_cost
+        The largest escrow of one request. Else PIECEWORK_MAX_JOB_COST, else 1.
+    sla
+        The seconds that a provider has, from its claim.
+    prepaid
+        Pay from the prepaid balance and not from the wallet.
+    """
+    from piecework.chain.deployment import find_deployment
+    from piecework.cli.running import log_to_stderr, stop_on_signals
+    from piecework.gateway.access import TOKEN_VARIABLE
+    from piecework.gateway.server import open_gateway
+    from piecework.link.serving import listen, url_of
+
+    options: ClientOptions = {
+        "max_total_cost": max_total_cost,
+        "max_job_cost": max_job_cost,
+        "sla": sla,
+        "prepaid": prepaid,
+    }
+    deployment = find_deployment(state_dir=folder)
+    log_to_stderr()
+    with listen("127.0.0.1", port) as listener:
+        async with open_gateway(deployment, folder and folder / "gateway", options) as opened:
+            stop, purse = stop_on_signals(), opened.purse
+            key = f"{opened.token} (kept in {opened.token_file})"
+            note(
+                f"Base URL  {url_of(listener)}/v1\n"
+                f"API key   {key if opened.token_file else f'that of {TOKEN_VARIABLE}'}\n"
+                f"Wallet    {purse.client.address}\n"
+                f"Limit     {purse.tokens(purse.limit)} in any 24 hours, of which "
+                f"{purse.tokens(purse.records.spent())} is spent\n"
+                "Ready."
+            )
+            await opened.serve(listener, stop)

@@ -1,0 +1,113 @@
+"""The routes."""
+
+import logging
+import sqlite3
+
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from piecework.client.asynchronous import AsyncClient
+from piecework.gateway.access import admit
+from piecework.gateway.calls import Calls
+from piecework.gateway.problems import Problem, problem_of
+from piecework.gateway.retries import attempt_of
+from piecework.gateway.streams import stream_of
+from piecework.link.serving import bounded_body, while_connected
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.openai import ENDPOINTS, BadRequest, answer_of, call_of
+from piecework.protocol.payloads import JsonObject, compact_json
+
+log = logging.getLogger("piecework.gateway")
+
+MODELS = "/v1/models"
+# With its envelope, still within what a worker takes.
+MAX_BODY_BYTES = 30 * 2**20
+
+
+class App:
+    """`secret` keys the hashes by which requests are remembered."""
+
+    def __init__(self, client: AsyncClient, calls: Calls, token: str, secret: bytes) -> None:
+        self._client = client
+        self._calls = calls
+        self._token = token
+        self._secret = secret
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            admit(request.headers, self._token)
+            response = await self._route(request)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            problem = _explained(error)
+            response = _json(problem.body, problem.status, problem.headers)
+            if job_id := getattr(error, "job_id", None):
+                response.headers["x-request-id"] = job_id
+        await response(scope, receive, send)
+
+    async def _route(self, request: Request) -> Response:
+        path: str = request.scope["path"]
+        if request.method == "POST" and path in ENDPOINTS:
+            return await self._create(request, path)
+        if request.method == "GET" and path == MODELS:
+            return _json({"object": "list", "data": list((await self._models()).values())})
+        if request.method == "GET" and path.startswith(f"{MODELS}/"):
+            if model := (await self._models()).get(path.removeprefix(f"{MODELS}/")):
+                return _json(model)
+            raise Problem(404, "model_not_found", f"There is no such model. See {MODELS}.", "model")
+        served = f"GET {MODELS}, and POST to {', '.join(ENDPOINTS)}"
+        message = f"The gateway serves {served}. Its base URL ends in /v1."
+        raise Problem(405 if path in (*ENDPOINTS, MODELS) else 404, "unknown_url", message)
+
+    async def _models(self) -> dict[str, JsonObject]:
+        return {
+            model.id: {"id": model.id, "object": "model", "created": 0, "owned_by": model.owned_by}
+            for model in await self._client.models()
+            if model.vorq.enabled
+        }
+
+    async def _create(self, request: Request, endpoint: str) -> Response:
+        too_much = Problem(413, "request_too_large", f"The limit is {MAX_BODY_BYTES:,} bytes.")
+        content = await bounded_body(request, MAX_BODY_BYTES, too_much)
+        try:
+            body = from_json(content, allow_inf_nan=False)
+        except ValueError as error:
+            raise BadRequest(None, f"The body is not JSON: {error}.", "invalid_json") from None
+        call = call_of(endpoint, body)
+        attempt = attempt_of(self._secret, endpoint, content, request.headers)
+
+        # Even a stream sends nothing before its result, so that an error still has its status.
+        result = await while_connected(request, self._calls.result(call, attempt))
+        if result.miscount:
+            log.warning("%s", result.miscount)
+        answer = answer_of(call, result.body, result.job_id, result.job.posted_at)
+        answer["piecework"] = {
+            "job_id": result.job_id,
+            "cost": result.cost,
+            "billed_tokens": result.job.completion_tok,
+            "miscount": result.miscount,
+        }
+        headers = {"x-request-id": result.job_id}
+        if call.stream:
+            return Response(stream_of(call, answer), 200, headers, "text/event-stream")
+        return _json(answer, 200, headers)
+
+
+def _json(body: JsonObject, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(compact_json(body), status, headers, "application/json")
+
+
+def _explained(error: Exception) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, PieceworkError):
+        return problem_of(error)
+    if isinstance(error, sqlite3.OperationalError):
+        message = f"The gateway cannot keep its records ({error}). Check its folder's disk."
+        return Problem(500, "records_unavailable", message)
+    log.error("A request failed on a bug.", exc_info=error)
+    return Problem(500, "internal_error", "The gateway has a bug. Its log has the details.")

@@ -1,0 +1,176 @@
+"""One call's job: ordered once, shared by the call's attempts, and cancelled if they all leave."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from piecework.client.asynchronous import AsyncClient
+from piecework.client.budget import cost_of
+from piecework.client.errors import (
+    JobCancelled,
+    JobFailed,
+    SpendingLimit,
+    SubmissionUnknown,
+    UnknownJob,
+)
+from piecework.client.orders import Draft
+from piecework.client.results import Result
+from piecework.gateway.records import PERIOD_SECS, Record, Records
+from piecework.link import backoff
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.jobs import Cause, State
+from piecework.protocol.money import format_amount
+from piecework.protocol.openai import Call
+from piecework.protocol.wire.jobs import Job
+
+log = logging.getLogger("piecework.gateway")
+
+# Past the SDK's default time-out, and short, since a gateway that crashed cancels nothing.
+ORDER_LIFETIME_SECS = 15 * 60
+
+
+class Purse:
+    """The wallet, and the limit on what it spends in a period."""
+
+    def __init__(self, client: AsyncClient, records: Records, limit: int, decimals: int) -> None:
+        self.client = client
+        self.records = records
+        self.limit = limit
+        self._decimals = decimals
+
+    def require_room(self, escrow: int) -> None:
+        if (spent := self.records.spent()) + escrow > self.limit:
+            raise SpendingLimit(
+                f"This job could cost {self.tokens(escrow)}, and {self.tokens(spent)} of the "
+                f"gateway's limit of {self.tokens(self.limit)} in {PERIOD_SECS // 3_600} hours is "
+                "spent or in escrow. Wait, ask for fewer output tokens, or raise --max-total-cost."
+            )
+
+    def tokens(self, atomic: int) -> str:
+        return format_amount(atomic, self._decimals)
+
+
+class Errand:
+    def __init__(self, purse: Purse, record: Record) -> None:
+        self.record = record
+        self.callers = 0
+        self._purse = purse
+        self._client = purse.client
+        self._placing: asyncio.Task[None] | None = None
+
+    async def result(self, call: Call) -> Result:
+        """Safe to cancel at any point."""
+        inherited = self.record.job_id
+        while True:
+            job_id = await self._placed(call)
+            try:
+                result = await self._client.result(job_id)
+            except (JobCancelled, JobFailed) as ending:
+                self._close(ending.job)
+                # It was given up for an attempt that had left, and cost nothing.
+                if isinstance(ending, JobCancelled) and job_id == inherited:
+                    continue
+                raise
+            self._close(result.job)
+            return result
+
+    async def see_out(self) -> None:
+        """With no caller left: cancel the order if it is still open, and learn what it cost."""
+        pauses = backoff(0.5, 30)
+        while True:
+            with suppress(PieceworkError):
+                if (job := await self.withdraw()) is None:
+                    return
+                self._close(await self._client.wait(job.job_id))
+                return
+            await asyncio.sleep(next(pauses))
+
+    async def withdraw(self) -> Job | None:
+        """Cancel the order. Returns the job if a provider has it, and None if all is over."""
+        if self._placing is not None:
+            await asyncio.wait([self._placing])
+        record = self.record
+        if record.closed_at is not None or record.job_id is None:
+            return None
+        try:
+            job = await self._client.job(record.job_id)
+        except UnknownJob:
+            if time.time() < record.ordered_at + 2 * ORDER_LIFETIME_SECS:
+                raise  # it may be on its way to the chain
+            self._release()
+            return None
+        if job.state is State.OPEN:
+            job = await self._client.cancel(job.job_id)
+        if not job.state.ended:
+            return job
+        self._close(job)
+        return None
+
+    async def abort(self) -> None:
+        if self._placing is not None:
+            self._placing.cancel()
+            await asyncio.wait([self._placing])
+
+    async def _placed(self, call: Call) -> str:
+        """A hang-up does not cut a post short, which would leave its outcome in doubt."""
+        while self.record.job_id is None or self.record.draft is not None:
+            if self._placing is None or self._placing.done():
+                draft = self.record.draft
+                placing = self._order(call) if draft is None else self._post_again(draft)
+                self._placing = asyncio.create_task(placing)
+                # With no caller left, its failure concerns nobody.
+                self._placing.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.wait([task := self._placing])
+            task.result()
+        return self.record.job_id
+
+    async def _order(self, call: Call) -> None:
+        draft = await self._client.prepare(
+            call.model, call.input, units_out=call.units_out, expires_in=ORDER_LIFETIME_SECS
+        )
+        if not self.callers:
+            return
+        self._purse.require_room(draft.escrow)
+        order = {"job_id": draft.job_id, "draft": draft, "ordered_at": time.time()}
+        self.update(**order, cost=draft.escrow, closed_at=None)
+        try:
+            await self._client.post(draft, fees_may_rise=False)
+        except SubmissionUnknown:
+            raise
+        except PieceworkError:
+            self._release()
+            raise
+        self.update(draft=None)
+
+    async def _post_again(self, draft: Draft) -> None:
+        """No refusal proves that the earlier copy will not land, so none frees the call."""
+        try:
+            try:
+                await self._client.job(draft.job_id)
+            except UnknownJob:
+                await self._client.post(draft, fees_may_rise=False)
+        except SubmissionUnknown:
+            raise
+        except PieceworkError as error:
+            raise SubmissionUnknown(draft, error) from None
+        self.update(draft=None)
+
+    def _close(self, job: Job) -> None:
+        if job.job_id != self.record.job_id or self.record.closed_at is not None:
+            return
+        if job.ended_because in (Cause.CANCELLED, Cause.EXPIRED):
+            self._release()
+        else:
+            self.update(draft=None, cost=cost_of(job), closed_at=time.time())
+        ending, cost = job.ended_because.name.lower(), self._purse.tokens(self.record.cost)
+        log.info("Job %s: %s, for %s.", job.job_id, ending, cost)
+
+    def _release(self) -> None:
+        self.update(job_id=None, draft=None, cost=0, closed_at=time.time())
+
+    def update(self, **changes: object) -> None:
+        """On disk first, so that nothing is acted on that a restart would not know."""
+        record = self.record.model_copy(update=changes)
+        self._purse.records.save(record)
+        self.record = record

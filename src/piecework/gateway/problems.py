@@ -1,0 +1,84 @@
+"""Whatever goes wrong, as OpenAI's error, with a word to its SDK on whether to try again."""
+
+from dataclasses import dataclass
+
+from piecework.client import errors
+from piecework.gateway.calls import Stopping
+from piecework.link import BadAnswer, NodeError, Requote, is_transient
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.jobs import Cause
+from piecework.protocol.openai import BadRequest, WrongShape
+from piecework.protocol.payloads import JsonObject
+
+# Long enough for a gateway to be started again before the SDK's retries run out.
+RESTART_SECS = 5
+
+_HAND_BACKS = {
+    "invalid_input": 400,
+    "input_too_long": 400,
+    "task_too_large": 413,
+    "timeout": 504,
+    "reclaimed": 504,
+}
+
+
+@dataclass
+class Problem(Exception):
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    retry: bool = False
+    """True only where trying again cannot pay a second time."""
+    retry_after: int | None = None
+
+    @property
+    def body(self) -> JsonObject:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        if self.code == "insufficient_quota":
+            kind = self.code
+        fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        pause = {"retry-after": str(self.retry_after)} if self.retry_after else {}
+        return {"x-should-retry": str(self.retry).lower()} | pause
+
+
+def problem_of(error: PieceworkError) -> Problem:
+    message = str(error)
+    match error:
+        case BadRequest():
+            return Problem(400, error.code, message, error.param)
+        case errors.UnknownModel():
+            return Problem(404, "model_not_found", message, "model")
+        case errors.InputTooLarge():
+            return Problem(413, "request_too_large", message)
+        case InvalidInput():
+            return Problem(400, "invalid_value", message)
+        case errors.SpendingLimit() | errors.InsufficientFunds():
+            return Problem(429, "insufficient_quota", message)
+        case errors.NoProvider():
+            return Problem(503, "no_provider", message, retry=True)
+        case Stopping():
+            return Problem(503, "gateway_stopping", message, retry=True, retry_after=RESTART_SECS)
+        case errors.JobFailed():
+            code = error.code or "job_failed"
+            public = "context_length_exceeded" if code == "input_too_long" else code
+            sentences = f"{message} {error.reason or ''}".strip()
+            return Problem(_HAND_BACKS.get(code, 502), public, sentences)
+        case errors.JobCancelled() if error.job.ended_because is Cause.EXPIRED:
+            return Problem(503, "job_expired", message, retry=True)
+        case errors.JobCancelled():
+            return Problem(409, "job_cancelled", message)
+        case errors.ResultRejected() | WrongShape():
+            return Problem(502, "bad_result", message)
+        case errors.JobError():
+            return Problem(502, "outcome_unknown", message)
+        case NodeError(status=429):
+            return Problem(429, "rate_limit_exceeded", message, retry=True)
+        case NodeError() | BadAnswer() if not (is_transient(error) or isinstance(error, Requote)):
+            return Problem(502, "node_refused", message)
+    # Whatever fails once an order may exist is a `JobError`, so nothing was ordered.
+    return Problem(503, "node_unavailable", message, retry=True)

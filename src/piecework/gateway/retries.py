@@ -1,0 +1,65 @@
+"""Which earlier call a request repeats, if any. No I/O.
+
+OpenAI's SDKs send no idempotency key. A retry is the same bytes again with a higher
+`x-stainless-retry-count`, so a count of 0 is always a new call and any other looks for its first.
+"""
+
+import hmac
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+
+from piecework.gateway.records import Record
+
+# An answer that was lost may be missed only at the SDK's time-out, which is 10 minutes by default.
+RETRY_WINDOW_SECS = 15 * 60
+# The SDK pauses for 0.5 s before its first retry, and twice as long each time, up to 8 s.
+FIRST_PAUSE_SECS = 0.5
+DOUBLINGS = 4
+MARGIN_SECS = 2.0
+KEYED = "key:"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    fingerprint: str
+    retries: int
+    call_id: str | None
+    """Set if the caller named the call with an Idempotency-Key."""
+
+
+def attempt_of(secret: bytes, endpoint: str, body: bytes, headers: Mapping[str, str]) -> Attempt:
+    """The hashes are keyed, so that nobody can test a guess at a prompt against the records."""
+
+    def digest(purpose: str, content: bytes) -> str:
+        key = hmac.digest(secret, f"piecework-gateway-v1 {purpose}".encode(), "sha256")
+        return hmac.digest(key, content, "sha256").hex()
+
+    count, key = headers.get("x-stainless-retry-count", ""), headers.get("idempotency-key")
+    return Attempt(
+        fingerprint=digest(endpoint, body),
+        retries=int(count) if count.isdecimal() and len(count) < 10 else 0,
+        call_id=KEYED + digest(KEYED, key.encode()) if key else None,
+    )
+
+
+def call_retried(
+    attempt: Attempt, alike: Iterable[Record], attended: Container[str]
+) -> Record | None:
+    """Among calls with the same bytes, the one that `attempt` goes on with.
+
+    A job that lost its caller comes first. Otherwise it is the call seen last: one that was
+    refused, whose answer was lost, or whose caller's hang-up has not been noticed yet. Each count
+    is served once, so the retries of two calls never share a job.
+    """
+
+    def likelihood(record: Record) -> tuple[bool, int, float]:
+        orphaned = bool(record.job_id) and not record.answered and record.id not in attended
+        return orphaned, record.retries if orphaned else 0, record.seen_at
+
+    earlier = (r for r in alike if r.retries < attempt.retries and not r.id.startswith(KEYED))
+    return max(earlier, key=likelihood, default=None)
+
+
+def grace_after(retries: int) -> float:
+    """How long a caller who hung up on this attempt may take to come back."""
+    return FIRST_PAUSE_SECS * 2.0 ** min(retries, DOUBLINGS) + MARGIN_SECS

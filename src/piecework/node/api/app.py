@@ -14,7 +14,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from piecework.chain.rpc import ChainError
-from piecework.node.api import batches, discovery, escrow, files, jobs, openapi, ops, sessions
+from piecework.node.api import (
+    automations,
+    batches,
+    discovery,
+    escrow,
+    files,
+    jobs,
+    openapi,
+    ops,
+    sessions,
+)
 from piecework.node.api.answers import body_of, json_response
 from piecework.node.errors import Refusal, bad_field, chain_unreachable, invalid, not_found, refusal
 from piecework.node.node import Node
@@ -33,7 +43,7 @@ def create_app(node: Node) -> ASGIApp:
         responses={code: {"model": ErrorBody} for code in ("4XX", "5XX")},
     )
     app.state.node = node
-    for part in (sessions, discovery, jobs, ops, files, batches, escrow):
+    for part in (sessions, discovery, jobs, ops, files, batches, escrow, automations):
         app.include_router(part.router)
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
 

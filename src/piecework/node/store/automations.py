@@ -134,9 +134,9 @@ def _chunks(job_ids: Collection[int]) -> list[list[int]]:
 
 
 def _thawed(state: dict[str, Any]) -> Automation:
-    tuples = {name: tuple(value) for name, value in state.items() if isinstance(value, list)}
-    enums = {"status": Status(state["status"]), "cause": Cause(state["cause"])}
-    return Automation(**(state | tuples | enums))
+    state |= {name: tuple(value) for name, value in state.items() if isinstance(value, list)}
+    state.update(status=Status(state["status"]), cause=Cause(state["cause"]))
+    return Automation(**state)
 
 
 def _event_row(job_id: int, event: Event) -> dict[str, Any]:

@@ -33,17 +33,13 @@ struct Answer:
     data: Bytes[1024]
 
 
-interface Interpreter:
-    def readMany(reads: DynArray[StaticRead, 1]) -> DynArray[StaticAnswer, 1]: view
-
-
 MAX_READS: constant(uint256) = 128
 # What the interpreter or an account needs beside the read, and then the answers' encoding.
 RESERVE: constant(uint256) = 1_500_000
 
 
 @deploy
-def __init__(interpreter: Interpreter, reads: DynArray[Read, MAX_READS]):
+def __init__(interpreter: address, reads: DynArray[Read, MAX_READS]):
     """
     @notice Reverts with `Answer[]`, for as many of `reads` as the call's gas was enough for.
     """
@@ -52,12 +48,24 @@ def __init__(interpreter: Interpreter, reads: DynArray[Read, MAX_READS]):
         before: uint256 = msg.gas
         if before < read.gas + read.gas // 16 + RESERVE:
             break
+        # Neither call may revert the whole, whatever a stranger's job asks for.
         answer: StaticAnswer = empty(StaticAnswer)
+        returned: bool = False
         if read.account == empty(address):
-            static: StaticRead = StaticRead(target=read.target, gas=read.gas, data=read.data)
-            answer = (staticcall interpreter.readMany([static]))[0]
+            one: DynArray[StaticRead, 1] = [
+                StaticRead(target=read.target, gas=read.gas, data=read.data)
+            ]
+            encoded: Bytes[1216] = b""
+            returned, encoded = raw_call(
+                interpreter,
+                abi_encode(one, method_id=method_id("readMany((address,uint256,bytes)[])")),
+                max_outsize=1216,
+                is_static_call=True,
+                revert_on_failure=False,
+            )
+            if returned:
+                answer = abi_decode(encoded, DynArray[StaticAnswer, 1])[0]
         else:
-            returned: bool = False
             outcome: Bytes[1025] = b""
             returned, outcome = raw_call(
                 read.account,

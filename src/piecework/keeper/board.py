@@ -6,6 +6,7 @@ from piecework.chain.automations.reads import MAX_READS, Answer, Question, Reade
 
 # A read whose gas moves by less than this has not become a different kind of read.
 _GAS_NOISE = 200_000
+_LENS_GAS = 100_000
 
 
 class ReadBoard:
@@ -23,7 +24,8 @@ class ReadBoard:
         return any(self._unanswered)
 
     def gas_of(self, questions: set[Question]) -> int:
-        return sum(self._gas.get(question, 0) for question in questions)
+        """Roughly what those reads use, beyond what it takes to make any read."""
+        return sum(max(0, self._gas.get(question, 0) - _LENS_GAS) for question in questions)
 
     def watch(self, job_id: int, questions: set[Question], *, costly: bool = False) -> None:
         """Replace what a job depends on. What nobody depends on is no longer read."""

@@ -3,7 +3,7 @@
 import logging
 
 from piecework.chain.contracts import Contracts, simulate
-from piecework.chain.rpc import Rpc
+from piecework.chain.rpc import ChainError, Rpc
 from piecework.chain.sender import Receipt
 from piecework.chain.transactions import estimate_gas
 from piecework.keeper.book import Book
@@ -60,7 +60,7 @@ class Reclaimer:
                     log.warning("Overdue compute jobs are left: see --unpaid-limit.")
                 return
 
-        def settle(outcome: Receipt | str, now: int) -> None:
+        def settle(outcome: Receipt | ChainError, now: int) -> None:
             if isinstance(outcome, Receipt):
                 spent = market.prices.of_mined(outcome.gas_used, len(call.data))
                 log.info("Reclaimed overdue compute jobs in %s.", outcome.tx_hash)
@@ -110,7 +110,7 @@ class Collector:
             call = self._registry.call("withdraw", self._outbox.address, owed)
             self._outbox.send(call, 0, self._settle)
 
-    def _settle(self, outcome: Receipt | str, now: int) -> None:
+    def _settle(self, outcome: Receipt | ChainError, now: int) -> None:
         if isinstance(outcome, Receipt) and outcome.success:
             self._failures = 0
             log.info("Collected the keeper's earnings in %s.", outcome.tx_hash)
@@ -118,5 +118,5 @@ class Collector:
         self._failures += 1
         self._look_at = now + AFTER_REFUSAL.after(self._failures)
         if self._failures == 1:
-            cause = outcome if isinstance(outcome, str) else f"{outcome.tx_hash} reverted."
+            cause = f"{outcome.tx_hash} reverted." if isinstance(outcome, Receipt) else outcome
             log.warning("The keeper's earnings stay in the registry. %s", cause)

@@ -8,7 +8,7 @@ from piecework.chain.automations import lines
 from piecework.chain.automations.verdicts import Action
 from piecework.chain.contracts import Contracts
 from piecework.chain.pacing import all_of
-from piecework.chain.rpc import ChainError, Rpc
+from piecework.chain.rpc import ChainError, ChainUnreachable, Rpc
 from piecework.chain.sender import Receipt
 from piecework.keeper.book import Book
 from piecework.keeper.chores import Collector
@@ -17,6 +17,7 @@ from piecework.keeper.outbox import Outbox
 from piecework.keeper.purse import Purse, coin
 from piecework.keeper.timers import AFTER_LOW_REWARD, AFTER_REFUSAL
 from piecework.keeper.watch import Watch
+from piecework.protocol.errors import PieceworkError
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +54,12 @@ class Dispatcher:
         try:
             market = await survey()
             possible = await self._simulate(errands, market.prices.gas_ceiling, now)
-        except ChainError:
+        except PieceworkError:
             for errand in errands:
                 self._watch.release(errand.job.id)
             raise
+        self._purse.forgive(now)
+        possible = [errand for errand in possible if self._is_affordable(errand, market, now)]
         runs = [e for e in possible if e.action is Action.RUN and self._is_worth_it(e, market, now)]
         # The best paid go first, and so share a transaction's overhead with one another.
         for batch in self._batches(sorted(runs, key=market.margin, reverse=True), market):
@@ -90,6 +93,14 @@ class Dispatcher:
                     self._watch.put_off(errand, lines.explain(answer.refusal), AFTER_REFUSAL, now)
         return possible
 
+    def _is_affordable(self, errand: Errand, market: Market, now: int) -> bool:
+        """A transaction that the wallet cannot cover would hold up all those behind it."""
+        if gas_for([errand]) > market.affordable_gas:
+            reason = f"{self._outbox.address} has too little of the native coin for its gas"
+            self._watch.put_off(errand, reason, AFTER_LOW_REWARD, now)
+            return False
+        return True
+
     def _is_worth_it(self, errand: Errand, market: Market, now: int) -> bool:
         if market.margin(errand) < 0:
             self._watch.put_off(errand, _TOO_DEAR, AFTER_LOW_REWARD, now)
@@ -105,17 +116,21 @@ class Dispatcher:
         """A job that has cost us money goes alone and last, where it can harm no other."""
         clean = [e for e in errands if not self._purse.is_owed_by(e.job.id)]
         alone = [[e] for e in errands if self._purse.is_owed_by(e.job.id)]
-        return [*pack(clean, market.prices.gas_ceiling), *alone]
+        return [*pack(clean, min(market.prices.gas_ceiling, market.affordable_gas)), *alone]
 
     def _send(self, batch: list[Errand], market: Market, now: int) -> None:
-        def settle(outcome: Receipt | str, now: int) -> None:
+        def settle(outcome: Receipt | ChainError, now: int) -> None:
             if isinstance(outcome, Receipt):
                 self._settle(batch, outcome, market, now)
                 return
             if batch[0].action is not Action.RUN:
                 self._purse.spend_on_chores(min(0, market.profit(batch)), now)
+            if len(batch) > 1 and not isinstance(outcome, ChainUnreachable):
+                # Each was possible by itself, so one of them spoils it for the others.
+                self._purse.note_loss([errand.job.id for errand in batch], 0, now)
+            reason = f"it could not be sent ({str(outcome).rstrip('.')})"
             for errand in batch:
-                self._watch.put_off(errand, f"it could not be sent. {outcome}", AFTER_REFUSAL, now)
+                self._watch.put_off(errand, reason, AFTER_REFUSAL, now)
 
         call = lines.batch_call(self._registry, [errand.call for errand in batch])
         self._outbox.send(call, gas_for(batch), settle)

@@ -46,6 +46,13 @@ class Errand:
 class Market:
     prices: Prices
     coin_price: int | None
+    balance: int
+    """The keeper's native coin."""
+
+    @property
+    def affordable_gas(self) -> int:
+        """A wallet must cover a limit with the sender's margin on it, at twice today's price."""
+        return self.balance // (3 * max(1, self.prices.per_gas))
 
     def worth(self, reward: int) -> int:
         if self.coin_price is None:

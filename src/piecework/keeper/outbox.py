@@ -10,7 +10,7 @@ from piecework.chain.follower import Follower
 from piecework.chain.rpc import ChainError
 from piecework.chain.sender import Receipt, Rejected, Sender
 
-Settle = Callable[[Receipt | str, int], None]
+Settle = Callable[[Receipt | ChainError, int], None]
 """Takes the receipt, or why there will be none, and the chain's time."""
 
 _MOST_UNDER_WAY = 32
@@ -27,7 +27,7 @@ class Outbox:
         self._tasks = tasks
         self._wake = wake
         self._under_way = 0
-        self._answered: list[tuple[Settle, Receipt | str]] = []
+        self._answered: list[tuple[Settle, Receipt | ChainError]] = []
 
     @property
     def is_empty(self) -> bool:
@@ -58,7 +58,7 @@ class Outbox:
 
     async def _carry(self, call: Call, least_gas: int, settle: Settle) -> None:
         key = uuid.uuid4().hex
-        outcome: Receipt | str
+        outcome: Receipt | ChainError
         try:
             outcome = await self._sender.send(call, key, least_gas=least_gas)
             # After a reorg the chain may be shorter than that, and an idle one stays so.
@@ -66,7 +66,7 @@ class Outbox:
                 async with asyncio.timeout(_INDEX_PATIENCE):
                     await self._follower.reach(outcome.block)
         except ChainError as error:
-            outcome = str(error)
+            outcome = error
         await self._sender.forget(key)
         self._answered.append((settle, outcome))
         self._wake()

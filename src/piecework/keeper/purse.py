@@ -51,6 +51,10 @@ class Purse:
             self._spending.note_gain(job_id, wei)
             self._save()
 
+    def forgive(self, now: int) -> None:
+        if self._spending.forgive(now):
+            self._save()
+
     def forget(self, job_id: int) -> None:
         if self._spending.debts.pop(job_id, None) is not None:
             self._save()

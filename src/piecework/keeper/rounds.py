@@ -11,6 +11,7 @@ from piecework.chain.blocks import BlockRef
 from piecework.chain.clock import next_block_time
 from piecework.chain.contracts import Contract
 from piecework.chain.costs import current_prices
+from piecework.chain.deployment import DeploymentError
 from piecework.chain.follower import Follower
 from piecework.chain.pacing import rest, retry_delay
 from piecework.chain.rpc import ChainError, Rpc, RpcError
@@ -58,6 +59,10 @@ class Rounds:
             self.wake.clear()
             try:
                 more = await self._round()
+            except DeploymentError as error:
+                # The contracts were there at the start, so this node is behind their deployment.
+                log.warning("The keeper is waiting for the chain. %s", error)
+                more = False
             except ChainError as error:
                 failures += 1
                 if failures == _FAILURES_BEFORE_WARNING:
@@ -120,7 +125,8 @@ class Rounds:
         return abs(now - self._refreshed_at) > longest
 
     async def _market(self) -> Market:
-        return Market(await current_prices(self.rpc), self.coin_price)
+        balance = int(await self.rpc.call("eth_getBalance", self.outbox.address, "latest"), 16)
+        return Market(await current_prices(self.rpc), self.coin_price, balance)
 
     async def _count_jobs(self) -> None:
         """A log that the endpoint left out shows in the registry's own count."""
@@ -130,7 +136,7 @@ class Rounds:
         ours = sum(not job.ended for job in self.book.automations.values())
         try:
             theirs = await self.registry.read("queueLength", block=cursor.number)
-        except RpcError:
+        except (RpcError, DeploymentError):
             return  # The endpoint no longer has that block's state.
         if ours != theirs:
             log.warning(

@@ -11,6 +11,7 @@ from piecework.keeper.timers import AFTER_LOSS
 
 _HOUR = 3_600
 _HOURS_KEPT = 24
+_DEBTS_LAST = 24 * _HOUR
 
 
 class DailyTotal(BaseModel):
@@ -60,8 +61,15 @@ class Spending(BaseModel):
             )
         self.losses.add(min(counted, most), now)
 
+    def forgive(self, now: int) -> bool:
+        """Drop old debts: a job that pays its way only in a batch could never repay one alone."""
+        old = [key for key, debt in self.debts.items() if now > debt.rests_until + _DEBTS_LAST]
+        for job_id in old:
+            del self.debts[job_id]
+        return bool(old)
+
     def note_gain(self, job_id: int, amount: int) -> None:
-        """Only repayment clears a record, or a job could lose much and gain little by turns."""
+        """Only full repayment clears a record, or small gains could excuse large losses."""
         if (debt := self.debts.get(job_id)) is not None:
             debt.amount -= amount
             if debt.amount <= 0:

@@ -5,6 +5,7 @@ its timer runs out. In between it costs nothing.
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -33,10 +34,11 @@ log = logging.getLogger(__name__)
 
 # Seconds of evaluating before what was found is sent, and the rest of the process gets a turn.
 _SLICE = 0.1
-# A job whose evaluation weighs more than this is looked at once in as many seconds as it weighs
-# millions of gas, and no longer for each block.
-_COSTLY_GAS = 3_000_000
-_GAS_PER_SECOND = 1_000_000
+_JOBS_BETWEEN_CLOCK_READINGS = 16
+_MOST_ERRANDS_AT_ONCE = 256
+# A job whose evaluation weighs more than this is no longer looked at for each block. It rests for
+# a second for each time that it weighs this much.
+_COSTLY_GAS = 1_000_000
 _GAS_PER_PROGRAM_BYTE = 100
 _SLOWEST_FETCHING = 10
 _LONGEST_CONDITION = 200
@@ -123,8 +125,13 @@ class Watch:
             answered = await self._board.answer_some()
             self._touched |= answered - self._new
         self._touched.update(self.timers.take_due(at.now))
-        errands, ends_at = [], time.monotonic() + _SLICE
-        while (queue := self._touched or self._new) and time.monotonic() < ends_at:
+        errands: list[Errand] = []
+        ends_at = time.monotonic() + _SLICE
+        for done in itertools.count(1):
+            if not (queue := self._touched or self._new) or len(errands) == _MOST_ERRANDS_AT_ONCE:
+                break
+            if done % _JOBS_BETWEEN_CLOCK_READINGS == 0 and time.monotonic() > ends_at:
+                break
             entry = self._entries.get(job_id := queue.pop())
             if entry and job_id not in self._held and (errand := self._consider(entry, at)):
                 self._held.add(job_id)
@@ -204,7 +211,7 @@ class Watch:
         entry.costly = weight > _COSTLY_GAS
         wake_at = min(verdict.wake_at, entry.gathered_until or verdict.wake_at)
         if entry.costly:
-            soonest = at.now + weight // _GAS_PER_SECOND
+            soonest = at.now + weight // _COSTLY_GAS
             watches = verdict.questions or verdict.uses_block
             self._sleep(job.id, soonest if watches else max(soonest, wake_at))
         else:

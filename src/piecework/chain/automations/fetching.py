@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Iterable
 from decimal import Decimal
+from itertools import accumulate
 
 import aiohttp
 from yarl import URL
@@ -12,8 +14,11 @@ from piecework.protocol.errors import InvalidInput, PieceworkError
 
 TIMEOUT = 5.0
 LARGEST_DOCUMENT = 1 << 20
+DEEPEST_NESTING = 100
 
 _CONNECTIONS = 256
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BRACKET = re.compile(r"[][{}]")
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity"}
 
 
@@ -67,9 +72,9 @@ class Fetcher:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise NoValue(f"{url.host} cannot be reached ({type(error).__name__})") from None
         try:
-            return json.loads(body, parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
-        except (ValueError, ArithmeticError, RecursionError):
-            raise NoValue(f"{url.host} did not answer with JSON") from None
+            return parse_exactly(body)
+        except (ValueError, ArithmeticError):
+            raise NoValue(f"{url.host} did not answer with JSON, or nested it too deeply") from None
 
     async def _download(self, url: URL) -> bytearray:
         # No proxy, .netrc or cookie of the operator's goes with it, and nothing is inflated.
@@ -90,6 +95,15 @@ class Fetcher:
                 if len(body) > LARGEST_DOCUMENT:
                     raise NoValue(f"{url.host} sent more than {LARGEST_DOCUMENT:,} bytes")
             return body
+
+
+def parse_exactly(body: bytes | bytearray) -> object:
+    text = body.decode("utf-8-sig")
+    # eth-account lifts the recursion limit so far that deep nesting would overflow the C stack.
+    brackets = _BRACKET.findall(_STRING.sub("", text))
+    if max(accumulate(1 if each in "[{" else -1 for each in brackets), default=0) > DEEPEST_NESTING:
+        raise ValueError("nested too deeply")
+    return json.loads(text, parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 
 
 def _parse_host(text: str) -> tuple[str, int | None]:

@@ -1,0 +1,192 @@
+"""A keeper's delay, requests and memory with many pending jobs, at two-second blocks.
+
+Every job waits for one of 20 token balances to reach a level of its own. `piecework keeper` runs in
+another process, from an empty folder, behind a proxy that counts its requests.
+"""
+
+import asyncio
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from piecework.chain.automations.history import load
+from piecework.chain.contracts import Call, Contracts
+from piecework.chain.deployment import Deployment
+from piecework.chain.rpc import Rpc
+from piecework.conditions import Facts, build_job, compile_job
+from piecework.devnet.chain import dev_chain
+
+PIECEWORK = Path(sys.executable).with_name("piecework")
+SIZES = [int(each) for each in sys.argv[1:]] or [1_000, 10_000]
+HOLDERS = [f"0x{number:040x}" for number in range(1_001, 1_021)]
+BLOCK_TIME, IDLE_BLOCKS, TRIALS = 2, 5, 4
+CREATED_PER_BLOCK = 50
+MOST_MEGABYTES = 300
+# Asked on a timer, to learn of new blocks and of the clock.
+POLL = "eth_getBlockByNumber"
+
+
+@dataclass
+class Result:
+    jobs: int
+    start_seconds: float
+    requests: float
+    polls: float
+    delays: list[int]
+    megabytes: float
+
+
+class Bench:
+    def __init__(self, deployment: Deployment, rpc: Rpc) -> None:
+        self.deployment, self.rpc = deployment, rpc
+        self.contracts = Contracts(rpc, deployment)
+        self.created = self.triggered = 0
+
+    async def send(self, role: str, call: Call) -> str:
+        """anvil signs, which is what makes 10,000 transactions cheap."""
+        request = call.as_request(self.deployment.accounts[role].address) | {"gas": hex(500_000)}
+        return await self.rpc.call("eth_sendTransaction", request)
+
+    async def fill_queue(self, pending: int) -> None:
+        """Job `1 + 20 n` runs when the first holder has `n + 1`, and the others never do."""
+        usdc, registry = self.contracts.usdc, self.contracts.automation_registry
+        await self.send("client", usdc.call("approve", registry.address, 2**255))
+        while self.created - self.triggered < pending:
+            rank, place = divmod(self.created, len(HOLDERS))
+            read = {"read": usdc.address, "function": "balanceOf(address)(uint256)"}
+            job = build_job(
+                duration="7d",
+                reward="0.01",
+                vars={"held": read | {"args": [HOLDERS[place]]}},
+                when=f"held > {rank + (10**9 if place else 0)}",
+                calls=[{"to": usdc.address, "function": "decimals()"}],
+            )
+            made = compile_job(job, Facts(now=int(time.time()), decimals=6))
+            terms = (made.definition, made.metadata, made.duration, 0, [], [], 10**6)
+            await self.send("client", registry.call("create", terms, bytes(32)))
+            self.created += 1
+            if self.created % CREATED_PER_BLOCK == 0:
+                await self.rpc.call("evm_mine")
+        await self.rpc.call("evm_mine")
+        assert await registry.read("queueLength") == pending
+
+    async def middle_of_next_block(self) -> None:
+        head = await self.rpc.call("eth_blockNumber")
+        while await self.rpc.call("eth_blockNumber") == head:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await asyncio.sleep(0.75 * BLOCK_TIME)
+
+    async def blocks_until_run(self) -> int:
+        """Move all 20 balances in one block, so that every job must be evaluated again."""
+        job_id = 1 + len(HOLDERS) * self.triggered
+        self.triggered += 1
+        await self.middle_of_next_block()
+        mints = [self.contracts.usdc.call("mint", holder, 1) for holder in HOLDERS]
+        hashes = [await self.send("curation", mint) for mint in mints]
+        for _ in range(10):
+            await self.middle_of_next_block()
+            if (await self.contracts.automation_registry.read("getJob", job_id))[1]:
+                receipt = await self.rpc.call("eth_getTransactionReceipt", hashes[0])
+                history = await load(self.rpc, self.deployment, job_id)
+                return history.runs[0].block - int(receipt["blockNumber"], 16)
+        sys.exit(f"Automation {job_id} did not run.")
+
+    async def measure(self, jobs: int) -> Result:
+        await self.rpc.call("evm_setIntervalMining", 0)
+        await self.fill_queue(jobs)
+        await self.rpc.call("evm_setIntervalMining", BLOCK_TIME)
+        with tempfile.TemporaryDirectory() as name:
+            async with counting_proxy(self.deployment.rpc_url) as (url, counts):
+                return await self.watch_keeper(jobs, Path(name), url, counts)
+
+    async def watch_keeper(self, jobs: int, folder: Path, url: str, counts: Counter[str]) -> Result:
+        self.deployment.model_copy(update={"rpc_url": url}).save(folder / "deployment.json")
+        started, log = time.perf_counter(), folder / "log"
+        keeper = start_keeper(folder, log)
+        try:
+            while log.read_text().count("is not running") < jobs:
+                if keeper.poll() is not None:
+                    sys.exit(log.read_text())
+                await asyncio.sleep(0.2)
+            start_seconds = time.perf_counter() - started
+            await self.middle_of_next_block()
+            requests, polls = [], []
+            for _ in range(IDLE_BLOCKS):
+                counts.clear()
+                await self.middle_of_next_block()
+                polls.append(counts.pop(POLL))
+                requests.append(counts.total())
+            delays = [await self.blocks_until_run() for _ in range(TRIALS)]
+        finally:
+            keeper.terminate()
+        *_, usage = await asyncio.to_thread(os.wait4, keeper.pid, 0)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1_024)
+        medians = map(statistics.median, (requests, polls))
+        return Result(jobs, start_seconds, *medians, delays, peak / 10**6)
+
+
+def start_keeper(folder: Path, log: Path) -> subprocess.Popen[bytes]:
+    own = {name: value for name, value in os.environ.items() if not name.startswith("PIECEWORK_")}
+    with log.open("w") as output:
+        return subprocess.Popen([PIECEWORK, "keeper", "--dir", folder], stderr=output, env=own)
+
+
+@contextlib.asynccontextmanager
+async def counting_proxy(upstream: str) -> AsyncIterator[tuple[str, Counter[str]]]:
+    counts: Counter[str] = Counter()
+
+    async def forward(request: web.BaseRequest) -> web.Response:
+        body = await request.json()
+        counts[body["method"]] += 1
+        async with http.post(upstream, json=body) as reply:
+            return web.Response(body=await reply.read())
+
+    async with aiohttp.ClientSession() as http:
+        runner = web.ServerRunner(web.Server(forward))
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        try:
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}", counts
+        finally:
+            await runner.cleanup()
+
+
+async def main() -> None:
+    async with (
+        dev_chain(None, node_url="http://127.0.0.1:0") as deployment,
+        Rpc(deployment.rpc_url, timeout=120) as rpc,
+    ):
+        await rpc.call("anvil_autoImpersonateAccount", True)
+        await rpc.call("evm_setAutomine", False)
+        bench = Bench(deployment, rpc)
+        results = [await bench.measure(jobs) for jobs in SIZES]
+
+    print(f"{'jobs':>6}{'start, s':>10}{'requests':>10}{'polls':>7}{'MB':>6}  blocks until the run")
+    for each in results:
+        print(
+            f"{each.jobs:>6}{each.start_seconds:>10.1f}{each.requests:>10g}{each.polls:>7g}"
+            f"{each.megabytes:>6.0f}  {', '.join(map(str, each.delays))}"
+        )
+    print("Requests and polls are for each idle block. Polls follow a timer, and not the jobs.")
+    targets = {
+        "a job ran later than the next block": any(max(each.delays) > 1 for each in results),
+        "requests grew with the jobs": len({each.requests for each in results}) > 1,
+        f"memory passed {MOST_MEGABYTES} MB": results[-1].megabytes > MOST_MEGABYTES,
+    }
+    if missed := [target for target, is_missed in targets.items() if is_missed]:
+        sys.exit(f"Missed: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,128 @@
+"""Jobs that try to slow, stop or bleed a keeper."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from piecework.chain.automations.state import Status
+from tests.keeper.scene import DAY, TREACHEROUS, soon
+from tests.support.contracts import deploy
+
+HEADER = 64
+
+
+@pytest.fixture
+async def treacherous(scene, chain):
+    address = (await deploy(chain, TREACHEROUS)).address
+    ready = {"read": address, "function": "ready()(bool)"}
+    act = {"to": address, "function": "act()"}
+    return {
+        "a read": {"vars": {"ready": ready, "price": scene.price}, "when": "ready and price < 200"},
+        "a retried call": {
+            "calls": [act],
+            "on_failure": "retry",
+            "gas": 5_000_000,
+            **scene.when_price_below(200),
+        },
+        "a paid call": {
+            "calls": [act],
+            "gas": 5_000_000,
+            "runs": 9,
+            "every": "1s",
+            "max_failures": 9,
+        },
+    }
+
+
+def debts(scene):
+    saved = json.loads((scene.folder / scene.wallet.address / "state.json").read_text())
+    return {int(job_id): debt for job_id, debt in saved["spending"]["debts"].items()}
+
+
+async def test_garbage_definitions_are_named_evicted_and_no_obstacle(scene, chain):
+    sound, rng = await scene.compile(duration="1d"), random.Random(1)
+    bodies = [rng.randbytes(size) for size in (40, 400, 8_000)]
+    jobs = [
+        replace(sound, definition=sound.definition[:HEADER] + body, metadata=body)
+        for body in bodies
+    ]
+    ids = await scene.submit(*map(scene.creation, jobs))
+    async with scene.keeper():
+        await scene.turn()
+        await soon(lambda: len(scene.said("its definition cannot be read")) == len(ids))
+        await chain.advance(DAY + 1)
+        for job_id in ids:
+            await scene.reaches(job_id, Status.EVICTED)
+
+
+async def test_a_read_that_burns_gas_is_not_made_for_each_block(scene, chain, proxy):
+    hostile = await deploy(chain, "Hostile")
+    burn = {"read": hostile.address, "function": "burn()(uint256)", "gas": 10_000_000}
+    await chain.rpc.call("anvil_setBlockTimestampInterval", 0)
+    job_id = await scene.create(vars={"x": burn}, when="x > 0")
+    async with scene.keeper(rpc_url=proxy.url):
+        await scene.says(f"Automation {job_id} is not running: the read x reverts")
+        for _ in range(3):
+            await scene.turn()
+    assert sum(hostile.address[2:] in str(request.params) for request in proxy.requests) == 1
+
+
+@pytest.mark.parametrize("trick", ["a read", "a retried call"])
+async def test_a_job_that_fails_only_on_chain_is_tried_ever_more_rarely(
+    scene, chain, treacherous, trick
+):
+    await scene.feed.send("set", 200)
+    hostile = await scene.create(**treacherous[trick])
+    honest = await scene.create(**scene.when_price_below(200))
+    await chain.rpc.call("anvil_setBlockTimestampInterval", 0)
+    async with scene.keeper():
+        await soon(lambda: len(scene.said("its condition is false")) == 2)
+        await scene.feed.send("set", 100)
+        # In the same transaction, which has room for all that the other burns.
+        first = (await scene.reaches(honest)).runs[0].tx_hash
+        await scene.says("Lost", first)
+        rests = []
+        for losses in (1, 2, 3):
+            await soon(lambda n=losses: debts(scene)[hostile]["losses"] == n)
+            rests.append(debts(scene)[hostile]["rests_until"] - await chain.now())
+            await scene.turn()
+            assert debts(scene)[hostile]["losses"] == losses
+            await scene.pass_time(rests[-1])
+    assert rests == [1, 8, 64]
+    assert list(debts(scene)) == [hostile]
+    assert scene.said(f"Automation {hostile} is not running: it has cost this keeper gas")
+
+
+async def test_a_paid_run_that_burns_far_more_than_it_pays_rests_for_a_day(
+    scene, chain, treacherous
+):
+    settings = {"coin_price": 100 * 10**6, "loss_limit": 10**15}
+    hostile = await scene.create(reward="0.1", **treacherous["a paid call"])
+    async with scene.keeper(**settings):
+        await scene.says("Lost")
+    await chain.advance(DAY // 2)
+    async with scene.keeper(**settings):
+        # Its loss alone is past the limit, and still a stranger's job with a read is run.
+        await scene.reaches(await scene.create(reward="1", **scene.when_price_below(500)))
+    assert (await scene.job(hostile)).runs == 1
+
+
+async def test_many_such_jobs_make_it_take_only_work_that_cannot_lose(scene, chain, treacherous):
+    async with scene.keeper(coin_price=100 * 10**6, loss_limit=10**15):
+        for losses in range(1, 5):
+            await scene.create(reward="1", **treacherous["a retried call"])
+            await soon(lambda n=losses: len(scene.said("Lost")) == n)
+        fifth = await scene.create(reward="1", **treacherous["a retried call"])
+        await scene.says(f"Automation {fifth} is not running", "--loss-limit")
+        await scene.turn()
+    assert len(scene.said("Lost")) == 4
+
+
+async def test_a_job_whose_gas_the_wallet_cannot_cover_holds_up_no_other(scene, chain):
+    await chain.set_coin(scene.wallet.address, 2 * 10**16)
+    greedy = await scene.create(gas=11_000_000)
+    async with scene.keeper():
+        await scene.says(f"Automation {greedy} is not running", "too little of the native coin")
+        await scene.turn()

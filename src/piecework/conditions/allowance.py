@@ -5,7 +5,7 @@ from functools import cache
 
 from piecework.conditions.definition import Call, Definition, Mode, Read, Resolver
 from piecework.conditions.encoding.code import walk
-from piecework.conditions.program import Op, Term
+from piecework.conditions.program import ENVIRONMENT, Op, Term
 
 
 def among_the_calls(calls: Sequence[Call], resolver: Resolver | None) -> list[Term]:
@@ -17,6 +17,16 @@ def preload(terms: Sequence[Term], reads: Sequence[Read]) -> int:
     """The reads that must be taken before the first call, as bits."""
     kept = (i for i in _reachable(terms, reads) if not reads[i].fresh)
     return sum(1 << index for index in kept if reads[index].mode is not Mode.OUTSIDE)
+
+
+def before_the_updates(until: Term | None, reads: Sequence[Read]) -> int:
+    """The reads in `until` whose arguments would otherwise see the updated variables, as bits."""
+    runs = Term(Op.ENV, (), ENVIRONMENT.index("runs"))
+    return sum(
+        1 << index
+        for index in _reachable([until] if until else [], reads)
+        if any(term.op is Op.VAR or term == runs for term in walk(*reads[index].program))
+    )
 
 
 def check_gas(definition: Definition, size: int) -> int:

@@ -32,12 +32,12 @@ def supplied(value: bytes, shape: Shape) -> int | bytes | None:
 
 def resolver_answer(answer: bytes | None) -> bytes | None:
     """The data in a check's `(bool, bytes)`, or None if it says no."""
-    if answer is None:
-        raise Fault("CheckFailed", "the resolver's check reverts")
-    ready, offset = _word_at(answer, 0), _word_at(answer, 32)
+    if answer is None or len(answer) < 96:
+        raise Fault("CheckFailed", "the resolver's check reverts, or answers too little")
+    ready, offset = int.from_bytes(answer[:32]), int.from_bytes(answer[32:64])
     if ready == 0:
         return None
-    data = _bytes_at(answer, offset, MAX_RESOLVER_DATA) if ready == 1 and offset else None
+    data = _bytes_at(answer, offset, MAX_RESOLVER_DATA) if ready == 1 else None
     if data is None:
         raise Fault("CheckFailed", "the resolver's check does not answer (bool, bytes) in bounds")
     return data

@@ -108,6 +108,8 @@ def _definition(job: Job, facts: Facts) -> Definition:
     resolver = _resolver(job, facts, lowering)
     executions = tuple(_execution(e, job, facts, lowering, resolver) for e in job.executions)
     until = lowering.optional(job.until, job.place_of("until"))
+    early = allowance.before_the_updates(until, lowering.reads)
+    executions = tuple(replace(e, preload=e.preload | early) for e in executions)
     stop_when = lowering.optional(job.stop_when, job.place_of("stop_when"))
     return Definition(
         retry=job.retry,

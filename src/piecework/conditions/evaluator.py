@@ -59,7 +59,9 @@ class Run:
     ):
         self.definition, self.context = definition, context
         self._answers, self._outside = answers, outside
+        self._before: Context | None = None  # what reads see while `until` sees the updates
         self._taken: dict[int, int] = {}
+        self._faults: dict[int, tuple[str, str]] = {}
         self._texts: dict[int, bytes] = {}
         # What the results so far rest on. Until one of these changes, they stand.
         self.requests: set[Request] = set()
@@ -103,6 +105,7 @@ class Run:
     def outcome(self, succeeded: bool) -> tuple[list[int], bool]:
         """The variables after a run, and whether `until` then holds."""
         context, until = self.context, self.definition.until
+        self._before = context
         values = list(context.variables[: len(self.definition.variables)])
         try:
             for index, variable in enumerate(self.definition.variables):
@@ -111,13 +114,20 @@ class Run:
             self.context = context._replace(variables=values, runs=context.runs + 1)
             return values, until is not None and bool(self.value(until))
         finally:
-            self.context = context
+            self.context, self._before = context, None
 
     def read(self, index: int) -> int:
         word = self._taken.get(index)
-        if word is None:
+        if word is not None:
+            return word
+        if index in self._faults:
+            raise Fault(*self._faults[index])
+        try:
             value = self._take(index, self.definition.reads[index])
-            word = self._taken[index] = value if isinstance(value, int) else self._note(value)
+        except Fault as fault:
+            self._faults[index] = fault.name, str(fault)
+            raise
+        word = self._taken[index] = value if isinstance(value, int) else self._note(value)
         return word
 
     def text(self, word: int) -> bytes | None:
@@ -187,7 +197,11 @@ class Run:
         return value
 
     def _request(self, mode: Mode, program: Program, template: Template, gas: int) -> Request:
-        target, *words = map(self.value, program)
+        context, self.context = self.context, self._before or self.context
+        try:
+            target, *words = map(self.value, program)
+        finally:
+            self.context = context
         account = self.context.account if mode is Mode.SIMULATE else ""
         return Request(mode, _address(target), template.fill(words), gas, account)
 

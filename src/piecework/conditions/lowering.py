@@ -8,6 +8,7 @@ from piecework.conditions.definition import (
     GET_JOB,
     JOB_FIELDS,
     MAX_CALLDATA,
+    MAX_READ_CALLDATA,
     MAX_READS,
     Mode,
     Pick,
@@ -65,6 +66,9 @@ class Lowering:
         self.reads: list[Read] = []
         self._declared: list[int] = []
         for read in job.reads:
+            if len(read.data.template) > MAX_READ_CALLDATA:
+                cause = f"A read's calldata is over the size limit of {MAX_READ_CALLDATA:,} bytes."
+                raise read.place.error(cause)
             program, template = self.filled((read.target,), read.data, read.place)
             mode = Mode.SIMULATE if read.simulate else Mode.STATIC
             gas = read.gas or (SIMULATED_READ_GAS if read.simulate else READ_GAS)

@@ -3,6 +3,8 @@
 The text comes from the instructions, so it is what will run. Only the names are the owner's word.
 """
 
+from functools import cache
+
 from piecework.conditions.definition import GET_JOB, JOB_FIELDS, Definition, Mode, Shape
 from piecework.conditions.program import ENVIRONMENT, Op, Term
 from piecework.conditions.values import Type, format_text, format_value
@@ -53,11 +55,13 @@ _TAKES = {
 _KEEPS_TYPE = (Op.NEG, Op.ABS, Op.SADD, Op.SSUB, Op.SMOD, Op.SMIN, Op.SMAX)
 _SIGNED = (*_KEEPS_TYPE, Op.SLT, Op.SLE, Op.SGT, Op.SGE, Op.SMUL, Op.SDIV, Op.DDIV, Op.SFIT)
 _FIELD_NAMES = {word: name for name, word in JOB_FIELDS.items()}
+_ENDINGS = {int(state): state.name.lower() for state in (State.SETTLED, State.CANCELLED)}
 
 
 class Renderer:
     def __init__(self, definition: Definition):
         self._definition = definition
+        self._read = cache(self._spell_read)
 
     def text(self, term: Term, kind: Type = Type.BOOL) -> str:
         return self._within(term, kind, _CHOICE, expand=True)
@@ -131,7 +135,7 @@ class Renderer:
         name = _FUNCTIONS.get(op, op.name.lower())
         return f"{name}({', '.join(part(index) for index in range(len(args)))})", _ATOM
 
-    def _read(self, index: int, expand: bool) -> str:
+    def _spell_read(self, index: int, expand: bool) -> str:
         """balance() and job() are spelled out, one level deep so that the text stays short."""
         read = self._definition.reads[index]
         if expand and read.mode is Mode.BALANCE:
@@ -142,6 +146,3 @@ class Renderer:
             job_id = self._within(read.program[1], Type.BYTES32, 0, expand=False)[:80]
             return f"job({job_id}).{_FIELD_NAMES[word]}"
         return read.name
-
-
-_ENDINGS = {int(state): state.name.lower() for state in (State.SETTLED, State.CANCELLED)}

@@ -127,6 +127,8 @@ class _Decoder:
         pick = _pick(cursor)
         if pick.shape is Shape.NONE or gas > limits.MAX_GAS:
             raise BadDefinition("A read picks nothing, or asks for too much gas.")
+        if len(template.data) > limits.MAX_READ_CALLDATA:
+            raise BadDefinition("A read's calldata is too long.")
         if mode is Mode.BALANCE and (template.data or pick != Pick(Shape.WORD)):
             raise BadDefinition("A read of a balance has calldata, or picks something else.")
         name, kind, _, _ = self._notes.read(index, pick.shape)

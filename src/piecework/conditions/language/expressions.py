@@ -214,6 +214,7 @@ def _hint(text: str, error: Exception) -> str:
         r"&&|\|\||!(?!=)": "Write `and`, `or` and `not`.",
         r"(?<![=!<>])=(?!=)": "Compare with ==, <= or >=.",
         r"[\u2018\u2019\u201c\u201d]": "Use straight quotes.",
+        r"[\u2010-\u2015\u2212]": "Use a plain - in place of the dash.",
         r"\b[0-9]+[smhd]\b": "Times are in seconds: write 2h as 2 * 3600.",
     }
     found = (hint for pattern, hint in hints.items() if re.search(pattern, text))

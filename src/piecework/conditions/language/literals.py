@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from fractions import Fraction
 
+from piecework.conditions.definition import MAX_DURATION
 from piecework.conditions.source.document import quote
 from piecework.protocol.errors import InvalidInput
 
@@ -75,9 +76,16 @@ def parse_duration(text: str) -> int:
     if not re.fullmatch(f"(?:{part}){{1,5}}", text):
         raise InvalidInput(f"{quote(text)} is not a duration, like 90s, 10m, 2h or 30d.")
     seconds = sum(int(count) * _UNITS[unit.lower()] for count, unit in re.findall(part, text))
-    if not seconds:
-        raise InvalidInput("A duration is at least 1s.")
+    if not 0 < seconds <= MAX_DURATION:
+        raise InvalidInput(
+            f"A duration is from 1s to the limit of {format_duration(MAX_DURATION)}."
+        )
     return seconds
+
+
+def parse_seconds(text: str) -> int:
+    """A duration, for keys whose APIs take a bare number of seconds."""
+    return parse_duration(f"{text}s" if text.isdecimal() else text)
 
 
 def format_duration(seconds: int) -> str:

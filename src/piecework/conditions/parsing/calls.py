@@ -11,7 +11,7 @@ from typing import Any
 from piecework.conditions.definition import MAX_CALLS
 from piecework.conditions.job import Call, Calldata, Compute, Execution, Resolver
 from piecework.conditions.language.expressions import parse_expression
-from piecework.conditions.language.literals import parse_bytes, parse_duration, parse_integer
+from piecework.conditions.language.literals import parse_bytes, parse_integer, parse_seconds
 from piecework.conditions.language.signatures import Function, parse_function
 from piecework.conditions.language.types import Expr, number
 from piecework.conditions.parsing.arguments import ADDRESS, UINT256, function_call, word
@@ -27,9 +27,9 @@ RESOLVER_KEYS = ("checker", "function", "args", "target", "selector", "check_gas
 _COUNT = partial(parse_integer, least=0, most=2**32 - 1)
 COMPUTE_OPTIONS: dict[str, Callable[[str], int | str]] = {
     "provider": _COUNT,
-    "sla": lambda text: parse_duration(text + "s" * text.isdecimal()),
+    "sla": parse_seconds,
     "units_out": _COUNT,
-    "expires_in": parse_duration,
+    "expires_in": parse_seconds,
     "custom_id": str,
 }
 _JSON_SCALAR = r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][+-]?[0-9]+)?"

@@ -7,9 +7,9 @@ from typing import Any
 
 from piecework.conditions.definition import MAX_COMPUTE_JOBS, MAX_EXECUTIONS, MAX_KEEPERS
 from piecework.conditions.job import NATIVE, Execution, Job, Resolver
-from piecework.conditions.language.literals import parse_integer
+from piecework.conditions.language.literals import parse_duration, parse_integer
 from piecework.conditions.parsing import calls, money
-from piecework.conditions.parsing.timing import span, timing
+from piecework.conditions.parsing.timing import timing
 from piecework.conditions.parsing.variables import Variables, parse_gas, parse_someone
 from piecework.conditions.source.document import Node, quote
 from piecework.conditions.source.params import fill_params
@@ -61,7 +61,7 @@ def _job(root: Node, values: Mapping[str, object]) -> Job:
         name=_prose(keys, "name"),
         description=_prose(keys, "description"),
         labels=tuple(dict.fromkeys(label.text().strip() for label in _listed(keys, "labels"))),
-        duration=keys["duration"].parse(span),
+        duration=keys["duration"].parse(parse_duration),
         reward=money.reward(keys["reward"]),
         runs=runs,
         budget=budget,

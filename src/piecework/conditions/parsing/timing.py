@@ -3,18 +3,15 @@
 import re
 from zoneinfo import ZoneInfo
 
-from piecework.conditions.definition import MAX_DURATION
 from piecework.conditions.job import Timing
 from piecework.conditions.language.cron import parse_cron, parse_zone
 from piecework.conditions.language.literals import (
     LAST_TIME,
-    format_duration,
     parse_duration,
     parse_integer,
     parse_time,
 )
 from piecework.conditions.source.document import Node
-from piecework.protocol.errors import InvalidInput
 
 # Anything smaller is no Unix time that was meant: 20270131 would be a day in 1970.
 _EARLIEST_START = 1_000_000_000
@@ -29,15 +26,11 @@ def timing(keys: dict[str, Node]) -> Timing:
     start, delay = (
         keys["start"].parse(lambda t: _start(t, zone)) if "start" in keys else (None, None)
     )
-    every, window = (keys[k].parse(span) if k in keys else None for k in ("every", "window"))
+    every, window = (
+        keys[k].parse(parse_duration) if k in keys else None for k in ("every", "window")
+    )
     cron = keys["cron"].parse(parse_cron) if "cron" in keys else None
     return Timing(every, cron, zone, start, delay, window)
-
-
-def span(text: str) -> int:
-    if (seconds := parse_duration(text)) > MAX_DURATION:
-        raise InvalidInput(f"That is longer than the limit of {format_duration(MAX_DURATION)}.")
-    return seconds
 
 
 def _start(text: str, zone: ZoneInfo) -> tuple[int | None, int | None]:
@@ -45,6 +38,6 @@ def _start(text: str, zone: ZoneInfo) -> tuple[int | None, int | None]:
     if text.isdecimal():
         return parse_integer(text, _EARLIEST_START, LAST_TIME), None
     if re.fullmatch(r"(\d+ ?[A-Za-z] ?)+", text):
-        return None, span(text)
+        return None, parse_duration(text)
     call = re.fullmatch(r"""=?\s*time\(["'](.*)["']\)""", text)
     return max(1, parse_time(call[1] if call else text, zone)), None

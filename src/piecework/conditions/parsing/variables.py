@@ -12,7 +12,7 @@ from piecework.conditions.errors import JobFileError
 from piecework.conditions.job import OutsideValue, Read, State
 from piecework.conditions.language.expressions import BUILT_IN, parse_expression
 from piecework.conditions.language.json_path import parse_path
-from piecework.conditions.language.literals import parse_duration, parse_flag, parse_integer
+from piecework.conditions.language.literals import parse_flag, parse_integer, parse_seconds
 from piecework.conditions.language.types import Expr, constant, convert, in_range
 from piecework.conditions.parsing.arguments import ADDRESS, function_call, word
 from piecework.conditions.parsing.results import result_of
@@ -145,7 +145,7 @@ class Variables:
             url=keys["url"].parse(_url),
             path=keys["path"].text().strip(),
             signer=keys["signer"].parse(parse_someone),
-            max_age=keys["max_age"].parse(lambda t: parse_duration(t + "s" * t.isdecimal())),
+            max_age=keys["max_age"].parse(parse_seconds),
             place=node.place,
         )
         self.outside.append(value)

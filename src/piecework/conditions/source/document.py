@@ -124,7 +124,7 @@ def quote(text: str) -> str:
 
 def suggestion(word: str, known: Collection[str]) -> str:
     by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:64].lower(), by_lower, n=1)
+    close = difflib.get_close_matches(word[:64].lower(), by_lower, n=1, cutoff=0.65)
     return f" Did you mean `{by_lower[close[0]]}`?" if close else ""
 
 

@@ -15,6 +15,8 @@ from piecework.conditions.source.document import (
 )
 from piecework.conditions.source.python_values import read_python
 
+MAX_FILLED = 2_000_000
+
 
 def fill_params(root: Node, given: Mapping[str, object]) -> Node:
     """`root` without its `params` key, and with each `$name` ready to be read."""
@@ -55,6 +57,7 @@ class _Filler:
     def __init__(self, params: Mapping[str, Node]):
         self._params = params
         self._allowance = Allowance()
+        self._filled = 0
 
     def fill(self, node: Node, depth: int, use: Place | None = None) -> Node:
         """`use` is set inside a parameter's value, and is where that parameter is used."""
@@ -66,7 +69,10 @@ class _Filler:
         if isinstance(node.value, dict):
             filled = {key: self.fill(n, depth + 1, use) for key, n in node.value.items()}
             return replace(node, value=filled)
-        if node.value is None or use:
+        if node.value is None:
+            return node
+        self._measure(node)
+        if use:
             return node
         node = replace(node, params=self._params)
         whole = PLACEHOLDER.fullmatch(node.source())
@@ -74,3 +80,15 @@ class _Filler:
             place = replace(node.place, path=f"{node.place.path} (${name})")
             return self.fill(node.param(name), depth, place)
         return node
+
+    def _measure(self, node: Node) -> None:
+        """A long value that is used many times must not fill the memory."""
+        if node.verbatim:
+            self._filled += len(node.source())
+        elif not PLACEHOLDER.fullmatch(node.source()):
+            used = (self._params.get(a or b) for a, b in PLACEHOLDER.findall(node.source()))
+            self._filled += sum(len(param.value or "") for param in used if param)
+        if self._filled > MAX_FILLED:
+            raise node.error(
+                f"The job is past the limit of {MAX_FILLED:,} characters that its parameters fill."
+            )

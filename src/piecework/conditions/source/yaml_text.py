@@ -17,6 +17,11 @@ MAX_ALIASES = 100
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _QUOTE_IT = "Put the whole value in quotes"
+_PASTED = {
+    "\xa0": "This line holds a no-break space (U+00A0). Replace it with a plain space.",
+    r"^\s*```": "This line is a Markdown fence. Remove it, and the one at the end.",
+    r"^\s*(//|/\*)": "A comment starts with #, in JSON too.",
+}
 
 
 def read_yaml(text: str, file: str = "") -> Node:
@@ -172,10 +177,13 @@ def _explained(error: yaml.MarkedYAMLError, lines: list[str], file: str) -> JobF
         if unfinished or not re.search(r"[\[\]{}]", lines[mark.line]):
             mark, problem = opened, f"{error.context}, {problem}"
     line = lines[min(mark.line, len(lines) - 1)]
+    # The parser may stumble only on the line after the mistake.
+    for number in (mark.line, mark.line - 1):
+        for pattern, cause in _PASTED.items():
+            if 0 <= number < len(lines) and re.search(pattern, lines[number]):
+                return Place(file, number + 1).error(cause)
     if re.match(r"\s*cron\s*:\s*[*@]", line):
         cause = f'YAML gives a leading * or @ a meaning. {_QUOTE_IT}: cron: "*/5 * * * *".'
-    elif "\xa0" in line:
-        cause = "This line holds a no-break space (U+00A0). Replace it with a plain space."
     else:
         cause = (
             f"Not valid YAML: {problem}. Check the indentation and the brackets. If a value starts "

@@ -153,10 +153,11 @@ def test_a_hostile_definition_is_refused_with_its_cause(cause, data):
     [
         with_until(b"\1\0" * 64 + b"\x30" * 63 + b"\0"),
         with_until(b"\1\0" + b"\x11" * 145 + b"\0"),
+        with_until(b"\1\0" + b"\x12" * 145 + b"\0"),
         with_until(nested_branches(145)),
         chained_reads(32, Term(Op.PUSH, (), 0)),
     ],
-    ids=["widest", "deepest", "most branches", "longest chain of reads"],
+    ids=["widest", "deepest", "most calls", "most branches", "longest chain of reads"],
 )
 def test_the_most_that_is_accepted_can_be_evaluated_and_explained(data):
     job = decode(data)
@@ -184,7 +185,11 @@ def test_metadata_that_cannot_be_read_is_empty(data):
 
 
 def test_metadata_cannot_put_anything_but_a_name_into_a_condition():
-    notes = {"version": 1, "name": "a\0\ud800", "reads": [["x or \x1b", "string"]]}
+    notes = {"version": 1, "name": "a\0", "reads": [["x or \x1b", "string"]]}
     job = decode(encode(PLAIN), json.dumps(notes).encode())
 
-    assert (job.metadata.name, job.reads[0].name, job.reads[0].type) == ("a��", "read_0", "uint")
+    assert (job.metadata.name, job.reads[0].name, job.reads[0].type) == (
+        "a\ufffd",
+        "read_0",
+        "uint",
+    )

@@ -162,7 +162,12 @@ def test_names_that_double_each_other_are_stopped():
     variables = {"v0": "=now"} | {f"v{n}": f"=v{n - 1} + v{n - 1}" for n in range(1, 100)}
 
     assert "500 terms" in refusal({"vars": variables}).cause
-    assert "defined below" in refusal({"vars": dict(reversed(variables.items()))}).cause
+
+
+def test_nesting_through_variables_further_down_is_stopped():
+    variables = {f"v{n}": f"={'abs(' * 90}v{n + 1}{')' * 90}" for n in range(100)}
+
+    assert "nested more than" in refusal({"vars": variables | {"v100": 1}}).cause
 
 
 def test_a_variable_may_share_its_name_with_a_function():

@@ -287,6 +287,7 @@ def test_a_field_picks_by_index_or_name(returns, field, answer):
 def test_state_takes_the_type_that_its_updates_need():
     variables = {
         "count": {"start": 0, "on_success": "count + 1"},
+        "older": {"start": 0, "on_success": "last"},
         "last": {"start": 0, "on_success": "price"},
         "mean": {"start": 0, "on_success": "(mean + last) / 2"},
         "phase": {"start": "idle", "on_error": '"broken"'},
@@ -294,8 +295,8 @@ def test_state_takes_the_type_that_its_updates_need():
     }
     job = definition({"vars": variables})
 
-    assert [variable.type for variable in job.variables] == ["uint", "int", "decimal", "string"]
-    assert job.variables[1].key == keccak(b"last:int")[:8]
+    assert " ".join(variable.type for variable in job.variables) == "uint int int decimal string"
+    assert job.variables[2].key == keccak(b"last:int")[:8]
 
 
 def test_a_start_may_use_reads_and_state_that_is_defined_below_it():

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from pydantic_core import from_json
+
 from piecework.conditions.definition import MAX_METADATA, Definition, Metadata, Shape
 from piecework.conditions.values import Type
 
@@ -36,8 +38,9 @@ class Notes:
 
     def __init__(self, data: bytes):
         try:
-            document = json.loads(data[:MAX_METADATA].decode(errors="replace"))
-        except (ValueError, RecursionError):
+            # Unlike `json.loads`, it bounds its own depth.
+            document = from_json(data[:MAX_METADATA].decode(errors="replace"))
+        except ValueError:
             document = None
         known = isinstance(document, dict) and document.get("version") == VERSION
         self._document: dict[str, Any] = document if known else {}
@@ -73,4 +76,4 @@ def _list(value: object) -> list[Any]:
 
 def _text(value: object) -> str:
     """Text that any database will take."""
-    return re.sub("[\0\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) else ""
+    return value.replace("\0", "\ufffd") if isinstance(value, str) else ""

@@ -92,6 +92,8 @@ def parse_expression(node: Node, scope: Scope, wanted: Type | None = None) -> Ex
         raise
     except InvalidInput as error:
         raise node.error(str(error)) from None
+    except RecursionError:  # through variables that are defined further down
+        raise node.error(str(_too_deep())) from None
 
 
 class _Checker:

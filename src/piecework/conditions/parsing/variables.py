@@ -3,6 +3,7 @@
 import keyword
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import tzinfo
 from urllib.parse import urlsplit
@@ -13,7 +14,7 @@ from piecework.conditions.job import OutsideValue, Read, State
 from piecework.conditions.language.expressions import BUILT_IN, parse_expression
 from piecework.conditions.language.json_path import parse_path
 from piecework.conditions.language.literals import parse_flag, parse_integer, parse_seconds
-from piecework.conditions.language.types import Expr, constant, convert, in_range
+from piecework.conditions.language.types import NUMERIC, Expr, constant, convert, in_range
 from piecework.conditions.parsing.arguments import ADDRESS, function_call, word
 from piecework.conditions.parsing.results import result_of
 from piecework.conditions.source.document import NAME, Node, quote, suggestion
@@ -27,8 +28,8 @@ OUTSIDE_KEYS = ("url", "path", "type", "signer", "max_age")
 OUTSIDE_TYPES = {**{str(kind): kind for kind in Type}, "uint256": Type.UINT, "int256": Type.INT}
 MAX_VARIABLES = 128
 MAX_NAME_LENGTH = 32
-# How far one variable may be defined through others. Each level costs Python stack.
-_MAX_CHAIN = 8
+# Python's own limit is no guard: a library may have raised it past what the stack holds.
+MAX_CHAIN = 16
 
 
 class Variables:
@@ -54,8 +55,8 @@ class Variables:
             cause = f"More than {MAX_STATE} state variables, which is the limit."
             raise nodes[state[MAX_STATE]].error(cause)
         widened: dict[str, Type] = {}
-        for name in state:
-            widened |= _widening(name, nodes, zone, widened)
+        while wider := _widening(state, nodes, zone, widened):
+            widened |= wider
         variables = cls(nodes, zone, widened)
         for name in nodes:
             variables.lookup(name)
@@ -76,10 +77,10 @@ class Variables:
         if name in self._resolving:
             circle = [*self._resolving[self._resolving.index(name) :], name]
             raise InvalidInput(f"`{name}` is defined by itself: {' uses '.join(circle)}.")
-        if len(self._resolving) >= _MAX_CHAIN:
+        if len(self._resolving) == MAX_CHAIN:
             raise InvalidInput(
-                f"More than {_MAX_CHAIN} variables in a row use one that is defined below them, "
-                "which is the limit. Put each before the ones that use it."
+                f"Variables that use ones further down are nested more than {MAX_CHAIN} deep, "
+                "which is the limit. Put each above those that use it."
             )
         self._resolving.append(name)
         self._known[name] = self._define(name, self._nodes[name])
@@ -212,15 +213,22 @@ def _keys_for(node: Node) -> tuple[str, ...] | None:
 
 
 def _widening(
-    name: str, nodes: Mapping[str, Node], zone: tzinfo, widened: dict[str, Type]
+    state: list[str], nodes: Mapping[str, Node], zone: tzinfo, widened: dict[str, Type]
 ) -> dict[str, Type]:
-    """`start: 0` is a uint, unless its updates only make sense for an int or a decimal."""
-    for attempt in ({}, {name: Type.INT}, {name: Type.DECIMAL}):
+    """`start: 0` is a uint, unless its updates only make sense for an int or a decimal.
+
+    Gives a wider type for the first variable that needs one, or nothing if none does.
+    """
+    variables = Variables(nodes, zone, widened)
+    for name in state:
         try:
-            Variables(nodes, zone, widened | attempt).state_of(name)
+            variables.state_of(name)
         except JobFileError:
-            continue
-        return attempt
+            for kind in NUMERIC[NUMERIC.index(widened.get(name, Type.UINT)) + 1 :]:
+                with suppress(JobFileError):
+                    Variables(nodes, zone, widened | {name: kind}).state_of(name)
+                    return {name: kind}
+            raise
     return {}
 
 

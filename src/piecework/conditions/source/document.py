@@ -137,7 +137,7 @@ class Allowance:
     def spend(self, place: Place, depth: int) -> None:
         self._values += 1
         if depth > MAX_NESTING:
-            raise Place(place.file, place.line, place.path[:40]).error(
+            raise Place(place.file, place.line, re.split(r"[.\[]", place.path)[0]).error(
                 f"Nested more than {MAX_NESTING} levels deep, which is the limit."
             )
         if self._values > MAX_VALUES:

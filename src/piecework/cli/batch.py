@@ -174,7 +174,7 @@ class _Display:
         else:
             ended = _counts(summary, "completed", "failed", "unfinished")
             paid = format_amount(summary.cost, self._decimals)
-            say(f"{output} has {_lines(summary.lines)}: {ended}. This run paid {paid}.")
+            say(f"{output} has {_lines(summary.lines)}: {ended}. Jobs collected now cost {paid}.")
         if summary.unfinished:
             note("Run the same command again to go on.")
         elif summary.failed:

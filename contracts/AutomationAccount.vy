@@ -26,6 +26,8 @@ interface JobRegistry:
 PROXY_BYTES: constant(uint256) = 45
 MAX_OWNER_CALL_BYTES: constant(uint256) = 32_768
 
+FAILED: constant(bytes32) = 0xffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff
+
 # The calls whose answer of false is a failure.
 TRANSFER: constant(bytes4) = method_id("transfer(address,uint256)", output_type=bytes4)
 TRANSFER_FROM: constant(bytes4) = method_id(
@@ -71,20 +73,20 @@ def execute(
 
 
 @external
+@raw_return
 def perform(
     to: address, amount: uint256, allowance: uint256, data: Bytes[types.MAX_CALL_BYTES]
-) -> (bool, uint256, Bytes[types.MAX_ANSWER_BYTES]):
+) -> Bytes[types.MAX_REPORT_BYTES]:
     """
     @notice Make one of a job's calls.
-    @return Whether it succeeded, what is left of its gas, and the start of its answer.
+    @return What is left of `allowance`, or CALL_FAILED, and then the start of the call's answer.
     """
-    errors.require(msg.sender == interpreter, errors.NOT_THE_INTERPRETER)
-    if len(data) != 0 and not to.is_contract:
-        return False, 0, errors.as_bytes(errors.NO_CODE)
+    if msg.sender != interpreter:
+        errors.check(errors.NOT_THE_INTERPRETER)
 
     ok: bool = False
     answer: Bytes[types.MAX_ANSWER_BYTES] = b""
-    gas_before: uint256 = msg.gas
+    used: uint256 = msg.gas
     ok, answer = raw_call(
         to,
         data,
@@ -93,13 +95,19 @@ def perform(
         value=amount,
         revert_on_failure=False,
     )
-    left: uint256 = unsafe_sub(allowance, min(allowance, unsafe_sub(gas_before, msg.gas)))
+    used = unsafe_sub(used, msg.gas)
 
-    if ok and len(answer) != 0 and len(data) >= 4:
-        if convert(slice(data, 0, 4), bytes4) in [TRANSFER, TRANSFER_FROM, APPROVE]:
-            if len(answer) < 32 or extract32(answer, 0) == empty(bytes32):
-                return False, 0, errors.as_bytes(errors.TRANSFER_FAILED)
-    return ok, left, answer
+    if ok and len(data) != 0:
+        if not to.is_contract:
+            return concat(FAILED, errors.NO_CODE)
+        is_false: bool = len(answer) != 0 and (
+            len(answer) < 32 or extract32(answer, 0) == empty(bytes32)
+        )
+        if is_false and len(data) >= 4:
+            if convert(slice(data, 0, 4), bytes4) in [TRANSFER, TRANSFER_FROM, APPROVE]:
+                return concat(FAILED, errors.TRANSFER_FAILED)
+    left: uint256 = unsafe_sub(allowance, min(allowance, used)) if ok else types.CALL_FAILED
+    return concat(convert(left, bytes32), answer)
 
 
 @external

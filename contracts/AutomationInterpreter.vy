@@ -19,6 +19,7 @@ from .automations.interpreter import reads
 from .automations.interpreter import request
 from .automations.interpreter import resolvers
 from .automations.interpreter import schedules
+from .automations.interpreter import templates
 from .automations.interpreter import texts
 from .automations.interpreter import updates
 from .shared import eip712
@@ -26,20 +27,24 @@ from .shared import errors
 
 initializes: eip712
 initializes: texts
+initializes: templates
 initializes: picks[texts := texts]
-initializes: reads[picks := picks]
+initializes: reads[picks := picks, templates := templates]
 initializes: outside[eip712 := eip712, texts := texts]
-initializes: machine[outside := outside, reads := reads, texts := texts]
+initializes: machine[outside := outside, reads := reads, templates := templates, texts := texts]
 initializes: updates[machine := machine]
-initializes: resolvers[machine := machine]
-initializes: calls[machine := machine, picks := picks, resolvers := resolvers]
+initializes: resolvers[machine := machine, templates := templates]
+# (mamushi cannot parse its own wrapping of this line.)
+# fmt: off
+initializes: calls[machine := machine, picks := picks, resolvers := resolvers, templates := templates]
+# fmt: on
 exports: (eip712.__interface__, outside.OUTSIDE_VALUE_TYPEHASH)
 
 
 struct Query:
     target: address
     gasLimit: uint256
-    data: Bytes[types.MAX_CALL_BYTES]
+    data: Bytes[types.MAX_READ_BYTES]
 
 
 struct Answer:
@@ -51,6 +56,9 @@ MAX_QUERIES: constant(uint256) = 32
 MAX_KEEPERS: constant(uint256) = 32
 MAX_EXECUTIONS: constant(uint256) = 16
 EXECUTION_SIZE: constant(uint256) = 8
+
+# The fields of the header that give a job variables or an `until`.
+HAS_UPDATES: constant(uint256) = 255 << 224 | 65535 << 32
 
 registry: public(immutable(address))
 
@@ -66,49 +74,41 @@ def __init__(automation_registry: address):
 
 @external
 @nonreentrant
-def run() -> types.Outcome:
+@raw_return
+def run() -> Bytes[types.MAX_OUTCOME_BYTES]:
     """
-    @notice Run the job. If a call fails, revert with the outcome after the selector `UNDONE`.
+    @notice Run the job, and answer with its outcome. If a call fails, revert with that instead,
+            which undoes the others. An outcome starts with four zeros, and a refusal never does.
     """
-    errors.require(msg.sender == registry, errors.NOT_THE_REGISTRY)
+    if msg.sender != registry:
+        errors.check(errors.NOT_THE_REGISTRY)
     first: uint256 = request.fetch(0)
-    keepers: uint256 = (first >> header.KEEPERS) & header.POINTER
-    if keepers != 0:
-        errors.require(self.names_the_caller(keepers), errors.NOT_A_KEEPER)
-    schedule: uint256 = (first >> header.SCHEDULE) & header.POINTER
-    if schedule != 0:
-        errors.require(schedules.is_due(schedule), errors.NOT_DUE)
+    if (first >> header.KEEPERS) & header.POINTER != 0:
+        self.check_keeper((first >> header.KEEPERS) & header.POINTER)
+    if (first >> header.SCHEDULE) & header.POINTER != 0:
+        errors.require(
+            schedules.is_due((first >> header.SCHEDULE) & header.POINTER), errors.NOT_DUE
+        )
 
-    variable_count: uint256 = (first >> header.VARIABLE_COUNT) & header.BYTE
-    machine.reset(variable_count)
-    index: uint256 = 0
+    machine.reset(first, (first >> header.VARIABLE_COUNT) & header.BYTE)
+    outcome: uint256 = 0
     execution: uint256 = 0
-    index, execution = self.choose((first >> header.EXECUTIONS) & header.POINTER)
-    machine.preload((execution >> 16) & header.COUNT)
+    outcome, execution = self.choose((first >> header.EXECUTIONS) & header.POINTER)
+    if (execution >> 16) & header.COUNT != 0:
+        machine.preload((execution >> 16) & header.COUNT)
 
-    success: types.Outcome = empty(types.Outcome)
-    failure: types.Outcome = empty(types.Outcome)
-    if variable_count != 0 or (first >> header.UNTIL) & header.POINTER != 0:
-        success = updates.foresee(first, updates.ON_SUCCESS)
-        failure = updates.foresee(first, updates.ON_ERROR)
+    if first & HAS_UPDATES == 0:
+        failed_call: uint256 = self.act(first, execution)
+        if failed_call != calls.NONE_FAILED:
+            self.undo(first, outcome, failed_call, empty(updates.Prospect))
+        return abi_encode(outcome)
 
-    machine.known |= machine.AMONG_CALLS
-    resolver: uint256 = (first >> header.RESOLVER) & header.POINTER
-    if resolver != 0:
-        resolvers.resolve(resolver, first & header.OFF_CHAIN != 0)
-    failed_call: uint256 = calls.make_all(
-        execution & header.POINTER, (first >> header.GAS) & header.COUNT, resolver
-    )
-    if failed_call == calls.NONE_FAILED:
-        success.execution = index
-        return success
-
-    if first & header.RETRY != 0:
-        raw_revert(concat(errors.CALL_FAILED, abi_encode(failed_call, calls.reason)))
-    failure.execution = index
-    failure.failed_call = failed_call
-    failure.reason = calls.reason
-    raw_revert(concat(types.UNDONE, abi_encode(failure)))
+    success: updates.Prospect = updates.foresee(first, updates.ON_SUCCESS)
+    failure: updates.Prospect = updates.foresee(first, updates.ON_ERROR)
+    failed_call: uint256 = self.act(first, execution)
+    if failed_call != calls.NONE_FAILED:
+        self.undo(first, outcome, failed_call, failure)
+    return abi_encode(outcome | success.ending << types.ENDING, success.variables, b"")
 
 
 @external
@@ -119,7 +119,7 @@ def start() -> DynArray[uint256, types.MAX_VARIABLES]:
     """
     errors.require(msg.sender == registry, errors.NOT_THE_REGISTRY)
     first: uint256 = request.fetch(0)
-    machine.reset((first >> header.VARIABLE_COUNT) & header.BYTE)
+    machine.reset(first, request.variable_count())
     return updates.start(first, request.word(request.PROGRAM))
 
 
@@ -137,7 +137,7 @@ def evaluate(
     """
     @notice The value of the program at `context.program`. It changes nothing.
     """
-    machine.reset(len(variables))
+    machine.reset(request.fetch(0), len(variables))
     return machine.require_value(context.program)
 
 
@@ -170,12 +170,12 @@ def readMany(queries: DynArray[Query, MAX_QUERIES]) -> DynArray[Answer, MAX_QUER
 
 @internal
 @view
-def names_the_caller(keepers: uint256) -> bool:
+def check_keeper(keepers: uint256):
     keeper: uint256 = request.word(request.KEEPER)
     for i: uint256 in range(request.fetch(keepers) >> 248, bound=MAX_KEEPERS):
         if request.fetch(keepers + 1 + 20 * i) >> 96 == keeper:
-            return True
-    return False
+            return
+    errors.check(errors.NOT_A_KEEPER)
 
 
 @internal
@@ -183,8 +183,36 @@ def choose(executions: uint256) -> (uint256, uint256):
     """
     @return The first execution whose condition holds: its index, and when 2, preload 4, calls 2.
     """
-    for i: uint256 in range(request.fetch(executions) >> 248, bound=MAX_EXECUTIONS):
-        execution: uint256 = request.fetch(unsafe_add(executions, 1 + EXECUTION_SIZE * i)) >> 192
-        if execution >> 48 == 0 or machine.require_value(execution >> 48) != 0:
-            return i, execution
+    entry: uint256 = request.fetch(executions)
+    for index: uint256 in range(entry >> 248, bound=MAX_EXECUTIONS):
+        if index != 0:
+            entry = request.fetch(executions + EXECUTION_SIZE * index)
+        when: uint256 = (entry >> 232) & header.POINTER
+        if when == 0 or machine.require_value(when) != 0:
+            return index, entry << 8 >> 192
     raw_revert(errors.as_bytes(errors.CONDITION_FALSE))
+
+
+@internal
+def act(first: uint256, execution: uint256) -> uint256:
+    """
+    @return The index of the call that failed, or NONE_FAILED.
+    """
+    machine.state |= machine.AMONG_CALLS
+    resolver: uint256 = first & header.POINTER
+    if resolver != 0:
+        resolvers.resolve(resolver, first & header.OFF_CHAIN != 0)
+    return calls.make_all(
+        execution & header.POINTER, (first >> header.GAS) & header.COUNT, resolver
+    )
+
+
+@internal
+@view
+def undo(first: uint256, execution: uint256, failed_call: uint256, prospect: updates.Prospect):
+    if first & header.RETRY != 0:
+        raw_revert(concat(errors.CALL_FAILED, abi_encode(failed_call, calls.reason)))
+    outcome: uint256 = (
+        execution | failed_call << types.FAILED_CALL | prospect.ending << types.ENDING
+    )
+    raw_revert(abi_encode(outcome, prospect.variables, calls.reason))

@@ -8,6 +8,7 @@ MAX_DEFINITION_BYTES: constant(uint256) = 8_192
 MAX_METADATA_BYTES: constant(uint256) = 8_192
 MAX_INPUT_BYTES: constant(uint256) = 4_608
 MAX_CALL_BYTES: constant(uint256) = 4_096
+MAX_READ_BYTES: constant(uint256) = 1_024
 MAX_ANSWER_BYTES: constant(uint256) = 1_024
 MAX_REASON_BYTES: constant(uint256) = 256
 MAX_VARIABLES: constant(uint256) = 16
@@ -17,13 +18,23 @@ MAX_HOLDINGS: constant(uint256) = 8
 MAX_RESOLVED_BYTES: constant(uint256) = 4_000
 MAX_CHECK_BYTES: constant(uint256) = 96 + MAX_RESOLVED_BYTES
 
-# What a run means for its job, beyond its own success.
+# The interpreter answers a run with (uint256 outcome, uint256[] variables, bytes reason). These
+# are the distances of the outcome's fields, a byte each, from its low end. A successful run of a
+# job without variables or `until` answers with the outcome alone.
+EXECUTION: constant(uint256) = 0
+FAILED_CALL: constant(uint256) = 8
+ENDING: constant(uint256) = 16
+MAX_OUTCOME_BYTES: constant(uint256) = 32 * (5 + MAX_VARIABLES) + MAX_REASON_BYTES
+
+# The endings: what a run means for its job, beyond its own success.
 GOES_ON: constant(uint256) = 0
 UNTIL_HOLDS: constant(uint256) = 1
 UNCOMPUTABLE: constant(uint256) = 2
 
-# Reverting is how the interpreter undoes a failed run. This selector marks the data as an Outcome.
-UNDONE: constant(bytes4) = method_id("Undone()", output_type=bytes4)
+# An account answers `perform` with a word, and then the start of the call's own answer. The word
+# is the gas that is left, or this if the call failed.
+CALL_FAILED: constant(uint256) = max_value(uint256)
+MAX_REPORT_BYTES: constant(uint256) = 32 + MAX_ANSWER_BYTES
 
 
 struct Context:
@@ -38,14 +49,3 @@ struct Context:
     due: uint256
     # For `evaluate`, the program's pointer. For `start`, a bit for each variable that is kept.
     program: uint256
-
-
-struct Outcome:
-    execution: uint256
-    ending: uint256
-    failed_call: uint256
-    variables: DynArray[uint256, MAX_VARIABLES]
-    reason: Bytes[MAX_REASON_BYTES]
-
-
-MAX_OUTCOME_BYTES: constant(uint256) = 4 + 32 * (8 + MAX_VARIABLES) + MAX_REASON_BYTES

@@ -8,7 +8,6 @@ from ...shared import errors
 from .. import header
 from .. import types
 from . import machine
-from . import opcodes
 from . import picks
 from . import request
 from . import resolvers
@@ -17,16 +16,16 @@ from . import templates
 uses: machine
 uses: picks
 uses: resolvers
-
-
-interface Account:
-    def perform(
-        to: address, amount: uint256, allowance: uint256, data: Bytes[types.MAX_CALL_BYTES]
-    ) -> (bool, uint256, Bytes[types.MAX_ANSWER_BYTES]): nonpayable
-
+uses: templates
 
 ENTRY_SIZE: constant(uint256) = 10
 NONE_FAILED: constant(uint256) = max_value(uint256)
+
+# PUSH of 20 bytes, PUSH of none, END.
+PLAIN_MASK: constant(uint256) = 65535 << 240 | (2**24 - 1) << 56
+PLAIN_PROGRAM: constant(uint256) = 1 << 248 | 20 << 240 | 1 << 72
+
+PERFORM: constant(bytes4) = method_id("perform(address,uint256,uint256,bytes)", output_type=bytes4)
 
 # Why the last call failed.
 reason: transient(Bytes[types.MAX_REASON_BYTES])
@@ -37,31 +36,50 @@ def make_all(calls: uint256, allowance: uint256, resolver: uint256) -> uint256:
     """
     @return The index of the call that failed, or NONE_FAILED. The caller must undo the others.
     """
-    error: bytes4 = errors.OK
-    stack: DynArray[uint256, opcodes.MAX_STACK] = []
-    for index: uint256 in range(request.fetch(calls) >> 248, bound=machine.MAX_CALLS):
-        # program 2, template 2, pick 4, expect 2
-        entry: uint256 = request.fetch(unsafe_add(calls, 1 + ENTRY_SIZE * index)) >> 176
-        error, stack = machine.run(entry >> 64, machine.NO_READ)
-        errors.check(error)
-        errors.require(stack[0] >> 160 == 0, errors.OVERFLOW)
-        expect: uint256 = entry & header.POINTER
-        expected: uint256 = machine.require_value(expect) if expect != 0 else 0
+    entry: uint256 = request.fetch(calls)
+    for index: uint256 in range(entry >> 248, bound=machine.MAX_CALLS):
+        # program 2, template 2, pick 4, expect 2, after a byte that is not the entry's
+        if index != 0:
+            entry = request.fetch(calls + ENTRY_SIZE * index)
+        template: uint256 = (entry >> 216) & header.POINTER
+        how: uint256 = (entry >> 184) & header.COUNT
+        expect: uint256 = (entry >> 168) & header.POINTER
 
-        ok: bool = False
-        answer: Bytes[types.MAX_ANSWER_BYTES] = b""
-        ok, allowance, answer = self.make((entry >> 48) & header.POINTER, stack, allowance, resolver)
-        if not ok:
-            self.reason = convert(
-                slice(answer, 0, min(len(answer), types.MAX_REASON_BYTES)),
-                Bytes[types.MAX_REASON_BYTES],
+        expected: uint256 = machine.require_value(expect) if expect != 0 else 0
+        program: uint256 = (entry >> 232) & header.POINTER
+
+        # Most programs only push an address and no value, and need no machine for that.
+        code: uint256 = request.fetch(program)
+        call: machine.Result = machine.Result(fault=errors.OK, first=code << 16 >> 96, last=0)
+        if code & PLAIN_MASK != PLAIN_PROGRAM:
+            call = machine.run(program, machine.FOR_CALL)
+            errors.check(call.fault)
+            errors.require(call.first >> 160 == 0, errors.OVERFLOW)
+
+        report: Bytes[types.MAX_REPORT_BYTES] = b""
+        plain: Bytes[templates.PLAIN_BYTES + 3] = templates.if_plain(template)
+        if resolver != 0:
+            resolvers.build_call(resolver, template)
+            report = self.make_resolved(call.first, call.last, allowance)
+        elif len(plain) == 0:
+            report = self.make(call.first, call.last, allowance, template)
+        else:
+            request.require_gas(allowance)
+            report = raw_call(
+                request.account(),
+                abi_encode(call.first, call.last, allowance, plain, method_id=PERFORM),
+                max_outsize=types.MAX_REPORT_BYTES,
             )
+        allowance = extract32(report, 0, output_type=uint256)
+        if allowance == types.CALL_FAILED:
+            length: uint256 = min(len(report) - 32, types.MAX_REASON_BYTES)
+            self.reason = convert(slice(report, 32, length), Bytes[types.MAX_REASON_BYTES])
             return index
 
-        how: uint256 = (entry >> 16) & header.COUNT
         if how >> 24 != picks.UNUSED:
+            ok: bool = False
             result: uint256 = 0
-            ok, result = picks.pick(how, answer)
+            ok, result = picks.pick(how, report, 32)
             if not ok or (expect != 0 and result != expected):
                 self.reason = errors.as_bytes(errors.UNEXPECTED_RESULT)
                 return index
@@ -71,21 +89,26 @@ def make_all(calls: uint256, allowance: uint256, resolver: uint256) -> uint256:
 
 @internal
 def make(
-    template: uint256,
-    stack: DynArray[uint256, opcodes.MAX_STACK],
-    allowance: uint256,
-    resolver: uint256,
-) -> (bool, uint256, Bytes[types.MAX_ANSWER_BYTES]):
-    """
-    @return Whether it succeeded, what is left of `allowance`, and its answer.
-    """
-    data: Bytes[types.MAX_CALL_BYTES] = b""
-    if resolver == 0:
-        data = templates.fill(template, stack)
-    else:
-        data = resolvers.calldata_for(resolver, template)
-
+    to: uint256, amount: uint256, allowance: uint256, template: uint256
+) -> Bytes[types.MAX_REPORT_BYTES]:
+    # The offset of `data` points past the array's own offset and count.
+    offset: uint256 = 32 * 6
+    words: DynArray[uint256, templates.CALL_WORDS] = templates.for_call(template)
     request.require_gas(allowance)
-    return extcall Account(request.account()).perform(
-        convert(stack[0], address), stack[1], allowance, data, skip_contract_check=True
+    return raw_call(
+        request.account(),
+        abi_encode(to, amount, allowance, offset, words, method_id=PERFORM),
+        max_outsize=types.MAX_REPORT_BYTES,
+    )
+
+
+@internal
+def make_resolved(
+    to: uint256, amount: uint256, allowance: uint256
+) -> Bytes[types.MAX_REPORT_BYTES]:
+    request.require_gas(allowance + 20_000)
+    return raw_call(
+        request.account(),
+        abi_encode(to, amount, allowance, resolvers.calldata, method_id=PERFORM),
+        max_outsize=types.MAX_REPORT_BYTES,
     )

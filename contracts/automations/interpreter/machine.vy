@@ -17,52 +17,56 @@ from . import texts
 
 uses: outside
 uses: reads
+uses: templates
 uses: texts
+
+
+# The first and the last word that a program leaves, beside those for its template.
+struct Result:
+    fault: bytes4
+    first: uint256
+    last: uint256
+
 
 MAX_CALLS: constant(uint256) = 64
 
 # No more than a run's gas could pay for.
 MAX_STEPS: constant(uint256) = 100_000
 
-# In `known`, bit i is set once read i has a value, and bit BROKEN + i once it has failed.
+# In `state`, bit i is set once read i has a value, and bit BROKEN + i once it has failed. Above
+# those are two flags and the definition's pointer to its reads.
 BROKEN: constant(uint256) = 32
 AMONG_CALLS: constant(uint256) = 1 << 64
+AFTER_RUN: constant(uint256) = 1 << 65
+READ_TABLE: constant(uint256) = 128
 
-NO_READ: constant(uint256) = max_value(uint256)
+# What a program is run for, from the low end: how many words come before its template's, 1 byte,
+# and the read that it belongs to, 1 byte.
+NO_READ: constant(uint256) = 255
+FOR_VALUE: constant(uint256) = NO_READ << 8 | opcodes.MAX_STACK
+FOR_CHECK: constant(uint256) = NO_READ << 8 | 1
+FOR_CALL: constant(uint256) = NO_READ << 8 | 2
 
-# Every entry point resets `known` and loads the variables, so no run sees another's.
-known: transient(uint256)
+# Every entry point resets `state` and loads the variables, so no run sees another's.
+state: transient(uint256)
 read_values: transient(uint256[reads.MAX_READS])
 variables: transient(uint256[types.MAX_VARIABLES])
 saved: transient(uint256[MAX_CALLS])
-runs: transient(uint256)
 
 
 @internal
-def reset(variable_count: uint256):
-    self.known = 0
-    self.runs = request.word(request.RUNS)
+def reset(first: uint256, variable_count: uint256):
+    self.state = ((first >> header.READS) & header.POINTER) << READ_TABLE
     for i: uint256 in range(variable_count, bound=types.MAX_VARIABLES):
         self.variables[i] = request.variable(i)
 
 
 @internal
-def value_of(program: uint256) -> (bytes4, uint256):
-    error: bytes4 = errors.OK
-    stack: DynArray[uint256, opcodes.MAX_STACK] = []
-    error, stack = self.run(program, NO_READ)
-    if error != errors.OK:
-        return error, 0
-    return errors.OK, stack.pop()
-
-
-@internal
 def require_value(program: uint256) -> uint256:
-    error: bytes4 = errors.OK
-    result: uint256 = 0
-    error, result = self.value_of(program)
-    errors.check(error)
-    return result
+    result: Result = self.run(program, FOR_VALUE)
+    if result.fault != errors.OK:
+        errors.check(result.fault)
+    return result.last
 
 
 @internal
@@ -73,128 +77,135 @@ def preload(wanted: uint256):
     for index: uint256 in range(reads.MAX_READS):
         if wanted >> index == 0:
             break
-        tried: uint256 = self.known | self.known >> BROKEN
-        if ((wanted & ~tried) >> index) & 1 == 1:
-            read: uint256 = reads.entry(index)
+        state: uint256 = self.state
+        if ((wanted & ~state & ~(state >> BROKEN)) >> index) & 1 == 1:
+            read: uint256 = reads.entry(state >> READ_TABLE, index)
             if read >> reads.MODE != reads.OUTSIDE:
-                self.run((read >> reads.PROGRAM) & header.POINTER, index)
+                self.run((read >> reads.PROGRAM) & header.POINTER, read << 32 | index << 8 | 1)
 
 
 @internal
-def run(at: uint256, reading: uint256) -> (bytes4, DynArray[uint256, opcodes.MAX_STACK]):
+def run(at: uint256, task: uint256) -> Result:
     """
-    @param reading The read whose program starts at `at`, or NO_READ.
-    @return An error, or the stack that the program leaves.
-    @dev Vyper has no recursion. A read's program runs in this same loop, and `callers` holds where
-         to go on afterwards, and for which read.
+    @param task One of the FOR_ constants. For a read: its entry << 32, its index << 8, and 1.
+    @dev Vyper has no recursion. A read's program runs in this same loop, while `callers` holds the
+         task that waits for it, with the place to go on in bits 16 to 31.
     """
     stack: DynArray[uint256, opcodes.MAX_STACK] = []
-    callers: DynArray[uint256, 2 * reads.MAX_READS] = []
-    error: bytes4 = errors.OK
+    callers: DynArray[uint256, reads.MAX_READS] = []
     result: uint256 = 0
 
     for _: uint256 in range(MAX_STEPS):
-        code: uint256 = request.fetch(at)
+        code: uint256 = convert(slice(msg.data, unsafe_add(request.DEFINITION, at), 32), uint256)
         op: uint256 = code >> 248
-        operand: uint256 = (code >> 240) & 255
 
         if op == opcodes.PUSH:
+            size: uint256 = (code >> 240) & 255
             at = unsafe_add(at, 2)
-            stack.append(request.fetch(at) >> unsafe_sub(256, operand << 3))
-            at = unsafe_add(at, operand)
+            code = code << 16 if size <= 30 else request.fetch(at)
+            stack.append(code >> unsafe_sub(256, size << 3))
+            at = unsafe_add(at, size)
 
         elif op == opcodes.END:
-            if reading == NO_READ:
-                return errors.OK, stack
-            read: uint256 = reads.entry(reading)
-            holes: uint256 = 0
-            if read >> reads.MODE != reads.BALANCE:
-                holes = templates.hole_count((read >> reads.TEMPLATE) & header.POINTER)
-            target: uint256 = stack[len(stack) - holes - 1]
-            if target >> 160 != 0:
-                return errors.OVERFLOW, []
+            if len(stack) > task & 255:
+                count: uint256 = unsafe_sub(len(stack), task & 255)
+                for i: uint256 in range(count, bound=opcodes.MAX_STACK):
+                    templates.holes[count - 1 - i] = stack.pop()
+            if (task >> 8) & 255 == NO_READ:
+                result = stack[0]
+                return Result(fault=errors.OK, first=result, last=stack.pop())
 
+            result = stack.pop()
+            if result >> 160 != 0:
+                return Result(fault=errors.OVERFLOW, first=0, last=0)
             ok: bool = False
-            ok, result = reads.take(read, convert(target, address), stack)
+            ok, result = reads.take(task >> 32, convert(result, address))
             if not ok:
-                self.known |= 1 << (BROKEN + reading)
-                return errors.READ_FAILED, []
-            self.known |= 1 << reading
-            self.read_values[reading] = result
+                self.state |= 1 << BROKEN << ((task >> 8) & 255)
+                return Result(fault=errors.READ_FAILED, first=0, last=0)
+            self.keep((task >> 8) & 255, result)
             if len(callers) == 0:
-                return errors.OK, []
-            for i: uint256 in range(holes, bound=opcodes.MAX_STACK):
-                stack.pop()
-            stack[unsafe_sub(len(stack), 1)] = result
-            at = callers.pop()
-            reading = callers.pop()
-
-        elif op == opcodes.READ:
-            at = unsafe_add(at, 2)
-            read: uint256 = reads.entry(operand)
-            seen: uint256 = self.known
-            again: bool = seen >= AMONG_CALLS and read & reads.FRESH != 0
-            if (seen >> operand) & 1 == 1 and not again:
-                stack.append(self.read_values[operand])
-            elif read >> reads.MODE == reads.OUTSIDE:
-                source: uint256 = (read >> reads.TEMPLATE) & header.POINTER
-                result = outside.take(operand, source, (read >> 24) & 255)
-                self.known |= 1 << operand
-                self.read_values[operand] = result
-                stack.append(result)
-            elif again or (seen < AMONG_CALLS and (seen >> BROKEN >> operand) & 1 == 0):
-                callers.append(reading)
-                callers.append(at)
-                reading = operand
-                at = (read >> reads.PROGRAM) & header.POINTER
-            else:
-                return errors.READ_FAILED, []
+                return empty(Result)
+            stack.append(result)
+            task = callers.pop()
+            at = (task >> 16) & header.POINTER
 
         elif op >= opcodes.NOT_:
             at = unsafe_add(at, 1)
             b: uint256 = stack.pop()
+            if op & 240 == opcodes.EQ:
+                stack.append(arithmetic.compare(op, stack.pop(), b))
+                continue
+            fault: bytes4 = errors.OK
             if op < opcodes.EQ:
-                error, result = arithmetic.unary(op, b)
-            elif op < opcodes.ADD:
-                result = arithmetic.compare(op, stack.pop(), b)
+                fault, result = arithmetic.unary(op, b)
             elif op < opcodes.SADD:
-                error, result = arithmetic.unsigned(op, stack.pop(), b)
+                fault, result = arithmetic.unsigned(op, stack.pop(), b)
             elif op < opcodes.SMUL:
-                error, result = arithmetic.signed_sum(op, stack.pop(), b)
+                fault, result = arithmetic.signed_sum(op, stack.pop(), b)
             elif op < opcodes.CONTAINS:
-                error, result = arithmetic.signed_product(op, stack.pop(), b)
+                fault, result = arithmetic.signed_product(op, stack.pop(), b)
             else:
-                error, result = texts.search(op, stack.pop(), b)
-            if error != errors.OK:
-                return error, []
+                fault, result = texts.search(op, stack.pop(), b)
+            if fault != errors.OK:
+                return Result(fault=fault, first=0, last=0)
             stack.append(result)
+
+        elif op == opcodes.READ:
+            at = unsafe_add(at, 2)
+            index: uint256 = (code >> 240) & 31
+            state: uint256 = self.state
+            read: uint256 = reads.entry(state >> READ_TABLE, index)
+            if (
+                state & AMONG_CALLS == 0
+                or read & reads.FRESH == 0
+                or read >> reads.MODE == reads.OUTSIDE
+            ):
+                if (state >> index) & 1 == 1:
+                    stack.append(self.read_values[index])
+                    continue
+                if read >> reads.MODE == reads.OUTSIDE:
+                    source: uint256 = (read >> reads.TEMPLATE) & header.POINTER
+                    result = outside.take(index, source, (read >> 24) & 255)
+                    self.keep(index, result)
+                    stack.append(result)
+                    continue
+                if state & (AMONG_CALLS | 1 << BROKEN << index) != 0:
+                    return Result(fault=errors.READ_FAILED, first=0, last=0)
+            callers.append(task & ~(header.POINTER << 16) | at << 16)
+            task = read << 32 | index << 8 | unsafe_add(len(stack), 1)
+            at = (read >> reads.PROGRAM) & header.POINTER
 
         elif op >= opcodes.FIT:
             assert op <= opcodes.SFIT
             at += 2
-            if not arithmetic.fits(op, operand, stack[len(stack) - 1]):
-                return errors.OVERFLOW, []
-
+            if not arithmetic.fits(op, (code >> 240) & 255, stack[len(stack) - 1]):
+                return Result(fault=errors.OVERFLOW, first=0, last=0)
         elif op >= opcodes.JUMP:
             at += 3
-            skips: bool = True
             if op != opcodes.JUMP:
                 top: uint256 = stack.pop()
-                skips = (top != 0) == (op == opcodes.OR_)
-                if skips and op != opcodes.UNLESS:
+                if (top != 0) != (op == opcodes.OR_):
+                    continue
+                if op != opcodes.UNLESS:
                     stack.append(top)
-            if skips:
-                at += (code >> 232) & 65535
+            at += (code >> 232) & 65535
 
         elif op == opcodes.TEXT:
             length: uint256 = (code >> 232) & 65535
-            stack.append(texts.to_word(texts.from_calldata(request.DEFINITION + at + 3, length)))
+            stack.append(texts.literal(request.DEFINITION + at + 3, length))
             at += 3 + length
 
         else:
             at += 2
-            stack.append(self.named(op, operand))
+            stack.append(self.named(op, (code >> 240) & 255))
     raise
+
+
+@internal
+def keep(index: uint256, result: uint256):
+    self.state |= 1 << index
+    self.read_values[index] = result
 
 
 @internal
@@ -204,13 +215,11 @@ def named(op: uint256, index: uint256) -> uint256:
         assert index < (request.fetch(0) >> header.VARIABLE_COUNT) & header.BYTE
         return self.variables[index]
     if op == opcodes.SAVED:
-        assert self.known >= AMONG_CALLS
+        assert self.state & AMONG_CALLS != 0
         return self.saved[index]
-    environment: uint256[5] = [
-        block.timestamp,
-        block.number,
-        self.runs,
-        request.word(request.OWNER),
-        request.word(request.ACCOUNT),
-    ]
-    return environment[index]
+    if index < 2:
+        return block.timestamp if index == 0 else block.number
+    if index == 2:
+        return request.word(request.RUNS) + convert(self.state & AFTER_RUN != 0, uint256)
+    assert index < 5
+    return request.word(request.OWNER if index == 3 else request.ACCOUNT)

@@ -21,12 +21,12 @@ NO_HOPS: constant(uint256) = 65535 << 8
 
 
 @internal
-def pick(how: uint256, answer: Bytes[types.MAX_ANSWER_BYTES]) -> (bool, uint256):
+def pick(how: uint256, answer: Bytes[types.MAX_REPORT_BYTES], base: uint256) -> (bool, uint256):
     """
     @param how Four bytes: the type, two hops and the word.
+    @param base Where the answer proper starts, after what an account has put before it.
     """
     size: uint256 = len(answer)
-    base: uint256 = 0
     if how & NO_HOPS != NO_HOPS:
         for hop: uint256 in [(how >> 16) & 255, (how >> 8) & 255]:
             if hop != NO_HOP:
@@ -37,6 +37,8 @@ def pick(how: uint256, answer: Bytes[types.MAX_ANSWER_BYTES]) -> (bool, uint256)
     if unsafe_add(at, 32) > size:
         return False, 0
     word: uint256 = extract32(answer, at, output_type=uint256)
+    if how >> 24 == WORD:
+        return True, word
     if how >> 24 != STRING:
         return self.is_a(how >> 24, word), word
 

@@ -8,12 +8,12 @@
 
 from .. import header
 from .. import types
-from . import opcodes
 from . import picks
 from . import request
 from . import templates
 
 uses: picks
+uses: templates
 
 MAX_READS: constant(uint256) = 32
 
@@ -31,24 +31,23 @@ OUTSIDE: constant(uint256) = 3
 
 @internal
 @view
-def entry(index: uint256) -> uint256:
-    table: uint256 = (request.fetch(0) >> header.READS) & header.POINTER
+def entry(table: uint256, index: uint256) -> uint256:
     return request.fetch(unsafe_add(table, unsafe_add(unsafe_mul(index, 14), 1))) >> 144
 
 
 @internal
-def take(
-    read: uint256, target: address, stack: DynArray[uint256, opcodes.MAX_STACK]
-) -> (bool, uint256):
+def take(read: uint256, target: address) -> (bool, uint256):
     if read >> MODE == BALANCE:
         return True, target.balance
 
-    data: Bytes[types.MAX_CALL_BYTES] = templates.fill((read >> TEMPLATE) & header.POINTER, stack)
+    data: Bytes[types.MAX_READ_BYTES] = templates.if_plain((read >> TEMPLATE) & header.POINTER)
+    if len(data) == 0:
+        data = templates.for_read((read >> TEMPLATE) & header.POINTER)
     limit: uint256 = (read >> GAS) & header.COUNT
     request.require_gas(limit)
 
     ok: bool = False
-    answer: Bytes[types.MAX_ANSWER_BYTES + 1] = b""
+    answer: Bytes[types.MAX_REPORT_BYTES] = b""
     if read >> MODE == STATIC:
         ok, answer = raw_call(
             target,
@@ -58,17 +57,15 @@ def take(
             is_static_call=True,
             revert_on_failure=False,
         )
+        if ok:
+            return picks.pick(read & header.COUNT, answer, 0)
     else:
         ok, answer = raw_call(
             request.account(),
             abi_encode(target, limit, data, method_id=method_id("simulate(address,uint256,bytes)")),
-            max_outsize=types.MAX_ANSWER_BYTES + 1,
+            max_outsize=1 + types.MAX_ANSWER_BYTES,
             revert_on_failure=False,
         )
-        if len(answer) == 0:
-            return False, 0
-        ok = slice(answer, 0, 1) == x"01"
-        answer = slice(answer, 1, len(answer) - 1)
-    if not ok:
-        return False, 0
-    return picks.pick(read & header.COUNT, convert(answer, Bytes[types.MAX_ANSWER_BYTES]))
+        if len(answer) != 0 and slice(answer, 0, 1) == x"01":
+            return picks.pick(read & header.COUNT, answer, 1)
+    return False, 0

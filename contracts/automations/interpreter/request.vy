@@ -51,6 +51,12 @@ def account() -> address:
 
 @internal
 @view
+def variable_count() -> uint256:
+    return self.word(4 + self.word(VARIABLES_OFFSET))
+
+
+@internal
+@view
 def variable(index: uint256) -> uint256:
     return self.word(36 + self.word(VARIABLES_OFFSET) + 32 * index)
 
@@ -84,5 +90,5 @@ def require_gas(limit: uint256):
     @dev Each of the three calls on the way keeps back 1/64. The rest pays for the account's own
          work, and for sending coin to a new address.
     """
-    if msg.gas < limit + (limit >> 4) + 60_000:
+    if msg.gas < unsafe_add(unsafe_add(limit, limit >> 4), 60_000):
         raw_revert(errors.as_bytes(errors.RUN_ABORTED))

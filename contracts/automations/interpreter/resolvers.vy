@@ -8,19 +8,23 @@ from ...shared import errors
 from .. import header
 from .. import types
 from . import machine
-from . import opcodes
 from . import request
 from . import templates
 
 uses: machine
+uses: templates
 
 UPKEEP: constant(uint256) = 1
 INPUT_INDEX: constant(uint256) = 255
 MAX_WORDS: constant(uint256) = types.MAX_RESOLVED_BYTES // 32
 
-# The calldata of the job's one call. Kept out of memory, which every other job would pay for.
-calldata: transient(Bytes[types.MAX_CALL_BYTES])
+ASK: constant(bytes4) = method_id("ask(address,uint256,bytes)", output_type=bytes4)
+
+# Each step hands on through these and not through memory, which every other job would pay for.
+check: transient(DynArray[uint256, templates.CALL_WORDS])
+answer: transient(Bytes[types.MAX_CHECK_BYTES])
 resolved: transient(Bytes[types.MAX_RESOLVED_BYTES])
+calldata: transient(Bytes[types.MAX_CALL_BYTES])
 
 
 @internal
@@ -31,26 +35,36 @@ def resolve(resolver: uint256, off_chain: bool):
     if off_chain:
         self.take_from_keeper()
         return
-
-    entry: uint256 = request.fetch(resolver)
-    error: bytes4 = errors.OK
-    stack: DynArray[uint256, opcodes.MAX_STACK] = []
-    error, stack = machine.run((entry >> 200) & header.POINTER, machine.NO_READ)
-    errors.check(error)
-    errors.require(stack[0] >> 160 == 0, errors.OVERFLOW)
-    self.calldata = templates.fill((entry >> 184) & header.POINTER, stack)
-    self.ask(convert(stack[0], address), (entry >> 216) & header.COUNT)
+    # kind 1, gas 4, program 2, template 2
+    entry: uint256 = request.fetch(resolver) >> 184
+    checker: machine.Result = machine.run((entry >> 16) & header.POINTER, machine.FOR_CHECK)
+    errors.check(checker.fault)
+    errors.require(checker.first >> 160 == 0, errors.OVERFLOW)
+    self.prepare(entry & header.POINTER)
+    self.ask(checker.first, (entry >> 32) & header.COUNT)
+    self.take_from_answer()
 
 
 @internal
-def ask(checker: address, limit: uint256):
+def prepare(template: uint256):
+    self.check = templates.for_call(template)
+
+
+@internal
+def ask(checker: uint256, limit: uint256):
+    # The offset of `data` points past the array's own offset and count.
+    offset: uint256 = 32 * 5
     request.require_gas(limit + 20_000)
-    answer: Bytes[types.MAX_CHECK_BYTES] = raw_call(
+    self.answer = raw_call(
         request.account(),
-        abi_encode(checker, limit, self.calldata, method_id=method_id("ask(address,uint256,bytes)")),
+        abi_encode(checker, limit, offset, self.check, method_id=ASK),
         max_outsize=types.MAX_CHECK_BYTES,
     )
 
+
+@internal
+def take_from_answer():
+    answer: Bytes[types.MAX_CHECK_BYTES] = self.answer
     size: uint256 = len(answer)
     errors.require(size >= 96, errors.CHECK_FAILED)
     ready: uint256 = extract32(answer, 0, output_type=uint256)
@@ -76,15 +90,16 @@ def take_from_keeper():
 
 
 @internal
-@view
-def calldata_for(resolver: uint256, template: uint256) -> Bytes[types.MAX_CALL_BYTES]:
+def build_call(resolver: uint256, template: uint256):
     """
+    @notice Leave the calldata of the job's one call in `calldata`.
     @param template Holds the selector that the owner pinned.
     """
     selector: Bytes[4] = slice(convert(request.fetch(template + 2), bytes32), 0, 4)
     if request.fetch(resolver) >> 248 == UPKEEP:
-        return concat(selector, abi_encode(self.resolved))
+        self.calldata = concat(selector, abi_encode(self.resolved))
+        return
     errors.require(
         len(self.resolved) >= 4 and slice(self.resolved, 0, 4) == selector, errors.WRONG_SELECTOR
     )
-    return self.resolved
+    self.calldata = self.resolved

@@ -28,6 +28,11 @@ def to_word(text: Bytes[MAX_BYTES]) -> uint256:
 
 
 @internal
+def literal(at: uint256, length: uint256) -> uint256:
+    return self.to_word(self.from_calldata(at, length))
+
+
+@internal
 @view
 def from_calldata(at: uint256, length: uint256) -> Bytes[MAX_BYTES]:
     words: DynArray[uint256, MAX_WORDS] = []

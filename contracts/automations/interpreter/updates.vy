@@ -12,6 +12,12 @@ from . import request
 
 uses: machine
 
+
+struct Prospect:
+    ending: uint256
+    variables: DynArray[uint256, types.MAX_VARIABLES]
+
+
 # Each program's distance in bits from the low end of a variable's first word.
 START: constant(uint256) = 176
 ON_SUCCESS: constant(uint256) = 160
@@ -33,43 +39,42 @@ def start(first: uint256, kept: uint256) -> DynArray[uint256, types.MAX_VARIABLE
 
 
 @internal
-def foresee(first: uint256, which: uint256) -> types.Outcome:
+def foresee(first: uint256, which: uint256) -> Prospect:
     """
     @notice The ending and the variables if the run goes one way. The machine is left as it was.
     @param which ON_SUCCESS or ON_ERROR.
     """
-    outcome: types.Outcome = empty(types.Outcome)
-    error: bytes4 = errors.OK
-    result: uint256 = 0
+    prospect: Prospect = empty(Prospect)
+    result: machine.Result = empty(machine.Result)
 
     old: DynArray[uint256, types.MAX_VARIABLES] = []
     count: uint256 = (first >> header.VARIABLE_COUNT) & header.BYTE
     for i: uint256 in range(count, bound=types.MAX_VARIABLES):
-        result = machine.variables[i]
-        old.append(result)
+        result.last = machine.variables[i]
+        old.append(result.last)
         program: uint256 = self.program(first, i, which)
-        if program != 0 and error == errors.OK:
-            error, result = machine.value_of(program)
-        outcome.variables.append(result)
+        if program != 0 and result.fault == errors.OK:
+            result = machine.run(program, machine.FOR_VALUE)
+        prospect.variables.append(result.last)
 
     until: uint256 = (first >> header.UNTIL) & header.POINTER
-    if until != 0 and error == errors.OK:
-        runs: uint256 = machine.runs
-        self.assume(outcome.variables, runs + 1)
-        error, result = machine.value_of(until)
-        self.assume(old, runs)
-        if result != 0:
-            outcome.ending = types.UNTIL_HOLDS
-
-    if error != errors.OK:
-        outcome.ending = types.UNCOMPUTABLE
-        outcome.variables = old
-    return outcome
+    if until != 0 and result.fault == errors.OK:
+        self.swap_in(prospect.variables)
+        result = machine.run(until, machine.FOR_VALUE)
+        self.swap_in(old)
+        if result.last != 0:
+            prospect.ending = types.UNTIL_HOLDS
+    if result.fault != errors.OK:
+        return Prospect(ending=types.UNCOMPUTABLE, variables=old)
+    return prospect
 
 
 @internal
-def assume(values: DynArray[uint256, types.MAX_VARIABLES], runs: uint256):
-    machine.runs = runs
+def swap_in(values: DynArray[uint256, types.MAX_VARIABLES]):
+    """
+    @notice Go from before the run to after it, or back.
+    """
+    machine.state ^= machine.AFTER_RUN
     for i: uint256 in range(len(values), bound=types.MAX_VARIABLES):
         machine.variables[i] = values[i]
 

@@ -2,6 +2,8 @@
 """
 @title Defining
 @notice How an owner creates a job and changes it. Creating is updating a job that has nothing yet.
+@dev What touches the definition's bytes stays in the two entry points, even where that repeats a
+     few lines: an internal function would need room for a copy, and every job would pay for it.
 """
 
 from ...jobs import token
@@ -31,7 +33,7 @@ struct Terms:
     maxFee: uint256
 
 
-# The terms without their two long fields, which every function that took them would need room for.
+# The terms without their two long fields.
 struct Change:
     first: uint256
     reward: uint256
@@ -66,6 +68,9 @@ event Defined:
 # Leaves room under a transaction's 16,777,216 for the largest calldata, variables and sweep.
 MAX_RUN_GAS: constant(uint256) = 13_000_000
 MIN_CHECK_GAS: constant(uint256) = 100_000
+
+START: constant(bytes4) = method_id("start()", output_type=bytes4)
+MAX_STARTED_BYTES: constant(uint256) = 32 * (2 + types.MAX_VARIABLES)
 
 
 @external
@@ -103,7 +108,14 @@ def create(terms: Terms, salt: bytes32) -> uint256:
         metadata=terms.metadata,
     )
     if (change.first >> header.VARIABLE_COUNT) & header.BYTE != 0:
-        self.start(job, terms.definition, [])
+        values: DynArray[uint256, types.MAX_VARIABLES] = []
+        context: types.Context = running.context_of(job, 0, 0)
+        started: Bytes[MAX_STARTED_BYTES] = raw_call(
+            running.interpreter,
+            abi_encode(context, terms.definition, b"", values, method_id=START),
+            max_outsize=MAX_STARTED_BYTES,
+        )
+        self.keep_started(job.id, started)
     return job.id
 
 
@@ -149,7 +161,16 @@ def update(id: uint256, previous: Bytes[types.MAX_DEFINITION_BYTES], terms: Term
         metadata=terms.metadata,
     )
     if (change.first >> header.VARIABLE_COUNT) & header.BYTE != 0:
-        self.start(job, terms.definition, self.keys_of(previous))
+        kept: uint256 = 0
+        values: DynArray[uint256, types.MAX_VARIABLES] = []
+        kept, values = self.carry(id, self.keys_of(previous), self.keys_of(terms.definition))
+        context: types.Context = running.context_of(job, 0, kept)
+        started: Bytes[MAX_STARTED_BYTES] = raw_call(
+            running.interpreter,
+            abi_encode(context, terms.definition, b"", values, method_id=START),
+            max_outsize=MAX_STARTED_BYTES,
+        )
+        self.keep_started(job.id, started)
 
 
 @internal
@@ -270,29 +291,27 @@ def keys_of(definition: Bytes[types.MAX_DEFINITION_BYTES]) -> DynArray[bytes8, t
 
 
 @internal
-def start(
-    job: ledger.Job,
-    definition: Bytes[types.MAX_DEFINITION_BYTES],
+@view
+def carry(
+    id: uint256,
     old_keys: DynArray[bytes8, types.MAX_VARIABLES],
-):
+    keys: DynArray[bytes8, types.MAX_VARIABLES],
+) -> (uint256, DynArray[uint256, types.MAX_VARIABLES]):
     """
-    @notice Give each variable the value that its key had, or else that of its `start`.
+    @return A bit for each variable whose key the job had already, and the values in the new order.
     """
-    values: DynArray[uint256, types.MAX_VARIABLES] = []
     kept: uint256 = 0
-    keys: DynArray[bytes8, types.MAX_VARIABLES] = self.keys_of(definition)
+    values: DynArray[uint256, types.MAX_VARIABLES] = []
     for key: bytes8 in keys:
         carried: uint256 = 0
         for i: uint256 in range(len(old_keys), bound=types.MAX_VARIABLES):
             if old_keys[i] == key:
-                carried = ledger.variables[job.id][i]
+                carried = ledger.variables[id][i]
                 kept |= 1 << len(values)
         values.append(carried)
+    return kept, values
 
-    context: types.Context = running.context_of(job, 0, kept)
-    answer: Bytes[64 + 32 * types.MAX_VARIABLES] = raw_call(
-        running.interpreter,
-        abi_encode(context, definition, b"", values, method_id=method_id("start()")),
-        max_outsize=64 + 32 * types.MAX_VARIABLES,
-    )
-    ledger.save_variables(job.id, abi_decode(answer, DynArray[uint256, types.MAX_VARIABLES]))
+
+@internal
+def keep_started(id: uint256, started: Bytes[MAX_STARTED_BYTES]):
+    ledger.save_variables(id, abi_decode(started, DynArray[uint256, types.MAX_VARIABLES]))

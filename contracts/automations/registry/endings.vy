@@ -92,17 +92,14 @@ def sweep(id: uint256):
 @internal
 def end(job: ledger.Job, status: uint256, cause: uint8, fee: uint256):
     refund: uint256 = job.budget - fee
-    job.budget = 0
-    job.status = status
-    ledger.save_progress(job)
     log Ended(id=job.id, status=convert(status, uint8), cause=cause, refund=refund, fee=fee)
 
     if cause >= BY_STOP:
-        ledger.dequeue(fee)
         earnings.credit(msg.sender, job.eviction_reward)
         log EvictionRewarded(id=job.id, keeper=msg.sender, reward=job.eviction_reward)
     else:
-        ledger.dequeue(fee + job.eviction_reward)
+        fee += job.eviction_reward
+    ledger.close(job.id, job.runs, job.failures, status, fee)
 
     if refund != 0:
         earnings.pay_or_hold(job.owner, refund)

@@ -2,9 +2,11 @@
 """
 @title Ledger
 @notice Each job in three slots, of which a run writes one, and the registry's counters in another.
+@dev An ended job keeps its terms and its result. The rest is cleared, which earns gas back.
 """
 
 from ...shared import errors
+from .. import header
 from .. import types
 
 
@@ -52,6 +54,9 @@ struct Row:
     progress: uint256
 
 
+# The progress is stored XOR this, so that the commonest result, Executed after one run, is zero.
+DONE_ONCE: constant(uint256) = 1 << 16 | EXECUTED
+
 rows: HashMap[uint256, Row]
 variables: HashMap[uint256, uint256[types.MAX_VARIABLES]]
 
@@ -72,6 +77,8 @@ def __init__():
 @view
 def load(id: uint256) -> Job:
     row: Row = self.rows[id]
+    if row.terms != 0:
+        row.progress ^= DONE_ONCE
     return Job(
         id=id,
         digest=row.seal >> 32,
@@ -115,7 +122,7 @@ def save_terms(job: Job):
 
 @internal
 def save_progress(job: Job):
-    self.rows[job.id].progress = (
+    self.rows[job.id].progress = DONE_ONCE ^ (
         job.budget << 160
         | job.expires_at << 120
         | job.last_run_at << 80
@@ -128,7 +135,8 @@ def save_progress(job: Job):
 
 @internal
 @view
-def load_variables(id: uint256, count: uint256) -> DynArray[uint256, types.MAX_VARIABLES]:
+def load_variables(id: uint256, first: uint256) -> DynArray[uint256, types.MAX_VARIABLES]:
+    count: uint256 = (first >> header.VARIABLE_COUNT) & header.BYTE
     values: DynArray[uint256, types.MAX_VARIABLES] = []
     for i: uint256 in range(count, bound=types.MAX_VARIABLES):
         values.append(self.variables[id][i])
@@ -153,7 +161,12 @@ def enqueue() -> uint256:
 
 
 @internal
-def dequeue(fee: uint256):
+def close(id: uint256, runs: uint256, failures: uint256, status: uint256, fee: uint256):
+    """
+    @param fee What the treasury gains.
+    """
+    self.rows[id].seal = 0
+    self.rows[id].progress = DONE_ONCE ^ (runs << 16 | failures << 8 | status)
     self.counters = unsafe_sub(self.counters, ONE_QUEUED) + (fee << FEES)
 
 

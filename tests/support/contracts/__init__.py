@@ -23,7 +23,7 @@ def compiled(name):
     key = hashlib.sha256((version("vyper") + source).encode()).hexdigest()
     kept = CACHE / f"{key}.json"
     if not kept.exists():
-        import vyper  # noqa: PLC0415
+        import vyper
 
         CACHE.mkdir(exist_ok=True)
         partial = kept.with_suffix(f".{os.getpid()}")

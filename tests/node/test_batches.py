@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 from collections import Counter
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from piecework.node.batches import lines as reading
 from piecework.node.batches.plan import allocate
 from piecework.node.batches.runner import lines_to_post
-from piecework.node.store import batches
+from piecework.node.store import batches, jobs
 from piecework.protocol.wire.batches import PlanEntry
 from piecework.protocol.wire.orders import Candidate
 from tests.support.node import CHAT, DAY, EMBEDDER, HOUR, ok, refusal_of, wire
@@ -181,11 +182,10 @@ async def test_a_bad_line_is_reported_by_number_and_the_others_go_on(node, custo
 
 
 async def test_lines_are_posted_in_full_transactions(node, customer):
-    head = await node.chain.head()
     await Batch.of(customer, await orders(customer, 130))
-    posted = Counter(job["posted_block"] for job in await jobs_on_chain(node, 130))
-    assert sorted(posted.values()) == [2, 64, 64]
-    assert await node.chain.head() == head + 3
+    job_ids = [job["job_id"] for job in await jobs_on_chain(node, 130)]
+    rows = await node.inner.database.read(jobs.by_id, job_ids)
+    assert sorted(Counter(row.posted_tx for row in rows.values()).values()) == [2, 64, 64]
 
 
 async def test_a_batch_waits_for_room_and_a_cancel_stops_what_is_not_posted(
@@ -351,7 +351,8 @@ async def test_a_plan_spends_each_providers_room_once(node, customer, provider):
     await provider.claim(await customer.post())
     await customer.post()
     await customer.post(designated=0)
-    await provider.poll(free=0)
+    for each, model in product((provider, dearer), (CHAT, EMBEDDER)):
+        await each.poll(model, free=0)
 
     asked = [
         {"model_id": CHAT, "lines": 5},

@@ -1,6 +1,7 @@
 """Their SDK and ours. An outcome is the answer's text, or why the job ended without one."""
 
 import asyncio
+import json
 
 import vorq
 
@@ -9,6 +10,7 @@ from piecework.protocol.jobs import Cause
 from tests.support.waiting import eventually
 
 ENDED = {"completed", "failed", "cancelled", "expired"}
+CHAT_URL = "/v1/chat/completions"
 
 
 async def ended(handle):
@@ -52,8 +54,8 @@ class TheirClient:
         except vorq.JobFailed as failure:
             return failure.error_type
 
-    async def batch(self, prompts, **body):
-        lines = [{"body": {"model": "chat", "input": prompt, **body}} for prompt in prompts]
+    async def batch(self, prompts):
+        lines = [{"body": {"model": "chat", "input": prompt}} for prompt in prompts]
         return await self.outcomes(await self.sdk.batches.submit(lines))
 
     async def outcomes(self, batch):
@@ -67,6 +69,7 @@ class OurClient:
 
     def __init__(self, node, folder):
         self.sdk = piecework.AsyncClient(node.deployment)
+        self.folder = folder
 
     async def submit(self, prompt):
         return (await self.sdk.submit("chat", prompt)).job_id
@@ -84,5 +87,19 @@ class OurClient:
         return {Cause.CANCELLED: "cancelled", Cause.FAILED: "provider_fail"}[job.ended_because]
 
     async def batch(self, prompts):
-        job_ids = await asyncio.gather(*map(self.submit, prompts))
-        return await asyncio.gather(*map(self.outcome, job_ids))
+        """What `piecework batch run` runs."""
+        source, output = self.folder / "batch.jsonl", self.folder / "output.jsonl"
+        with source.open("w") as file:
+            for prompt in prompts:
+                body = {"model": "chat", "messages": [{"role": "user", "content": prompt}]}
+                line = {"custom_id": prompt, "method": "POST", "url": CHAT_URL, "body": body}
+                print(json.dumps(line), file=file)
+        await self.sdk.run_batch(source, output)
+        rows = {row["custom_id"]: row for row in map(json.loads, output.read_text().splitlines())}
+        return [_outcome_in(rows[prompt]) for prompt in prompts]
+
+
+def _outcome_in(row):
+    if row["error"]:
+        return row["error"]["code"]
+    return row["response"]["body"]["choices"][0]["message"]["content"]

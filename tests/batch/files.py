@@ -83,7 +83,8 @@ class Desk:
         await self.release.wait()
         if prompt in self.refused:
             raise Refusal("invalid_input", "Not today.")
-        return Reply.text(prompt.upper(), completion_tok=3)
+        reply = Reply.text(prompt.upper(), completion_tok=3)
+        return Reply(reply.body, 99) if prompt == "overbill" else reply
 
     async def embed(self, request):
         return {"object": "list", "data": [{"index": 0, "embedding": [0.5, 0.25]}]}

@@ -60,6 +60,15 @@ async def test_every_line_has_a_row_in_openais_shape_and_bad_ones_do_not_stop_th
         assert word not in desk.state.read_bytes()
 
 
+async def test_a_row_says_when_its_bill_disagrees_with_its_result(desk):
+    desk.write(line("fair"), line("padded", "overbill"))
+    async with desk.serving():
+        summary = await desk.run()
+    fair, padded = desk.rows()
+    assert (summary.completed, summary.miscounted, "miscount" in fair) == (2, 1, False)
+    assert "99" in padded["miscount"]
+
+
 async def test_a_file_past_the_limit_or_the_funds_is_refused_before_anything_is_ordered(desk):
     desk.write(*lines(3))
     async with desk.serving():
@@ -110,6 +119,14 @@ async def test_a_long_file_travels_in_whole_batches(desk, monkeypatch):
         monkeypatch.setattr(convoy, name, 60)
     monkeypatch.setattr(intake, "GATHER_SECS", 60)
     monkeypatch.setattr(stream, "PER_PROVIDER", 128)
+    one_at_a_time, chat = asyncio.Lock(), desk.chat
+
+    async def as_a_model_would(request):
+        async with one_at_a_time:
+            await asyncio.sleep(0.005)
+            return await chat(request)
+
+    desk.chat = as_a_model_would
     desk.write(*lines(192))
     chain = desk.node.chain
     async with desk.serving(slots=64):
@@ -121,6 +138,7 @@ async def test_a_long_file_travels_in_whole_batches(desk, monkeypatch):
     ]
     assert desk.answers() == [f"ABOUT ID-{n}" for n in range(192)]
     assert sum(int(block["gasUsed"], 16) for block in blocks) // 192 <= 200_000
+    assert 3 * 192 / sum(len(block["transactions"]) for block in blocks) >= 32
 
 
 async def test_lines_go_to_all_the_cheapest_providers_and_to_dearer_ones_only_if_asked(desk):

@@ -175,6 +175,8 @@ class _Display:
             ended = _counts(summary, "completed", "failed", "unfinished")
             paid = format_amount(summary.cost, self._decimals)
             say(f"{output} has {_lines(summary.lines)}: {ended}. Jobs collected now cost {paid}.")
+        if summary.miscounted:
+            note(f"For {_lines(summary.miscounted)}, bill and result disagree: see `miscount`.")
         if summary.unfinished:
             note("Run the same command again to go on.")
         elif summary.failed:

@@ -99,16 +99,20 @@ async def _conclude(
     output: Path, sheet: Sheet, state: State, cost: int, stopped: BatchCancellation | None
 ) -> BatchSummary:
     counts, errors = Counter(completed=0, failed=0, unfinished=0), list[LineError]()
+    miscounted = 0
     async with aclosing(outputs.write(output, sheet, state)) as outcomes:
         async for outcome in outcomes:
             if not isinstance(outcome, LineError):
                 counts["completed"] += 1
+                miscounted += outcome.miscount is not None
                 continue
             is_final = Problem(outcome.code, outcome.message).is_final
             counts["failed" if is_final else "unfinished"] += 1
             if len(errors) < MAX_REPORTED:
                 errors.append(outcome)
-    return BatchSummary(counts.total(), **counts, cost=cost, errors=errors, stopped=stopped)
+    return BatchSummary(
+        counts.total(), **counts, cost=cost, errors=errors, miscounted=miscounted, stopped=stopped
+    )
 
 
 def _opened(buyer: Buyer, path: Path | None) -> AbstractContextManager[State]:

@@ -74,4 +74,4 @@ def row_of(outcome: Answered | LineError) -> JsonObject:
         "custom_id": outcome.custom_id,
         "response": {"status_code": 200, "request_id": outcome.job_id, "body": outcome.answer},
         "error": None,
-    }
+    } | ({"miscount": outcome.miscount} if outcome.miscount else {})

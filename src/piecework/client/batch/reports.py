@@ -76,5 +76,7 @@ class BatchSummary:
     """Of the jobs that this run saw end."""
     errors: list[LineError]
     """The first of the lines that have no result. Empty until the run is over."""
+    miscounted: int = 0
+    """Completed lines whose billed count disagrees with their result, once the run is over."""
     stopped: BatchCancellation | None = None
     """What became of the jobs, if the run was cut short."""

@@ -45,6 +45,7 @@ class Answered(NamedTuple):
     custom_id: str
     job_id: str
     answer: Any
+    miscount: str | None
 
 
 class Sheet:
@@ -136,7 +137,7 @@ class Sheet:
             FROM lines LEFT JOIN jobs USING (key) ORDER BY number"""
         for number, custom_id, job_id, answer, problem in self._execute(query):
             if answer is not None:
-                yield Answered(opened(custom_id), job_id, opened(answer))
+                yield Answered(opened(custom_id), job_id, *opened(answer))
             elif problem is not None:
                 yield LineError(number, opened(custom_id), *opened(problem))
             else:

@@ -91,8 +91,8 @@ class State:
         """Only for a job that has ended unpaid: its line will get a new one."""
         self.database.execute("DELETE FROM jobs WHERE key = ?", (key,))
 
-    def complete(self, key: bytes, answer: Any) -> None:
-        self._end(key, None, self.seal(answer))
+    def complete(self, key: bytes, answer: Any, miscount: str | None) -> None:
+        self._end(key, None, self.seal([answer, miscount]))
 
     def fail(self, key: bytes, problem: Problem) -> None:
         self._end(key, self.seal(problem), None)

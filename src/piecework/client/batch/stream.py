@@ -256,7 +256,7 @@ class Stream:
         except WrongShape as error:
             self._tally.fail(line, Problem("invalid_result", str(error)), result.cost)
         else:
-            self._tally.complete(line, answer, result.cost)
+            self._tally.complete(line, answer, result)
 
     def _order_again(self, flight: _Flight) -> None:
         """An order that waited behind lines that were being served was not in vain."""

@@ -6,6 +6,7 @@ from typing import Any
 from piecework.client.batch.reports import BatchPlan, BatchSummary, Problem
 from piecework.client.batch.sheet import Line, Sheet
 from piecework.client.batch.state import State
+from piecework.client.results import Result
 
 
 class Tally:
@@ -21,10 +22,10 @@ class Tally:
         self.cost = 0
         self.under_way = 0
 
-    def complete(self, line: Line, answer: Any, cost: int) -> None:
-        self._state.complete(line.key, answer)
+    def complete(self, line: Line, answer: Any, result: Result) -> None:
+        self._state.complete(line.key, answer, result.miscount)
         self._sheet.move(line, "completed")
-        self._count(completed=1, cost=cost)
+        self._count(completed=1, cost=result.cost)
 
     def fail(self, line: Line, problem: Problem, cost: int) -> None:
         """Its job cost money, so later runs leave the line alone unless they are told to retry."""

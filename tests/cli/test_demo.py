@@ -71,6 +71,12 @@ def test_make_passes_the_file_and_the_query_on_as_text(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+def test_a_terminal_that_knows_only_ascii_still_gets_the_receipt():
+    done = run(BIN / "piecework", "demo", PYTHONIOENCODING="ascii")
+    assert done.returncode == 0, done.stderr
+    assert "posted \\u2192 claimed" in done.stdout
+
+
 def test_bad_input_is_refused_before_a_chain_starts(tmp_path):
     (tmp_path / "photo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
     for arguments, settings, cause in [

@@ -4,6 +4,7 @@ Every command is registered by name and imports what is heavy inside its functio
 answers at once.
 """
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -44,6 +45,9 @@ for _place, (_name, (_target, _summary)) in enumerate(_COMMANDS.items()):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal that cannot show a character must not cost the user a paid result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments)
         sys.stdout.flush()

@@ -72,7 +72,9 @@ class Meter:
     async def _job(self, *, recurring: bool) -> Compiled:
         payee = self._wallets["provider"].address
         held = {"read": self._asset, "function": "balanceOf(address)(uint256)", "args": [payee]}
+        recurrence = {"runs": 10, "every": "10m"} if recurring else {}
         job = build_job(
+            recurrence,
             name="top up",
             duration="30d",
             reward="0.05",
@@ -81,7 +83,6 @@ class Meter:
             calls=[
                 {"to": self._asset, "function": "transfer(address,uint256)", "args": [payee, 1]}
             ],
-            **({"runs": 10, "every": "10m"} if recurring else {}),
         )
         return compile_job(job, Facts(now=await next_block_time(self._rpc), decimals=6))
 
@@ -96,7 +97,7 @@ class Meter:
         await self._send("owner", self._usdc.call("approve", self._registry.address, FUNDS))
 
     async def _create(self, job: Compiled) -> Receipt:
-        terms = (job.definition, job.metadata, job.duration, job.budget, [], [], FUNDS)
+        terms = (job.definition, job.metadata, job.duration, job.budget, (), (), FUNDS)
         return await self._send("owner", self._registry.call("create", terms, DEFAULT_ACCOUNT))
 
     async def _send(self, role: str, call: Call) -> Receipt:

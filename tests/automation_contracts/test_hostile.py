@@ -204,6 +204,8 @@ def sensitive_jobs(world):
     }
     swallowed = through(world, world.hostile.address, world.hostile.calldata("noteGas"))
     fund = [{"token": world.token.address, "amount": 1}]
+    # A token that answers 0, but reverts at once if it has less than 200,000 gas.
+    demanding = placed("5a62030d4010600c575f5ffd5b60205ff3")
     upkeep = helper("Upkeep")
     upkeep.setNeeded(True)
     return [
@@ -212,6 +214,7 @@ def sensitive_jobs(world):
             calls=[swallowed],
             gas=200_000,
             fund=fund,
+            sweep=[demanding],
             value=1,
             runs=2,
             every="1s",

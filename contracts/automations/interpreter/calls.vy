@@ -21,9 +21,9 @@ uses: templates
 ENTRY_SIZE: constant(uint256) = 10
 NONE_FAILED: constant(uint256) = max_value(uint256)
 
-# PUSH of 20 bytes, PUSH of none, END.
-PLAIN_MASK: constant(uint256) = 65535 << 240 | (2**24 - 1) << 56
-PLAIN_PROGRAM: constant(uint256) = 1 << 248 | 20 << 240 | 1 << 72
+# The two bytes of a PUSH of nothing, and those with END after them.
+PUSH_ZERO: constant(uint256) = 1 << 8
+PUSH_ZERO_AND_END: constant(uint256) = 1 << 16
 
 PERFORM: constant(bytes4) = method_id("perform(address,uint256,uint256,bytes)", output_type=bytes4)
 
@@ -50,8 +50,11 @@ def make_all(calls: uint256, allowance: uint256, resolver: uint256) -> uint256:
 
         # Most programs only push an address and no value, and need no machine for that.
         code: uint256 = request.fetch(program)
-        call: machine.Result = machine.Result(fault=errors.OK, first=code << 16 >> 96, last=0)
-        if code & PLAIN_MASK != PLAIN_PROGRAM:
+        bits: uint256 = unsafe_sub(code >> 240, PUSH_ZERO) << 3
+        call: machine.Result = machine.Result(
+            fault=errors.OK, first=code << 16 >> unsafe_sub(256, bits), last=0
+        )
+        if bits > 160 or code << 16 << bits >> 232 != PUSH_ZERO_AND_END:
             call = machine.run(program, machine.FOR_CALL)
             errors.check(call.fault)
             errors.require(call.first >> 160 == 0, errors.OVERFLOW)

@@ -46,6 +46,8 @@ class Node:
         decimals: int,
         escrow_keys: EscrowKeys | None,
     ) -> None:
+        self.deployment = deployment
+        self.relayer_address = wallet.address
         self.settings = settings
         self.rpc = rpc
         self.database = database

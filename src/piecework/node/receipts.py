@@ -12,17 +12,17 @@ from piecework.protocol.jobs import Cause
 from piecework.protocol.money import Fees, price, refund, settlement
 from piecework.protocol.wire.jobs import Job, Payment, Receipt, Step
 
-_PHASES: tuple[Phase, ...] = ("posted", "claimed", "ended")
+PHASES: tuple[Phase, ...] = ("posted", "claimed", "ended")
 
 
 async def receipt_of(node: Node, row: JobRow, job: Job) -> Receipt:
-    reached = [phase for phase in _PHASES if getattr(row, f"{phase}_tx")]
+    reached = [phase for phase in PHASES if getattr(row, f"{phase}_tx")]
     steps = await asyncio.gather(*(_step(node, row, phase) for phase in reached))
     payments = []
     if row.claimed_tx and row.ended_tx:
         moment = (row.ended_block, row.ended_log_index)
         payees = Catalog.from_history(await node.database.read(index.payee_history, *moment))
-        payments = _payments(job, payees)
+        payments = payments_of(job, payees)
     return Receipt(job=job, steps=steps, payments=payments, as_of_block=node.block)
 
 
@@ -40,7 +40,7 @@ async def _step(node: Node, row: JobRow, phase: Phase) -> Step:
     )
 
 
-def _payments(job: Job, payees: Catalog) -> list[Payment]:
+def payments_of(job: Job, payees: Catalog) -> list[Payment]:
     cap = price(job.rate_in, job.units_in, job.rate_out, job.units_out)
     fees = Fees(job.fee_bps, job.gas_fee)
     settled = job.ended_because is Cause.SETTLED

@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, and_, delete, insert, or_, sel
 
 from piecework.chain.automations.state import Automation, Cause, Run, Status, fold, id_in, runs_in
 from piecework.chain.contracts import Event
+from piecework.conditions import decode_metadata
 from piecework.node.store import blobs
 from piecework.node.store.schema import automation_events as events
 from piecework.node.store.schema import automations
@@ -25,7 +26,7 @@ def apply(db: Connection, happened: Sequence[Event], retain_until: int) -> None:
     own = [(job_id, event) for event in happened if (job_id := id_in(event)) is not None]
     if not own:
         return
-    jobs = _by_id(db, {job_id for job_id, _ in own})
+    jobs = by_id(db, {job_id for job_id, _ in own})
     for job_id, event in own:
         jobs[job_id] = fold(jobs.get(job_id), event)
     db.execute(insert(events), [_event_row(job_id, event) for job_id, event in own])
@@ -63,7 +64,7 @@ def keep_containers(db: Connection, job: Automation, now: int, retain_until: int
 
 
 def get(db: Connection, job_id: int) -> Automation | None:
-    return _by_id(db, [job_id]).get(job_id)
+    return by_id(db, [job_id]).get(job_id)
 
 
 def page(
@@ -81,7 +82,7 @@ def page(
     if owner is not None:
         query = query.where(automations.c.owner == owner)
     if status is not None:
-        query = query.where(_has_status(status, now))
+        query = query.where(has_status(status, now))
     return [_thawed(state) for state in db.scalars(query)]
 
 
@@ -94,7 +95,7 @@ def runs(db: Connection, job_id: int, limit: int, offset: int) -> list[Run]:
     return runs_in(_events(db, job_id, events.c.block.between(blocks[-1], blocks[0])))[::-1]
 
 
-def _has_status(status: Status, now: int) -> ColumnElement[bool]:
+def has_status(status: Status, now: int) -> ColumnElement[bool]:
     """Expiry takes no transaction, so it is worked out on every read."""
     pending = automations.c.status == Status.PENDING
     if status is Status.PENDING:
@@ -104,7 +105,7 @@ def _has_status(status: Status, now: int) -> ColumnElement[bool]:
     return automations.c.status == status
 
 
-def _by_id(db: Connection, job_ids: Collection[int]) -> dict[int, Automation]:
+def by_id(db: Connection, job_ids: Collection[int]) -> dict[int, Automation]:
     return {
         state["id"]: _thawed(state)
         for chunk in _chunks(job_ids)
@@ -121,11 +122,19 @@ def _save(db: Connection, jobs: Mapping[int, Automation]) -> None:
             "owner": job.owner,
             "status": job.status,
             "expires_at": job.expires_at,
+            "budget": job.budget,
+            "words": _words(job),
             "state": asdict(job),
         }
         for job in jobs.values()
     ]
     db.execute(insert(automations), rows)
+
+
+def _words(job: Automation) -> str:
+    """What a search looks through."""
+    text = decode_metadata(job.metadata)
+    return "\n".join([text.name, *text.labels]).casefold()
 
 
 def _chunks(job_ids: Collection[int]) -> list[list[int]]:

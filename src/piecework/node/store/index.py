@@ -6,8 +6,8 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, insert, select, tuple_, update
 
 from piecework.chain.contracts import Event
-from piecework.node.store import automations, blobs
-from piecework.node.store.schema import catalog_events, checkpoints, jobs
+from piecework.node.store import automations, blobs, totals
+from piecework.node.store.schema import catalog_events, checkpoints, jobs, summaries
 from piecework.protocol.jobs import State
 
 # Enough to find the fork after any reorg that a working chain has. Past them, we start again.
@@ -17,6 +17,13 @@ _CLAIM_COLUMNS = ("provider_id", "claimed_block", "claimed_at", "claimed_tx")
 _END_COLUMNS = (
     *("cause", "completion_tok", "result_cid"),
     *("ended_block", "ended_log_index", "ended_at", "ended_tx"),
+)
+_ONLY_POSTED = dict.fromkeys(_CLAIM_COLUMNS + _END_COLUMNS)
+_LAST_BLOCK = 2**63 - 1
+_STEP = update(jobs).where(jobs.c.job_id == bindparam("id"))
+_NEWEST_FIRST = select(checkpoints.c.block).order_by(checkpoints.c.block.desc())
+_DROP_OLD_CHECKPOINTS = delete(checkpoints).where(
+    checkpoints.c.block <= _NEWEST_FIRST.offset(KEPT_CHECKPOINTS).limit(1).scalar_subquery()
 )
 _HISTORY = select(catalog_events).order_by(catalog_events.c.block, catalog_events.c.log_index)
 
@@ -38,35 +45,51 @@ class Changes:
 
 
 def apply(db: Connection, changes: Changes, block: int, block_hash: str) -> None:
-    for table, rows in ((catalog_events, changes.catalog_events), (jobs, changes.posts)):
-        if rows:
-            db.execute(insert(table), rows)
-    for rows in (changes.claims, changes.ends):
-        if rows:
-            db.execute(update(jobs).where(jobs.c.job_id == bindparam("id")), rows)
+    if changes.catalog_events:
+        db.execute(insert(catalog_events), changes.catalog_events)
+    _write_jobs(db, changes)
+    counted = [post["posted_block"] for post in changes.posts[:1]]
+    counted += [end["ended_block"] for end in changes.ends[:1]]
+    if counted:
+        totals.count_blocks(db, min(counted), block)
     blobs.extend(db, changes.keep_blobs_until)
     automations.apply(db, changes.automation_events, changes.retain_until)
 
     db.execute(insert(checkpoints), {"block": block, "hash": block_hash})
-    newest_first = select(checkpoints.c.block).order_by(checkpoints.c.block.desc())
-    first_dropped = newest_first.offset(KEPT_CHECKPOINTS).limit(1).scalar_subquery()
-    db.execute(delete(checkpoints).where(checkpoints.c.block <= first_dropped))
+    db.execute(_DROP_OLD_CHECKPOINTS)
+
+
+def _write_jobs(db: Connection, changes: Changes) -> None:
+    """A job that is posted in these blocks is written once, with its later steps in place."""
+    new = {post["job_id"]: _ONLY_POSTED | post for post in changes.posts}
+    for steps in (changes.claims, changes.ends):
+        for step in steps:
+            if step["id"] in new:
+                new[step["id"]].update(step)
+        if of_older_jobs := [step for step in steps if step["id"] not in new]:
+            db.execute(_STEP, of_older_jobs)
+    if new:
+        db.execute(insert(jobs), list(new.values()))
 
 
 def roll_back(db: Connection, block: int) -> None:
     """Forget everything above `block`."""
+    totals.count_blocks(db, block + 1, _LAST_BLOCK, sign=-1)
     db.execute(delete(jobs).where(jobs.c.posted_block > block))
-    ended = jobs.c.ended_block > block
+    # With both ends of a range, SQLite takes it for narrow and uses its index.
+    ended = jobs.c.ended_block.between(block + 1, _LAST_BLOCK)
+    claimed = jobs.c.claimed_block.between(block + 1, _LAST_BLOCK)
     unended = dict.fromkeys(_END_COLUMNS)
     db.execute(
         update(jobs).where(ended, jobs.c.claimed_block <= block),
         unended | {"state": State.CLAIMED},
     )
     db.execute(
-        update(jobs).where(ended | (jobs.c.claimed_block > block)),
-        unended | dict.fromkeys(_CLAIM_COLUMNS) | {"state": State.OPEN},
+        update(jobs).where(ended | claimed),
+        _ONLY_POSTED | {"state": State.OPEN},
     )
     automations.roll_back(db, block)
+    db.execute(delete(summaries).where(summaries.c.block > block))
     db.execute(delete(catalog_events).where(catalog_events.c.block > block))
     db.execute(delete(checkpoints).where(checkpoints.c.block > block))
 

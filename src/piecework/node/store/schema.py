@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    text,
 )
 
 
@@ -56,6 +57,15 @@ metadata = MetaData()
 def _required(name: str, column_type: Any) -> Column[Any]:
     return Column(name, column_type, nullable=False)
 
+
+def _partial(name: str, *columns: str, where: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
+# A query must repeat a partial index's condition to use it. Adding zero keeps `jobs_by_state`,
+# which is in the wrong order, from being chosen in its place.
+IS_OPEN_OR_CANCELLED = "state + 0 IN (0, 3)"
+IS_OPEN = "state = 0"
 
 # The one deployment that this database belongs to.
 deployment = Table(
@@ -123,9 +133,23 @@ jobs = Table(
     Index("jobs_in_order", "posted_block", "job_id"),
     Index("jobs_by_owner", "owner", "posted_block", "job_id"),
     Index("jobs_by_state", "state", "expires_at"),
-    Index("jobs_by_provider", "provider_id", "state"),
+    Index("jobs_by_provider", "provider_id", "posted_block", "job_id"),
+    Index("jobs_by_designated", "designated", "posted_block", "job_id"),
+    Index("jobs_by_model", "model_id", "posted_block", "job_id"),
+    _partial("jobs_open_or_cancelled", "posted_block", "job_id", where=IS_OPEN_OR_CANCELLED),
+    _partial("jobs_open_by_owner", "owner", "state", "expires_at", where=IS_OPEN),
     Index("jobs_by_claim", "claimed_block"),
     Index("jobs_by_end", "ended_block"),
+)
+
+owner_totals = Table(
+    "owner_totals",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    Column("model_id", BigInteger, primary_key=True),
+    _required("jobs", BigInteger),
+    _required("completed", BigInteger),
+    _required("escrowed", Uint256),
 )
 
 automation_events = Table(
@@ -149,9 +173,19 @@ automations = Table(
     _required("owner", Text),
     _required("status", Integer),
     _required("expires_at", BigInteger),
+    _required("budget", Uint256),
+    _required("words", Text),
     _required("state", AbiValues),
     Index("automations_by_owner", "owner", "id"),
     Index("automations_by_status", "status", "id"),
+)
+
+# The dashboard's tallies, as they stood at a few recent blocks.
+summaries = Table(
+    "summaries",
+    metadata,
+    Column("block", BigInteger, primary_key=True, autoincrement=False),
+    _required("summary", Text),
 )
 
 # The rest exists only here.

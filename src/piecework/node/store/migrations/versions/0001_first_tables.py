@@ -28,6 +28,8 @@ def upgrade() -> None:
         sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("status", sa.Integer(), nullable=False),
         sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("budget", sa.Text(), nullable=False),
+        sa.Column("words", sa.Text(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -173,9 +175,25 @@ def upgrade() -> None:
     op.create_index("jobs_by_claim", "jobs", ["claimed_block"], unique=False)
     op.create_index("jobs_by_end", "jobs", ["ended_block"], unique=False)
     op.create_index("jobs_by_owner", "jobs", ["owner", "posted_block", "job_id"], unique=False)
-    op.create_index("jobs_by_provider", "jobs", ["provider_id", "state"], unique=False)
+    op.create_index("jobs_by_provider", "jobs", ["provider_id", "posted_block", "job_id"])
+    op.create_index("jobs_by_designated", "jobs", ["designated", "posted_block", "job_id"])
+    op.create_index("jobs_by_model", "jobs", ["model_id", "posted_block", "job_id"])
+    for name, columns, where in (
+        ("jobs_open_or_cancelled", ["posted_block", "job_id"], sa.text("state + 0 IN (0, 3)")),
+        ("jobs_open_by_owner", ["owner", "state", "expires_at"], sa.text("state = 0")),
+    ):
+        op.create_index(name, "jobs", columns, sqlite_where=where, postgresql_where=where)
     op.create_index("jobs_by_state", "jobs", ["state", "expires_at"], unique=False)
     op.create_index("jobs_in_order", "jobs", ["posted_block", "job_id"], unique=False)
+    op.create_table(
+        "owner_totals",
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("model_id", sa.BigInteger(), nullable=False),
+        sa.Column("jobs", sa.BigInteger(), nullable=False),
+        sa.Column("completed", sa.BigInteger(), nullable=False),
+        sa.Column("escrowed", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("owner", "model_id"),
+    )
     op.create_table(
         "outbox",
         sa.Column("id", sa.Text(), nullable=False),
@@ -191,6 +209,12 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("outbox_by_payer", "outbox", ["payer"], unique=False)
+    op.create_table(
+        "summaries",
+        sa.Column("block", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("summary", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("block"),
+    )
     op.create_table(
         "sender_journal",
         sa.Column("key", sa.Text(), nullable=False),

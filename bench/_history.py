@@ -9,14 +9,13 @@ from pathlib import Path
 
 from sqlalchemy import Connection, create_engine, text
 
+from piecework.node.store import totals
 from piecework.node.store.database import migrate, sqlite_url
 from piecework.node.store.schema import jobs
 
 NEWEST_BLOCK = 20_000_000
 JOBS_IN_A_BLOCK = 10
 SECS_BETWEEN_BLOCKS = 50
-# Of this many newest jobs, a quarter are open and an eighth are claimed.
-RECENT = 4_000
 OWNERS, PROVIDERS, MODELS = 5_000, 20, 4
 
 
@@ -43,8 +42,8 @@ terms AS (
         CASE WHEN a < 3000 THEN 1 WHEN a < 5000 THEN 2 + a % 2 ELSE 4 + a % {OWNERS - 3} END AS who,
         CASE WHEN b < 4000 THEN 1 WHEN b < 6000 THEN 2 ELSE 3 + b % {PROVIDERS - 2} END AS provider,
         1 + (c >= 6000) + (c >= 9000) + (c >= 9900) AS model,
-        CASE WHEN age < {RECENT} AND d < 2500 THEN 'open'
-            WHEN age < {RECENT} AND d < 3750 THEN 'claimed'
+        CASE WHEN age < :recent AND d < 2500 THEN 'open'
+            WHEN age < :recent AND d < 3750 THEN 'claimed'
             WHEN d < 8000 THEN 'settled' WHEN d < 9200 THEN 'expired'
             WHEN d < 9600 THEN 'cancelled' WHEN d < 9900 THEN 'failed' ELSE 'reclaimed' END AS fate,
         100000 + e % 10 * 10000 AS rate, 100 + e / 10 AS units, e % 7 = 0 AS to_anyone,
@@ -83,23 +82,27 @@ FROM steps
 _BLOBS = "INSERT INTO blobs (cid, keep_until) SELECT task_cid, :now + 86400 FROM jobs ORDER BY 1"
 
 
-def seed(path: Path, count: int, now: int) -> None:
-    """Make a database at `path` with `count` jobs, the newest of them from just before `now`."""
+def seed(path: Path, count: int, now: int, recent: int = 4_000) -> None:
+    """Make a database at `path` with `count` jobs, the newest of them from just before `now`.
+
+    Of the `recent` newest, a quarter are open and an eighth are claimed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     engine = create_engine(sqlite_url(path))
     with engine.begin() as db:
         for setting in ("journal_mode = OFF", "synchronous = OFF", "cache_size = -400000"):
             db.exec_driver_sql(f"PRAGMA {setting}")
         migrate(db)
-        _fill(db, count, now)
+        _fill(db, count, now, recent)
     engine.dispose()
 
 
-def _fill(db: Connection, count: int, now: int) -> None:
+def _fill(db: Connection, count: int, now: int, recent: int) -> None:
     # Sorting once is much quicker than keeping each index in order.
     for index in jobs.indexes:
         index.drop(db)
-    db.execute(text(_JOBS), {"count": count, "now": now})
+    db.execute(text(_JOBS), {"count": count, "now": now, "recent": recent})
     db.execute(text(_BLOBS), {"now": now})
     for index in sorted(jobs.indexes, key=lambda index: str(index.name)):
         index.create(db)
+    totals.count_blocks(db, 0, NEWEST_BLOCK)

@@ -14,7 +14,7 @@ from tests.support.proxy import answer
 
 
 def tables(db):
-    indexed = (schema.jobs, schema.catalog_events)
+    indexed = (schema.jobs, schema.owner_totals, schema.catalog_events)
     return [db.execute(select(table).order_by(*table.primary_key)).all() for table in indexed]
 
 

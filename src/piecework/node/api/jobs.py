@@ -1,6 +1,5 @@
 """Submitting, reading, awaiting and cancelling jobs, and the provider's poll."""
 
-from collections import Counter, defaultdict
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -22,9 +21,9 @@ from piecework.node.node import Node
 from piecework.node.receipts import receipt_of
 from piecework.node.relay import orders
 from piecework.node.relay.intake import relay_one
-from piecework.node.store import jobs
+from piecework.node.store import jobs, totals
 from piecework.node.store.credentials import Holder
-from piecework.node.store.jobs import JobFilter, JobRow
+from piecework.node.store.jobs import JobFilter, JobRow, SearchTooWide
 from piecework.node.views import job_view, status_view
 from piecework.node.waiting import poll_for_offers, wait_for_jobs
 from piecework.protocol.errors import InvalidInput
@@ -123,6 +122,7 @@ async def list_jobs(
     min_rate_in: OptionalRate = None,
     min_rate_out: OptionalRate = None,
     posted_before: Annotated[int | None, Query(ge=0, le=MAX_JSON_INT)] = None,
+    posted_after: Annotated[int | None, Query(ge=0, le=MAX_JSON_INT)] = None,
     order: Literal["oldest", "newest"] = "oldest",
     free: Annotated[int | None, Query(ge=0, lt=2**32)] = None,
     wait_secs: Annotated[float, Query(ge=0, le=MAX_WAIT_SECS)] = 0,
@@ -138,6 +138,7 @@ async def list_jobs(
         min_rate_in=_rate(node, "min_rate_in", min_rate_in),
         min_rate_out=_rate(node, "min_rate_out", min_rate_out),
         posted_before=posted_before,
+        posted_after=posted_after,
     )
     if free is not None:
         provider_id = _polling_provider(node, session)
@@ -160,14 +161,17 @@ async def list_jobs(
         return listing(node, offers.model_copy(update={"jobs": shown}), "jobs", page)
 
     now = await node.clock.now()
-    rows = await node.database.read(
-        jobs.page,
-        matching,
-        now,
-        newest_first=order == "newest",
-        limit=page.size,
-        offset=page.offset,
-    )
+    try:
+        rows = await node.database.search(
+            jobs.page,
+            matching,
+            now,
+            newest_first=order == "newest",
+            limit=page.size,
+            offset=page.offset,
+        )
+    except SearchTooWide as error:
+        raise invalid(str(error), "search_too_wide") from None
     views = [job_view(row, node.catalog, now) for row in rows]
     return listing(node, wire.Jobs(jobs=views, now=now, as_of_block=node.block), "jobs", page)
 
@@ -175,15 +179,16 @@ async def list_jobs(
 @router.get("/evm/jobs/summary", response_model=wire.Summary)
 async def summarise_jobs(node: ReadyNode, owner: Annotated[Address, Query()]) -> Response:
     """`escrowed` adds up the escrow of all the owner's jobs."""
-    total = Counter(jobs=0, completed=0, escrowed=0)
-    by_model: dict[int, Counter[str]] = defaultdict(Counter)
-    for model_id, state, escrow, count in await node.database.read(jobs.escrows_by_model, owner):
-        for tally in (total, by_model[model_id]):
-            tally.update(
-                jobs=count, completed=count * (state == State.SETTLED), escrowed=count * escrow
-            )
-    models = [wire.ModelTotals(model_id=key, **tally) for key, tally in sorted(by_model.items())]
-    return answer(node, wire.Summary(**total, by_model=models, as_of_block=node.block))
+    rows = await node.database.read(totals.of_owner, owner)
+    models = [wire.ModelTotals.model_validate(row._asdict()) for row in rows]
+    summary = wire.Summary(
+        jobs=sum(model.jobs for model in models),
+        completed=sum(model.completed for model in models),
+        escrowed=sum(model.escrowed for model in models),
+        by_model=models,
+        as_of_block=node.block,
+    )
+    return answer(node, summary)
 
 
 @router.get("/evm/jobs/{job_id}", response_model=wire.OneJob)

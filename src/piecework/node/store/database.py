@@ -20,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _READERS = 4
+_SEARCHERS = 2
 
 
 class StoreError(PieceworkError):
@@ -32,6 +33,7 @@ class Database:
     def __init__(self, url: str | URL) -> None:
         self._engine = _create_engine(url)
         self._readers = ThreadPoolExecutor(_READERS, "database-read")
+        self._searchers = ThreadPoolExecutor(_SEARCHERS, "database-search")
         # SQLite takes one writer at a time, and a queue is fairer than its busy handler.
         self._writer = ThreadPoolExecutor(1, "database-write")
 
@@ -47,6 +49,12 @@ class Database:
     ) -> T:
         return await self._run(self._readers, lambda db: query(db, *args, **kwargs))
 
+    async def search(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """A read that may be slow. These queue apart, so that they hold up no order or poll."""
+        return await self._run(self._searchers, lambda db: query(db, *args, **kwargs))
+
     async def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -54,6 +62,7 @@ class Database:
 
     def close(self) -> None:
         self._readers.shutdown()
+        self._searchers.shutdown()
         self._writer.shutdown()
         self._engine.dispose()
 
@@ -66,7 +75,7 @@ class Database:
 
 
 def _create_engine(url: str | URL) -> Engine:
-    engine = create_engine(url, pool_size=_READERS + 1, hide_parameters=True)
+    engine = create_engine(url, pool_size=_READERS + _SEARCHERS + 1, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _record: Any) -> None:

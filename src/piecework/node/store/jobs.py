@@ -1,15 +1,43 @@
-"""Reads jobs from the index."""
+"""Reads jobs from the index.
+
+SQLite has no statistics here, and would often pick an index that walks all of history. So each
+query leaves it one index to choose, and `_unindexed` hides the other conditions from it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, and_, bindparam, exists, func, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Grouping,
+    Row,
+    and_,
+    bindparam,
+    exists,
+    func,
+    literal_column,
+    or_,
+    select,
+)
 
-from piecework.node.store.schema import blobs, fail_reasons, jobs, outbox
+from piecework.node.store.schema import (
+    IS_OPEN,
+    IS_OPEN_OR_CANCELLED,
+    blobs,
+    fail_reasons,
+    jobs,
+    outbox,
+)
+from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import State
 
+# How many jobs one listing may read in order to test the filters that no index answers.
+MAX_EXAMINED = 20_000
+
+Condition = ColumnElement[bool]
 JobRow = Row[*tuple[Any, ...]]
 Phase = Literal["posted", "claimed", "ended"]
 
@@ -31,6 +59,16 @@ class JobFilter:
     min_rate_in: int | None = None
     min_rate_out: int | None = None
     posted_before: int | None = None
+    posted_after: int | None = None
+
+
+class SearchTooWide(InvalidInput):
+    def __init__(self, split_at: int) -> None:
+        super().__init__(
+            f"This search would read more than {MAX_EXAMINED:,} jobs. Make it in two parts, with "
+            f"posted_before={split_at} and with posted_after={split_at}."
+        )
+        self.split_at = split_at
 
 
 class OpenJob(NamedTuple):
@@ -62,17 +100,38 @@ def by_id(db: Connection, job_ids: Collection[str]) -> dict[str, JobRow]:
 def page(
     db: Connection, matching: JobFilter, now: int, *, newest_first: bool, limit: int, offset: int
 ) -> Sequence[JobRow]:
-    order = [c.desc() if newest_first else c.asc() for c in (jobs.c.posted_block, jobs.c.job_id)]
-    query = _JOBS.where(*_conditions(matching, now)).order_by(*order)
-    return db.execute(query.limit(limit).offset(offset)).all()
+    """Raises SearchTooWide if the page is not among the first `MAX_EXAMINED` candidates."""
+    indexed, others = _plan(matching, now)
+    block: ColumnElement[int] = (
+        jobs.c.posted_block + 0 if _is_live(matching) else jobs.c.posted_block
+    )
+    order = [column.desc() if newest_first else column for column in (block, jobs.c.job_id)]
+    candidates = select(jobs.c.job_id).where(*indexed).order_by(*order)
+
+    split_at = None
+    if others and not _is_live(matching):
+        edge = db.scalar(candidates.with_only_columns(block).offset(MAX_EXAMINED).limit(1))
+        if edge is not None:
+            split_at = edge if newest_first else edge - 1
+            nearer = {"posted_after" if newest_first else "posted_before": split_at}
+            indexed, _ = _plan(replace(matching, **nearer), now)
+            candidates = select(jobs.c.job_id).where(*indexed).order_by(*order)
+
+    # Ids first, so that an offset steps through an index and not through whole rows.
+    job_ids = db.scalars(candidates.where(*others).limit(limit).offset(offset)).all()
+    if split_at is not None and len(job_ids) < limit:
+        raise SearchTooWide(split_at)
+    rows = by_id(db, job_ids)
+    return [rows[job_id] for job_id in job_ids]
 
 
 def open_jobs(db: Connection, matching: JobFilter, now: int, limit: int) -> list[OpenJob]:
     """The oldest matching jobs, those whose container we hold first."""
     has_container = exists().where(blobs.c.cid == jobs.c.task_cid).label("has_container")
+    indexed, others = _plan(matching, now)
     query = (
         select(jobs.c.job_id, jobs.c.expires_at, has_container)
-        .where(*_conditions(matching, now))
+        .where(*indexed, *others)
         .order_by(has_container.desc(), jobs.c.posted_block, jobs.c.job_id)
         .limit(limit)
     )
@@ -93,9 +152,8 @@ def workloads(db: Connection, now: int) -> Counter[int]:
 
 def commitments(db: Connection, owner: str, now: int, ignoring: Collection[str]) -> Commitments:
     """Counts the orders on chain and those still in the outbox, each once."""
-    # Concatenating hides `owner` from its index, which would walk the owner's whole history.
     posted = select(jobs.c.escrow, jobs.c.prepaid, func.count()).where(
-        _in_state(State.OPEN, now), jobs.c.owner.concat("") == owner
+        literal_column(IS_OPEN), jobs.c.owner == owner, jobs.c.expires_at >= now
     )
     queued = select(outbox.c.escrow, outbox.c.prepaid, func.count()).where(
         outbox.c.payer == owner, ~exists().where(jobs.c.job_id == outbox.c.job_id)
@@ -108,13 +166,6 @@ def commitments(db: Connection, owner: str, now: int, ignoring: Collection[str])
     return total
 
 
-def escrows_by_model(db: Connection, owner: str) -> list[tuple[int, int, int, int]]:
-    """(model, state, escrow, jobs). Amounts are too wide for SQL to add, so it only counts."""
-    columns = (jobs.c.model_id, jobs.c.state, jobs.c.escrow)
-    query = select(*columns, func.count()).where(jobs.c.owner == owner).group_by(*columns)
-    return [(model, state, escrow, count) for model, state, escrow, count in db.execute(query)]
-
-
 def jobs_in_transaction(db: Connection, phase: Phase, block: int, tx_hash: str) -> int:
     query = select(func.count()).where(
         jobs.c[f"{phase}_block"] == block, jobs.c[f"{phase}_tx"] == tx_hash
@@ -122,23 +173,46 @@ def jobs_in_transaction(db: Connection, phase: Phase, block: int, tx_hash: str) 
     return db.execute(query).scalar_one()
 
 
-def _conditions(matching: JobFilter, now: int) -> list[ColumnElement[bool]]:
+def _plan(matching: JobFilter, now: int) -> tuple[list[Condition], list[Condition]]:
+    """The conditions that one index answers, and those that must be tested on each job."""
     m, job = matching, jobs.c
-    conditions = [
-        None if m.state is None else _in_state(m.state, now),
-        None if m.model_id is None else job.model_id == m.model_id,
-        None if m.provider_id is None else job.provider_id == (m.provider_id or None),
+    state = _given(None if m.state is None else _in_state(m.state, now))
+    # Each of these has an index in the order of posting. The first that is given leads.
+    keys = _given(
         None if m.owner is None else job.owner == m.owner,
+        None if m.provider_id is None else job.provider_id == (m.provider_id or None),
         None if m.designated is None else job.designated.in_(m.designated),
+        literal_column(IS_OPEN_OR_CANCELLED) if m.state is State.CANCELLED else None,
+        None if m.model_id is None else job.model_id == m.model_id,
+    )
+    blocks = _given(
+        None if m.posted_before is None else job.posted_block <= m.posted_before,
+        None if m.posted_after is None else job.posted_block > m.posted_after,
+    )
+    terms = _given(
         None if m.slas is None else job.sla_secs.in_(m.slas),
         None if m.min_rate_in is None else job.rate_in >= m.min_rate_in,
         None if m.min_rate_out is None else job.rate_out >= m.min_rate_out,
-        None if m.posted_before is None else job.posted_block <= m.posted_before,
-    ]
+    )
+    if _is_live(matching):
+        return state, _unindexed(keys + blocks + terms)
+    return keys[:1] + blocks, _unindexed(keys[1:] + state + terms)
+
+
+def _is_live(matching: JobFilter) -> bool:
+    """Open and claimed jobs do not pile up as history does, so all are read and then sorted."""
+    return matching.state in (State.OPEN, State.CLAIMED)
+
+
+def _given(*conditions: Condition | None) -> list[Condition]:
     return [condition for condition in conditions if condition is not None]
 
 
-def _in_state(state: State, now: int) -> ColumnElement[bool]:
+def _unindexed(conditions: list[Condition]) -> list[Condition]:
+    return [Grouping(condition).is_(True) for condition in conditions]
+
+
+def _in_state(state: State, now: int) -> Condition:
     """As `getJob` reads it: an open job past its expiry is cancelled, with no transaction."""
     is_open = jobs.c.state == State.OPEN
     if state is State.OPEN:

@@ -66,6 +66,7 @@ async def dev(
             "deployment": str(home / FILE_NAME),
             "rpc_url": deployment.rpc_url,
             "node_url": None if no_node else deployment.node_url,
+            "dashboard": None if no_node else f"{deployment.node_url}/",
         }
         if json:
             print_json(facts | {"serving": [served.name for served in models]})

@@ -8,6 +8,8 @@ from contextlib import suppress
 from piecework.link.serving import HttpServer
 from piecework.node.api.app import create_app
 from piecework.node.batches.runner import run_batches
+from piecework.node.dashboard.site import Site
+from piecework.node.dashboard.sources import Sources
 from piecework.node.node import Node
 
 # Some clients exit on a 503 at start-up, so a short sync is done before the first answer. A long
@@ -19,8 +21,10 @@ async def serve(
     node: Node, listener: socket.socket, stop: asyncio.Event, on_serving: Callable[[], None]
 ) -> None:
     """Run the node until `stop` is set. What is still queued then is sent on the next start."""
-    server = HttpServer(create_app(node))
-    async with asyncio.TaskGroup() as tasks:
+    dashboard = Sources(node)
+    server = HttpServer(create_app(node, Site(dashboard).routes))
+    async with dashboard, asyncio.TaskGroup() as tasks:
+        tallies = tasks.create_task(dashboard.run())
         loops = tasks.create_task(node.run())
         batches = tasks.create_task(run_batches(node))
         with suppress(TimeoutError):
@@ -29,6 +33,7 @@ async def serve(
         on_serving()
 
         await stop.wait()
+        tallies.cancel()
         batches.cancel()
         node.signals.close()
         server.should_exit = True

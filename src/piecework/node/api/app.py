@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from piecework.chain.rpc import ChainError
@@ -33,7 +35,7 @@ from piecework.protocol.wire.base import ErrorBody
 _DRAIN_SECS = 10
 
 
-def create_app(node: Node) -> ASGIApp:
+def create_app(node: Node, pages: Sequence[Route] = ()) -> ASGIApp:
     app = FastAPI(
         title="piecework node",
         version=version("piecework"),
@@ -45,6 +47,7 @@ def create_app(node: Node) -> ASGIApp:
     app.state.node = node
     for part in (sessions, discovery, jobs, ops, files, batches, escrow, automations):
         app.include_router(part.router)
+    app.router.routes.extend(pages)
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
 
     expected = (Refusal, RequestValidationError, HTTPException, ChainError, ClientDisconnect)

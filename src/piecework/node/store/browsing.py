@@ -19,7 +19,7 @@ STRETCHES_AT_ONCE = 64
 _LAST_BLOCK = 2**63 - 1
 
 # Adding zero hides a column from its index, which would walk every job that has that value.
-_STATE, _PROVIDER = jobs.c.state + 0, jobs.c.provider_id + 0
+_STATE = jobs.c.state + 0
 
 
 class Place(NamedTuple):
@@ -158,7 +158,7 @@ def _conditions(search: JobSearch, now: int) -> Iterator[ColumnElement[bool]]:
     if search.model_id is not None:
         yield job.model_id + 0 == search.model_id
     if search.provider_id is not None:
-        yield _PROVIDER == search.provider_id
+        yield job.provider_id + 0 == search.provider_id
     if search.owner is not None:
         yield (job.owner.concat("") if search.outcome == "open" else job.owner) == search.owner
     if search.id_prefix is not None:

@@ -1,0 +1,1 @@
+"""The pages at `/`: what the chain shows, rendered on the server."""

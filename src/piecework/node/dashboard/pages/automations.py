@@ -1,0 +1,121 @@
+"""Automations: the list, and why one is or is not running."""
+
+import asyncio
+from typing import Any
+
+from piecework.chain.automations.state import Automation, Cause, Run, Status
+from piecework.chain.compiled import revert_reason
+from piecework.conditions import (
+    BadDefinition,
+    Definition,
+    decode,
+    describe,
+    describe_schedule,
+    format_value,
+    next_due,
+)
+from piecework.node.dashboard.sources import Examined
+from piecework.node.dashboard.visits import ADDRESS, NUMBER, PAGE_ROWS, Page, Unshowable, Visit
+from piecework.node.store import automations, browsing
+from piecework.node.store.browsing import AutomationSearch
+from piecework.protocol.ids import to_hex
+
+STATUSES = {status.name.lower(): status for status in Status}
+RUN_ROWS = 20
+
+_ENDINGS = {
+    Cause.NONE: "it has expired, and a keeper may now evict it",
+    Cause.RUNS_USED_UP: "it has made all of its runs",
+    Cause.UNTIL_HELD: "its “until” condition came true",
+    Cause.CALLS_FAILED: "its calls failed too many times in a row",
+    Cause.UPDATE_NOT_COMPUTED: "a variable's new value could not be computed",
+    Cause.DELETED: "its owner deleted it",
+    Cause.STOPPED: "its “stop_when” condition came true",
+    Cause.EVICTED: "it expired, and was evicted",
+}
+_PANIC = bytes.fromhex("4e487b71")
+_PANICS = {
+    0x01: "an assertion failed",
+    0x11: "arithmetic overflowed",
+    0x12: "a division by zero",
+    0x32: "an index was out of bounds",
+}
+
+
+def search_of(visit: Visit) -> AutomationSearch:
+    text, status = visit.text("q").casefold(), STATUSES.get(visit.choice("status", STATUSES) or "")
+    if ADDRESS.fullmatch(text):
+        return AutomationSearch(status, owner=text)
+    return AutomationSearch(status, words=text or None)
+
+
+async def automation_list(visit: Visit) -> Page:
+    found = await visit.sources.read(
+        browsing.find_automations,
+        search_of(visit),
+        visit.now,
+        visit.number("before"),
+        PAGE_ROWS + 1,
+    )
+    rows = found[:PAGE_ROWS]
+    facts = {
+        "rows": rows,
+        "older": len(found) > PAGE_ROWS and rows[-1].id,
+        "statuses": [(name, name.capitalize()) for name in STATUSES],
+    }
+    return Page("automations.html", facts)
+
+
+async def one_automation(visit: Visit, number: str) -> Page:
+    sources = visit.sources
+    job = await sources.read(automations.get, int(number)) if NUMBER.fullmatch(number) else None
+    if job is None:
+        advice = "If it was created a moment ago, it will appear here by itself."
+        raise Unshowable(404, "There is no such automation on this chain", advice)
+
+    # Runs are numbered from one, so a page stays the same while new ones come.
+    newest = max(0, min(job.runs, (visit.number("before") or job.runs + 1) - 1))
+    runs = await sources.read(automations.runs, job.id, RUN_ROWS, job.runs - newest)
+    examined = await sources.examine(job) if job.status_at(visit.now) is Status.PENDING else None
+    facts = await asyncio.to_thread(_explained, job, examined, visit.now)
+    older = runs and runs[-1].number > 1 and runs[-1].number
+    return Page("automation.html", facts | {"job": job, "runs": runs, "older": older})
+
+
+def failure_of(run: Run) -> str:
+    data = run.revert_data
+    if data[:4] == _PANIC and len(data) == 36:
+        code = int.from_bytes(data[4:])
+        return f"panic: {_PANICS.get(code, hex(code))}"
+    return revert_reason(data) or (f"error {to_hex(data)}" if data else "no reason given")
+
+
+def _explained(job: Automation, examined: Examined | None, now: int) -> dict[str, Any]:
+    pending = job.status_at(now) is Status.PENDING
+    try:
+        definition = decode(job.definition, job.metadata)
+    except BadDefinition:
+        reason = "its definition cannot be read here" if pending else _ENDINGS[job.cause]
+        return {"definition": None, "examined": None, "reason": reason, "conditions": []}
+
+    due = next_due(definition.schedule, job.created_at, job.last_run_at, now) if pending else None
+    return {
+        "definition": definition,
+        "examined": examined,
+        "reason": _reason(definition, examined) if pending else _ENDINGS[job.cause],
+        "conditions": (examined and examined.diagnosis.conditions) or describe(definition),
+        "schedule": describe_schedule(definition.schedule),
+        "due": due if due is not None and due <= job.expires_at else None,
+        "variables": [
+            (variable.name, format_value(word, variable.type))
+            for variable, word in zip(definition.variables, job.variables, strict=False)
+        ],
+    }
+
+
+def _reason(definition: Definition, examined: Examined | None) -> str:
+    if examined is None:
+        return "the chain cannot be asked just now, so its present values are not known"
+    if definition.outside and "outside value" in examined.diagnosis.reason:
+        return "it depends on an outside value, which only its keeper fetches"
+    return examined.diagnosis.reason

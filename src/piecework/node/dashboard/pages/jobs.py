@@ -1,0 +1,144 @@
+"""Compute jobs: the list, and one job's life."""
+
+import asyncio
+import re
+from typing import NamedTuple
+
+from piecework.node.catalog import Catalog
+from piecework.node.dashboard.formats import OUTCOMES
+from piecework.node.dashboard.sources import Gas
+from piecework.node.dashboard.visits import (
+    ADDRESS,
+    PAGE_ROWS,
+    Page,
+    Unshowable,
+    Visit,
+    bad_parameter,
+)
+from piecework.node.receipts import PHASES, payments_of
+from piecework.node.store import browsing, index, jobs
+from piecework.node.store.browsing import Found, JobSearch, Place
+from piecework.node.store.jobs import JobRow
+from piecework.node.views import job_view, state_of
+from piecework.protocol.jobs import FAIL_GRACE, Cause
+from piecework.protocol.money import price
+
+_ID_PREFIX = re.compile("(?:0x)?([0-9a-f]{4,64})(?:…[0-9a-f]*)?")
+_PLACE = re.compile("([0-9]{1,18})-(0x[0-9a-f]{64})?")
+
+
+class Step(NamedTuple):
+    outcome: str
+    gas: Gas | None
+    at: int
+    block: int
+    tx_hash: str
+
+
+class Clock(NamedTuple):
+    name: str
+    started: int
+    ends: int
+    running: str
+    run_out: str = ""
+
+
+def outcome_of(row: JobRow, now: int) -> str:
+    state, cause = state_of(row, now)
+    return (cause if state.ended else state).name.lower()
+
+
+def charge_of(row: JobRow) -> int | None:
+    if row.cause != Cause.SETTLED:
+        return None
+    return price(row.rate_in, row.units_in, row.rate_out, row.completion_tok)
+
+
+def search_of(visit: Visit) -> JobSearch | None:
+    """None if nothing can match. The text is an owner, a model's name or the start of an id."""
+    text, model_id = visit.text("q").casefold(), visit.number("model")
+    outcome, provider_id = visit.choice("outcome", OUTCOMES), visit.number("provider")
+    if not text or ADDRESS.fullmatch(text):
+        return JobSearch(outcome, model_id, provider_id, owner=text or None)
+    named = [model for model in visit.catalog.models.values() if text in model.name.casefold()]
+    if named := [model for model in named if model_id in (None, model.id)]:
+        return JobSearch(outcome, min(named, key=lambda model: len(model.name)).id, provider_id)
+    if prefix := _ID_PREFIX.fullmatch(text):
+        return JobSearch(outcome, model_id, provider_id, id_prefix=f"0x{prefix[1]}")
+    return None
+
+
+async def job_list(visit: Visit) -> Page:
+    search, before = search_of(visit), _place_of(visit.text("before"))
+    summary = await visit.sources.summary()
+    found = Found([], None)
+    if search is not None:
+        found = await visit.sources.read(
+            browsing.find_jobs, search, summary, visit.now, before, PAGE_ROWS
+        )
+    facts = {
+        "rows": found.rows,
+        "older": found.next and f"{found.next.block}-{found.next.job_id}",
+        "total": sum(map(summary.count, OUTCOMES)),
+        "models": [(model.id, model.name) for model in visit.catalog.models.values()],
+        "providers": [(number, f"Provider {number}") for number in visit.catalog.providers],
+    }
+    return Page("jobs.html", facts)
+
+
+async def one_job(visit: Visit, job_id: str) -> Page:
+    sources = visit.sources
+    row = (await sources.read(jobs.by_id, [job_id.lower()])).get(job_id.lower())
+    if row is None:
+        advice = "If it was posted a moment ago, it will appear here by itself."
+        raise Unshowable(404, "There is no such job on this chain", advice)
+
+    outcome = outcome_of(row, visit.now)
+    reached = [phase for phase in PHASES if getattr(row, f"{phase}_tx")]
+    spent = await asyncio.gather(*(sources.gas(row, phase) for phase in reached))
+    names = {"posted": "open", "claimed": "claimed", "ended": outcome}
+    steps = [
+        Step(names[phase], gas, *(getattr(row, f"{phase}_{p}") for p in ("at", "block", "tx")))
+        for phase, gas in zip(reached, spent, strict=True)
+    ]
+    payments = []
+    if row.claimed_tx and row.ended_tx:
+        history = await sources.read(index.payee_history, row.ended_block, row.ended_log_index)
+        payments = payments_of(
+            job_view(row, visit.catalog, visit.now), Catalog.from_history(history)
+        )
+    facts = {
+        "job": row,
+        "outcome": outcome,
+        "visited": {outcome, *(step.outcome for step in steps)},
+        "steps": steps,
+        "clocks": _clocks(row, outcome, visit.now),
+        "payments": payments,
+        "cap": price(row.rate_in, row.units_in, row.rate_out, row.units_out),
+    }
+    return Page("job.html", facts)
+
+
+def _clocks(row: JobRow, outcome: str, now: int) -> list[Clock]:
+    if outcome == "open":
+        return [Clock("Expiry", row.posted_at, row.expires_at, "It can be claimed until then.")]
+    if outcome != "claimed":
+        return []
+    deadline = Clock(
+        "Deadline",
+        row.claimed_at,
+        row.claimed_at + row.sla_secs,
+        "The provider can settle until then.",
+        "It is overdue. Anyone may reclaim it, and the client is refunded.",
+    )
+    rule = "Until then, handing it back costs the provider no reputation."
+    grace = Clock("Grace", row.claimed_at, row.claimed_at + FAIL_GRACE, rule)
+    return [deadline, grace] if now <= grace.ends else [deadline]
+
+
+def _place_of(text: str) -> Place:
+    if not text:
+        return Place()
+    if not (place := _PLACE.fullmatch(text)):
+        raise bad_parameter("before", "taken from a link to older jobs")
+    return Place(int(place[1]), place[2] or "")

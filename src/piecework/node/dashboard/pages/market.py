@@ -1,0 +1,91 @@
+"""Who does the work, and at what price: providers, models and keepers."""
+
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple, TypeVar
+
+from piecework.node.catalog import Catalog, Provider
+from piecework.node.dashboard import plots
+from piecework.node.dashboard.formats import counted
+from piecework.node.dashboard.pages.overview import fitting_span, period_title, time_labels
+from piecework.node.dashboard.plots import Column
+from piecework.node.dashboard.visits import PAGE_ROWS, Page, Visit
+from piecework.node.store.summary import SPANS
+from piecework.protocol.jobs import Ask
+
+T = TypeVar("T")
+
+_CARDS = 24
+
+
+class Offer(NamedTuple):
+    provider: Provider
+    ask: Ask
+
+    @property
+    def price(self) -> int:
+        return self.ask.rate_in + self.ask.rate_out
+
+
+async def providers(visit: Visit) -> Page:
+    summary, catalog = await visit.sources.summary(), visit.catalog
+    ranked = sorted(catalog.providers.values(), key=lambda provider: provider.id)
+    shown, paging = _paged(visit, ranked, _CARDS)
+    rows = [(each, Counter(summary.providers.get(each.id)), _asks(each, catalog)) for each in shown]
+    return Page("providers.html", paging | {"rows": rows})
+
+
+async def models(visit: Visit) -> Page:
+    summary, catalog = await visit.sources.summary(), visit.catalog
+    offers: defaultdict[int, list[Offer]] = defaultdict(list)
+    for provider in catalog.providers.values():
+        for ask in _asks(provider, catalog) if provider.listed else ():
+            offers[ask.model_id].append(Offer(provider, ask))
+    shown, paging = _paged(visit, list(catalog.models.values()), _CARDS)
+    rows = [
+        (model, summary.count(f"model:{model.id}"), sorted(offers[model.id], key=_by_sla_and_price))
+        for model in shown
+    ]
+    return Page("models.html", paging | {"rows": rows})
+
+
+async def keepers(visit: Visit) -> Page:
+    summary, now = await visit.sources.summary(), visit.now
+    span_name = visit.choice("span", SPANS) or fitting_span(summary, now)
+    span, columns = SPANS[span_name], []
+    for start in span.starts(now):
+        tally = Counter(summary.periods.get(span.step, {}).get(start))
+        good, bad = tally["runs"], tally["failed_runs"]
+        title = period_title(start, f"{counted(good + bad, 'run')}, {bad:,} failed")
+        columns.append(Column(title, {"settled": good, "failed": bad}))
+
+    ranked = sorted(summary.keepers.items(), key=lambda item: (-item[1].get("earned", 0), item[0]))
+    shown, paging = _paged(visit, ranked, PAGE_ROWS)
+    facts = {
+        "rows": [(address, Counter(tally)) for address, tally in shown],
+        "earned": sum(tally.get("earned", 0) for _, tally in ranked),
+        "span": span_name,
+        "plot": plots.stacked(columns, time_labels(span, now)),
+    }
+    return Page("keepers.html", paging | facts)
+
+
+def _asks(provider: Provider, catalog: Catalog) -> list[Ask]:
+    """Those on which a job could be claimed."""
+    return [
+        ask
+        for _, ask in sorted(provider.asks.items())
+        if ask.model_id in catalog.models
+        and provider.may_serve(ask.model_id)
+        and ask.sla in catalog.allowed_slas
+    ]
+
+
+def _by_sla_and_price(offer: Offer) -> tuple[int, int, int]:
+    return offer.ask.sla, offer.price, offer.provider.id
+
+
+def _paged(visit: Visit, items: list[T], size: int) -> tuple[list[T], dict[str, Any]]:
+    last = max(1, -(-len(items) // size))
+    page = min(visit.number("page") or 1, last)
+    paging = {"page": page, "last_page": last, "total": len(items)}
+    return items[(page - 1) * size : page * size], paging

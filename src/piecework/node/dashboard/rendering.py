@@ -1,0 +1,78 @@
+"""The templates, and the files that they link to."""
+
+import hashlib
+from functools import partial
+from importlib.resources import files
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from piecework.conditions import decode_metadata
+from piecework.node.dashboard import formats, plots
+from piecework.node.dashboard.pages.automations import failure_of
+from piecework.node.dashboard.pages.jobs import charge_of, outcome_of
+from piecework.node.node import Node
+from piecework.node.store.summary import SPANS
+
+_MEDIA_TYPES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+
+class Asset(NamedTuple):
+    content: bytes
+    media_type: str
+
+
+ASSETS = {
+    name: Asset((files(__package__) / "static" / name).read_bytes(), media_type)
+    for name, media_type in _MEDIA_TYPES.items()
+}
+
+
+def templates_for(node: Node) -> Environment:
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_made_plain,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {
+        "plain": formats.plain,
+        "short": formats.short,
+        "number": formats.number,
+        "counted": formats.counted,
+        "duration": formats.duration,
+        "relative": formats.relative,
+        "moment": formats.moment,
+        "iso": formats.iso,
+        "percent_of": formats.percent,
+        "share_of": plots.share,
+        "tokens": partial(formats.tokens, decimals=node.decimals),
+        "about_tokens": partial(formats.about_tokens, decimals=node.decimals),
+        "coin": partial(formats.about_tokens, decimals=18),
+    }
+    templates.globals |= {
+        "node": node,
+        "asset": _asset_url,
+        "outcome_of": outcome_of,
+        "charge_of": charge_of,
+        "failure_of": failure_of,
+        "metadata_of": decode_metadata,
+        "OUTCOMES": formats.OUTCOMES,
+        "NOTHING": formats.NOTHING,
+        "SPANS": SPANS,
+    }
+    return templates
+
+
+def _made_plain(value: object) -> object:
+    """Every string that a template prints comes through here, so none can be forgotten."""
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return formats.plain(str(value)) if is_text else value
+
+
+def _asset_url(name: str) -> str:
+    return f"/static/{name}?v={hashlib.sha256(ASSETS[name].content).hexdigest()[:10]}"

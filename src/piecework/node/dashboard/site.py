@@ -1,0 +1,129 @@
+"""The dashboard's routes, and what all of its answers have in common."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from piecework.node.dashboard import export
+from piecework.node.dashboard.limits import Busy, Gate
+from piecework.node.dashboard.pages import automations, jobs, market, overview
+from piecework.node.dashboard.rendering import ASSETS, Asset, templates_for
+from piecework.node.dashboard.sources import Sources, StillCounting
+from piecework.node.dashboard.visits import Page, Unshowable, Visit
+
+POLICY = (
+    "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    "content-security-policy": POLICY,
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+_PAGES: dict[str, Callable[..., Awaitable[Page]]] = {
+    "/": overview.overview,
+    "/jobs": jobs.job_list,
+    "/jobs/{job_id}": jobs.one_job,
+    "/automations": automations.automation_list,
+    "/automations/{number}": automations.one_automation,
+    "/providers": market.providers,
+    "/models": market.models,
+    "/keepers": market.keepers,
+}
+_EXPORTS = {"/jobs.csv": export.jobs_csv, "/automations.csv": export.automations_csv}
+
+PAGES_AT_ONCE, PAGES_WAITING = 8, 64
+EXPORTS_AT_ONCE = 2
+# A reader who stops reading must not hold a place for ever.
+_LONGEST_EXPORT_SECS = 1_800
+
+
+class Site:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._templates = templates_for(sources.node)
+        self._pages = Gate(PAGES_AT_ONCE, PAGES_WAITING)
+        self._exports = Gate(EXPORTS_AT_ONCE, 0)
+        self._rendering = asyncio.Lock()
+
+    @property
+    def routes(self) -> list[Route]:
+        """Plain routes, which the OpenAPI document leaves out."""
+        handlers: dict[str, Callable[[Request], Awaitable[Response]]] = {
+            **{path: partial(self._page, build) for path, build in _PAGES.items()},
+            **{path: partial(self._export, rows) for path, rows in _EXPORTS.items()},
+            **{f"/static/{name}": partial(_asset, asset) for name, asset in ASSETS.items()},
+        }
+        return [Route(path, handler) for path, handler in handlers.items()]
+
+    async def _page(self, build: Callable[..., Awaitable[Page]], request: Request) -> Response:
+        try:
+            async with self._pages.passing():
+                visit = await self._visit(request)
+                try:
+                    return await self._render(visit, await build(visit, **request.path_params))
+                except (Unshowable, StillCounting) as error:
+                    return await self._refuse(visit, error)
+        except Busy:
+            return _too_busy()
+
+    async def _export(
+        self, rows: Callable[[Visit], Awaitable[AsyncIterator[bytes]]], request: Request
+    ) -> Response:
+        visit = await self._visit(request)
+        try:
+            return _Download(await rows(visit), request.url.path[1:], self._exports)
+        except (Unshowable, StillCounting) as error:
+            return await self._refuse(visit, error)
+
+    async def _visit(self, request: Request) -> Visit:
+        now = await self._sources.now()
+        return Visit(self._sources, request.scope["path"], request.query_params, now)
+
+    async def _refuse(self, visit: Visit, error: Unshowable | StillCounting) -> Response:
+        if isinstance(error, StillCounting):
+            advice = "The node is tallying the chain's history. This page will appear by itself."
+            error = Unshowable(503, "Still counting", advice)
+        page = Page("problem.html", {"title": error.title, "advice": str(error)})
+        return await self._render(visit, page, error.status)
+
+    async def _render(self, visit: Visit, page: Page, status: int = 200) -> Response:
+        node = self._sources.node
+        facts: dict[str, Any] = {"visit": visit, "now": visit.now, "index": node.follower.status}
+
+        def render() -> str:
+            return self._templates.get_template(page.template).render(facts | page.facts)
+
+        # Off the event loop, and one at a time, so that the relayer keeps its share of it.
+        async with self._rendering:
+            return HTMLResponse(await asyncio.to_thread(render), status, _HEADERS)
+
+
+class _Download(StreamingResponse):
+    def __init__(self, content: AsyncIterator[bytes], filename: str, gate: Gate) -> None:
+        headers = _HEADERS | {"content-disposition": f'attachment; filename="{filename}"'}
+        super().__init__(content, headers=headers, media_type="text/csv")
+        self._gate = gate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with self._gate.passing(), asyncio.timeout(_LONGEST_EXPORT_SECS):
+                await super().__call__(scope, receive, send)
+        except Busy:
+            await _too_busy()(scope, receive, send)
+
+
+def _too_busy() -> Response:
+    advice = "The dashboard is busy with other visitors. Try again in a moment.\n"
+    return Response(advice, 503, _HEADERS | {"retry-after": "5"}, "text/plain")
+
+
+async def _asset(asset: Asset, request: Request) -> Response:
+    headers = _HEADERS | {"cache-control": "public, max-age=31536000, immutable"}
+    return Response(asset.content, headers=headers, media_type=asset.media_type)

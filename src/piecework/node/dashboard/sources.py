@@ -1,0 +1,171 @@
+"""Where the pages get their facts: the index, its summary, and a few rationed calls."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+
+from sqlalchemy import Connection
+
+from piecework.chain.automations.inspection import Diagnosis, Inspector
+from piecework.chain.automations.state import Automation
+from piecework.chain.rpc import ChainError, RateLimited
+from piecework.node.dashboard.limits import PATIENCE_SECS, Memo, RationedRpc
+from piecework.node.node import Node
+from piecework.node.store import jobs, summary
+from piecework.node.store.jobs import JobRow, Phase
+from piecework.node.store.summary import Summary, Tip
+from piecework.protocol.errors import PieceworkError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PULSE_SECS, PULSES = 10, 60
+SAVE_AFTER_STEPS = 2_000
+_COUNTING_PATIENCE_SECS = 10
+_CALLS_FOR_A_DIAGNOSIS = 50
+_NOBODY = "0x000000000000000000000000000000000000dead"
+
+
+class StillCounting(PieceworkError):
+    """The summary is far behind the index, as it is after a first sync."""
+
+
+class Pulse(NamedTuple):
+    lag: int
+    queued: int
+
+
+class Gas(NamedTuple):
+    transaction: int
+    jobs: int
+
+    @property
+    def share(self) -> int:
+        return -(-self.transaction // self.jobs)
+
+
+class Examined(NamedTuple):
+    diagnosis: Diagnosis
+    job: Automation
+    block: int
+
+
+class Sources:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.pulses: deque[Pulse] = deque(maxlen=PULSES)
+        self._reading = asyncio.Lock()
+        self._summary, self._summarised = Summary(), Tip()
+        self._counting: asyncio.Task[None] | None = None
+        self._clock_offset = 0.0
+
+        # Two rations, so that neither kind of page can starve the other.
+        self._for_gas = RationedRpc(node.deployment.rpc_url)
+        self._for_conditions = RationedRpc(node.deployment.rpc_url)
+        self._gas = Memo[Gas](size=4_096)
+        self._coin = Memo[int](size=1, max_age=PULSE_SECS)
+        self._examined = Memo[Examined](size=256, max_age=5)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._counting is not None:
+            self._counting.cancel()
+            await asyncio.wait([self._counting])
+        for part in (self._gas, self._coin, self._examined, self._for_gas, self._for_conditions):
+            await part.aclose()
+
+    async def run(self) -> None:
+        """Keeps the summary near the tip, so that no visitor has to wait for it."""
+        while True:
+            await asyncio.sleep(PULSE_SECS)
+            self.pulses.append(self.pulse())
+            if self.node.follower.status.ready:
+                self._count()
+
+    def pulse(self) -> Pulse:
+        return Pulse(self.node.follower.status.lag, self.node.relayer.queued)
+
+    async def read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """One at a time, which leaves the other readers to the API and the relayer."""
+        async with self._reading:
+            return await self.node.database.read(query, *args, **kwargs)
+
+    async def now(self) -> int:
+        """The chain's time. While the chain is away, it runs on from the last reading."""
+        if self.node.follower.status.reason != "chain_unreachable":
+            with suppress(ChainError, TimeoutError):
+                now = await asyncio.wait_for(self.node.clock.now(), PATIENCE_SECS)
+                self._clock_offset = now - time.time()
+                return now
+        return int(time.time() + self._clock_offset)
+
+    async def summary(self) -> Summary:
+        """As of the index's tip, or later. Raises StillCounting."""
+        tip = await self.read(summary.tip)
+        # A count that is under way may have begun before this tip, so there can be two.
+        for _ in range(2):
+            if tip == self._summarised:
+                break
+            counting = self._count()
+            await asyncio.wait([counting], timeout=_COUNTING_PATIENCE_SECS)
+            if not counting.done():
+                raise StillCounting
+            counting.result()
+        return self._summary
+
+    async def gas(self, row: JobRow, phase: Phase) -> Gas | None:
+        block, at, tx_hash = (getattr(row, f"{phase}_{part}") for part in ("block", "at", "tx"))
+
+        async def find() -> Gas:
+            mined = await self._for_gas.call("eth_getTransactionReceipt", tx_hash)
+            if mined is None:
+                raise ChainError("The endpoint has no receipt for the transaction.")
+            sharing = await self.read(jobs.jobs_in_transaction, phase, block, tx_hash)
+            return Gas(int(mined["gasUsed"], 16), max(1, sharing))
+
+        return await self._gas.get((phase, block, at, tx_hash), find)
+
+    async def relayer_coin(self) -> int | None:
+        async def find() -> int:
+            address = self.node.relayer_address
+            return int(await self._for_gas.call("eth_getBalance", address, "latest"), 16)
+
+        return await self._coin.get(None, find)
+
+    async def examine(self, job: Automation) -> Examined | None:
+        """It may be from an earlier block, but never from before the job last changed."""
+        rpc, block = self._for_conditions, self.node.block
+
+        async def find() -> Examined:
+            # Half a diagnosis is worth nothing, and a crowd would spend the ration on halves.
+            if not rpc.can_afford(_CALLS_FOR_A_DIAGNOSIS):
+                raise RateLimited
+            # No host is listed, so no outside value is ever fetched.
+            async with Inspector(rpc, self.node.deployment, _NOBODY, hosts=()) as inspector:
+                return Examined(await inspector.diagnose(job), job, block)
+
+        examined = await self._examined.get(job.id, find, version=(job, block))
+        return examined if examined and examined.job == job else None
+
+    def _count(self) -> asyncio.Task[None]:
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._catch_up())
+        return self._counting
+
+    async def _catch_up(self) -> None:
+        while await self.read(summary.tip) != self._summarised:
+            counted, tip, steps = await self.read(summary.advance)
+            is_current = counted.block == tip.block
+            if steps >= SAVE_AFTER_STEPS or not is_current:
+                saved = counted.model_dump_json()
+                await self.node.database.write(summary.save, counted.block, saved, tip)
+            if is_current:
+                self._summary, self._summarised = counted, tip
+                return

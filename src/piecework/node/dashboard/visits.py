@@ -1,0 +1,72 @@
+"""One request for a page: what it asks for, and what it gets."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from piecework.node.catalog import Catalog
+from piecework.node.dashboard.sources import Sources
+from piecework.protocol.errors import PieceworkError
+
+PAGE_ROWS = 50
+LONGEST_SEARCH = 200
+ADDRESS = re.compile("0x[0-9a-f]{40}")
+NUMBER = re.compile("[0-9]{1,18}")
+
+_PARAMETERS = ("q", "outcome", "status", "model", "provider", "span", "before", "page")
+
+
+class Unshowable(PieceworkError):
+    def __init__(self, status: int, title: str, advice: str) -> None:
+        super().__init__(advice)
+        self.status = status
+        self.title = title
+
+
+class Page(NamedTuple):
+    template: str
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Visit:
+    sources: Sources
+    path: str
+    parameters: Mapping[str, str]
+    now: int
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.sources.node.catalog
+
+    def text(self, name: str) -> str:
+        value = self.parameters.get(name, "").strip()
+        if len(value) > LONGEST_SEARCH:
+            raise bad_parameter(name, f"at most {LONGEST_SEARCH} characters")
+        return value
+
+    def number(self, name: str) -> int | None:
+        if (value := self.text(name)) and not NUMBER.fullmatch(value):
+            raise bad_parameter(name, "a whole number")
+        return int(value) if value else None
+
+    def choice(self, name: str, choices: Collection[str]) -> str | None:
+        if (value := self.text(name).lower()) and value not in choices:
+            raise bad_parameter(name, f"one of {', '.join(choices)}")
+        return value or None
+
+    def link(self, suffix: str = "", **changes: object) -> str:
+        """This page's address, with some parameters changed or, by None, left out."""
+        given = {name: self.parameters.get(name) for name in _PARAMETERS} | changes
+        query = urlencode({name: value for name, value in given.items() if value})
+        return f"{self.path}{suffix}{'?' if query else ''}{query}"
+
+    def model_name(self, model_id: int) -> str:
+        model = self.catalog.models.get(model_id)
+        return model.name if model else f"model {model_id}"
+
+
+def bad_parameter(name: str, expected: str) -> Unshowable:
+    return Unshowable(400, "That address is not right", f"Its “{name}” must be {expected}.")

@@ -147,8 +147,9 @@ async def test_after_a_crash_in_mid_post_the_retry_makes_no_second_job(
 
 
 async def test_a_refusal_that_cost_nothing_is_tried_again_as_a_job_of_its_own(
-    gateway, backend, market
+    gateway, backend, market, monkeypatch
 ):
+    grace_of(600, monkeypatch)
     earlier = await gateway.ask()
 
     async def node_is_down(received):
@@ -159,7 +160,8 @@ async def test_a_refusal_that_cost_nothing_is_tried_again_as_a_job_of_its_own(
         await gateway.ask(retries=0)
     assert refused.value.response.headers["x-should-retry"] == "true"
     market.proxy.fault = None
-    assert job_of(await gateway.ask(retries=1)) != job_of(earlier)
+    meanwhile = await gateway.ask()
+    assert job_of(await gateway.ask(retries=1)) not in (job_of(earlier), job_of(meanwhile))
 
 
 async def test_an_order_whose_caller_left_is_cancelled_and_a_late_retry_orders_anew(

@@ -70,7 +70,7 @@ def test_a_retry_prefers_an_orphan_then_the_latest_and_never_shares_a_count():
         return Record(id=name, fingerprint="f", seen_at=seen_at, **{"job_id": "0x"} | fields)
 
     def chosen(retries, *alike):
-        record = call_retried(Attempt("f", retries, None), alike, attended={"attended"})
+        record = call_retried(Attempt("f", retries, None), alike, attended={"attended"}, now=10)
         return record and record.id
 
     orphan, attended = call("orphan", 1), call("attended", 3)
@@ -78,6 +78,8 @@ def test_a_retry_prefers_an_orphan_then_the_latest_and_never_shares_a_count():
     assert chosen(1, answered, orphan, attended, refused) == "orphan"
     assert chosen(1, answered, attended) == "attended"
     assert chosen(1, answered, refused) == "refused"
+    assert chosen(1, attended, call("invited", 1, job_id=None, due_back=11)) == "invited"
+    assert chosen(1, attended, call("gave up", 1, job_id=None, due_back=10)) == "attended"
     assert chosen(2, orphan, call("retried", 0, retries=1)) == "retried"
     assert chosen(1, call("retried", 0, retries=1), call("key:1", 0)) is None
     assert chosen(0, orphan) is None

@@ -9,6 +9,7 @@ from typing import Any
 
 from piecework.client.results import Result
 from piecework.gateway.errand import Errand, Purse
+from piecework.gateway.problems import Stopping, problem_of
 from piecework.gateway.records import Record
 from piecework.gateway.retries import (
     DOUBLINGS,
@@ -21,11 +22,6 @@ from piecework.protocol.errors import PieceworkError
 from piecework.protocol.openai import BadRequest, Call
 
 LAST_CANCEL_SECS = 10
-
-
-class Stopping(PieceworkError):
-    def __init__(self) -> None:
-        super().__init__("The gateway is stopping. A retry goes on with this call once it is back.")
 
 
 class Calls:
@@ -45,13 +41,16 @@ class Calls:
         if self._stopping.done():
             raise Stopping
         with self._attending(self._record_for(attempt), attempt) as errand:
-            errand.update(retries=attempt.retries, seen_at=time.time(), answered=False)
+            errand.update(retries=attempt.retries, seen_at=time.time(), answered=False, due_back=0)
             running = asyncio.create_task(errand.result(call))
             try:
                 await asyncio.wait([running, self._stopping], return_when=asyncio.FIRST_COMPLETED)
                 if not running.done():
                     raise Stopping
-                errand.update(seen_at=time.time(), answered=True)
+                now, error = time.time(), running.exception()
+                invited = isinstance(error, PieceworkError) and problem_of(error).retry
+                due_back = now + grace_after(attempt.retries) if invited else 0
+                errand.update(seen_at=now, answered=True, due_back=due_back)
                 return running.result()
             finally:
                 running.cancel()
@@ -84,7 +83,7 @@ class Calls:
             in_hand = [errand.record for errand in self._errands.values()]
             alike = [r for r in (*recent, *in_hand) if r.fingerprint == attempt.fingerprint]
             attended = {call_id for call_id, errand in self._errands.items() if errand.callers}
-            known = call_retried(attempt, alike, attended)
+            known = call_retried(attempt, alike, attended, time.time())
         call_id = attempt.call_id or uuid.uuid4().hex
         return known or Record(id=call_id, fingerprint=attempt.fingerprint)
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from piecework.client import errors
-from piecework.gateway.calls import Stopping
 from piecework.link import BadAnswer, NodeError, Requote, is_transient
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.jobs import Cause
@@ -20,6 +19,11 @@ _HAND_BACKS = {
     "timeout": 504,
     "reclaimed": 504,
 }
+
+
+class Stopping(PieceworkError):
+    def __init__(self) -> None:
+        super().__init__("The gateway is stopping. A retry goes on with this call once it is back.")
 
 
 @dataclass

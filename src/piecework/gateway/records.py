@@ -46,6 +46,8 @@ class Record(BaseModel):
     """The retry count of its latest attempt."""
     seen_at: float = Field(default_factory=lambda: time.time())
     answered: bool = False
+    due_back: float = 0
+    """If its caller was told to try again, the time by which it will have."""
     job_id: str | None = None
     """None while no order exists that has cost, or could cost, anything."""
     draft: Draft | None = None

@@ -43,18 +43,19 @@ def attempt_of(secret: bytes, endpoint: str, body: bytes, headers: Mapping[str, 
 
 
 def call_retried(
-    attempt: Attempt, alike: Iterable[Record], attended: Container[str]
+    attempt: Attempt, alike: Iterable[Record], attended: Container[str], now: float
 ) -> Record | None:
     """Among calls with the same bytes, the one that `attempt` goes on with.
 
-    A job that lost its caller comes first. Otherwise it is the call seen last: one that was
-    refused, whose answer was lost, or whose caller's hang-up has not been noticed yet. Each count
-    is served once, so the retries of two calls never share a job.
+    A job that lost its caller comes first, and then a call that has just been told to try again.
+    Otherwise it is the call seen last: one whose answer was lost, or whose caller's hang-up has not
+    been noticed yet. Each count is served once, so the retries of two calls never share a job.
     """
 
-    def likelihood(record: Record) -> tuple[bool, int, float]:
+    def likelihood(record: Record) -> tuple[bool, bool, int, float]:
         orphaned = bool(record.job_id) and not record.answered and record.id not in attended
-        return orphaned, record.retries if orphaned else 0, record.seen_at
+        awaited = now < record.due_back
+        return orphaned, awaited, record.retries if orphaned or awaited else 0, record.seen_at
 
     earlier = (r for r in alike if r.retries < attempt.retries and not r.id.startswith(KEYED))
     return max(earlier, key=likelihood, default=None)

@@ -1,4 +1,5 @@
 import contextlib
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -155,3 +156,15 @@ def test_no_json_raises_anything_but_the_two_errors(endpoint, fields):
         assert call(endpoint, **fields).model == "m"
     with contextlib.suppress(WrongShape):
         assert answer_of(call(endpoint), fields, JOB, 1)["model"] == "m"
+
+
+def test_a_number_too_large_for_json_is_in_no_answer():
+    """1e999 is read as infinity, which cannot be written again."""
+    with pytest.raises(BadRequest, match="`metadata` holds a number"):
+        call(RESPONSES, metadata={"n": math.inf})
+    usage = {"usage": {"cost": math.inf}}
+    results = {CHAT: {"choices": [{"message": {}}]}, EMBEDDINGS: {"data": [{"embedding": [1]}]}}
+    for endpoint, result in results.items():
+        assert answer_of(call(endpoint), result, JOB, 0)
+        with pytest.raises(WrongShape):
+            answer_of(call(endpoint), result | usage, JOB, 0)

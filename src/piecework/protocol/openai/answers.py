@@ -23,6 +23,7 @@ def answer_of(call: Call, result: JsonObject, job_id: str, created: int) -> Json
             return _embeddings(call, result, job_id)
         completion = _completion(result if "choices" in result else completion_of(result), job_id)
         completion |= {"created": created, "model": call.model}
+        compact_json(completion)  # 1e999 is read as infinity, which no answer can hold.
         return completion if call.endpoint == CHAT else response_of(completion, call.body, job_id)
     except _MALFORMED:
         raise _wrong(job_id, f"is not an answer to {call.endpoint}") from None
@@ -74,6 +75,7 @@ def _embeddings(call: Call, result: JsonObject, job_id: str) -> JsonObject:
         raise _wrong(job_id, f"has vectors that are not of {size} dimensions")
     if not all(all(map(math.isfinite, vector)) for vector in vectors):
         raise ValueError
+    compact_json(result.get("usage"))
 
     def encoded(vector: list[float]) -> str | list[float]:
         if call.input.get("encoding_format") != "base64":

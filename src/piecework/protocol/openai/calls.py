@@ -6,9 +6,10 @@ A job that its provider hands back still costs the gas fee, so what cannot work 
 from dataclasses import dataclass, field
 from typing import Any
 
+from piecework.protocol.errors import InvalidInput
 from piecework.protocol.openai.errors import BadRequest, refuse_unless_neutral, unsupported
 from piecework.protocol.openai.responses import chat_request_of
-from piecework.protocol.payloads import DEFAULT_UNITS_OUT, TOKEN_CEILINGS, JsonObject
+from piecework.protocol.payloads import DEFAULT_UNITS_OUT, TOKEN_CEILINGS, JsonObject, compact_json
 
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
@@ -69,6 +70,12 @@ def call_of(endpoint: str, body: Any) -> Call:
         if not isinstance(body.get(name, {}), dict):
             raise BadRequest(name, "must be an object.")
     refuse_unless_neutral(body, _NEUTRAL)
+    # These are not sealed, but an answer may repeat them, and by then it has been paid for.
+    for name in sorted(_KEPT_BACK & body.keys()):
+        try:
+            compact_json(body[name])
+        except InvalidInput:
+            raise BadRequest(name, "holds a number that is too large for JSON.") from None
 
     request = {k: v for k, v in body.items() if k not in _KEPT_BACK and k not in _NEUTRAL}
     if endpoint == EMBEDDINGS:

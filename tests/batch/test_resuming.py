@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext
 import pytest
 
 from piecework import BatchStateError, InvalidInput, JobError, State, SubmissionUnknown
+from piecework.client.batch.output import row_of
 from tests.batch.files import line, lines
 from tests.link.proxy import HANG_UP, NodeProxy
 from tests.support.waiting import eventually
@@ -66,6 +67,22 @@ async def test_cancelling_ends_the_open_jobs_and_the_next_run_collects_the_claim
         desk.release.set()
         assert (await desk.run()).completed == 5
     assert len(await desk.jobs(State.SETTLED)) == len(desk.prompts) == 5
+
+
+async def test_a_stop_while_the_output_is_being_written_still_writes_it(desk, monkeypatch):
+    desk.write("bad", "worse")
+    signals = iter([True])
+
+    def signalled_at_the_first_row(outcome):
+        if next(signals, False):
+            running.cancel()
+        return row_of(outcome)
+
+    monkeypatch.setattr("piecework.client.batch.output.row_of", signalled_at_the_first_row)
+    running = asyncio.create_task(desk.run())
+    await asyncio.wait([running])
+    assert running.cancelled()
+    assert desk.codes() == ["invalid_json"] * 2
 
 
 async def test_orders_that_are_on_their_way_when_it_is_cancelled_are_cancelled_too(desk, provider):
@@ -167,7 +184,7 @@ async def test_it_rides_out_a_restart_of_the_node(desk, monkeypatch):
 async def test_no_file_but_the_batchs_own_output_is_written_over(desk):
     desk.write("bad")
     desk.output.write_text("precious")
-    with pytest.raises(InvalidInput, match="is not as this batch wrote it"):
+    with pytest.raises(InvalidInput, match="would be a new batch, and pay in full"):
         await desk.run()
     desk.output.write_text("")
     await desk.run()

@@ -76,13 +76,13 @@ async def run(
                 )
                 for model in sheet.models()
             )
+            summary = await _conclude(output, sheet, state, tally.cost, None)
         except (Exception, asyncio.CancelledError) as error:
             await orderer.come_to_rest()
             stopped = await buyer.withdraw(state, state.unended())
             on_progress(await _conclude(output, sheet, state, tally.cost, stopped))
             cause = _first_in(error)
             raise cause from cause.__cause__
-        summary = await _conclude(output, sheet, state, tally.cost, None)
         on_progress(summary)
         return summary
 

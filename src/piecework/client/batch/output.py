@@ -30,6 +30,12 @@ def locate(output: Path, file: Path | None = None) -> Path:
 def refuse_if_foreign(output: Path, state: State) -> None:
     """Only an empty file, or one that this batch wrote and nobody changed, is replaced."""
     if output.exists() and output.stat().st_size:
+        if state.is_empty():
+            raise InvalidInput(
+                f"{output} exists, and its state {path_beside(output).name} does not. If an "
+                "earlier run wrote it, put that state beside it. Without it this would be a new "
+                "batch, and pay in full: for that, move the file away or name another output."
+            )
         with output.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").digest()
         if not state.wrote(digest):

@@ -97,6 +97,10 @@ class State:
     def fail(self, key: bytes, problem: Problem) -> None:
         self._end(key, self.seal(problem), None)
 
+    def is_empty(self) -> bool:
+        query = "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM outputs LIMIT 1"
+        return self.database.execute(query).fetchone() is None
+
     def wrote(self, digest: bytes) -> bool:
         query = "SELECT 1 FROM outputs WHERE digest = ?"
         return self.database.execute(query, (self.key_of(digest),)).fetchone() is not None
@@ -123,12 +127,12 @@ def open_state(path: Path | None, chain: ChainInfo, wallet: Wallet) -> Iterator[
     try:
         with closing(sqlite3.connect(path or "", timeout=0)) as database:
             _claim(database, path, header)
+            state = State(database, wallet)
             try:
-                yield State(database, wallet)
+                yield state
             finally:
                 database.commit()
-                used = "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM outputs LIMIT 1"
-                if path and database.execute(used).fetchone() is None:
+                if path and state.is_empty():
                     path.unlink()  # A refused run must not tie this output to its wallet.
     except (sqlite3.DatabaseError, CryptoError) as error:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import time
 from collections import Counter
 from itertools import product
 
@@ -211,6 +212,20 @@ async def test_a_batch_waits_for_room_and_a_cancel_stops_what_is_not_posted(
     assert len(await jobs_on_chain(node, 4)) == 4
     repeat = ok(await batch.cancel())
     assert (repeat["status"], repeat["cancelling_at"]) == ("cancelled", first["cancelling_at"])
+
+
+async def test_an_upload_that_a_waiting_line_names_is_kept_for_it(node, customer, provider):
+    await node.restart(max_open_orders=1)
+    first, large = await orders(customer, 2)
+    cid = ok(await customer.upload("input", large.container))["vorq"]["cid"]
+    unnamed = ok(await customer.upload("input", large.container + b"x"))["vorq"]["cid"]
+    await Batch.of(customer, [first, wire(large) | {"container": None, "container_cid": cid}])
+    await jobs_on_chain(node, 1)
+
+    await node.inner.blobs.collect(now=int(time.time()) + HOUR)
+    assert [bool(node.inner.blobs.path_of(each)) for each in (cid, unnamed)] == [True, False]
+    await provider.claim(first.job_id)
+    assert large.job_id in [job["job_id"] for job in await jobs_on_chain(node, 2)]
 
 
 async def test_a_batch_expires_with_its_window_and_names_the_jobs_that_are_left(node, customer):

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -19,6 +20,7 @@ from piecework.protocol.wire.orders import Submission
 MAX_LINE_BYTES = 64 * 2**20
 _BYTES_AT_ONCE = 8 * 2**20
 _BLOCK = 4096
+_UPLOAD = re.compile(rb'"container_cid"\s*:\s*"([a-z2-7]{1,100})"')
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ def read_lines(path: Path, offset: int, most: int) -> list[Line]:
             if line.end - offset >= _BYTES_AT_ONCE:
                 break
     return taken
+
+
+def uploads_named(path: Path) -> set[bytes]:
+    """The locations that lines give in place of a container, found without parsing them."""
+    with path.open("rb") as file:
+        return {found[1] for line in lines_of(file) if (found := _UPLOAD.search(line.text or b""))}
 
 
 def order_in(line: Line, endpoint: str, sla_limit: int, decimals: int) -> Submission | LineError:

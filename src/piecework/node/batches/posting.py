@@ -5,12 +5,13 @@ once every line before it has an outcome. So a step that was cut short is simply
 """
 
 import asyncio
+import time
 
-from piecework.node.batches.lines import Line, order_in, read_lines
+from piecework.node.batches.lines import Line, order_in, read_lines, uploads_named
 from piecework.node.errors import Refusal, problem_in
 from piecework.node.node import Node
 from piecework.node.relay.intake import relay
-from piecework.node.store import batches
+from piecework.node.store import batches, blobs
 from piecework.node.store.batches import BatchRow
 from piecework.protocol.wire.batches import WINDOW_SECS, LineError
 from piecework.protocol.wire.orders import PaymentRequired, Submission
@@ -18,6 +19,15 @@ from piecework.protocol.wire.orders import PaymentRequired, Submission
 
 class InputLost(Exception):
     """The batch's file is no longer as it was uploaded."""
+
+
+async def keep_uploads(node: Node, batch: BatchRow) -> None:
+    """A line may wait for room far longer than an upload lasts by itself."""
+    if path := node.blobs.path_of(batch.input_cid):
+        named = await asyncio.to_thread(uploads_named, path)
+        until = int(time.time()) + 2 * WINDOW_SECS[batch.completion_window]
+        if named:
+            await node.database.write(blobs.extend_uploads, batch.owner, named, until)
 
 
 async def post_next(node: Node, batch: BatchRow, most: int) -> bool:

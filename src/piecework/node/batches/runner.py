@@ -5,7 +5,7 @@ import logging
 import time
 
 from piecework.chain.rpc import ChainError
-from piecework.node.batches.posting import InputLost, post_next
+from piecework.node.batches.posting import InputLost, keep_uploads, post_next
 from piecework.node.batches.report import write_report
 from piecework.node.errors import Refusal
 from piecework.node.node import Node
@@ -111,6 +111,8 @@ class _Run:
             await self._write(batches.skip_the_rest, self._id, reason)
             return True
         if batch.in_progress_at is None:
+            async with self._posting:
+                await keep_uploads(self._node, batch)
             await self._write(batches.change, self._id, in_progress_at=now)
 
         most = lines_to_post(

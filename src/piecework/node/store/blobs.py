@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
+from piecework.node.store.bulk import execute_many
 from piecework.node.store.schema import blobs, files, outbox
 
 _EXTEND = update(blobs).where(
@@ -38,7 +39,13 @@ def extend(db: Connection, keep_until: Mapping[bytes, int]) -> None:
     """Never shortens a blob's life, and ignores blobs that we do not hold."""
     if keep_until:
         rows = [{"blob": cid, "until": until} for cid, until in keep_until.items()]
-        db.execute(_EXTEND.values(keep_until=bindparam("until")), rows)
+        execute_many(db, _EXTEND.values(keep_until=bindparam("until")), rows)
+
+
+def extend_uploads(db: Connection, owner: str, cids: Collection[bytes], until: int) -> None:
+    """Only the containers that `owner` uploaded."""
+    own = db.scalars(select(files.c.cid).filter_by(owner=owner, purpose="input"))
+    extend(db, {cid: until for cid in own if cid in cids})
 
 
 def release_due(db: Connection, now: int, limit: int) -> list[str]:

@@ -1,6 +1,5 @@
 """`piecework compute`: a client's jobs."""
 
-import json as jsonlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -210,15 +209,18 @@ async def _print_outcome(
 
 def _request_in(file: str, file_format: Format | None) -> str | dict[str, Any]:
     """Without `--format`, the file's name and its content must agree on what it is."""
+    from pydantic_core import from_json  # It bounds nesting, which the standard parser may not.
+
     text = read_text(file, max_bytes=MAX_FILE_BYTES)
     if file_format == "text":
         return text
     try:
-        value, fault = jsonlib.loads(text), "it is not an object"
-    except jsonlib.JSONDecodeError as error:
-        value, fault = None, f"{error.msg} at line {error.lineno}, column {error.colno}"
-    except (ValueError, RecursionError):
-        value, fault = None, "it is nested too deeply, or has too long a number"
+        value, fault = from_json(text), "it is not an object"
+    except ValueError as error:
+        value, fault = (
+            None,
+            str(error).replace("recursion limit exceeded", "it is nested too deeply"),
+        )
 
     is_request = isinstance(value, dict) and bool(value.keys() & {"messages", "input"})
     named_json = Path(file).suffix.lower() == ".json"

@@ -50,6 +50,9 @@ def test_it_goes_on_where_it_was_even_on_a_clock_that_was_moved(folder, tmp_path
 
     with dev(folder):
         assert deployment_in(folder)["contracts"] == first["contracts"]
+        # Running clients find the chain again, unless another program has just taken its port.
+        moved = deployment_in(folder)["rpc_url"] != first["rpc_url"]
+        assert not moved or is_listening(first["rpc_url"])
         again = report("compute", "result", before["id"], PIECEWORK_DEPLOYMENT=folder)
         after = report(*submit, PIECEWORK_DEPLOYMENT=folder)
     assert again["result"] == before["result"]

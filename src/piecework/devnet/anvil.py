@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _START_TIMEOUT = 120
 _STOP_TIMEOUT = 120
 _ARGUMENTS = (
-    *("--host", "127.0.0.1", "--port", "0", "--no-cors", "--color", "never"),
+    *("--host", "127.0.0.1", "--no-cors", "--color", "never"),
     *("--chain-id", str(DEVELOPMENT_CHAIN_ID)),
     # Old states stay in memory only, and few of them. Blocks, receipts and logs are all kept.
     *("--prune-history", "128"),
@@ -81,16 +81,19 @@ async def run_anvil(
     command = [str(await asyncio.to_thread(find_anvil, progress)), *_ARGUMENTS]
     saved = None if folder is None else SavedChain(folder)
     async with contextlib.AsyncExitStack() as stack:
-        inherited = []
+        inherited, port = [], 0
         if saved is not None:
             inherited.append(await stack.enter_async_context(saved.locked(lock_wait)))
             await asyncio.to_thread(saved.adopt_exit_dump)
             command += saved.anvil_arguments()
+            port = saved.last_port_if_free()
+        command += ["--port", str(port)]
 
         url, pid = await stack.enter_async_context(_process(command, inherited, saved, on_exit))
         rpc = await stack.enter_async_context(Rpc(url, timeout=_STOP_TIMEOUT))
         await rpc.call("anvil_setLoggingEnabled", False)
         if saved is not None:
+            saved.note_port(int(url.rpartition(":")[2]))
             await saved.restore_clock(rpc)
             stopping = asyncio.Event()
             saving = asyncio.create_task(saved.keep_saving(rpc, until=stopping))

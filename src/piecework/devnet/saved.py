@@ -10,6 +10,7 @@ import fcntl
 import gzip
 import json
 import logging
+import socket
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -40,6 +41,7 @@ class SavedChain:
         self._state = folder / "state.json"
         self._exit_dump = folder / "state-at-exit.json"
         self._clock = folder / "clock.json"
+        self._port = folder / "port"
         self._saved_head: str | None = None
         self._lead = 0
         self._saving = asyncio.Lock()
@@ -66,6 +68,18 @@ class SavedChain:
     def anvil_arguments(self) -> list[str]:
         arguments = ["--dump-state", str(self._exit_dump), "--state-interval", _NEVER]
         return [*arguments, "--load-state", str(self._state)] if self._state.exists() else arguments
+
+    def last_port_if_free(self) -> int:
+        """Else 0. On the same port, a client that is still running finds the chain again."""
+        try:
+            port = int(self._port.read_text())
+            socket.create_server(("127.0.0.1", port)).close()
+        except (OSError, ValueError, OverflowError):
+            return 0
+        return port
+
+    def note_port(self, port: int) -> None:
+        write_atomically(self._port, f"{port}\n")
 
     def adopt_exit_dump(self) -> None:
         """Make anvil's last dump the state, unless a kill or a full disk cut it short."""

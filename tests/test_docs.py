@@ -49,11 +49,13 @@ def name(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if programs(p) or commands(p)], ids=name)
 def test_the_examples_run(page, deployment):
-    runnable = [(sys.executable, "-c", program) for program in programs(page)]
+    runnable = []
     for command in commands(page):
         app.parse_args(command[1:], exit_on_error=False)
         if command[1] not in SERVERS:
             runnable.append(command)
+    # After the commands, which may count on the first automation's id being 1.
+    runnable += [(sys.executable, "-c", program) for program in programs(page)]
     for command in runnable:
         done = run(*command, cwd=ROOT, PIECEWORK_DEPLOYMENT=deployment)
         assert done.returncode == 0, f"{command}\n{done.stderr}"

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from piecework.chain.automations.state import Automation
 from piecework.chain.blocks import get_header
 from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Call
 from piecework.client.automations.registry import Registry
 from piecework.client.automations.rehearsal import Rehearsal
 from piecework.client.orders import Draft, default_lifetime
@@ -14,7 +13,7 @@ from piecework.conditions.definition import Definition
 from piecework.conditions.evaluator import Context
 from piecework.conditions.job import NATIVE, Job
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import cid_of
+from piecework.protocol.ids import ZERO_ADDRESS, cid_of
 
 # Stands in until the checker has been asked, which takes a compiled job.
 _ANY_SELECTOR = bytes(4)
@@ -44,9 +43,11 @@ class Compiling:
             probe = compile_job(job, replace(facts, resolver_selector=_ANY_SELECTOR))
             off_chain, selector = await (await self._rehearsal(probe, facts)).resolver_facts()
             facts = replace(facts, resolver_off_chain=off_chain, resolver_selector=selector)
-        draft = compile_job(job, facts)
-        rehearsal = await self._rehearsal(draft, facts)
-        gas_today = await rehearsal.gas(self._funding(draft))
+        rehearsal = await self._rehearsal(compile_job(job, facts), facts)
+        # The registry moves the funds first, and only the account's balances show that here.
+        if rehearsal.start_fault and not job.fund:
+            raise job.place_of("vars").error(rehearsal.start_fault)
+        gas_today = await rehearsal.gas()
         compiled = compile_job(job, replace(facts, estimate=gas_today))
         warnings = [*compiled.warnings, *await rehearsal.warnings(), *await self._missing_tokens()]
         definition = decode(compiled.definition, compiled.metadata)
@@ -85,21 +86,12 @@ class Compiling:
         context = Context(
             facts.now, block, present.runs if present else 0, self.owner, self.account
         )
-        rehearsal = Rehearsal(rpc, decode(compiled.definition, compiled.metadata), context)
+        funding = () if present else (*compiled.funds, (ZERO_ADDRESS, compiled.native))
+        funds = {token: amount for token, amount in funding if amount}
+        rehearsal = Rehearsal(rpc, decode(compiled.definition, compiled.metadata), context, funds)
         keys = [variable.key for variable in facts.previous.variables] if facts.previous else []
         await rehearsal.start(dict(zip(keys, present.variables if present else (), strict=False)))
         return rehearsal
-
-    def _funding(self, compiled: Compiled) -> list[Call]:
-        """Calls by the owner that leave the account as `create` will."""
-        if self.present is not None:
-            return []
-        transfers = [
-            self.registry.token(token).call("transfer", self.account, amount)
-            for token, amount in compiled.funds
-            if amount
-        ]
-        return transfers + [Call(self.account, b"", compiled.native)] * bool(compiled.native)
 
     async def _missing_tokens(self) -> list[str]:
         return [

@@ -8,9 +8,10 @@ from datetime import timedelta
 from piecework.chain.automations.history import History, load
 from piecework.chain.automations.state import Automation, Status
 from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Contract
+from piecework.chain.contracts import Call, Contract, simulate
+from piecework.chain.rpc import Reverted
 from piecework.client.automations.compiling import Compiling, Rehearsed
-from piecework.client.automations.errors import UnknownAutomation
+from piecework.client.automations.errors import AutomationRefused, UnknownAutomation
 from piecework.client.automations.plans import Plan
 from piecework.client.automations.refusals import refused_with
 from piecework.client.automations.registry import DEFAULT_SALT, Registry, salt_of
@@ -22,15 +23,24 @@ from piecework.client.automations.settings import (
 )
 from piecework.client.automations.tasks import Tasks
 from piecework.client.automations.terms import Changes, creation_plan, update_plan
+from piecework.client.automations.views import reason_in
 from piecework.client.inputs import Tokens, atomic, whole_number
 from piecework.conditions import build_job, encode_call
 from piecework.conditions.job import Job
 from piecework.conditions.language.literals import parse_duration
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import ZERO_ADDRESS, parse_address
+from piecework.protocol.ids import ZERO_ADDRESS, keccak, parse_address
 
 MAX_ID = 2**64 - 1
 MAX_ACCOUNT_CALLDATA = 32_768
+_TOKEN_SELECTORS = {
+    keccak(signature)[:4]
+    for signature in (
+        b"transfer(address,uint256)",
+        b"transferFrom(address,address,uint256)",
+        b"approve(address,uint256)",
+    )
+}
 
 
 def job_of(source: JobSource) -> Job:
@@ -103,6 +113,7 @@ class Planner:
         account = await registry.account_of(self._owner, salt)
         if value > (held := await registry.coin_of(account)):
             raise InvalidInput(f"The account {account} holds {held} wei, and would send {value}.")
+        await self._try_call(account, Call(to, data, value))
         calls = [
             Contract(registry.rpc, "AutomationAccount", account).call("execute", to, value, data)
         ]
@@ -132,6 +143,16 @@ class Planner:
         if present.status_at(await next_block_time(self._registry.rpc)) is not Status.PENDING:
             raise refused_with(purpose, "NotPending" if present.ended else "AlreadyExpired")
         return Plan(purpose, self._owner, (), present.account, present.id)
+
+    async def _try_call(self, account: str, call: Call) -> None:
+        """As the account, which may not be deployed yet, and which passes a false answer on."""
+        try:
+            answer = await simulate(self._registry.rpc, call, account)
+        except Reverted as refusal:
+            message = f"Cannot call {call.to}. It reverts: {reason_in(refusal.data)}"
+            raise AutomationRefused(message, refusal.name) from None
+        if call.data[:4] in _TOKEN_SELECTORS and answer and not any(answer[:32]):
+            raise AutomationRefused(f"Cannot call {call.to}. The token answers false.")
 
     async def _salt_in(self, options: CallOptions) -> bytes:
         automation_id = options.get("automation_id")

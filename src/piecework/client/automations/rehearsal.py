@@ -1,6 +1,6 @@
 """A definition tried against today's chain, before it exists there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from piecework.chain.contracts import Call, in_next_block
@@ -8,8 +8,10 @@ from piecework.chain.pacing import all_of
 from piecework.chain.rpc import Reverted, Rpc, RpcError
 from piecework.conditions.answers import resolver_answer
 from piecework.conditions.definition import Definition, Mode, ResolverKind
+from piecework.conditions.direct import encode_call
 from piecework.conditions.errors import Fault
 from piecework.conditions.evaluator import Context, Missing, Request, Run
+from piecework.conditions.values import MAX_UINT
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
 
 T = TypeVar("T")
@@ -18,6 +20,8 @@ TRANSACTION_GAS = 21_000
 # What a call counts as if it cannot be made today: about a swap.
 GAS_OF_UNKNOWN_CALL = 150_000
 _GAS_FOR_BYTE = 40
+_GAS_FOR_TARGET = 2_600
+_GAS_FOR_COIN = 34_000
 
 
 class ResolverFacts(NamedTuple):
@@ -28,10 +32,16 @@ class ResolverFacts(NamedTuple):
 
 
 class Rehearsal:
-    def __init__(self, rpc: Rpc, definition: Definition, context: Context) -> None:
+    """`funds` are what the account is about to get, by token. The zero address is the coin."""
+
+    def __init__(
+        self, rpc: Rpc, definition: Definition, context: Context, funds: Mapping[str, int]
+    ) -> None:
+        self._funds = funds
         self._rpc = rpc
         self._definition = definition
         self._answers: dict[Request, bytes | None] = {}
+        self.start_fault: str | None = None
         # Outside values are the keeper's to fetch.
         self._run = Run(definition, context, self._answers, dict.fromkeys(definition.outside))
 
@@ -44,8 +54,11 @@ class Rehearsal:
             if variable.key not in kept:
                 try:
                     values[index] = await self._computed(self._run.value, variable.start)
-                except Fault:
-                    return  # The registry refuses this, and says why.
+                except Fault as fault:
+                    self.start_fault = (
+                        f"The `start` of {variable.name} is computed at once, and {fault}."
+                    )
+                    return
 
     async def warnings(self) -> list[str]:
         found = []
@@ -73,12 +86,12 @@ class Rehearsal:
         answer = await self._answer(request, ZERO_ADDRESS) if on_chain is None else on_chain
         return ResolverFacts(on_chain is None and answer is not None, _selector_in(answer))
 
-    async def gas(self, funding: Sequence[Call]) -> int:
-        """What the costliest execution's calls use today, once the owner has made `funding`."""
+    async def gas(self) -> int:
+        """What the costliest execution's calls use today."""
         executions = range(len(self._definition.executions))
-        return max(await all_of(self._gas_of(index, funding) for index in executions))
+        return max(await all_of(map(self._gas_of, executions)))
 
-    async def _gas_of(self, execution: int, funding: Sequence[Call]) -> int:
+    async def _gas_of(self, execution: int) -> int:
         try:
             calls = await self._calls(execution)
         except Fault:
@@ -86,12 +99,33 @@ class Rehearsal:
         context = self._run.context
         requests = [call.as_request(context.account) for call in calls]
         try:
-            funded = [call.as_request(context.owner) for call in funding]
+            funded = [call.as_request(context.owner) for call in self._funding()]
             used = (await self._in_sequence(funded + requests))[len(funded) :]
         except (RpcError, Reverted):
             # Not every endpoint simulates a sequence. Alone, a call that needs another reverts.
             used = await all_of(map(self._alone, requests))
-        return sum(GAS_OF_UNKNOWN_CALL if gas is None else gas - TRANSACTION_GAS for gas in used)
+        return sum(map(_gas_from_account, calls, used))
+
+    def _funding(self) -> list[Call]:
+        account = self._run.context.account
+        return [
+            Call(account, b"", amount)
+            if token == ZERO_ADDRESS
+            else Call(token, encode_call("transfer(address,uint256)", [account, amount]))
+            for token, amount in self._funds.items()
+        ]
+
+    def _with_funds(self, request: Request, answer: bytes | None) -> bytes | None:
+        """The account's balances as they will be, since calls often spend just those."""
+        account = self._run.context.account
+        if request.mode is Mode.BALANCE:
+            token = ZERO_ADDRESS if request.target == account else ""
+        else:
+            is_balance = request.data == encode_call("balanceOf(address)", [account])
+            token = request.target if is_balance else ""
+        if token not in self._funds or answer is None or len(answer) != 32:
+            return answer
+        return min(int.from_bytes(answer) + self._funds[token], MAX_UINT).to_bytes(32)
 
     async def _calls(self, execution: int) -> list[Call]:
         calls = await self._computed(self._run.calls, execution)
@@ -135,7 +169,9 @@ class Rehearsal:
                 request = missing.request
                 assert request is not None
                 sender = request.account or self._run.context.account
-                self._answers[request] = await self._answer(request, sender)
+                self._answers[request] = self._with_funds(
+                    request, await self._answer(request, sender)
+                )
 
     async def _answer(self, request: Request, sender: str) -> bytes | None:
         """Not through the account, as a run would ask: it may not be deployed yet."""
@@ -159,6 +195,13 @@ class Rehearsal:
             return int(await self._rpc.call("eth_estimateGas", request), 16)
         except (RpcError, Reverted):
             return None
+
+
+def _gas_from_account(call: Call, as_transaction: int | None) -> int:
+    """A transaction's base pays for reaching its target and for sending coin. A call has none."""
+    if as_transaction is None:
+        return GAS_OF_UNKNOWN_CALL
+    return as_transaction - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_COIN * bool(call.value)
 
 
 def _selector_in(answer: bytes | None) -> bytes | None:

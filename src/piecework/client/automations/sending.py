@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from piecework.chain import transactions
-from piecework.chain.automations.state import id_in
 from piecework.chain.blocks import get_header
 from piecework.chain.contracts import Call, Event, simulate
 from piecework.chain.journal import Receipt
@@ -44,17 +43,16 @@ class Sent:
     """What the registry logged in the last."""
 
 
-async def try_out(registry: Registry, plan: Plan) -> bytes:
-    """What the plan's call answers. Raises a refusal that no approval would cure."""
-    # With an earlier call, the contract that the last one goes to is not there yet.
+async def try_out(registry: Registry, plan: Plan) -> None:
+    """Raise a refusal that no approval would cure."""
+    # With an earlier call, the account that the last one goes to is not there yet.
     if len(plan.calls) > 1:
-        return b""
+        return
     try:
-        return await simulate(registry.rpc, plan.calls[0], plan.owner)
+        await simulate(registry.rpc, plan.calls[0], plan.owner)
     except Reverted as refusal:
         if is_the_registrys(refusal) or not plan.spends:
             raise refused(plan.purpose, refusal) from None
-    return b""
 
 
 class Sending:
@@ -91,8 +89,9 @@ class Sending:
         decoded = filter(None, map(registry.contracts.decode, receipts[-1].logs))
         events = [event for event in decoded if event.address == registry.contract.address]
         sent = Sent(tuple(receipt.tx_hash for receipt in receipts), plan.automation_id, events)
-        if events and events[0].name in ("Created", "AccountOpened"):
-            sent = replace(sent, automation_id=next(filter(None, map(id_in, events)), None))
+        if created := [event.args["id"] for event in events if event.name == "Created"]:
+            sent = replace(sent, automation_id=created[0])
+            self._report(f"Automation {created[0]} is on chain.")
         if plan.tasks:
             await self._confirm(sent, plan.tasks)
         return sent

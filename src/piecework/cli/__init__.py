@@ -30,6 +30,7 @@ _COMMANDS = {
     "publish-box-key": ("box_key:publish_box_key", "Publish the box key of a vorqd provider."),
     "keeper": ("keeper:keeper", "Run automations for their rewards."),
     "admin": ("admin:app", "Curate providers, models and fees, straight on the chain."),
+    "completion": ("completion:completion", "Print a completion script for bash, zsh or fish."),
 }
 
 app = App(

@@ -17,7 +17,8 @@ from piecework.cli.automation_options import (
     job_in,
 )
 from piecework.cli.options import Json
-from piecework.cli.output import note, print_fields, print_json, progress, say
+from piecework.cli.output import note, print_fields, print_json, print_table, progress, say
+from piecework.cli.templates import template_names, template_summary, template_text
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.money import format_amount
 
@@ -316,6 +317,32 @@ async def withdraw(
 
 
 @app.command(sort_key=14)
+def templates(
+    name: Annotated[str | None, Parameter(completer=lambda _: template_names())] = None,
+    /,
+    *,
+    json: Json = False,
+) -> None:
+    """List the job files that come with piecework, or print one to start from.
+
+    Parameters
+    ----------
+    name
+        The template to print.
+    """
+    if name is None:
+        rows = [(each, template_summary(each)) for each in template_names()]
+        if json:
+            print_json([{"name": each, "summary": summary} for each, summary in rows])
+        else:
+            print_table(("name", "summary"), rows)
+    elif json:
+        print_json({"text": template_text(name)})
+    else:
+        say(template_text(name).removesuffix("\n"))
+
+
+@app.command(sort_key=15)
 def schema(*, json: Annotated[Json, Parameter(show=False)] = False) -> None:
     """Print the JSON Schema of job files, for an editor."""
     from piecework import conditions

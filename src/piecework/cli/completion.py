@@ -1,0 +1,19 @@
+"""`piecework completion`."""
+
+from typing import Literal
+
+from piecework.cli import app
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print the script that completes commands and options in a shell.
+
+    Save it where the shell looks for it, and again after an upgrade.
+
+    Parameters
+    ----------
+    shell
+        bash looks for `~/.local/share/bash-completion/completions/piecework`, zsh for `_piecework`
+        in a folder of `$fpath`, and fish for `~/.config/fish/completions/piecework.fish`.
+    """
+    print(app.generate_completion(shell=shell))

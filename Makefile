@@ -13,7 +13,7 @@ unexport FILE QUERY
 export DEMO_FILE := $(value FILE)
 export DEMO_QUERY := $(value QUERY)
 
-.PHONY: install demo test check format bench
+.PHONY: install demo test check check-wheel format bench constraints
 
 install: .venv/installed
 
@@ -31,13 +31,26 @@ check: .venv/installed-dev $(FORMATTER)
 	$(FORMAT_VYPER) --check contracts tests/contracts
 	$(BIN)/python scripts/check_contract_sizes.py
 
+check-wheel: .venv/installed-dev
+	$(BIN)/python scripts/check_wheel.py
+
 format: .venv/installed-dev $(FORMATTER)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(FORMAT_VYPER) contracts tests/contracts
 
-bench: .venv/installed
-	@for benchmark in bench/*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done
+bench: .venv/installed-dev
+	@for benchmark in bench/[!_]*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done
+
+# The newest versions that pyproject.toml allows. Run it on the oldest Python that we support.
+constraints: | $(BIN)/python
+	$(PYTHON) -m venv --clear .venv/newest
+	.venv/newest/bin/python -m pip install --quiet --no-compile '.[dev]'
+	echo '# The exact versions that `make` installs, from `make constraints`.' > .venv/newest/pins
+	.venv/newest/bin/python -m pip list --format freeze \
+		--exclude piecework --exclude pip --exclude setuptools >> .venv/newest/pins
+	mv .venv/newest/pins constraints.txt
+	rm -r .venv/newest
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

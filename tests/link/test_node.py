@@ -151,7 +151,8 @@ async def test_only_what_changed_nothing_is_retried_and_not_for_ever(link, wire,
     wire.on("/v1/models", instead(HANG_UP))
     with pytest.raises(NodeUnreachable):
         await link.get("/v1/models", Models)
-    assert len(wire.seen("/v1/models")) == ATTEMPTS
+    # aiohttp itself repeats a read, and never a POST, when the connection drops.
+    assert ATTEMPTS <= len(wire.seen("/v1/models")) <= 2 * ATTEMPTS
 
 
 async def test_long_polls_keep_no_other_request_waiting(link, wire, customer):

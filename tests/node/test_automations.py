@@ -4,8 +4,10 @@ import base64
 import time
 
 import pytest
+from sqlalchemy import select
 
 from piecework import AsyncAutomations
+from piecework.node.store.schema import small_blobs
 from piecework.protocol.ids import cid_of
 from tests.support.contracts import deploy
 from tests.support.node import DAY, refusal_of
@@ -98,8 +100,7 @@ async def test_a_payload_is_kept_for_as_long_as_its_automation_may_need_it(node,
         }
     )
     await node.sync()
-    (path,) = (path for path in (node.folder / "blobs").rglob("baf*"))
-    container = path.read_bytes()
+    container = await node.inner.database.read(lambda db: db.scalar(select(small_blobs.c.content)))
 
     async def held_after(days):
         await node.inner.blobs.collect(int(time.time()) + days * DAY)

@@ -3,8 +3,12 @@
 import asyncio
 import time
 
+import pytest
+
 from piecework.node.store import outbox
+from piecework.node.store.schema import small_blobs
 from piecework.protocol.ids import from_hex
+from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 from tests.support import eventually
 from tests.support.node import HOUR, ok, refusal_of
 from tests.support.proxy import HANG_UP, answer, forward_then, rpc_error
@@ -253,9 +257,11 @@ async def test_a_full_queue_refuses_orders_and_never_a_settle(node, chain, custo
     await queued
 
 
-async def test_an_order_is_not_sent_if_its_container_cannot_be_stored(node, chain, customer):
+@pytest.mark.parametrize("size", [10, 2 * MAX_SMALL_BLOB_BYTES])
+async def test_an_order_is_not_sent_if_its_container_cannot_be_stored(node, chain, customer, size):
     (node.folder / "blobs" / "incoming").rmdir()
+    await node.inner.database.write(small_blobs.drop)
     head = await chain.head()
-    refused = await customer.submit(await customer.order())
+    refused = await customer.submit(await customer.order(sealed=b"\x01" + bytes(200 + size)))
     assert (refused.status_code, refused.json()["error"]["type"]) == (503, "pinner_unavailable")
     assert await chain.head() == head

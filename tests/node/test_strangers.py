@@ -3,6 +3,7 @@
 import asyncio
 
 from piecework.node import waiting
+from piecework.protocol.ids import cid_of
 from tests.support import eventually
 from tests.support.node import ok, refusal_of
 
@@ -39,10 +40,9 @@ async def test_a_spent_settle_stores_and_queues_nothing(node, customer, provider
     settle = await provider.settle_op(job_id, located=False)
     ok(await provider.send(settle))
 
-    held = set((node.folder / "blobs").rglob("baf*"))
     replay = await customer.send(settle.model_copy(update={"result": b"junk"}))
     assert refusal_of(replay) == (409, "NotClaimed")
-    assert set((node.folder / "blobs").rglob("baf*")) == held
+    assert (await node.http.get(f"/ipfs/{cid_of(b'junk')}")).status_code == 404
 
 
 async def test_a_crowd_of_waits_does_not_hide_another_jobs_end(node, customer, monkeypatch):

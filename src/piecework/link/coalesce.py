@@ -9,8 +9,11 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Reply = TypeVar("Reply")
 
+# For reads that are answered at once: enough that one slow answer holds up few others.
+READ_LANES = 4
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class _Call(Generic[Item, Reply]):
     item: Item
     size: int
@@ -40,7 +43,7 @@ class Coalescer(Generic[Item, Reply]):
         self._lane_is_starting = False
 
     async def __call__(self, item: Item, size: int = 0) -> Reply:
-        call = _Call[Item, Reply](item, size, asyncio.get_running_loop().create_future())
+        call: _Call[Item, Reply] = _Call(item, size, asyncio.get_running_loop().create_future())
         self._queue.append(call)
         self._open_lane()
         return await call.reply

@@ -1,16 +1,19 @@
 """One HTTP exchange with a node, and the rule for trying it again."""
 
 import asyncio
+import base64
+import io
 import ipaddress
 import random
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import urllib.request
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
-import httpx
+import aiohttp
 from pydantic_core import from_json
+from yarl import URL
 
 from piecework.link.errors import NodeError, NodeUnreachable, OutcomeUnknown, TooLarge
 from piecework.protocol.errors import InvalidInput
@@ -22,20 +25,25 @@ ATTEMPTS = 4
 CONNECT_SECS = 10
 ANSWER_SECS = 60
 BRIEF_REQUESTS = 16
-IDLE_CONNECTIONS = 64
+SLOWEST_BYTES_A_SECOND = 20_000
 # Under the 5 s after which servers commonly drop an idle connection, so a write never races that.
 KEEPALIVE_SECS = 3
+_NOT_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
 
 
 @dataclass(frozen=True)
 class Answer:
     status: int
-    headers: httpx.Headers
+    headers: Mapping[str, str]
     content: bytes
 
     @property
     def retryable(self) -> bool:
-        return bool(self.headers.get("x-vorq-retryable") == "true")
+        return self.headers.get("x-vorq-retryable") == "true"
 
     def json(self) -> Any:
         """None if it is not JSON."""
@@ -45,87 +53,57 @@ class Answer:
             return None
 
 
-class Connections:
-    """A pool of httpx clients that each serve one request at a time.
-
-    httpx's own pool is scanned whole for each request, and never gets back a connection whose
-    request was cancelled at the wrong moment, as long polls often are.
-    """
-
-    def __init__(self, base: httpx.URL) -> None:
-        self._new = partial(
-            httpx.AsyncClient,
-            base_url=base,
-            headers={"accept-encoding": "identity"},
-            limits=httpx.Limits(keepalive_expiry=KEEPALIVE_SECS),
-            # Loading certificates is slow, and no redirect is followed from http to https.
-            verify=httpx.create_ssl_context(verify=base.scheme == "https"),
-            trust_env=not _is_loopback(base.host),
-        )
-        self._idle: list[httpx.AsyncClient] = []
-        self._closing: set[asyncio.Task[None]] = set()
-        self._closed = False
-
-    @contextmanager
-    def borrowed(self) -> Iterator[httpx.AsyncClient]:
-        client = self._idle.pop() if self._idle else self._new()
-        reusable = False
-        try:
-            yield client
-            reusable = not self._closed and len(self._idle) < IDLE_CONNECTIONS
-        finally:
-            if reusable:
-                self._idle.append(client)
-            else:
-                self._discard(client)
-
-    async def close(self) -> None:
-        self._closed = True
-        while self._idle:
-            self._discard(self._idle.pop())
-        await asyncio.gather(*self._closing)
-
-    def _discard(self, client: httpx.AsyncClient) -> None:
-        closing = asyncio.create_task(client.aclose())
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.discard)
-
-
 class Http:
     def __init__(self, url: str) -> None:
-        base = _parse_url(url)
-        self.url = str(base.copy_with(userinfo=b"", query=None)).rstrip("/")
+        self._base = _parse_url(url)
+        self.url = str(self._base.with_user(None).with_query(None)).rstrip("/")
         self._brief = asyncio.Semaphore(BRIEF_REQUESTS)
-        self._connections = Connections(base)
+        self._session: aiohttp.ClientSession | None = None
 
     async def exchange(
         self,
         method: str,
         path: str,
         *,
+        params: Mapping[str, str | int | float] | None = None,
+        headers: Mapping[str, str] | None = None,
+        content: bytes = b"",
         write: bool = False,
         held_secs: float = 0,
         max_bytes: int = MAX_ANSWER_BYTES,
-        **request: Any,
     ) -> Answer:
         """A request that the node may hold for `held_secs` takes no other request's turn."""
-        timeout = httpx.Timeout(ANSWER_SECS + held_secs, connect=CONNECT_SECS)
+        # A session belongs to a running loop, which the constructor may not have.
+        session = self._session = self._session or session_for(self._base)
+        until_answer = ANSWER_SECS + held_secs + len(content) / SLOWEST_BYTES_A_SECOND
         try:
             async with nullcontext() if held_secs else self._brief:
-                with self._connections.borrowed() as client:
-                    async with client.stream(method, path, timeout=timeout, **request) as response:
-                        return await _read(response, max_bytes)
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+                if session.closed:
+                    raise NodeUnreachable(f"The connection to {self.url} was closed.")
+                async with asyncio.timeout(until_answer):
+                    response = await session.request(
+                        method,
+                        self.url + path,
+                        params=params,
+                        headers=headers,
+                        data=body_of(content),
+                        allow_redirects=False,
+                    )
+                async with response:
+                    return await _read(response, max_bytes)
+        except _NOT_SENT as error:
+            cause = getattr(error, "os_error", error)
             raise NodeUnreachable(
-                f"No node answers at {self.url} ({str(error) or 'timed out'}). "
+                f"No node answers at {self.url} ({type(cause).__name__}). "
                 "Check the URL, or start one with `piecework dev` or `piecework node`."
             ) from None
-        except httpx.TransportError as error:
+        except (aiohttp.ClientError, OSError) as error:
             lost = OutcomeUnknown if write else NodeUnreachable
             raise lost(f"The node at {self.url} did not answer ({type(error).__name__}).") from None
 
     async def close(self) -> None:
-        await self._connections.close()
+        if self._session is not None:
+            await self._session.close()
 
 
 def backoff(first: float = 0.1, most: float = 5.0) -> Iterator[float]:
@@ -151,22 +129,47 @@ async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
     return await attempt()
 
 
-async def _read(response: httpx.Response, max_bytes: int) -> Answer:
+def session_for(base: URL) -> aiohttp.ClientSession:
+    """For one server, with no limit on connections or on the time that an answer takes."""
+    headers = {"accept-encoding": "identity"}
+    if base.user or base.password:
+        login = f"{base.user or ''}:{base.password or ''}".encode()
+        headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+    # Looked up once. aiohttp's `trust_env` would do it in a thread for each request.
+    host, proxies = base.host or "", urllib.request.getproxies()
+    direct = _is_loopback(host) or urllib.request.proxy_bypass(host)
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECS),
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_SECS),
+        headers=headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        proxy=None if direct else proxies.get(base.scheme) or proxies.get("all"),
+    )
+
+
+def body_of(content: bytes | None) -> io.BytesIO | bytes | None:
+    """A large body is sent in pieces, so that it does not hold up the event loop."""
+    return io.BytesIO(content) if content and len(content) > 2**20 else content or None
+
+
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> Answer:
     content = bytearray()
-    async for chunk in response.aiter_raw():
-        content += chunk
+    while not response.content.at_eof():
+        async with asyncio.timeout(ANSWER_SECS):
+            content += await response.content.readany()
         if len(content) > max_bytes:
             raise TooLarge(f"The node's answer is longer than {max_bytes:,} bytes.")
-    return Answer(response.status_code, response.headers, bytes(content))
+    return Answer(response.status, response.headers, bytes(content))
 
 
-def _parse_url(text: str) -> httpx.URL:
+def _parse_url(text: str) -> URL:
     problem = InvalidInput("A node's URL looks like https://node.example or http://127.0.0.1:8402.")
     try:
-        url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
+        url = URL(text.strip())
+    except ValueError:
         raise problem from None
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65_535:
+    if url.scheme not in ("http", "https") or not url.host:
         raise problem
     return url
 

@@ -1,26 +1,31 @@
 """A node, as one wallet sees it."""
 
 import asyncio
+import io
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
+import aiohttp
 from pydantic import ValidationError
 
-from piecework.link.coalesce import Coalescer
+from piecework.link.coalesce import READ_LANES, Coalescer
 from piecework.link.errors import BadAnswer, OutcomeUnknown, Refused, error_of
 from piecework.link.http import Answer, Http, retrying
 from piecework.protocol.ids import cid_of, is_cid
 from piecework.protocol.keys import Wallet
 from piecework.protocol.payloads import JsonObject, compact_json
 from piecework.protocol.signing import Domains
-from piecework.protocol.wire.base import MAX_INLINE_BYTES, MAX_OPS, MAX_OPS_BODY, Wire
+from piecework.protocol.wire.base import MAX_BLOBS, MAX_INLINE_BYTES, MAX_OPS, MAX_OPS_BODY, Wire
 from piecework.protocol.wire.discovery import (
+    BlobsRequest,
     ChainInfo,
     File,
     Nonce,
     SessionGrant,
     SessionRequest,
+    SmallBlobs,
 )
 from piecework.protocol.wire.ops import ManyAnswers, Op, OpAnswer, ProviderOp, SettleOp
 from piecework.protocol.wire.orders import Submission
@@ -60,6 +65,9 @@ class NodeLink:
         self._relaying = Coalescer(
             self._send_ops, lanes=RELAY_LANES, max_items=MAX_OPS, max_size=MAX_OPS_BODY - 16
         )
+        self._small_blobs = Coalescer(
+            self._fetch_small_blobs, lanes=READ_LANES, max_items=MAX_BLOBS
+        )
 
     async def __aenter__(self) -> Self:
         return self
@@ -68,7 +76,7 @@ class NodeLink:
         await self.close()
 
     async def close(self) -> None:
-        for coalescer in (self._relaying, self._logging_in, self._connecting):
+        for coalescer in (self._relaying, self._small_blobs, self._logging_in, self._connecting):
             await coalescer.close()
         await self._http.close()
 
@@ -222,15 +230,29 @@ class NodeLink:
         """The bytes that `cid` names. Else `NotFound`, `TooLarge` or `BadAnswer`."""
         if not is_cid(cid):
             raise BadAnswer("The location is not a CID that its bytes can be checked against.")
-        answer = await retrying(lambda: self._request("GET", f"/ipfs/{cid}", max_bytes=max_bytes))
-        if cid_of(answer.content) != cid:
+        content = await self._small_blobs(cid)
+        if content is None or len(content) > max_bytes:
+            alone = partial(self._request, "GET", f"/ipfs/{cid}", max_bytes=max_bytes)
+            content = (await retrying(alone)).content
+        if cid_of(content) != cid:
             raise BadAnswer(f"The node served other bytes than those that {cid} names.")
-        return answer.content
+        return content
+
+    async def _fetch_small_blobs(self, cids: list[str]) -> list[bytes | None]:
+        if len(cids) == 1:
+            return [None]  # Asked for by its CID, it takes one request whatever its size.
+        answer = await self.call("POST", "/v1/blobs", SmallBlobs, body=BlobsRequest(cids=cids))
+        return [answer.blobs.get(cid) for cid in cids]
 
     async def upload(self, data: bytes, purpose: Literal["input", "result"]) -> str:
         """Store `data`, and return its CID."""
-        form = {"data": {"purpose": purpose}, "files": {"file": (purpose, data)}}
-        stored = await self._json("POST", "/v1/files", session=True, **form)
+        form = aiohttp.FormData({"purpose": purpose})
+        form.add_field("file", io.BytesIO(data), filename=purpose)
+        body = form()
+        content, headers = await body.as_bytes(), {"content-type": body.content_type}
+        stored = await self._json(
+            "POST", "/v1/files", content=content, headers=headers, session=True
+        )
         cid = self.parse(File, stored).vorq.cid
         if cid != cid_of(data):
             raise BadAnswer("The node stored other bytes than those that were uploaded.")

@@ -1,4 +1,8 @@
-"""Sealed payloads, in a folder, each under its CID."""
+"""Sealed payloads, each under its CID.
+
+Small ones live in the database, where many share one sync to disk. The others, and every upload,
+are files in a folder.
+"""
 
 import asyncio
 import hashlib
@@ -11,9 +15,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import IO
 
+from sqlalchemy.exc import OperationalError
+
 from piecework.node.store import blobs as records
 from piecework.node.store.database import Database
 from piecework.protocol.ids import cid_from_digest, is_cid
+from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 
 # How long a blob lives until the indexer sees a job that names it.
 UNREFERENCED_SECS = 300
@@ -43,20 +50,28 @@ class Blobs:
             return path
         return None
 
+    async def small(self, cids: Collection[str]) -> dict[str, bytes]:
+        """The bytes of those that are in the database."""
+        return await self._database.read(records.small_contents, list(filter(is_cid, cids)))
+
     def scratch(self) -> IO[bytes]:
         """A file that vanishes when it is closed, on the disk that has room for blobs."""
         return tempfile.TemporaryFile(dir=self._incoming)
 
     async def store(self, contents: Mapping[str, bytes | IO[bytes]]) -> None:
         """Durable on return. The record goes first, so a crash leaves no file unaccounted for."""
+        small = {
+            cid: content
+            for cid, content in contents.items()
+            if isinstance(content, bytes) and len(content) <= MAX_SMALL_BLOB_BYTES
+        }
         if contents:
-            await self.hold(contents)
-            await asyncio.to_thread(self._write, contents)
+            await self._keep(contents, small)
+        if files := {cid: content for cid, content in contents.items() if cid not in small}:
+            await asyncio.to_thread(self._write, files)
 
     async def hold(self, cids: Collection[str]) -> None:
-        until = int(time.time()) + UNREFERENCED_SECS
-        async with self._collecting:
-            await self._database.write(records.keep, cids, until)
+        await self._keep(cids, {})
 
     async def collect(self, now: int) -> None:
         """Delete the blobs whose time is up and that no queued operation names."""
@@ -66,6 +81,14 @@ class Blobs:
                 await asyncio.to_thread(self._delete, due)
             if len(due) < _COLLECT_AT_ONCE:
                 return
+
+    async def _keep(self, cids: Collection[str], small: Mapping[str, bytes]) -> None:
+        until = int(time.time()) + UNREFERENCED_SECS
+        async with self._collecting:
+            try:
+                await self._database.write(records.keep, cids, until, small)
+            except OperationalError as error:  # to callers, a full disk is one fault
+                raise OSError(str(error.orig)) from None
 
     def _path(self, cid: str) -> Path:
         # Every CID starts with the same seven letters and a skewed eighth.

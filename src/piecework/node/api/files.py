@@ -14,7 +14,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from piecework.link.serving import bounded_stream
 from piecework.node.api.answers import answer
-from piecework.node.api.requests import KIB, MIB, AnyNode, Session
+from piecework.node.api.openapi import takes
+from piecework.node.api.requests import KIB, MIB, AnyNode, Session, json_object, parse
 from piecework.node.batches.lines import count_lines
 from piecework.node.blobs import cid_of_file
 from piecework.node.errors import invalid, not_found, storage_unavailable, too_large
@@ -23,7 +24,7 @@ from piecework.node.store import blobs
 from piecework.node.store.blobs import Upload
 from piecework.protocol.container import HEADER_SIZE, BadContainer, commitment_of_parts
 from piecework.protocol.wire.batches import MAX_FILE_LINES
-from piecework.protocol.wire.discovery import File, FileDetails
+from piecework.protocol.wire.discovery import BlobsRequest, File, FileDetails, SmallBlobs
 
 router = APIRouter(tags=["files"])
 
@@ -71,10 +72,19 @@ async def get_file_content(node: AnyNode, session: Session, file_id: str) -> Res
 @router.get("/ipfs/{cid}", responses={200: {"content": {_BYTES: {}}}})
 async def get_blob(node: AnyNode, cid: str) -> Response:
     """The exact bytes of a container or a sealed result."""
+    if small := await node.blobs.small([cid]):
+        return Response(small[cid], media_type=_BYTES)
     path = node.blobs.path_of(cid)
     if path is None:
         raise not_found("This node does not hold that blob. It may have passed its retention.")
     return FileResponse(path, media_type=_BYTES)
+
+
+@router.post("/v1/blobs", response_model=SmallBlobs, openapi_extra=takes(BlobsRequest))
+async def get_small_blobs(node: AnyNode, request: Request) -> Response:
+    """Many small containers or sealed results at once."""
+    wanted = parse(BlobsRequest, await json_object(request, 16 * KIB), node)
+    return answer(node, SmallBlobs(blobs=await node.blobs.small(wanted.cids)))
 
 
 async def _read_form(request: Request, limit: int) -> FormData:

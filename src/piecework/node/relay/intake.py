@@ -128,7 +128,7 @@ async def _store_and_queue(node: Node, drafts: list[Draft]) -> dict[Draft, Ticke
             {d.operation.blob: d.content for d in drafts if d.operation.blob and d.content}
         )
     except OSError as error:
-        log.error("The blob folder cannot be written: %s", error)
+        log.error("Blobs cannot be stored: %s", error)
         refused = {draft: storage_unavailable() for draft in drafts if draft.content}
 
     stored = [draft for draft in drafts if draft not in refused]

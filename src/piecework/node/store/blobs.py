@@ -1,4 +1,4 @@
-"""Which blobs the node holds, until when, and who uploaded them."""
+"""Which blobs the node holds, until when, who uploaded them, and the small ones' bytes."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from piecework.node.store.bulk import execute_many
-from piecework.node.store.schema import blobs, files, outbox
+from piecework.node.store.schema import blobs, files, outbox, small_blobs
 
 _EXTEND = update(blobs).where(
     blobs.c.cid == bindparam("blob"), blobs.c.keep_until < bindparam("until")
 )
+_HELD = select(blobs.c.cid).where(blobs.c.cid.in_(bindparam("cids", expanding=True)))
+_SMALL = select(small_blobs).where(small_blobs.c.cid.in_(bindparam("cids", expanding=True)))
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,21 @@ class Upload:
     created_at: int
 
 
-def keep(db: Connection, cids: Collection[str], until: int) -> None:
+def keep(db: Connection, cids: Collection[str], until: int, small: Mapping[str, bytes]) -> None:
+    """`small` has the bytes of those among `cids` that live in the database."""
     wanted = {cid.encode() for cid in cids}
-    held = set(db.scalars(select(blobs.c.cid).where(blobs.c.cid.in_(wanted))))
+    held = set(db.scalars(_HELD, {"cids": list(wanted)}))
     extend(db, dict.fromkeys(held, until))
     if new := wanted - held:
         db.execute(insert(blobs), [{"cid": cid, "keep_until": until} for cid in new])
+    stored = small_contents(db, [cid for cid in small if cid.encode() in held]) if held else {}
+    if rows := [{"cid": k.encode(), "content": v} for k, v in small.items() if k not in stored]:
+        db.execute(insert(small_blobs), rows)
+
+
+def small_contents(db: Connection, cids: Collection[str]) -> dict[str, bytes]:
+    found = db.execute(_SMALL, {"cids": [cid.encode() for cid in cids]})
+    return {cid.decode(): content for cid, content in found}
 
 
 def extend(db: Connection, keep_until: Mapping[bytes, int]) -> None:
@@ -54,6 +65,7 @@ def release_due(db: Connection, now: int, limit: int) -> list[str]:
     overdue = select(blobs.c.cid).where(blobs.c.keep_until < now).limit(limit + len(queued))
     due = [cid for cid in db.scalars(overdue) if cid not in queued][:limit]
     db.execute(delete(files).where(files.c.cid.in_(due)))
+    db.execute(delete(small_blobs).where(small_blobs.c.cid.in_(due)))
     db.execute(delete(blobs).where(blobs.c.cid.in_(due)))
     return [cid.decode() for cid in due]
 

@@ -231,6 +231,14 @@ blobs = Table(
     Index("blobs_by_age", "keep_until"),
 )
 
+# Apart from `blobs`, whose rows are rewritten whenever a life is extended.
+small_blobs = Table(
+    "small_blobs",
+    metadata,
+    Column("cid", LargeBinary, primary_key=True),
+    _required("content", LargeBinary),
+)
+
 files = Table(
     "files",
     metadata,

@@ -28,6 +28,9 @@ MAX_INLINE_BYTES = 15_679_488
 MAX_OPS_BODY = 20 * 2**20
 MAX_OPS = 1000
 MAX_WAIT_SECS = 60
+# Blobs up to this size can be fetched many at a time.
+MAX_SMALL_BLOB_BYTES = 32 * 2**10
+MAX_BLOBS = 128
 
 _KEY_PATTERN = "^[0-9a-fA-F]{64}$"
 

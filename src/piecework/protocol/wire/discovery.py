@@ -7,9 +7,12 @@ from pydantic import Field
 from piecework.protocol.money import Fees
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.base import (
+    MAX_BLOBS,
     Address,
     Amount,
+    Base64,
     Bytes32,
+    Cid,
     Indexed,
     Rate,
     Signature,
@@ -182,6 +185,15 @@ class Readiness(Wire):
 class FileDetails(Wire):
     cid: str
     lines: int
+
+
+class BlobsRequest(Wire):
+    cids: Annotated[list[Cid], Field(max_length=MAX_BLOBS)]
+
+
+class SmallBlobs(Wire):
+    blobs: dict[str, Base64]
+    """By CID. Ask for one that is missing here alone: it may be large."""
 
 
 class File(Wire):

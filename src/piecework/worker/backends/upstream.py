@@ -1,15 +1,17 @@
 """The HTTP side of an OpenAI-compatible server: its URL, its key, and one exchange with it."""
 
+import asyncio
 import re
 import time
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-import httpx
+import aiohttp
 from pydantic_core import from_json
+from yarl import URL
 
-from piecework.link.http import CONNECT_SECS, Connections
+from piecework.link.http import body_of, session_for
 from piecework.protocol.errors import InvalidInput
 from piecework.worker.backends.base import Refusal
 
@@ -45,44 +47,46 @@ class Upstream:
             self._headers["authorization"] = f"Bearer {api_key}"
 
     def open(self) -> None:
-        self._connections = Connections(self._base)
+        self._session = session_for(self._base)
 
     async def close(self) -> None:
-        await self._connections.close()
+        await self._session.close()
 
     async def exchange(
         self, route: str, content: bytes | None = None, timeout: float | None = None
     ) -> Outcome:
         """A POST if there is `content`, and else a GET."""
-        request: dict[str, Any] = {
-            "method": "GET" if content is None else "POST",
-            "url": self._base.copy_with(path=f"{self._base.path}/{route}"),
-            "content": content,
-            "headers": self._headers,
-            "timeout": httpx.Timeout(timeout, connect=CONNECT_SECS),
-        }
         try:
-            with self._connections.borrowed() as client:
-                async with client.stream(**request) as response:
-                    body = await _read_json(response)
-        except httpx.HTTPError as error:
+            async with (
+                asyncio.timeout(timeout),
+                self._session.request(
+                    "GET" if content is None else "POST",
+                    self._base.with_path(f"{self._base.path}/{route}", keep_query=True),
+                    data=body_of(content),
+                    headers=self._headers,
+                    allow_redirects=False,
+                    auto_decompress=True,
+                ) as response,
+            ):
+                body = await _read_json(response)
+        except (aiohttp.ClientError, OSError) as error:
             return Outcome(0, f"gave no answer ({type(error).__name__})")
         pause = retry_after(response.headers.get("retry-after", ""), time.time())
-        return Outcome(response.status_code, f"answered {response.status_code}", body, pause)
+        return Outcome(response.status, f"answered {response.status}", body, pause)
 
 
-def base_of(text: str) -> httpx.URL:
+def base_of(text: str) -> URL:
     """`/v1` is added unless the path names a version already, as `/v1beta/openai` does."""
     try:
-        url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65_535:
+        url = URL(text.strip())
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
         raise InvalidInput("The back end's URL must look like http://127.0.0.1:8000/v1.")
-    if url.userinfo:
+    if url.user or url.password:
         raise InvalidInput("Put the back end's key in an environment variable, and not in its URL.")
     path = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/embeddings")
-    return url.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1")
+    return url.with_path(path if re.search(r"/v\d", path) else f"{path}/v1", keep_query=True)
 
 
 def retry_after(header: str, now: float) -> float | None:
@@ -96,10 +100,10 @@ def retry_after(header: str, now: float) -> float | None:
         return None
 
 
-async def _read_json(response: httpx.Response) -> Any:
+async def _read_json(response: aiohttp.ClientResponse) -> Any:
     """None if the body is not JSON."""
     body = bytearray()
-    async for chunk in response.aiter_bytes():
+    async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > MAX_RESPONSE_BYTES:
             raise Refusal("result_too_large", f"The answer passed {MAX_RESPONSE_BYTES:,} bytes.")

@@ -83,6 +83,12 @@ def upgrade() -> None:
     )
     op.create_index("blobs_by_age", "blobs", ["keep_until"], unique=False)
     op.create_table(
+        "small_blobs",
+        sa.Column("cid", sa.LargeBinary(), nullable=False),
+        sa.Column("content", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("cid"),
+    )
+    op.create_table(
         "catalog_events",
         sa.Column("block", sa.BigInteger(), nullable=False),
         sa.Column("log_index", sa.BigInteger(), nullable=False),

@@ -9,6 +9,7 @@ from piecework.protocol.jobs import State
 from piecework.protocol.payloads import Task
 from piecework.worker import ServedModel, Worker
 from piecework.worker.backends.function import FunctionBackend
+from piecework.worker.state import SavedJobs
 from tests.support.node import Customer
 
 RATES = {"rate_in": "1", "rate_out": "2"}  # those of a Customer's orders
@@ -82,6 +83,10 @@ class Market:
 
     async def state_of(self, job_id):
         return State((await self.node.job(job_id))["state"])
+
+    def saved_job_ids(self):
+        with contextlib.closing(SavedJobs(self.folder / "jobs.db")) as saved:
+            return saved.job_ids
 
     async def reputation(self):
         return await self.chain.contracts.provider_registry.read("reputationOf", 1)

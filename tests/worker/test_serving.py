@@ -34,7 +34,7 @@ async def test_the_embedder_serves_a_paid_job_and_says_why_it_refuses_one(market
     assert failed.value.code == "input_too_long"
     assert "input[1] has 602 tokens" in failed.value.reason
     assert [op["signed_location"] for op in market.proxy.sent("settle")] == [True]
-    assert list((market.folder / "jobs").iterdir()) == []
+    assert market.saved_job_ids() == set()
 
 
 async def test_a_servers_count_is_billed_up_to_the_orders_units(market, model_server):

@@ -1,4 +1,7 @@
+import asyncio
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -7,16 +10,27 @@ from piecework.worker.state import BadState, SavedJob, StateFolder
 REGISTRY, JOB = "0x" + "11" * 20, "0x" + "22" * 32
 
 
-def test_a_folder_serves_one_worker_at_a_time(tmp_path):
+async def test_a_folder_serves_one_worker_at_a_time(tmp_path):
     first = StateFolder(tmp_path, 1, REGISTRY)
-    first.save(JOB, SavedJob(result=b'{"enc":1}', completion_tok=3))
+    await first.jobs.save(JOB, SavedJob(result=b'{"enc":1}', completion_tok=3))
     with pytest.raises(BadState, match="Another worker"):
         StateFolder(tmp_path, 1, REGISTRY)
     first.close()
 
     second = StateFolder(tmp_path, 1, REGISTRY)
-    assert second.job_ids() == [JOB]
-    assert second.load(JOB) == SavedJob(result=b'{"enc":1}', completion_tok=3)
+    assert second.jobs.job_ids == {JOB}
+    assert await second.jobs.load(JOB) == SavedJob(result=b'{"enc":1}', completion_tok=3)
+    second.close()
+
+
+async def test_changes_that_share_a_commit_keep_their_order(tmp_path):
+    other = "0x" + "33" * 32
+    with closing(StateFolder(tmp_path, 1, REGISTRY)) as state:
+        jobs, saved = state.jobs, SavedJob(resumes=1)
+        changes = (jobs.save(JOB, saved), jobs.discard(JOB), jobs.discard(other))
+        await asyncio.gather(*changes, jobs.save(other, saved))
+    with closing(StateFolder(tmp_path, 1, REGISTRY)) as state:
+        assert state.jobs.job_ids == {other}
 
 
 @pytest.mark.parametrize("other", [(2, REGISTRY), (1, "0x" + "33" * 20)])
@@ -35,11 +49,22 @@ def test_a_header_that_cannot_be_read_is_refused_and_left_alone(tmp_path, text, 
     assert (tmp_path / "state.json").read_text() == text
 
 
-def test_a_damaged_result_counts_as_none_and_a_newer_one_is_refused(tmp_path):
-    state = StateFolder(tmp_path, 1, REGISTRY)
-    record = tmp_path / "jobs" / f"{JOB}.json"
-    record.write_bytes(b"\xff\x00")
-    assert state.load(JOB).result is None
-    record.write_text(json.dumps({"version": 2}))
-    with pytest.raises(BadState, match="Upgrade"):
-        state.load(JOB)
+async def test_a_damaged_result_counts_as_none_and_a_newer_one_is_refused(tmp_path):
+    def record(text):
+        with closing(sqlite3.connect(tmp_path / "jobs.db")) as db, db:
+            db.execute("REPLACE INTO jobs VALUES (?, ?)", (JOB, text))
+
+    with closing(StateFolder(tmp_path, 1, REGISTRY)) as state:
+        record(b"\xff\x00")
+        assert (await state.jobs.load(JOB)).result is None
+        record(json.dumps({"version": 2}))
+        with pytest.raises(BadState, match="Upgrade"):
+            await state.jobs.load(JOB)
+
+
+def test_a_damaged_database_is_refused_with_the_way_out(tmp_path):
+    (tmp_path / "jobs.db").write_text("Not a database.")
+    with pytest.raises(BadState, match="delete it"):
+        StateFolder(tmp_path, 1, REGISTRY)
+    (tmp_path / "jobs.db").unlink()
+    StateFolder(tmp_path, 1, REGISTRY).close()

@@ -1,15 +1,15 @@
 """A JSON-RPC client that keeps its URL, which often holds an API key, to itself."""
 
-import json
 import re
 from typing import Any, Self
 
 import aiohttp
+from pydantic_core import from_json, to_json
 from yarl import URL
 
 from piecework.chain.compiled import error_name, revert_reason
 from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.protocol.ids import from_hex, to_hex
+from piecework.protocol.ids import to_hex
 
 _CONNECTIONS = 16
 _LONGEST_MESSAGE = 300
@@ -73,7 +73,7 @@ class Rpc:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         response, body = await self._post(request)
         try:
-            answer = json.loads(body)
+            answer = from_json(body)
         except ValueError:
             answer = None
         if not isinstance(answer, dict):
@@ -87,12 +87,14 @@ class Rpc:
         self._http = self._http or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
             timeout=aiohttp.ClientTimeout(total=self._timeout),
+            headers={"content-type": "application/json"},
             trust_env=self._url.host not in _LOOPBACK,
         )
         try:
             if self._http.closed:
                 raise ConnectionError("the connection was closed")
-            async with self._http.post(self._url, json=request, allow_redirects=False) as response:
+            body = to_json(request)
+            async with self._http.post(self._url, data=body, allow_redirects=False) as response:
                 return response, await response.read()
         except TimeoutError:
             cause = f"no answer in {self._timeout:g} s"
@@ -121,8 +123,8 @@ class Rpc:
         details = str(fields.get("data"))
         if code == 3 or "revert" in (message + details).lower():
             # Clients give the data bare, after a word, or inside an object.
-            data = re.search(r"0x(?:[0-9a-fA-F]{2})*", details)
-            return Reverted(from_hex(data[0]) if data else b"", message)
+            data = found[1] if (found := re.search("0x([0-9a-fA-F]*)", details)) else ""
+            return Reverted(bytes.fromhex(data[: len(data) // 2 * 2]), message)
         return RpcError(code, message)
 
     def _redacted(self, text: str) -> str:

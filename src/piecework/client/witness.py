@@ -1,14 +1,17 @@
 """What the node says, checked against the chain itself."""
 
 import asyncio
+from functools import partial
 from typing import NamedTuple
 
 from piecework.chain.contracts import Contracts, simulate
 from piecework.chain.deployment import Deployment
+from piecework.chain.job_rows import MAX_ROWS, read_rows
 from piecework.chain.rpc import ChainError, Rpc
 from piecework.client.errors import ResultRejected
 from piecework.client.patience import Patience
 from piecework.link import BadAnswer
+from piecework.link.coalesce import READ_LANES, Coalescer
 from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.wire.discovery import ChainInfo
@@ -74,8 +77,11 @@ class Witness:
         self._patience = patience
         self._rpc = Rpc(deployment.rpc_url)
         self._contracts = Contracts(self._rpc, deployment)
+        read = partial(read_rows, self._rpc, self._contracts.job_registry)
+        self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_ROWS)
 
     async def close(self) -> None:
+        await self._rows.close()
         await self._rpc.aclose()
 
     async def check_node(self, info: ChainInfo) -> None:
@@ -147,7 +153,7 @@ class Witness:
     async def _row_of(self, job: Job) -> _Row:
         registry = self._contracts.job_registry
         if job.ended_because is not Cause.EXPIRED:
-            return _Row(*await registry.read("getJob", job.job_id))
+            return _Row(*await self._rows(job.job_id))
         # On an idle chain the latest block may be from before the expiry.
         answer = await simulate(self._rpc, registry.call("getJob", job.job_id), ZERO_ADDRESS)
         return _Row(*registry.decode_result("getJob", answer))

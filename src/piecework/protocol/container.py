@@ -7,13 +7,12 @@ Containers are public, so anyone can copy a wrap into an order of their own. Der
 from the job's owner leaves that copier with a useless one.
 """
 
+import hmac
 import secrets
 from collections.abc import Iterable
 from typing import Literal
 
-from Crypto.Hash import SHA256
 from Crypto.Hash import keccak as streaming_keccak
-from Crypto.Protocol.KDF import HKDF
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, PublicKey, SealedBox
 from nacl.secret import SecretBox
@@ -118,6 +117,5 @@ def require_commitment(actual: bytes, ordered: bytes) -> None:
 
 
 def _hkdf(secret: bytes, info: bytes) -> bytes:
-    key = HKDF(secret, 32, b"", SHA256, context=info)
-    assert isinstance(key, bytes)  # a tuple only when several keys are asked for
-    return key
+    """RFC 5869 with SHA-256 and no salt. For a key of one block, that is two HMACs."""
+    return hmac.digest(hmac.digest(bytes(32), secret, "sha256"), info + b"\x01", "sha256")

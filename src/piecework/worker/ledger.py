@@ -2,10 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment, DeploymentError
+from piecework.chain.job_rows import MAX_ROWS, read_rows
 from piecework.chain.rpc import Rpc
+from piecework.link.coalesce import READ_LANES, Coalescer
 from piecework.protocol.jobs import Order, State
 from piecework.protocol.wire.discovery import ChainInfo
 
@@ -38,6 +41,11 @@ class Ledger:
     def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
         self._deployment = deployment
         self._contracts = Contracts(rpc, deployment)
+        read = partial(read_rows, rpc, self._contracts.job_registry)
+        self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_ROWS)
+
+    async def close(self) -> None:
+        await self._rows.close()
 
     async def check_node(self, info: ChainInfo) -> None:
         """Before anything is signed. Wrong decimals alone would move every price."""
@@ -68,7 +76,7 @@ class Ledger:
         return int(await self._contracts.provider_registry.read("effectiveCap", provider_id))
 
     async def job(self, job_id: str) -> Row | None:
-        row = await self._contracts.job_registry.read("getJob", job_id)
+        row = await self._rows(job_id)
         found, _, owner, c, state, _, provider_id, designated, model_id, rate_in = row[:10]
         rate_out, units_in, units_out, _, sla_secs, expires_at, claimed_at, task_cid = row[10:18]
         if not found:

@@ -51,7 +51,7 @@ class Runner:
     ) -> None:
         self._link = link
         self._ledger = ledger
-        self._state = state
+        self._saved = state.jobs
         self._provider_id = provider_id
         self._box_key = box_key
         self._relay = Relay(link, ledger)
@@ -114,7 +114,7 @@ class Runner:
 
     async def resume(self, row: Row, model: ServedModel | None) -> None:
         """See to the end a job that was claimed before a restart."""
-        saved = self._state.load(row.job_id)
+        saved = await self._saved.load(row.job_id)
         if saved.result is not None:
             await self._settle(row, saved.result, saved.completion_tok, None, time.monotonic())
         elif model is None:
@@ -123,7 +123,7 @@ class Runner:
             await self._hand_back(row.job_id, Refusal("worker_crashed"), None)
         else:
             log.info("Resuming job %s.", row.job_id)
-            await self._save(row.job_id, SavedJob(resumes=saved.resumes + 1))
+            await self._saved.save(row.job_id, SavedJob(resumes=saved.resumes + 1))
             await self._work(row, model, lambda: self._fetch_patiently(row, model))
 
     async def _work(
@@ -148,7 +148,9 @@ class Runner:
                 result_key = refusal.result_key
             await self._hand_back(row.job_id, refusal, result_key)
         else:
-            await self._save(row.job_id, SavedJob(result=result, completion_tok=completion_tok))
+            await self._saved.save(
+                row.job_id, SavedJob(result=result, completion_tok=completion_tok)
+            )
             if computed is not None:
                 await computed()
             await self._settle(row, result, completion_tok, result_key, started)
@@ -170,10 +172,10 @@ class Runner:
             await self._hand_back(row.job_id, refusal, result_key)
             return
         if settled:
-            self._state.discard(row.job_id)
+            await self._saved.discard(row.job_id)
             log.info("Settled job %s in %.2f s.", row.job_id, time.monotonic() - since)
         elif await self._relay.has_ended(row.job_id):
-            self._state.discard(row.job_id)
+            await self._saved.discard(row.job_id)
             log.info("Job %s has ended.", row.job_id)
         else:
             # The node's endpoint may be behind the claim. The next sweep finds the saved result.
@@ -184,14 +186,8 @@ class Runner:
         if result_key is not None and refusal.detail:
             detail = seal_fail_detail(refusal.detail, job_id, result_key)
         await self._relay.hand_back(job_id, refusal.code, detail)
-        self._state.discard(job_id)
+        await self._saved.discard(job_id)
         log.info("Handed back job %s: %s.", job_id, refusal.code)
-
-    async def _save(self, job_id: str, saved: SavedJob) -> None:
-        try:
-            await asyncio.to_thread(self._state.save, job_id, saved)
-        except OSError as error:  # a full disk is no reason to lose the job
-            log.warning("Job %s goes on unsaved: %s.", job_id, error.strerror)
 
     async def _fetch(self, row: Row, model: ServedModel) -> bytes | None:
         return await self._containers.fetch(row.task_cid, row.order.c, model.max_task_bytes)
@@ -226,7 +222,7 @@ async def _compute(task: Task, row: Row, model: ServedModel) -> tuple[bytes, int
     order = row.order
     request = Request(row.job_id, row.owner, task.input, order.units_in, order.units_out)
     reply = await model.backend.run(request)
-    result = await asyncio.to_thread(seal_result, reply.body, row.job_id, task)
+    result = seal_result(reply.body, row.job_id, task)
     if len(result) > MAX_RESULT_BYTES:
         raise Refusal("result_too_large", f"The result passed {MAX_RESULT_BYTES:,} bytes.")
     return result, min(reply.completion_tok, order.units_out)

@@ -33,7 +33,7 @@ class Shift:
     ) -> None:
         self._link = link
         self._ledger = ledger
-        self._state = state
+        self._saved = state.jobs
         self._runner = runner
         self._listings = listings
         self._provider_id = listings[0].provider_id
@@ -86,7 +86,7 @@ class Shift:
             try:
                 slots.resize(await self._ledger.capacity(self._provider_id))
                 in_hand = set(slots.jobs)
-                found = {*await self._claimed_job_ids(), *self._state.job_ids()} - in_hand
+                found = {*await self._claimed_job_ids(), *self._saved.job_ids} - in_hand
                 rows = await asyncio.gather(*map(self._ledger.job, found))
                 break
             except PieceworkError as error:
@@ -96,11 +96,11 @@ class Shift:
 
         models = {listing.model_id: listing.model for listing in self._listings}
         for row in filter(None, rows):
-            if row.state.ended:
-                self._state.discard(row.job_id)
-            elif self._runner.holds(row) and row.job_id not in slots.jobs:
+            if self._runner.holds(row) and row.job_id not in slots.jobs:
                 model_id = row.order.model_id
                 slots.fill(row.job_id, model_id, self._runner.resume(row, models.get(model_id)))
+        ended = [row.job_id for row in rows if row and row.state.ended]
+        await asyncio.gather(*map(self._saved.discard, ended))
 
     async def _claimed_job_ids(self) -> list[str]:
         job_ids: list[str] = []

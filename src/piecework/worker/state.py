@@ -1,22 +1,36 @@
 """The worker's folder: what must outlive a crash.
 
-    state.json          the format's version, the chain and registry, the last capacity request
-    jobs/<job id>.json  a result that is not settled yet, or how often the job was resumed
+    state.json  the format's version, the chain and registry, the last capacity request
+    jobs.db     for each job, a result that is not settled yet, or how often it was resumed
 
 Results are kept as they are sent, sealed to their client, so nothing here is secret.
 """
 
+import asyncio
 import json
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from piecework.chain.files import write_atomically
+from piecework.link.coalesce import Coalescer
 from piecework.protocol.errors import PieceworkError
 
+log = logging.getLogger("piecework.worker")
+
 VERSION = 1
+_SET_UP = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    CREATE TABLE IF NOT EXISTS jobs (job_id TEXT PRIMARY KEY, record TEXT NOT NULL);
+"""
 
 
 class BadState(PieceworkError):
@@ -50,24 +64,13 @@ class StateFolder:
 
     def __init__(self, folder: Path, chain_id: int, job_registry: str) -> None:
         self._header_path = folder / "state.json"
-        self._jobs = folder / "jobs"
-        self._jobs.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(folder / "lock", thread_local=False)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise BadState(
-                f"Another worker is using {folder}. Stop it first; `piecework dev` runs one "
-                "unless it is given --no-worker."
-            ) from None
-        try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as opened:
+            opened.callback(_lock(folder).release)
             self._header = self._open_header(Header(chain_id=chain_id, job_registry=job_registry))
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._lock.release()
+            self.jobs = SavedJobs(folder / "jobs.db")
+            opened.callback(self.jobs.close)
+            self.close = opened.pop_all().close
 
     @property
     def capacity_request(self) -> CapacityRequest | None:
@@ -77,27 +80,11 @@ class StateFolder:
         self._header.capacity_request = request
         _write(self._header_path, self._header)
 
-    def job_ids(self) -> list[str]:
-        return [path.stem for path in self._jobs.glob(f"0x{'[0-9a-f]' * 64}.json")]
-
-    def load(self, job_id: str) -> SavedJob:
-        """A damaged record counts as none, since the job can be run again."""
-        return _read(self._path_of(job_id), SavedJob) or SavedJob()
-
-    def save(self, job_id: str, job: SavedJob) -> None:
-        _write(self._path_of(job_id), job)
-
-    def discard(self, job_id: str) -> None:
-        self._path_of(job_id).unlink(missing_ok=True)
-
-    def _path_of(self, job_id: str) -> Path:
-        return self._jobs / f"{job_id}.json"
-
     def _open_header(self, fresh: Header) -> Header:
         path = self._header_path
         if not path.exists():
             _write(path, fresh)
-        header = _read(path, Header)
+        header = _parse(path.read_bytes(), Header, path)
         if header is None:
             raise BadState(f"{path} is damaged. Delete it: saved results are kept apart from it.")
         if (header.chain_id, header.job_registry) != (fresh.chain_id, fresh.job_registry):
@@ -109,14 +96,84 @@ class StateFolder:
         return header
 
 
+class SavedJobs:
+    """Changes that come together share one sync to disk. One that fails is only logged."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, "worker-state")
+        self._changes = Coalescer(self._commit, lanes=1, max_items=2**32)
+        self._db = sqlite3.connect(path, check_same_thread=False)
+        try:
+            self._db.executescript(_SET_UP)
+            self.job_ids = {job_id for (job_id,) in self._db.execute("SELECT job_id FROM jobs")}
+        except sqlite3.Error as error:
+            self.close()
+            way_out = "If it is damaged, delete it: its jobs are then run again."
+            raise BadState(f"{path} cannot be opened: {error}. {way_out}") from None
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._db.close()
+
+    async def load(self, job_id: str) -> SavedJob:
+        """A damaged record counts as none, since the job can be run again."""
+        query = "SELECT record FROM jobs WHERE job_id = ?"
+        try:
+            row = await self._in_thread(lambda: self._db.execute(query, [job_id]).fetchone())
+        except sqlite3.Error:
+            row = None
+        return (row and _parse(row[0], SavedJob, self._path)) or SavedJob()
+
+    async def save(self, job_id: str, job: SavedJob) -> None:
+        await self._changes((job_id, job))
+
+    async def discard(self, job_id: str) -> None:
+        await self._changes((job_id, None))
+
+    async def _commit(self, changes: list[tuple[str, SavedJob | None]]) -> list[None]:
+        latest = dict(changes)
+        saved = {job_id: job.model_dump_json() for job_id, job in latest.items() if job}
+        gone = latest.keys() - saved.keys()
+
+        def write() -> None:
+            with self._db:
+                self._db.executemany("REPLACE INTO jobs VALUES (?, ?)", saved.items())
+                self._db.executemany("DELETE FROM jobs WHERE job_id = ?", zip(gone))
+
+        try:
+            await self._in_thread(write)
+        except sqlite3.Error as error:  # a full disk is no reason to lose a job
+            log.warning("%d job(s) go on unsaved: %s.", len(latest), error)
+        else:
+            self.job_ids.update(saved)
+            self.job_ids -= gone
+        return [None] * len(changes)
+
+    async def _in_thread(self, work: Callable[[], Any]) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+
+def _lock(folder: Path) -> BaseFileLock:
+    lock = FileLock(folder / "lock", thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise BadState(
+            f"Another worker is using {folder}. Stop it first; `piecework dev` runs one "
+            "unless it is given --no-worker."
+        ) from None
+    return lock
+
+
 def _write(path: Path, record: BaseModel) -> None:
     write_atomically(path, record.model_dump_json().encode())
 
 
-def _read(path: Path, kind: type[Record]) -> Record | None:
+def _parse(text: bytes | str, kind: type[Record], path: Path) -> Record | None:
     try:
-        fields = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+        fields = json.loads(text)
+    except ValueError:
         return None
     version = fields.get("version") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > VERSION:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import TypeVar
 
 from nacl.public import PrivateKey
@@ -118,6 +119,7 @@ def _result_key_in(plaintext: bytes) -> bytes | None:
     return key if len(key) == 32 and _can_seal_to(key) else None
 
 
+@lru_cache(maxsize=1024)
 def _can_seal_to(key: bytes) -> bool:
     try:
         seal(key, b"")

@@ -155,6 +155,7 @@ class Worker:
         link = NodeLink(deployment.node_url, self.wallet, role="provider")
         await resources.enter_async_context(link)
         ledger = Ledger(await resources.enter_async_context(Rpc(deployment.rpc_url)), deployment)
+        resources.push_async_callback(ledger.close)
         listings = await self._enrol(link, ledger, state, models)
         runner = Runner(link, ledger, state, listings[0].provider_id, self._box_key)
         return Shift(link, ledger, state, runner, listings)

@@ -28,7 +28,7 @@ class Call:
         return request if self.to is None else {**request, "to": self.to}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes four times as long to make.
 class Event:
     name: str
     args: dict[str, Any]
@@ -111,16 +111,11 @@ class Contracts:
         kind = _events(self._names[address]).get(topics[0].lower())
         if kind is None:
             return None
-        return Event(
-            name=kind.name,
-            args=kind.arguments(log),
-            address=address,
-            block=int(log["blockNumber"], 16),
-            block_hash=log["blockHash"],
-            log_index=int(log["logIndex"], 16),
-            tx_hash=log["transactionHash"],
-            timestamp=int(log.get("blockTimestamp") or "0", 16),
-        )
+        block, log_index = int(log["blockNumber"], 16), int(log["logIndex"], 16)
+        block_hash, tx_hash = log["blockHash"], log["transactionHash"]
+        timestamp = int(log.get("blockTimestamp") or "0", 16)
+        args = kind.arguments(log)
+        return Event(kind.name, args, address, block, block_hash, log_index, tx_hash, timestamp)
 
     async def verify(self) -> None:
         """Refuse an endpoint that serves another chain, or one without the registries."""
@@ -147,9 +142,10 @@ def creation(contract: str, *args: object) -> Call:
     return Call(None, bytecode_of(contract) + Codec(inputs).encode(args))
 
 
-async def simulate(rpc: Rpc, call: Call, sender: str) -> bytes:
+async def simulate(rpc: Rpc, call: Call, sender: str, gas: int | None = None) -> bytes:
     """What `call` would return in the next block. Raises Reverted."""
-    return from_hex(await in_next_block(rpc, "eth_call", call.as_request(sender)))
+    request = call.as_request(sender) | ({} if gas is None else {"gas": hex(gas)})
+    return from_hex(await in_next_block(rpc, "eth_call", request))
 
 
 async def in_next_block(rpc: Rpc, method: str, request: Mapping[str, str]) -> str:
@@ -172,14 +168,13 @@ class _Function:
 class _EventKind:
     def __init__(self, entry: AbiEntry) -> None:
         self.name: str = entry["name"]
-        self._indexed = Codec([each for each in entry["inputs"] if each["indexed"]])
-        self._data = Codec([each for each in entry["inputs"] if not each["indexed"]])
-        self._names = self._indexed.names + self._data.names
+        indexed = [each for each in entry["inputs"] if each["indexed"]]
+        others = [each for each in entry["inputs"] if not each["indexed"]]
+        self._codec = Codec(indexed + others, topics=len(indexed))
 
     def arguments(self, log: Log) -> dict[str, Any]:
-        indexed = self._indexed.decode(b"".join(map(from_hex, log["topics"][1:])))
-        values = indexed + self._data.decode(from_hex(log["data"]))
-        return dict(zip(self._names, values, strict=True))
+        words = "".join([part[2:] for part in (*log["topics"][1:], log["data"])])
+        return dict(zip(self._codec.names, self._codec.decode(bytes.fromhex(words)), strict=True))
 
 
 @cache

@@ -89,6 +89,7 @@ class Sender:
         *,
         on_recorded: Callable[[], None] | None = None,
         least_gas: int = 0,
+        enough_gas: int | None = None,
     ) -> Receipt:
         """Make `call` and wait until it is in a block, where it may still have failed.
 
@@ -96,12 +97,13 @@ class Sender:
         then on only Rejected is raised, and the send goes on even if the caller is cancelled. A
         `key` that is known gives the first send's outcome, whatever `call` is now. `on_recorded`
         is called once the transaction has its nonce and is in the journal. `least_gas` is for
-        a call that may need more in its block than an estimate shows.
+        a call that may need more in its block than an estimate shows. `enough_gas` takes the
+        estimate's place, for a caller who has just seen the call pass with that much.
         """
         await self._flights.load()
         flight = None if key is None else self._flights.get(key)
         if flight is None:
-            flight = await asyncio.shield(self._admission(call, key, least_gas))
+            flight = await asyncio.shield(self._admission(call, key, least_gas, enough_gas))
         if on_recorded is not None:
             on_recorded()
         while True:
@@ -150,7 +152,9 @@ class Sender:
             await asyncio.wait([self._admissions[key]])
         return self._flights.get(key)
 
-    def _admission(self, call: Call, key: str | None, least_gas: int) -> asyncio.Task[Flight]:
+    def _admission(
+        self, call: Call, key: str | None, least_gas: int, enough_gas: int | None
+    ) -> asyncio.Task[Flight]:
         """A task of its own, so that no cancellation falls between the journal and the queue."""
         name = object() if key is None else key
 
@@ -160,13 +164,19 @@ class Sender:
                 task.exception()  # Its caller may be gone.
 
         if name not in self._admissions:
-            self._admissions[name] = asyncio.create_task(self._admit(call, key, least_gas))
+            admitting = self._admit(call, key, least_gas, enough_gas)
+            self._admissions[name] = asyncio.create_task(admitting)
             self._admissions[name].add_done_callback(finished)
         return self._admissions[name]
 
-    async def _admit(self, call: Call, key: str | None, least_gas: int) -> Flight:
+    async def _admit(
+        self, call: Call, key: str | None, least_gas: int, enough_gas: int | None
+    ) -> Flight:
+        async def gas_needed() -> int:
+            return enough_gas or await transactions.estimate_gas(self.rpc, call, self.address)
+
         questions: list[Awaitable[Any]] = [
-            transactions.estimate_gas(self.rpc, call, self.address),
+            gas_needed(),
             get_header(self.rpc),
             transactions.suggested_tip(self.rpc),
             transactions.nonce_of(self.rpc, self.address, pending=True),

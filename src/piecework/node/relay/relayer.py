@@ -11,12 +11,14 @@ import logging
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from piecework.chain.contracts import Call, Contracts, Event, error_name, simulate
 from piecework.chain.follower import Follower
 from piecework.chain.rpc import ChainUnreachable, Reverted, Rpc, RpcError
 from piecework.chain.sender import Receipt, Rejected, Sender, TooMuchGas
+from piecework.chain.transactions import estimate_gas
 from piecework.node.relay.calls import (
     KINDS,
     Declined,
@@ -26,6 +28,7 @@ from piecework.node.relay.calls import (
     call_for,
     skipped_lines,
 )
+from piecework.node.relay.gas import GasGuesses
 from piecework.node.store import jobs, outbox
 from piecework.node.store.database import Database
 from piecework.node.store.outbox import Entry, Operation
@@ -71,6 +74,7 @@ class Relayer:
         self._contracts = contracts
         self._sender = sender
         self._follower = follower
+        self._gas = GasGuesses()
         self._tickets: dict[str, Ticket] = {}
         self._lanes: dict[str, asyncio.PriorityQueue[tuple[int, str]]] = {
             kind: asyncio.PriorityQueue() for kind in KINDS
@@ -160,13 +164,17 @@ class Relayer:
     async def _deliver(self, tickets: list[Ticket], on_signed: Callable[[], None]) -> None:
         """Ends with every ticket resolved or back in its lane."""
         try:
+            call, gas = self._call(tickets), None
             if tickets[0].batch is None:
-                tickets = await self._without_declined(tickets)
-                if not tickets:
-                    return
+                # For a lone operation, the sender's gas estimate is the preview.
+                if len(tickets) > 1 and not (gas := await self._guessed_gas(tickets, call)):
+                    if not (tickets := await self._without_declined(tickets, call)):
+                        return
+                    call = self._call(tickets)
+                    gas = await self._estimated_gas(tickets, call)
                 await self._assign(tickets)
             receipt = await self._sender.send(
-                self._call(tickets), tickets[0].batch, on_recorded=on_signed
+                call, tickets[0].batch, on_recorded=on_signed, enough_gas=gas
             )
         except (Reverted, TooMuchGas, Rejected) as error:
             await self._unassign(tickets)
@@ -183,14 +191,32 @@ class Relayer:
         finally:
             on_signed()
 
-    async def _without_declined(self, tickets: list[Ticket]) -> list[Ticket]:
-        """Preview a batch, so that the relayer pays for no line that would be skipped."""
-        if len(tickets) == 1:
-            return tickets  # the sender's gas estimate is the same test
+    async def _guessed_gas(self, tickets: list[Ticket], call: Call) -> int | None:
+        """The gas that such batches have needed, if every line of this one applies within it."""
+        if gas := self._gas.guess(tickets[0].entry.operation.kind, len(tickets)):
+            with suppress(Reverted, RpcError):
+                if set(await self._preview(tickets, call, gas)) == {_APPLIED}:
+                    return gas
+        return None
+
+    async def _estimated_gas(self, tickets: list[Ticket], call: Call) -> int:
+        gas = await estimate_gas(self._rpc, call, self._sender.address)
+        self._gas.learn(tickets[0].entry.operation.kind, len(tickets), gas)
+        return gas
+
+    async def _preview(
+        self, tickets: list[Ticket], call: Call, gas: int | None = None
+    ) -> Sequence[bytes]:
+        """For each line, the selector of the error for which it would be skipped."""
         function = KINDS[tickets[0].entry.operation.kind].batch_function
         assert function is not None
-        returned = await simulate(self._rpc, self._call(tickets), self._sender.address)
-        selectors = self._contracts.job_registry.decode_result(function, returned)
+        returned = await simulate(self._rpc, call, self._sender.address, gas)
+        selectors: Sequence[bytes] = self._contracts.job_registry.decode_result(function, returned)
+        return selectors
+
+    async def _without_declined(self, tickets: list[Ticket], call: Call) -> list[Ticket]:
+        """The relayer pays for no line that would be skipped."""
+        selectors = await self._preview(tickets, call)
         declined = {
             ticket: await self._explain(ticket, selector)
             for ticket, selector in zip(tickets, selectors, strict=True)

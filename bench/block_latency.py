@@ -1,0 +1,76 @@
+"""Submit to result at two-second blocks, with 50 clients that each have a wallet of their own.
+
+A job needs three blocks: post, claim and settle. Each client pauses for a random part of a block
+before each job, so that jobs begin at every moment of one. The back end does nothing.
+"""
+
+import argparse
+import asyncio
+import random
+import secrets
+import statistics
+import time
+from contextlib import AsyncExitStack
+
+from _stack import MODEL, new_chain
+
+from piecework import AsyncClient
+from piecework.chain.contracts import Contracts
+from piecework.chain.deploy import transact
+from piecework.chain.deployment import Deployment
+from piecework.chain.rpc import Rpc
+from piecework.chain.sender import Sender
+from piecework.protocol.keys import Wallet
+
+BLOCK_SECS, BLOCKS = 2, 3
+SLOTS = 64
+TOKENS = 100 * 10**6
+
+
+async def funded_wallets(rpc: Rpc, deployment: Deployment, count: int) -> list[Wallet]:
+    wallets = [Wallet(secrets.token_bytes(32)) for _ in range(count)]
+    token, curation = Contracts(rpc, deployment).usdc, Wallet(deployment.accounts["curation"].key)
+    async with Sender.one_shot(rpc, curation, deployment.chain_id) as minter:
+        mints = (token.call("mint", wallet.address, TOKENS) for wallet in wallets)
+        await asyncio.gather(*(transact(minter, mint) for mint in mints))
+    return wallets
+
+
+async def seconds_of_jobs(client: AsyncClient, jobs: int) -> list[float]:
+    times = []
+    for _ in range(jobs):
+        await asyncio.sleep(random.uniform(0, BLOCK_SECS))
+        started = time.perf_counter()
+        await client.chat("This job asks for nothing.", MODEL)
+        times.append(time.perf_counter() - started)
+    return times
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--clients", type=int, default=50)
+    parser.add_argument("--jobs", type=int, default=6, help="for each client")
+    options = parser.parse_args()
+
+    async with new_chain() as parts, AsyncExitStack() as opened:
+        deployment = parts.deployment
+        rpc = await opened.enter_async_context(Rpc(deployment.rpc_url))
+        wallets = await funded_wallets(rpc, deployment, options.clients)
+        await parts.start_node()
+        await parts.start_worker(SLOTS)
+        await rpc.call("evm_setIntervalMining", BLOCK_SECS)
+        clients = [
+            await opened.enter_async_context(AsyncClient(deployment, key=wallet))
+            for wallet in wallets
+        ]
+        runs = await asyncio.gather(*(seconds_of_jobs(each, options.jobs) for each in clients))
+
+    times, floor = [seconds for run in runs for seconds in run], BLOCKS * BLOCK_SECS
+    median, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
+    print(f"{len(times)} jobs from {len(clients)} clients, at {BLOCK_SECS} s blocks")
+    print(f"median {median:.2f} s, 95th percentile {p95:.2f} s, slowest {max(times):.2f} s")
+    print(f"The 95th percentile is three blocks {1000 * (p95 - floor):+.0f} ms.")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

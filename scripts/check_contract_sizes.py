@@ -17,7 +17,10 @@ def main() -> int:
         runtime = len(compiled.bytecode_runtime) + compiled.global_ctx.immutable_section_bytes
         constructor = compiled.global_ctx.init_function
         arguments = constructor.arguments if constructor else []
-        init = len(compiled.bytecode) + sum(each.typ.abi_type.size_bound() for each in arguments)
+        # Whoever passes an array chooses its length, so only its offset counts.
+        init = len(compiled.bytecode) + sum(
+            each.typ.abi_type.embedded_static_size() for each in arguments
+        )
         print(
             f"{path.stem:<20}{runtime:>9,}{MAX_RUNTIME_BYTES - runtime:>9,}"
             f"{init:>11,}{MAX_INIT_BYTES - init:>9,}"

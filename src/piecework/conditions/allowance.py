@@ -7,6 +7,9 @@ from piecework.conditions.definition import Call, Definition, Mode, Read, Resolv
 from piecework.conditions.encoding.code import walk
 from piecework.conditions.program import ENVIRONMENT, Op, Term
 
+_INSTRUCTION_GAS = 3_000
+_SEARCH_GAS = {Op.CONTAINS: 400_000, Op.STARTS: 40_000, Op.ENDS: 40_000}
+
 
 def among_the_calls(calls: Sequence[Call], resolver: Resolver | None) -> list[Term]:
     terms = [term for call in calls for term in (*call.program, call.expect) if term]
@@ -41,10 +44,7 @@ def check_gas(definition: Definition, size: int) -> int:
     terms = [*filter(None, others), *(term for terms in called for term in terms)]
 
     def once(index: int) -> int:
-        return reads[index].gas * 17 // 16 + 40_000 + searches(reads[index].program)
-
-    def searches(terms: Sequence[Term]) -> int:
-        return 400_000 * sum(term.op is Op.CONTAINS for term in walk(*terms))
+        return reads[index].gas * 17 // 16 + 30_000 + _of_instructions(reads[index].program)
 
     @cache
     def again(index: int) -> int:
@@ -60,8 +60,12 @@ def check_gas(definition: Definition, size: int) -> int:
         + sum(map(once, _reachable(terms, reads)))
         + max(map(fresh_uses, called))
         + (resolver.gas * 17 // 16 + 100_000 if resolver else 0)
-        + searches(terms)
+        + _of_instructions(terms)
     )
+
+
+def _of_instructions(terms: Sequence[Term]) -> int:
+    return sum(_SEARCH_GAS.get(term.op, _INSTRUCTION_GAS) for term in walk(*terms))
 
 
 def _used(terms: Sequence[Term]) -> list[int]:

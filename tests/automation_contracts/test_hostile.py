@@ -116,6 +116,21 @@ def test_a_read_cannot_borrow_the_interpreters_authority(world):
     assert world.token.balanceOf(PAYEE) == 0
 
 
+def test_a_keeper_cannot_teach_a_run_a_long_text_that_it_does_not_know(world):
+    text = b"a" * 40
+    job = world.create(vars={"kept": {"start": repr(text.decode())}}, when="'a' in kept")
+    # This EVM keeps transient storage until it is told that a transaction has ended.
+    boa.env.evm.vm.state.clear_transient_storage()
+    with refused("TextUnknown"):
+        world.run(job)
+
+    context = (job, 1, ZERO, ZERO, ZERO, 0, 0, 0, 0, 64)
+    program = b"\2" + len(text).to_bytes(2) + text + b"\0"
+    world.interpreter.evaluate(context, bytes(64) + program, b"", [], sender=KEEPER)
+    with refused("TextUnknown"):
+        world.run(job)
+
+
 def test_only_the_registry_sets_the_interpreter_going(world):
     for function in (world.interpreter.run, world.interpreter.start):
         with refused("NotTheRegistry"):

@@ -16,7 +16,7 @@ from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.program import Op, Term
 from piecework.protocol.ids import from_hex, job_id_of
 from piecework.protocol.jobs import Order
-from tests.conditions.engine import OWNER, RECORDER, answer_to, answering, locally, planted
+from tests.conditions.engine import ECHO, OWNER, RECORDER, answer_to, answering, locally, planted
 from tests.conditions.generator import INTS, UINTS, World
 from tests.conditions.jobs import ACCOUNT, BASE, NOW, definition, reading, word
 from tests.contracts.evm import Reverted, refused
@@ -149,6 +149,28 @@ def test_a_read_in_until_takes_its_arguments_from_before_the_updates(engine):
     assert locally(job.definition, job.context, lambda run: run.outcome(True)) == ([1], True)
     assert job.execute()
     assert job.status == EXECUTED
+
+
+@pytest.mark.parametrize("in_a_call", [False, True])
+def test_a_read_whose_arguments_failed_is_not_taken_again_after_the_updates(engine, in_a_call):
+    echo = {"read": planted(ECHO), "function": "echo(uint256)(uint256)", "args": ["=count - 1"]}
+    variables = {"count": {"start": 0, "on_success": "count + 1"}, "seen": echo}
+    call = {
+        "to": planted(RECORDER),
+        "function": "f(uint256)",
+        "args": ["=seen" if in_a_call else 0],
+    }
+    keys = {"runs": 5, "when": True, "vars": variables, "until": "seen > 9", "calls": [call]}
+    job = engine.create(build_job(BASE | keys))
+
+    with pytest.raises(Fault):
+        locally(job.definition, job.context, lambda run: run.outcome(True))
+    if in_a_call:
+        with refused("ReadFailed"):
+            job.execute()
+    else:
+        assert job.execute()
+        assert (job.status, job.variables) == (EXECUTED, [0])
 
 
 def test_saved_expected_and_fresh_values_reach_the_calls_after_them(engine):

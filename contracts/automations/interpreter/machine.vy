@@ -81,7 +81,10 @@ def preload(wanted: uint256):
         if ((wanted & ~state & ~(state >> BROKEN)) >> index) & 1 == 1:
             read: uint256 = reads.entry(state >> READ_TABLE, index)
             if read >> reads.MODE != reads.OUTSIDE:
-                self.run((read >> reads.PROGRAM) & header.POINTER, read << 32 | index << 8 | 1)
+                program: uint256 = (read >> reads.PROGRAM) & header.POINTER
+                # Or `until` would try its arguments again, on the updated variables.
+                if self.run(program, read << 32 | index << 8 | 1).fault != errors.OK:
+                    self.state |= 1 << BROKEN << index
 
 
 @internal

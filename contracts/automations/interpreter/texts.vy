@@ -13,8 +13,9 @@ MAX_BYTES: constant(uint256) = 512
 MAX_WORDS: constant(uint256) = 16
 LONG: constant(uint256) = 255
 
-# By job as well as by word, so that what a job knows never depends on the rest of its batch.
-long_texts: transient(HashMap[uint256, HashMap[uint256, Bytes[MAX_BYTES]]])
+# By caller and job as well as by word, so that what a job knows never depends on the rest of its
+# batch, or on what its keeper has passed to `evaluate`.
+long_texts: transient(HashMap[address, HashMap[uint256, HashMap[uint256, Bytes[MAX_BYTES]]]])
 
 
 @internal
@@ -23,7 +24,7 @@ def to_word(text: Bytes[MAX_BYTES]) -> uint256:
     if length < 32:
         return convert(convert(text, Bytes[32]), uint256) << (256 - 8 * length) | length
     word: uint256 = convert(keccak256(text), uint256) | LONG
-    self.long_texts[request.word(request.ID)][word] = text
+    self.long_texts[msg.sender][request.word(request.ID)][word] = text
     return word
 
 
@@ -71,5 +72,5 @@ def bytes_of(word: uint256) -> Bytes[MAX_BYTES]:
     @return Nothing for a long text that has not come up.
     """
     if word & LONG == LONG:
-        return self.long_texts[request.word(request.ID)][word]
+        return self.long_texts[msg.sender][request.word(request.ID)][word]
     return slice(convert(word, bytes32), 0, word & LONG)

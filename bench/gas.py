@@ -18,6 +18,8 @@ from piecework.chain.deployment import Deployment
 from piecework.chain.rpc import Rpc
 from piecework.chain.sender import Sender
 from piecework.devnet.chain import dev_chain
+from piecework.node.relay.calls import call_for
+from piecework.node.store.outbox import Operation
 from piecework.protocol.ids import cid_of, job_id_of, keccak
 from piecework.protocol.jobs import MAX_BATCH_LINES, Order
 from piecework.protocol.keys import Wallet
@@ -85,11 +87,11 @@ class Meter:
         now = await next_block_time(self._relayer.rpc)
         orders = [self._order(now) for _ in range(count)]
         job_ids = [job_id_of(self._client.address, order.c) for order in orders]
-        calls = self._calls(
-            [self._post(order, prepaid, located) for order in orders],
-            [self._claim(job_id, now) for job_id in job_ids],
-            [self._settle(job_id, now, located) for job_id in job_ids],
-        )
+        calls = [
+            self._call("post", [self._post(order, prepaid, located) for order in orders]),
+            self._call("claim", [self._claim(job_id, now) for job_id in job_ids]),
+            self._call("submitAndSettle", [self._settle(each, now, located) for each in job_ids]),
+        ]
         receipts = [await transact(self._relayer, call) for call in calls]
 
         # A skipped line is cheap, and would flatter the figures.
@@ -99,20 +101,8 @@ class Meter:
         post, claim, settle = (receipt.gas_used // count for receipt in receipts)
         return Cost(post, claim, settle, sum(len(call.data) for call in calls) // count)
 
-    def _calls(
-        self, posts: Sequence[Line], claims: Sequence[Line], settles: Sequence[Line]
-    ) -> list[Call]:
-        if len(posts) == 1:
-            return [
-                self._jobs.call("post", *posts[0]),
-                self._jobs.call("claim", *claims[0]),
-                self._jobs.call("submitAndSettle", *settles[0]),
-            ]
-        return [
-            self._jobs.call("postMany", *zip(*posts, strict=True)),
-            self._jobs.call("claimMany", claims),
-            self._jobs.call("settleMany", settles),
-        ]
+    def _call(self, function: str, lines: Sequence[Line]) -> Call:
+        return call_for(self._contracts, [Operation(function, line) for line in lines])
 
     def _order(self, now: int) -> Order:
         c = keccak(next(self._serials).to_bytes(8))

@@ -26,6 +26,7 @@ from .jobs import posting
 from .jobs import pricing
 from .jobs import results
 from .jobs import roster
+from .jobs import rows
 from .jobs import settings
 from .jobs import token
 from .jobs import views
@@ -41,6 +42,7 @@ initializes: messages[eip712 := eip712]
 
 # State
 initializes: pages
+initializes: rows[pages := pages]
 initializes: results
 initializes: ledger
 initializes: roster
@@ -52,7 +54,7 @@ initializes: payouts[balances := balances, token := token]
 
 # A job's life. (mamushi cannot parse its own wrapping of these lines.)
 # fmt: off
-initializes: posting[ledger := ledger, messages := messages, pages := pages, roster := roster, settings := settings, token := token]
+initializes: posting[ledger := ledger, messages := messages, pages := pages, roster := roster, rows := rows, settings := settings, token := token]
 initializes: claiming[balances := balances, ledger := ledger, messages := messages, roster := roster, token := token]
 initializes: exits[balances := balances, ledger := ledger, messages := messages, pages := pages, payouts := payouts, results := results, roster := roster, settings := settings]
 initializes: cancelling[ledger := ledger, messages := messages]

@@ -19,7 +19,7 @@ def report(index: uint256, refusal: bytes4) -> bytes4:
     @return The line's entry in the batch's answer.
     """
     if refusal != errors.OK:
-        log LineSkipped(index=index, reason=errors.as_bytes(refusal))
+        self.report_reason(index, errors.as_bytes(refusal))
     return refusal
 
 

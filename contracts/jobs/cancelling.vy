@@ -25,7 +25,7 @@ def cancel(jobId: bytes32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
     """
     @notice Cancel an Open job, expired or not. Nothing happens if the job has ended.
     """
-    errors.check(self.try_signed_cancel(types.Operation(jobId=jobId, issuedAt=issuedAt, sig=sig)))
+    errors.check(self.try_signed_cancel(messages.operation(jobId, issuedAt, sig)))
 
 
 @external

@@ -47,9 +47,7 @@ def claim(jobId: bytes32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
     """
     @notice Give a job to the provider whose operator signed the `Claim`, and start its SLA.
     """
-    token.check(
-        self.try_claim(types.Operation(jobId=jobId, issuedAt=issuedAt, sig=sig), empty(Lookup))[0]
-    )
+    token.check(self.try_claim(messages.operation(jobId, issuedAt, sig), empty(Lookup))[0])
 
 
 @external
@@ -150,4 +148,4 @@ def pull_escrow(job_id: bytes32, row: uint256, terms: types.Terms) -> Bytes[toke
     payment: token.Payment = token.Payment(
         payer=terms.owner, amount=escrow, valid_before=terms.expires_at + 1, nonce=job_id
     )
-    return token.pull_authorized(payment, rows.read_authorization(row, terms))
+    return token.pull_authorized(payment, rows.read_authorization(row))

@@ -9,6 +9,7 @@ from ..shared import ecdsa
 from ..shared import errors
 from . import balances
 from . import batches
+from . import cids
 from . import ledger
 from . import messages
 from . import pages
@@ -63,11 +64,16 @@ def submitAndSettle(
     @param sig A `LocatedSettle` or a `Settle`.
     """
     line: types.Settlement = types.Settlement(
-        jobId=jobId, completionTok=completionTok, resultCid=resultCid, issuedAt=issuedAt, sig=sig
+        jobId=jobId,
+        completionTok=completionTok,
+        resultCid=resultCid,
+        issuedAt=issuedAt,
+        sig=ecdsa.parse(sig),
     )
-    errors.check(self.try_settle(line, len(resultCid)))
+    kept: cids.Kept = cids.shorten(resultCid)
+    errors.check(self.try_settle(line, kept.form))
 
-    results.keep_in_slots(jobId, resultCid)
+    results.keep_in_slots(jobId, kept.data)
     self.flush()
 
 
@@ -83,11 +89,12 @@ def settleMany(
     outcomes: DynArray[bytes4, types.MAX_LINES] = []
     draft: Bytes[MAX_DRAFT_BYTES] = pages.BLANK
     for line: types.Settlement in lines:
-        pointer: uint256 = pages.pointer(len(draft), len(line.resultCid))
+        kept: cids.Kept = cids.shorten(line.resultCid)
+        pointer: uint256 = pages.pointer(len(draft)) | kept.form
         refusal: bytes4 = batches.report(len(outcomes), self.try_settle(line, pointer))
         outcomes.append(refusal)
         if refusal == errors.OK:
-            draft = convert(concat(draft, line.resultCid), Bytes[MAX_DRAFT_BYTES])
+            draft = convert(concat(draft, kept.data), Bytes[MAX_DRAFT_BYTES])
     if len(draft) > pages.BLANK_BYTES:
         pages.record(raw_create(draft))
     self.flush()
@@ -100,7 +107,7 @@ def fail(jobId: bytes32, issuedAt: uint64, sig: Bytes[ecdsa.MAX_BYTES]):
     """
     @notice Hand a job back and refund all but the gas fee. After the grace it costs reputation.
     """
-    errors.check(self.try_fail(types.Operation(jobId=jobId, issuedAt=issuedAt, sig=sig)))
+    errors.check(self.try_fail(messages.operation(jobId, issuedAt, sig)))
 
     self.flush()
 
@@ -160,7 +167,7 @@ def reclaimMany(jobIds: DynArray[bytes32, types.MAX_LINES]) -> DynArray[bytes4, 
 def try_settle(line: types.Settlement, result_pointer: uint256) -> bytes4:
     """
     @param result_pointer Where the caller will keep the result's CID, unless this refuses.
-           For a CID in slots that is just its size.
+           For a CID in slots that is just its form.
     """
     job: ledger.Job = ledger.load(line.jobId)
     if job.state != ledger.CLAIMED:

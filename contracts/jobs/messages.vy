@@ -32,14 +32,18 @@ CANCEL_TYPEHASH: public(constant(bytes32)) = keccak256("Cancel(bytes32 jobId,uin
 
 MAX_CLOCK_SKEW: constant(uint256) = 600
 
-ORDER_FIELDS_BYTES: constant(uint256) = 9 * 32
-
 
 @internal
 @view
 def is_fresh(issued_at: uint64) -> bool:
     issued: uint256 = convert(issued_at, uint256)
-    return issued <= block.timestamp + MAX_CLOCK_SKEW and block.timestamp <= issued + MAX_CLOCK_SKEW
+    return unsafe_sub(max(issued, block.timestamp), min(issued, block.timestamp)) <= MAX_CLOCK_SKEW
+
+
+@internal
+@pure
+def operation(job_id: bytes32, issued_at: uint64, sig: Bytes[ecdsa.MAX_BYTES]) -> types.Operation:
+    return types.Operation(jobId=job_id, issuedAt=issued_at, sig=ecdsa.parse(sig))
 
 
 @internal
@@ -49,7 +53,7 @@ def signer_of(typehash: bytes32, operation: types.Operation) -> address:
     @return Who signed a claim, fail or cancel, or the zero address.
     """
     struct_hash: bytes32 = keccak256(abi_encode(typehash, operation.jobId, operation.issuedAt))
-    return ecdsa.recover(eip712.digest(struct_hash), ecdsa.parse(operation.sig))
+    return ecdsa.recover(eip712.digest(struct_hash), operation.sig)
 
 
 @internal
@@ -57,32 +61,20 @@ def signer_of(typehash: bytes32, operation: types.Operation) -> address:
 def signed_prepaid_order(
     owner: address, order: types.Order, escrow: uint256, sig: ecdsa.Signature
 ) -> bool:
-    message: bytes32 = keccak256(
-        concat(
-            PREPAID_ORDER_TYPEHASH,
-            self.order_fields(order),
-            keccak256(order.taskCid),
-            convert(escrow, bytes32),
-        )
-    )
-    return self.signed(owner, message, sig)
+    return self.signed_order(owner, order, escrow, sig, PREPAID_ORDER_TYPEHASH, 12)
 
 
 @internal
 @view
 def signed_wallet_order(owner: address, order: types.Order, sig: ecdsa.Signature) -> bool:
-    fields: Bytes[ORDER_FIELDS_BYTES] = self.order_fields(order)
-    if self.signed(
-        owner, keccak256(concat(LOCATED_ORDER_TYPEHASH, fields, keccak256(order.taskCid))), sig
-    ):
+    if self.signed_order(owner, order, 0, sig, LOCATED_ORDER_TYPEHASH, 11):
         return True
-    return self.signed(owner, keccak256(concat(ORDER_TYPEHASH, fields)), sig)
+    return self.signed_order(owner, order, 0, sig, ORDER_TYPEHASH, 10)
 
 
 @internal
 @view
 def signed_settlement(operator: address, line: types.Settlement) -> bool:
-    sig: ecdsa.Signature = ecdsa.parse(line.sig)
     located: bytes32 = keccak256(
         abi_encode(
             LOCATED_SETTLE_TYPEHASH,
@@ -92,12 +84,12 @@ def signed_settlement(operator: address, line: types.Settlement) -> bool:
             line.issuedAt,
         )
     )
-    if self.signed(operator, located, sig):
+    if self.signed(operator, located, line.sig):
         return True
     return self.signed(
         operator,
         keccak256(abi_encode(SETTLE_TYPEHASH, line.jobId, line.completionTok, line.issuedAt)),
-        sig,
+        line.sig,
     )
 
 
@@ -108,12 +100,21 @@ def signed(account: address, struct_hash: bytes32, sig: ecdsa.Signature) -> bool
 
 
 @internal
-@pure
-def order_fields(order: types.Order) -> Bytes[ORDER_FIELDS_BYTES]:
+@view
+def signed_order(
+    owner: address,
+    order: types.Order,
+    escrow: uint256,
+    sig: ecdsa.Signature,
+    typehash: bytes32,
+    words: uint256,
+) -> bool:
     """
-    @return The fields that the three order types begin with.
+    @param words How many the type hashes, `typehash` included. Each of the three order types is
+           the one before it and one more field.
     """
-    return abi_encode(
+    longest: Bytes[12 * 32] = abi_encode(
+        typehash,
         order.c,
         order.modelId,
         order.slaSecs,
@@ -123,4 +124,7 @@ def order_fields(order: types.Order) -> Bytes[ORDER_FIELDS_BYTES]:
         order.unitsOut,
         order.designated,
         order.expiresAt,
+        keccak256(order.taskCid),
+        escrow,
     )
+    return self.signed(owner, keccak256(slice(longest, 0, unsafe_mul(32, words))), sig)

@@ -3,25 +3,29 @@
 @title Pages
 @notice Write-once bytes, kept as the code of data contracts: 200 gas a byte against 690 in slots.
 @dev A page is named by the CREATE nonce that made it, so the contract must create nothing else.
-     A pointer has 64 bits: page 40, offset 15, size 9.
+     A pointer has 64 bits: page 40, offset 15, and 9 for the form of the piece's CID.
 
      To write many pieces to one page, start a draft from `BLANK`, ask `pointer` where each piece
      will land before appending it, and end with `record(raw_create(draft))`. Callers hold the draft
      themselves because passing it here would copy it, and memory is priced quadratically.
 """
 
+from . import cids
 from . import types
 
-# Init code that returns all that follows it:
-# PUSH1 11, CODESIZE, SUB, DUP1, PUSH1 11, PUSH0, CODECOPY, PUSH0, RETURN.
+# Init code that returns all that follows it, padded with zeros to at least 96 bytes:
+#   PUSH1 21, CODESIZE, SUB, DUP1, PUSH1 21, PUSH0, CODECOPY       copy the page, keep its size
+#   PUSH1 96, DUP2, DUP2, GT, PUSH1 18, JUMPI, POP, JUMPDEST       the larger of that and 96
+#   PUSH0, RETURN
 # Then the page's first byte, a STOP, so that its data can never be executed.
-BLANK: constant(Bytes[BLANK_BYTES]) = x"600b380380600b5f395ff300"
-LOADER_BYTES: constant(uint256) = 11
+BLANK: constant(Bytes[BLANK_BYTES]) = x"601538038060155f396060818111601257505b5ff300"
+LOADER_BYTES: constant(uint256) = 21
 BLANK_BYTES: constant(uint256) = LOADER_BYTES + 1
 
-MAX_PIECE_BYTES: constant(uint256) = 320
+MAX_PIECE_BYTES: constant(uint256) = 322
 OFFSET_MASK: constant(uint256) = 2**15 - 1
-SIZE_MASK: constant(uint256) = 2**9 - 1
+FORM_BITS: constant(uint256) = 9
+FORM_MASK: constant(uint256) = 2**FORM_BITS - 1
 
 # The contract's own nonce, which the EVM does not expose.
 next_page: uint256
@@ -34,11 +38,12 @@ def __init__():
 
 @internal
 @view
-def pointer(draft_size: uint256, size: uint256) -> uint256:
+def pointer(draft_size: uint256) -> uint256:
     """
-    @return Where `size` bytes will be, if they are appended to a draft of `draft_size` bytes.
+    @return Where a piece will be, if it is appended to a draft of `draft_size` bytes. The caller
+            adds the form.
     """
-    return self.next_page << 24 | (draft_size - LOADER_BYTES) << 9 | size
+    return self.next_page << 24 | unsafe_sub(draft_size, LOADER_BYTES) << FORM_BITS
 
 
 @internal
@@ -47,57 +52,47 @@ def record(page: address):
     @notice Count a page that was just created.
     """
     number: uint256 = self.next_page
-    assert page == self.address_of(number), "page is not at its CREATE address"
+    # This fails only on a chain that derives CREATE addresses in another way.
+    assert page == self.address_of(number << 24)
     self.next_page = number + 1
 
 
 @internal
 def write(piece: Bytes[MAX_PIECE_BYTES]):
     """
-    @notice Create a page of one piece, at `pointer(BLANK_BYTES, len(piece))`.
+    @notice Create a page of one piece, at `pointer(BLANK_BYTES)`.
     """
     self.record(raw_create(concat(BLANK, piece)))
 
 
 @internal
 @view
-def read_words(pointer: uint256, skip: uint256) -> (uint256, uint256):
-    """
-    @return The 64 bytes of a piece that follow its first `skip`.
-    """
-    page: address = self.address_of(pointer >> 24)
-    data: Bytes[64] = slice(page.code, ((pointer >> 9) & OFFSET_MASK) + skip, 64)
-    return extract32(data, 0, output_type=uint256), extract32(data, 32, output_type=uint256)
+def read_words(page: address, offset: uint256) -> uint256[2]:
+    return abi_decode(slice(page.code, offset, 64), uint256[2])
 
 
 @internal
 @view
 def read_cid(pointer: uint256, skip: uint256) -> Bytes[types.MAX_CID_BYTES]:
     """
-    @return A piece without its first `skip` bytes.
-    @dev Vyper reads code only in lengths fixed at compile time and never past its end, hence
-         the steps of 8 and 1. Only views come here.
+    @return The CID that follows a piece's first `skip` bytes.
+    @dev Vyper reads code only in lengths fixed at compile time and never past its end. So this
+         takes a window of 96 bytes round the CID, and no page is shorter than that.
     """
-    page: address = self.address_of(pointer >> 24)
-    start: uint256 = ((pointer >> 9) & OFFSET_MASK) + skip
-    size: uint256 = (pointer & SIZE_MASK) - skip
-
-    cid: Bytes[types.MAX_CID_BYTES] = b""
-    for _: uint256 in range(size // 8 + size % 8, bound=types.MAX_CID_BYTES):
-        at: uint256 = start + len(cid)
-        step: Bytes[8] = slice(page.code, at, 1)
-        if size - len(cid) >= 8:
-            step = slice(page.code, at, 8)
-        cid = convert(concat(cid, step), Bytes[types.MAX_CID_BYTES])
-    return cid
+    page: address = self.address_of(pointer)
+    start: uint256 = unsafe_add((pointer >> FORM_BITS) & OFFSET_MASK, skip)
+    window_start: uint256 = min(start, unsafe_sub(page.codesize, types.MAX_CID_BYTES))
+    window: Bytes[types.MAX_CID_BYTES] = slice(page.code, window_start, types.MAX_CID_BYTES)
+    return cids.restore(pointer & FORM_MASK, window, unsafe_sub(start, window_start))
 
 
 @internal
 @view
-def address_of(number: uint256) -> address:
+def address_of(pointer: uint256) -> address:
     """
-    @return The last 20 bytes of keccak256(rlp([self, number])).
+    @return Its page's address: the last 20 bytes of keccak256(rlp([self, number])).
     """
+    number: uint256 = pointer >> 24
     # RLP writes a number below 128 as one byte, and any other as 0x80 + its width, then its bytes.
     nonce: uint256 = number
     width: uint256 = 0
@@ -111,4 +106,4 @@ def address_of(number: uint256) -> address:
     encoded: uint256 = unsafe_add(214, width) << 248 | 148 << 240 | convert(self, uint256) << 80
     encoded |= nonce << unsafe_sub(72, unsafe_mul(8, width))
     hashed: bytes32 = keccak256(slice(convert(encoded, bytes32), 0, unsafe_add(23, width)))
-    return convert(convert(hashed, uint256) & (2**160 - 1), address)
+    return convert(convert(hashed, uint256) << 96 >> 96, address)

@@ -20,6 +20,7 @@ uses: ledger
 uses: messages
 uses: pages
 uses: roster
+uses: rows
 uses: settings
 uses: token
 
@@ -178,14 +179,14 @@ def try_post(
 @internal
 @view
 def order_refusal(order: types.Order) -> bytes4:
-    now: uint64 = convert(block.timestamp, uint64)
+    expires_at: uint256 = convert(order.expiresAt, uint256)
     if len(order.taskCid) == 0:
         return errors.EMPTY_TASK_CID
     if not settings.allowedSla[order.slaSecs]:
         return errors.SLA_NOT_ALLOWED
-    if order.expiresAt <= now:
+    if expires_at <= block.timestamp:
         return errors.ALREADY_EXPIRED
-    if order.expiresAt > now + MAX_EXPIRY:
+    if expires_at > unsafe_add(block.timestamp, convert(MAX_EXPIRY, uint256)):
         return errors.EXPIRY_TOO_FAR
     if staticcall roster.registry.modelEnabled(order.modelId):
         return errors.OK
@@ -199,7 +200,7 @@ def order_refusal(order: types.Order) -> bytes4:
 def job_refusal(job_id: bytes32, terms: types.Terms) -> bytes4:
     if ledger.exists(job_id):
         return errors.DUPLICATE_JOB
-    if pricing.cap(terms) >= 2**128:
+    if pricing.cap(terms) >> 128 != 0:
         return errors.CAP_OVERFLOW
     return errors.OK
 
@@ -215,8 +216,8 @@ def open(
     """
     @dev The slot is written before its page exists, so that a batch's later lines find it taken.
     """
-    row: Bytes[rows.MAX_BYTES] = rows.encode(terms, order.c, auth, order.taskCid)
-    ledger.open(job_id, pages.pointer(draft_size, len(row)))
+    row: rows.Row = rows.encode(terms, order, auth, draft_size)
+    ledger.open(job_id, row.pointer)
     log Posted(
         jobId=job_id,
         modelId=order.modelId,
@@ -234,7 +235,7 @@ def open(
     )
     if terms.prepaid:
         log Prepaid(jobId=job_id)
-    return row
+    return row.data
 
 
 @internal

@@ -24,11 +24,12 @@ struct Order:
     taskCid: Bytes[MAX_CID_BYTES]
 
 
-# A signed claim, fail or cancel.
+# A signed claim, fail or cancel. With its signature in three words it has a fixed size, which takes
+# half the calldata of a line with `bytes`.
 struct Operation:
     jobId: bytes32
     issuedAt: uint64
-    sig: Bytes[ecdsa.MAX_BYTES]
+    sig: ecdsa.Signature
 
 
 struct Settlement:
@@ -36,7 +37,7 @@ struct Settlement:
     completionTok: uint32
     resultCid: Bytes[MAX_CID_BYTES]
     issuedAt: uint64
-    sig: Bytes[ecdsa.MAX_BYTES]
+    sig: ecdsa.Signature
 
 
 # What is fixed when a job is posted. The numbers have the ranges of `Order`'s, and are widened

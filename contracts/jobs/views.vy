@@ -69,7 +69,7 @@ def getJob(jobId: bytes32) -> JobView:
         slaSecs=convert(terms.sla_secs, uint32),
         expiresAt=convert(terms.expires_at, uint64),
         claimedAt=convert(job.claimed_at, uint64),
-        taskCid=rows.read_task_cid(job.row, terms),
+        taskCid=rows.read_task_cid(job.row, terms.prepaid),
         resultCid=results.read(jobId, job.result),
         gasFee=convert(terms.gas_fee, uint128),
     )

@@ -5,8 +5,9 @@ from itertools import count
 
 from eth_utils import keccak
 
+from piecework.protocol.ids import cid_of
 from tests.contracts.evm import Contract, artifact, now
-from tests.contracts.signing import Key
+from tests.contracts.signing import Key, split
 
 CURATION = Key("curation").address
 TREASURY = Key("treasury").address
@@ -15,8 +16,7 @@ OPERATOR, RIVAL, NEW_KEY = Key("operator"), Key("rival"), Key("new key")
 
 FUNDS = 10_000_000_000
 SLA = 3600
-TASK = b"t" * 59
-RESULT = b"r" * 59
+TASK, RESULT = (cid_of(content).encode() for content in (b"task", b"result"))
 # The default order: 1,000 units in at 2 and up to 500 out at 10, under the default fees.
 CAP, FEE, GAS_FEE = 7000, 70, 30_000
 ESCROW = CAP + FEE + GAS_FEE
@@ -42,6 +42,11 @@ class Post(namedtuple("Post", "order owner orderSig authSig")):
 
 def job_id_of(owner, c):
     return keccak(bytes.fromhex(owner[2:]) + c)
+
+
+def batch_line(arguments):
+    """A batch takes a single entry point's arguments with the signature as `(v, r, s)`."""
+    return (*arguments[:-1], split(arguments[-1]))
 
 
 def deploy(name, *args):
@@ -117,6 +122,9 @@ class Market:
 
     def post_many(self, lines, **options):
         return self.jobs.postMany(*([line[i] for line in lines] for i in range(4)), **options)
+
+    def batch(self, form, lines):
+        return self.jobs[form](lines if form == "reclaimMany" else [*map(batch_line, lines)])
 
     def claim(self, job_id, key=None, at=None):
         self.jobs.claim(*self.line("Claim", job_id, key, at))

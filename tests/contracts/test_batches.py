@@ -18,7 +18,7 @@ from tests.contracts.market import (
     STRANGER,
     TREASURY,
 )
-from tests.contracts.signing import Key
+from tests.contracts.signing import SPOILERS, Key
 
 FORMS = ["claimMany", "settleMany", "failMany", "reclaimMany", "cancelMany"]
 
@@ -86,7 +86,7 @@ def test_a_batch_does_what_its_lines_would_do_one_by_one(market, form, unknown, 
         one_by_one = state()
 
     expected = [None, unknown, repeated, None]
-    assert market.names(market.jobs[form](lines)) == expected
+    assert market.names(market.batch(form, lines)) == expected
     assert market.jobs.logged("LineSkipped") == [
         {"index": i, "reason": selector(f"{error}()")} for i, error in enumerate(expected) if error
     ]
@@ -100,7 +100,7 @@ def test_one_clients_empty_wallet_or_frozen_account_stops_no_other_claim(market)
     job_ids = posted(market, [market.post_line(*owner) for owner in owners])
     market.token.blacklist(BOB.address)
 
-    outcomes = market.jobs.claimMany([market.line("Claim", job_id) for job_id in job_ids])
+    outcomes = market.batch("claimMany", [market.line("Claim", job_id) for job_id in job_ids])
 
     text = selector("Error(string)")
     assert market.names(outcomes) == [text, text, None, "InsufficientBalance", None]
@@ -129,7 +129,7 @@ def test_each_claim_of_a_batch_is_judged_by_its_own_provider_model_and_capacity(
     ]
     lines = [market.line("Claim", market.post(modelId=model), key) for key, model, _ in claims]
 
-    assert market.names(market.jobs.claimMany(lines)) == [error for *_, error in claims]
+    assert market.names(market.batch("claimMany", lines)) == [error for *_, error in claims]
     assert (market.jobs.activeJobs(1), market.jobs.activeJobs(2)) == (2, 2)
 
 
@@ -138,7 +138,7 @@ def test_a_batch_pays_each_payee_and_rates_each_provider_once(market):
     lines = [market.settle_line(market.claim(market.post(owner), key), key) for owner, key in deals]
     market.providers.setReputation(1, 990)
     market.token.blacklist(BOB.address)
-    market.jobs.settleMany(lines)
+    market.batch("settleMany", lines)
 
     transfers = market.token.logs_in(market.jobs.computation)
     assert [(log.args["receiver"], log.args["value"]) for log in transfers] == [
@@ -157,16 +157,16 @@ def test_a_batch_pays_each_payee_and_rates_each_provider_once(market):
 def test_only_the_late_fails_of_a_batch_cost_reputation(market):
     late = [market.claimed(), market.claimed()]
     warp(now() + 301)
-    market.jobs.failMany([market.line("Fail", job_id) for job_id in (*late, market.claimed())])
+    market.batch("failMany", [market.line("Fail", job_id) for job_id in (*late, market.claimed())])
     assert market.providers.reputationOf(1) == 420
 
 
 def test_a_batch_with_nothing_to_apply_writes_no_page(market):
     assert market.post_many([]) == ()
-    assert [market.jobs[form]([]) for form in FORMS] == [()] * 5
+    assert [market.batch(form, []) for form in FORMS] == [()] * 5
 
     market.post_many([market.post_line(slaSecs=1)])
-    market.jobs.settleMany([market.settle_line(NO_JOB)])
+    market.batch("settleMany", [market.settle_line(NO_JOB)])
     assert boa.env.evm.vm.state.get_nonce(bytes.fromhex(market.jobs.address[2:])) == 1
 
 
@@ -185,9 +185,9 @@ def test_the_largest_batch_fits_a_transaction(market):
     deals = list(zip(posted(market, posts), operators, cids, strict=True))
 
     claims = [market.line("Claim", job_id, key) for job_id, key, _ in deals]
-    assert market.names(market.jobs.claimMany(claims)) == [None] * 64
+    assert market.names(market.batch("claimMany", claims)) == [None] * 64
     settles = [market.settle_line(job_id, key, cid=cid) for job_id, key, cid in deals]
-    assert market.names(market.jobs.settleMany(settles)) == [None] * 64
+    assert market.names(market.batch("settleMany", settles)) == [None] * 64
 
     assert len(market.token.logs_in(market.jobs.computation)) == 129
     assert market.token.balanceOf(market.jobs.address) == 0
@@ -201,4 +201,16 @@ def test_a_65th_line_reverts_in_decoding(market):
         market.post_many([market.post_line()] * 65)
     for form in FORMS:
         with refused(b""):
-            market.jobs[form]([line_for(market, form, NO_JOB)] * 65)
+            market.batch(form, [line_for(market, form, NO_JOB)] * 65)
+
+
+@pytest.mark.parametrize("spoiler", ["zeros", "v of 0 or 1", "high s"])
+def test_a_spoiled_signature_is_a_wrong_signer_in_a_batch_too(market, spoiler):
+    waiting, held = market.post(), market.claimed()
+    for form, (*line, sig), error in (
+        ("claimMany", market.line("Claim", waiting), "UnknownProvider"),
+        ("cancelMany", market.line("Cancel", waiting), "NotTheOwner"),
+        ("failMany", market.line("Fail", held), "NotTheClaimant"),
+        ("settleMany", market.settle_line(held), "NotTheClaimant"),
+    ):
+        assert market.names(market.batch(form, [(*line, SPOILERS[spoiler](sig))])) == [error]

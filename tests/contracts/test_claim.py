@@ -44,7 +44,7 @@ def test_claim_refuses_in_order(market):
     def expect(error, *args):
         with refused(error):
             market.claim(*args)
-        assert market.names(market.jobs.claimMany([market.line("Claim", *args)])) == [error]
+        assert market.names(market.batch("claimMany", [market.line("Claim", *args)])) == [error]
 
     expect("UnknownJob", NO_JOB, STRANGER, stale)
     expect("NotOpen", taken, STRANGER, stale)

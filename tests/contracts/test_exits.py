@@ -91,7 +91,7 @@ def test_settle_refuses_in_order(market):
         line = market.settle_line(job_id, key, at, cid=b"")
         with refused(error):
             market.jobs.submitAndSettle(*line)
-        assert market.names(market.jobs.settleMany([line])) == [error]
+        assert market.names(market.batch("settleMany", [line])) == [error]
 
 
 def test_a_relayer_can_change_neither_the_count_nor_a_signed_location(market):

@@ -17,6 +17,7 @@ from tests.contracts.market import (
     OPEN,
     SLA,
     TREASURY,
+    batch_line,
 )
 
 TRUE, FALSE = (1).to_bytes(32), bytes(32)
@@ -86,7 +87,7 @@ def test_a_refusal_without_a_reason_never_counts_as_paid(market, break_token):
 
     with refused("TransferFailed"):
         market.claim(waiting)
-    assert market.names(market.jobs.claimMany([market.line("Claim", waiting)])) == [
+    assert market.names(market.batch("claimMany", [market.line("Claim", waiting)])) == [
         "TransferFailed"
     ]
     assert market.status(waiting) == (OPEN, 0)
@@ -104,7 +105,7 @@ def test_only_the_start_of_a_huge_reason_is_copied(market):
     job_id = market.post()
     boa.env.set_code(market.token.address, FLOOD)
 
-    assert market.jobs.claimMany([market.line("Claim", job_id)]) == (b"\xff" * 4,)
+    assert market.batch("claimMany", [market.line("Claim", job_id)]) == (b"\xff" * 4,)
     assert market.jobs.logged("LineSkipped") == [{"index": 0, "reason": b"\xff" * 32 + bytes(224)}]
     call = market.jobs.computation
     assert call.get_gas_used() - call.children[-1].get_gas_used() < 50_000
@@ -143,7 +144,7 @@ def test_a_token_that_burns_all_gas_reverts_the_call(market):
     add_quirk(market, hook=placed(INVALID))
 
     with refused("TokenOutOfGas"):
-        market.jobs.claimMany([market.line("Claim", waiting)])
+        market.batch("claimMany", [market.line("Claim", waiting)])
     with refused("TokenOutOfGas"):
         market.settle(held)
 
@@ -154,13 +155,13 @@ def prepare(market, form):
         return [[value] for value in market.post_line()]
     if form == "claimMany":
         unfunded = market.post(rateIn=2**80)
-        return [[market.line("Claim", job_id) for job_id in (unfunded, market.post())]]
+        return [[batch_line(market.line("Claim", each)) for each in (unfunded, market.post())]]
     job_id = market.claimed()
     market.token.blacklist(TREASURY)
     if form == "reclaim":
         warp(now() + SLA + 1)
         return [job_id]
-    return [[market.settle_line(job_id)]]
+    return [[batch_line(market.settle_line(job_id))]]
 
 
 @pytest.mark.parametrize(

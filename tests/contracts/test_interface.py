@@ -16,13 +16,15 @@ from tests.contracts.signing import FIELDS, separator, type_string
 ORDER = "(bytes32,uint32,uint32,uint128,uint128,uint32,uint32,uint32,uint64,bytes)"
 OPERATION = "bytes32,uint64,bytes"
 SETTLEMENT = "bytes32,uint32,bytes,uint64,bytes"
+OPERATIONS = "(bytes32,uint64,(uint8,bytes32,bytes32))[]"
+SETTLEMENTS = "(bytes32,uint32,bytes,uint64,(uint8,bytes32,bytes32))[]"
 
 JOB_WRITES = f"""
     post({ORDER},address,bytes,bytes) postMany({ORDER}[],address[],bytes[],bytes[])
-    postAsSender({ORDER},uint256) claim({OPERATION}) claimMany(({OPERATION})[])
-    submitAndSettle({SETTLEMENT}) settleMany(({SETTLEMENT})[])
-    fail({OPERATION}) failMany(({OPERATION})[]) reclaim(bytes32) reclaimMany(bytes32[])
-    cancel({OPERATION}) cancelMany(({OPERATION})[]) cancelAsSender(bytes32)
+    postAsSender({ORDER},uint256) claim({OPERATION}) claimMany({OPERATIONS})
+    submitAndSettle({SETTLEMENT}) settleMany({SETTLEMENTS})
+    fail({OPERATION}) failMany({OPERATIONS}) reclaim(bytes32) reclaimMany(bytes32[])
+    cancel({OPERATION}) cancelMany({OPERATIONS}) cancelAsSender(bytes32)
     deposit(uint256) depositWithAuthorization(address,uint256,uint256,bytes32,bytes)
     withdraw(address,uint256) withdrawWithSignature(address,address,uint256,uint64,bytes)
     setFees(uint16,uint128) setSlaAllowed(uint32,bool) setTreasury(address)

@@ -191,7 +191,7 @@ class MarketMachine(RuleBasedStateMachine):
             self.escrows[job_id] += before - self.worth(owner)
 
     def send(self, form, lines):
-        self.market.jobs[form](lines)
+        self.market.batch(form, lines)
         self.read_logs()
 
     def read_logs(self):

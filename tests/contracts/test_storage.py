@@ -5,6 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from piecework.protocol.ids import cid_from_digest
 from tests.contracts.evm import now, warp
 from tests.contracts.market import ALICE, CURATION, GAS_FEE, RESULT, SETTLED, TASK, Job
 
@@ -14,7 +15,8 @@ def edges(bits, *more):
 
 
 AMOUNTS = edges(128, 2**40 - 1, 2**40) | st.integers(0, 2**40)
-CIDS = st.integers(1, 96).flatmap(lambda size: st.binary(min_size=size, max_size=size))
+OUR_CIDS = st.binary(min_size=32, max_size=32).map(lambda each: cid_from_digest(each).encode())
+CIDS = OUR_CIDS | st.integers(1, 96).flatmap(lambda size: st.binary(min_size=size, max_size=size))
 TERMS = st.fixed_dictionaries(
     {
         "c": st.binary(min_size=32, max_size=32),
@@ -54,7 +56,7 @@ def test_every_field_keeps_its_whole_range(
         market.claim(line.job_id)
         settlement = market.settle_line(line.job_id, units=units, cid=result)
         with boa.env.anchor():
-            market.jobs.settleMany([settlement])
+            market.batch("settleMany", [settlement])
             from_a_batch = market.job(line.job_id)
         market.jobs.submitAndSettle(*settlement)
 
@@ -112,13 +114,13 @@ def test_pages_are_found_on_both_sides_of_each_width_of_the_nonce(market, nonce)
     boa.env.evm.vm.state.set_nonce(bytes.fromhex(jobs[2:]), nonce)
 
     job_id = market.claimed()
-    market.jobs.settleMany([market.settle_line(job_id)])
+    market.batch("settleMany", [market.settle_line(job_id)])
     job = market.job(job_id)
     assert (job.owner, job.taskCid, job.resultCid) == (ALICE.address, TASK, RESULT)
 
 
 def test_a_page_is_a_stop_and_then_data_so_it_cannot_be_executed(market):
     cid = b"\x33\xff"  # CALLER, SELFDESTRUCT
-    market.jobs.settleMany([market.settle_line(market.claimed(), cid=cid)])
+    market.batch("settleMany", [market.settle_line(market.claimed(), cid=cid)])
     (creation,) = (child for child in market.jobs.computation.children if child.msg.is_create)
-    assert boa.env.get_code(creation.msg.storage_address) == b"\0" + cid
+    assert boa.env.get_code(creation.msg.storage_address) == (b"\0" + cid).ljust(96, b"\0")

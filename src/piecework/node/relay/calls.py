@@ -84,7 +84,14 @@ def call_for(contracts: Contracts, operations: Sequence[Operation]) -> Call:
         return contract.call(kind.batch_function, *zip(*lines, strict=True))
     if name == "reclaim":
         return contract.call(kind.batch_function, [job_id for (job_id,) in lines])
-    return contract.call(kind.batch_function, lines)
+    return contract.call(kind.batch_function, [(*args, _v_r_s(sig)) for *args, sig in lines])
+
+
+def _v_r_s(sig: bytes) -> tuple[int, bytes, bytes]:
+    """A signature as a batch takes it. One of the wrong length stays a wrong signer."""
+    if len(sig) != 65:
+        sig = bytes(65)
+    return sig[64], sig[:32], sig[32:64]
 
 
 def skipped_lines(kind: str, events: Sequence[Event]) -> dict[int, Declined]:

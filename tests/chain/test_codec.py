@@ -11,6 +11,7 @@ from piecework.protocol.errors import InvalidInput
 
 LEAVES = {
     "uint8": st.integers(0, 2**8 - 1),
+    **{f"uint{bits}": st.integers(0, 2**bits - 1) for bits in (16, 32, 64, 128)},
     "uint256": st.integers(0, 2**256 - 1),
     "int24": st.integers(-(2**23), 2**23 - 1),
     "int256": st.integers(-(2**255), 2**255 - 1),
@@ -86,12 +87,14 @@ def test_a_value_outside_its_type_is_refused(name, fits, does_not):
 @pytest.mark.parametrize(
     ("name", "words", "reason"),
     [
-        ("uint8", [256], "wider than 8 bits"),
-        ("int8", [128], "wider than 8 bits"),
-        ("bool", [2], "wider than 1 bit"),
-        ("address", [2**160], "longer than 20 bytes"),
-        ("bytes4", [1], "longer than 4 bytes"),
-        ("bytes", [2**255, 0], "the data ends"),
+        ("uint8", [256], "wider than its type"),
+        ("uint128", [2**128], "wider than its type"),
+        ("int8", [128], "wider than its type"),
+        ("bool", [2], "wider than its type"),
+        ("address", [2**160], "wider than its type"),
+        ("bytes4", [1], "wider than its type"),
+        ("bytes", [2**64 - 1, 0], "the data ends"),
+        ("bytes[1]", [2**64 - 1, 0], "the data ends"),
         ("bytes", [32, 2**255], "the data ends"),
         ("uint8[]", [32, 2**255], "the data ends"),
     ],

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from piecework.chain import logs
 from piecework.chain.blocks import get_header
 from piecework.chain.follower import Follower
 from piecework.chain.rpc import Rpc
@@ -38,7 +39,7 @@ class ListSink:
     @property
     def fees(self):
         """What `set_fee` has set, leaving out the fee of the deployment."""
-        return [event.args["feeBps"] for event in self.events if event.name == "FeesChanged"][1:]
+        return [event.args["feeBps"] for event in self.events if "feeBps" in event.args][1:]
 
 
 @pytest.fixture
@@ -342,3 +343,51 @@ async def test_an_outage_is_reported_and_recovered_from(chain, proxy, follow, si
         proxy.heal()
         await becomes(follower, "ready")
     assert sink.fees == [1]
+
+
+@pytest.mark.parametrize("stray", range(4))
+async def test_a_log_from_another_fork_is_noticed_in_any_block_of_a_range(
+    chain, proxy, follow, sink, stray
+):
+    blocks = [hex(await set_fee(chain, bps)) for bps in range(4)]
+
+    async def one_from_another_fork(request):
+        found = await request.forward()
+        for log in found:
+            if log["blockNumber"] == blocks[stray]:
+                log["blockHash"] = "0x" + "11" * 32
+        return found
+
+    proxy.on(LOGS, one_from_another_fork)
+    async with follow(sink) as follower:
+        await becomes(follower, "reorg")
+    assert sink.events == []
+
+
+async def test_logs_that_were_read_ahead_are_dropped_after_a_reorg(chain, follow, sink, fresh_sync):
+    await chain.mine(logs._FIRST_SPAN)
+    snapshot = await chain.snapshot()
+    await set_fee(chain, 1)
+    await chain.mine(2)
+    async with follow(sink) as follower:
+        read_ahead = follower._reader.read_ahead
+
+        async def then_reorg(first, head):
+            follower._reader.read_ahead = read_ahead
+            await read_ahead(first, head)
+            assert follower._reader._ahead.events
+            await chain.revert(snapshot)
+            await set_fee(chain, 2)
+            await chain.mine(2)
+
+        follower._reader.read_ahead = then_reorg
+        await becomes(follower, "ready")
+    assert (sink.fees, sink.events) == ([2], await fresh_sync())
+
+
+async def test_a_range_with_many_logs_narrows_the_next(chain, follow, sink, monkeypatch):
+    monkeypatch.setattr(logs, "_MOST_LOGS", 2)
+    async with follow(sink) as follower:
+        await follower.catch_up()
+    assert len(sink.events) > 2
+    assert follower._reader.span < logs._FIRST_SPAN

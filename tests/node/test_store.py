@@ -6,10 +6,12 @@ from contextlib import closing
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from sqlalchemy import bindparam, insert, select, update
 
 from piecework.node.settings import NodeSettings
+from piecework.node.store.bulk import execute_many
 from piecework.node.store.database import Database, StoreError, sqlite_url
-from piecework.node.store.schema import metadata
+from piecework.node.store.schema import metadata, outbox
 from piecework.protocol.errors import InvalidInput
 from tests.support.node import NodeUnderTest
 
@@ -73,3 +75,21 @@ def test_a_bad_setting_is_named_and_not_repeated(monkeypatch, name, value, reaso
     with pytest.raises(InvalidInput, match=reason) as refusal:
         NodeSettings.from_environment()
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("count", [99, 100])
+async def test_many_rows_at_once_are_stored_as_a_few_are(tmp_path, count):
+    rows = [
+        {"id": f"{n:03}", "position": n, "kind": "post", "args": (n, b"\0"), "escrow": 2**n}
+        | {"prepaid": [True, False, None][n % 3]}
+        for n in range(count)
+    ]
+
+    def store(db):
+        execute_many(db, insert(outbox), rows)
+        rename = update(outbox).where(outbox.c.id == bindparam("key"))
+        execute_many(db, rename, [{"key": row["id"], "kind": "claim"} for row in rows])
+        return db.execute(select(*outbox.c[tuple(rows[0])]).order_by(outbox.c.id)).mappings().all()
+
+    expected = [row | {"kind": "claim", "args": list(row["args"])} for row in rows]
+    assert await open_and(tmp_path / "node.db", store) == expected

@@ -12,7 +12,7 @@ from piecework.chain.audit import Audit
 from piecework.chain.blocks import BlockRef, Header, find_header, get_header
 from piecework.chain.contracts import Contracts, Event
 from piecework.chain.logs import Forked, LogReader, RangeRefused
-from piecework.chain.pacing import rest, retry_delay
+from piecework.chain.pacing import all_of, rest, retry_delay
 from piecework.chain.rpc import ChainError, RateLimited, Rpc
 
 __all__ = ["BlockRef", "Follower", "MissingHistory", "Reason", "Sink", "Status"]
@@ -199,6 +199,10 @@ class Follower:
     async def _advance(self, head: Header) -> None:
         first = self._next_block
         events, upto = await self._reader.next_events(self._cursor, first, head)
+        applying = self._apply(events, first, upto, head)
+        await all_of([applying, self._reader.read_ahead(upto.number + 1, head)])
+
+    async def _apply(self, events: list[Event], first: int, upto: Header, head: Header) -> None:
         try:
             await self._sink.apply(events, upto.ref)
         except MissingHistory as gap:

@@ -1,14 +1,17 @@
 """Fetching the registries' events for a run of blocks, all from one fork."""
 
-from dataclasses import replace
+from contextlib import suppress
+from typing import NamedTuple
 
 from piecework.chain.blocks import BlockRef, Header, get_header
 from piecework.chain.contracts import Contracts, Event
 from piecework.chain.pacing import all_of
 from piecework.chain.rpc import ChainError, ChainUnreachable, RateLimited, Rpc, RpcError
 
-_FIRST_SPAN = 2_000
+_FIRST_SPAN = 64
 _WIDEST_SPAN = 10_000
+# A span narrows to about this many logs. More would hold up the event loop and fill the memory.
+_MOST_LOGS = 4_000
 # Deeper than this, a log's block is not fetched just to compare its hash.
 _FORK_DEPTH = 256
 
@@ -21,33 +24,40 @@ class RangeRefused(ChainError):
     """The range was refused, and the next one will be narrower."""
 
 
+class _Run(NamedTuple):
+    """Events that are yet to be checked against the chain, and the header read before them."""
+
+    first: int
+    upto: Header
+    events: list[Event]
+
+
 class LogReader:
     def __init__(self, rpc: Rpc, contracts: Contracts) -> None:
         self._rpc = rpc
         self._contracts = contracts
         self._addresses = [registry.address for registry in contracts.registries]
+        self._ahead: _Run | None = None
         self.span = _FIRST_SPAN
 
     async def next_events(
         self, cursor: BlockRef | None, first: int, head: Header
     ) -> tuple[list[Event], Header]:
         """The events from block `first` on, as far as one request goes, and where they end."""
-        last = min(head.number, first + self.span - 1)
-        upto = head if last == head.number else await get_header(self._rpc, last)
+        run, self._ahead = self._ahead, None
+        if run is None or run.first != first or run.upto.number > head.number:
+            run = await self._read(first, head)
+        _, upto, events = run
+        last = upto.number
         if first == last:
             if cursor is not None and upto.parent_hash != cursor.hash:
                 raise Forked(f"Block {last} does not follow the last block that was read.")
-            # By hash: a node that lacks the block refuses, where a range would come back empty.
-            events = await self._fetch({"blockHash": upto.hash}, first, last)
             return _stamped(events, {last: upto}), upto
 
-        events = await self.in_range(first, last)
         ends = [upto.ref] if cursor is None else [cursor, upto.ref]
-        numbers = {end.number for end in ends} | {
-            event.block
-            for event in events
-            if not event.timestamp or head.number - event.block < _FORK_DEPTH
-        }
+        hashed = {end.number for end in ends}
+        hashed |= {event.block for event in events if head.number - event.block < _FORK_DEPTH}
+        numbers = _headers_to_read(hashed, {e.block for e in events if not e.timestamp})
         # Read after the logs: if both ends still stand, the chain did not change under them.
         try:
             found = await all_of(get_header(self._rpc, number) for number in numbers)
@@ -56,9 +66,24 @@ class LogReader:
             self.span = (last - first + 1) // 2
             raise
         headers = {header.number: header for header in found}
-        if any(headers[end.number].hash != end.hash for end in ends):
+        hashes = _hashes_in(headers)
+        if any(hashes[end.number] != end.hash for end in ends):
             raise Forked(f"The chain changed while blocks {first} to {last} were being read.")
         return _stamped(events, headers), upto
+
+    async def read_ahead(self, first: int, head: Header) -> None:
+        """Fetch the range that `next_events` will be asked for. That call reports any fault."""
+        if first < head.number and self.span > 1:
+            with suppress(ChainError):
+                self._ahead = await self._read(first, head)
+
+    async def _read(self, first: int, head: Header) -> _Run:
+        last = min(head.number, first + self.span - 1)
+        upto = head if last == head.number else await get_header(self._rpc, last)
+        if first == last:
+            # By hash: a node that lacks the block refuses, where a range would come back empty.
+            return _Run(first, upto, await self._fetch({"blockHash": upto.hash}, first, last))
+        return _Run(first, upto, await self.in_range(first, last))
 
     async def in_range(self, first: int, last: int) -> list[Event]:
         return await self._fetch({"fromBlock": hex(first), "toBlock": hex(last)}, first, last)
@@ -77,7 +102,9 @@ class LogReader:
             raise RangeRefused(str(error)) from None
         if not isinstance(logs, list):
             raise ChainError(f"The RPC endpoint gave no list of logs for block {first}.")
-        if size >= self.span:
+        if len(logs) > _MOST_LOGS:
+            self.span = max(1, size * _MOST_LOGS // len(logs))
+        elif size >= self.span:
             self.span = min(_WIDEST_SPAN, self.span * 5 // 4 + 1)
 
         if any(log.get("removed") for log in logs):
@@ -87,14 +114,26 @@ class LogReader:
         return [by_place[place] for place in sorted(by_place) if first <= place[0] <= last]
 
 
+def _headers_to_read(for_hashes: set[int], for_times: set[int]) -> set[int]:
+    """A header gives its parent's hash too, which halves the requests on a busy chain."""
+    numbers = set(for_times)
+    for number in sorted(for_hashes, reverse=True):
+        if number + 1 not in numbers:
+            numbers.add(number)
+    return numbers
+
+
+def _hashes_in(headers: dict[int, Header]) -> dict[int, str]:
+    parents = {number - 1: header.parent_hash for number, header in headers.items()}
+    return parents | {number: header.hash for number, header in headers.items()}
+
+
 def _stamped(events: list[Event], headers: dict[int, Header]) -> list[Event]:
     """The events with their blocks' times, provided that they are from those blocks."""
-    stamped = []
+    hashes = _hashes_in(headers)
     for event in events:
-        header = headers.get(event.block)
-        if header is not None and header.hash != event.block_hash:
+        if hashes.get(event.block, event.block_hash) != event.block_hash:
             raise Forked(f"The logs of block {event.block} came from another fork.")
-        if header is not None and header.timestamp != event.timestamp:
-            event = replace(event, timestamp=header.timestamp)
-        stamped.append(event)
-    return stamped
+        if event.block in headers:
+            event.timestamp = headers[event.block].timestamp
+    return events

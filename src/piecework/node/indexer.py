@@ -17,6 +17,9 @@ from piecework.protocol.jobs import MAX_EXPIRY, Cause, State
 from piecework.protocol.money import price
 
 _BEFORE_GENESIS = -1
+# As plain numbers, which the database's driver takes much sooner than an enum's members.
+_OPEN, _CLAIMED, _SETTLED, _CANCELLED = map(int, State)
+_BY_SETTLING = int(Cause.SETTLED)
 
 
 def book_of(model_id: int) -> tuple[str, int]:
@@ -44,6 +47,7 @@ class Indexer:
         self._retention_secs = retention_secs
         self.catalog = Catalog()
         self.block = _BEFORE_GENESIS
+        self.rollbacks = 0
 
     async def load(self) -> None:
         self.catalog = Catalog.from_history(await self._database.read(index.catalog_history))
@@ -75,6 +79,7 @@ class Indexer:
 
     async def rollback(self, to: BlockRef | None) -> None:
         await self._database.write(index.roll_back, _BEFORE_GENESIS if to is None else to.number)
+        self.rollbacks += 1
         await self.load()
         self._signals.send_all()
 
@@ -94,10 +99,10 @@ def changes_for(events: Sequence[Event], catalog: Catalog, retain_until: int) ->
             case "Claimed":
                 changes.claims.append(_claim(event))
             case "Settled":
-                changes.ends.append(_end(event, State.SETTLED, Cause.SETTLED))
+                changes.ends.append(_end(event, _SETTLED, _BY_SETTLING))
                 changes.keep_blobs_until.setdefault(args["resultCid"], retain_until)
             case "Ended":
-                changes.ends.append(_end(event, State.CANCELLED, Cause(args["cause"])))
+                changes.ends.append(_end(event, _CANCELLED, args["cause"]))
             case name if catalog.apply(name, args):
                 changes.catalog_events.append(
                     {"block": event.block, "log_index": event.log_index, "name": name, "args": args}
@@ -110,7 +115,7 @@ def _post(event: Event, catalog: Catalog) -> Values:
     cap = price(args["rateIn"], args["unitsIn"], args["rateOut"], args["unitsOut"])
     return {
         "job_id": to_hex(args["jobId"]),
-        "state": State.OPEN,
+        "state": _OPEN,
         "owner": args["owner"],
         "c": args["c"],
         "model_id": args["modelId"],
@@ -135,7 +140,7 @@ def _post(event: Event, catalog: Catalog) -> Values:
 def _claim(event: Event) -> Values:
     return {
         "id": to_hex(event.args["jobId"]),
-        "state": State.CLAIMED,
+        "state": _CLAIMED,
         "provider_id": event.args["provider"],
         "claimed_block": event.block,
         "claimed_at": event.args["claimedAt"],
@@ -143,7 +148,7 @@ def _claim(event: Event) -> Values:
     }
 
 
-def _end(event: Event, state: State, cause: Cause) -> Values:
+def _end(event: Event, state: int, cause: int) -> Values:
     return {
         "id": to_hex(event.args["jobId"]),
         "state": state,

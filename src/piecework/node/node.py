@@ -1,6 +1,7 @@
 """The node's parts, put together, and the loops that keep them going."""
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -31,6 +32,9 @@ from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
 
 _HOUSEKEEPING_SECS = 60
+# A run of blocks makes tens of thousands of objects and no cycles. At Python's usual threshold,
+# looking for cycles took a quarter of the indexer's time.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Node:
@@ -117,6 +121,7 @@ async def open_node(
     deployment: Deployment, wallet: Wallet, folder: Path, settings: NodeSettings
 ) -> AsyncIterator[Node]:
     """A node with its state loaded from `folder`, and not yet running."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     async with AsyncExitStack() as stack:
         stack.callback(_lock(folder).release)
         rpc = await stack.enter_async_context(Rpc(deployment.rpc_url))

@@ -83,6 +83,9 @@ def _create_engine(url: str | URL) -> Engine:
         connection.isolation_level = None
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
+        # Job ids are random, so each commit rewrites pages all over their index. A longer log
+        # copies each of them into the database less often.
+        connection.execute("PRAGMA wal_autocheckpoint = 10000")
 
     @event.listens_for(engine, "begin")
     def begin(db: Connection) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, insert, select, tuple_, update
 
 from piecework.chain.contracts import Event
-from piecework.node.store import automations, blobs, totals
+from piecework.node.store import automations, blobs, schema, totals
+from piecework.node.store.bulk import execute_many
 from piecework.node.store.schema import catalog_events, checkpoints, jobs, summaries
 from piecework.protocol.jobs import State
 
@@ -21,6 +22,7 @@ _END_COLUMNS = (
 _ONLY_POSTED = dict.fromkeys(_CLAIM_COLUMNS + _END_COLUMNS)
 _LAST_BLOCK = 2**63 - 1
 _STEP = update(jobs).where(jobs.c.job_id == bindparam("id"))
+_ANY_BLOB = select(schema.blobs.c.keep_until).limit(1)
 _NEWEST_FIRST = select(checkpoints.c.block).order_by(checkpoints.c.block.desc())
 _DROP_OLD_CHECKPOINTS = delete(checkpoints).where(
     checkpoints.c.block <= _NEWEST_FIRST.offset(KEPT_CHECKPOINTS).limit(1).scalar_subquery()
@@ -52,7 +54,9 @@ def apply(db: Connection, changes: Changes, block: int, block_hash: str) -> None
     counted += [end["ended_block"] for end in changes.ends[:1]]
     if counted:
         totals.count_blocks(db, min(counted), block)
-    blobs.extend(db, changes.keep_blobs_until)
+    # A node that is catching up from empty holds no blob, and is spared two look-ups a job.
+    if changes.keep_blobs_until and db.scalar(_ANY_BLOB) is not None:
+        blobs.extend(db, changes.keep_blobs_until)
     automations.apply(db, changes.automation_events, changes.retain_until)
 
     db.execute(insert(checkpoints), {"block": block, "hash": block_hash})
@@ -66,10 +70,8 @@ def _write_jobs(db: Connection, changes: Changes) -> None:
         for step in steps:
             if step["id"] in new:
                 new[step["id"]].update(step)
-        if of_older_jobs := [step for step in steps if step["id"] not in new]:
-            db.execute(_STEP, of_older_jobs)
-    if new:
-        db.execute(insert(jobs), list(new.values()))
+        execute_many(db, _STEP, [step for step in steps if step["id"] not in new])
+    execute_many(db, insert(jobs), list(new.values()))
 
 
 def roll_back(db: Connection, block: int) -> None:

@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from piecework.cli import main
+from piecework.cli import app, main
 from tests.support.commands import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -75,7 +75,18 @@ def test_a_completion_script_reaches_the_innermost_commands(shell, capsys):
     assert "set-reputation" in capsys.readouterr().out
 
 
-def test_bash_completes_commands_options_and_choices(capsys):
+def test_zshs_function_has_the_name_of_the_file_that_it_is_saved_in(capsys):
+    assert main(["completion", "zsh"]) == 0
+    assert capsys.readouterr().out.startswith("#compdef piecework\n\n_piecework() {\n")
+
+
+@pytest.mark.parametrize("typed", ["-", "./-", "notes.txt"])
+def test_a_files_name_arrives_as_it_was_typed(typed):
+    _, arguments, _ = app.parse_args(["demo", typed], exit_on_error=False)
+    assert arguments.args == (typed,)
+
+
+def test_bash_completes_commands_options_choices_and_files(capsys):
     assert main(["completion", "bash"]) == 0
     script = capsys.readouterr().out
     offers = {
@@ -83,6 +94,11 @@ def test_bash_completes_commands_options_and_choices(capsys):
         "admin provider set-r": "set-reputation",
         "dev --no-k": "--no-keeper",
         "automation list --status pe": "pending",
+        "demo LIC": "LICENSE",
+        "compute submit LIC": "LICENSE",
+        "batch run LIC": "LICENSE",
+        "automation create LIC": "LICENSE",
+        "automation update 1 LIC": "LICENSE",
     }
     for typed in offers:
         script += (
@@ -90,5 +106,7 @@ def test_bash_completes_commands_options_and_choices(capsys):
             "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)) COMP_POINT=${#COMP_LINE}\n"
             '_piecework; echo "${COMPREPLY[@]}"\n'
         )
-    bash = subprocess.run(["bash", "--norc"], input=script, capture_output=True, text=True)
+    bash = subprocess.run(
+        ["bash", "--norc"], input=script, cwd=ROOT, capture_output=True, text=True
+    )
     assert bash.stdout.splitlines() == list(offers.values()), bash.stderr

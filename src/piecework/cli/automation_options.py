@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 import piecework
+from piecework.cli.options import FileName
 from piecework.cli.output import note, print_fields, print_json
 from piecework.cli.textfile import STDIN, read_text
 from piecework.protocol.errors import InvalidInput
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 AutomationId = Annotated[int, Parameter(name="ID", help="The automation's id.")]
 File = Annotated[
-    str, Parameter(allow_leading_hyphen=True, help="A job file, YAML or JSON. `-` is stdin.")
+    FileName, Parameter(allow_leading_hyphen=True, help="A job file, YAML or JSON. `-` is stdin.")
 ]
 Settings = Annotated[
     tuple[str, ...],

@@ -12,7 +12,7 @@ from cyclopts import App, Parameter
 
 import piecework
 from piecework.cli import INTERRUPTED
-from piecework.cli.options import Json
+from piecework.cli.options import FileName, Json
 from piecework.cli.output import note, print_json, progress, say
 from piecework.cli.running import stop_on_signals
 from piecework.protocol.money import format_amount
@@ -24,7 +24,7 @@ INCOMPLETE = 3
 # Without a terminal, progress is a line at each of this many steps.
 STEPS = 10
 
-File = Annotated[str, Parameter(help="OpenAI's batch JSONL, of up to 50,000 lines.")]
+File = Annotated[FileName, Parameter(help="OpenAI's batch JSONL, of up to 50,000 lines.")]
 RetryFailed = Annotated[bool, Parameter(help="Order again the lines whose jobs failed.")]
 Premium = Annotated[
     int, Parameter(help="Also use providers that ask up to this many per cent over the cheapest.")

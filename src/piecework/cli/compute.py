@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 
 import piecework
 from piecework.cli.job_views import job_json, print_job, print_jobs, print_result
-from piecework.cli.options import Json
+from piecework.cli.options import FileName, Json
 from piecework.cli.output import note, print_json, print_table, progress, say
 from piecework.cli.textfile import read_text
 from piecework.protocol.errors import InvalidInput
@@ -31,7 +31,7 @@ app = App(name="compute", help="Submit compute jobs, and read or cancel them.")
 
 @app.command
 async def submit(
-    file: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    file: Annotated[FileName, Parameter(allow_leading_hyphen=True)],
     /,
     *,
     model: str,

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from piecework.cli.automation_views import automation_json
 from piecework.cli.job_views import job_json
-from piecework.cli.options import Json
+from piecework.cli.options import FileName, Json
 from piecework.cli.output import note, print_fields, print_json, print_table, progress, say
 from piecework.cli.textfile import read_text
 from piecework.protocol.errors import InvalidInput
@@ -31,7 +31,7 @@ _PATIENCE_FOR_OUR_KEEPER = 60
 
 
 async def demo(
-    file: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    file: Annotated[FileName | None, Parameter(allow_leading_hyphen=True)] = None,
     /,
     *,
     query: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,

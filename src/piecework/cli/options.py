@@ -1,7 +1,15 @@
 """Options that many commands share."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else, on stdout.")]
+
+# It arrives as it was typed, because a Path would turn `./-` into `-`, which is standard input.
+# Path is in the union only so that shells complete file names.
+if TYPE_CHECKING:
+    FileName = str
+else:
+    FileName = str | Path

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import json
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
@@ -196,3 +197,23 @@ def test_a_path_goes_through_objects_and_lists():
     for path in ("data[1]", "data.x", "nothing"):
         with pytest.raises(NoValue, match="nothing at its path"):
             pick(document, path)
+
+
+async def test_a_url_that_its_parser_chokes_on_stops_no_keeper(scene, api):
+    sound = await scene.compile(vars=outside(scene, api.url), when="price > 1")
+    metadata = sound.metadata.replace(api.url.encode(), b"http://[]@")
+    (job_id,) = await scene.submit(scene.creation(replace(sound, metadata=metadata)))
+    async with scene.keeper():
+        await scene.says(f"Automation {job_id} is not running", "its URL is not valid")
+        await scene.turn()
+
+
+async def test_no_fault_in_fetching_stops_the_keeper(scene, api, monkeypatch):
+    async def broken(self, url):
+        raise AssertionError(url)
+
+    monkeypatch.setattr(Fetcher, "_download", broken)
+    job_id = await scene.create(vars=outside(scene, api.url), when="price > 1")
+    async with scene.keeper(hosts=[api.host]):
+        await scene.says(f"Automation {job_id} is not running", "(AssertionError)")
+        await scene.turn()

@@ -17,6 +17,8 @@ LARGEST_DOCUMENT = 1 << 20
 DEEPEST_NESTING = 100
 
 _CONNECTIONS = 256
+# yarl raises the second for some, such as http://[]@.
+_BAD_URL = (ValueError, IndexError)
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity"}
@@ -47,7 +49,7 @@ class Fetcher:
         try:
             url = URL(text)
             host, port = url.raw_host, None if url.port in (80, 443) else url.port
-        except ValueError:
+        except _BAD_URL:
             raise NoValue("its URL is not valid") from None
         if url.scheme not in ("http", "https") or not host:
             raise NoValue("its URL is not an http:// or https:// one")
@@ -111,7 +113,7 @@ def _parse_host(text: str) -> tuple[str, int | None]:
         url = URL(f"//{text.strip()}")
         if url.raw_host and not (set(text) & set("/@?#*, ")):
             return url.raw_host, url.explicit_port
-    except ValueError:
+    except _BAD_URL:
         pass
     # The text is not repeated: it may be a URL with a key in it.
     raise InvalidInput("A host is listed as api.example.com or 127.0.0.1:8080, with nothing else.")

@@ -68,7 +68,10 @@ class Outside:
             document = await self._fetcher.fetch(read.url)
             return encode(pick(document, read.path), read.type)
         except NoValue as problem:
-            return f"the outside value {read.name} cannot be had: {problem}"
+            cause = str(problem)
+        except Exception as error:  # A stranger chose the URL, and the other jobs must go on.
+            cause = f"fetching it failed ({type(error).__name__})"
+        return f"the outside value {read.name} cannot be had: {cause}"
 
 
 def pick(document: object, path: str) -> object:

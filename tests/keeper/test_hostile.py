@@ -9,6 +9,7 @@ import pytest
 from piecework.chain.automations.state import Status
 from tests.keeper.scene import DAY, TREACHEROUS, soon
 from tests.support.contracts import deploy
+from tests.support.proxy import rpc_error
 
 HEADER = 64
 
@@ -126,3 +127,31 @@ async def test_a_job_whose_gas_the_wallet_cannot_cover_holds_up_no_other(scene, 
     async with scene.keeper():
         await scene.says(f"Automation {greedy} is not running", "too little of the native coin")
         await scene.turn()
+
+
+@pytest.mark.parametrize("part", ["its read", "its call"])
+async def test_a_job_on_which_the_endpoint_runs_out_of_time_holds_up_no_other(
+    scene, chain, proxy, part
+):
+    slow = (await deploy(chain, "Counter")).address
+
+    async def times_out(request):
+        if slow[2:] in request.params[0]["data"]:
+            return rpc_error("execution aborted (timeout = 5s)")
+        return await request.forward()
+
+    count = {"read": slow, "function": "count()(uint256)"}
+    keys = {
+        "its read": {"vars": {"count": count}, "when": "count == 0"},
+        "its call": {"calls": [{"to": slow, "function": "increment()"}]},
+    }
+    honest = scene.when_price_below(200) if part == "its read" else {}
+    first, hostile, last = [await scene.create(**each) for each in (honest, keys[part], honest)]
+    proxy.on("eth_call", times_out)
+    async with scene.keeper(rpc_url=proxy.url):
+        await scene.reaches(first)
+        await scene.reaches(last)
+        await scene.says(f"Automation {hostile} is not running")
+        proxy.heal()
+        await chain.advance(600)
+        await scene.reaches(hostile)

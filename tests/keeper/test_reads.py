@@ -4,10 +4,10 @@ import pytest
 
 from piecework.chain.automations.history import load, load_all
 from piecework.chain.automations.inspection import Inspector, NotRunnable
-from piecework.chain.automations.reads import MAX_READS, Reader
+from piecework.chain.automations.reads import MAX_READS, OffChain, Reader
 from piecework.chain.rpc import Rpc
 from piecework.conditions import Mode, Request
-from tests.keeper.scene import DAY, TREACHEROUS
+from tests.keeper.scene import DAY, HERE, TREACHEROUS
 from tests.support.contracts import deploy
 from tests.support.proxy import rpc_error
 
@@ -114,3 +114,12 @@ async def test_the_folded_state_is_the_registrys_through_a_narrow_endpoint(scene
     assert row[:5] == (job.status, job.ended, job.owner, job.account, job.revision)
     assert row[6:12] == (job.created_at, job.expires_at, job.budget, 1, 1, job.last_run_at)
     assert (job.runs, job.failures, job.variables) == (1, 1, (5,))
+
+
+async def test_an_off_chain_checks_long_answer_is_bounded_and_counts_as_costly(scene, chain):
+    account = (await scene.job(await scene.create())).account
+    call = (await deploy(chain, HERE / "Verbose.vy")).call("checkUpkeep", b"")
+    check = OffChain(Request(Mode.SIMULATE, call.to, call.data, 5_000_000, account))
+    answer = (await (await reader_on(scene, chain.rpc)).read([check]))[check]
+    assert len(answer.data) == 4_096
+    assert answer.gas_used > 5_000_000

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from piecework.chain.automations.reads import took_too_long
 from piecework.chain.automations.state import Automation
 from piecework.chain.automations.verdicts import CONDITION_FALSE, Action, Verdict
 from piecework.chain.compiled import error_name
@@ -59,9 +60,11 @@ async def preview(
     try:
         answer = from_hex(await in_next_block(rpc, "eth_call", request))
     except (Reverted, RpcError) as error:
-        if isinstance(error, RpcError) and "gas" not in error.message.lower():
+        if isinstance(error, RpcError) and not (
+            "gas" in error.message.lower() or took_too_long(error)
+        ):
             raise
-        # Between them they need more gas than that.
+        # Between them they need more gas than that, or more time than the endpoint gives.
         if len(calls) == 1:
             return [Preview(error.message)]
         halves = calls[: len(calls) // 2], calls[len(calls) // 2 :]

@@ -9,7 +9,7 @@ from piecework.chain.contracts import Call, creation, in_next_block
 from piecework.chain.pacing import all_of
 from piecework.chain.policy import MAX_TRANSACTION_GAS
 from piecework.chain.rpc import ChainError, Reverted, Rpc, RpcError
-from piecework.conditions.definition import MAX_ANSWER, MAX_GAS
+from piecework.conditions.definition import MAX_ANSWER, MAX_GAS, MAX_RESOLVER_DATA
 from piecework.conditions.evaluator import Request
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex
 
@@ -17,6 +17,8 @@ MAX_READS = 128
 # Creation code may have 49,152 bytes, and the lens's own are among them.
 _MAX_BYTES = 44_000
 _BYTES_BESIDE_DATA = 224
+# A boolean, an offset and a length come first.
+_LONGEST_CHECK = 96 + MAX_RESOLVER_DATA
 _FIELDS = [{"name": "", "type": name} for name in ("bool", "uint256", "bytes")]
 _ANSWERS = Codec([{"name": "", "type": "tuple[]", "components": _FIELDS}])
 
@@ -69,6 +71,10 @@ class Reader:
             results = None
         except Reverted as answered:
             results = _results_in(answered.data)
+        except RpcError as error:
+            if not took_too_long(error):
+                raise
+            return await self._ask_in_halves(group)
         if results is None:
             raise ChainError("The RPC endpoint does not pass on the data that a call reverts with.")
 
@@ -76,22 +82,37 @@ class Reader:
         answers = {group[0]: Answer(None, 0)}
         for question, (ok, gas_used, data) in zip(group, results, strict=False):
             if isinstance(question, OffChain) and len(data) == MAX_ANSWER:
-                answers[question] = Answer(await self._in_full(question.request), gas_used)
+                # The second call cannot be measured, so it counts as all that it may use.
+                request = question.request
+                answers[question] = Answer(await self._in_full(request), gas_used + request.gas)
             else:
                 answers[question] = Answer(data if ok else None, gas_used)
         return answers
 
+    async def _ask_in_halves(self, group: Sequence[Question]) -> dict[Question, Answer]:
+        """Find the read that the endpoint gives up on. It is as if that burned all its gas."""
+        if len(group) == 1:
+            return {group[0]: Answer(None, MAX_GAS)}
+        half = len(group) // 2
+        answers = await self._ask(group[:half])
+        return answers | await self._ask(group[half:]) if len(answers) == half else answers
+
     async def _in_full(self, request: Request) -> bytes | None:
         """An account cuts an answer short, and a resolver's may be longer."""
+        call, gas = Call(request.target, request.data), min(request.gas, MAX_GAS) + 100_000
         try:
-            call = Call(request.target, request.data)
-            return await self._call(call, ZERO_ADDRESS, min(request.gas, MAX_GAS) + 100_000)
+            return (await self._call(call, ZERO_ADDRESS, gas))[:_LONGEST_CHECK]
         except (Reverted, RpcError):
             return None
 
     async def _call(self, call: Call, origin: str, gas: int) -> bytes:
         request = call.as_request(origin) | {"gas": hex(gas)}
         return from_hex(await in_next_block(self._rpc, "eth_call", request))
+
+
+def took_too_long(error: RpcError) -> bool:
+    """Endpoints bound a call's time as well as its gas, and one slow job is enough to reach it."""
+    return "timeout" in error.message.lower()
 
 
 def _request_in(question: Question) -> Request:

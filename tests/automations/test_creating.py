@@ -14,6 +14,8 @@ from piecework import (
 )
 from piecework.chain.deployment import DeploymentError
 from piecework.client.automations.rehearsal import GAS_OF_UNKNOWN_CALL
+from piecework.conditions import encode_call
+from piecework.protocol.ids import to_hex
 from tests.automations.world import ALICE, BOB, COIN, USDC, calling, template
 from tests.support.contracts import deploy
 from tests.support.proxy import HANG_UP, answer, forward_then, rpc_error
@@ -265,3 +267,31 @@ async def test_the_blocking_client_has_every_method_and_works_beside_a_loop(worl
     assert public == {name for name in dir(Automations) if not name.startswith("_")}
     with Automations(chain.deployment) as blocking:
         assert blocking.execute(blocking.create(world.payment()).id).status == "executed"
+
+
+def resolving(checker, answer):
+    check = {"checker": checker.address, "function": "checker(bytes)", "args": [to_hex(answer)]}
+    return {"duration": "1d", "reward": "0.05", "resolver": check | {"target": checker.address}}
+
+
+async def test_no_form_of_a_checkers_reason_is_pinned_as_a_selector(world, owner):
+    checker = await world.stand_in("Checker")
+    reasons = [
+        b"some reason",
+        b"Wait",
+        b"Gas:" + (80 * 10**9).to_bytes(32),
+        "⏳ Too early, try again in an hour".encode().ljust(36),
+        b"Nothing to harvest.\nTry again later.",
+        encode_call("Error(string)", ["too early"]),
+    ]
+    for reason in reasons:
+        with pytest.raises(JobFileError, match="`selector: "):
+            await owner.plan_create(resolving(checker, reason))
+
+
+async def test_a_selector_from_a_checker_that_says_no_is_named_in_a_warning(world, owner):
+    job = resolving(await world.stand_in("Checker"), encode_call("add(uint256)", [1]))
+    (warning,) = (await owner.plan_create(job)).warnings
+    assert "0x1003e2d2" in warning
+    job["resolver"]["selector"] = "add(uint256)"
+    assert (await owner.plan_create(job)).warnings == ()

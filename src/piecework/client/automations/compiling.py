@@ -13,7 +13,7 @@ from piecework.conditions.definition import Definition
 from piecework.conditions.evaluator import Context
 from piecework.conditions.job import NATIVE, Job
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import ZERO_ADDRESS, cid_of
+from piecework.protocol.ids import ZERO_ADDRESS, cid_of, to_hex
 
 # Stands in until the checker has been asked, which takes a compiled job.
 _ANY_SELECTOR = bytes(4)
@@ -39,17 +39,24 @@ class Compiling:
 
     async def run(self) -> Rehearsed:
         job, facts = self.job, await self._facts()
+        guesses = []
         if job.resolver is not None:
             probe = compile_job(job, replace(facts, resolver_selector=_ANY_SELECTOR))
-            off_chain, selector = await (await self._rehearsal(probe, facts)).resolver_facts()
+            off_chain, selector, sure = await (await self._rehearsal(probe, facts)).resolver_facts()
             facts = replace(facts, resolver_off_chain=off_chain, resolver_selector=selector)
+            if selector and not (sure or job.resolver.selector):
+                guesses.append(
+                    f"The checker says no today, with bytes that begin {to_hex(selector)}, so the "
+                    "automation may call only that function. If it is another, give `selector`."
+                )
         rehearsal = await self._rehearsal(compile_job(job, facts), facts)
         # The registry moves the funds first, and only the account's balances show that here.
         if rehearsal.start_fault and not job.fund:
             raise job.place_of("vars").error(rehearsal.start_fault)
         gas_today = await rehearsal.gas()
         compiled = compile_job(job, replace(facts, estimate=gas_today))
-        warnings = [*compiled.warnings, *await rehearsal.warnings(), *await self._missing_tokens()]
+        warnings = [*compiled.warnings, *guesses, *await rehearsal.warnings()]
+        warnings += await self._missing_tokens()
         definition = decode(compiled.definition, compiled.metadata)
         return Rehearsed(compiled, definition, gas_today, tuple(warnings))
 

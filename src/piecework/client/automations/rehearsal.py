@@ -1,8 +1,10 @@
 """A definition tried against today's chain, before it exists there."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
+from piecework.chain.compiled import revert_reason
 from piecework.chain.contracts import Call, in_next_block
 from piecework.chain.pacing import all_of
 from piecework.chain.rpc import Reverted, Rpc, RpcError
@@ -22,6 +24,7 @@ GAS_OF_UNKNOWN_CALL = 150_000
 _GAS_FOR_BYTE = 40
 _GAS_FOR_TARGET = 2_600
 _GAS_FOR_COIN = 34_000
+_STARTS_AS_TEXT = re.compile(rb"[ -~\s]{4}")
 
 
 class ResolverFacts(NamedTuple):
@@ -29,6 +32,7 @@ class ResolverFacts(NamedTuple):
     """Its check reverts unless `tx.origin` is zero."""
     selector: bytes | None
     """That of the calldata that it answers with, if it gave any."""
+    says_yes: bool = False
 
 
 class Rehearsal:
@@ -84,7 +88,8 @@ class Rehearsal:
             return ResolverFacts(False, None)
         on_chain = await self._answer(request, request.account)
         answer = await self._answer(request, ZERO_ADDRESS) if on_chain is None else on_chain
-        return ResolverFacts(on_chain is None and answer is not None, _selector_in(answer))
+        off_chain, says_yes = on_chain is None and answer is not None, any((answer or b"")[:32])
+        return ResolverFacts(off_chain, _selector_in(answer), says_yes)
 
     async def gas(self) -> int:
         """What the costliest execution's calls use today."""
@@ -212,7 +217,11 @@ def _selector_in(answer: bytes | None) -> bytes | None:
         data = resolver_answer((1).to_bytes(32) + answer[32:]) or b""
     except Fault:
         return None
-    says_yes = any(answer[:32])
-    is_message = data.isascii() and data.decode().isprintable()
-    is_calldata = len(data) % 32 == 4 and not is_message
-    return data[:4] if len(data) >= 4 and (says_yes or is_calldata) else None
+    is_calldata = any(answer[:32]) or (len(data) % 32 == 4 and not _may_be_message(data))
+    return data[:4] if len(data) >= 4 and is_calldata else None
+
+
+def _may_be_message(data: bytes) -> bool:
+    """Plain text, text with a number packed after it, or an encoded `Error(string)`."""
+    is_text = b"\0" not in data and data.decode(errors="ignore").encode() == data
+    return is_text or bool(_STARTS_AS_TEXT.match(data)) or revert_reason(data) is not None

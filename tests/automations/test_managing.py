@@ -215,3 +215,26 @@ async def test_an_endpoint_whose_logs_lag_does_not_make_a_change_look_undone(
     proxy.on("eth_blockNumber", lagging, times=3)
     client = new_client(chain.deployment.model_copy(update={"rpc_url": proxy.url}))
     assert (await client.delete(made.id)).status == "cancelled"
+
+
+async def test_an_owner_is_told_of_money_that_an_ending_could_not_return(
+    world, chain, owner, reports, cli
+):
+    made = await owner.create(world.payment(tokens=7, when="false"))
+    await chain.curate(world.usdc.call("blacklist", owner.address))
+    assert (await owner.delete(made.id)).unreturned == (world.usdc.address,)
+    assert any("0.0475" in line and "automation withdraw" in line for line in reports)
+    assert f"automation sweep {made.id}" in (await cli("automation", "show", made.id)).out
+    assert world.usdc.address in await cli.error("automation", "sweep", made.id)
+
+    await chain.curate(world.usdc.call("unBlacklist", owner.address))
+    assert (await owner.sweep(made.id)).unreturned == ()
+    assert await world.tokens_of(made.account) == 0
+
+
+async def test_a_raise_that_the_budget_cannot_pay_is_warned_of(owner, counter):
+    made = await owner.create(calling(counter, runs="unlimited", budget="1", every="1h"))
+    (warning,) = (await owner.plan_update(made.id, reward="1.000001")).warnings
+    assert "--add-budget" in warning
+    assert (await owner.plan_update(made.id, reward="1")).warnings == ()
+    assert (await owner.plan_update(made.id, reward="2", add_budget="1")).warnings == ()

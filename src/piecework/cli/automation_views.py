@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from piecework.cli.output import note, print_fields, print_json, print_table, say
-from piecework.protocol.ids import to_hex
+from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 from piecework.protocol.money import format_amount
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ def print_automation(automation: "Automation", decimals: int, *, json: bool) -> 
             "owner": automation.owner,
             "account": automation.account,
             "compute job": " ".join(automation.compute_jobs) or None,
+            "not returned": _unreturned(automation),
         }
     )
     if automation.history:
@@ -152,6 +153,13 @@ def _status(automation: "Automation") -> str:
         return f"evicted. `piecework automation evict {automation.id}` returns its money."
     waiting = ". Its funds stay until its compute job ends." if automation.awaits_sweep else ""
     return f"{automation.status}: {_ENDINGS[automation.ended_because]}{waiting}"
+
+
+def _unreturned(automation: "Automation") -> str | None:
+    if not automation.unreturned:
+        return None
+    tokens = ("the native coin" if t == ZERO_ADDRESS else t for t in automation.unreturned)
+    return f"{', '.join(tokens)}. `piecework automation sweep {automation.id}` tries again."
 
 
 def _runs(automation: "Automation") -> str:

@@ -201,7 +201,13 @@ class AsyncAutomations:
     async def sweep(self, automation_id: int) -> Automation:
         """Send what an ended automation's own account still holds to its owner."""
         job = (await history_of(await self._connected(), automation_id)).job
-        return await self._errand("sweep", job, self._registry.contract.call("sweep", job.id))
+        swept = await self._errand("sweep", job, self._registry.contract.call("sweep", job.id))
+        if swept.unreturned:
+            raise AutomationRefused(
+                f"The sweep could not send {', '.join(swept.unreturned)} to the owner, and sent "
+                f"the rest. The owner can move it with `piecework automation call --id {job.id}`."
+            )
+        return swept
 
     async def get(self, automation_id: int) -> Automation:
         registry = await self._connected()

@@ -92,6 +92,11 @@ class Sending:
         if created := [event.args["id"] for event in events if event.name == "Created"]:
             sent = replace(sent, automation_id=created[0])
             self._report(f"Automation {created[0]} is on chain.")
+        for held in (event.args for event in events if event.name == "PayoutHeld"):
+            self._report(
+                f"warning: The token would not deliver {registry.tokens(held['amount'])} to "
+                f"{held['payee']}. The registry keeps it for `piecework automation withdraw`."
+            )
         if plan.tasks:
             await self._confirm(sent, plan.tasks)
         return sent

@@ -90,10 +90,11 @@ async def update_plan(
         terms, coin = _growth(history, replacement, base.tasks)
         base = replace(base, warnings=replacement.warnings)
     definition = decode(terms.definition)
-    most = definition.reward_max
+    least, most = definition.reward_min, definition.reward_max
     if changes.reward is not None:
-        most = max(most, changes.reward) if definition.at_basefee else changes.reward
-        terms = terms._replace(definition=with_reward(terms.definition, changes.reward, most))
+        least = changes.reward
+        most = max(most, least) if definition.at_basefee else least
+        terms = terms._replace(definition=with_reward(terms.definition, least, most))
     if changes.added_budget and definition.runs:
         raise InvalidInput(
             "Only an automation with `runs: unlimited` has a budget. Raise `runs` in its file."
@@ -107,6 +108,12 @@ async def update_plan(
         raise InvalidInput(_too_long(fees))
     for_runs = max(0, definition.runs - present.runs) * most
     added = max(terms.budget, for_runs - present.budget)
+    if (budget := present.budget + added) < least:
+        warning = (
+            f"A budget of {registry.tokens(budget)} cannot pay a reward of "
+            f"{registry.tokens(least)}, so the automation will wait for --add-budget."
+        )
+        base = replace(base, warnings=(*base.warnings, warning))
     fee = await registry.contract.read("quoteUpdate", present.id, terms.duration, added)
     terms = terms._replace(max_fee=fee)
     call = registry.contract.call("update", present.id, present.definition, terms)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from piecework.chain.automations import state
 from piecework.chain.automations.history import History
 from piecework.chain.compiled import revert_reason
+from piecework.chain.contracts import Event
 from piecework.conditions import decode, decode_metadata, format_value, next_due
 from piecework.conditions.definition import Definition
 from piecework.conditions.errors import BadDefinition
@@ -71,6 +72,8 @@ class Automation:
     compute_jobs: tuple[str, ...]
     """The ids of the compute jobs that its calls start."""
     awaits_sweep: bool
+    unreturned: tuple[str, ...]
+    """The tokens that its last sweep could not send to the owner. Zero is the native coin."""
     history: tuple[AutomationRun, ...]
     definition: Definition | None
     """None if its bytes cannot be read, which its owner's other tools may cause."""
@@ -131,6 +134,7 @@ def view_of(history: History, now: int) -> Automation:
         variables={each.name: format_value(word, each.type) for each, word in variables},
         compute_jobs=job.compute_jobs,
         awaits_sweep=job.awaits_sweep,
+        unreturned=_unreturned(history.events),
         history=tuple(map(_run_of, history.runs)),
         definition=definition,
     )
@@ -146,6 +150,18 @@ def reason_in(data: bytes) -> str:
     if (reason := revert_reason(data)) is None:
         return f"the error {to_hex(data[:4])}"
     return _OUR_REASONS.get(reason, reason) if len(data) == 4 else reason
+
+
+def _unreturned(events: Sequence[Event]) -> tuple[str, ...]:
+    """A sweep logs its failures, and then itself."""
+    last: tuple[str, ...] = ()
+    failed: tuple[str, ...] = ()
+    for event in events:
+        if event.name == "SweepFailed":
+            failed += (event.args["token"],)
+        elif event.name == "Swept":
+            last, failed = failed, ()
+    return last
 
 
 def _run_of(run: state.Run) -> AutomationRun:

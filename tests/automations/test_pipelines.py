@@ -16,6 +16,7 @@ from piecework import (
 )
 from piecework.devnet.tip import Tipping
 from piecework.keeper import Keeper
+from piecework.protocol.ids import cid_of
 from tests.automations.world import ALICE, BOB, USDC, template
 from tests.cli.invoke import Cli
 from tests.link.proxy import NodeProxy, instead, refusal
@@ -165,3 +166,10 @@ async def test_a_wallet_with_no_coin_gets_the_demo_without_its_automation(
     async with tipping_for_a_job(node, automations, reports, wallet) as (tipping, _):
         assert await tipping.outcome(60) is None
     assert "goes on without its automation" in reports[-1]
+
+
+async def test_a_location_in_another_call_is_not_taken_for_the_tasks(world, node, provider, owner):
+    job = asking(world, when="false")
+    note = {"to": ALICE, "function": "publish(string)", "args": [cid_of(b"a file")]}
+    made = await owner.create(job | {"calls": [note, *job["calls"]]})
+    assert len(made.compute_jobs) == 1

@@ -1,5 +1,6 @@
 """A `compute:` call, as the three ordinary calls that pay for its order and post it."""
 
+import re
 from dataclasses import dataclass
 
 from eth_abi.abi import encode
@@ -10,12 +11,17 @@ from piecework.conditions.language.operators import arithmetic
 from piecework.conditions.language.signatures import parse_function
 from piecework.conditions.language.types import address, number
 from piecework.conditions.source.document import Place
+from piecework.protocol.ids import CID_PATTERN
 from piecework.protocol.jobs import Order
 
 _ORDER = "(bytes32,uint32,uint32,uint128,uint128,uint32,uint32,uint32,uint64,bytes)"
 _POST = f"postAsSender({_ORDER},uint256)"
 # After the selector, the two words of the head, and the eight fields before it.
 _EXPIRES_AT = 4 + 32 * (2 + 8)
+_POSTED_LOCATION = re.compile(
+    re.escape(parse_function(_POST).selector) + b".{0,512}?(%s)" % CID_PATTERN.strip("^$").encode(),
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +46,11 @@ def posting_calls(sealed: SealedOrder, usdc: str, job_registry: str, place: Plac
         ),
     ]
     return [Call(address(to), number(0), data, place) for to, data in steps]
+
+
+def posted_locations(definition: bytes) -> list[bytes]:
+    """Each stands whole in the calldata of its post. One that another call names is left out."""
+    return list(dict.fromkeys(_POSTED_LOCATION.findall(definition)))
 
 
 def _encoded(signature: str, *args: object) -> bytes:

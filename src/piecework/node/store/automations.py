@@ -1,6 +1,5 @@
 """Automations in the index: their events, and the state that those fold to."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,13 +9,12 @@ from sqlalchemy import ColumnElement, Connection, and_, delete, insert, or_, sel
 from piecework.chain.automations.state import Automation, Cause, Run, Status, fold, id_in, runs_in
 from piecework.chain.contracts import Event
 from piecework.conditions import decode_metadata
+from piecework.conditions.posting import posted_locations
 from piecework.node.store import blobs
 from piecework.node.store.schema import automation_events as events
 from piecework.node.store.schema import automations
-from piecework.protocol.ids import CID_PATTERN
 from piecework.protocol.jobs import MAX_EXPIRY
 
-_CID = re.compile(CID_PATTERN.strip("^$").encode())
 # Well under any database's limit on the parameters of one statement.
 _IDS_AT_ONCE = 500
 
@@ -52,9 +50,8 @@ def roll_back(db: Connection, block: int) -> None:
 
 
 def locations_in(job: Automation) -> list[bytes]:
-    """A location stands whole in the calldata of the post that names it. Other text may look
-    like one, so no more are taken than the compute jobs that the registry has listed."""
-    return list(dict.fromkeys(_CID.findall(job.definition)))[: len(job.compute_jobs)]
+    """Other bytes may look like a post, so no more are taken than the registry has listed."""
+    return posted_locations(job.definition)[: len(job.compute_jobs)]
 
 
 def keep_containers(db: Connection, job: Automation, now: int, retain_until: int) -> None:

@@ -3,24 +3,29 @@
 Gas is the receipts' `gasUsed`, so it includes the 21,000 of each transaction and its calldata. One
 client and one provider use 59-character CIDs on the development token, in steady state: a first
 job has already made every account's slots, and the treasury and the provider hold tokens.
+
+It also draws docs/images/gas.svg.
 """
 
 import asyncio
 import contextlib
 import itertools
+import math
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from piecework.chain.clock import next_block_time
 from piecework.chain.contracts import Call, Contracts
 from piecework.chain.deploy import transact
 from piecework.chain.deployment import Deployment
 from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Sender
+from piecework.chain.sender import Receipt, Sender
 from piecework.devnet.chain import dev_chain
 from piecework.node.relay.calls import call_for
 from piecework.node.store.outbox import Operation
-from piecework.protocol.ids import cid_of, job_id_of, keccak
+from piecework.protocol.ids import cid_of, from_hex, job_id_of, keccak
 from piecework.protocol.jobs import MAX_BATCH_LINES, Order
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
@@ -30,6 +35,13 @@ BATCH_SIZES = (1, 2, 5, 10, 25, 50, MAX_BATCH_LINES)
 DEFAULT_FEES = Fees(100, 30_000)
 DEPOSIT = 100 * 10**6
 UNITS_OUT, UNITS_USED = 500, 200
+PLOT = Path(__file__).resolve().parents[1] / "docs" / "images" / "gas.svg"
+
+# The EVM's prices, for the parts that a trace of calls does not show.
+TRANSACTION, CREATE, CODE_BYTE = 21_000, 32_000, 200
+LOG, LOG_TOPIC, LOG_BYTE = 375, 375, 8
+NEW_SLOT, CHANGED_SLOT = 22_100, 5_000
+ECRECOVER = f"0x{1:040x}"
 
 Line = tuple[object, ...]
 
@@ -42,6 +54,7 @@ class Cost:
     claim: int
     settle: int
     calldata_bytes: int
+    receipts: Sequence[Receipt]
 
     @property
     def gas(self) -> int:
@@ -79,13 +92,16 @@ class Meter:
         sig = self._client.sign(self._domains.deposit(*terms))
         await transact(self._relayer, self._jobs.call("depositWithAuthorization", *terms, sig))
 
-    async def measure(self, count: int, *, prepaid: bool = False, located: bool = True) -> Cost:
+    async def measure(
+        self, count: int, *, prepaid: bool = False, located: bool = True, shared: bool = True
+    ) -> Cost:
         """Run `count` jobs in three transactions. One job goes through the single entry points.
 
-        Unless `located`, they are signed with the plain `Order` and `Settle` types.
+        Unless `located`, they are signed with the plain `Order` and `Settle` types. Unless
+        `shared`, no two orders have the same terms, as if each came from another client.
         """
         now = await next_block_time(self._relayer.rpc)
-        orders = [self._order(now) for _ in range(count)]
+        orders = [self._order(now, 0 if shared else n) for n in range(count)]
         job_ids = [job_id_of(self._client.address, order.c) for order in orders]
         calls = [
             self._call("post", [self._post(order, prepaid, located) for order in orders]),
@@ -99,14 +115,41 @@ class Meter:
         if len(settled) != count:
             raise RuntimeError(f"Only {len(settled)} of {count} jobs settled.")
         post, claim, settle = (receipt.gas_used // count for receipt in receipts)
-        return Cost(post, claim, settle, sum(len(call.data) for call in calls) // count)
+        return Cost(post, claim, settle, sum(len(call.data) for call in calls) // count, receipts)
+
+    async def profile(self, count: int, cost: Cost) -> dict[str, int]:
+        """Where each job's gas went."""
+        parts = Counter[str]()
+        for receipt in cost.receipts:
+            trace = await self._relayer.rpc.call(
+                "debug_traceTransaction", receipt.tx_hash, {"tracer": "callTracer"}
+            )
+            parts["transactions"] += TRANSACTION
+            parts["calldata"] += sum(16 if byte else 4 for byte in from_hex(trace["input"]))
+            for call in trace["calls"]:
+                if call["type"] == "CREATE":
+                    parts["transactions"] += CREATE
+                    parts["page bytes"] += CODE_BYTE * len(from_hex(call["output"]))
+                elif call["to"] == ECRECOVER:
+                    parts["signatures"] += int(call["gasUsed"], 16)
+                elif call["to"] == self._contracts.usdc.address:
+                    parts["token"] += int(call["gasUsed"], 16)
+                elif call["to"] == self._contracts.provider_registry.address:
+                    parts["providers"] += int(call["gasUsed"], 16)
+            for log in receipt.logs:
+                if log["address"] == self._jobs.address:
+                    size = len(from_hex(log["data"]))
+                    parts["logs"] += LOG + LOG_TOPIC * len(log["topics"]) + LOG_BYTE * size
+        each = {part: gas // count for part, gas in parts.items()}
+        each["job's slot"] = NEW_SLOT + 2 * CHANGED_SLOT
+        return each | {"the rest": cost.gas - sum(each.values())}
 
     def _call(self, function: str, lines: Sequence[Line]) -> Call:
         return call_for(self._contracts, [Operation(function, line) for line in lines])
 
-    def _order(self, now: int) -> Order:
+    def _order(self, now: int, markup: int) -> Order:
         c = keccak(next(self._serials).to_bytes(8))
-        return Order(c, 1, 3600, 150_000, 600_000, 1000, UNITS_OUT, 1, now + 900)
+        return Order(c, 1, 3600, 150_000 + markup, 600_000, 1000, UNITS_OUT, 1, now + 900)
 
     def _post(self, order: Order, prepaid: bool, located: bool) -> Line:
         owner, cid = self._client.address, cid_of(order.c)
@@ -148,21 +191,69 @@ def print_cost(kind: str, size: int, cost: Cost) -> None:
     print_row(kind, size, cost.post, cost.claim, cost.settle, cost.gas, cost.calldata_bytes)
 
 
+def plot(series: dict[str, dict[int, Cost]]) -> str:
+    """Gas against batch size, to the nearest 1,000 so that random keys seldom change the file."""
+    left, right, top, bottom, most = 64, 500, 36, 256, 450_000
+
+    def x(size: int) -> float:
+        return round(left + (right - left) * math.log(size, MAX_BATCH_LINES), 1)
+
+    def y(gas: int) -> float:
+        return round(bottom - (bottom - top) * gas / most, 1)
+
+    def text(at_x: float, at_y: float, words: str, anchor: str, colour: str = "#444") -> str:
+        return f'<text x="{at_x}" y="{at_y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
+
+    shapes = [
+        '<rect width="640" height="304" fill="#fff"/>',
+        text(left, 22, "Gas for each job: post, claim and settle", "start", "#000"),
+        text((left + right) / 2, 294, "Jobs in a batch", "middle"),
+        *(text(x(2**n), bottom + 18, str(2**n), "middle") for n in range(7)),
+    ]
+    for gas in range(0, most, 100_000):
+        shapes.append(f'<path d="M{left} {y(gas)}H{right}" stroke="#ddd"/>')
+        shapes.append(text(left - 8, y(gas) + 4, f"{gas:,}", "end"))
+    for (name, costs), colour in zip(series.items(), ("#0b62a4", "#b8500a"), strict=True):
+        points = [(x(size), y(round(cost.gas, -3))) for size, cost in costs.items()]
+        line = " ".join(f"{at_x},{at_y}" for at_x, at_y in points)
+        shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        shapes += [f'<circle cx="{cx}" cy="{cy}" r="3" fill="{colour}"/>' for cx, cy in points]
+        label = f"{name} {round(costs[MAX_BATCH_LINES].gas, -3):,}"
+        shapes.append(text(right + 10, points[-1][1] + 4, label, "start", colour))
+    root = 'xmlns="http://www.w3.org/2000/svg" width="640" height="304" font-family="sans-serif"'
+    return "\n".join([f'<svg {root} font-size="12">', *shapes, "</svg>\n"])
+
+
 async def main() -> None:
     print("Gas and calldata bytes for each job")
     print_row("order", "batch", "post", "claim", "settle", "total", "calldata")
+    series: dict[str, dict[int, Cost]] = {"wallet": {}, "prepaid": {}}
     async with (
         dev_chain(None, node_url="http://127.0.0.1:0") as deployment,
         open_meter(deployment) as meter,
     ):
         # Wallet-funded first, while the registry is empty between jobs, which is the dearer case.
         for size in BATCH_SIZES:
-            print_cost("wallet", size, await meter.measure(size))
+            series["wallet"][size] = await meter.measure(size)
+            print_cost("wallet", size, series["wallet"][size])
+        print_cost("unshared", 50, await meter.measure(50, shared=False))
         for size in (1, 50):
             print_cost("plain types", size, await meter.measure(size, located=False))
         await meter.deposit()
         for size in BATCH_SIZES:
-            print_cost("prepaid", size, await meter.measure(size, prepaid=True))
+            series["prepaid"][size] = await meter.measure(size, prepaid=True)
+            print_cost("prepaid", size, series["prepaid"][size])
+        profiles = [
+            await meter.profile(size, series[name][size])
+            for name, size in (("wallet", 1), ("wallet", 50), ("prepaid", 50))
+        ]
+
+    print("\nWhere it goes")
+    print(f"{'':14}{'wallet, 1':>13}{'wallet, 50':>13}{'prepaid, 50':>13}")
+    for part in profiles[0]:
+        print(f"{part:14}" + "".join(f"{profile[part]:>13,}" for profile in profiles))
+    PLOT.parent.mkdir(exist_ok=True)
+    PLOT.write_text(plot(series), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from eth_account import Account
+import rlp
 
 from piecework.chain.blocks import find_header, get_header
 from piecework.chain.contracts import Call, in_next_block
@@ -14,6 +14,7 @@ from piecework.protocol.ids import from_hex, keccak, to_hex
 from piecework.protocol.keys import Wallet
 
 _OUT_OF_GAS = re.compile(r"out ?of ?gas|gas required exceeds|exceeds block gas limit", re.I)
+_EIP_1559 = b"\x02"
 _GAS_RESOLUTION = 20_000
 _BLOCKS_SEARCHED = 16
 
@@ -28,21 +29,16 @@ class TooMuchGas(ChainError):
 
 
 def sign(wallet: Wallet, record: Record, fees: Fees) -> tuple[str, str]:
-    """The transaction's hash and its raw form."""
-    signed = Account.sign_transaction(
-        {
-            "chainId": record.chain_id,
-            "nonce": record.nonce,
-            "to": from_hex(record.to or ""),
-            "data": record.data,
-            "value": record.value,
-            "gas": record.gas,
-            "maxFeePerGas": fees.max_fee,
-            "maxPriorityFeePerGas": fees.tip,
-        },
-        wallet.secret,
+    """The hash and the raw form of an EIP-1559 transaction. Tests hold it to eth-account's."""
+    prices = [record.chain_id, record.nonce, fees.tip, fees.max_fee, record.gas]
+    fields = [*prices, from_hex(record.to or ""), record.value, record.data, []]
+    signature = wallet.sign(keccak(_EIP_1559 + rlp.encode(fields)))
+    r, s, parity = (
+        int.from_bytes(signature[:32]),
+        int.from_bytes(signature[32:64]),
+        signature[64] - 27,
     )
-    raw = bytes(signed.raw_transaction)
+    raw = _EIP_1559 + rlp.encode([*fields, parity, r, s])
     return to_hex(keccak(raw)), to_hex(raw)
 
 

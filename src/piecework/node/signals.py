@@ -8,18 +8,20 @@ from contextlib import contextmanager, suppress
 class Listener:
     def __init__(self) -> None:
         self._woken = asyncio.Event()
+        self._topics: set[Hashable] = set()
 
-    def wake(self) -> None:
+    def wake(self, topic: Hashable) -> None:
+        self._topics.add(topic)
         self._woken.set()
 
-    async def wait(self, timeout: float) -> bool:
-        """Whether there was a signal since the last call."""
+    async def wait(self, timeout: float) -> set[Hashable]:
+        """The topics that were signalled since the last call."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._woken.wait()
-        woken = self._woken.is_set()
+        topics, self._topics = self._topics, set()
         self._woken.clear()
-        return woken
+        return topics
 
 
 class Signals:
@@ -48,7 +50,7 @@ class Signals:
     def send(self, topics: Iterable[Hashable]) -> None:
         for topic in topics:
             for listener in self._listeners.get(topic, ()):
-                listener.wake()
+                listener.wake(topic)
 
     def send_all(self) -> None:
         self.send(self._listeners)

@@ -22,21 +22,29 @@ async def wait_for_jobs(node: Node, job_ids: Sequence[str], wait_secs: float) ->
     crowded = any(node.signals.listeners_on(job_id) >= MAX_WAITS_ON_ONE_JOB for job_id in job_ids)
     give_up_at = time.monotonic() + wait_secs
     with node.signals.listen(job_ids) as listener:
-        rows = await node.database.read(jobs.by_id, job_ids)
+        progress = await node.database.read(jobs.progress_by_id, job_ids)
         while True:
             now = await node.clock.now()
-            due = [row for row in rows.values() if _needs_its_client(row, now)]
-            unknown = [job_id for job_id in job_ids if job_id not in rows]
+            due = [job_id for job_id, row in progress.items() if _needs_its_client(row, now)]
+            unknown = [job_id for job_id in job_ids if job_id not in progress]
             left = give_up_at - time.monotonic()
             if due or unknown or left <= 0 or node.signals.closed:
-                views = [job_view(row, node.catalog, now) for row in due]
-                return WaitAnswer(jobs=views, unknown=unknown, now=now, as_of_block=node.block)
+                break
             # Anyone can crowd a job, so only the waiting is refused, and never the news.
             if crowded:
                 message = "Too many requests are waiting on one job. Try again shortly."
                 raise refusal(429, "busy", message)
-            if await listener.wait(min(left, _CLOCK_CHECK_SECS)):
-                rows = await node.database.read(jobs.by_id, job_ids)
+            if signalled := await listener.wait(min(left, _CLOCK_CHECK_SECS)):
+                moved = [job_id for job_id in job_ids if job_id in signalled]
+                progress = {k: row for k, row in progress.items() if k not in signalled}
+                progress |= await node.database.read(jobs.progress_by_id, moved)
+
+    rows = await node.database.read(jobs.by_id, due)
+    # A reorg may have come between the two readings.
+    views = [
+        job_view(row, node.catalog, now) for row in rows.values() if _needs_its_client(row, now)
+    ]
+    return WaitAnswer(jobs=views, unknown=unknown, now=now, as_of_block=node.block)
 
 
 def _needs_its_client(row: JobRow, now: int) -> bool:
@@ -80,7 +88,7 @@ async def poll_for_offers(
             await listener.wait(min(left, _CLOCK_CHECK_SECS))
 
     leases = dict(desk.leases)
-    rows = await node.database.read(jobs.by_id, leases)
+    rows = await node.database.read(jobs.by_id, leases) if leases else {}
     still_open = {k for k, row in rows.items() if state_of(row, now)[0] is State.OPEN}
     node.book.release(leases.keys() - still_open)
     return Offers(

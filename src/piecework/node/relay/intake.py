@@ -49,8 +49,12 @@ async def relay_one(node: Node, request: Request, session: Holder | None = None)
 async def relay(
     node: Node, requests: Sequence[Request], session: Holder | None
 ) -> list[Answer | Refusal]:
-    job_ids = {job_id for request in requests if (job_id := getattr(request, "job_id", None))}
-    context = Context(session, await node.database.read(jobs.by_id, job_ids))
+    # A claim is judged by its simulation alone.
+    job_ids = {
+        r.job_id for r in requests if hasattr(r, "job_id") and not isinstance(r, ops.ClaimOp)
+    }
+    known = await node.database.read(jobs.progress_by_id, job_ids) if job_ids else {}
+    context = Context(session, known)
     checked = await asyncio.gather(*(_check(node, request, context) for request in requests))
 
     admitted = await _admit(node, [draft for draft in checked if isinstance(draft, Draft)])

@@ -45,7 +45,12 @@ _JOBS = select(jobs, fail_reasons.c.fail_code, fail_reasons.c.fail_detail).outer
     fail_reasons,
     and_(fail_reasons.c.job_id == jobs.c.job_id, fail_reasons.c.provider_id == jobs.c.provider_id),
 )
-_BY_ID = _JOBS.where(jobs.c.job_id.in_(bindparam("ids", expanding=True)))
+_HAS_ID = jobs.c.job_id.in_(bindparam("ids", expanding=True))
+_BY_ID = _JOBS.where(_HAS_ID)
+_PROGRESS = select(
+    *jobs.c["job_id", "owner", "provider_id", "state", "cause"],
+    *jobs.c["expires_at", "sla_secs", "claimed_at", "ended_at"],
+).where(_HAS_ID)
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,12 @@ class Commitments:
 
 
 def by_id(db: Connection, job_ids: Collection[str]) -> dict[str, JobRow]:
-    return {row.job_id: row for row in db.execute(_BY_ID, {"ids": list(job_ids)})}
+    return {row.job_id: row for row in db.execute(_BY_ID, {"ids": list(job_ids)}).all()}
+
+
+def progress_by_id(db: Connection, job_ids: Collection[str]) -> dict[str, JobRow]:
+    """Only whose each job is and how far it has come, which is far cheaper than its whole row."""
+    return {row[0]: row for row in db.execute(_PROGRESS, {"ids": list(job_ids)}).all()}
 
 
 def page(

@@ -16,7 +16,7 @@ from piecework.link import (
 from piecework.link.http import ATTEMPTS, BRIEF_REQUESTS
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import cid_of
-from piecework.protocol.wire.base import MAX_INLINE_BYTES
+from piecework.protocol.wire.base import MAX_INLINE_BYTES, MAX_SMALL_BLOB_BYTES
 from piecework.protocol.wire.discovery import Models
 from piecework.protocol.wire.jobs import WaitAnswer, WaitRequest
 from piecework.protocol.wire.ops import CancelOp, RequestCapacityOp
@@ -89,6 +89,22 @@ async def test_a_download_is_checked_against_its_name_and_its_bound(link, wire, 
     wire.on(f"/ipfs/{order.task_cid}", instead(Reply(200, b"something else")))
     with pytest.raises(BadAnswer, match="other bytes"):
         await link.download(order.task_cid)
+
+
+async def test_small_blobs_share_a_request_and_are_checked_one_by_one(link, wire, customer):
+    sizes = (100, 200, MAX_SMALL_BLOB_BYTES, MAX_SMALL_BLOB_BYTES + 1)
+    blobs = [b"\x01" + secrets.token_bytes(size - 1) for size in sizes]
+    await customer.send_many([await customer.order(sealed=blob) for blob in blobs])
+    cids = [cid_of(blob) for blob in blobs]
+    assert await asyncio.gather(*map(link.download, cids)) == blobs
+    asked = [request.path for request in wire.requests if request.path != "/evm/chain"]
+    assert asked == ["/v1/blobs", f"/ipfs/{cids[-1]}"]
+
+    wire.on("/v1/blobs", editing(lambda body: body["blobs"].update({cids[0]: "Zm9yZ2Vk"})))
+    limited = link.download(cids[1], max_bytes=sizes[1] - 1)
+    downloads = (link.download(cids[0]), limited, link.download(cid_of(b"never stored")))
+    failures = await asyncio.gather(*downloads, return_exceptions=True)
+    assert [type(failure) for failure in failures] == [BadAnswer, TooLarge, NotFound]
 
 
 async def test_a_stale_operation_is_signed_again_at_the_chains_time(link, wire, customer, chain):

@@ -52,6 +52,26 @@ async def test_what_is_queued_together_shares_transactions_of_64_lines(node, cus
     assert await node.inner.database.read(outbox.load) == []
 
 
+async def test_a_batch_is_estimated_only_if_it_fails_within_what_its_like_needed(
+    node, proxy, customer, provider
+):
+    await node.restart(rpc_url=proxy.url)
+
+    async def estimates_for(job_ids):
+        proxy.requests.clear()
+        answers = await provider.send_many([await provider.claim_op(each) for each in job_ids])
+        return proxy.count("eth_estimateGas"), [answer["status"] for answer in answers]
+
+    orders = [await customer.order() for _ in range(15)]
+    await customer.send_many(orders)
+    ids = [order.job_id for order in orders]
+    assert await estimates_for(ids[:4]) == (1, [201] * 4)
+    assert await estimates_for(ids[4:8]) == (0, [201] * 4)
+    assert await estimates_for(ids[7:11]) == (1, [409, 201, 201, 201])
+    node.inner.relayer._gas.learn("claim", 4, 100_000)
+    assert await estimates_for(ids[11:]) == (1, [201] * 4)
+
+
 async def test_a_refused_line_gets_its_own_answer_and_is_not_paid_for(node, customer, provider):
     frozen = await node.new_customer()
     job_ids = [await customer.post(), await frozen.post(), "0x" + "00" * 32, await customer.post()]

@@ -249,7 +249,7 @@ async def test_records_stay_until_final_and_a_keys_answer_until_forgotten(sendin
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"chain_id": 1}, "belongs to chain 1"), ({"format": 2}, "upgrade"), ({"gas": ""}, "damaged")],
+    [({"chain_id": 1}, "belongs to chain 1"), ({"format": 2}, "Upgrade"), ({"gas": ""}, "damaged")],
 )
 async def test_a_journal_that_is_not_ours_to_use_is_refused(sending, change, complaint):
     async with sending.sender() as sender:

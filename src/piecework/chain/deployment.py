@@ -9,6 +9,7 @@ import platformdirs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
 from piecework.chain.files import write_atomically
+from piecework.chain.stored import refuse_newer
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import checksummed, parse_address
 
@@ -60,12 +61,8 @@ class Deployment(_Model):
     @classmethod
     def load(cls, path: Path | str) -> Self:
         fields = _read_object(Path(path))
-        version = fields.get("format", FORMAT)
-        if isinstance(version, int) and version > FORMAT:
-            raise DeploymentError(
-                f"{path} has format {version}, and this piecework reads up to {FORMAT}: "
-                "upgrade piecework."
-            )
+        if isinstance(found := fields.get("format"), int):
+            refuse_newer(path, found, FORMAT, DeploymentError)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

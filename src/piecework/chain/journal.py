@@ -6,6 +6,7 @@ from typing import Annotated, Any, Protocol, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from piecework.chain.policy import Fees
+from piecework.chain.stored import refuse_newer
 from piecework.protocol.errors import PieceworkError
 
 FORMAT = 1
@@ -94,11 +95,9 @@ class Record(_Model):
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
-            if (version := json.loads(text)["format"]) > FORMAT:
-                raise JournalError(
-                    f"The transaction journal has format {version}, and this piecework reads up "
-                    f"to {FORMAT}: upgrade piecework."
-                )
+            refuse_newer(
+                "The transaction journal", json.loads(text)["format"], FORMAT, JournalError
+            )
             return cls.model_validate_json(text)
         except (ValueError, KeyError, TypeError):
             raise JournalError(

@@ -20,12 +20,11 @@ from piecework.chain.clock import next_block_time
 from piecework.chain.files import move_durably, write_atomically
 from piecework.chain.pacing import rest
 from piecework.chain.rpc import ChainError, Rpc
+from piecework.chain.stored import Stored
 from piecework.devnet.binary import AnvilError
 from piecework.protocol.ids import from_hex
 
 log = logging.getLogger(__name__)
-
-FORMAT = 1
 
 _SAVE_INTERVAL = 1.0
 # A dump holds all history, so it slows as the chain grows. It gets this share of the time.
@@ -33,6 +32,10 @@ _SAVE_SHARE = 0.05
 _NEVER = str(10 * 365 * 86_400)
 # Block times are whole seconds, so the clock's lead seems to wobble by one.
 _CLOCK_WOBBLE = 1
+
+
+class _Clock(Stored):
+    seconds_ahead: int
 
 
 class SavedChain:
@@ -103,7 +106,7 @@ class SavedChain:
     async def save_clock(self, rpc: Rpc) -> None:
         lead = max(0, await next_block_time(rpc) - int(time.time()))
         if abs(lead - self._lead) > _CLOCK_WOBBLE:
-            record = json.dumps({"format": FORMAT, "seconds_ahead": lead})
+            record = _Clock(seconds_ahead=lead).model_dump_json()
             await asyncio.to_thread(write_atomically, self._clock, record)
             self._lead = lead
 
@@ -138,17 +141,13 @@ class SavedChain:
         write_atomically(self._state, gzip.decompress(from_hex(dump)))
 
     def _read_lead(self) -> int:
-        try:
-            record = json.loads(self._clock.read_bytes())
-            if record["format"] > FORMAT:
-                raise AnvilError(f"{self._clock} is from a newer piecework: upgrade piecework.")
-            return int(record["seconds_ahead"])
-        except FileNotFoundError:
+        if not self._clock.exists():
             return 0
-        except (ValueError, KeyError, TypeError):
-            raise AnvilError(
-                f"{self._clock} is damaged: delete it to go on from the last block's time."
-            ) from None
+        if clock := _Clock.parse(self._clock.read_bytes(), self._clock, AnvilError):
+            return clock.seconds_ahead
+        raise AnvilError(
+            f"{self._clock} is damaged: delete it to go on from the last block's time."
+        )
 
 
 def _try_lock(descriptor: int) -> bool:

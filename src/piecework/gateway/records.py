@@ -11,13 +11,13 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field
 
+from piecework.chain.stored import hold_folder, refuse_newer
 from piecework.client.orders import Draft
 from piecework.protocol.errors import PieceworkError
 
-VERSION = 1
+FORMAT = 1
 # A job counts against the limit, and its Idempotency-Key is known, for this long after it ends.
 PERIOD_SECS = 24 * 3_600
 
@@ -27,7 +27,7 @@ _SCHEMA = (
     " cost TEXT, record TEXT)",
     "CREATE INDEX calls_by_request ON calls (fingerprint, seen_at)",
     "CREATE INDEX calls_by_age ON calls (closed_at)",
-    f"PRAGMA user_version = {VERSION}",
+    f"PRAGMA user_version = {FORMAT}",
 )
 
 
@@ -69,16 +69,13 @@ class Records:
     @contextmanager
     def open(cls, folder: Path, chain_id: int, job_registry: str, wallet: str) -> Iterator[Self]:
         """Holds the folder against other gateways, which would each spend the whole limit."""
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = folder / "calls.sqlite"
-        with ExitStack() as held:
+        in_use = BadRecords(f"Another gateway is using {folder}. Stop it first.")
+        with hold_folder(folder, if_held=in_use), ExitStack() as held:
             try:
-                held.enter_context(FileLock(folder / "lock", blocking=False))
                 db = held.enter_context(closing(sqlite3.connect(path, isolation_level=None)))
                 _bind(db, folder, (str(chain_id), job_registry, wallet))
                 records = cls(db)
-            except Timeout:
-                raise BadRecords(f"Another gateway is using {folder}. Stop it first.") from None
             except sqlite3.DatabaseError as error:
                 raise BadRecords(
                     f"{path} cannot be read ({error}). Deleting it starts the spending limit "
@@ -120,13 +117,10 @@ class Records:
 
 
 def _bind(db: sqlite3.Connection, folder: Path, owner: tuple[str, str, str]) -> None:
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise BadRecords(
-            f"{folder} is in format {version}, and {VERSION} is known. Upgrade piecework."
-        )
+    (found,) = db.execute("PRAGMA user_version").fetchone()
+    refuse_newer(folder, found, FORMAT, BadRecords)
     db.execute("PRAGMA journal_mode = WAL")
-    if version == 0:
+    if found == 0:
         with db:
             for statement in ("BEGIN", *_SCHEMA):
                 db.execute(statement)

@@ -1,6 +1,5 @@
 """The keys that open orders are sealed to. Whoever holds this file can read those tasks."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,10 +7,10 @@ from nacl.public import PrivateKey
 from pydantic import BaseModel, ConfigDict, Field
 
 from piecework.chain.files import write_atomically
+from piecework.chain.stored import Stored, refuse_foreign
 from piecework.node.store.database import StoreError
 from piecework.protocol.container import SealError, unseal
 
-FORMAT = 1
 # A client may cache a key for 3 hours. Its order then waits up to a day, and runs up to another.
 RETIRED_SECS = 51 * 3_600
 
@@ -28,8 +27,7 @@ class _Key(BaseModel):
         return PrivateKey(bytes.fromhex(self.secret))
 
 
-class _Saved(BaseModel):
-    format: int = FORMAT
+class _Saved(Stored):
     chain_id: int
     job_registry: str
     keys: list[_Key]
@@ -45,11 +43,8 @@ class EscrowKeys:
         self._saved = _Saved(chain_id=chain_id, job_registry=job_registry, keys=[])
         if path.exists():
             self._saved = saved = _read(path)
-            if (saved.chain_id, saved.job_registry) != (chain_id, job_registry):
-                raise StoreError(
-                    f"{path} belongs to registry {saved.job_registry} on chain {saved.chain_id}, "
-                    f"not {job_registry} on chain {chain_id}. Use another --dir."
-                )
+            its, ours = (saved.chain_id, saved.job_registry), (chain_id, job_registry)
+            refuse_foreign(path, its, ours, StoreError, "Use another --dir.")
 
     @property
     def public_key(self) -> bytes:
@@ -80,15 +75,10 @@ class EscrowKeys:
 
 
 def _read(path: Path) -> _Saved:
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format"] > FORMAT:
-            raise StoreError(
-                f"{path} has format {content['format']}, from a newer piecework. Upgrade piecework."
-            )
-        return _Saved.model_validate(content)
-    except (OSError, ValueError, LookupError, TypeError):
-        raise StoreError(
-            f"{path} cannot be read. Restore it, or remove it and so give up the open orders "
-            "that are sealed to its keys."
-        ) from None
+    with suppress(OSError):
+        if saved := _Saved.parse(path.read_bytes(), path, StoreError):
+            return saved
+    raise StoreError(
+        f"{path} cannot be read. Restore it, or remove it and so give up the open orders "
+        "that are sealed to its keys."
+    )

@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from piecework.chain.clock import ChainClock
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
 from piecework.chain.follower import Follower
 from piecework.chain.rpc import Rpc
 from piecework.chain.sender import Sender
+from piecework.chain.stored import hold_folder
 from piecework.node.allowances import Allowances
 from piecework.node.blobs import Blobs
 from piecework.node.book import Book
@@ -122,8 +121,9 @@ async def open_node(
 ) -> AsyncIterator[Node]:
     """A node with its state loaded from `folder`, and not yet running."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    in_use = StoreError(f"Another node is using {folder}. Stop it, or use another --dir.")
     async with AsyncExitStack() as stack:
-        stack.callback(_lock(folder).release)
+        stack.enter_context(hold_folder(folder, if_held=in_use))
         rpc = await stack.enter_async_context(Rpc(deployment.rpc_url))
         contracts = Contracts(rpc, deployment)
         await contracts.verify()
@@ -149,15 +149,3 @@ async def open_node(
         await node.indexer.load()
         await node.relayer.load()
         yield node
-
-
-def _lock(folder: Path) -> BaseFileLock:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = FileLock(folder / "lock", thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise StoreError(
-            f"Another node is using {folder}. Stop it, or use another --dir."
-        ) from None
-    return lock

@@ -8,8 +8,9 @@ import pytest
 import piecework
 from piecework import InvalidInput
 from piecework.cli import main
-from piecework.cli.output import print_table, safe
+from piecework.cli.output import print_table
 from piecework.cli.textfile import read_text
+from piecework.protocol.text import safe
 
 HEAVY = {"httpx", "pydantic", "eth_abi", "eth_account", "fastapi", "sqlalchemy", "onnxruntime"}
 

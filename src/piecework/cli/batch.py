@@ -1,7 +1,6 @@
 """`piecework batch`: OpenAI's batch files, as one paid job for each line."""
 
 import asyncio
-import signal
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
@@ -14,8 +13,8 @@ import piecework
 from piecework.cli import INTERRUPTED
 from piecework.cli.options import FileName, Json
 from piecework.cli.output import note, print_json, progress, say
-from piecework.cli.running import stop_on_signals
 from piecework.protocol.money import format_amount
+from piecework.running import let_next_signal_kill, stop_on_signals
 
 if TYPE_CHECKING:
     from piecework import BatchCancellation, BatchPlan, BatchSummary, LineError
@@ -189,8 +188,7 @@ async def _unless_signalled(work: "Coroutine[Any, Any, BatchSummary]") -> "Batch
     await asyncio.wait([signalled, task], return_when=asyncio.FIRST_COMPLETED)
     signalled.cancel()
     if task.cancel():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
+        let_next_signal_kill()
         with suppress(OSError):  # The terminal may be what has gone.
             note("Stopping, and cancelling the open jobs. Ctrl-C again leaves them open.")
     await asyncio.wait([task])

@@ -50,8 +50,8 @@ async def dev(
     import asyncio
 
     from piecework.chain.deployment import FILE_NAME, default_dev_dir
-    from piecework.cli.running import log_to_stderr, until_signalled
     from piecework.devnet.stack import Stack
+    from piecework.running import log_to_stderr, until_signalled
     from piecework.worker import embedder_model, fetch_model, server_model
 
     home = (folder or default_dev_dir()).expanduser().absolute()

@@ -43,10 +43,10 @@ async def gateway(
         Pay from the prepaid balance and not from the wallet.
     """
     from piecework.chain.deployment import find_deployment
-    from piecework.cli.running import log_to_stderr, stop_on_signals
     from piecework.gateway.access import TOKEN_VARIABLE
     from piecework.gateway.server import open_gateway
     from piecework.link.serving import listen, url_of
+    from piecework.running import log_to_stderr, stop_on_signals
 
     options: ClientOptions = {
         "max_total_cost": max_total_cost,

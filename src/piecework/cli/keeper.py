@@ -50,8 +50,8 @@ async def keeper(
     from piecework.chain.deployment import find_deployment
     from piecework.chain.keystore import find_wallet
     from piecework.chain.rpc import Rpc
-    from piecework.cli.running import log_to_stderr, until_signalled
     from piecework.keeper import Keeper, KeeperSettings
+    from piecework.running import log_to_stderr, until_signalled
 
     deployment = find_deployment(state_dir=folder)
     if rpc_url is not None:

@@ -42,11 +42,11 @@ async def node(
     """
     from piecework.chain.deployment import find_deployment
     from piecework.chain.keystore import find_wallet
-    from piecework.cli.running import log_to_stderr, stop_on_signals
     from piecework.link.serving import listen, url_of
     from piecework.node.node import open_node
     from piecework.node.server import serve
     from piecework.node.settings import NodeSettings
+    from piecework.running import log_to_stderr, stop_on_signals
 
     escrow = False if no_escrow else None
     settings = NodeSettings.from_environment(database=database, blobs=blobs, escrow=escrow)

@@ -6,20 +6,11 @@ a terminal's control sequence.
 
 import json
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-# Embeddings, overrides and isolates, which make text read in another order than it is stored.
-_DIRECTION_CONTROLS = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
-
-
-def safe(text: str, *, keep: str = "\n\t") -> str:
-    """`text`, with each control character that is not in `keep` spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(ascii(c)[1:-1] if _is_control(c) and c not in keep else c for c in text)
+from piecework.protocol.text import safe
 
 
 def say(text: str = "") -> None:
@@ -73,7 +64,3 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     ) as display:
         task = display.add_task(safe(description, keep=""), total=total)
         yield lambda steps: display.advance(task, steps)
-
-
-def _is_control(character: str) -> bool:
-    return unicodedata.category(character) in ("Cc", "Cs") or ord(character) in _DIRECTION_CONTROLS

@@ -54,8 +54,8 @@ def worker(
         Seconds until a job is handed back. Above the default of 240, that may cost reputation.
     """
     from piecework.chain.deployment import find_deployment
-    from piecework.cli.running import log_to_stderr
     from piecework.cli.textfile import read_text
+    from piecework.running import log_to_stderr
     from piecework.worker import EMBEDDER_NAME, Worker, embedder_model, server_model
     from piecework.worker.config import MAX_CONFIG_BYTES, models_in
 

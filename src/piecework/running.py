@@ -1,23 +1,33 @@
-"""What the commands that run until they are stopped have in common."""
+"""Signals and logs, for the programs that run until they are stopped."""
 
 import asyncio
 import logging
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from piecework.cli.output import safe
+from piecework.protocol.text import safe
 
 
-def stop_on_signals() -> asyncio.Event:
-    """An event that SIGTERM, SIGINT and SIGHUP set, so that the caller can stop in good order."""
-    stop = asyncio.Event()
+def call_on_signals(stop: Callable[[], None]) -> None:
+    """Answer SIGTERM, SIGINT and SIGHUP with `stop`, so that the caller can end in good order."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # A signal that was ignored for us, as `nohup` does, stays ignored.
         if signal.getsignal(number) is not signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+def stop_on_signals() -> asyncio.Event:
+    stop = asyncio.Event()
+    call_on_signals(stop.set)
     return stop
+
+
+def let_next_signal_kill() -> None:
+    """For a clean-up that the user may cut short. A terminal that closes does not ask for that."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 async def until_signalled(work: Coroutine[Any, Any, None]) -> bool:
@@ -33,10 +43,14 @@ async def until_signalled(work: Coroutine[Any, Any, None]) -> bool:
 
 def log_to_stderr(level: int = logging.INFO) -> None:
     """Our own records from `level` up, and other libraries' warnings."""
+    logging.basicConfig(level=logging.WARNING, handlers=[stderr_handler()])
+    logging.getLogger("piecework").setLevel(level)
+
+
+def stderr_handler() -> logging.Handler:
     handler = logging.StreamHandler()
     handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("piecework").setLevel(level)
+    return handler
 
 
 class _SafeFormatter(logging.Formatter):

@@ -88,7 +88,7 @@ async def test_one_automation_starts_a_compute_job_and_a_second_acts_on_it(
 
 async def test_an_update_seals_and_stores_its_new_task(world, node, provider, owner, keeper):
     made = await owner.create(asking(world))
-    _, job_id = (await owner.update(made.id, asking(world, "Hold?"))).compute_jobs
+    (job_id,) = (await owner.update(made.id, asking(world, "Hold?"))).compute_jobs
     await keeper.execute(made.id)
     await posted(node, job_id)
     assert (await provider.open_task(job_id)).input == {"input": "Hold?"}
@@ -173,3 +173,13 @@ async def test_a_location_in_another_call_is_not_taken_for_the_tasks(world, node
     note = {"to": ALICE, "function": "publish(string)", "args": [cid_of(b"a file")]}
     made = await owner.create(job | {"calls": [note, *job["calls"]]})
     assert len(made.compute_jobs) == 1
+
+
+async def test_after_an_update_only_the_compute_job_that_will_start_is_shown(
+    world, node, provider, owner
+):
+    made = await owner.create(asking(world, when="false"))
+    plan = await owner.plan_update(made.id, asking(world, when="false"))
+    await owner.send(plan)
+    assert (await owner.update(made.id, extend="1d")).compute_jobs == (plan.tasks[0].job_id,)
+    assert (await owner.update(made.id, world.payment(when="false"))).compute_jobs == ()

@@ -1,6 +1,6 @@
 """The lists as CSV, a batch of rows at a time, with nothing that a spreadsheet would rewrite."""
 
-import asyncio
+import calendar
 import codecs
 import csv
 import io
@@ -27,8 +27,8 @@ ROWS_AT_ONCE = 500
 # A spreadsheet holds a number as a double, and rounds what has more digits than this.
 _EXACT_DIGITS = 15
 _HEX_OR_TIME = re.compile(r"0x[0-9a-f]+|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_CONVERTED_WORDS = re.compile(rf"true|false|{_MONTH}[\W\d]*\d", re.IGNORECASE)
+_MONTH = "|".join(f"{name[:3]}|{name}" for name in calendar.month_name[1:])
+_CONVERTED_WORDS = re.compile(rf"true|false|({_MONTH})[\W\d]*\d", re.IGNORECASE)
 # Where lists are separated by semicolons, one inside a cell starts a new cell.
 _FORMULA_AFTER_SEMICOLON = re.compile(r'(?<=;)(?=[\s"]*[-=+@])')
 
@@ -89,7 +89,7 @@ async def _automations(visit: Visit, search: AutomationSearch) -> AsyncIterator[
 async def _formatted(
     visit: Visit, rows: Sequence[T], cells: Callable[[Visit, T], Sequence[Cell]]
 ) -> bytes:
-    return await asyncio.to_thread(_lines, (cells(visit, row) for row in rows))
+    return await visit.sources.compute(_lines, (cells(visit, row) for row in rows))
 
 
 def _lines(rows: Iterable[Sequence[Cell]]) -> bytes:

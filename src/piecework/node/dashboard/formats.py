@@ -1,5 +1,6 @@
 """Values as people read them."""
 
+import re
 import unicodedata
 from datetime import UTC, datetime
 
@@ -21,6 +22,7 @@ OUTCOMES = {
 # Persian, Indic scripts and emoji need the joiners, and they reorder nothing.
 _JOINERS = "\u200c\u200d"
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+_STRING_OR_LONG_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\w.])([1-9][0-9]{5,77})(?!\w)')
 _YEAR_10000 = 253_402_300_800
 
 
@@ -43,6 +45,13 @@ def short(hex_text: str) -> str:
 
 def number(value: float) -> str:
     return f"{round(value):,}"
+
+
+def grouped(expression: str) -> str:
+    """With long numbers written 1_000_000, as a job file may have them."""
+    return _STRING_OR_LONG_NUMBER.sub(
+        lambda found: f"{int(found[1]):_}" if found[1] else found[0], plain(expression)
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -19,6 +19,7 @@ PATIENCE_SECS = 3
 _RPC_TIMEOUT_SECS = 5
 _WORK_TIMEOUT_SECS = 15
 _MOST_AT_ONCE = 128
+_WORK_MS_PER_SECOND, _WORK_BURST_MS = 500, 2_000
 
 
 class Busy(PieceworkError):
@@ -42,6 +43,30 @@ class Gate:
                 yield
         finally:
             self._room += 1
+
+
+class TimeShare:
+    """Work on other threads still takes the interpreter from the relayer. So it goes one piece at
+    a time and, after a burst, rests for as long as it has worked."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._milliseconds = Allowance(_WORK_MS_PER_SECOND, _WORK_BURST_MS, clock)
+        self._turn = asyncio.Lock()
+
+    @property
+    def rest_secs(self) -> float:
+        return max(0, -self._milliseconds.left(None)) / _WORK_MS_PER_SECOND
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        async with self._turn:
+            await asyncio.sleep(self.rest_secs)
+            began = self._clock()
+            try:
+                yield
+            finally:
+                self._milliseconds.adjust(None, -round(1000 * (self._clock() - began)))
 
 
 class RationedRpc(Rpc):

@@ -71,7 +71,7 @@ def trace(values: Sequence[int]) -> str:
     points = list(values) if len(values) > 1 else [*values, *values]
     top = max([10, *points])
     return " ".join(
-        f"{100 * index / (len(points) - 1):.1f},{95 - 90 * value / top:.1f}"
+        f"{100 * index / (len(points) - 1):.1f},{88 - 84 * value / top:.1f}"
         for index, value in enumerate(points)
     )
 

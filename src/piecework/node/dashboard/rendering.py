@@ -43,6 +43,7 @@ def templates_for(node: Node) -> Environment:
         "plain": formats.plain,
         "short": formats.short,
         "number": formats.number,
+        "grouped": formats.grouped,
         "counted": formats.counted,
         "duration": formats.duration,
         "relative": formats.relative,

@@ -50,7 +50,6 @@ class Site:
         self._templates = templates_for(sources.node)
         self._pages = Gate(PAGES_AT_ONCE, PAGES_WAITING)
         self._exports = Gate(EXPORTS_AT_ONCE, 0)
-        self._rendering = asyncio.Lock()
 
     @property
     def routes(self) -> list[Route]:
@@ -100,9 +99,7 @@ class Site:
         def render() -> str:
             return self._templates.get_template(page.template).render(facts | page.facts)
 
-        # Off the event loop, and one at a time, so that the relayer keeps its share of it.
-        async with self._rendering:
-            return HTMLResponse(await asyncio.to_thread(render), status, _HEADERS)
+        return HTMLResponse(await self._sources.compute(render), status, _HEADERS)
 
 
 class _Download(StreamingResponse):

@@ -1,6 +1,7 @@
 """Where the pages get their facts: the index, its summary, and a few rationed calls."""
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from sqlalchemy import Connection
 from piecework.chain.automations.inspection import Diagnosis, Inspector
 from piecework.chain.automations.state import Automation
 from piecework.chain.rpc import ChainError, RateLimited
-from piecework.node.dashboard.limits import PATIENCE_SECS, Memo, RationedRpc
+from piecework.node.dashboard.limits import PATIENCE_SECS, Memo, RationedRpc, TimeShare
 from piecework.node.node import Node
 from piecework.node.store import jobs, summary
 from piecework.node.store.jobs import JobRow, Phase
@@ -22,10 +23,12 @@ from piecework.protocol.errors import PieceworkError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-PULSE_SECS, PULSES = 10, 60
+PULSE_SECS, PULSES = 1, 300
 SAVE_AFTER_STEPS = 2_000
 _COUNTING_PATIENCE_SECS = 10
 _CALLS_FOR_A_DIAGNOSIS = 50
+_SAMPLE_SECS = 20
+_PULSES_BETWEEN_COUNTS = 10
 _NOBODY = "0x000000000000000000000000000000000000dead"
 
 
@@ -57,8 +60,8 @@ class Sources:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.pulses: deque[Pulse] = deque(maxlen=PULSES)
-        self._reading = asyncio.Lock()
-        self._summary, self._summarised = Summary(), Tip()
+        self._time = TimeShare()
+        self._summary, self._summarised = Summary(), (Tip(), 0)
         self._counting: asyncio.Task[None] | None = None
         self._clock_offset = 0.0
 
@@ -66,7 +69,8 @@ class Sources:
         self._for_gas = RationedRpc(node.deployment.rpc_url)
         self._for_conditions = RationedRpc(node.deployment.rpc_url)
         self._gas = Memo[Gas](size=4_096)
-        self._coin = Memo[int](size=1, max_age=PULSE_SECS)
+        self._sample = Memo[list[str]](size=1, max_age=_SAMPLE_SECS)
+        self._coin = Memo[int](size=1, max_age=10)
         self._examined = Memo[Examined](size=256, max_age=5)
 
     async def __aenter__(self) -> Self:
@@ -81,10 +85,10 @@ class Sources:
 
     async def run(self) -> None:
         """Keeps the summary near the tip, so that no visitor has to wait for it."""
-        while True:
+        for beat in itertools.count(1):
             await asyncio.sleep(PULSE_SECS)
             self.pulses.append(self.pulse())
-            if self.node.follower.status.ready:
+            if beat % _PULSES_BETWEEN_COUNTS == 0 and self.node.follower.status.ready:
                 self._count()
 
     def pulse(self) -> Pulse:
@@ -93,9 +97,12 @@ class Sources:
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """One at a time, which leaves the other readers to the API and the relayer."""
-        async with self._reading:
-            return await self.node.database.read(query, *args, **kwargs)
+        async with self._time.turn():
+            return await self.node.database.search(query, *args, **kwargs)
+
+    async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self._time.turn():
+            return await asyncio.to_thread(work, *args, **kwargs)
 
     async def now(self) -> int:
         """The chain's time. While the chain is away, it runs on from the last reading."""
@@ -108,11 +115,9 @@ class Sources:
 
     async def summary(self) -> Summary:
         """As of the index's tip, or later. Raises StillCounting."""
-        tip = await self.read(summary.tip)
-        # A count that is under way may have begun before this tip, so there can be two.
-        for _ in range(2):
-            if tip == self._summarised:
-                break
+        # A count that is under way may have begun before the last block, so another follows it.
+        is_under_way = self._counting is not None and not self._counting.done()
+        for _ in range(1 + is_under_way):
             counting = self._count()
             await asyncio.wait([counting], timeout=_COUNTING_PATIENCE_SECS)
             if not counting.done():
@@ -131,6 +136,14 @@ class Sources:
             return Gas(int(mined["gasUsed"], 16), max(1, sharing))
 
         return await self._gas.get((phase, block, at, tx_hash), find)
+
+    async def steadied(self, sample: list[str]) -> list[str]:
+        """A full sample is kept for a while: on a busy chain each visit would need new receipts."""
+
+        async def find() -> list[str]:
+            return sample
+
+        return await self._sample.get(None, find, version=len(sample)) or sample
 
     async def relayer_coin(self) -> int | None:
         async def find() -> int:
@@ -160,12 +173,15 @@ class Sources:
         return self._counting
 
     async def _catch_up(self) -> None:
-        while await self.read(summary.tip) != self._summarised:
+        indexer = self.node.indexer
+        while (await self.read(summary.tip), indexer.rollbacks) != self._summarised:
+            # A block whose logs were incomplete is read again, and keeps its hash.
+            rollbacks = indexer.rollbacks
             counted, tip, steps = await self.read(summary.advance)
             is_current = counted.block == tip.block
-            if steps >= SAVE_AFTER_STEPS or not is_current:
+            if rollbacks == indexer.rollbacks and (steps >= SAVE_AFTER_STEPS or not is_current):
                 saved = counted.model_dump_json()
                 await self.node.database.write(summary.save, counted.block, saved, tip)
             if is_current:
-                self._summary, self._summarised = counted, tip
+                self._summary, self._summarised = counted, (tip, rollbacks)
                 return

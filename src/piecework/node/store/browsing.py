@@ -1,4 +1,4 @@
-"""What the dashboard looks up. No query here reads a number of jobs that grows with history."""
+"""What the dashboard looks up. None of it reads more compute jobs as history grows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,10 +38,15 @@ class Found(NamedTuple):
 @dataclass(frozen=True)
 class JobSearch:
     outcome: str | None = None
-    model_id: int | None = None
+    model_ids: Sequence[int] | None = None
     provider_id: int | None = None
     owner: str | None = None
     id_prefix: str | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether an index finds its few candidates outright, to be sorted afterwards."""
+        return self.id_prefix is not None or self.outcome == "open"
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,7 @@ def find_jobs(
 ) -> Found:
     """Newest first."""
     query = select(jobs).where(*_conditions(search, now)).limit(limit + 1)
-    if search.id_prefix or search.outcome == "open":
-        # Another index finds these few, and they are sorted afterwards.
+    if search.is_narrow:
         block = jobs.c.posted_block + 0
         query = query.where(tuple_(block, jobs.c.job_id) < before)
         return _page(db.execute(query.order_by(block.desc(), jobs.c.job_id.desc())).all(), limit)
@@ -129,12 +133,16 @@ def _page(rows: Sequence[JobRow], limit: int) -> Found:
 
 def _ranges(search: JobSearch, summary: Summary, upto: int) -> Iterator[tuple[int, int]]:
     """The runs of blocks in which a match may have been posted, newest first."""
-    facets = [
-        "open" if search.outcome == "expired" else search.outcome,
-        None if search.model_id is None else f"model:{search.model_id}",
-        None if search.provider_id is None else f"provider:{search.provider_id}",
+    filters = []
+    if search.outcome is not None:
+        filters.append(["open" if search.outcome == "expired" else search.outcome])
+    if search.model_ids is not None:
+        filters.append([f"model:{model_id}" for model_id in search.model_ids])
+    if search.provider_id is not None:
+        filters.append([f"provider:{search.provider_id}"])
+    places = [
+        {at for facet in any_of for at in summary.places.get(facet, ())} for any_of in filters
     ]
-    places = [set(summary.places.get(facet, ())) for facet in facets if facet is not None]
     if not places:
         yield 0, upto
         return
@@ -155,11 +163,11 @@ def _conditions(search: JobSearch, now: int) -> Iterator[ColumnElement[bool]]:
             yield _STATE == State.CLAIMED
         case str(outcome):
             yield job.cause == Cause[outcome.upper()]
-    if search.model_id is not None:
-        yield job.model_id + 0 == search.model_id
+    if search.model_ids is not None:
+        yield (job.model_id + 0 if search.is_narrow else job.model_id).in_(search.model_ids)
     if search.provider_id is not None:
-        yield job.provider_id + 0 == search.provider_id
+        yield (job.provider_id + 0 if search.is_narrow else job.provider_id) == search.provider_id
     if search.owner is not None:
-        yield (job.owner.concat("") if search.outcome == "open" else job.owner) == search.owner
+        yield (job.owner.concat("") if search.is_narrow else job.owner) == search.owner
     if search.id_prefix is not None:
         yield job.job_id.between(search.id_prefix.ljust(66, "0"), search.id_prefix.ljust(66, "f"))

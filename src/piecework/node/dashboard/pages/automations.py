@@ -1,6 +1,5 @@
 """Automations: the list, and why one is or is not running."""
 
-import asyncio
 from typing import Any
 
 from piecework.chain.automations.state import Automation, Cause, Run, Status
@@ -11,6 +10,7 @@ from piecework.conditions import (
     decode,
     describe,
     describe_schedule,
+    due_time,
     format_value,
     next_due,
 )
@@ -77,7 +77,7 @@ async def one_automation(visit: Visit, number: str) -> Page:
     newest = max(0, min(job.runs, (visit.number("before") or job.runs + 1) - 1))
     runs = await sources.read(automations.runs, job.id, RUN_ROWS, job.runs - newest)
     examined = await sources.examine(job) if job.status_at(visit.now) is Status.PENDING else None
-    facts = await asyncio.to_thread(_explained, job, examined, visit.now)
+    facts = await sources.compute(_explained, job, examined, visit.now)
     older = runs and runs[-1].number > 1 and runs[-1].number
     return Page("automation.html", facts | {"job": job, "runs": runs, "older": older})
 
@@ -98,7 +98,8 @@ def _explained(job: Automation, examined: Examined | None, now: int) -> dict[str
         reason = "its definition cannot be read here" if pending else _ENDINGS[job.cause]
         return {"definition": None, "examined": None, "reason": reason, "conditions": []}
 
-    due = next_due(definition.schedule, job.created_at, job.last_run_at, now) if pending else None
+    clocks = (definition.schedule, job.created_at, job.last_run_at, now)
+    due = None if not pending else next_due(*clocks) if due_time(*clocks) is None else now
     return {
         "definition": definition,
         "examined": examined,

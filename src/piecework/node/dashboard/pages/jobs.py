@@ -58,13 +58,13 @@ def search_of(visit: Visit) -> JobSearch | None:
     """None if nothing can match. The text is an owner, a model's name or the start of an id."""
     text, model_id = visit.text("q").casefold(), visit.number("model")
     outcome, provider_id = visit.choice("outcome", OUTCOMES), visit.number("provider")
+    chosen = None if model_id is None else [model_id]
     if not text or ADDRESS.fullmatch(text):
-        return JobSearch(outcome, model_id, provider_id, owner=text or None)
-    named = [model for model in visit.catalog.models.values() if text in model.name.casefold()]
-    if named := [model for model in named if model_id in (None, model.id)]:
-        return JobSearch(outcome, min(named, key=lambda model: len(model.name)).id, provider_id)
+        return JobSearch(outcome, chosen, provider_id, owner=text or None)
+    if named := [m.id for m in visit.catalog.models.values() if text in m.name.casefold()]:
+        return JobSearch(outcome, [each for each in chosen or named if each in named], provider_id)
     if prefix := _ID_PREFIX.fullmatch(text):
-        return JobSearch(outcome, model_id, provider_id, id_prefix=f"0x{prefix[1]}")
+        return JobSearch(outcome, chosen, provider_id, id_prefix=f"0x{prefix[1]}")
     return None
 
 

@@ -16,13 +16,14 @@ from piecework.node.dashboard.formats import (
     moment,
 )
 from piecework.node.dashboard.plots import Column
-from piecework.node.dashboard.sources import PULSE_SECS, PULSES, Sources
+from piecework.node.dashboard.sources import PULSE_SECS, Sources
 from piecework.node.dashboard.visits import Page, Visit
 from piecework.node.receipts import PHASES
 from piecework.node.store import browsing, jobs
 from piecework.node.store.browsing import JobSearch, Place
 from piecework.node.store.jobs import JobRow
 from piecework.node.store.summary import SPANS, Span, Summary, Tally
+from piecework.protocol.jobs import State
 
 TIMED_JOBS = 1_000
 WEIGHED_SETTLEMENTS = 20
@@ -138,9 +139,9 @@ def _timing(settled: Sequence[JobRow]) -> dict[str, Any]:
 async def _gas(sources: Sources, settled: Sequence[JobRow]) -> dict[str, Any]:
     """One job stands for each of the last settlements, weighted by the jobs settled with it."""
     job_ids = list({row.ended_tx: row.job_id for row in settled}.values())[:WEIGHED_SETTLEMENTS]
-    rows = sorted(
-        (await sources.read(jobs.by_id, job_ids)).values(), key=lambda r: r.ended_block or 0
-    )
+    found = await sources.read(jobs.by_id, await sources.steadied(job_ids))
+    rows = [row for row in found.values() if row.state == State.SETTLED]
+    rows.sort(key=lambda row: (row.ended_block, row.ended_log_index))
     lives = [asyncio.gather(*(sources.gas(row, phase) for phase in PHASES)) for row in rows]
     columns, spent, weighed = [], 0, 0
     for life in await asyncio.gather(*lives):
@@ -161,7 +162,7 @@ async def _health(sources: Sources) -> dict[str, Any]:
     return {
         "lag_trace": plots.trace([pulse.lag for pulse in pulses]),
         "queue_trace": plots.trace([pulse.queued for pulse in pulses]),
-        "traced_secs": PULSE_SECS * PULSES,
+        "traced_secs": PULSE_SECS * max(1, len(pulses) - 1),
         "queued": pulses[-1].queued,
         "paused": sources.node.relayer.paused is not None,
         "coin": await sources.relayer_coin(),

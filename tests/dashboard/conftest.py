@@ -1,0 +1,28 @@
+import pytest
+
+from piecework import AsyncAutomations
+from piecework.node.dashboard import limits, sources
+from tests.support.contracts import deploy
+
+
+@pytest.fixture(autouse=True)
+def _patient_with_a_slow_machine(monkeypatch):
+    for module, name in [
+        (limits, "PATIENCE_SECS"),
+        (limits, "_RPC_TIMEOUT_SECS"),
+        (limits, "_WORK_TIMEOUT_SECS"),
+        (sources, "PATIENCE_SECS"),
+        (sources, "_COUNTING_PATIENCE_SECS"),
+    ]:
+        monkeypatch.setattr(module, name, 60)
+
+
+@pytest.fixture
+async def owner(node):
+    async with AsyncAutomations(node.deployment) as client:
+        yield client
+
+
+@pytest.fixture
+async def counter(chain):
+    return await deploy(chain, "Counter")

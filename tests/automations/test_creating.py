@@ -18,7 +18,8 @@ from piecework.conditions import encode_call
 from piecework.protocol.ids import to_hex
 from tests.automations.world import ALICE, BOB, COIN, USDC, calling, template
 from tests.support.contracts import deploy
-from tests.support.proxy import HANG_UP, answer, forward_then, rpc_error
+from tests.support.http import HANG_UP
+from tests.support.proxy import answer, forward_then, rpc_error
 from tests.support.waiting import eventually
 
 

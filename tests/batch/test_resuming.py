@@ -10,7 +10,8 @@ import pytest
 from piecework import BatchStateError, InvalidInput, JobError, State, SubmissionUnknown
 from piecework.client.batch.output import row_of
 from tests.batch.files import line, lines
-from tests.link.proxy import HANG_UP, NodeProxy
+from tests.link.proxy import NodeProxy
+from tests.support.http import HANG_UP
 from tests.support.waiting import eventually
 
 DAY = 86_400

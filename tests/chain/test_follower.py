@@ -10,7 +10,8 @@ from piecework.chain.blocks import get_header
 from piecework.chain.follower import Follower
 from piecework.chain.rpc import Rpc
 from tests.support import eventually, running
-from tests.support.proxy import HANG_UP, Http, answer, rpc_error
+from tests.support.http import HANG_UP, Reply
+from tests.support.proxy import answer, rpc_error
 
 LOGS = "eth_getLogs"
 BLOCK = "eth_getBlockByNumber"
@@ -219,8 +220,8 @@ async def test_logs_from_a_node_on_another_fork_are_not_applied(chain, proxy, fo
     [
         rpc_error("query returned more than 10000 results, try [0x0, 0xffff]", -32005),
         rpc_error("up to a 10 block range", -32600, status=400),
-        Http(413, "<html>too large</html>"),
-        Http(504),
+        Reply(413, "<html>too large</html>"),
+        Reply(504),
         HANG_UP,
     ],
 )
@@ -263,7 +264,7 @@ async def test_an_endpoint_that_drops_every_eighth_header_is_caught_up_with(
 
 
 async def test_a_rate_limit_is_waited_out_without_shrinking(proxy, follow, sink):
-    proxy.on(LOGS, answer(Http(429)), times=1)
+    proxy.on(LOGS, answer(Reply(429)), times=1)
     async with follow(sink) as follower:
         await becomes(follower, "ready")
     refused, served = (request.params for request in proxy.requests if request.method == LOGS)

@@ -7,7 +7,8 @@ import pytest
 
 from piecework.chain.rpc import ChainError, ChainUnreachable, RateLimited, Reverted, Rpc, RpcError
 from piecework.protocol.errors import InvalidInput
-from tests.support.proxy import API_KEY, HANG_UP, Http, answer, rpc_error
+from tests.support.http import HANG_UP, Reply
+from tests.support.proxy import API_KEY, answer, rpc_error
 
 STALE_OP = "0x5276902d"
 
@@ -23,20 +24,20 @@ async def failure(proxy, reply):
 async def test_each_kind_of_failure_has_its_own_error(proxy):
     for reply, kind in [
         (HANG_UP, ChainUnreachable),
-        (Http(503, "<html>"), ChainUnreachable),
-        (Http(200, "<html>"), ChainUnreachable),
-        (Http(200, [1]), ChainUnreachable),
+        (Reply(503, "<html>"), ChainUnreachable),
+        (Reply(200, "<html>"), ChainUnreachable),
+        (Reply(200, [1]), ChainUnreachable),
         (rpc_error("bad key", status=401), ChainUnreachable),
         (rpc_error("slow down", 429), RateLimited),
-        (Http(413), RpcError),
-        (Http(200, {"error": "just text"}), RpcError),
+        (Reply(413), RpcError),
+        (Reply(200, {"error": "just text"}), RpcError),
         (rpc_error("no", status=400), RpcError),
     ]:
         assert type(await failure(proxy, reply)) is kind, reply
 
 
 async def test_a_rate_limit_says_how_long_to_wait(proxy):
-    assert (await failure(proxy, Http(429, headers={"Retry-After": 7}))).retry_after == 7
+    assert (await failure(proxy, Reply(429, headers={"Retry-After": 7}))).retry_after == 7
 
 
 async def test_revert_data_is_found_wherever_a_client_puts_it(proxy):
@@ -70,7 +71,7 @@ async def test_cancelled_calls_use_up_no_connections(chain):
 
 async def test_the_url_is_in_no_log_and_no_error(proxy, caplog):
     caplog.set_level(logging.DEBUG)
-    for reply in [HANG_UP, Http(500, proxy.url), rpc_error(f"no key {API_KEY} at {proxy.url}")]:
+    for reply in [HANG_UP, Reply(500, proxy.url), rpc_error(f"no key {API_KEY} at {proxy.url}")]:
         error = await failure(proxy, reply)
         assert API_KEY not in repr(error) + repr(vars(error))
         assert (error.__cause__, error.__context__) == (None, None)

@@ -11,7 +11,8 @@ from piecework.chain.policy import MAX_TRANSACTION_GAS
 from piecework.chain.rpc import ChainUnreachable, Reverted
 from piecework.chain.sender import Rejected, Sender, TooMuchGas
 from tests.support import eventually
-from tests.support.proxy import HANG_UP, answer, rpc_error
+from tests.support.http import HANG_UP
+from tests.support.proxy import answer, rpc_error
 from tests.support.sending import BROADCAST, RECEIPT
 
 TARGET = "0x" + "77" * 20

@@ -9,7 +9,8 @@ import pytest
 from piecework.chain.policy import GWEI
 from piecework.chain.sender import Rejected
 from tests.support import eventually
-from tests.support.proxy import HANG_UP, Http, answer, forward_then, rpc_error
+from tests.support.http import HANG_UP, Reply
+from tests.support.proxy import answer, forward_then, rpc_error
 from tests.support.sending import BROADCAST, RECEIPT
 
 REVIEW = "eth_getTransactionCount"
@@ -26,7 +27,7 @@ def distinct_broadcasts(proxy):
 
 @pytest.mark.parametrize(
     "reply",
-    [HANG_UP, Http(502), Http(429), *map(rpc_error, ["already known", "nonce too low", "¿qué?"])],
+    [HANG_UP, Reply(502), Reply(429), *map(rpc_error, ["already known", "nonce too low", "¿qué?"])],
 )
 async def test_a_broadcast_that_got_through_counts_whatever_the_reply(sending, proxy, reply):
     proxy.on(BROADCAST, forward_then(reply))

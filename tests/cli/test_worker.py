@@ -13,8 +13,8 @@ import pytest
 from piecework import JobFailed
 from piecework.cli import main
 from tests.support import eventually
+from tests.support.http import HANG_UP
 from tests.worker.conftest import market, model_files, model_server  # noqa: F401 (fixtures)
-from tests.worker.servers import HANG_UP
 
 # ruff: noqa: F811 (the imported fixtures are used as arguments)
 

@@ -12,7 +12,8 @@ from piecework import (
     SubmissionUnknown,
 )
 from tests.client.answers import chat_body
-from tests.link.proxy import HANG_UP, Reply, afterwards, instead, refusal
+from tests.link.proxy import afterwards, instead, refusal
+from tests.support.http import HANG_UP, Reply
 from tests.support.waiting import eventually
 
 MANY = "/evm/ops/many"

@@ -11,7 +11,8 @@ from piecework.gateway import calls, problems
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import format_amount
 from tests.support import eventually
-from tests.worker.servers import HANG_UP, completion
+from tests.support.http import HANG_UP
+from tests.worker.servers import completion
 
 
 def job_of(answer):

@@ -6,7 +6,8 @@ import pytest
 
 from piecework.keeper.state import BadState, open_folder
 from tests.keeper.scene import REWARD, soon
-from tests.support.proxy import API_KEY, HANG_UP, answer, forward_then, rpc_error
+from tests.support.http import HANG_UP
+from tests.support.proxy import API_KEY, answer, forward_then, rpc_error
 
 
 async def pooled(scene, count):

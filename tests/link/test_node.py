@@ -20,7 +20,8 @@ from piecework.protocol.wire.base import MAX_INLINE_BYTES, MAX_SMALL_BLOB_BYTES
 from piecework.protocol.wire.discovery import Models
 from piecework.protocol.wire.jobs import WaitAnswer, WaitRequest
 from piecework.protocol.wire.ops import CancelOp, RequestCapacityOp
-from tests.link.proxy import HANG_UP, NodeProxy, Reply, afterwards, editing, instead, refusal
+from tests.link.proxy import NodeProxy, afterwards, editing, instead, refusal
+from tests.support.http import HANG_UP, Reply
 from tests.support.waiting import eventually
 
 MANY = "/evm/ops/many"

@@ -10,8 +10,9 @@ from piecework.node.store.schema import small_blobs
 from piecework.protocol.ids import from_hex
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 from tests.support import eventually
+from tests.support.http import HANG_UP
 from tests.support.node import HOUR, ok, refusal_of
-from tests.support.proxy import HANG_UP, answer, forward_then, rpc_error
+from tests.support.proxy import answer, forward_then, rpc_error
 
 
 def transactions_of(answers):

@@ -22,8 +22,7 @@ REFUSED = "Refuse this."
 class EchoServer(ModelServer):
     """Says each prompt back, and refuses one."""
 
-    async def respond(self, received):
-        await self.gate.wait()
+    def complete(self, received):
         prompt = received.json["messages"][-1]["content"]
         if prompt == REFUSED:
             return Answer({"error": {"message": "No."}}, 400)

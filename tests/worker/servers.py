@@ -1,26 +1,13 @@
 """Real HTTP servers on loopback: a stand-in for an OpenAI-compatible one, and a node's proxy."""
 
 import asyncio
-import contextlib
-import json
-from dataclasses import dataclass, field
 
 import httpx
 
-HANG_UP = object()
+from tests.support.http import HANG_UP, Received, Reply, Server
 
 
-@dataclass
-class Received:
-    method: str
-    target: str
-    headers: dict
-    content: bytes
-
-    @property
-    def json(self):
-        return json.loads(self.content)
-
+class WorkerRequest(Received):
     @property
     def ops(self):
         return self.json["ops"] if self.target == "/evm/ops/many" else []
@@ -33,60 +20,11 @@ class Received:
         return "free=" in self.target
 
 
-@dataclass
-class Answer:
-    body: object
-    status: int = 200
-    headers: dict = field(default_factory=dict)
+class Answer(Reply):
+    """A reply that succeeds unless it says otherwise."""
 
-    def serialised(self):
-        body = self.body if isinstance(self.body, bytes) else json.dumps(self.body).encode()
-        headers = {**self.headers, "content-length": len(body)}
-        lines = [f"HTTP/1.1 {self.status} -", *(f"{k}: {v}" for k, v in headers.items())]
-        return "\r\n".join([*lines, "", ""]).encode() + body
-
-
-class Server:
-    """Answers with `await self.respond(received)`: an `Answer`, or `HANG_UP`."""
-
-    async def __aenter__(self):
-        self.received = []
-        self._connections = set()
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-        for connection in self._connections:
-            connection.cancel()
-        for outcome in await asyncio.gather(*self._connections, return_exceptions=True):
-            if isinstance(outcome, Exception):
-                raise outcome
-
-    @property
-    def open_connections(self):
-        return sum(not connection.done() for connection in self._connections)
-
-    def _accept(self, reader, writer):
-        self._connections.add(asyncio.create_task(self._serve(reader, writer)))
-
-    async def _receive(self, received):
-        self.received.append(received)
-        return await self.respond(received)
-
-    async def _serve(self, reader, writer):
-        gone = (asyncio.IncompleteReadError, ConnectionError)
-        with contextlib.closing(writer), contextlib.suppress(*gone):
-            while True:
-                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-                headers = {k.lower(): v for k, v in (line.split(": ", 1) for line in lines)}
-                content = await reader.readexactly(int(headers.get("content-length", 0)))
-                answer = await self._receive(Received(*first.split()[:2], headers, content))
-                if answer is HANG_UP:
-                    return
-                writer.write(answer.serialised())
-                await writer.drain()
+    def __init__(self, body, status=200, headers=None):
+        super().__init__(status, body, headers or {})
 
 
 def completion(text="Hello.", tokens=7, finish_reason="stop"):
@@ -104,31 +42,38 @@ class ModelServer(Server):
     """
 
     def __init__(self):
+        self.received = []
         self.script = []
         self.listing = Answer({"object": "list", "data": []})
         self.gate = asyncio.Event()
         self.gate.set()
 
-    async def _receive(self, received):
-        return self.listing if received.target == "/v1/models" else await super()._receive(received)
-
     async def respond(self, received):
+        if received.target == "/v1/models":
+            return self.listing
+        self.received.append(received)
         await self.gate.wait()
+        return self.complete(received)
+
+    def complete(self, received):
         return self.script.pop(0) if self.script else Answer(completion())
 
 
 class NodeProxy(Server):
     """Passes requests on to a node. `fault(received)` may answer in its place, or return None."""
 
+    received_as = WorkerRequest
+
     def __init__(self, node_url):
+        self.received = []
         self.fault = None
         self._node = httpx.AsyncClient(base_url=node_url, timeout=90, verify=False, trust_env=False)
 
-    async def __aexit__(self, *exception):
-        await super().__aexit__(*exception)
+    async def release(self):
         await self._node.aclose()
 
     async def respond(self, received):
+        self.received.append(received)
         return (self.fault and await self.fault(received)) or await self.forward(received)
 
     async def forward(self, received):

@@ -9,9 +9,9 @@ from piecework.protocol.container import box_key_of
 from piecework.worker import CannotServe
 from piecework.worker import worker as worker_module
 from tests.support import eventually
+from tests.support.http import HANG_UP
 from tests.support.node import CHAT, DAY, EMBEDDER, HOUR
 from tests.worker.market import function_model
-from tests.worker.servers import HANG_UP
 
 
 async def asks_of(market):

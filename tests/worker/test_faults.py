@@ -9,9 +9,10 @@ from piecework.link import NodeError
 from piecework.protocol.jobs import FRESHNESS, Cause, State
 from piecework.worker import intake, relay, shift
 from tests.support import eventually
+from tests.support.http import HANG_UP
 from tests.support.node import HOUR
 from tests.worker.market import Held, function_model
-from tests.worker.servers import HANG_UP, Answer
+from tests.worker.servers import Answer
 
 
 def each_op(received, status, body):

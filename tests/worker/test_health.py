@@ -11,8 +11,9 @@ from piecework.protocol.jobs import State
 from piecework.worker import EMBEDDER_NAME, Refusal, Request, server_model
 from piecework.worker.backends import health
 from tests.support import eventually
+from tests.support.http import HANG_UP
 from tests.worker.market import RATES, function_model
-from tests.worker.servers import HANG_UP, Answer
+from tests.worker.servers import Answer
 
 REQUEST = Request("0x", "0x", "Hi", 1, 50)
 

@@ -1,6 +1,7 @@
 """The worker gets an open order's key from the node, after its claim."""
 
-from tests.worker.servers import HANG_UP, Answer
+from tests.support.http import HANG_UP
+from tests.worker.servers import Answer
 
 
 async def post_open(market):

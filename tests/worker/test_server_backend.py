@@ -10,7 +10,8 @@ from piecework.worker import Refusal, Request, server_model
 from piecework.worker.backends import server as backend_module
 from piecework.worker.backends import upstream
 from piecework.worker.backends.upstream import base_of, retry_after
-from tests.worker.servers import HANG_UP, Answer, completion
+from tests.support.http import HANG_UP
+from tests.worker.servers import Answer, completion
 
 KEY = "sk-the-providers-own"
 

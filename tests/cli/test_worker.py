@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import signal
+import sqlite3
 import sys
 from pathlib import Path
 
@@ -36,6 +37,11 @@ async def serving(*command, **environment):
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+
+
+def saved_records(folder):
+    with contextlib.closing(sqlite3.connect(folder / "worker" / "jobs.db")) as db:
+        return [record for (record,) in db.execute("SELECT record FROM jobs")]
 
 
 @pytest.fixture
@@ -96,14 +102,14 @@ async def test_killed_before_settling_it_settles_the_saved_result(
     async with serving(*command):
         job = await market.client.submit("chat", SECRET)
         await eventually(lambda: market.proxy.sent("settle"))
-    [saved] = (folder / "worker" / "jobs").iterdir()
-    assert b"Hello." not in saved.read_bytes()
+    [saved] = saved_records(folder)
+    assert "Hello." not in saved
 
     market.proxy.fault = None
     await market.chain.advance(1200)
     async with serving(*command):
         result = await market.client.result(job.job_id, timeout=30)
-        await eventually(lambda: not saved.exists())
+        await eventually(lambda: not saved_records(folder))
     assert (result.text, result.job.completion_tok) == ("Hello.", 7)
     assert len(model_server.received) == 1
 

@@ -7,8 +7,8 @@ from tests.support.node import EMBEDDER, HOUR
 
 async def test_empty_pages_say_what_to_do_and_bad_addresses_what_is_wrong(node):
     for path, command in {
-        "/": "piecework demo",
-        "/jobs": "piecework demo",
+        "/": "piecework compute submit FILE --model all-MiniLM-L6-v2",
+        "/jobs": "piecework compute submit",
         "/automations": "piecework automation create",
         "/providers": "piecework worker",
         "/models": "piecework worker",

@@ -5,7 +5,7 @@ import secrets
 import pytest
 from sqlalchemy import select
 
-from piecework.node.store import schema
+from piecework.node.store import jobs, schema
 from piecework.protocol.ids import job_id_of
 from piecework.protocol.wire.jobs import Job
 from tests.support import eventually
@@ -157,6 +157,24 @@ async def test_jobs_are_filtered_ordered_and_paged(node, customer, provider):
     assert await listed(state="Claimed") == await listed(provider=1) == [claimed]
     assert await listed(owner="0x" + customer.address[2:].upper(), model=2) == [dear]
     assert await listed(posted_before=(await node.job(dear))["posted_block"]) == [cheap, dear]
+    assert await listed(posted_after=(await node.job(dear))["posted_block"]) == [claimed]
+
+
+async def test_a_search_that_would_read_too_many_jobs_says_how_to_split_it(
+    node, customer, monkeypatch
+):
+    monkeypatch.setattr(jobs, "MAX_EXAMINED", 2)
+    await customer.post(rate_in=9)
+    await customer.post(rate_in=9)
+    assert (await node.get("/evm/jobs", min_rate_in="0.00001"))["jobs"] == []
+
+    dear = await node.job(await customer.post(rate_in=10))
+    refused = await node.http.get("/evm/jobs", params={"min_rate_in": "0.00001"})
+    error, split_at = refused.json()["error"], dear["posted_block"] - 1
+    assert (refused.status_code, error["code"]) == (400, "search_too_wide")
+    assert f"posted_after={split_at}" in error["message"]
+    [found] = (await node.get("/evm/jobs", min_rate_in="0.00001", posted_after=split_at))["jobs"]
+    assert found["job_id"] == dear["job_id"]
 
 
 async def test_a_summary_adds_up_an_owners_escrows(node, customer, provider):

@@ -125,6 +125,13 @@ def test_the_funding_check_reads_nobody_elses_open_orders(histories):
     assert steps(histories[1], lambda db: jobs.commitments(db, _history.owner(0), NOW, ())) <= 200
 
 
+def test_a_receipt_reads_only_the_events_that_name_payees(histories):
+    db = histories[0]
+    prices = [{"block": n, "log_index": 0, "name": "AsksPublished", "args": {}} for n in range(500)]
+    db.execute(schema.catalog_events.insert(), prices)
+    assert steps(db, lambda db: index.payee_history(db, 500, 0)) <= 200
+
+
 def matches(row, m):
     expired = row.state == State.OPEN and row.expires_at < NOW
     return (

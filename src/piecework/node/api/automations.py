@@ -33,7 +33,7 @@ async def list_automations(
     order: Literal["oldest", "newest"] = "oldest",
 ) -> Response:
     now = await node.clock.now()
-    jobs = await node.database.read(
+    jobs = await node.database.search(
         automations.page,
         now,
         owner=owner,
@@ -64,7 +64,7 @@ async def get_automation(node: ReadyNode, automation_id: AutomationId) -> Respon
 async def list_runs(node: ReadyNode, automation_id: AutomationId, page: Paged) -> Response:
     """Newest first."""
     await _find(node, automation_id)
-    runs = await node.database.read(automations.runs, automation_id, page.size, page.offset)
+    runs = await node.database.search(automations.runs, automation_id, page.size, page.offset)
     body = wire.Runs(runs=[_run_view(run) for run in runs], as_of_block=node.block)
     return listing(node, body, "runs", page)
 

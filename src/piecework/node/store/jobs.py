@@ -116,19 +116,21 @@ def page(
         jobs.c.posted_block + 0 if _is_live(matching) else jobs.c.posted_block
     )
     order = [column.desc() if newest_first else column for column in (block, jobs.c.job_id)]
-    candidates = select(jobs.c.job_id).where(*indexed).order_by(*order)
+    candidates = select(jobs.c.job_id).order_by(*order)
 
     split_at = None
     if others and not _is_live(matching):
-        edge = db.scalar(candidates.with_only_columns(block).offset(MAX_EXAMINED).limit(1))
-        if edge is not None:
+        blocks = candidates.with_only_columns(block).where(*indexed)
+        if (edge := db.scalar(blocks.offset(MAX_EXAMINED).limit(1))) is not None:
             split_at = edge if newest_first else edge - 1
-            nearer = {"posted_after" if newest_first else "posted_before": split_at}
-            indexed, _ = _plan(replace(matching, **nearer), now)
-            candidates = select(jobs.c.job_id).where(*indexed).order_by(*order)
+            # In place of the caller's own bound: given both, SQLite might stop at the farther.
+            if newest_first:
+                indexed, _ = _plan(replace(matching, posted_after=split_at), now)
+            else:
+                indexed, _ = _plan(replace(matching, posted_before=split_at), now)
 
     # Ids first, so that an offset steps through an index and not through whole rows.
-    job_ids = db.scalars(candidates.where(*others).limit(limit).offset(offset)).all()
+    job_ids = db.scalars(candidates.where(*indexed, *others).limit(limit).offset(offset)).all()
     if split_at is not None and len(job_ids) < limit:
         raise SearchTooWide(split_at)
     rows = by_id(db, job_ids)

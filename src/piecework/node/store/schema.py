@@ -92,6 +92,7 @@ catalog_events = Table(
     Column("log_index", BigInteger, primary_key=True),
     _required("name", Text),
     _required("args", AbiValues),
+    Index("catalog_events_by_name", "name", "block", "log_index"),
 )
 
 # A row has three groups of columns, each with the block that wrote it. A reorg clears the groups

@@ -96,6 +96,7 @@ def upgrade() -> None:
         sa.Column("args", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("block", "log_index"),
     )
+    op.create_index("catalog_events_by_name", "catalog_events", ["name", "block", "log_index"])
     op.create_table(
         "checkpoints",
         sa.Column("block", sa.BigInteger(), autoincrement=False, nullable=False),

@@ -63,6 +63,8 @@ async def main() -> None:
             await opened.enter_async_context(AsyncClient(deployment, key=wallet))
             for wallet in wallets
         ]
+        for client in clients:  # so that each has checked the node, the model and the provider
+            await client.prepare(MODEL, "This job is not ordered.")
         runs = await asyncio.gather(*(seconds_of_jobs(each, options.jobs) for each in clients))
 
     times, floor = [seconds for run in runs for seconds in run], BLOCKS * BLOCK_SECS

@@ -35,7 +35,8 @@ from piecework.node.store.outbox import Entry, Operation
 
 log = logging.getLogger(__name__)
 
-_IN_FLIGHT_PER_LANE = 16
+# Operations that come one by one are sent one by one, and any past this many miss their block.
+_IN_FLIGHT_PER_LANE = 64
 _ATTEMPTS = 3
 _APPLIED = bytes(4)
 _READ_AGAIN_PAUSES = (0, 0.5, 2)

@@ -33,6 +33,12 @@ def test_help_imports_nothing_heavy():
     assert not HEAVY & set(run.stderr.split())
 
 
+@pytest.mark.parametrize("command", ["gateway", "node", "worker", "keeper", "publish-box-key"])
+def test_a_commands_help_says_where_its_key_comes_from(command, capsys):
+    assert main([command, "--help"]) == 0
+    assert "PIECEWORK_KEYSTORE" in capsys.readouterr().out
+
+
 def test_every_public_name_exists_and_no_other():
     assert all(getattr(piecework, name).__name__ == name for name in piecework.__all__)
     with pytest.raises(ImportError, match="Clent"):

@@ -17,31 +17,77 @@ from piecework.protocol.errors import PieceworkError
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
+_KEY_SOURCES = "comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE"
+
+# The first paragraph is for the list of commands. All of it heads the command's own help, in place
+# of its docstring, which gives only the options.
 _COMMANDS = {
-    "demo": ("demo:demo", "Search a text file by meaning, as paid jobs through a real escrow."),
-    "dev": ("dev:dev", "Run a chain, a node, a worker and a keeper on this machine."),
+    "demo": (
+        "demo:demo",
+        "Search a text file by meaning, as paid jobs through a real escrow.\n\n"
+        "An automation tips the provider 0.01 when one of the jobs settles. The demo uses the "
+        "deployment that PIECEWORK_DEPLOYMENT names, or else a temporary one.",
+    ),
+    "dev": (
+        "dev:dev",
+        "Run a chain, a node, a worker and a keeper on this machine.\n\n"
+        "It writes DIR/deployment.json when it is ready, and runs until Ctrl-C. Started again, it "
+        "goes on where it was.",
+    ),
     "compute": ("compute:app", "Submit compute jobs, and read or cancel them."),
     "batch": ("batch:app", "Run a file of OpenAI requests, as one paid job for each line."),
-    "automation": ("automation:app", "Create and manage jobs that run when a condition holds."),
+    "automation": ("automation:app", "Have contract calls made when a condition holds."),
     "balance": ("balance:app", "Show, fill or empty your prepaid balance."),
-    "gateway": ("gateway:gateway", "Serve OpenAI's API on this machine, paid from your wallet."),
-    "node": ("node:node", "Run a node: the API, the indexer and the relayer."),
-    "worker": ("worker:worker", "Serve jobs as a provider."),
-    "publish-box-key": ("box_key:publish_box_key", "Publish the box key of a vorqd provider."),
-    "keeper": ("keeper:keeper", "Run automations for their rewards."),
+    "gateway": (
+        "gateway:gateway",
+        "Serve OpenAI's API on this machine, paid from your wallet.\n\n"
+        f"The wallet's key {_KEY_SOURCES}. Callers give PIECEWORK_GATEWAY_TOKEN as their API key, "
+        "or else the token that is shown at start.",
+    ),
+    "node": (
+        "node:node",
+        "Run a node: the API, the dashboard, the indexer and the relayer.\n\n"
+        f"The relayer's key, which pays for gas, {_KEY_SOURCES}.",
+    ),
+    "worker": (
+        "worker:worker",
+        "Serve jobs as a provider.\n\n"
+        "It serves the built-in embedder, unless --backend or --config names OpenAI-compatible "
+        f"servers. The provider's operator key {_KEY_SOURCES}, and the API key of a --backend from "
+        "PIECEWORK_BACKEND_KEY.",
+    ),
+    "publish-box-key": (
+        "box_key:publish_box_key",
+        "Publish the encryption key of a provider that runs VORQ's daemon.\n\n"
+        "The secret box key comes from PIECEWORK_BOX_KEY, and only its public half is sent. The "
+        f"provider's operator key {_KEY_SOURCES}. `piecework worker` needs none of this.",
+    ),
+    "keeper": (
+        "keeper:keeper",
+        "Run automations for their rewards.\n\n"
+        "It also evicts expired ones, and reclaims overdue compute jobs. The keeper's key, which "
+        f"pays for gas and earns the rewards, {_KEY_SOURCES}.",
+    ),
     "admin": ("admin:app", "Curate providers, models and fees, straight on the chain."),
-    "completion": ("completion:completion", "Print a completion script for bash, zsh or fish."),
+    "completion": (
+        "completion:completion",
+        "Print a completion script for bash, zsh or fish.\n\n"
+        "Save it where the shell looks for it, and again after an upgrade.",
+    ),
 }
 
 app = App(
     name="piecework",
-    help="Paid jobs on any EVM chain.",
+    help="Paid jobs on any EVM chain.\n\n"
+    "Try `piecework demo`. While `piecework dev` runs, the other commands need no settings. "
+    "Elsewhere, PIECEWORK_DEPLOYMENT names a deployment.json, and your key "
+    f"{_KEY_SOURCES}.",
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for _place, (_name, (_target, _summary)) in enumerate(_COMMANDS.items()):
-    app.command(f"piecework.cli.{_target}", name=_name, help=_summary, sort_key=_place)
+for _place, (_name, (_target, _help)) in enumerate(_COMMANDS.items()):
+    app.command(f"piecework.cli.{_target}", name=_name, help=_help, sort_key=_place)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -29,7 +29,12 @@ Ceiling = Annotated[Uint32, Parameter(help="The most jobs that it may hold at fu
 Reputation = Annotated[
     int, Parameter(validator=Number(gte=100, lte=1000), help="From 100 to 1000.")
 ]
-Seconds = Annotated[int, Parameter(validator=Number(gt=0, lt=2**32), help="The SLA.")]
+Seconds = Annotated[
+    int,
+    Parameter(
+        validator=Number(gt=0, lt=2**32), help="The time that a provider has, from its claim."
+    ),
+]
 Address = Annotated[str, Parameter(help="0x and 40 hex digits.")]
 
 app = App(name="admin", help="Curate providers, models and fees, straight on the chain.")
@@ -89,7 +94,7 @@ async def fees(
     gas_fee: str | None = None,
     json: Json = False,
 ) -> None:
-    """Set the fees of jobs that are posted from now on. One that is not given stays.
+    """Set the fees of compute jobs that are posted from now on. One that is not given stays.
 
     Parameters
     ----------
@@ -123,7 +128,7 @@ async def treasury(address: Address, /, *, json: Json = False) -> None:
 async def allowlist(
     key: str, status: Literal["active", "revoked"], /, *, entry: str = "", json: Json = False
 ) -> None:
-    """Publish or revoke a code measurement.
+    """Publish or revoke the hash of code that providers may run. Nothing checks it.
 
     Parameters
     ----------

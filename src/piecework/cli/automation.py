@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Status = Literal["pending", "executed", "failed", "cancelled", "evicted"]
 _BY_KEY = Signing()
 
-app = App(name="automation", help="Create and manage jobs that run when a condition holds.")
+app = App(name="automation", help="Have contract calls made when a condition holds.")
 
 
 @app.command(sort_key=0)
@@ -48,7 +48,8 @@ async def create(
     Parameters
     ----------
     max_fee
-        The most to pay in fees, in whole tokens. The default is what `estimate` shows.
+        The most to pay in fees, in whole tokens. The default is what `estimate` shows, with room
+        for a fee that rises meanwhile.
     max_job_cost
         The largest escrow of a `compute:` call. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
@@ -301,7 +302,7 @@ async def withdraw(
     Parameters
     ----------
     to
-        Another address than your own.
+        The address to pay, if not your own.
     """
     async with connect(owner=signing.checked_owner()) as client:
         if signing.unsigned:

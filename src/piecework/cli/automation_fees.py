@@ -26,13 +26,21 @@ class Changes:
     Parameters
     ----------
     creation_min
-        The creation fee up to --queue-low pending automations.
+        The creation fee, in whole tokens as every amount here, for a short queue.
     creation_max
-        The creation fee from --queue-high on.
+        The creation fee for a long queue.
+    queue_low
+        The pending automations up to which the queue is short.
+    queue_high
+        The pending automations from which it is long.
     maintenance_min
-        The maintenance fee for a duration of up to --days-low.
+        The maintenance fee for a short duration.
     maintenance_max
-        The maintenance fee from --days-high on.
+        The maintenance fee for a long duration.
+    days_low
+        The days up to which a duration is short.
+    days_high
+        The days from which it is long.
     protocol_bps
         The share of the escrowed rewards, in hundredths of a percent, up to 1000.
     protocol_min

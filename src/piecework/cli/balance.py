@@ -17,7 +17,7 @@ app = App(name="balance", help="Show, fill or empty your prepaid balance.")
 
 @app.command
 async def show(*, json: Json = False) -> None:
-    """Show what you hold, and how much of it open orders need."""
+    """Show what you hold, and how much of it your unclaimed orders need."""
     async with piecework.AsyncClient() as client:
         await _report(client, await client.balances(), json)
 
@@ -44,7 +44,7 @@ async def withdraw(amount: str, /, *, to: str | None = None, json: Json = False)
     Parameters
     ----------
     amount
-        Whole tokens, such as 2.5, or `all` for all that no open order needs.
+        Whole tokens, such as 2.5, or `all` for all that no unclaimed order needs.
     to
         The address to pay, if not your own.
     """
@@ -65,6 +65,6 @@ async def _report(client: "AsyncClient", balances: "Balances", json: bool) -> No
     }
     say(balances.address)
     print_table(
-        ("", "holds", "open orders need"),
+        ("", "holds", "unclaimed orders need"),
         [(name, *(format_amount(n, decimals) for n in pair)) for name, pair in holdings.items()],
     )

@@ -51,7 +51,7 @@ async def run(
     max_total_cost: str | None = None,
     json: Json = False,
 ) -> int:
-    """Run a batch, or resume it. No line is paid for twice. Ctrl-C cancels its open jobs.
+    """Run a batch, or resume it. No line is paid for twice. Ctrl-C cancels what is unclaimed.
 
     Parameters
     ----------
@@ -107,7 +107,7 @@ async def cost(
     Parameters
     ----------
     output
-        That of an earlier run, to count only what is left.
+        The output of an earlier run, to count only what is left.
     """
     async with piecework.AsyncClient(sla=sla, max_job_cost=max_job_cost) as client:
         plan = await client.plan_batch(file, output, retry_failed=retry_failed, premium=premium)
@@ -119,7 +119,7 @@ async def cost(
 
 @app.command
 async def cancel(*, output: Annotated[str, Parameter(alias="-o")], json: Json = False) -> None:
-    """Cancel the open jobs of a run that was killed. It costs nothing.
+    """Cancel the unclaimed jobs of a run that was killed. It costs nothing.
 
     Parameters
     ----------

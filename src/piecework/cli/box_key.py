@@ -7,11 +7,7 @@ from piecework.protocol.ids import to_hex
 
 
 async def publish_box_key(*, json: Json = False) -> None:
-    """Publish a provider's box key, for a daemon such as vorqd that does not do so itself.
-
-    The secret key comes from PIECEWORK_BOX_KEY, and only its public half is sent. The operator's
-    key comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE. `piecework worker` needs none of this.
-    """
+    """Publish a provider's box key, for a daemon such as vorqd that does not do so itself."""
     from piecework.chain.deployment import find_deployment
     from piecework.chain.keystore import find_wallet
     from piecework.link import NodeLink

@@ -8,8 +8,6 @@ from piecework.cli import app
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     """Print the script that completes commands and options in a shell.
 
-    Save it where the shell looks for it, and again after an upgrade.
-
     Parameters
     ----------
     shell

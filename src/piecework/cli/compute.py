@@ -69,7 +69,7 @@ async def submit(
     open_order
         Let any provider claim it. The node's operator can then read the input.
     rate_in
-        What an open order pays for a million input units, in whole tokens. Else the best ask.
+        What an open order pays for a million input units, in whole tokens. Else the best price.
     rate_out
         The same for output units.
     prepaid
@@ -135,7 +135,7 @@ async def cancel(job_id: JobId, /, *, json: Json = False) -> None:
 
 @app.command
 async def reclaim(job_id: JobId, /, *, json: Json = False) -> None:
-    """Take back the escrow of a job whose provider has missed its deadline."""
+    """Take back the escrow, less the gas fee, of a job whose provider has missed its deadline."""
     async with piecework.AsyncClient() as client:
         with progress("Reclaiming"):
             job = await client.reclaim(job_id)
@@ -171,7 +171,7 @@ async def list_jobs(
 
 @app.command
 async def models(*, json: Json = False) -> None:
-    """List the models that curation has registered."""
+    """List the registered models, whether or not a provider is serving them."""
     async with piecework.AsyncClient() as client:
         found = await client.models()
     if json:

@@ -40,9 +40,6 @@ async def demo(
 ) -> None:
     """Search a text file by meaning, as paid jobs through a real escrow.
 
-    An automation tips the provider 0.01 when one of the jobs settles. The demo uses the deployment
-    that PIECEWORK_DEPLOYMENT names, or else a temporary one.
-
     Parameters
     ----------
     file

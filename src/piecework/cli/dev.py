@@ -26,8 +26,6 @@ async def dev(
 ) -> None:
     """Run a chain, a node, a worker and a keeper on this machine, until Ctrl-C.
 
-    It writes DIR/deployment.json when it is ready. Started again, it goes on where it was.
-
     Parameters
     ----------
     folder
@@ -45,7 +43,7 @@ async def dev(
     backend
         The base URL of an OpenAI-compatible server, for the worker to serve chat jobs with.
     model
-        That server's model.
+        The name to register that server's model under, and to ask the server for.
     """
     import asyncio
 

@@ -22,21 +22,18 @@ async def gateway(
 ) -> None:
     """Serve OpenAI's API on this machine, and pay for each request as a job.
 
-    The wallet's key comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE. Callers give
-    PIECEWORK_GATEWAY_TOKEN as their API key, or else the token that is shown at start.
-
     Parameters
     ----------
     port
         The port to serve on, at 127.0.0.1.
     folder
         Keep state in DIR/gateway. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
-        names another.
+        names another. The default is a folder in your user data.
     max_total_cost
         The most to spend in any 24 hours, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10,
         or 1,000 on the development chain.
     max_job_cost
-        The largest escrow of one request. Else PIECEWORK_MAX_JOB_COST, else 1.
+        The largest escrow of one request, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1.
     sla
         The seconds that a provider has, from its claim.
     prepaid

@@ -23,9 +23,6 @@ async def keeper(
 ) -> None:
     """Run automations for their rewards, evict expired ones and reclaim overdue compute jobs.
 
-    The keeper's key, which pays for gas and earns the rewards, comes from PIECEWORK_KEY or
-    PIECEWORK_KEYSTORE.
-
     Parameters
     ----------
     folder
@@ -37,10 +34,11 @@ async def keeper(
         The payment tokens that one native coin is worth, such as 3000. Only the development chain
         needs none.
     unpaid_limit
-        Native coin in a day for work that does not pay for its gas. The default is 0.01.
+        Native coin in a day for work that does not pay for its gas. The default is 0.01, or 100
+        on the development chain.
     loss_limit
-        Native coin in a day that failed runs may cost before the keeper takes no more risks. The
-        default is 0.01.
+        Native coin in a day that runs may lose before the keeper takes fewer risks. It is a brake,
+        not a ceiling. The default is 0.01, or 100 on the development chain.
     allow_host
         A host, or host:port, that outside values may be fetched from. Repeat it for several.
     poll_interval

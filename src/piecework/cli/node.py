@@ -20,8 +20,6 @@ async def node(
 ) -> None:
     """Run a node: the API, the indexer and the relayer.
 
-    The relayer's key, which pays for gas, comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE.
-
     Parameters
     ----------
     folder
@@ -30,15 +28,16 @@ async def node(
     port
         The port to serve on.
     host
-        The address to serve on.
+        The address to serve on. The node speaks plain HTTP.
     rpc_url
         The chain's RPC endpoint, in place of the deployment's.
     database
         The database, as sqlite:///PATH. The default is in DIR/node.
     blobs
-        The folder for sealed payloads. The default is in DIR/node.
+        The folder for uploads and for sealed payloads over 32 KiB. The default is in DIR/node.
     no_escrow
-        Hold no key for open orders, so that this node can read no task.
+        Hold no key for open orders, which any provider may claim, so that this node can read no
+        task. It has no bearing on money.
     """
     from piecework.chain.deployment import find_deployment
     from piecework.chain.keystore import find_wallet

@@ -24,20 +24,17 @@ def worker(
 ) -> None:
     """Serve jobs as a provider: the built-in embedder, or OpenAI-compatible servers.
 
-    The operator's key comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE, and the server's API key
-    from PIECEWORK_BACKEND_KEY.
-
     Parameters
     ----------
     folder
         Keep state in DIR/worker. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
-        names another.
+        names another. The default is a folder in your user data.
     config
         A TOML file that describes any number of models, in place of the options below.
     backend
-        The server's base URL, with or without /v1.
+        An OpenAI-compatible server's base URL, with or without /v1.
     model
-        The name in the deployment's catalogue under which the server is offered.
+        The registered model that the server serves: a name from `piecework compute models`.
     kind
         What the server's model does. The default is chat.
     backend_model
@@ -45,9 +42,10 @@ def worker(
     model_dir
         A folder with the built-in embedder's files, in place of a download.
     rate_in
-        Tokens for a million input units. The default is 0.02, or 0.1 for a server.
+        The price of a million input units, in whole tokens. The default is 0.02, or 0.1 for a
+        server. A unit is four characters.
     rate_out
-        Tokens for a million output units of a server. The default is 0.4 for chat, else 0.
+        The price of a million of a server's output tokens. The default is 0.4 for chat, else 0.
     slots
         How many jobs run at once. The default is 64, or 8 for a server.
     timeout

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the parts of a deployment, each in a process of its own.
+"""What the benchmarks share: `piecework dev`, or its parts in a process each.
 
 Run as a program, this is a worker whose back end does nothing.
 """
@@ -86,6 +86,22 @@ async def new_chain() -> AsyncIterator[Parts]:
         deployment.save(folder / FILE_NAME)
         (anvil,) = (child for child in psutil.Process().children() if "anvil" in child.name())
         yield Parts(deployment, folder, started, {"anvil": anvil})
+
+
+@asynccontextmanager
+async def piecework_dev() -> AsyncIterator[Path]:
+    """`piecework dev` with its default settings, in a new folder."""
+    async with AsyncExitStack() as started:
+        folder = Path(started.enter_context(tempfile.TemporaryDirectory()))
+        dev = await asyncio.create_subprocess_exec(
+            *(PIECEWORK, "dev", "--dir", folder, "--port", "0", "--json"),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+        )
+        started.push_async_callback(_stop, dev)
+        if not await dev.stdout.readline():
+            sys.exit("piecework dev did not start. Run it to see why.")
+        yield folder
 
 
 def _without_settings(environment: Mapping[str, str]) -> dict[str, str]:

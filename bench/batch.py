@@ -9,15 +9,15 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
+from _stack import PIECEWORK, piecework_dev
+
 from piecework.chain.deployment import find_deployment
 from piecework.chain.rpc import Rpc
 
-PIECEWORK = Path(sys.executable).with_name("piecework")
 LINES, MORE_LINES = 1_000, 5_000
 TEXT = "Line {} says that a client pays a provider, through an escrow, to run a model."
 
@@ -66,24 +66,12 @@ async def measure(folder: Path, rpc: Rpc, paid_from: str, lines: int) -> float:
 
 
 async def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        dev = await asyncio.create_subprocess_exec(
-            *(PIECEWORK, "dev", "--dir", folder, "--port", "0", "--json"),
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
-        )
-        try:
-            await dev.stdout.readline()
-            print("paid from   lines  gas a job  calldata  lines in tx  peak MiB  lines/s")
-            async with Rpc(find_deployment(folder).rpc_url) as rpc:
-                small = await measure(folder, rpc, "wallet", LINES)
-                piecework(folder, "balance", "deposit", "100")
-                await measure(folder, rpc, "prepaid", LINES)
-                large = await measure(folder, rpc, "wallet", MORE_LINES)
-        finally:
-            dev.terminate()
-            await dev.wait()
+    async with piecework_dev() as folder, Rpc(find_deployment(folder).rpc_url) as rpc:
+        print("paid from   lines  gas a job  calldata  lines in tx  peak MiB  lines/s")
+        small = await measure(folder, rpc, "wallet", LINES)
+        piecework(folder, "balance", "deposit", "100")
+        await measure(folder, rpc, "prepaid", LINES)
+        large = await measure(folder, rpc, "wallet", MORE_LINES)
     print(f"{MORE_LINES // LINES} times the lines take {large / small:.2f} times the memory.")
 
 

@@ -7,10 +7,10 @@ The same run times the model alone, and three bare transactions as the chain's o
 import asyncio
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+
+from _stack import PIECEWORK, piecework_dev
 
 from piecework import AsyncClient
 from piecework.chain.contracts import Call
@@ -20,7 +20,6 @@ from piecework.chain.sender import Sender
 from piecework.protocol.keys import Wallet
 from piecework.worker import Request, embedder_model
 
-PIECEWORK = Path(sys.executable).with_name("piecework")
 TEXT = "A client pays a provider, through an escrow, to run a model on sealed input."
 WARM_UP, RUNS = 5, 100
 
@@ -68,21 +67,11 @@ async def time_the_demo() -> float:
 
 async def main() -> None:
     model = await time_the_model()
-    with tempfile.TemporaryDirectory() as folder:
-        dev = await asyncio.create_subprocess_exec(
-            *(PIECEWORK, "dev", "--dir", folder, "--port", "0", "--json"),
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
-        )
-        try:
-            await dev.stdout.readline()
-            deployment = find_deployment(folder)
-            async with AsyncClient(deployment, key=deployment.accounts["client"].key) as client:
-                job = await milliseconds(lambda: client.embed(TEXT))
-            chain = await time_the_chain(deployment)
-        finally:
-            dev.terminate()
-            await dev.wait()
+    async with piecework_dev() as folder:
+        deployment = find_deployment(folder)
+        async with AsyncClient(deployment, key=deployment.accounts["client"].key) as client:
+            job = await milliseconds(lambda: client.embed(TEXT))
+        chain = await time_the_chain(deployment)
 
     added = [whole - statistics.median(model) for whole in job]
     rows = {"the model": model, "three bare transactions": chain, "a job, less the model": added}

@@ -12,7 +12,7 @@ from piecework.cli.output import print_table
 from piecework.cli.textfile import read_text
 from piecework.protocol.text import safe
 
-HEAVY = {"httpx", "pydantic", "eth_abi", "eth_account", "fastapi", "sqlalchemy", "onnxruntime"}
+HEAVY = {"aiohttp", "pydantic", "eth_abi", "eth_account", "fastapi", "sqlalchemy", "onnxruntime"}
 
 
 def python(code, **options):

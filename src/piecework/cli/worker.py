@@ -76,7 +76,7 @@ def worker(
             )
         served = [embedder_model(model_dir, **shared)]
     elif model is None:
-        raise InvalidInput("--backend needs --model NAME, the model's name in the catalogue.")
+        raise InvalidInput("--backend needs --model NAME, the model's registered name.")
     elif model_dir is not None:
         raise InvalidInput("--model-dir is for the built-in embedder, and --backend replaces it.")
     else:

@@ -311,7 +311,7 @@ class AsyncClient:
         return await self._funds.deposit(inputs.atomic(amount, decimals, "the amount"))
 
     async def withdraw(self, amount: Tokens | None = None, *, to: str | None = None) -> Balances:
-        """Move tokens out of the prepaid balance: by default, all that no open order needs."""
+        """Move tokens out of the prepaid balance: by default, all that no unclaimed order needs."""
         chain = await self.connect()
         recipient = self.address if to is None else parse_address(to)
         if recipient in dict(chain.contracts).values():

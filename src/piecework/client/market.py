@@ -171,7 +171,8 @@ class Market:
         who = f"Provider {demand.provider} is not" if demand.provider else "No provider is"
         return NoProvider(
             f"{who} serving {demand.model!r} at an SLA of {demand.sla} s just now, and nothing was "
-            "ordered. Start one with `piecework worker`, or try later or with another SLA."
+            "ordered. Start one with `piecework worker`, which needs --backend for a chat model, "
+            "or try later or with another SLA."
         )
 
 

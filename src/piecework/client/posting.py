@@ -113,7 +113,7 @@ class Posting:
             )
             return InsufficientFunds(
                 f"{source} {self._link.wallet.address} does not cover this job's escrow of "
-                f"{escrow} and its other open orders. {way_out}, or cancel open orders."
+                f"{escrow} and its unclaimed orders. {way_out}, or cancel some of those."
             )
         return error
 

@@ -72,8 +72,7 @@ class Stack:
             provider = Wallet(deployment.accounts["provider"].key)
             worker = Worker(deployment, provider, self.folder / "worker", self.models)
             await parts.start(worker.run(), worker.ready, worker.stop)
-        # A folder from before there were automations has a chain without their registry.
-        if self.with_keeper and deployment.contracts.automation_registry is not None:
+        if self.with_keeper:
             wallet = Wallet(deployment.accounts["keeper"].key)
             keeper = Keeper(deployment, wallet, self.folder / "keeper")
             await parts.start(keeper.run(), keeper.ready, keeper.stop)

@@ -61,7 +61,7 @@ class Calls:
             self._stopping.set_result(None)
 
     async def close(self) -> None:
-        """Cancel the open orders, since the gateway may never come back for them."""
+        """Cancel the unclaimed orders, since the gateway may never come back for them."""
         minders, errands = list(self._minders.values()), list(self._errands.values())
         for minder in minders:
             minder.cancel()

@@ -53,12 +53,12 @@ async def enrol(
     slas = tuple(sla for sla in STANDARD_SLAS if sla in info.allowed_slas)
     if not slas:
         raise _cannot_serve("Neither standard SLA is allowed", f"sla allow {STANDARD_SLAS[0]}")
-    catalogue = await link.get("/v1/models", Models)
+    models = await link.get("/v1/models", Models)
     listings = [
         Listing(
             model,
             standing.provider_id,
-            _model_id(model.name, catalogue, provider),
+            _model_id(model.name, models, provider),
             parse_amount(model.rate_in, info.decimals),
             parse_amount(model.rate_out, info.decimals),
             slas,
@@ -87,12 +87,12 @@ def _require_admitted(provider: OneProvider) -> None:
         raise _cannot_serve(f"Provider {who} may hold no job", f"provider set-ceiling {who} 1000")
 
 
-def _model_id(name: str, catalogue: Models, provider: OneProvider) -> int:
-    named = [model.vorq for model in catalogue.data if model.id == name]
+def _model_id(name: str, models: Models, provider: OneProvider) -> int:
+    named = [model.vorq for model in models.data if model.id == name]
     if not named:
-        known = ", ".join(repr(model.id) for model in catalogue.data[:20]) or "none"
+        known = ", ".join(repr(model.id) for model in models.data[:20]) or "none"
         raise _cannot_serve(
-            f"The catalogue has no model {name!r}; it has {known}",
+            f"The deployment has no model {name!r}; it has {known}",
             f"model register {shlex.quote(name)}",
         )
     model = next((model for model in named if model.enabled), None)

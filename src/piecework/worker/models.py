@@ -24,7 +24,7 @@ MAX_SLOTS = 1000  # one page of offers
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    """Its name in the deployment's catalogue."""
+    """The name under which curation registered it."""
     backend: Backend
     rate_in: str
     """Whole tokens for a million input units, such as "0.02"."""

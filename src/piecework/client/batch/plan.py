@@ -115,11 +115,11 @@ class Planner:
             self.under_way.append((line, job))
 
     async def _price(self, premium: int) -> None:
-        sheet, catalogue = self._sheet, await self._buyer.market.models()
+        sheet, registered = self._sheet, await self._buyer.market.models()
         patience = Patience(min(self._buyer.settings.patience, FIRST_POLL_SECS))
         for model in sheet.models():
             try:
-                find_model(model, catalogue)
+                find_model(model, registered)
                 units = sheet.mean_units(model)
                 offers = await self._offers(model, units, patience)
             except (UnknownModel, NoProvider) as error:

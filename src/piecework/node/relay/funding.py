@@ -1,7 +1,7 @@
 """Keeps the relayer from paying for orders that could never be funded.
 
 Nothing is pulled until a claim, so this is a check and not a guarantee: an owner can still empty
-its wallet afterwards. The limits on open orders and their rate bound what that costs.
+its wallet afterwards. The limits on unclaimed orders and their rate bound that cost.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ async def read_purses(node: Node, drafts: Sequence[Draft]) -> Mapping[Purse, int
 async def unfunded(
     node: Node, drafts: Sequence[Draft], purses: Mapping[Purse, int | Refusal]
 ) -> dict[Draft, Refusal]:
-    """The drafts that their purses do not cover, counting each owner's other open orders."""
+    """The drafts that their purses do not cover, counting each owner's other orders."""
     refused: dict[Draft, Refusal] = {}
     for purse, own in _by_purse(drafts).items():
         funds = purses[purse]
@@ -68,14 +68,14 @@ def _shortfall(
     node: Node, purse: Purse, funds: int, committed: jobs.Commitments, escrow: int
 ) -> Refusal | None:
     if committed.orders >= node.settings.max_open_orders:
-        message = f"This wallet has {committed.orders} open orders. Wait for some, or cancel some."
+        message = f"This wallet has {committed.orders} unclaimed orders. Wait, or cancel some."
         return refusal(429, "rate_limit_exceeded", message, "too_many_open_orders")
     promised = committed.prepaid if purse.prepaid else committed.wallet
     if promised + escrow <= funds:
         return None
     held, needed, others = (format_amount(n, node.decimals) for n in (funds, escrow, promised))
     source, way_out = ("prepaid balance", "Deposit") if purse.prepaid else ("wallet", "Send it")
-    beside = f", beside {others} for its open orders" if promised else ""
+    beside = f", beside {others} for its unclaimed orders" if promised else ""
     return invalid(
         f"The {source} of {purse.owner} holds {held}, and this order needs {needed}{beside}. "
         f"{way_out} more tokens.",

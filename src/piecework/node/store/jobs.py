@@ -84,7 +84,7 @@ class OpenJob(NamedTuple):
 
 @dataclass
 class Commitments:
-    """An owner's open orders, and what they will pull when they are claimed."""
+    """An owner's unclaimed orders, and what they will pull when they are claimed."""
 
     orders: int = 0
     wallet: int = 0

@@ -53,12 +53,12 @@ async def enrol(
     slas = tuple(sla for sla in STANDARD_SLAS if sla in info.allowed_slas)
     if not slas:
         raise _cannot_serve("Neither standard SLA is allowed", f"sla allow {STANDARD_SLAS[0]}")
-    models = await link.get("/v1/models", Models)
+    registered = await link.get("/v1/models", Models)
     listings = [
         Listing(
             model,
             standing.provider_id,
-            _model_id(model.name, models, provider),
+            _model_id(model.name, registered, provider),
             parse_amount(model.rate_in, info.decimals),
             parse_amount(model.rate_out, info.decimals),
             slas,

@@ -175,7 +175,7 @@ async def models(*, json: Json = False) -> None:
     async with piecework.AsyncClient() as client:
         found = await client.models()
     if json:
-        print_json([{"name": model.id, **dict(model.vorq)} for model in found])
+        print_json([{"name": m.id, **m.vorq.model_dump(exclude_none=True)} for m in found])
     else:
         rows = [(m.vorq.model_id, m.id, "yes" if m.vorq.enabled else "no") for m in found]
         print_table(("id", "model", "enabled"), rows)

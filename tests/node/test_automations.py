@@ -9,6 +9,7 @@ from sqlalchemy import select
 from piecework import AsyncAutomations
 from piecework.node.store.schema import small_blobs
 from piecework.protocol.ids import cid_of
+from tests.support import eventually
 from tests.support.contracts import deploy
 from tests.support.node import DAY, refusal_of
 
@@ -70,6 +71,7 @@ async def test_automations_are_listed_by_owner_and_status(node, chain, owner, co
     assert await listed(owner=chain.wallet("keeper").address) == []
 
     await chain.advance(3_601)
+    await eventually(lambda: listed(status="evicted"))  # The node reads the clock only so often.
     assert await listed(status="cancelled", owner=owner.address) == [3]
     assert (await listed(status="evicted"), await listed(status="pending")) == ([1], [2])
 

@@ -41,7 +41,7 @@ def test_state_is_never_used_against_another_chain_or_registry(tmp_path, other):
     StateFolder(tmp_path, 1, REGISTRY).close()
 
 
-@pytest.mark.parametrize(("text", "reason"), [('{"version": 2}', "Upgrade"), ("{", "damaged")])
+@pytest.mark.parametrize(("text", "reason"), [('{"format": 2}', "Upgrade"), ("{", "damaged")])
 def test_a_header_that_cannot_be_read_is_refused_and_left_alone(tmp_path, text, reason):
     (tmp_path / "state.json").write_text(text)
     with pytest.raises(BadState, match=reason):
@@ -57,7 +57,7 @@ async def test_a_damaged_result_counts_as_none_and_a_newer_one_is_refused(tmp_pa
     with closing(StateFolder(tmp_path, 1, REGISTRY)) as state:
         record(b"\xff\x00")
         assert (await state.jobs.load(JOB)).result is None
-        record(json.dumps({"version": 2}))
+        record(json.dumps({"format": 2}))
         with pytest.raises(BadState, match="Upgrade"):
             await state.jobs.load(JOB)
 

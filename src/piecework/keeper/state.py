@@ -8,27 +8,21 @@ Nothing here is secret.
 """
 
 import asyncio
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-from pydantic import BaseModel
-
 from piecework.chain.files import write_atomically
+from piecework.chain.stored import Stored, hold_folder, refuse_foreign
 from piecework.keeper.spending import Spending
 from piecework.protocol.errors import PieceworkError
-
-VERSION = 1
 
 
 class BadState(PieceworkError):
     """The keeper's folder cannot be used."""
 
 
-class Saved(BaseModel):
-    version: int = VERSION
+class Saved(Stored):
     chain_id: int
     automation_registry: str
     spending: Spending = Spending()
@@ -61,12 +55,10 @@ class KeeperFolder:
         else:
             self._saved = Saved(chain_id=chain_id, automation_registry=registry)
             self.save()
-        if (self._saved.chain_id, self._saved.automation_registry) != (chain_id, registry):
-            raise BadState(
-                f"{folder} belongs to registry {self._saved.automation_registry} on chain "
-                f"{self._saved.chain_id}, and this deployment is {registry} on chain {chain_id}. "
-                "Give the keeper another folder."
-            )
+        its = (self._saved.chain_id, self._saved.automation_registry)
+        refuse_foreign(
+            folder, its, (chain_id, registry), BadState, "Give the keeper another folder."
+        )
 
     @property
     def spending(self) -> Spending:
@@ -79,30 +71,17 @@ class KeeperFolder:
 @contextmanager
 def open_folder(folder: Path, chain_id: int, registry: str) -> Iterator[KeeperFolder]:
     """Hold the folder against other keepers until the block ends, or the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "lock", thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise BadState(
-            f"Another keeper is using {folder}. Stop it first; `piecework dev` runs one unless it "
-            "is given --no-keeper."
-        ) from None
-    try:
+    in_use = BadState(
+        f"Another keeper is using {folder}. Stop it first; `piecework dev` runs one unless it "
+        "is given --no-keeper."
+    )
+    with hold_folder(folder, if_held=in_use):
         yield KeeperFolder(folder, chain_id, registry)
-    finally:
-        lock.release()
 
 
 def _load(path: Path) -> Saved:
-    try:
-        fields = json.loads(path.read_bytes())
-        if (version := fields["version"]) > VERSION:
-            raise BadState(
-                f"{path} is in format {version}, and {VERSION} is known. Upgrade piecework."
-            )
-        return Saved.model_validate(fields)
-    except (ValueError, KeyError, TypeError):
-        raise BadState(
-            f"{path} is damaged. Delete it: the keeper will forget only what it has spent today."
-        ) from None
+    if saved := Saved.parse(path.read_bytes(), path, BadState):
+        return saved
+    raise BadState(
+        f"{path} is damaged. Delete it: the keeper will forget only what it has spent today."
+    )

@@ -7,25 +7,23 @@ Results are kept as they are sent, sealed to their client, so nothing here is se
 """
 
 import asyncio
-import json
 import logging
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from piecework.chain.files import write_atomically
+from piecework.chain.stored import Stored, hold_folder, refuse_foreign
 from piecework.link.coalesce import Coalescer
 from piecework.protocol.errors import PieceworkError
 
 log = logging.getLogger("piecework.worker")
 
-VERSION = 1
 _SET_UP = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
@@ -42,21 +40,16 @@ class CapacityRequest(BaseModel):
     issued_at: int
 
 
-class Header(BaseModel):
-    version: int = VERSION
+class Header(Stored):
     chain_id: int
     job_registry: str
     capacity_request: CapacityRequest | None = None
 
 
-class SavedJob(BaseModel):
-    version: int = VERSION
+class SavedJob(Stored):
     resumes: int = 0
     result: bytes | None = None
     completion_tok: int = 0
-
-
-Record = TypeVar("Record", Header, SavedJob)
 
 
 class StateFolder:
@@ -64,10 +57,13 @@ class StateFolder:
 
     def __init__(self, folder: Path, chain_id: int, job_registry: str) -> None:
         self._header_path = folder / "state.json"
-        folder.mkdir(parents=True, exist_ok=True)
+        in_use = BadState(
+            f"Another worker is using {folder}. Stop it first; `piecework dev` runs one "
+            "unless it is given --no-worker."
+        )
         with ExitStack() as opened:
-            opened.callback(_lock(folder).release)
-            self._header = self._open_header(Header(chain_id=chain_id, job_registry=job_registry))
+            opened.enter_context(hold_folder(folder, if_held=in_use))
+            self._header = self._open_header(chain_id, job_registry)
             self.jobs = SavedJobs(folder / "jobs.db")
             opened.callback(self.jobs.close)
             self.close = opened.pop_all().close
@@ -78,21 +74,18 @@ class StateFolder:
 
     def save_capacity_request(self, request: CapacityRequest) -> None:
         self._header.capacity_request = request
-        _write(self._header_path, self._header)
+        write_atomically(self._header_path, self._header.model_dump_json())
 
-    def _open_header(self, fresh: Header) -> Header:
+    def _open_header(self, chain_id: int, job_registry: str) -> Header:
         path = self._header_path
         if not path.exists():
-            _write(path, fresh)
-        header = _parse(path.read_bytes(), Header, path)
+            fresh = Header(chain_id=chain_id, job_registry=job_registry)
+            write_atomically(path, fresh.model_dump_json())
+        header = Header.parse(path.read_bytes(), path, BadState)
         if header is None:
             raise BadState(f"{path} is damaged. Delete it: saved results are kept apart from it.")
-        if (header.chain_id, header.job_registry) != (fresh.chain_id, fresh.job_registry):
-            raise BadState(
-                f"{path.parent} belongs to registry {header.job_registry} on chain "
-                f"{header.chain_id}, and this deployment is {fresh.job_registry} on chain "
-                f"{fresh.chain_id}. Give the worker another folder."
-            )
+        its, ours = (header.chain_id, header.job_registry), (chain_id, job_registry)
+        refuse_foreign(path.parent, its, ours, BadState, "Give the worker another folder.")
         return header
 
 
@@ -123,7 +116,7 @@ class SavedJobs:
             row = await self._in_thread(lambda: self._db.execute(query, [job_id]).fetchone())
         except sqlite3.Error:
             row = None
-        return (row and _parse(row[0], SavedJob, self._path)) or SavedJob()
+        return (row and SavedJob.parse(row[0], self._path, BadState)) or SavedJob()
 
     async def save(self, job_id: str, job: SavedJob) -> None:
         await self._changes((job_id, job))
@@ -152,33 +145,3 @@ class SavedJobs:
 
     async def _in_thread(self, work: Callable[[], Any]) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-
-
-def _lock(folder: Path) -> BaseFileLock:
-    lock = FileLock(folder / "lock", thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise BadState(
-            f"Another worker is using {folder}. Stop it first; `piecework dev` runs one "
-            "unless it is given --no-worker."
-        ) from None
-    return lock
-
-
-def _write(path: Path, record: BaseModel) -> None:
-    write_atomically(path, record.model_dump_json().encode())
-
-
-def _parse(text: bytes | str, kind: type[Record], path: Path) -> Record | None:
-    try:
-        fields = json.loads(text)
-    except ValueError:
-        return None
-    version = fields.get("version") if isinstance(fields, dict) else None
-    if isinstance(version, int) and version > VERSION:
-        raise BadState(f"{path} is in format {version}, and {VERSION} is known. Upgrade piecework.")
-    try:
-        return kind.model_validate(fields) if version == VERSION else None
-    except ValidationError:
-        return None

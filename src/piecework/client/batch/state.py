@@ -17,6 +17,7 @@ from typing import Any
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
+from piecework.chain.stored import refuse_newer
 from piecework.client.batch.reports import Problem
 from piecework.client.orders import Draft
 from piecework.protocol.errors import PieceworkError
@@ -25,14 +26,14 @@ from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import ChainInfo
 
-VERSION = 1
+FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"pwkb")
 
 # A job has its `terms` and `container` until it has ended, and then an `answer` or a `failure`.
 _SCHEMA = f"""
     BEGIN;
     PRAGMA application_id = {APPLICATION_ID};
-    PRAGMA user_version = {VERSION};
+    PRAGMA user_version = {FORMAT};
     CREATE TABLE header (chain_id TEXT, job_registry TEXT, owner TEXT);
     CREATE TABLE outputs (digest BLOB PRIMARY KEY);
     CREATE TABLE jobs (
@@ -158,10 +159,8 @@ def _claim(database: sqlite3.Connection, path: Path | None, header: tuple[str, s
 
     if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise BatchStateError(f"{path} is not a batch's state. Name another output.")
-    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-        raise BatchStateError(
-            f"{path} has version {version}, and this piecework knows {VERSION}. Upgrade piecework."
-        )
+    (found,) = database.execute("PRAGMA user_version").fetchone()
+    refuse_newer(str(path), found, FORMAT, BatchStateError)
     saved = database.execute("SELECT * FROM header").fetchone()
     for name, its, ours in zip(("chain", "registry", "wallet"), saved, header, strict=True):
         if its != ours:

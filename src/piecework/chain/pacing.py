@@ -1,4 +1,4 @@
-"""How the loops wait: between passes, and for several requests at once."""
+"""How the loops wait: between passes, for a task, and for several requests at once."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,17 @@ async def rest(seconds: float, unless: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await unless.wait()
+
+
+async def wait_or_cancel(task: asyncio.Task[object], when: asyncio.Event) -> None:
+    """Wait for `task` to end, and cancel it if `when` is set first. Its outcome stays in it."""
+    waiting = asyncio.create_task(when.wait())
+    try:
+        await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+        task.cancel()
+        await asyncio.wait([task, waiting])
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -11,7 +11,7 @@ from piecework.client.asynchronous import AsyncClient
 from piecework.client.errors import ResultRejected
 from piecework.client.orders import Draft
 from piecework.client.results import Embeddings
-from piecework.protocol.errors import InvalidInput
+from piecework.protocol.errors import InvalidInput, first_error
 from piecework.protocol.wire.jobs import Receipt
 from piecework.worker import EMBEDDER_NAME, split_text
 
@@ -101,7 +101,7 @@ async def search(
                 for at in range(0, len(passages), size)
             ]
     except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+        raise first_error(failures) from None
 
     best: dict[str, Match] = {}
     matches = (match for task in scoring for match in task.result()[0])

@@ -11,6 +11,7 @@ from piecework.chain.automations.reads import Reader
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
 from piecework.chain.follower import Follower
+from piecework.chain.pacing import wait_or_cancel
 from piecework.chain.rpc import Rpc
 from piecework.chain.sender import Sender
 from piecework.keeper.board import ReadBoard
@@ -24,7 +25,7 @@ from piecework.keeper.rounds import Rounds
 from piecework.keeper.settings import DEFAULT_LIMIT, DEVELOPMENT_LIMIT, KeeperSettings
 from piecework.keeper.state import open_folder
 from piecework.keeper.watch import Watch
-from piecework.protocol.errors import InvalidInput
+from piecework.protocol.errors import InvalidInput, first_error
 from piecework.protocol.keys import Wallet
 
 log = logging.getLogger(__name__)
@@ -54,17 +55,9 @@ class Keeper:
     async def run(self) -> None:
         """Keep until `stop()`. What it had sent is in its folder, for the next start to see to."""
         working = asyncio.create_task(self._work())
-        stopping = asyncio.create_task(self._stopping.wait())
-        try:
-            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            working.cancel()
-            stopping.cancel()
-            await asyncio.wait([working, stopping])
+        await wait_or_cancel(working, when=self._stopping)
         if not working.cancelled() and (error := working.exception()):
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error
+            raise first_error(error)
 
     async def ready(self) -> None:
         """Wait until it holds its folder and has reached the chain."""

@@ -10,3 +10,10 @@ class PieceworkError(Exception):
 
 class InvalidInput(PieceworkError, ValueError):
     """A value that a caller gave cannot be used."""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """What a task group wrapped, so that callers can catch it by its own class."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

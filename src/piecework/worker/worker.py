@@ -21,10 +21,11 @@ from piecework.chain.deployment import (
     find_deployment,
 )
 from piecework.chain.keystore import find_wallet
+from piecework.chain.pacing import wait_or_cancel
 from piecework.chain.rpc import ChainUnreachable, Rpc
 from piecework.link import NodeLink, backoff, is_transient
 from piecework.protocol.container import box_key_of
-from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
 from piecework.protocol.ids import from_hex
 from piecework.protocol.keys import Wallet
 from piecework.worker.backends.function import FunctionBackend, Handler
@@ -121,18 +122,18 @@ class Worker:
         try:
             async with AsyncExitStack() as resources:
                 starting = asyncio.create_task(self._start(resources))
-                await _either(starting, self._stopping)
+                await wait_or_cancel(starting, when=self._stopping)
                 if not starting.cancelled():
                     await starting.result().work(self._ready, self._stopping)
         except Exception as error:
-            self._failure = _first_in(error)
+            self._failure = first_error(error)
             raise self._failure from self._failure.__cause__
         finally:
             self._ended.set()
 
     async def ready(self) -> None:
         """Wait until the node offers this worker to clients. Raises what made `run()` fail."""
-        await _either(asyncio.create_task(self._ready.wait()), self._ended)
+        await wait_or_cancel(asyncio.create_task(self._ready.wait()), when=self._ended)
         if not self._ready.is_set():
             raise self._failure or PieceworkError("The worker stopped before it was ready.")
 
@@ -176,23 +177,6 @@ class Worker:
                     log.warning("Waiting up to %d s: %s", STARTUP_PATIENCE, error)
                     said = True
             await asyncio.sleep(next(pauses))
-
-
-async def _either(task: asyncio.Task[object], event: asyncio.Event) -> None:
-    """Wait for `task` to end, and cancel it if `event` comes first."""
-    waiting = asyncio.create_task(event.wait())
-    try:
-        await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        waiting.cancel()
-        task.cancel()
-        await asyncio.wait([task, waiting])
-
-
-def _first_in(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 def given_box_key() -> PrivateKey | None:

@@ -24,7 +24,7 @@ from piecework.client.batch.state import State, open_state, path_beside
 from piecework.client.batch.stream import Stream
 from piecework.client.batch.tally import Tally
 from piecework.client.inputs import whole_number
-from piecework.protocol.errors import InvalidInput
+from piecework.protocol.errors import InvalidInput, first_error
 
 FileName = str | PathLike[str]
 
@@ -81,7 +81,7 @@ async def run(
             await orderer.come_to_rest()
             stopped = await buyer.withdraw(state, state.unended())
             on_progress(await _conclude(output, sheet, state, tally.cost, stopped))
-            cause = _first_in(error)
+            cause = first_error(error)
             raise cause from cause.__cause__
         on_progress(summary)
         return summary
@@ -121,9 +121,3 @@ def _opened(buyer: Buyer, path: Path | None) -> AbstractContextManager[State]:
 
 def _path(name: FileName) -> Path:
     return Path(name).expanduser()
-
-
-def _first_in(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

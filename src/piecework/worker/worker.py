@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import re
-import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
@@ -28,6 +27,7 @@ from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
 from piecework.protocol.ids import from_hex
 from piecework.protocol.keys import Wallet
+from piecework.running import call_on_signals, let_next_signal_kill, stderr_handler
 from piecework.worker.backends.function import FunctionBackend, Handler
 from piecework.worker.enrolment import enrol
 from piecework.worker.ledger import Ledger
@@ -96,23 +96,17 @@ class Worker:
         return decorate
 
     def main(self) -> None:
-        """Run until SIGTERM or Ctrl-C, logging to standard error. A second signal cuts it short."""
+        """Run until Ctrl-C, SIGTERM or SIGHUP, logging to stderr. A second Ctrl-C cuts it short."""
         if not log.hasHandlers():
-            handler = logging.StreamHandler()
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-            log.addHandler(handler)
+            log.addHandler(stderr_handler())
             log.setLevel(logging.INFO)
 
+        def on_signal() -> None:
+            let_next_signal_kill()
+            self.stop()
+
         async def run_until_signal() -> None:
-            loop = asyncio.get_running_loop()
-
-            def on_signal() -> None:
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    signal.signal(number, signal.SIG_DFL)
-                self.stop()
-
-            for number in (signal.SIGTERM, signal.SIGINT):
-                loop.add_signal_handler(number, on_signal)
+            call_on_signals(on_signal)
             await self.run()
 
         asyncio.run(run_until_signal())

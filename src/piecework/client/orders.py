@@ -8,7 +8,7 @@ from piecework.protocol.jobs import MAX_EXPIRY, Order
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import MAX_FEE_BPS, Fees
 from piecework.protocol.signing import Domains
-from piecework.protocol.wire.orders import Authorization, AuthorizationDomain, Quote, Submission
+from piecework.protocol.wire.orders import Authorization, Quote, Submission
 
 # Our reading of the chain's clock may run a little ahead of the block that posts the order.
 MAX_LIFETIME = MAX_EXPIRY - 60
@@ -85,23 +85,12 @@ def checked_fees(fee_bps: int, gas_fee: int) -> Fees:
 def fees_of_quote(quote: Quote, draft: Draft, domains: Domains) -> Fees:
     """The quote's fees, if everything else in it follows from them and from our own order."""
     fees, cap = checked_fees(quote.fee_bps, quote.gas_fee), draft.order.cap
+    escrow = fees.escrow_for(cap)
     expected = {
         "cap": cap,
         "fee": fees.fee_on(cap),
-        "amount": fees.escrow_for(cap),
-        "authorization": Authorization(
-            domain=AuthorizationDomain(
-                name=domains.token_name,
-                version=domains.token_version,
-                chainId=domains.chain_id,
-                verifyingContract=domains.token,
-            ),
-            to=domains.job_registry,
-            value=fees.escrow_for(cap),
-            valid_after=0,
-            valid_before=draft.order.expires_at + 1,
-            nonce=draft.job_id,
-        ),
+        "amount": escrow,
+        "authorization": Authorization.of(domains, draft.job_id, escrow, draft.order.expires_at),
     }
     for member, value in expected.items():
         if getattr(quote, member) != value:

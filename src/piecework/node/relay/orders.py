@@ -15,7 +15,6 @@ from piecework.protocol.keys import signer_of
 from piecework.protocol.wire.base import MAX_JSON_INT
 from piecework.protocol.wire.orders import (
     Authorization,
-    AuthorizationDomain,
     PaymentRequired,
     PaymentScheme,
     Posted,
@@ -145,19 +144,7 @@ def _escrow_of(node: Node, order: SignedOrder) -> int:
 
 def _payment_required(node: Node, order: SignedOrder) -> PaymentRequired:
     fees, domains, cap = node.catalog.fees, node.domains, order.order.cap
-    authorization = Authorization(
-        domain=AuthorizationDomain(
-            name=domains.token_name,
-            version=domains.token_version,
-            chainId=domains.chain_id,
-            verifyingContract=domains.token,
-        ),
-        to=domains.job_registry,
-        value=fees.escrow_for(cap),
-        valid_after=0,
-        valid_before=order.expires_at + 1,
-        nonce=order.job_id,
-    )
+    authorization = Authorization.of(domains, order.job_id, fees.escrow_for(cap), order.expires_at)
     within_its_rates = Probe(**dict(order), max_rate_in=order.rate_in, max_rate_out=order.rate_out)
     return PaymentRequired(
         quote=Quote(

@@ -1,8 +1,9 @@
 """Finding a provider, getting a quote and submitting an order."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from piecework.protocol.jobs import Order
+from piecework.protocol.signing import Domains
 from piecework.protocol.wire.base import (
     Address,
     Amount,
@@ -115,6 +116,23 @@ class Authorization(Wire):
     valid_after: int
     valid_before: int
     nonce: Hash
+
+    @classmethod
+    def of(cls, domains: Domains, job_id: str, escrow: int, expires_at: int) -> Self:
+        """What `Domains.payment` signs, spelled out. The node quotes it, and a client checks it."""
+        return cls(
+            domain=AuthorizationDomain(
+                name=domains.token_name,
+                version=domains.token_version,
+                chainId=domains.chain_id,
+                verifyingContract=domains.token,
+            ),
+            to=domains.job_registry,
+            value=escrow,
+            valid_after=0,
+            valid_before=expires_at + 1,
+            nonce=job_id,
+        )
 
 
 class Quote(Wire):

@@ -18,7 +18,7 @@ def client_threads():
 
 def test_both_clients_have_the_same_methods():
     def public(kind):
-        return {name for name in vars(kind) if not name.startswith("_")}
+        return {name for name in dir(kind) if not name.startswith("_")}
 
     assert public(Client) == public(AsyncClient)
 

@@ -3,13 +3,51 @@
 import asyncio
 import os
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from piecework.protocol.errors import PieceworkError
 
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=_Closable)
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Blocking(Generic[C]):
+    """An asynchronous client on a loop of its own. A subclass lists its methods with `blocking`."""
+
+    def __init__(self, client: C) -> None:
+        self._client = client
+        self._background = Background(client.close)
+        self._stop = weakref.finalize(self, self._background.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Jobs and automations that are on chain go on."""
+        self._stop()
+
+
+def blocking(
+    method: Callable[Concatenate[C, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Blocking[C], P], T]:
+    @wraps(method)
+    def call(self: Blocking[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._background.run(lambda: method(self._client, *args, **kwargs))
+
+    return call
 
 
 class Background:

@@ -54,6 +54,7 @@ SAME_JOB = {
     "JSON": json.dumps(AS_TEXT, separators=(",", ":")),
     "JSON with tabs and numbers": json.dumps(AS_TEXT, indent="\t").replace('"0.05"', "5e-2"),
     "a schema line": "$schema: job.schema.json\n" + TOP_UP,
+    "its version": "version: 1\n" + TOP_UP,
     "an alias": TOP_UP.replace(TOKEN, f"&t {TOKEN.lower()}", 1).replace(TOKEN, "*t"),
     "a merge": TOP_UP.replace("{start: 0,", "{<<: {start: 0, on_success: 1},"),
     "a block of an expression": TOP_UP.replace("held < low", "|\n  held  # now\n  < low"),
@@ -113,6 +114,10 @@ def test_what_yaml_would_misread_is_refused_with_its_line(text, line, cause):
 @pytest.mark.parametrize(("text", "cause"), [("# nothing\n", "empty"), ("- a", "not a list")])
 def test_a_file_that_is_no_job_is_refused(text, cause):
     assert cause in refusal(text).cause
+
+
+def test_a_file_of_a_newer_version_is_refused_for_that_and_not_for_its_keys():
+    assert "up to version 1" in refusal(file("on_log: Transfer\nversion: 2")).cause
 
 
 def test_an_error_names_the_file_the_line_and_the_path():

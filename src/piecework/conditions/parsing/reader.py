@@ -21,8 +21,9 @@ JOB_KEYS = (
     *("name", "description", "labels", "params", "duration", "reward", "vars"),
     *("when", "calls", "executions", "upkeep", "resolver", "stop_when"),
     *("runs", "budget", "every", "cron", "timezone", "start", "window", "until"),
-    *("fund", "sweep", "gas", "on_failure", "max_failures", "keepers", "$schema"),
+    *("fund", "sweep", "gas", "on_failure", "max_failures", "keepers", "version", "$schema"),
 )
+VERSION = 1
 DEFAULT_MAX_FAILURES = 3
 _ACTIONS = ("calls", "executions", "upkeep", "resolver")
 
@@ -49,6 +50,9 @@ def schema() -> dict[str, Any]:
 
 
 def _job(root: Node, values: Mapping[str, object]) -> Job:
+    # First, since a newer file's keys would otherwise be reported as misspelt.
+    if version := root.entries().get("version"):
+        version.parse(_require_known_version)
     root.fields(JOB_KEYS, required=("duration", "reward"))
     root = fill_params(root, values)
     keys = root.entries()
@@ -132,6 +136,11 @@ def _retries(text: str) -> bool:
     if text.lower() not in ("fail", "retry"):
         raise InvalidInput(f"Expected `fail` or `retry`, not {quote(text)}.")
     return text.lower() == "retry"
+
+
+def _require_known_version(text: str) -> None:
+    if parse_integer(text, 1, 2**32) > VERSION:
+        raise InvalidInput(f"This piecework reads job files up to version {VERSION}. Upgrade it.")
 
 
 def _max_failures(node: Node | None) -> int:

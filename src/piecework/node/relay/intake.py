@@ -111,14 +111,15 @@ async def _admit_posts(node: Node, posts: list[Draft]) -> dict[Draft, Ticket | R
     if not posts:
         return {}
     purses = await funding.read_purses(node, posts)
-    refused = await funding.unfunded(node, posts, purses)
     # Wallets are free, so those that cannot pay at all must not hold up the others.
     if all(isinstance(funds, Refusal) for funds in purses.values()):
-        return {**refused}
-    if refused:
-        # A claim that the index has yet to see would be counted both as spent and as open.
-        await node.follower.catch_up()
+        return {**await funding.unfunded(node, posts, purses)}
     # Two requests must not both spend the same funds.
+    async with node.admitting_orders:
+        if not await funding.unfunded(node, posts, purses):
+            return await _store_and_queue(node, posts)
+    # A claim that the index has yet to see would be counted both as spent and as open.
+    await node.follower.catch_up()
     async with node.admitting_orders:
         refused = await funding.unfunded(node, posts, purses)
         return {**refused, **await _store_and_queue(node, [p for p in posts if p not in refused])}

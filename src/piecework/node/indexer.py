@@ -1,6 +1,5 @@
 """Turns the follower's events into the index and the catalog, and wakes whoever waits on them."""
 
-import time
 from collections.abc import Sequence
 
 from piecework.chain.contracts import Event
@@ -8,6 +7,7 @@ from piecework.chain.deployment import Addresses
 from piecework.chain.follower import BlockRef, MissingHistory
 from piecework.node.book import Book
 from piecework.node.catalog import Catalog
+from piecework.node.settings import NodeSettings
 from piecework.node.signals import Signals
 from piecework.node.store import index
 from piecework.node.store.database import Database
@@ -33,7 +33,7 @@ class Indexer:
         database: Database,
         signals: Signals,
         book: Book,
-        retention_secs: int,
+        settings: NodeSettings,
         addresses: Addresses,
     ) -> None:
         self._compute = {
@@ -44,7 +44,7 @@ class Indexer:
         self._book = book
         self._database = database
         self._signals = signals
-        self._retention_secs = retention_secs
+        self._settings = settings
         self.catalog = Catalog()
         self.block = _BEFORE_GENESIS
         self.rollbacks = 0
@@ -63,7 +63,7 @@ class Indexer:
         # The two kinds of job use some of the same names for their events.
         compute = [event for event in events if event.address in self._compute]
         try:
-            changes = changes_for(compute, catalog, int(time.time()) + self._retention_secs)
+            changes = changes_for(compute, catalog, self._settings.retain_until())
         except LookupError:
             raise MissingHistory(
                 f"The RPC endpoint has left out logs that those up to block {upto.number} need."

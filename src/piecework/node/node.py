@@ -67,8 +67,7 @@ class Node:
         # Asking a local chain is free, and its clock and state are moved from outside.
         local = deployment.is_development
         self.clock = ChainClock(rpc, max_age=0 if local else 1.0)
-        retention = settings.retention_days * 86_400
-        self.indexer = Indexer(database, self.signals, self.book, retention, deployment.contracts)
+        self.indexer = Indexer(database, self.signals, self.book, settings, deployment.contracts)
         self.follower = Follower(
             rpc,
             self.contracts,

@@ -1,6 +1,7 @@
 """What an operator can tune. Each field is also an environment variable: `PIECEWORK_<NAME>`."""
 
 import re
+import time
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -26,6 +27,10 @@ class NodeSettings(BaseSettings):
     retention_days: PositiveInt = 30
     # Callers wait 900 s, and one who is told 504 does not learn the outcome, so this is long.
     receipt_timeout_secs: PositiveFloat = 600
+
+    def retain_until(self) -> int:
+        """When the retention of something that is finished now ends, on the wall's clock."""
+        return int(time.time()) + self.retention_days * 86_400
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:

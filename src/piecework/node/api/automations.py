@@ -1,6 +1,5 @@
 """Automations and their runs. The node only reads them: owners and keepers go to the chain."""
 
-import time
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -98,7 +97,7 @@ async def keep_container(
         await node.blobs.store({cid: container})
     except OSError:
         raise storage_unavailable() from None
-    retain_until = int(time.time()) + node.settings.retention_days * 86_400
+    retain_until = node.settings.retain_until()
     await node.database.write(automations.keep_containers, job, now, retain_until)
     return answer(node, wire.ContainerKept(task_cid=cid, job_id=job_id))
 

@@ -161,6 +161,6 @@ class _Run:
     async def _finish(self, batch: BatchRow, now: int, *, in_time: bool) -> None:
         await self._write(batches.change, self._id, finalizing_at=batch.finalizing_at or now)
         report = await write_report(self._node, batch, now)
-        keep_until = int(time.time()) + self._node.settings.retention_days * 86_400
+        keep_until = self._node.settings.retain_until()
         outcome = "completed" if in_time and batch.cut_short != _TOO_LATE.code else "expired"
         await self._write(batches.finish, self._id, outcome, report, now, keep_until)

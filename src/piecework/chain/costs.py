@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from piecework.chain.blocks import get_header
 from piecework.chain.pacing import all_of
-from piecework.chain.policy import MAX_TRANSACTION_GAS
+from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees, Policy, market_fees
 from piecework.chain.rpc import Reverted, Rpc
+from piecework.chain.settings import ChainSettings
 from piecework.chain.transactions import suggested_tip
 from piecework.protocol.ids import from_hex, keccak, to_hex
 from piecework.protocol.money import format_amount
@@ -27,6 +28,8 @@ class Prices:
     """Amounts are in wei."""
 
     base_fee: int
+    fees: Fees
+    """The fee fields that the sender would sign now."""
     per_gas: int
     per_byte: int = 0
     per_transaction: int = 0
@@ -62,10 +65,23 @@ def format_coin(wei: int) -> str:
     return format_amount(-(-wei // unit) * unit, 18)
 
 
-async def current_prices(rpc: Rpc) -> Prices:
-    """Asks each rollup's own contract. On any other chain there is no code at those addresses."""
+async def current_fees(rpc: Rpc, base_fee: int, policy: Policy | None = None) -> Fees:
+    """The fee fields that a sender with `policy`, or else the environment's, would sign now."""
+    policy = policy or ChainSettings.from_environment().policy()
+    return market_fees(base_fee, await suggested_tip(rpc), policy)
+
+
+def effective_gas_price(fees: Fees, base_fee: int) -> int:
+    """What a unit of gas costs under EIP-1559. A fee cap below the base fee makes it no cheaper."""
+    return max(base_fee, min(fees.max_fee, base_fee + fees.tip))
+
+
+async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
+    """What a sender with `policy`, or else the environment's, would pay now."""
     head = await get_header(rpc)
-    per_gas, per_byte, per_transaction = head.base_fee + await suggested_tip(rpc), 0, 0
+    fees = await current_fees(rpc, head.base_fee, policy)
+    per_gas, per_byte, per_transaction = effective_gas_price(fees, head.base_fee), 0, 0
+    # Only on its own rollup does each of these addresses have code.
     empty, sample, operator, arbitrum = await all_of(
         [
             _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", 0),
@@ -80,7 +96,9 @@ async def current_prices(rpc: Rpc) -> Prices:
     elif len(arbitrum) > 1:
         per_transaction, per_byte = arbitrum[:2]
     ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
-    return Prices(head.base_fee, per_gas, per_byte, per_transaction, ceiling, len(arbitrum) > 1)
+    return Prices(
+        head.base_fee, fees, per_gas, per_byte, per_transaction, ceiling, len(arbitrum) > 1
+    )
 
 
 async def _words(rpc: Rpc, address: str, signature: str, *arguments: int) -> list[int]:

@@ -93,6 +93,10 @@ class NodeUnderTest:
         await self.stop()
         await self.start(**options)
 
+    @property
+    def health(self):
+        return self.inner.health
+
     async def sync(self):
         """Returns once the node has indexed what was sent straight to the chain."""
         await self.inner.follower.catch_up()

@@ -19,6 +19,7 @@ from piecework.link import NodeLink
 from piecework.link.http import Http
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import Wallet
+from piecework.protocol.wire.discovery import Readiness
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,12 +93,15 @@ async def _check_node(deployment: Deployment) -> Findings:
         async with NodeLink(deployment.node_url, Wallet(secrets.token_bytes(32))) as link:
             readiness = await http.exchange("GET", "/readyz")
             body = found if isinstance(found := readiness.json(), dict) else {}
-            if readiness.status == 503:
+            if readiness.status == 503 and not body.get("serving"):
                 reason = str(body.get("reason", "HTTP 503"))[:80]
                 yield fault(f"The node at {link.url} is not ready ({reason}). See its log.")
                 return
             await witness.check_node(await link.connect())
-            if why := body.get("relayer_paused") or body.get("held_back"):
+            if body.get("causes"):
+                for cause in Readiness.from_wire(body, decimals=0).causes:
+                    yield fault(f"The node serves, but is not ready. {cause.message[:500]}")
+            elif why := body.get("relayer_paused") or body.get("held_back"):
                 yield fault(f"The node's transactions are held up. {str(why)[:300]}")
             else:
                 yield ok(f"The node at {link.url} is ready, and serves this deployment.")

@@ -13,6 +13,7 @@ from piecework.node import cross_check
 from piecework.node.cluster.election import Term
 from piecework.node.cluster.following import CaughtUp, Leading, Report
 from piecework.node.cluster.news import KEPT_SECS
+from piecework.node.health import Health
 from piecework.node.indexer import IndexWriter
 from piecework.node.relay.dispatcher import Dispatcher
 from piecework.node.relay.keyring import Keyring
@@ -34,6 +35,8 @@ class Leader:
     def __init__(self, node: "Node", term: Term) -> None:
         self._node = node
         self._term = term
+        self.health = Health()
+        """For the checks of parts that last one term."""
         self.asked_to_catch_up: asyncio.Queue[str] = asyncio.Queue()
         deployment, local = node.deployment, node.deployment.is_development
         self.index = IndexWriter(term, node.indexer, node.settings, deployment.contracts)
@@ -53,7 +56,10 @@ class Leader:
     @property
     def report(self) -> Report:
         follower, keyring = self.follower, self.keyring
-        return Report(follower.status, follower.block_time_ms, keyring.paused, keyring.held_back)
+        problems = self._node.health.problems + self.health.problems
+        return Report(
+            follower.status, follower.block_time_ms, keyring.paused, keyring.held_back, problems
+        )
 
     async def run(self) -> None:
         node = self._node

@@ -28,11 +28,13 @@ class Gauges:
             if_known(node.database.read(advances.spent, int(time.time()))),
         )
         stored = {"all": usage.stored, "unused": usage.unnamed} if usage else None
+        causes = {cause.code: 1 for cause in node.readiness().causes}
         return [
             coin,
             gauge("blob_bytes", "Stored, and of that what no job names.", stored, "kind"),
             gauge("unpaid_gas", "Relayed in the last day, and not paid for.", unpaid),
             gauge("unpaid_gas_limit", "The most that may be.", node.settings.max_unpaid_gas),
+            gauge("not_ready", "1 for each cause that /readyz names.", causes, "cause"),
             *shared.of_following(node.follower.status),
             *shared.of_endpoints(node.rpc),
             *self._of_relaying(),

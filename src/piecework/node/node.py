@@ -24,6 +24,7 @@ from piecework.node.cluster.following import DETAILS, CatchUp, Following, Report
 from piecework.node.cluster.news import News, Stamp
 from piecework.node.errors import chain_unreachable, refusal
 from piecework.node.escrow_keys import Keys
+from piecework.node.health import Health
 from piecework.node.indexer import Applied, Indexer
 from piecework.node.leader import Leader, check_can_lead
 from piecework.node.limits import Caller, Limits
@@ -39,7 +40,7 @@ from piecework.node.store.retention import Moment
 from piecework.node.traffic import Traffic
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
-from piecework.protocol.wire.discovery import Readiness
+from piecework.protocol.wire.discovery import Cause, Readiness
 
 Duty = Callable[["Node", Term], Coroutine[Any, Any, None]]
 
@@ -74,6 +75,7 @@ class Node:
         self.decimals = decimals
         self.escrow_keys: Keys | None = None
         self.contracts = Contracts(rpc, deployment)
+        self.health = Health()
         self.signals = Signals()
         self.book = Book()
         self.allowances = Allowances()
@@ -129,12 +131,26 @@ class Node:
             raise refusal(503, "not_ready", message, status.reason)
 
     def readiness(self) -> Readiness:
-        """An empty relayer is still ready: every process has it, and results must be served."""
+        """Returns every reason why this process cannot do all its work, the gravest first."""
         report = self.follower.report
         status = report.status
+        causes = []
+        if self.stopping:
+            causes.append(Cause(code="stopping", message="This process is stopping."))
+        if not status.ready:
+            # The status's own detail may quote the RPC endpoint, and this answer is public.
+            message = DETAILS.get(status.reason, _CATCHING_UP)
+            if status.reason == "chain_unreachable":
+                message = "The node cannot read the chain. Its log says why."
+            causes.append(Cause(code=status.reason, message=message))
+        serving = not causes
+        for problem in dict.fromkeys(self.health.problems + report.problems):
+            causes.append(Cause(code=problem.code, message=problem.message))
         return Readiness(
-            ready=status.ready and not self.stopping,
-            reason="stopping" if self.stopping else status.reason,
+            ready=not causes,
+            serving=serving,
+            reason=causes[0].code if causes else "ready",
+            causes=causes,
             cursor=status.cursor,
             head_block=status.head_block,
             lag=status.lag,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -170,9 +171,19 @@ async def get_health() -> Response:
 
 @router.get("/readyz", response_model=wire.Readiness, responses={503: {"model": wire.Readiness}})
 async def get_readiness(request: Request) -> Response:
-    """200 once the index has caught up with the chain, else 503 with the reason."""
+    """200 while the node can do all its work, else 503 with each cause. Alert on this."""
+    return _probe(request, lambda readiness: readiness.ready)
+
+
+@router.get("/servingz", response_model=wire.Readiness, responses={503: {"model": wire.Readiness}})
+async def get_serving(request: Request) -> Response:
+    """200 while this process answers reads and takes settles, else 503. Route on this."""
+    return _probe(request, lambda readiness: readiness.serving)
+
+
+def _probe(request: Request, passes: Callable[[wire.Readiness], bool]) -> Response:
     node: Node = request.app.state.node  # Not as a dependency, which waits for the database.
     readiness = node.readiness()
-    if readiness.ready:
+    if passes(readiness):
         return answer(node, readiness)
     return json_response(readiness.to_wire(node.decimals), 503, {"x-vorq-retryable": "true"})

@@ -15,6 +15,7 @@ from piecework.chain.follower import Status
 from piecework.chain.rpc import ChainError, ChainUnreachable, Rpc
 from piecework.node.cluster.election import Election
 from piecework.node.cluster.news import News, Stamp
+from piecework.node.health import Problem
 from piecework.node.store.database import Database, DatabaseUnavailable
 
 # A change of leader that takes no longer than this refuses no request.
@@ -37,6 +38,7 @@ class Report:
     block_time_ms: int = 1_000
     paused: str | None = None
     held_back: str | None = None
+    problems: tuple[Problem, ...] = ()
 
 
 _REPORT = TypeAdapter(Report)

@@ -174,9 +174,18 @@ class Balances(Indexed):
     withdrawal_nonce: int
 
 
+class Cause(Wire):
+    code: str
+    message: str
+
+
 class Readiness(Wire):
     ready: bool
+    serving: bool
+    """Whether it answers reads and takes settles, which it may while it is not ready."""
     reason: str
+    """`ready`, or the code of the first cause."""
+    causes: list[Cause]
     cursor: int | None
     head_block: int | None
     lag: int | None

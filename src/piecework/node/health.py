@@ -1,0 +1,30 @@
+"""Problems that keep a node from taking new work, while it still serves reads and settles."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    """A stable word for alerts to match, such as `storage_full`."""
+    message: str
+    """The cause and its cure. Anyone can read it, so it holds no URL, path or secret."""
+
+
+Check = Callable[[], Iterable[Problem]]
+
+
+class Health:
+    """Collects the problems that the parts of one process report."""
+
+    def __init__(self) -> None:
+        self._checks: list[Check] = []
+
+    def watch(self, check: Check) -> None:
+        """Add a check. It runs several times a second, so it must answer from memory."""
+        self._checks.append(check)
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return tuple(problem for check in self._checks for problem in check())

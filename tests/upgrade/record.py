@@ -2,8 +2,8 @@
 
     PYTHONPATH=RELEASE/src:RELEASE python tests/upgrade/record.py tests/upgrade/VERSION
 
-RELEASE is a built checkout of that version, whose test helpers this borrows. It was written for
-0.1.0. The keys in the result are good for its own development chain alone.
+RELEASE is a built checkout of that version, whose test helpers this borrows. It was last used for
+0.2.0. The keys in the result are good for its own development chain alone.
 """
 
 import asyncio
@@ -25,6 +25,8 @@ from piecework.devnet.chain import dev_chain
 from piecework.gateway.server import open_gateway
 from piecework.keeper import Keeper
 from piecework.link.serving import listen, url_of
+from piecework.node.backups import back_up
+from piecework.node.settings import NodeSettings
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 from piecework.worker.state import SavedJob, StateFolder
 from tests.batch.files import Desk, lines
@@ -136,7 +138,7 @@ async def use_the_node(node, folder):
 async def record(folder):
     numbers = itertools.count(1)
     plain_keys = SimpleNamespace(token_bytes=lambda size: bytes([next(numbers)]) * size)
-    with mock.patch("piecework.devnet.chain.secrets", plain_keys):
+    with mock.patch("piecework.chain.dev_keys.secrets", plain_keys):
         async with (
             dev_chain(folder, node_url="http://127.0.0.1:0") as deployment,
             Rpc(deployment.rpc_url) as rpc,
@@ -147,6 +149,7 @@ async def record(folder):
             await use_the_keeper(node, folder)
             facts |= await use_the_node(node, folder)
             await node.http.aclose()
+    back_up(NodeSettings(), folder / "node", folder / "backup", lambda count: None)
     node.deployment_file.rename(folder / "deployment.json")
     facts["wall_time"] = int(time.time())
     (folder / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""A release's folders as they are kept in the repository: text, but for the chain's state."""
+"""A release's folders as they are kept in the repository: as text, where that is possible."""
 
 import lzma
 import shutil
@@ -7,6 +7,8 @@ from contextlib import closing
 
 _PRAGMAS = ("application_id", "user_version")
 _LEFT_OUT = ("lock", "port", "-shm", "-wal")
+# The first is large, and a backup's manifest holds the digest of the second.
+_COMPRESSED = ("chain/state.json", "backup/node.db")
 
 
 def pack(folder, target):
@@ -15,10 +17,10 @@ def pack(folder, target):
             continue
         copy, content = target / path.relative_to(folder), path.read_bytes()
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if content.startswith(b"SQLite format 3"):
-            copy.with_name(f"{copy.name}.sql").write_text(_dump(path))
-        elif path == folder / "chain" / "state.json":
+        if path.relative_to(folder).as_posix() in _COMPRESSED:
             copy.with_name(f"{copy.name}.xz").write_bytes(lzma.compress(content))
+        elif content.startswith(b"SQLite format 3"):
+            copy.with_name(f"{copy.name}.sql").write_text(_dump(path))
         else:
             copy.write_bytes(content)
 

@@ -1,4 +1,4 @@
-"""What 0.1.0 stored opens whole, and its work goes on, against the contracts that it deployed."""
+"""What each release stored opens whole, and its work goes on, on the contracts that it deployed."""
 
 import asyncio
 import json
@@ -20,6 +20,8 @@ from piecework.keeper import Keeper
 from piecework.keeper.index import EventIndex
 from piecework.keeper.state import open_folder
 from piecework.link.serving import listen, url_of
+from piecework.node.backups import restore
+from piecework.node.settings import NodeSettings
 from piecework.node.store.database import Database, sqlite_url
 from piecework.protocol.ids import cid_of
 from tests.batch.files import Desk
@@ -30,26 +32,44 @@ from tests.support.node import HOUR, NodeUnderTest, ScriptedProvider, ok
 from tests.support.waiting import eventually
 from tests.upgrade.saved import unpack
 
-SAVED = Path(__file__).parent / "0.1.0"
-FACTS = json.loads((SAVED / "facts.json").read_text())
+RELEASES = ("0.1.0", "0.2.0")
+# What one process that has stopped cleanly leaves empty. Every other table has rows to migrate.
+EMPTY_TABLES = {
+    "0.1.0": {"summaries"},
+    "0.2.0": {
+        *("audit_mark", "blob_holders", "blob_trash", "escrow_keys", "lease", "news"),
+        *("summaries", "unconfirmed"),
+    },
+}
+KEEPER_NONCES = {"0.1.0": [0], "0.2.0": [0, 1]}
 # These follow the chain and the callers of the moment.
 PASSING = {"as_of_block", "issued_at", "now"}
 
 
+@pytest.fixture(params=RELEASES)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def folder(tmp_path):
-    unpack(SAVED, tmp_path / "saved")
+def folder(version, tmp_path):
+    unpack(Path(__file__).parent / version, tmp_path / "saved")
     return tmp_path / "saved"
 
 
 @pytest.fixture
-async def old_chain(folder, monkeypatch):
+def facts(folder):
+    return json.loads((folder / "facts.json").read_text())
+
+
+@pytest.fixture
+async def old_chain(folder, facts, monkeypatch):
     """Both clocks are put back to when it was recorded, so that nothing has expired since."""
-    lead, wall, wall_ns = FACTS["wall_time"] - int(time.time()), time.time, time.time_ns
+    lead, wall, wall_ns = facts["wall_time"] - int(time.time()), time.time, time.time_ns
     monkeypatch.setattr(time, "time", lambda: wall() + lead)
     monkeypatch.setattr(time, "time_ns", lambda: wall_ns() + lead * 10**9)
     async with run_anvil(folder / "chain") as anvil, Rpc(anvil.url) as rpc:
-        await rpc.call("evm_setTime", FACTS["chain_time"] + 1)
+        await rpc.call("evm_setTime", facts["chain_time"] + 1)
         deployment = Deployment.load(folder / "deployment.json")
         yield Chain(deployment.model_copy(update={"rpc_url": anvil.url}), rpc)
 
@@ -81,10 +101,10 @@ def rows_in(path, columns=None):
         return columns, {t: set(db.execute(f"SELECT {c} FROM {t}")) for t, c in columns.items()}
 
 
-async def test_the_migrations_keep_every_row(folder):
+async def test_the_migrations_keep_every_row(folder, version):
     path, deployment = folder / "node" / "node.db", Deployment.load(folder / "deployment.json")
     columns, before = rows_in(path)
-    assert {table for table, rows in before.items() if not rows} == {"summaries"}
+    assert {table for table, rows in before.items() if not rows} == EMPTY_TABLES[version]
     with closing(Database(sqlite_url(path))) as database:
         await database.open(deployment.chain_id, deployment.contracts.job_registry)
     assert rows_in(path, columns)[1] == before
@@ -97,23 +117,23 @@ async def test_doctor_knows_the_contracts_when_todays_code_differs(old_chain, mo
     assert [finding.status async for finding in check] == ["ok"]
 
 
-async def test_the_node_serves_what_it_did_and_finishes_what_it_began(node):
+async def test_the_node_serves_what_it_did_and_finishes_what_it_began(node, facts):
     await node.start()
-    sessions, unfinished = FACTS["sessions"], FACTS["unfinished"]
+    sessions, unfinished = facts["sessions"], facts["unfinished"]
     on_chain = {job["job_id"] for job in await jobs_on_chain(node, 11)}
-    assert {FACTS["queued"], *unfinished["job_ids"]} < on_chain
+    assert {facts["queued"], *unfinished["job_ids"]} < on_chain
     assert len(on_chain) == 11
 
-    for path, old in FACTS["answers"].items():
+    for path, old in facts["answers"].items():
         if "summary" not in path:
             new = ok(await node.http.get(path, headers=sessions["customer"]))
             assert kept_of(old, new) == old, path
     await node.inner.collect_blobs(int(time.time()) + HOUR)
-    for cid in FACTS["cids"]:
+    for cid in facts["cids"]:
         assert cid_of((await node.http.get(f"/ipfs/{cid}")).content) == cid
 
     provider = ScriptedProvider(node, node.chain.wallet("provider"))
-    job_id, sealed = FACTS["escrowed"]["job_id"], bytes.fromhex(FACTS["escrowed"]["container"])
+    job_id, sealed = facts["escrowed"]["job_id"], bytes.fromhex(facts["escrowed"]["container"])
     assert opened(sealed, await release(provider, job_id, sealed)) == b"the task"
 
     for job_id in unfinished["job_ids"]:
@@ -129,9 +149,25 @@ async def test_the_node_serves_what_it_did_and_finishes_what_it_began(node):
     assert counts == {"total": 3, "completed": 3, "failed": 0}
 
 
-async def test_the_worker_the_batch_runner_and_the_gateway_do_nothing_twice(node, folder):
+@pytest.mark.parametrize("version", RELEASES[1:], indirect=True)
+async def test_a_backup_is_restored_with_its_blobs(old_chain, folder, facts):
+    await restore(folder / "backup", NodeSettings(), folder / "restored", lambda count: None)
+    node = NodeUnderTest(old_chain, folder / "restored")
     await node.start()
-    desk, gateway = Desk(node, folder), FACTS["gateway"]
+    try:
+        for path, old in facts["answers"].items():
+            new = ok(await node.http.get(path, headers=facts["sessions"]["customer"]))
+            assert kept_of(old, new) == old, path
+        for cid in facts["cids"]:
+            assert cid_of((await node.http.get(f"/ipfs/{cid}")).content) == cid
+    finally:
+        await node.stop()
+        await node.http.aclose()
+
+
+async def test_the_worker_the_batch_runner_and_the_gateway_do_nothing_twice(node, folder, facts):
+    await node.start()
+    desk, gateway = Desk(node, folder), facts["gateway"]
     tokens, output = await desk.tokens(), desk.output.read_bytes()
 
     desk.output.unlink()
@@ -151,18 +187,19 @@ async def test_the_worker_the_batch_runner_and_the_gateway_do_nothing_twice(node
     assert await desk.tokens() == tokens
 
     async def result_cid():
-        return (await node.job(FACTS["computed"]))["result_cid"]
+        return (await node.job(facts["computed"]))["result_cid"]
 
     (folder / "worker").rename(folder / node.chain.wallet("provider").address)
     async with desk.serving():
         assert await eventually(result_cid, timeout=60) == cid_of(b'{"saved": 1}')
 
 
-async def test_the_keeper_goes_on_from_its_journal_and_its_index(old_chain, folder):
+async def test_the_keeper_goes_on_from_its_journal_and_its_index(old_chain, folder, version):
     chain, deployment = old_chain, old_chain.deployment
     registry = chain.contracts.automation_registry
     with open_folder(folder / "keeper", deployment.chain_id, registry.address) as state:
-        assert [Record.parse(text).nonce for text in (await state.journal.load()).values()] == [0]
+        records = map(Record.parse, (await state.journal.load()).values())
+        assert sorted(record.nonce for record in records) == KEEPER_NONCES[version]
         with closing(EventIndex(state.index_path)) as index:
             assert "Created" in [event.name for event in index.events()]
 

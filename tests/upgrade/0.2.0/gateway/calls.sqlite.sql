@@ -1,0 +1,10 @@
+PRAGMA application_id = 0;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE calls (id TEXT PRIMARY KEY, fingerprint TEXT, seen_at REAL, closed_at REAL, cost TEXT, record TEXT);
+INSERT INTO "calls" VALUES('key:bafda67baa02b12b59d82d3319d9a99dcb8482e08215f5f8285d274b4f40ad5c','34aeefa7919bdb4ef0de0f94d79ad22a9db03a3d671301f4dc256fb86792f2b9',1.79871382223465704918e+09,1.79871382223445487022e+09,'30021','{"id":"key:bafda67baa02b12b59d82d3319d9a99dcb8482e08215f5f8285d274b4f40ad5c","fingerprint":"34aeefa7919bdb4ef0de0f94d79ad22a9db03a3d671301f4dc256fb86792f2b9","retries":0,"seen_at":1798713822.234657,"answered":true,"due_back":0.0,"job_id":"0x97185826949ea4dba381f5ca14d086a356b10d10598c1f7e878672cae0230db2","draft":null,"ordered_at":1798713821.9283204,"cost":30021,"closed_at":1798713822.2344549}');
+CREATE TABLE owner (chain_id TEXT, job_registry TEXT, wallet TEXT);
+INSERT INTO "owner" VALUES('31337','0xecd6de59061e7dcb3ac1d58f45fff2604e772ca0','0x24153777ad146fa320cc80667f6f82fb9ac63e0d');
+CREATE INDEX calls_by_request ON calls (fingerprint, seen_at);
+CREATE INDEX calls_by_age ON calls (closed_at);
+COMMIT;

@@ -39,9 +39,12 @@ async def chain(deployed):
 
 
 @pytest.fixture
-async def proxy(chain):
-    """A proxy in front of `chain` that fails on demand."""
+async def proxy(chain, request):
+    """A proxy in front of `chain` that fails on demand. Under `@each_client` it plays a client."""
+    from tests.support.client_proxy import ClientProxy
+    from tests.support.clients import CLIENTS
     from tests.support.proxy import FaultyProxy
 
-    async with FaultyProxy(chain.deployment.rpc_url) as proxy:
+    url, name = chain.deployment.rpc_url, getattr(request, "param", None)
+    async with FaultyProxy(url) if name is None else ClientProxy(url, CLIENTS[name]) as proxy:
         yield proxy

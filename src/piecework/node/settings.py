@@ -2,6 +2,7 @@
 
 import re
 import time
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -36,6 +37,9 @@ class NodeSettings(BaseSettings):
     max_queued_ops: PositiveInt = 50_000
     max_unpaid_gas: PositiveInt = 1_000_000_000
     max_wallet_unpaid_gas: PositiveInt = 300_000_000
+    # In whole tokens.
+    coin_price: Annotated[Decimal, Field(gt=0, lt=10**30)] | None = None
+    max_daily_loss: Annotated[Decimal, Field(ge=0, lt=10**30)] = Decimal(250)
     max_connections: Annotated[int, Field(ge=32)] = 8192
     max_rpc_rate: PositiveFloat = 20
     retention_days: PositiveInt = 30
@@ -58,6 +62,11 @@ class NodeSettings(BaseSettings):
             fault = error.errors()[0]
             name, why = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
             raise InvalidInput(f"The setting PIECEWORK_{name.upper()} is wrong: {why}.") from None
+
+    @field_validator("coin_price", mode="before")
+    @classmethod
+    def _empty_is_unset(cls, price: Any) -> Any:
+        return None if price == "" else price
 
     @field_validator("database")
     @classmethod

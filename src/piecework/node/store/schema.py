@@ -409,6 +409,16 @@ gas_advances = Table(
     Index("gas_advances_by_job", "job_id"),
 )
 
+# What claimed jobs cost the relayer, and the gas fees that they paid, by hour of Unix time.
+job_costs = Table(
+    "job_costs",
+    metadata,
+    Column("hour", BigInteger, primary_key=True, autoincrement=False),
+    _required("gas", BigInteger),
+    _required("wei", Uint256),
+    _required("gas_fees", Uint256),
+)
+
 # The hashes of session tokens and of spent nonces, and the key that nonces are made with.
 credentials = Table(
     "credentials",

@@ -74,6 +74,7 @@ class Day:
                 "labels": ["yield"],
                 "every": "1h",
                 "runs": 200,
+                "on_failure": "fail",
                 "max_failures": 5,
                 "vars": {"price": price, "harvests": {"start": 0, "on_success": "harvests + 1"}},
                 "when": "price > 2000e8 and harvests < 150",

@@ -125,7 +125,9 @@ class World:
             job_registry=self.market.jobs.address,
             **(facts or {}),
         )
-        built = compile_job(build_job({"duration": "1d", "reward": "0.05", **job}), known)
+        # Under `fail` a failed run leaves its reason in the logs. None gives the compiler's default.
+        usual = {"duration": "1d", "reward": "0.05", "on_failure": "fail"}
+        built = compile_job(build_job(usual | job), known)
         funds = list(built.funds)
         return Terms(
             built.definition, built.metadata, built.duration, built.budget, funds, [], FUNDS

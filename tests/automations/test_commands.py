@@ -70,7 +70,7 @@ async def test_a_refused_execute_says_why_and_check_shows_each_clause(cli, chain
 
 async def test_show_gives_the_runs_and_keeps_the_owners_text_as_text(cli, chain, saved):
     job = calling(await deploy(chain, "Counter"), "fail()", name="\x1b[2J[red]\nx")
-    await cli.json("automation", "create", saved(job))
+    await cli.json("automation", "create", saved(job | {"on_failure": "fail"}))
     await cli.json("automation", "execute", 1)
 
     shown = (await cli("automation", "show", 1)).out

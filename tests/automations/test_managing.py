@@ -133,7 +133,7 @@ async def test_an_expired_job_reads_as_evicted_on_an_idle_chain_and_pays_its_evi
 
 
 async def test_a_failed_run_names_its_call_and_its_reason(owner, keeper, counter):
-    job = calling(counter)
+    job = calling(counter, on_failure="fail")
     job["calls"].append({"to": counter.address, "function": "fail()"})
     failed = await keeper.execute((await owner.create(job)).id)
 

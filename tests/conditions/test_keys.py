@@ -244,6 +244,21 @@ def test_the_policy_keys_reach_the_definition():
     assert not definition({"on_failure": "fail"}).retry
 
 
+@pytest.mark.parametrize(("keys", "retry"), [({}, True), ({"keepers": WALLET}, False)])
+def test_a_job_retries_by_default_unless_it_names_its_keepers(keys, retry):
+    assert definition(keys).retry is retry
+
+
+@pytest.mark.parametrize("keepers", [None, WALLET])
+@pytest.mark.parametrize(("had", "other"), [("fail", "retry"), ("retry", "fail")])
+def test_an_update_keeps_on_failure_until_the_file_states_another(had, other, keepers):
+    previous = definition({"on_failure": had})
+    keys = {"keepers": keepers}
+
+    assert definition(keys, previous=previous).retry is previous.retry
+    assert definition(keys | {"on_failure": other}, previous=previous).retry is not previous.retry
+
+
 def test_a_schedule_with_no_runs_gets_a_warning():
     assert compiled(file("every: 1h")).warnings == (
         "line 1, every: The job runs only once, because it has no `runs`.",

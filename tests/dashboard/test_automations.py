@@ -12,7 +12,8 @@ async def test_an_automation_shows_its_clauses_budget_runs_and_failures(
 ):
     count = {"read": counter.address, "function": "count()(uint256)"}
     when = "count < 1 and runs < 9"
-    await owner.create(counting(counter, runs=5, every="1h", when=when, vars={"count": count}))
+    job = counting(counter, runs=5, every="1h", when=when, vars={"count": count})
+    await owner.create(job | {"on_failure": "fail"})
     page = await visit(node, "/automations/1")
     assert page["verdict"] == "Waiting for a keeper: it can run now."
     assert page["due"].startswith("Next due Now")

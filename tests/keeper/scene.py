@@ -96,7 +96,7 @@ class Scene:
     async def turn(self):
         """Have the keeper run one more job, so that it has seen all that came before."""
         idle = {"to": self.counter.address, "function": "count()"}
-        await self.reaches(await self.create(calls=[idle], reward="20"))
+        await self.reaches(await self.create(calls=[idle], reward="20", on_failure="fail"))
 
     async def diagnose(self, job_id, **options):
         chain, job = self.chain, await self.job(job_id)

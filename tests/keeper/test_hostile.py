@@ -32,6 +32,7 @@ async def treacherous(scene, chain):
             "gas": 5_000_000,
             "runs": 9,
             "every": "1s",
+            "on_failure": "fail",
             "max_failures": 9,
         },
     }

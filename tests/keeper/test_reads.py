@@ -74,8 +74,8 @@ async def test_a_diagnosis_names_every_other_cause_too(scene, chain):
     causes = {
         "it is not due until": {"start": await chain.now() + DAY},
         "the read price returns nothing": {"vars": no_answer, "when": "price > 0"},
-        "its call 1 would fail with 'always fails'": {"calls": failing, "on_failure": "retry"},
-        "it can run now, but one of its calls would fail": {"calls": failing},
+        "its call 1 would fail with 'always fails'": {"calls": failing},
+        "it can run now, but one of its calls would fail": {"calls": failing, "on_failure": "fail"},
         "it expired at": {"duration": "10m"},
     }
     ids = [await scene.create(**keys) for keys in causes.values()]
@@ -101,7 +101,8 @@ async def test_the_folded_state_is_the_registrys_through_a_narrow_endpoint(scene
         wide = int(query["toBlock"], 16) - int(query["fromBlock"], 16) >= 2
         return rpc_error("range too wide", -32005) if wide else await request.forward()
 
-    job_id = await scene.create(runs=3, every="1h", vars={"n": {"start": 4, "on_error": "n + 1"}})
+    tally = {"n": {"start": 4, "on_error": "n + 1"}}
+    job_id = await scene.create(runs=3, every="1h", on_failure="fail", vars=tally)
     await scene.counter.send("setBroken", True)
     await chain.send(scene.wallet, (await scene.diagnose(job_id)).call)
     proxy.on("eth_getLogs", two_blocks_at_most)

@@ -133,7 +133,7 @@ async def test_a_job_for_other_keepers_and_one_with_no_budget_left_are_explained
 
 async def test_a_failing_call_is_run_and_paid_unless_the_job_retries(scene):
     await scene.counter.send("setBroken", True)
-    failing, patient = await scene.create(), await scene.create(on_failure="retry")
+    failing, patient = await scene.create(on_failure="fail"), await scene.create()
     async with scene.keeper():
         (run,) = (await scene.reaches(failing, Status.FAILED)).runs
         await scene.says(f"Automation {patient} is not running: one of its calls would fail")

@@ -38,7 +38,7 @@ async def shown(node, path="", **filters):
 async def test_an_automation_and_its_runs_are_what_the_registry_says(node, chain, owner, counter):
     tally = {"done": {"start": 0, "on_success": "done + 1"}}
     job = counting(counter, name="<b>count</b>", labels=["a"], runs=5, when="done < 9", vars=tally)
-    created = await owner.create(job)
+    created = await owner.create(job | {"on_failure": "fail"})
     await owner.execute(created.id)
     await counter.send("setBroken", True)
     await owner.execute(created.id)

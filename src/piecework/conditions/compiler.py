@@ -112,7 +112,7 @@ def _definition(job: Job, facts: Facts) -> Definition:
     executions = tuple(replace(e, preload=e.preload | early) for e in executions)
     stop_when = lowering.optional(job.stop_when, job.place_of("stop_when"))
     return Definition(
-        retry=job.retry,
+        retry=_retries(job, facts.previous),
         off_chain=resolver is not None and facts.resolver_off_chain,
         max_failures=job.max_failures,
         runs=job.runs or 0,
@@ -131,6 +131,14 @@ def _definition(job: Job, facts: Facts) -> Definition:
         resolver=resolver,
         metadata=Metadata(job.name, job.description, job.labels),
     )
+
+
+def _retries(job: Job, previous: Definition | None) -> bool:
+    """Return whether a failing run reverts unpaid, rather than being paid and counted."""
+    if job.retry is not None:
+        return job.retry
+    # Anyone who may run a job can make its call fail for one transaction, and take the reward.
+    return previous.retry if previous else not job.keepers
 
 
 def _variable(state: written.State, lowering: Lowering) -> Variable:

@@ -163,7 +163,7 @@ class Job:
     fund: tuple[Fund, ...]
     sweep: tuple[str, ...]
     gas: int | None
-    retry: bool
+    retry: bool | None  # None if the file does not state `on_failure`
     max_failures: int
     keepers: tuple[str, ...]
     state: tuple[State, ...]

@@ -73,7 +73,7 @@ def _job(root: Node, values: Mapping[str, object]) -> Job:
         fund=fund,
         sweep=sweep,
         gas=keys["gas"].parse(parse_gas) if "gas" in keys else None,
-        retry="on_failure" in keys and keys["on_failure"].parse(_retries),
+        retry=keys["on_failure"].parse(_retries) if "on_failure" in keys else None,
         max_failures=_max_failures(keys.get("max_failures")),
         keepers=_keepers(keys["keepers"]) if "keepers" in keys else (),
         state=variables.state(),

@@ -1,29 +1,51 @@
-"""The manual, followed on a chain with another id and a block time."""
+"""The operations guide, followed on a chain with another id and a block time."""
 
 import asyncio
 import json
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import pytest
 
 from piecework.chain.contracts import Contract
 from piecework.chain.deploy import deploy_dev_token, transact
+from piecework.chain.rpc import Rpc
 from piecework.chain.sender import Sender
 from piecework.chain.transactions import nonce_of
 from piecework.devnet.anvil import run_anvil
 from tests.cli.invoke import Cli
 from tests.deploy.site import CHAIN_ID, flags, new_wallet, said
+from tests.support.circle import deploy_usdc
 from tests.support.commands import BIN, ROOT, environment, free_port, require_model, serving
+from tests.support.hardhat import run_hardhat
 from tests.support.waiting import eventually
 
 MODEL = "all-MiniLM-L6-v2"
 ROLES = ("deployer", "curation", "treasury", "relayer", "provider", "keeper", "client")
 
 
-@pytest.mark.timeout(400)
+@asynccontextmanager
+async def on_anvil(folder):
+    async with run_anvil() as anvil:
+        await anvil.rpc.call("anvil_setChainId", CHAIN_ID)
+        await anvil.mine_every(0.2)
+        yield anvil.url
+
+
+def on_hardhat(folder):
+    # Otherwise each block adds a second, and the chain's clock runs ahead.
+    timing = {"mining": {"auto": False, "interval": 200}, "allowBlocksWithSameTimestamp": True}
+    return run_hardhat(folder, chainId=CHAIN_ID, **timing)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("run_chain", "deploy_token"),
+    [(on_anvil, deploy_dev_token), (on_hardhat, deploy_usdc)],
+    ids=["anvil with our token", "Hardhat with Circle's"],
+)
 async def test_from_new_keys_to_a_paid_job_and_an_automation(
-    deployed, tmp_path, monkeypatch, capsys
+    run_chain, deploy_token, deployed, tmp_path, monkeypatch, capsys
 ):
     require_model()
     cli, site = Cli(deployed, tmp_path, monkeypatch, capsys), tmp_path / "site"
@@ -41,10 +63,9 @@ async def test_from_new_keys_to_a_paid_job_and_an_automation(
         )
         await asyncio.to_thread(servers.enter_context, server)
 
-    async with run_anvil() as anvil:
-        await anvil.rpc.call("anvil_setChainId", CHAIN_ID)
+    async with run_chain(tmp_path / "chain") as url, Rpc(url) as rpc:
         settings = {
-            "PIECEWORK_RPC_URL": anvil.url,
+            "PIECEWORK_RPC_URL": url,
             "PIECEWORK_DEPLOYMENT": str(site),
             "PIECEWORK_KEYSTORE_PASSWORD_FILE": str(password),
             "PIECEWORK_CONFIRMATIONS": "2",
@@ -57,19 +78,20 @@ async def test_from_new_keys_to_a_paid_job_and_an_automation(
         at = {role: each["address"] for role, each in made.items()}
         issuer = new_wallet()
         for address in (issuer.address, *(at[role] for role in ROLES if role != "provider")):
-            await anvil.rpc.call("anvil_setBalance", address, hex(2 * 10**18))
-        await anvil.mine_every(0.2)
-        async with Sender.one_shot(anvil.rpc, issuer, CHAIN_ID) as sender:
-            token = Contract(anvil.rpc, "DevToken", await deploy_dev_token(sender))
+            await rpc.call("hardhat_setBalance", address, hex(2 * 10**18))
+        async with Sender.one_shot(rpc, issuer, CHAIN_ID) as sender:
+            token = Contract(rpc, "DevToken", await deploy_token(sender))
             await transact(sender, token.call("mint", at["client"], 100 * 10**6))
 
         port = free_port()
         roles = {"curation": at["curation"], "treasury": at["treasury"], "token": token.address}
         node_url = f"http://127.0.0.1:{port}"
         deploy = ["deploy", *flags(dir=site, chain_id=CHAIN_ID, node_url=node_url, **roles)]
-        await kill_halfway(deploy, settings, tmp_path / "deployer.json", anvil.rpc, at["deployer"])
+        await run_as("deployer", *deploy, "--dry-run")
+        assert await nonce_of(rpc, at["deployer"]) == 0
+        await kill_halfway(deploy, settings, tmp_path / "deployer.json", rpc, at["deployer"])
         await run_as("deployer", *deploy)
-        assert await nonce_of(anvil.rpc, at["deployer"]) == 11
+        assert await nonce_of(rpc, at["deployer"]) == 11
 
         await run_as("curation", "admin", "curation", "accept")
         await run_as("curation", "admin", "model", "register", MODEL)
@@ -92,7 +114,7 @@ async def test_from_new_keys_to_a_paid_job_and_an_automation(
             created = await run_as("client", "automation", "create", *top_up)
             ran = await run_as("client", "automation", "wait", created["id"], "--runs", 1)
             assert ran["history"][0]["succeeded"]
-            coin = await anvil.rpc.call("eth_getBalance", at["provider"], "latest")
+            coin = await rpc.call("eth_getBalance", at["provider"], "latest")
             assert int(coin, 16) == 2 * 10**17
 
             checked = await run_as(
@@ -104,7 +126,7 @@ async def test_from_new_keys_to_a_paid_job_and_an_automation(
 
     assert "rpc_url" not in json.loads((site / "deployment.json").read_text())
     for log in tmp_path.glob("*.log"):
-        assert anvil.url not in log.read_text()
+        assert url not in log.read_text()
 
 
 async def kill_halfway(command, settings, keystore, rpc, deployer):
@@ -122,5 +144,6 @@ async def kill_halfway(command, settings, keystore, rpc, deployer):
     try:
         await eventually(is_among_the_automation_contracts, timeout=120)
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            process.kill()
         await process.wait()

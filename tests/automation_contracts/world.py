@@ -125,7 +125,7 @@ class World:
             job_registry=self.market.jobs.address,
             **(facts or {}),
         )
-        # Under `fail` a failed run leaves its reason in the logs. None gives the compiler's default.
+        # Under `fail` a failed run logs its reason. None gives the compiler's default.
         usual = {"duration": "1d", "reward": "0.05", "on_failure": "fail"}
         built = compile_job(build_job(usual | job), known)
         funds = list(built.funds)

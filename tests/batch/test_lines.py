@@ -1,5 +1,6 @@
 """Reading the file, and sharing its lines among providers."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -32,6 +33,33 @@ def test_how_the_file_was_saved_changes_nothing(read, layout):
     assert list(read(layout.format(*texts)).values()) == [parse_line(text) for text in texts]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_array_gives_the_same_requests_numbered_by_item(read, indent):
+    texts = [line("a"), line("b", "é, [x]"), "7"]
+    array = json.dumps([json.loads(text) for text in texts], indent=indent)
+    assert read(f"\ufeff\n{array}\n") == dict(enumerate(map(parse_line, texts), 1))
+
+
+def test_an_array_is_read_up_to_its_limit(read, monkeypatch):
+    array = f"[\n{line('a')}]"
+    monkeypatch.setattr(reading, "MAX_ARRAY_CHARS", len(array))
+    assert list(read(array)) == [1]
+    with pytest.raises(InvalidInput, match="one JSON array of more than"):
+        read(f"{array} ")
+
+
+def test_a_line_is_the_same_as_pandas_and_azure_write_it():
+    plain = parse_line(line("a"))
+    for text in (line("a").replace("100", "100.0"), line("a", url="/chat/completions")):
+        assert parse_line(text).identity == plain.identity
+        assert json.dumps(parse_line(text).call.input) == json.dumps(plain.call.input)
+
+
+def test_a_float_seed_stays_in_the_identity_that_earlier_releases_gave_its_line():
+    text = line("a").replace('"max_tokens"', '"seed": 1.0, "max_tokens"')
+    assert b'"seed": 1.0' in parse_line(text).identity
+
+
 def test_blank_lines_count_towards_a_lines_number(read):
     assert list(read(f"\r\n{line('a')}\r\n\r\nnonsense\r\n")) == [2, 4]
 
@@ -49,8 +77,11 @@ def test_a_line_is_the_same_however_its_json_is_laid_out():
     [
         ('{"custom_id": "a",}', "invalid_json", "column 19"),
         ("[1]", "invalid_json", "not an object"),
-        ("[" * 5000, "invalid_json", "not JSON"),
-        (line("a", "\ud83d"), "invalid_json", "not JSON"),
+        ("[" * 5000, "invalid_json", "nested too deeply"),
+        (line("a", "\ud83d"), "invalid_json", "half of a surrogate pair"),
+        (line("a").replace("100", "NaN"), "invalid_json", "NaN or Infinity at `body.max_tokens`"),
+        (line("a").replace("100", "50.5"), "invalid_request", "`max_tokens` must be a whole"),
+        ("[" + "[]," * 100_000 + "0]", "line_too_large", "100,000 JSON arrays and objects"),
         (line(7), "invalid_custom_id", "in quotes"),
         (line("x" * 1025), "invalid_custom_id", "1,024"),
         (line("a", method="GET"), "invalid_method", "POST"),
@@ -88,7 +119,14 @@ def test_a_file_has_at_most_fifty_thousand_lines(read):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"), [(b"\xef\xbb\xbf\n \n", "empty"), (line("a").encode("utf-16"), "UTF-16")]
+    ("content", "said"),
+    [
+        (b"\xef\xbb\xbf\n \n", "empty"),
+        (line("a").encode("utf-16"), "UTF-16"),
+        (json.dumps(json.loads(line("a")), indent=2), "indented JSON"),
+        (f"[\n{line('a')},\n", "not JSON: EOF .* at line 3"),
+    ],
+    ids=["empty", "wide", "indented", "cut"],
 )
 def test_a_file_that_is_no_batch_is_refused_whole(read, content, said):
     with pytest.raises(InvalidInput, match=said):

@@ -58,7 +58,8 @@ async def test_a_file_is_a_request_only_when_that_is_beyond_doubt(cli, provider,
         (tmp_path / name).write_text(json.dumps(REQUEST))
     (tmp_path / "data.json").write_text('{"a": 1}')
     (tmp_path / "broken.json").write_text('{\n"input": }')
-    (tmp_path / "deep.json").write_text("[" * 300_000)
+    (tmp_path / "gap.txt").write_text('{"input": "x", "max_tokens": NaN}')
+    (tmp_path / "deep.json").write_text("[" * 30_000)
 
     async def sent(*arguments):
         return (await provider.open_task(await submitted(cli, *arguments))).input
@@ -69,6 +70,7 @@ async def test_a_file_is_a_request_only_when_that_is_beyond_doubt(cli, provider,
         ("request.txt", "--format json or --format text"),
         ("data.json", "--format json or --format text"),
         ("broken.json", "line 2 column 10"),
+        ("gap.txt", "NaN or Infinity at `max_tokens`"),
         ("deep.json", "nested too deeply"),
     ):
         assert reason in await cli.error("compute", "submit", name, "--model", "chat")

@@ -15,7 +15,7 @@ from piecework.link.node import RELAY_LANES
 from piecework.node import allowances
 from piecework.node.allowances import Allowance
 from piecework.node.api import batches as batch_routes
-from piecework.node.api import pace, requests
+from piecework.node.api import pace
 from piecework.node.errors import Refusal, problem_in
 from piecework.node.limits import ANYBODY, LOOKUPS_AT_ONCE, Caller, Ration, Room
 from piecework.node.relay import gas_budget
@@ -429,7 +429,7 @@ async def test_bodies_count_until_they_are_answered_and_may_not_stall(node, monk
     writer.close()
     await eventually(lambda: room.used == 0)
 
-    for values, status in ((requests.MAX_VALUES, 402), (requests.MAX_VALUES + 1, 413)):
+    for values, status in ((100_000, 402), (100_001, 413)):
         probe = {"model_id": 1, "sla_secs": 3600, "units_in": 1, "units_out": 1}
         body = json.dumps(probe | {"junk": [0] * (values - 5)})
         assert (await node.http.post("/v1/jobs", content=body)).status_code == status

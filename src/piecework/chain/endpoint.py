@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import aiohttp
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from yarl import URL
 
 from piecework.chain.errors import (
@@ -18,8 +18,10 @@ from piecework.chain.errors import (
     unreachable,
 )
 from piecework.chain.failover import Health
+from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import InvalidInput
 
+MAX_ANSWER_BYTES = 256 * 2**20
 _CONNECTIONS = 16
 _REVERTED = 3
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
@@ -69,8 +71,10 @@ class Endpoint(Health):
         response, body = await self._post(request)
         self.answers += 1
         try:
-            answer = from_json(body)
-        except ValueError:
+            answer = parse_json(body, RESULT_LIMITS)
+        except TooManyValues as error:
+            raise RpcError(413, f"its answer {error.cause}") from None
+        except BadJson:
             answer = None
         if not isinstance(answer, dict):
             answer = {}
@@ -78,7 +82,7 @@ class Endpoint(Health):
             return answer["result"]
         raise self._failure(response, answer.get("error"))
 
-    async def _post(self, request: object) -> tuple[aiohttp.ClientResponse, bytes]:
+    async def _post(self, request: object) -> tuple[aiohttp.ClientResponse, bytearray]:
         if self._closed:
             raise unreachable("the connection was closed")
         # A session belongs to a running loop, which the constructor may not have.
@@ -92,7 +96,7 @@ class Endpoint(Health):
         self._waits.add(wait)
         try:
             async with wait, self._http.post(self._url, data=body, allow_redirects=False) as reply:
-                return reply, await reply.read()
+                return reply, await _read(reply)
         except TimeoutError:
             cause = f"no answer in {self._timeout:g} s" if wait.when() else "no answer"
         except aiohttp.ClientConnectorError as error:
@@ -159,3 +163,13 @@ def _secrets_in(url: URL) -> list[str]:
     parts = {str(url), url.host, url.user, *url.parts, *url.query.values()}
     secrets = {part for part in parts if part and len(part) >= _SHORTEST_SECRET}
     return sorted(secrets | ({url.password} if url.password else set()), key=len, reverse=True)
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytearray:
+    """Return the body, counted after decompression. Past the limit, a smaller request may do."""
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > MAX_ANSWER_BYTES:
+            raise RpcError(413, f"its answer is longer than {MAX_ANSWER_BYTES:,} bytes")
+    return body

@@ -1,5 +1,6 @@
 """`piecework compute`: a client's jobs."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Far past any model's context, and small enough to refuse a wrong file at once.
 MAX_FILE_BYTES = 32 * 2**20
+_REQUEST_KEY = re.compile(r'"(messages|input)"\s*:')
 
 Format = Literal["text", "json"]
 JobId = Annotated[str, Parameter(name="ID", help="The job's id.")]
@@ -209,20 +211,21 @@ async def _print_outcome(
 
 def _request_in(file: str, file_format: Format | None) -> str | dict[str, Any]:
     """Without `--format`, the file's name and its content must agree on what it is."""
-    from pydantic_core import from_json  # It bounds nesting, which the standard parser may not.
+    from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, parse_json
 
     text = read_text(file, max_bytes=MAX_FILE_BYTES)
     if file_format == "text":
         return text
     try:
-        value, fault = from_json(text), "it is not an object"
-    except ValueError as error:
-        value, fault = (
-            None,
-            str(error).replace("recursion limit exceeded", "it is nested too deeply"),
-        )
+        value, fault = parse_json(text, TASK_LIMITS), "it is not an object"
+    except BadJson as error:
+        value, fault = None, f"it {error.cause}"
 
-    is_request = isinstance(value, dict) and bool(value.keys() & {"messages", "input"})
+    if isinstance(value, dict):
+        is_request = bool(value.keys() & {"messages", "input"})
+    else:
+        # A request with a fault in it must not be paid for as a text.
+        is_request = text.lstrip().startswith("{") and bool(_REQUEST_KEY.search(text))
     named_json = Path(file).suffix.lower() == ".json"
     if not (file_format or is_request or named_json):
         return text

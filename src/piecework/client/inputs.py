@@ -6,10 +6,11 @@ from typing import Any
 
 from piecework.client.errors import InputTooLarge
 from piecework.link.node import MAX_BLOB_BYTES
+from piecework.protocol.bounded_json import TooManyValues
 from piecework.protocol.container import OVERHEAD
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.money import parse_amount
-from piecework.protocol.payloads import BadEnvelope, JsonObject, Task, units_out_of
+from piecework.protocol.payloads import BadEnvelope, JsonObject, Task, units_out_of, with_integers
 
 ModelInput = str | Sequence[str] | Mapping[str, Any]
 Tokens = str | Decimal
@@ -17,7 +18,7 @@ Tokens = str | Decimal
 
 def request_of(model_input: ModelInput) -> JsonObject:
     if isinstance(model_input, Mapping):
-        request = dict(model_input)
+        request = with_integers(dict(model_input))
     elif isinstance(model_input, str):
         request = {"input": model_input}
     elif _is_texts(model_input):
@@ -52,6 +53,8 @@ def envelope_of(task: Task) -> bytes:
         )
     try:
         Task.decode(envelope, task.owner)
+    except TooManyValues as error:
+        raise InputTooLarge(f"The input {error.cause}. Split it into several jobs.") from None
     except BadEnvelope:
         raise InvalidInput(
             "No worker could read this task. Nest the input under 200 levels, and give custom_id "

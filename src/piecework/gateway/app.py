@@ -3,7 +3,6 @@
 import logging
 import sqlite3
 
-from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -15,6 +14,7 @@ from piecework.gateway.problems import Problem, problem_of
 from piecework.gateway.retries import attempt_of
 from piecework.gateway.streams import stream_of
 from piecework.link.serving import bounded_body, while_connected
+from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.openai import ENDPOINTS, BadRequest, answer_of, call_of
 from piecework.protocol.payloads import JsonObject, compact_json
@@ -74,9 +74,11 @@ class App:
         too_much = Problem(413, "request_too_large", f"The limit is {MAX_BODY_BYTES:,} bytes.")
         content = await bounded_body(request, MAX_BODY_BYTES, too_much)
         try:
-            body = from_json(content, allow_inf_nan=False)
-        except ValueError as error:
-            raise BadRequest(None, f"The body is not JSON: {error}.", "invalid_json") from None
+            body = parse_json(content, TASK_LIMITS)
+        except TooManyValues as error:
+            raise Problem(413, "request_too_large", f"The body {error.cause}.") from None
+        except BadJson as error:
+            raise BadRequest(None, f"The body {error.cause}.", "invalid_json") from None
         call = call_of(endpoint, body)
         attempt = attempt_of(self._secret, endpoint, content, request.headers)
 

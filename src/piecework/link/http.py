@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import aiohttp
-from pydantic_core import from_json
 from yarl import URL
 
 from piecework.link.errors import (
@@ -22,6 +21,7 @@ from piecework.link.errors import (
     TooLarge,
     pause_asked_by,
 )
+from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, parse_json
 from piecework.protocol.errors import InvalidInput
 
 T = TypeVar("T")
@@ -57,10 +57,10 @@ class Answer:
         return float(seconds) if seconds.isdecimal() else 0
 
     def json(self) -> Any:
-        """None if it is not JSON."""
+        """None if it is not JSON, or has far more values than any page of a listing."""
         try:
-            return from_json(self.content)
-        except ValueError:
+            return parse_json(self.content, TASK_LIMITS)
+        except BadJson:
             return None
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import from_json
-
 from piecework.node.catalog import Catalog, Model, Provider
 from piecework.node.store.jobs import JobRow
+from piecework.protocol.bounded_json import BadJson, Limits, parse_json
 from piecework.protocol.ids import to_hex
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import Fees, price
 from piecework.protocol.wire import discovery
 from piecework.protocol.wire.jobs import Job, JobStatus, JobTerms
+
+# A page of 1,000 such entries must stay within what a client parses.
+_LOGGED_LIMITS = Limits(values=800, collections=80)
 
 
 def state_of(row: JobRow, now: int) -> tuple[State, Cause]:
@@ -87,6 +89,6 @@ def logged_json(data: bytes) -> Any:
     if not data:
         return None
     try:
-        return from_json(data, allow_inf_nan=False)
-    except ValueError:
+        return parse_json(data, _LOGGED_LIMITS)
+    except BadJson:
         return {"raw": to_hex(data)}

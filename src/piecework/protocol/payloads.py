@@ -6,12 +6,22 @@ No error raised here quotes what it was reading.
 import base64
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nacl.public import PrivateKey
-from pydantic_core import from_json
 
+from piecework.protocol.bounded_json import (
+    REQUEST_LIMITS,
+    RESULT_LIMITS,
+    TASK_LIMITS,
+    BadJson,
+    Limits,
+    TooManyValues,
+    check_limits,
+    parse_json,
+)
 from piecework.protocol.container import SealError, seal, unseal
 from piecework.protocol.errors import InvalidInput, PieceworkError
 
@@ -19,6 +29,8 @@ ENVELOPE_VERSION = "vorq-env-v1"
 RESULT_VERSION = "vorq-sealed-v1"
 DEFAULT_UNITS_OUT = 4096
 TOKEN_CEILINGS = ("max_output_tokens", "max_tokens", "max_completion_tokens")
+# The fields of OpenAI's requests that take integers.
+INTEGER_FIELDS = (*TOKEN_CEILINGS, "dimensions", "seed", "top_logprobs")
 MAX_FAIL_DETAIL = 2048
 
 JsonObject = dict[str, Any]
@@ -52,8 +64,8 @@ class Task:
 
     @classmethod
     def decode(cls, plaintext: bytes, owner: str) -> "Task":
-        """`owner` is the job's, as the chain records it."""
-        envelope = _json_object(plaintext)
+        """`owner` is the job's, as the chain records it. May also raise `TooManyValues`."""
+        envelope = _json_object(plaintext, TASK_LIMITS)
         if envelope is None or envelope.get("v") != ENVELOPE_VERSION:
             raise BadEnvelope(f"The task is not a {ENVELOPE_VERSION} envelope.")
         if str(envelope.get("owner")).lower() != owner:
@@ -73,11 +85,27 @@ def compact_json(value: Any) -> bytes:
         return json.dumps(
             value, separators=(",", ":"), ensure_ascii=False, allow_nan=False
         ).encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(
+            "A text is not valid Unicode, so it cannot be written as JSON: it has half of a "
+            "surrogate pair, or a byte that was not decoded."
+        ) from None
     except (TypeError, ValueError, RecursionError):
         raise InvalidInput(
             "The value cannot be written as JSON. Use only dicts, lists, Unicode text, finite "
             "numbers, booleans and None, without cycles."
         ) from None
+
+
+def with_integers(request: JsonObject, names: Iterable[str] = INTEGER_FIELDS) -> JsonObject:
+    """Return `request` with 50 for 50.0 in these fields. pandas writes a column with gaps so."""
+    return request | {
+        name: int(value)
+        for name in names
+        if isinstance(value := request.get(name), float)
+        and value.is_integer()
+        and abs(value) < 2**53
+    }
 
 
 def units_in_of(model_input: Any) -> int:
@@ -99,19 +127,27 @@ def units_out_of(model_input: Any) -> int:
 
 
 def seal_result(body: JsonObject, job_id: str, task: Task) -> bytes:
-    """The bytes to store: `body`, stamped with its job and sealed to the task's result key."""
+    """The bytes to store: `body`, stamped with its job and sealed to the task's result key.
+
+    Raises `TooManyValues` for a result that its client would not read.
+    """
     stamp = {"job_id": job_id} | ({} if task.custom_id is None else {"custom_id": task.custom_id})
-    sealed = seal(task.result_key, compact_json(body | {"vorq": stamp}))
+    plaintext = compact_json(body | {"vorq": stamp})
+    check_limits(plaintext, RESULT_LIMITS)
+    sealed = seal(task.result_key, plaintext)
     return compact_json({"enc": RESULT_VERSION, "ciphertext": base64.b64encode(sealed).decode()})
 
 
 def open_result(stored: bytes, job_id: str, key: PrivateKey) -> tuple[JsonObject, str | None]:
     """The result's body without its stamp, and the task's `custom_id`."""
-    wrapper = _json_object(stored)
-    if wrapper is None or wrapper.get("enc") != RESULT_VERSION:
-        raise BadResult(f"The result of job {job_id} is not sealed.")
     try:
-        body = _json_object(unseal(key, base64.b64decode(str(wrapper.get("ciphertext")))))
+        wrapper = _json_object(stored, REQUEST_LIMITS)
+        if wrapper is None or wrapper.get("enc") != RESULT_VERSION:
+            raise BadResult(f"The result of job {job_id} is not sealed.")
+        plaintext = unseal(key, base64.b64decode(str(wrapper.get("ciphertext"))))
+        body = _json_object(plaintext, RESULT_LIMITS)
+    except TooManyValues as error:
+        raise BadResult(f"The result of job {job_id} {error.cause}.") from None
     except (SealError, ValueError):
         raise BadResult(f"The result of job {job_id} does not open with this wallet.") from None
     stamp = None if body is None else body.pop("vorq", None)
@@ -133,10 +169,11 @@ def open_fail_detail(sealed: bytes, job_id: str, key: PrivateKey) -> str:
     return text.removeprefix(job_id)
 
 
-def _json_object(data: bytes) -> JsonObject | None:
-    # This parser refuses nesting past 200 levels, where the standard one would overflow the stack.
+def _json_object(data: bytes, limits: Limits) -> JsonObject | None:
     try:
-        value = from_json(data, allow_inf_nan=False)
-    except ValueError:
+        value = parse_json(data, limits)
+    except TooManyValues:
+        raise
+    except BadJson:
         return None
     return value if isinstance(value, dict) else None

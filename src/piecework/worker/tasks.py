@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import TypeVar
 
 from nacl.public import PrivateKey
-from pydantic_core import from_json
 
 from piecework.link import NodeLink, TooLarge
+from piecework.protocol.bounded_json import TASK_LIMITS, TooManyValues, parse_json
 from piecework.protocol.container import (
     SealError,
     commitment_of,
@@ -93,6 +93,8 @@ def read_task(container: bytes, row: Row, key: PrivateKey | bytes) -> Task:
         raise Unservable("cannot_open", str(error)) from None
     try:
         task = Task.decode(plaintext, row.owner)
+    except TooManyValues as error:
+        raise Unservable("task_too_large", f"The task {error.cause}.") from None
     except BadEnvelope as error:
         raise Unservable("bad_envelope", str(error), _result_key_in(plaintext)) from None
     if not _can_seal_to(task.result_key):
@@ -113,7 +115,7 @@ def read_task(container: bytes, row: Row, key: PrivateKey | bytes) -> Task:
 def _result_key_in(plaintext: bytes) -> bytes | None:
     """A bad envelope may still say where the reason should be sealed to."""
     try:
-        key = bytes.fromhex(from_json(plaintext)["result_key"])
+        key = bytes.fromhex(parse_json(plaintext, TASK_LIMITS)["result_key"])
     except (ValueError, LookupError, TypeError):
         return None
     return key if len(key) == 32 and _can_seal_to(key) else None

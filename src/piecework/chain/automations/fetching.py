@@ -10,6 +10,7 @@ from itertools import accumulate
 import aiohttp
 from yarl import URL
 
+from piecework.protocol.bounded_json import REQUEST_LIMITS, TooManyValues, check_limits
 from piecework.protocol.errors import InvalidInput, PieceworkError
 
 TIMEOUT = 5.0
@@ -75,6 +76,8 @@ class Fetcher:
             raise NoValue(f"{url.host} cannot be reached ({type(error).__name__})") from None
         try:
             return parse_exactly(body)
+        except TooManyValues as error:
+            raise NoValue(f"the answer of {url.host} {error.cause}") from None
         except (ValueError, ArithmeticError):
             raise NoValue(f"{url.host} did not answer with JSON, or nested it too deeply") from None
 
@@ -100,6 +103,8 @@ class Fetcher:
 
 
 def parse_exactly(body: bytes | bytearray) -> object:
+    """Return the document with each number a Decimal, which `parse_json` would round."""
+    check_limits(body, REQUEST_LIMITS)
     text = body.decode("utf-8-sig")
     # eth-account lifts the recursion limit so far that deep nesting would overflow the C stack.
     brackets = _BRACKET.findall(_STRING.sub("", text))

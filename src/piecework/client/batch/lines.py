@@ -1,21 +1,31 @@
-"""Reading OpenAI's batch JSONL, one line at a time."""
+"""Reading OpenAI's batch JSONL one line at a time, or the same requests as one JSON array."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
-from pydantic_core import from_json
-
 from piecework.client.batch.reports import Problem
+from piecework.protocol.bounded_json import (
+    RESULT_LIMITS,
+    TASK_LIMITS,
+    BadJson,
+    TooManyValues,
+    parse_json,
+)
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.openai import ENDPOINTS, BadRequest, Call, call_of
+from piecework.protocol.openai import ENDPOINTS, BadRequest, Call, call_of, endpoint_of
 from piecework.protocol.payloads import units_in_of
 
 MAX_LINES = 50_000
 MAX_LINE_CHARS = 16 * 2**20
+# An array is parsed whole, where lines are read one at a time.
+MAX_ARRAY_CHARS = 64 * 2**20
 MAX_CUSTOM_ID = 1_024
+
+_ARRAY_START = re.compile(r"\[\s*(\{|$)")
 
 
 @dataclass(frozen=True)
@@ -39,36 +49,27 @@ class BadLine:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str, Request | BadLine]]:
-    """Each line that is not blank: its number, its text, and what it asks for."""
+    """Each line that is not blank, or item of an array: its number, its text and its request."""
     count = 0
     with _open(path) as file:
-        for number, text in enumerate(iter(lambda: _next_line(file), ""), 1):
-            if number == 1 and "\0" in text:
-                raise InvalidInput(f"{path} is a binary file, or UTF-16. Save it as UTF-8 JSONL.")
-            if _is_cut(text):
-                message = f"It is longer than {MAX_LINE_CHARS:,} characters. Split its input."
-                text, parsed = "", BadLine(Problem("line_too_large", message))
-            # Files that were joined end to end have a byte order mark in the middle too.
-            elif not (text := text.removeprefix("\ufeff").strip()):
-                continue
-            else:
-                parsed = None
-            if (count := count + 1) > MAX_LINES:
+        for count, (number, text) in enumerate(_texts_in(file, path), 1):
+            if count > MAX_LINES:
                 raise InvalidInput(f"{path} has more than {MAX_LINES:,} lines. Split it in parts.")
-            yield number, text, parsed or parse_line(text)
+            if text is None:
+                message = f"It is longer than {MAX_LINE_CHARS:,} characters. Split its input."
+                yield number, "", BadLine(Problem("line_too_large", message))
+            else:
+                yield number, text, parse_line(text)
     if count == 0:
         raise InvalidInput(f"{path} is empty. Give a file with one JSON request on each line.")
 
 
 def parse_line(text: str) -> Request | BadLine:
     try:
-        fields = from_json(text.encode(), allow_inf_nan=False)
-    except UnicodeEncodeError:
-        return BadLine(Problem("invalid_json", "It is not UTF-8 text. Save the file as UTF-8."))
-    except ValueError as error:
-        fault = str(error).replace("line 1 ", "")
-        message = f"It is not JSON: {fault}. Each line holds one whole request."
-        return BadLine(Problem("invalid_json", message))
+        fields = parse_json(text, TASK_LIMITS)
+    except BadJson as error:
+        code = "line_too_large" if isinstance(error, TooManyValues) else "invalid_json"
+        return BadLine(Problem(code, str(error)))
     if not isinstance(fields, dict):
         return BadLine(
             Problem("invalid_json", "It is not an object. Put one request on each line.")
@@ -80,11 +81,11 @@ def parse_line(text: str) -> Request | BadLine:
         return BadLine(Problem("invalid_custom_id", message))
     if str(fields.get("method")).upper() != "POST":
         return BadLine(Problem("invalid_method", '`method` must be "POST".'), custom_id)
-    if fields.get("url") not in ENDPOINTS:
+    if (endpoint := endpoint_of(fields.get("url"))) is None:
         message = f"`url` must be one of {', '.join(ENDPOINTS)}."
         return BadLine(Problem("invalid_url", message), custom_id)
     try:
-        call = call_of(fields["url"], fields.get("body"))
+        call = call_of(endpoint, fields.get("body"))
         if call.stream:
             raise BadRequest("stream", "has no use in a batch. Leave it out.")
         return Request(custom_id, call, units_in_of(call.input))
@@ -102,12 +103,46 @@ def _open(path: Path) -> TextIO:
         raise InvalidInput(f"{path} is a folder. Name a JSONL file.") from None
 
 
-def _next_line(file: TextIO) -> str:
-    """The start of a line that is too long. Its rest is passed over, and never held."""
-    text = piece = file.readline(MAX_LINE_CHARS + 1)
-    while _is_cut(piece):
-        piece = file.readline(MAX_LINE_CHARS + 1)
-    return text
+def _texts_in(file: TextIO, path: Path) -> Iterator[tuple[int, str | None]]:
+    """Each request's number and text. One that is too long is None, and is never held whole."""
+    is_first = True
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+        if number == 1 and "\0" in line:
+            raise InvalidInput(f"{path} is a binary file, or UTF-16. Save it as UTF-8 JSONL.")
+        # Files that were joined end to end have a byte order mark in the middle too.
+        text = line.removeprefix("\ufeff").strip()
+        if is_first and text == "{":
+            raise InvalidInput(
+                f"{path} is indented JSON. Put each request on one line, as `jq -c .` does, or "
+                "put them all in one array."
+            )
+        if is_first and _ARRAY_START.match(text):
+            yield from enumerate(_items_in(file, "\n" * (number - 1) + line, path), 1)
+            return
+        if _is_cut(line):
+            while _is_cut(line):
+                line = file.readline(MAX_LINE_CHARS + 1)
+            yield number, None
+        elif text:
+            yield number, text
+        is_first = is_first and not text
+
+
+def _items_in(file: TextIO, start: str, path: Path) -> Iterator[str | None]:
+    """The requests of a file that is one JSON array, of which `start` has been read."""
+    document = start + file.read(MAX_ARRAY_CHARS + 1)
+    if len(document) > MAX_ARRAY_CHARS:
+        raise InvalidInput(
+            f"{path} is one JSON array of more than {MAX_ARRAY_CHARS:,} characters. Put each "
+            "request on a line of its own, as `jq -c '.[]'` does."
+        )
+    try:
+        items = parse_json(document, RESULT_LIMITS)
+    except BadJson as error:
+        raise InvalidInput(f"The array in {path} {error.cause}.") from None
+    for item in items:
+        text = json.dumps(item, ensure_ascii=False)
+        yield text if len(text) <= MAX_LINE_CHARS else None
 
 
 def _is_cut(text: str) -> bool:

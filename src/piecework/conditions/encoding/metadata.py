@@ -4,10 +4,9 @@ import json
 import re
 from typing import Any
 
-from pydantic_core import from_json
-
 from piecework.conditions.definition import MAX_METADATA, Definition, Metadata, Shape
 from piecework.conditions.values import Type
+from piecework.protocol.bounded_json import BadJson, parse_json
 
 VERSION = 1
 
@@ -38,9 +37,8 @@ class Notes:
 
     def __init__(self, data: bytes):
         try:
-            # Unlike `json.loads`, it bounds its own depth.
-            document = from_json(data[:MAX_METADATA].decode(errors="replace"))
-        except ValueError:
+            document = parse_json(data[:MAX_METADATA].decode(errors="replace"))
+        except BadJson:
             document = None
         known = isinstance(document, dict) and document.get("version") == VERSION
         self._document: dict[str, Any] = document if known else {}

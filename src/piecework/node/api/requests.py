@@ -7,7 +7,6 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from piecework.link.serving import bounded_stream
 from piecework.node.api.callers import place_in
@@ -16,6 +15,13 @@ from piecework.node.node import Node
 from piecework.node.store import credentials
 from piecework.node.store.credentials import Holder
 from piecework.node.store.database import DatabaseUnavailable
+from piecework.protocol.bounded_json import (
+    REQUEST_LIMITS,
+    BadJson,
+    TooManyValues,
+    ValueCounter,
+    parse_json,
+)
 from piecework.protocol.wire.base import Wire
 
 T = TypeVar("T")
@@ -24,7 +30,7 @@ W = TypeVar("W", bound=Wire)
 KIB, MIB = 2**10, 2**20
 DEFAULT_PAGE = 100
 # A body of many tiny values takes far more memory parsed than it took to send.
-MAX_VALUES, _BYTES_FOR_A_VALUE = 100_000, 64
+_BYTES_FOR_A_VALUE = 64
 # Bodies are counted in steps of this size. The first is free, so a small one is never refused.
 _STEP_BYTES = 32 * KIB
 
@@ -92,11 +98,13 @@ Paged = Annotated[Page, Depends(_page)]
 
 
 async def json_object(request: Request, limit: int = MIB) -> dict[str, Any]:
-    content = await _held_body(request, limit)
     try:
-        body = from_json(content, allow_inf_nan=False)
-    except ValueError as error:
-        raise invalid(f"The body is not JSON: {error}.") from None
+        body = parse_json(await _held_body(request, limit))
+    except TooManyValues as error:
+        message = f"The body {error.cause}."
+        raise refusal(413, "invalid_request_error", message, "body_too_large") from None
+    except BadJson as error:
+        raise invalid(f"The body {error.cause}.") from None
     if not isinstance(body, dict):
         raise invalid("The body must be a JSON object.")
     return body
@@ -105,13 +113,10 @@ async def json_object(request: Request, limit: int = MIB) -> dict[str, Any]:
 async def _held_body(request: Request, limit: int) -> bytearray:
     """It counts against the bytes of all bodies as it arrives, and until it is answered."""
     room = request.app.state.node.limits.body_bytes
-    content, values, counted = bytearray(), 0, _STEP_BYTES
+    content, counter, counted = bytearray(), ValueCounter(REQUEST_LIMITS), _STEP_BYTES
     async for chunk in bounded_stream(request, limit, too_large("body", limit)):
-        values += sum(map(chunk.count, (b",", b"[", b"{")))
-        if values > MAX_VALUES:
-            message = f"The body has more than this node's limit of {MAX_VALUES:,} values."
-            raise refusal(413, "invalid_request_error", message, "body_too_large")
-        weight = len(content) + len(chunk) + _BYTES_FOR_A_VALUE * values
+        counter.feed(chunk)
+        weight = len(content) + len(chunk) + _BYTES_FOR_A_VALUE * counter.values
         if weight > counted:
             more = max(weight - counted, _STEP_BYTES)
             await request.state.held.enter_async_context(place_in(room, request, more))

@@ -9,9 +9,10 @@ from itertools import islice
 from typing import IO
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
-from piecework.node.errors import bad_field, problem_in
+from piecework.node.errors import bad_field, invalid, problem_in
+from piecework.protocol.bounded_json import BadJson, TooManyValues, parse_json
+from piecework.protocol.openai import endpoint_of
 from piecework.protocol.wire.batches import MAX_FILE_LINES, LineError
 from piecework.protocol.wire.orders import Submission
 
@@ -19,6 +20,7 @@ from piecework.protocol.wire.orders import Submission
 MAX_LINE_BYTES = 64 * 2**20
 _BYTES_AT_ONCE = 8 * 2**20
 _BLOCK = 4096
+_INDENTED_OR_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{\s*\n\s+\")")
 _UPLOAD = re.compile(rb'"container_cid"\s*:\s*"([a-z2-7]{1,100})"')
 
 
@@ -55,7 +57,14 @@ def _skip_blanks(file: IO[bytes]) -> bool:
 
 
 def count_lines(file: IO[bytes]) -> int:
-    """Stops one past the most that a batch may have."""
+    """Stops one past the most that a batch may have. Raises for a file that is not JSONL."""
+    file.seek(0)
+    start = file.read(_BLOCK)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise invalid("The file is UTF-16. Save it as UTF-8.", "invalid_input_file", "file")
+    if _INDENTED_OR_ARRAY.match(start):
+        message = "The file is a JSON array, or is indented. Put one whole order on each line."
+        raise invalid(message, "invalid_input_file", "file")
     return sum(1 for _ in islice(lines_of(file), MAX_FILE_LINES + 1))
 
 
@@ -79,12 +88,13 @@ def order_in(line: Line, endpoint: str, sla_limit: int, decimals: int) -> Submis
         message = f"The line passes {MAX_LINE_BYTES:,} bytes. Upload its container by itself."
         return LineError(code="invalid_line", message=message)
     try:
-        body = from_json(line.text, allow_inf_nan=False)
-    except ValueError as error:
-        return LineError(code="invalid_json", message=f"The line is not JSON: {error}.")
+        body = parse_json(line.text)
+    except BadJson as error:
+        code = "invalid_line" if isinstance(error, TooManyValues) else "invalid_json"
+        return LineError(code=code, message=f"The line {error.cause}.")
     if not isinstance(body, dict):
         return LineError(code="invalid_line", message="A line must be a JSON object.")
-    if body.get("url") not in (None, endpoint):
+    if body.get("url") is not None and endpoint_of(body["url"]) != endpoint:
         message = f"The line's url is not the batch's endpoint, {endpoint}."
         return LineError(code="endpoint_mismatch", message=message)
     try:

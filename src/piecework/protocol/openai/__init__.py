@@ -1,7 +1,15 @@
 """OpenAI's requests as jobs, and jobs' results as OpenAI's answers."""
 
 from piecework.protocol.openai.answers import answer_of
-from piecework.protocol.openai.calls import CHAT, EMBEDDINGS, ENDPOINTS, RESPONSES, Call, call_of
+from piecework.protocol.openai.calls import (
+    CHAT,
+    EMBEDDINGS,
+    ENDPOINTS,
+    RESPONSES,
+    Call,
+    call_of,
+    endpoint_of,
+)
 from piecework.protocol.openai.errors import BadRequest, WrongShape
 
 __all__ = [
@@ -14,4 +22,5 @@ __all__ = [
     "WrongShape",
     "answer_of",
     "call_of",
+    "endpoint_of",
 ]

@@ -9,7 +9,13 @@ from typing import Any
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.openai.errors import BadRequest, refuse_unless_neutral, unsupported
 from piecework.protocol.openai.responses import chat_request_of
-from piecework.protocol.payloads import DEFAULT_UNITS_OUT, TOKEN_CEILINGS, JsonObject, compact_json
+from piecework.protocol.payloads import (
+    DEFAULT_UNITS_OUT,
+    TOKEN_CEILINGS,
+    JsonObject,
+    compact_json,
+    with_integers,
+)
 
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
@@ -54,6 +60,11 @@ class Call:
     """The request as it came, less its nulls."""
 
 
+def endpoint_of(url: Any) -> str | None:
+    """Return the endpoint that a batch line's `url` names. Azure's files leave out the `/v1`."""
+    return next((each for each in ENDPOINTS if url in (each, each.removeprefix("/v1"))), None)
+
+
 def call_of(endpoint: str, body: Any) -> Call:
     """Raises `BadRequest` for whatever could not be honoured."""
     if endpoint not in ENDPOINTS:
@@ -61,6 +72,8 @@ def call_of(endpoint: str, body: Any) -> Call:
     if not isinstance(body, dict):
         raise BadRequest(None, "The body must be a JSON object.")
     body = {name: value for name, value in body.items() if value is not None}
+    # Only these: a batch knows its paid lines by `body`, and `"seed": 1.0` may be in one already.
+    body = with_integers(body, (*TOKEN_CEILINGS, "dimensions"))
     model, stream = body.get("model"), body.get("stream", False)
     if not (isinstance(model, str) and 0 < len(model) <= MAX_MODEL_NAME):
         raise BadRequest("model", "must be the name of a model.")

@@ -72,12 +72,13 @@ def _hex_pattern(size: int | None) -> str:
 
 
 def _hex_reader(size: int | None, *, as_bytes: bool) -> BeforeValidator:
-    pattern = re.compile(_hex_pattern(size))
+    # A repeated group would take the regex engine's memory for each byte that it matches.
+    pattern = re.compile("0x[0-9a-fA-F]*" if size is None else _hex_pattern(size))
     expected = "hex bytes" if size is None else f"{2 * size} hex digits"
 
     def read(value: Any) -> str | bytes:
         text = to_hex(value) if isinstance(value, bytes) else value
-        if not (isinstance(text, str) and pattern.fullmatch(text)):
+        if not (isinstance(text, str) and len(text) % 2 == 0 and pattern.fullmatch(text)):
             raise ValueError(f"expected 0x and {expected}")
         return from_hex(text) if as_bytes else text.lower()
 

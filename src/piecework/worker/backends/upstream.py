@@ -8,10 +8,10 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import aiohttp
-from pydantic_core import from_json
 from yarl import URL
 
 from piecework.link.http import body_of, session_for
+from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import InvalidInput
 from piecework.worker.backends.base import Refusal
 
@@ -108,6 +108,8 @@ async def _read_json(response: aiohttp.ClientResponse) -> Any:
         if len(body) > MAX_RESPONSE_BYTES:
             raise Refusal("result_too_large", f"The answer passed {MAX_RESPONSE_BYTES:,} bytes.")
     try:
-        return from_json(body, allow_inf_nan=False)
-    except ValueError:
+        return parse_json(body, RESULT_LIMITS)
+    except TooManyValues as error:
+        raise Refusal("result_too_large", f"The answer {error.cause}.") from None
+    except BadJson:
         return None

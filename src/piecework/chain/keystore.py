@@ -5,18 +5,20 @@ import json
 import os
 import re
 import sys
+import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from piecework.chain.deployment import Deployment
 from piecework.chain.dev_keys import refuse_development_key
 from piecework.chain.files import write_new
+from piecework.chain.keystore_formats import BadKeystore, Keystore, decrypter
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.keys import Wallet
 
 SCRYPT_COST = 2**18  # geth's standard: 256 MiB, and about a second
-_MOST_COSTS = {"dklen": 64, "n": 2**22, "r": 32, "p": 32, "c": 10**8}
 _MAX_FILE_BYTES = 65_536
+_FORMS: tuple[Literal["NFKC", "NFC", "NFD"], ...] = ("NFKC", "NFC", "NFD")
 _PASSWORD = "PIECEWORK_KEYSTORE_PASSWORD"
 _PASSWORD_FILE = "PIECEWORK_KEYSTORE_PASSWORD_FILE"
 
@@ -72,43 +74,34 @@ def given_wallet() -> Wallet | None:
 
 
 def open_keystore(path: Path) -> Wallet:
-    from eth_account import Account  # Half a second to import, and rarely needed.
-
-    keystore = read_keystore(path)
-    if not _has_sound_costs(keystore):
-        raise NoWallet(f"The kdfparams of the keystore {path} are damaged. Restore a backup.")
-    password = _given_password()
-    if password is None:
-        password = _ask(f"Password for {path}: ", path)
     try:
-        wallet = Wallet(bytes(Account.decrypt(keystore, password)))
-    except Exception as error:  # A damaged field fails in whichever library meets it first.
-        if "MAC mismatch" in str(error):
-            hint = " It starts or ends with a space." if password != password.strip() else ""
-            raise NoWallet(f"That password does not open the keystore {path}.{hint}") from None
-        raise _not_a_keystore(path) from None
-    # The format's MAC leaves out the IV, so damage there would give another key without a word.
-    if label_of(keystore) not in (None, wallet.address):
-        raise NoWallet(f"The keystore {path} holds another key than it names. Restore a backup.")
-    return wallet
+        decrypt = decrypter(read_keystore(path))
+        passwords = _given_passwords() or [_ask(f"Password for {path}: ", path)]
+        for spelling in _spellings(passwords):
+            if wallet := decrypt(spelling):
+                return wallet
+    except BadKeystore as error:
+        raise NoWallet(f"Cannot open the keystore {path}: {error}.") from None
+    raise NoWallet(f"That password does not open the keystore {path}.{_hint(passwords[0])}")
 
 
-def label_of(keystore: dict[str, Any]) -> str | None:
-    """The address that a keystore says it holds, if it says."""
-    digits = str(keystore.get("address")).lower().removeprefix("0x")
-    return f"0x{digits}" if re.fullmatch("[0-9a-f]{40}", digits) else None
-
-
-def read_keystore(path: Path) -> dict[str, Any]:
+def read_keystore(path: Path) -> Keystore:
     """Its fields, still encrypted."""
+
+    def parse(text: str | bytes) -> object:
+        return json.loads(text, object_pairs_hook=lambda pairs: {k.lower(): v for k, v in pairs})
+
     try:
         with _file_name(path).open("rb") as file:
-            keystore = json.loads(file.read(_MAX_FILE_BYTES))
+            keystore = parse(file.read(_MAX_FILE_BYTES))
+        # ethers returns a keystore as text, which scripts often pass to JSON.stringify again.
+        if isinstance(keystore, str):
+            keystore = parse(keystore)
     except OSError as error:
         raise NoWallet(f"Cannot read the keystore {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):
         keystore = None
-    if not isinstance(keystore, dict) or not {"crypto", "Crypto"} & keystore.keys():
+    if not isinstance(keystore, dict) or not {"crypto", "encseed"} & keystore.keys():
         raise _not_a_keystore(path)
     return keystore
 
@@ -120,7 +113,7 @@ def refuse_existing(path: Path) -> None:
 
 def write_keystore(path: Path, wallet: Wallet) -> None:
     """A new file in version 3 of the Web3 Secret Storage format, under a new password."""
-    from eth_account import Account
+    from eth_account import Account  # Half a second to import, and rarely needed.
 
     refuse_existing(path)
     password = _new_password(path)
@@ -142,46 +135,62 @@ def ask_unseen(prompt: str) -> str:
         raise NoWallet("Nothing was typed.") from None
 
 
-def _has_sound_costs(keystore: dict[str, Any]) -> bool:
-    """A damaged number could keep the key's derivation going for ever."""
-    crypto = keystore.get("crypto") or keystore.get("Crypto")
-    costs = crypto.get("kdfparams") if isinstance(crypto, dict) else None
-    return isinstance(costs, dict) and all(
-        type(costs[name]) is int and 0 < costs[name] <= most
-        for name, most in _MOST_COSTS.items()
-        if name in costs
-    )
+def _spellings(passwords: list[str]) -> list[bytes]:
+    """Return the bytes that each password may have been when the keystore was written.
+
+    geth and Foundry take it as typed, where an accent may be composed or not. ethers takes NFKC.
+    """
+    normal = [unicodedata.normalize(form, each) for form in _FORMS for each in passwords]
+    spellings = (each.encode(errors="surrogateescape") for each in (*passwords, *normal))
+    return list(dict.fromkeys(spellings))
+
+
+def _hint(password: str) -> str:
+    if not password:
+        return " It is empty."
+    if not _is_text(password):
+        return " It is not UTF-8 text."
+    return " It starts or ends with a space." if password != password.strip() else ""
+
+
+def _is_text(password: str) -> bool:
+    """NULs are a sign of UTF-16, and surrogates stand for bytes that are not UTF-8."""
+    return not re.search("[\0\ud800-\udfff]", password)
 
 
 def _new_password(path: Path) -> str:
-    password = _given_password()
-    if password is None:
+    if given := _given_passwords():
+        password = given[0]
+    else:
         password = _ask(f"New password for {path}: ", path)
         if password and _ask("The same again: ", path) != password:
             raise NoWallet("The two passwords differ. Nothing was written.")
     if not password:
         raise NoWallet("An empty password protects nothing. Choose one.")
+    if not _is_text(password):
+        raise NoWallet("The password is not UTF-8 text. Nothing was written.")
     return password
 
 
-def _given_password() -> str | None:
+def _given_passwords() -> list[str]:
+    """Return the password in the settings, if any, and then how other tools read its file."""
     password, file = os.environ.get(_PASSWORD), os.environ.get(_PASSWORD_FILE)
     if not file:
-        return password
+        return [] if password is None else [password]
     if password:
         raise NoWallet(f"Both {_PASSWORD} and {_PASSWORD_FILE} are set. Unset one.")
-    # Its value is not repeated: it may be the password itself.
     try:
-        with Path(file).expanduser().open(encoding="utf-8-sig") as lines:
-            line = lines.readline(_MAX_FILE_BYTES).removesuffix("\n")
-        if line and "\0" not in line:
-            return line
-        fault = "its first line is empty, or is not UTF-8 text"
+        with Path(file).expanduser().open("rb") as source:
+            text = source.read(_MAX_FILE_BYTES).decode(errors="surrogateescape")
     except OSError as error:
-        fault = str(error.strerror).lower()
-    except UnicodeDecodeError:
-        fault = "it is not UTF-8 text"
-    raise NoWallet(f"Cannot read a password from the file that {_PASSWORD_FILE} names: {fault}.")
+        # The variable's value is not repeated: it may be the password itself.
+        raise NoWallet(
+            f"Cannot read a password from the file that {_PASSWORD_FILE} names: "
+            f"{str(error.strerror).lower()}."
+        ) from None
+    first_line = re.split("[\r\n]", text.removeprefix("\ufeff"))[0]
+    as_geth, as_foundry = text.split("\n")[0].rstrip("\r"), text.rstrip()
+    return [first_line, as_geth, as_foundry, first_line.rstrip()]
 
 
 def _ask(prompt: str, path: Path) -> str:
@@ -208,5 +217,5 @@ def _exists(path: Path) -> InvalidInput:
 
 def _not_a_keystore(path: Path) -> NoWallet:
     return NoWallet(
-        f"{path} is damaged, or is not an encrypted keystore, such as geth or cast writes."
+        f"{path} is damaged, or is not an encrypted keystore, such as geth, cast or ethers writes."
     )

@@ -87,7 +87,8 @@ def address(file: Path | None = None, /, *, json: Json = False) -> None:
 @app.command(name="list")
 def list_keys(folder: Path = Path(), /, *, json: Json = False) -> None:
     """List a folder's keystores, with the address that each is labelled with. Needs no password."""
-    from piecework.chain.keystore import NoWallet, label_of, read_keystore
+    from piecework.chain.keystore import NoWallet, read_keystore
+    from piecework.chain.keystore_formats import label_of
     from piecework.protocol.ids import checksummed
 
     labels: dict[str, str | None] = {}

@@ -176,7 +176,10 @@ def _given_passwords() -> list[str]:
     """Return the password in the settings, if any, and then how other tools read its file."""
     password, file = os.environ.get(_PASSWORD), os.environ.get(_PASSWORD_FILE)
     if not file:
-        return [] if password is None else [password]
+        if password is None:
+            return []
+        # In an ASCII locale, the environment's UTF-8 has not been decoded.
+        return [password.encode(errors="surrogateescape").decode(errors="surrogateescape")]
     if password:
         raise NoWallet(f"Both {_PASSWORD} and {_PASSWORD_FILE} are set. Unset one.")
     try:

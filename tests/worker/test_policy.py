@@ -72,6 +72,7 @@ def test_a_job_past_its_grace_gets_a_whole_try_but_never_passes_its_deadline():
 
 def test_retries_thin_out_to_a_limit():
     assert [retry_delay(n) for n in (1, 2, 3, 10_000)] == [0.25, 1, 4, 900]
+    assert [retry_delay(n, outage=True) for n in (1, 3, 10_000)] == [0.25, 4, 5]
 
 
 @pytest.mark.parametrize(

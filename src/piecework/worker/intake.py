@@ -240,7 +240,7 @@ class Intake:
 
     def _skip(self, job: Job, skipped: Skipped) -> None:
         failures = self._skips[job.job_id].failures + 1 if job.job_id in self._skips else 1
-        delay = math.inf if skipped.for_good else retry_delay(failures)
+        delay = math.inf if skipped.for_good else retry_delay(failures, outage=skipped.outage)
         self._skips[job.job_id] = _Skip(failures, time.monotonic() + delay, job.expires_at)
         level = logging.INFO if failures == 1 else logging.DEBUG
         fields = {"job_id": job.job_id, "reason": str(skipped).rstrip(".")}

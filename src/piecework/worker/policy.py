@@ -13,6 +13,7 @@ STANDARD_SLAS = (3_600, 86_400)
 CAPACITY_PER_SLOT = 10
 FIRST_RETRY_SECS = 0.25
 LAST_RETRY_SECS = 900.0
+OUTAGE_RETRY_SECS = 5.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ def time_allowed(timeout: float, claimed_at: int, sla_secs: int, now: int) -> fl
     return max(0, min(timeout, last_moment - now))
 
 
-def retry_delay(failures: int) -> float:
-    """How long to leave a job alone after it could not be claimed this many times."""
-    return float(min(FIRST_RETRY_SECS * 4 ** min(failures - 1, 10), LAST_RETRY_SECS))
+def retry_delay(failures: int, *, outage: bool = False) -> float:
+    """How long to leave a job alone after it could not be claimed this many times.
+
+    An `outage` of the node, such as an empty relayer, is not the job's fault and may end any time.
+    """
+    longest = OUTAGE_RETRY_SECS if outage else LAST_RETRY_SECS
+    return float(min(FIRST_RETRY_SECS * 4 ** min(failures - 1, 10), longest))

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 from nacl.public import PrivateKey
 
-from piecework.link import NodeLink, backoff
+from piecework.link import NodeError, NodeLink, backoff
 from piecework.protocol.container import BadContainer
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import State
@@ -19,7 +19,7 @@ from piecework.protocol.wire.jobs import Job
 from piecework.worker.backends.base import Refusal, Request
 from piecework.worker.ledger import Ledger, Row
 from piecework.worker.models import ServedModel
-from piecework.worker.policy import Listing, objection_to, order_of, time_allowed
+from piecework.worker.policy import OUTAGE_RETRY_SECS, Listing, objection_to, order_of, time_allowed
 from piecework.worker.relay import Relay
 from piecework.worker.release import released_key
 from piecework.worker.state import SavedJob, StateFolder
@@ -36,9 +36,19 @@ MAX_RESUMES = 2
 class Skipped(PieceworkError):
     """A job was not claimed."""
 
-    def __init__(self, reason: str, *, for_good: bool = False) -> None:
+    def __init__(self, reason: str, *, for_good: bool = False, outage: bool = False) -> None:
         super().__init__(reason)
         self.for_good = for_good
+        self.outage = outage
+
+
+def _is_brief_outage(error: PieceworkError) -> bool:
+    """Whether the node cannot relay for anybody just now, and asks to be tried again soon."""
+    return (
+        isinstance(error, NodeError)
+        and error.status == 503
+        and error.retry_after <= OUTAGE_RETRY_SECS
+    )
 
 
 class Runner:
@@ -98,7 +108,7 @@ class Runner:
             try:
                 row = await self._relay.claim(offer.job_id)
             except PieceworkError as error:
-                raise Skipped(str(error)) from None
+                raise Skipped(str(error), outage=_is_brief_outage(error)) from None
             if row is None:
                 await self._hand_back(offer.job_id, Refusal("claim_unconfirmed"), None)
                 raise Skipped("the chain does not show the claim that the node reported")

@@ -44,7 +44,7 @@ class Purse:
             raise SpendingLimit(
                 f"This job could cost {self.tokens(escrow)}, and {self.tokens(spent)} of the "
                 f"gateway's limit of {self.tokens(self.limit)} in {PERIOD_SECS // 3_600} hours is "
-                "spent or in escrow. Wait, ask for fewer output tokens, or raise --max-total-cost."
+                "spent or in escrow. Each job pays a gas fee. Wait, or raise --max-total-cost."
             )
 
     def tokens(self, atomic: int) -> str:

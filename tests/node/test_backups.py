@@ -6,11 +6,13 @@ import re
 import shutil
 import stat
 import subprocess
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from piecework.node.store.database import Database, revision_of, sqlite_url
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 from tests.cli.invoke import Cli
@@ -223,3 +225,21 @@ async def test_no_backup_is_made_over_another_or_without_its_parts(backup, cli, 
     (tmp_path / "old" / "node" / "node.db").write_text("my notes " * 100)
     assert "not a database" in await cli.error("backup", other, *old)
     assert [path.name for path in tmp_path.iterdir() if "other" in path.name] == []
+
+
+@pytest.mark.both_databases
+@pytest.mark.parametrize(("release", "revision"), [("0.1.0", "0001"), ("0.2.0", "0002")])
+async def test_neither_backup_nor_restore_migrates(release, revision, database_url, cli, tmp_path):
+    async def revision_in(folder, url=None):
+        with closing(Database(url or sqlite_url(folder / "node.db"))) as database:
+            return await database.read(revision_of)
+
+    old, backup, new = (tmp_path / name for name in ("old", "backup", "new"))
+    unpack(ROOT / "tests" / "upgrade" / release, old)
+    await cli.json("backup", backup, "--dir", old)
+    moved = ("--database", database_url) if database_url else ()
+    await cli.json("restore", backup, "--dir", new, *moved)
+    assert await revision_in(new / "node", database_url) == revision
+
+    await cli.json("restore", "--in-place", "--dir", old)
+    assert await revision_in(old / "node") == await revision_in(backup) == revision

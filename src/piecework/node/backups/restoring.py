@@ -31,7 +31,7 @@ from piecework.node.escrow_keys import Ring, read_ring
 from piecework.node.settings import NodeSettings
 from piecework.node.store import schema
 from piecework.node.store.copying import copy_tables
-from piecework.node.store.database import Database, migrate, sqlite_url
+from piecework.node.store.database import Database, revision_of, sqlite_url
 from piecework.node.store.restored import Withdrawn, withdraw_intentions
 
 _OTHER_NODES = text(
@@ -61,7 +61,6 @@ async def restore(
             copy = Path(aside) / DATABASE
             copy_file(backup / DATABASE, copy)
             with closing(Database(sqlite_url(copy))) as prepared:
-                await prepared.open(manifest.chain_id, manifest.job_registry)
                 withdrawn = await prepared.write(withdraw_intentions)
             if file is None:
                 await target.write(_fill, copy, advance)
@@ -134,7 +133,7 @@ def _is_used(db: Connection) -> bool:
 
 
 def _require_unused(db: Connection) -> None:
-    if _is_used(db):
+    if revision_of(db) is not None:
         raise BackupError("A node has used that database, so it is left alone. Name an empty one.")
 
 
@@ -161,7 +160,6 @@ def _put_escrow_keys(source: Path, target: Path, manifest: Manifest) -> None:
 
 def _fill(db: Connection, file: Path, advance: Advance) -> None:
     _require_unused(db)
-    migrate(db)
     engine = create_engine(sqlite_url(file))
     try:
         with engine.connect() as source:
@@ -175,5 +173,4 @@ def _withdraw_alone(db: Connection) -> Withdrawn:
         raise BackupError("That database holds no node's state. Restore the dump into it first.")
     if db.dialect.name == "postgresql" and db.scalar(_OTHER_NODES):
         raise BackupError("A node is using that database. Stop every process first.")
-    migrate(db)
     return withdraw_intentions(db)

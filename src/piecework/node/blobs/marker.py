@@ -55,12 +55,19 @@ def mismatch(
     return None
 
 
+def _new_store_id(store: Store, pairing: blob_pairing.Pairing) -> str:
+    """Processes that start at once may each write a bucket's marker, so all write the same."""
+    if store.name.startswith("s3://"):
+        return uuid.uuid5(uuid.NAMESPACE_URL, f"{store.name}#{pairing.database_id}").hex
+    return uuid.uuid4().hex
+
+
 async def pair(store: Store, database: Database, *, is_own: bool, adopt: bool) -> Marker:
     """A crash at any step, or a second process that starts at the same time, does no harm."""
     pairing = await database.write(blob_pairing.read_or_start, uuid.uuid4().hex)
     marker = await read_marker(store)
     if marker is None and (pairing.store_id is None or adopt):
-        fresh = Marker(store_id=uuid.uuid4().hex, database_id=pairing.database_id)
+        fresh = Marker(store_id=_new_store_id(store, pairing), database_id=pairing.database_id)
         await store.create(MARKER, fresh.model_dump_json().encode())
         marker = await read_marker(store)
     if not adopt and (fault := mismatch(store, marker, pairing, is_own=is_own)):

@@ -24,6 +24,7 @@ T = TypeVar("T")
 PART_BYTES = 5 * 2**20
 _PARTS_AT_ONCE = 2
 _LONG_WRITES, _SHORT_WRITES = 4, 16
+_DELETES_AT_ONCE = 16
 _CHUNK = 256 * 2**10
 _READ_AHEAD = 4 * 2**20
 # After a request has had no answer, the next ones fail at once for this long.
@@ -58,8 +59,10 @@ class S3:
         await asyncio.get_running_loop().run_in_executor(threads, put)
 
     async def create(self, key: str, content: bytes) -> None:
-        with self._faults(), suppress(exceptions.AlreadyExistsError):
-            await self._timed(self._client.put_async(key, content, mode="create"))
+        # Not with If-None-Match, which not every S3 interface takes on a put.
+        if await self.find(key) is None:
+            with self._faults():
+                await self._timed(self._client.put_async(key, content))
 
     async def find(self, key: str) -> Stored | None:
         with self._faults(), suppress(FileNotFoundError, exceptions.NotFoundError):
@@ -86,8 +89,8 @@ class S3:
         return io.BufferedReader(_Ranges(read, stored.size), _READ_AHEAD)
 
     async def delete(self, keys: Sequence[str]) -> None:
-        with self._faults():
-            await self._client.delete_async(keys)
+        for at in range(0, len(keys), _DELETES_AT_ONCE):
+            await asyncio.gather(*map(self._delete, keys[at : at + _DELETES_AT_ONCE]))
 
     async def listing(self) -> AsyncIterator[list[Stored]]:
         pages = self._client.list(chunk_size=1000)
@@ -100,6 +103,11 @@ class S3:
 
     async def tidy(self) -> None:
         """The parts of an unfinished upload are for the bucket's lifecycle rule to remove."""
+
+    async def _delete(self, key: str) -> None:
+        # For a key that is not there, GCS answers 404 where AWS answers 204.
+        with self._faults(), suppress(FileNotFoundError, exceptions.NotFoundError):
+            await self._client.delete_async(key)
 
     async def _timed(self, request: Awaitable[T]) -> T:
         async with asyncio.timeout(self._timeout):
@@ -140,7 +148,8 @@ def _client(url: str, timeout: timedelta) -> S3Store:
         if not re.fullmatch("[!-~]*", os.environ.get(name, "")):
             raise InvalidInput(f"{name} has a space, a line break or a letter outside ASCII.")
     endpoint = _endpoint()
-    config: Any = {"endpoint": endpoint} if endpoint else {}
+    # DeleteObjects is not part of every S3 interface: GCS has none.
+    config: Any = {"disable_bulk_delete": True} | ({"endpoint": endpoint} if endpoint else {})
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     try:
         return S3Store(

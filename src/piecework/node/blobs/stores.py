@@ -32,7 +32,7 @@ class Store(Protocol):
         """Whole and durable on return. No reader sees a part."""
 
     async def create(self, key: str, content: bytes) -> None:
-        """Does nothing if the key is taken."""
+        """Does nothing if the key is taken. In a bucket, the later of two calls at once may win."""
 
     async def find(self, key: str) -> Stored | None: ...
 

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import Connection, MetaData, delete, func, insert, select
 
-from piecework.node.store import schema
-from piecework.node.store.database import allow_long_statements
+from piecework.node.store.database import allow_long_statements, migrate, revision_of
 
 _ROWS_AT_ONCE = 1000
 
 
 def copy_tables(target: Connection, source: Connection, advance: Callable[[int], None]) -> None:
-    """Both have today's schema. Whatever `target` holds is replaced."""
+    """Gives the empty `target` the schema and the rows of `source`, at the same revision."""
+    migrate(target, revision_of(source) or "base")
     allow_long_statements(target)
-    for table in schema.metadata.sorted_tables:
+    originals, copies = MetaData(), MetaData()
+    originals.reflect(source)
+    copies.reflect(target, only=list(originals.tables))
+    for original in originals.sorted_tables:
+        table = copies.tables[original.name]
         target.execute(delete(table))
-        for rows in source.execute(select(table)).mappings().partitions(_ROWS_AT_ONCE):
+        for rows in source.execute(select(original)).mappings().partitions(_ROWS_AT_ONCE):
             target.execute(insert(table), [dict(row) for row in rows])
             advance(len(rows))
         if target.dialect.name == "postgresql":

@@ -32,6 +32,7 @@ __all__ = [
     "allow_long_statements",
     "is_postgres",
     "migrate",
+    "revision_of",
     "sqlite_url",
 ]
 
@@ -189,14 +190,20 @@ def _alembic(db: Connection | None = None) -> Config:
     return config
 
 
-def migrate(db: Connection) -> None:
+def revision_of(db: Connection) -> str | None:
+    """Returns None for an empty database, and raises for a revision that is newer than ours."""
     stored = MigrationContext.configure(db).get_current_revision()
     if stored is not None and stored not in known_revisions():
         raise StoreError(
             f"The node's database has format {stored}, from a newer piecework. Upgrade piecework."
         )
+    return stored
+
+
+def migrate(db: Connection, revision: str = "head") -> None:
+    revision_of(db)
     allow_long_statements(db)
-    command.upgrade(_alembic(db), "head")
+    command.upgrade(_alembic(db), revision)
 
 
 def _bind(db: Connection, chain_id: int, job_registry: str) -> None:

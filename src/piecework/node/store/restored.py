@@ -6,9 +6,10 @@ batch, and then have ordered the same work again. To carry on from the backup wo
 
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, update
+from sqlalchemy import Connection, delete, inspect, update
 
 from piecework.node.store.batches import RESTORED
+from piecework.node.store.database import revision_of
 from piecework.node.store.schema import batches, lease, news, outbox, sender_journal, unconfirmed
 
 # These only end a job, which the contracts allow once.
@@ -21,10 +22,13 @@ class Withdrawn(NamedTuple):
 
 
 def withdraw_intentions(db: Connection) -> Withdrawn:
+    """Works on every revision and migrates none, so the release that wrote it can still open it."""
+    revision_of(db)
     # Its nonces were used long ago, perhaps by versions that it does not know.
     db.execute(delete(sender_journal))
     for of_the_moment in (unconfirmed, lease, news):
-        db.execute(delete(of_the_moment))
+        if inspect(db).has_table(of_the_moment.name):
+            db.execute(delete(of_the_moment))
     dropped = db.execute(delete(outbox).where(outbox.c.kind.not_in(_ENDINGS)))
     db.execute(update(outbox), {"batch": None})
     posting = (batches.c.finished_at.is_(None), batches.c.lines_done < batches.c.total)

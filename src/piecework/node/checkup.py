@@ -96,7 +96,7 @@ def _existing_database(settings: NodeSettings, folder: Path) -> str | URL | None
 
 def _pairing(db: Connection) -> Pairing:
     has_table = inspect(db).has_table(schema.blob_store.name)
-    row = db.execute(select(schema.blob_store)).first() if has_table else None
+    row = db.execute(select(*schema.blob_store.c[Pairing._fields])).first() if has_table else None
     return Pairing(*row) if row else _UNPAIRED
 
 

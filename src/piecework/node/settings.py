@@ -27,6 +27,8 @@ class NodeSettings(BaseSettings):
     max_file_bytes: PositiveInt = 200 * 2**20
     max_stored_bytes: PositiveInt = 2**40
     max_wallet_stored_bytes: PositiveInt = 128 * 2**30
+    max_wallet_unpaid_bytes: PositiveInt = 8 * 2**30
+    stored_bytes_per_token: PositiveInt = 2**30
     max_unused_bytes: PositiveInt = 64 * 2**30
     max_wallet_unused_bytes: PositiveInt = 8 * 2**30
     max_uploads: PositiveInt = 256
@@ -43,6 +45,7 @@ class NodeSettings(BaseSettings):
     max_connections: Annotated[int, Field(ge=32)] = 8192
     max_rpc_rate: PositiveFloat = 20
     retention_days: PositiveInt = 30
+    unpaid_retention_days: PositiveInt = 1
     # Callers wait 900 s, and one who is told 504 does not learn the outcome, so this is long.
     receipt_timeout_secs: PositiveFloat = 600
     lease_secs: Annotated[float, Field(ge=2, le=600)] = 6

@@ -13,7 +13,7 @@ class Pairing(NamedTuple):
 
 
 def read_or_start(db: Connection, new_id: str) -> Pairing:
-    if row := db.execute(select(blob_store)).first():
+    if row := db.execute(select(*blob_store.c["database_id", "store_id"])).first():
         return Pairing(*row)
     db.execute(insert(blob_store).values(database_id=new_id))
     return Pairing(new_id, None)

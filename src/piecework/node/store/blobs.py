@@ -5,6 +5,7 @@ gave the node its bytes, and the first to name an uploaded container. It counts 
 them, its *owner*.
 """
 
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple
@@ -23,13 +24,18 @@ from sqlalchemy import (
 
 from piecework.node.store.blob_usage import Charge, Ledger, Usage
 from piecework.node.store.bulk import chunks, execute_many
-from piecework.node.store.schema import blob_holders, blob_trash, blobs, files, small_blobs
+from piecework.node.store.schema import blob_holders, blob_trash, blobs, files, jobs, small_blobs
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 
-# Owners that are not wallets: of settled results, and of blobs that were found without a record.
+# Owners that are not wallets: of settled results (see `results_of`), and of blobs that were found
+# without a record.
 RESULTS, NOBODY = "results", "nobody"
 # Starts the names of the owners of results that came inline, until their settles land.
 UNSETTLED = "unsettled:"
+# How long a blob lives until the indexer sees a job that names it.
+UNREFERENCED_SECS = 300
+# As `used_until`: it was stored before unpaid blobs could be evicted, so it keeps its retention.
+PROMISED = 2**62
 
 _CIDS: BindParameter[list[bytes]] = bindparam("cids", expanding=True)
 _RECORDS = select(blobs).where(blobs.c.cid.in_(_CIDS))
@@ -43,6 +49,12 @@ _LAST_DOOMED = (
 )
 _ADD, _ADD_SMALL, _ADD_HOLDER = insert(blobs), insert(small_blobs), insert(blob_holders)
 _CHANGE = update(blobs).where(blobs.c.cid == bindparam("blob"))
+_CLIENTS = select(jobs.c.result_cid, jobs.c.owner).where(jobs.c.result_cid.in_(_CIDS))
+
+
+def results_of(wallet: str) -> str:
+    """Returns the owner of the results of this wallet's jobs, which are never evicted."""
+    return f"{RESULTS}:{wallet}"
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,8 @@ class Record:
     written: bool
     generation: int
     """Part of its file's name. See `_fresh_generations`."""
+    used_until: int = 0
+    """When it was last named, or until when it waits to be. No eviction takes it sooner."""
 
     @property
     def charge(self) -> Charge:
@@ -159,6 +173,7 @@ def admit(
             outcomes.append(Gone(offer.cid))
             continue
         record = _after(offer, old, until)
+        record = replace(record, used_until=max(record.used_until, until))
         adds = offer.content is not None and (old is None or old.owner != record.owner)
         if adds and (refused := objection(offer, edit.ledger.usage)):
             outcomes.append(refused)
@@ -185,7 +200,10 @@ def _after(offer: Offer, old: Record | None, until: int) -> Record:
         old = replace(old, funded=old.funded or offer.funded)
     elif until > old.keep_until:
         old = replace(old, owner=offer.wallet, funded=offer.funded)
-    return replace(old, keep_until=until, named=False) if until > old.keep_until else old
+    if until <= old.keep_until:
+        return old
+    # A promise that has run out must not come back with the new life.
+    return replace(old, keep_until=until, named=False, used_until=until)
 
 
 def _fresh_generations(db: Connection, cids: Collection[bytes]) -> dict[bytes, int]:
@@ -199,7 +217,11 @@ def renew(db: Connection, cid: str, generation: int, until: int, *, written: boo
     record = records(db, [cid.encode()]).get(cid.encode())
     if record is None or record.generation != generation:
         return False
-    change = {"keep_until": max(until, record.keep_until), "written": written or record.written}
+    change = {
+        "keep_until": max(until, record.keep_until),
+        "used_until": max(until, record.used_until),
+        "written": written or record.written,
+    }
     db.execute(_CHANGE, {"blob": cid.encode(), **change})
     return True
 
@@ -208,24 +230,49 @@ def name(db: Connection, namings: Collection[Naming]) -> None:
     """Never shortens a life, and ignores blobs that the node does not hold for that wallet."""
     if not namings:
         return
+    namings, now = _with_clients(db, namings), int(time.time())
     edit = _Edit(db, {each.cid for each in namings}, (each.wallet for each in namings))
     held = [(each, edit.records[each.cid]) for each in namings if each.cid in edit.records]
-    foreign = {each.cid for each, record in held if each.wallet not in (record.owner, RESULTS)}
+    foreign = {
+        each.cid
+        for each, record in held
+        if each.wallet != record.owner and not each.wallet.startswith(RESULTS)
+    }
     others, uploads = holders(db, foreign), _uploaded_containers(db, foreign)
     for (cid, wallet, until), before in held:
         old = edit.records[cid]
+        named = _named(old, until, now)
         # Only a provider that has just been paid for a job can name a result.
-        if wallet in (before.owner, RESULTS) or (cid, wallet) in others:
+        is_result = wallet.startswith(RESULTS)
+        if is_result or wallet == before.owner or (cid, wallet) in others:
             if until > old.keep_until:
-                funded = old.funded or wallet == RESULTS
-                edit.put(
-                    cid, replace(old, keep_until=until, named=True, owner=wallet, funded=funded)
-                )
+                named = replace(named, named=True, owner=wallet, funded=old.funded or is_result)
+            edit.put(cid, named)
         # A contract cannot upload. Until it is first named, only its uploader knows the location.
         elif cid in uploads and not before.named:
-            longer = replace(old, keep_until=max(until, old.keep_until), named=True)
-            edit.put(cid, longer, holder=wallet)
+            edit.put(cid, replace(named, named=True), holder=wallet)
     edit.save()
+
+
+def _named(old: Record, until: int, now: int) -> Record:
+    """Returns the record with the times that a naming gives it."""
+    if old.used_until <= now + UNREFERENCED_SECS:
+        used_until = now
+    elif until > old.keep_until:  # The promise was for its old life.
+        used_until = min(old.used_until, old.keep_until)
+    else:
+        used_until = old.used_until
+    return replace(old, keep_until=max(until, old.keep_until), used_until=used_until)
+
+
+def _with_clients(db: Connection, namings: Collection[Naming]) -> list[Naming]:
+    """Returns the namings with each result charged to the wallet that ordered it."""
+    results = chunks({each.cid for each in namings if each.wallet == RESULTS})
+    owners = {c: results_of(w) for some in results for c, w in db.execute(_CLIENTS, {"cids": some})}
+    return [
+        each._replace(wallet=owners.get(each.cid, RESULTS)) if each.wallet == RESULTS else each
+        for each in namings
+    ]
 
 
 def share(db: Connection, grants: Collection[tuple[bytes, str, str]]) -> None:

@@ -68,8 +68,9 @@ def release_due(db: Connection, now: Moment, retention: int, limit: int) -> tupl
 def _name_latecomers(db: Connection, cids: Collection[bytes], now: Moment, retention: int) -> None:
     """An event that was indexed before its blob came had nothing to name, so that is done now."""
     records = blobs.records(db, cids)
+    others = [cid for cid, each in records.items() if not each.owner.startswith(RESULTS)]
     settles = select(jobs.c.result_cid, jobs.c.ended_at).where(
-        jobs.c.result_cid.in_([cid for cid, each in records.items() if each.owner != RESULTS]),
+        jobs.c.result_cid.in_(others),
         jobs.c.ended_at > now.chain - retention,
     )
     until = now.wall + retention

@@ -165,6 +165,15 @@ owner_totals = Table(
     _required("escrowed", Uint256),
 )
 
+# What each owner has paid for settled jobs, by the chain's day.
+payments = Table(
+    "payments",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    Column("day", BigInteger, primary_key=True),
+    _required("amount", Uint256),
+)
+
 automation_events = Table(
     "automation_events",
     metadata,
@@ -285,7 +294,9 @@ blobs = Table(
     Column("funded", Boolean, nullable=False, server_default=true()),
     Column("written", Boolean, nullable=False, server_default=true()),
     Column("generation", Integer, nullable=False, server_default="0"),
+    Column("used_until", BigInteger, nullable=False, server_default="0"),
     Index("blobs_by_age", "keep_until"),
+    Index("blobs_by_owner", "owner", "used_until"),
 )
 
 # Who has a claim on a blob beside its owner: a wallet, or a batch.
@@ -322,6 +333,7 @@ blob_store = Table(
     metadata,
     Column("database_id", Text, primary_key=True),
     Column("store_id", Text),
+    Column("collections", BigInteger, nullable=False, server_default="0"),
 )
 
 # Apart from `blobs`, whose rows are rewritten whenever a life is extended.

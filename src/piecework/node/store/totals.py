@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, Row, bindparam, delete, func, insert, select
 
+from piecework.node.store import payments
 from piecework.node.store.schema import jobs, owner_totals
 from piecework.protocol.jobs import Cause
 
@@ -50,6 +51,8 @@ def count_blocks(db: Connection, first: int, last: int, sign: int = 1) -> None:
         totals.escrowed += sign * count * escrow
     for owner, model_id, count in db.execute(_SETTLED, blocks):
         owners[owner][model_id].completed += sign * count
+    if any(totals.completed for models in owners.values() for totals in models.values()):
+        payments.count_blocks(db, first, last, sign)
 
     changed = list(owners)
     for start in range(0, len(changed), _OWNERS_AT_ONCE):

@@ -1,5 +1,7 @@
 """What version 0.3.0 adds."""
 
+from collections import Counter
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -9,6 +11,8 @@ down_revision = "0002"
 
 def upgrade() -> None:
     _job_costs()
+    _storage_quotas()
+    _payments()
 
 
 def _job_costs() -> None:
@@ -19,3 +23,38 @@ def _job_costs() -> None:
         sa.Column("wei", sa.Text(), nullable=False),
         sa.Column("gas_fees", sa.Text(), nullable=False),
     )
+
+
+def _storage_quotas() -> None:
+    for table, name in (("blobs", "used_until"), ("blob_store", "collections")):
+        op.add_column(table, sa.Column(name, sa.BigInteger(), nullable=False, server_default="0"))
+    # What is stored already was promised its retention, whether or not it is paid for.
+    op.execute(f"UPDATE blobs SET used_until = CASE WHEN named THEN {2**62} ELSE keep_until END")
+    op.create_index("blobs_by_owner", "blobs", ["owner", "used_until"])
+
+
+def _payments() -> None:
+    """An amount is stored as its number of digits, a colon and the digits."""
+    table = op.create_table(
+        "payments",
+        sa.Column("owner", sa.Text(), primary_key=True),
+        sa.Column("day", sa.BigInteger(), primary_key=True),
+        sa.Column("amount", sa.Text(), nullable=False),
+    )
+    settled = sa.text(
+        "SELECT job_id, owner, ended_at, units_in, completion_tok, fee_bps, rate_in, rate_out, "
+        "gas_fee FROM jobs WHERE cause = 1 AND job_id > :after ORDER BY job_id LIMIT 10000"
+    )
+    paid: Counter[tuple[str, int]] = Counter()
+    after = ""
+    while page := op.get_bind().execute(settled, {"after": after}).all():
+        after = page[-1].job_id
+        for _, owner, at, units_in, units_out, fee_bps, *amounts in page:
+            rate_in, rate_out, gas_fee = (int(text[3:]) for text in amounts)
+            charge = max(1, -(-(rate_in * units_in + rate_out * units_out) // 10**6))
+            paid[owner, at // 86_400] += charge + charge * fee_bps // 10_000 + gas_fee
+    rows = [
+        {"owner": owner, "day": day, "amount": f"{len(str(amount)):02d}:{amount}"}
+        for (owner, day), amount in paid.items()
+    ]
+    op.bulk_insert(table, rows)

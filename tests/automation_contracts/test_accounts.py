@@ -158,7 +158,7 @@ def test_the_registry_never_calls_a_token_that_an_owner_chose(world):
 
 @pytest.mark.parametrize("ending", ["executed", "failed", "deleted", "stopped", "evicted"])
 def test_everything_returns_to_the_owner_however_the_job_ends(world, ending):
-    job, account = funded(world, stop_when="now > 0")
+    job, account = funded(world, stop_when="now > 0" if ending == "stopped" else None)
     assert holdings(world, account) == (5_000_000, 5_000_000, 7)
 
     world.counter.setBroken(ending == "failed")

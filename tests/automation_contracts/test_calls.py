@@ -4,7 +4,7 @@ import boa
 import eth_abi
 import pytest
 
-from tests.automation_contracts.world import OTHER, OWNER, PAYEE, call, placed, raw, read
+from tests.automation_contracts.world import OTHER, OWNER, PAYEE, call, placed, raw, read, unguarded
 from tests.contracts.evm import now, refused, selector
 
 
@@ -201,7 +201,7 @@ def test_a_read_that_has_failed_is_not_taken_again(world):
         "bad": read(broken, "f()(uint256)"),
         "kept": {"start": 0, "on_success": "bad", "on_error": "bad"},
     }
-    assert world.run(world.create(runs=2, every="1s", vars=variables))
+    assert world.run(world.create(unguarded(world.terms(runs=2, every="1s", vars=variables))))
     assert world.registry.calls_to(broken) == 1
 
 

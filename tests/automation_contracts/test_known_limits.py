@@ -10,6 +10,7 @@ from tests.automation_contracts.world import (
     call,
     placed,
     read,
+    unguarded,
 )
 from tests.contracts.evm import now
 from tests.contracts.market import CAP, ESCROW, GAS_FEE, NEW_KEY, OPERATOR, TREASURY
@@ -25,13 +26,14 @@ def test_an_owner_can_avoid_the_cancellation_fee_by_stopping_its_own_job(world):
     assert (world.spent(), world.owed(OWNER)) == (FEE, EVICTION_REWARD)
 
 
-def test_whoever_can_make_an_updates_read_fail_can_end_a_job_even_under_retry(world):
+def test_whoever_can_make_an_updates_read_fail_can_end_an_unguarded_job_even_under_retry(world):
     variables = {
         "next": read(world.counter, "increment()(uint256)", simulate=True),
         "seen": {"start": 0, "on_success": "next"},
     }
     calls = [call(placed("00"), "f()")]
-    job = world.create(runs=9, every="1s", on_failure="retry", vars=variables, calls=calls)
+    terms = world.terms(runs=9, every="1s", on_failure="retry", vars=variables, calls=calls)
+    job = world.create(unguarded(terms))
     world.counter.setBroken(True)
     world.run(job)
     assert world.ending() == (EXECUTED, BY_UPDATE)

@@ -17,6 +17,7 @@ from tests.automation_contracts.world import (
     next_block,
     patched,
     pointer,
+    unguarded,
 )
 from tests.contracts.evm import Reverted, now, refused, warp
 
@@ -105,10 +106,13 @@ def test_a_failed_run_applies_on_error(world):
 
 @pytest.mark.parametrize(("broken", "status"), [(False, EXECUTED), (True, FAILED)])
 @pytest.mark.parametrize("faulty", ["update", "until"])
-def test_what_cannot_be_computed_ends_the_job_as_its_run_went(world, faulty, broken, status):
+def test_what_cannot_be_computed_ends_an_unguarded_job_as_its_run_went(
+    world, faulty, broken, status
+):
     step = "1 // a" if faulty == "update" else "a + 1"
     variables = {"a": {"start": 0, "on_success": step, "on_error": step}}
-    job = world.create(runs=9, every="1s", vars=variables, until="1 // (a - 1) == 7")
+    terms = world.terms(runs=9, every="1s", vars=variables, until="1 // (a - 1) == 7")
+    job = world.create(unguarded(terms))
     world.counter.setBroken(broken)
     world.run(job)
     assert (world.ending(), world.variables(job)) == ((status, BY_UPDATE), [0])
@@ -123,7 +127,7 @@ def test_a_variable_without_an_update_keeps_its_value(world):
 
 def test_a_later_update_does_not_hide_the_error_of_an_earlier_one(world):
     variables = {"a": {"start": 0, "on_success": "1 // a"}, "b": {"start": 7, "on_success": "8"}}
-    job = world.create(runs=9, every="1s", vars=variables)
+    job = world.create(unguarded(world.terms(runs=9, every="1s", vars=variables)))
     world.run(job)
     assert (world.ending(), world.variables(job, 2)) == ((EXECUTED, BY_UPDATE), [0, 7])
 

@@ -1,11 +1,13 @@
 """The automation contracts beside a market, with targets to call and jobs from the compiler."""
 
 from collections import namedtuple
+from dataclasses import replace
 
 import boa
 
 from piecework.chain.deploy import created_address
-from piecework.conditions import Facts, build_job, compile_job
+from piecework.conditions import Facts, build_job, compile_job, decode
+from piecework.conditions.encoding.encoder import encode
 from tests.contracts.evm import Contract, artifact, now, warp
 from tests.contracts.market import ALICE, BOB, CURATION, FUNDS, TREASURY, Market, deploy
 from tests.contracts.signing import Key
@@ -74,6 +76,11 @@ def patched(definition, offset, data):
 
 def pointer(definition, offset):
     return int.from_bytes(definition[offset : offset + 2])
+
+
+def unguarded(terms):
+    """The terms without the compiler's guard, as 0.2.0 made them."""
+    return terms._replace(definition=encode(replace(decode(terms.definition), guarded=False)))
 
 
 def repointed(terms, offset, part):

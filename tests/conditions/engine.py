@@ -1,9 +1,12 @@
 """The real automation contracts on titanoboa's EVM, and tiny contracts for jobs to look at."""
 
+from dataclasses import replace
+
 import boa
 from eth_utils import keccak
 
 from piecework.conditions import Context, Facts, Missing, Mode, Run, compile_job, decode
+from piecework.conditions.encoding.encoder import encode
 from tests.contracts.evm import PLENTY, Contract
 from tests.contracts.market import CURATION, TREASURY, Market, deploy
 
@@ -71,8 +74,10 @@ class Engine:
         known = {"usdc": self.token.address, "job_registry": self.market.jobs.address}
         return compile_job(job, Facts(now=boa.env.timestamp, decimals=6, **known, **facts))
 
-    def create(self, job, compute_jobs=(), **facts):
+    def create(self, job, compute_jobs=(), *, guarded=True, **facts):
         made = self.compile(job, **facts)
+        if not guarded:
+            made = replace(made, definition=encode(replace(decode(made.definition), guarded=False)))
         terms = (made.definition, made.metadata, made.duration, made.budget, made.funds)
         salt = int(job.has_own_account).to_bytes(32)
         job_id = self.registry.create((*terms, compute_jobs, 10**9), salt, sender=OWNER)

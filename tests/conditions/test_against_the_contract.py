@@ -97,11 +97,7 @@ def predicted(run):
     execution = run.choose()
     if execution is None:
         return "ConditionFalse"
-    try:
-        variables, ends = run.outcome(True)
-    except Fault:
-        variables, ends = list(run.context.variables), True
-    return [data for _, _, data in run.calls(execution)], variables, ends
+    return [data for _, _, data in run.calls(execution)], *run.outcome(True)
 
 
 def test_generated_jobs_make_the_predicted_calls_updates_and_endings(engine):
@@ -136,6 +132,31 @@ def test_generated_jobs_make_the_predicted_calls_updates_and_endings(engine):
     assert seen.keys() == {"ConditionFalse", "an error", True, False}
 
 
+def test_the_guard_refuses_exactly_the_runs_that_the_evaluator_does(engine):
+    random, seen = Random(4), Counter()
+    calls = [{"to": planted(RECORDER), "function": "f()"}]
+    for _ in range(40):
+        world = World(random)
+        world.names["uint"] += ["kept"] * 4
+        kept = {key: world.expression("uint", 1) for key in ("on_success", "on_error")}
+        keys = {"runs": 5, "every": "1s", "vars": world.vars | {"kept": kept | {"start": 7}}}
+        keys |= {"until": world.expression("bool", 2), "calls": calls}
+        keys |= {"stop_when": random.choice([None, None, world.expression("bool", 1)])}
+        job = engine.create(build_job(BASE | keys, on_failure=random.choice(["fail", "retry"])))
+        try:
+            local = locally(job.definition, job.context, predicted)[1:]
+        except Fault as fault:
+            local = fault.name
+        try:
+            assert job.execute()
+            theirs = job.variables, job.status == EXECUTED
+        except Reverted as error:
+            theirs = error.reason
+        assert local == theirs, keys
+        seen[local if isinstance(local, str) else local[1]] += 1
+    assert seen.keys() >= {"ConditionFalse", "Overflow", "ReadFailed", True, False}
+
+
 def test_a_read_in_until_takes_its_arguments_from_before_the_updates(engine):
     echo = {"read": planted(bytes.fromhex("6020600460003760206000f3")), "args": ["=count"]}
     variables = {
@@ -161,7 +182,7 @@ def test_a_read_whose_arguments_failed_is_not_taken_again_after_the_updates(engi
         "args": ["=seen" if in_a_call else 0],
     }
     keys = {"runs": 5, "when": True, "vars": variables, "until": "seen > 9", "calls": [call]}
-    job = engine.create(build_job(BASE | keys))
+    job = engine.create(build_job(BASE | keys), guarded=False)
 
     with pytest.raises(Fault):
         locally(job.definition, job.context, lambda run: run.outcome(True))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from piecework.conditions import allowance
+from piecework.conditions import allowance, warnings
 from piecework.conditions import job as written
 from piecework.conditions.definition import (
     MAX_CALLS,
@@ -17,16 +17,20 @@ from piecework.conditions.definition import (
     Pick,
     Resolver,
     ResolverKind,
+    TooLarge,
     Variable,
 )
-from piecework.conditions.encoding.encoder import TooLarge, encode
+from piecework.conditions.encoding.decoder import decode
+from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.encoding.metadata import encode_metadata
+from piecework.conditions.errors import BadDefinition, JobFileError
+from piecework.conditions.guards import guard_of, with_guard
 from piecework.conditions.job import NATIVE, NATIVE_DECIMALS, Job
 from piecework.conditions.language.cron import offsets_of
 from piecework.conditions.language.types import number
 from piecework.conditions.lowering import Lowering
 from piecework.conditions.posting import SealedOrder, posting_calls
-from piecework.conditions.schedule import Schedule, due_time, next_due
+from piecework.conditions.schedule import Schedule
 from piecework.protocol.ids import keccak
 from piecework.protocol.money import format_amount
 
@@ -53,6 +57,8 @@ class Facts:
     """What a Gelato checker answers today, for a job that does not state it."""
     previous: Definition | None = None
     """The definition that an update replaces."""
+    offsets: tuple[tuple[int, int], ...] | None = None
+    """The time zone table that an update keeps."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,7 @@ class Compiled:
 
 
 def compile_job(job: Job, facts: Facts) -> Compiled:
-    definition = _definition(job, facts)
-    try:
-        size = len(encode(definition))
-    except TooLarge as error:
-        raise job.place_of("calls").error(str(error)) from None
-    definition = _with_gas(definition, size, job, facts.estimate)
+    definition, about_guard = _guarded(_definition(job, facts), job, facts.estimate)
     metadata = encode_metadata(definition)
     if len(metadata) > MAX_METADATA:
         raise job.place_of("description").error(
@@ -87,6 +88,9 @@ def compile_job(job: Job, facts: Facts) -> Compiled:
     if escrow > MAX_ESCROW:
         raise job.place_of("runs").error("The rewards add up to more than a job can escrow.")
     funds = dict.fromkeys(job.sweep, 0) | _funded(job, facts)
+    found = job.warnings + about_guard + warnings.about_failures(job, definition)
+    if facts.previous is None:
+        found += warnings.about_due_times(job, definition.schedule, facts.now)
     return Compiled(
         definition=encode(definition),
         metadata=metadata,
@@ -95,7 +99,7 @@ def compile_job(job: Job, facts: Facts) -> Compiled:
         escrow=escrow,
         native=funds.pop(NATIVE, 0),
         funds=tuple(funds.items()),
-        warnings=job.warnings + _never_due(job, definition.schedule, facts),
+        warnings=found,
     )
 
 
@@ -222,7 +226,9 @@ def _schedule(timing: written.Timing, facts: Facts) -> Schedule | None:
     start = facts.now + timing.delay if timing.delay else timing.start or 0
     if not (start or timing.every or timing.cron):
         return None
-    offsets = offsets_of(timing.zone, facts.now) if timing.cron else ()
+    offsets: tuple[tuple[int, int], ...] = ()
+    if timing.cron:
+        offsets = offsets_of(timing.zone, facts.now) if facts.offsets is None else facts.offsets
     schedule = Schedule(start, timing.every or 0, timing.window or 0, timing.cron, offsets)
     if not (timing.cron and facts.previous):
         return schedule
@@ -231,11 +237,33 @@ def _schedule(timing: written.Timing, facts: Facts) -> Schedule | None:
     same = before.cron == timing.cron and before.offset_at(facts.now) == schedule.offset_at(
         facts.now
     )
-    return replace(schedule, start=max(start, before.start if same else facts.now))
+    return replace(schedule, start=max(start, min(before.start, facts.now) if same else facts.now))
 
 
-def _with_gas(definition: Definition, size: int, job: Job, estimate: int) -> Definition:
-    overhead = allowance.check_gas(definition, size)
+def _guarded(definition: Definition, job: Job, estimate: int) -> tuple[Definition, tuple[str, ...]]:
+    """Return the definition with its gas and its guard, or with a warning if no guard fits."""
+    plain = _with_gas(definition, job, estimate)
+    try:
+        if guard_of(definition) is None:
+            return plain, ()
+        guarded = _with_gas(replace(definition, guarded=True), job, estimate)
+        decode(encode(guarded))  # Checks the limits on the stack and on nesting.
+    except (TooLarge, JobFileError, BadDefinition):
+        warning = job.place_of("").error(
+            "The job is too near the limits on size, nesting or gas to hold its guard. So it can "
+            "run while `stop_when` holds, and whoever makes an update or `until` fail can end it. "
+            "Shorten those, give the reads a lower `gas`, or split the job."
+        )
+        return plain, (str(warning),)
+    return guarded, ()
+
+
+def _with_gas(definition: Definition, job: Job, estimate: int) -> Definition:
+    try:
+        size = len(encode(definition))
+    except TooLarge as error:
+        raise job.place_of("calls").error(str(error)) from None
+    overhead = allowance.check_gas(with_guard(definition), size)
     room = (MAX_GAS - overhead) * 16 // 17
     least = job.gas or max(DEFAULT_GAS, estimate)
     if least > room:
@@ -246,12 +274,3 @@ def _with_gas(definition: Definition, size: int, job: Job, estimate: int) -> Def
         )
     gas = job.gas or min(room, max(DEFAULT_GAS, 3 * estimate))
     return replace(definition, gas=gas, check_gas=overhead + gas // 16)
-
-
-def _never_due(job: Job, schedule: Schedule | None, facts: Facts) -> tuple[str, ...]:
-    if schedule is None or facts.previous or due_time(schedule, facts.now, 0, facts.now):
-        return ()
-    first = next_due(schedule, facts.now, 0, facts.now)
-    if first is not None and first <= facts.now + job.duration:
-        return ()
-    return (str(job.place_of("duration").error("The job has no due time before it expires.")),)

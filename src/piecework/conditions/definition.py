@@ -7,6 +7,7 @@ from typing import NamedTuple
 from piecework.conditions.program import Program, Term
 from piecework.conditions.schedule import Schedule
 from piecework.conditions.values import Type
+from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import keccak
 
 VERSION = 1
@@ -26,6 +27,14 @@ MAX_COMPUTE_JOBS = 8
 MAX_GAS = 13_000_000
 MAX_ESCROW = 2**96 - 1
 MAX_DURATION = 3_660 * 86_400
+
+
+class TooLarge(InvalidInput):
+    def __init__(self) -> None:
+        super().__init__(
+            f"The compiled job is over the size limit of {MAX_DEFINITION:,} bytes. "
+            "Split it into several jobs."
+        )
 
 
 class Mode(IntEnum):
@@ -156,6 +165,13 @@ class Definition:
     stop_when: Term | None
     resolver: Resolver | None
     metadata: Metadata
+    guarded: bool = False
+    """The bytes hold a guard too, which the conditions here do not show. See `guards`."""
+
+    @property
+    def outcomes(self) -> tuple[bool, ...]:
+        """Whether the calls succeeded, for each way in which a run can be recorded."""
+        return (True,) if self.retry else (True, False)
 
     @property
     def outside(self) -> tuple[int, ...]:

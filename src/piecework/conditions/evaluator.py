@@ -69,15 +69,20 @@ class Run:
         self.uses_block = False
 
     def choose(self) -> int | None:
-        """The first execution whose condition holds."""
-        for index, execution in enumerate(self.definition.executions):
+        """The first execution whose condition holds. Raises `Fault` if the guard refuses it."""
+        executions = self.definition.executions
+        if len(executions) > 1:
+            self._check_guard("DivisionByZero")
+        for index, execution in enumerate(executions):
             if execution.when is None or self.value(execution.when):
+                if len(executions) == 1:
+                    self._check_guard("ConditionFalse")
                 return index
         return None
 
     def should_stop(self) -> bool:
         stop_when = self.definition.stop_when
-        return stop_when is not None and bool(self.value(stop_when))
+        return stop_when is not None and bool(self._value_of("its `stop_when`", stop_when))
 
     def calls(self, execution: int) -> list[tuple[str, int, bytes]]:
         """Each target, value and calldata, as if no call changed a read and each saved zero."""
@@ -110,9 +115,10 @@ class Run:
         try:
             for index, variable in enumerate(self.definition.variables):
                 if update := variable.on_success if succeeded else variable.on_error:
-                    values[index] = self.value(update)
+                    what = f"the `{'on_success' if succeeded else 'on_error'}` of {variable.name}"
+                    values[index] = self._value_of(what, update)
             self.context = context._replace(variables=values, runs=context.runs + 1)
-            return values, until is not None and bool(self.value(until))
+            return values, until is not None and bool(self._value_of("its `until`", until))
         finally:
             self.context, self._before = context, None
 
@@ -175,6 +181,21 @@ class Run:
         if left is None or right is None:
             raise Fault("TextUnknown", "only the hash of a long string from an earlier run is kept")
         return int(ON_TEXT[op](left, right))
+
+    def _check_guard(self, error_if_stopped: str) -> None:
+        """Raise the `Fault` with which the job's guard would refuse a run."""
+        if not self.definition.guarded:
+            return
+        if self.should_stop():
+            raise Fault(error_if_stopped, "its `stop_when` holds")
+        for succeeded in self.definition.outcomes:
+            self.outcome(succeeded)
+
+    def _value_of(self, what: str, term: Term) -> int:
+        try:
+            return self.value(term)
+        except Fault as fault:
+            raise Fault(fault.name, f"{what} cannot be computed: {fault}") from None
 
     def _take(self, index: int, read: Read) -> int | bytes:
         if read.mode is Mode.OUTSIDE:

@@ -19,7 +19,7 @@ from piecework.conditions.definition import (
 from piecework.conditions.encoding.code import Demands, walk
 from piecework.conditions.errors import BadDefinition, JobFileError
 from piecework.conditions.language.types import Expr
-from piecework.conditions.program import ENVIRONMENT, MAX_TEXT, Op, Program, Term, signed
+from piecework.conditions.program import ENVIRONMENT, MAX_TEXT, Op, Program, Term, folded, signed
 from piecework.conditions.source.document import Place
 from piecework.conditions.values import MIN_INT, Type
 from piecework.protocol.errors import InvalidInput
@@ -122,7 +122,7 @@ class Lowering:
             case "sqrt":
                 return Term(Op.SQRT, (_converted(args[0], expr.type, Type.UINT),))
             case "and" | "or":
-                return _chain(Op[expr.op.upper()], args)
+                return folded(Op[expr.op.upper()], args)
             case name if name in ENVIRONMENT:
                 return Term(Op.ENV, (), ENVIRONMENT.index(name))
             case name if name in _PLAIN:
@@ -162,14 +162,6 @@ class Lowering:
                 )
             self.reads.append(read)
         return self.reads.index(read)
-
-
-def _chain(op: Op, args: Program) -> Term:
-    """Halved, so that a long chain stays shallow. The order of evaluation is the same."""
-    if len(args) == 1:
-        return args[0]
-    half = len(args) // 2
-    return Term(op, (_chain(op, args[:half]), _chain(op, args[half:])))
 
 
 def _literal(expr: Expr) -> Term:

@@ -83,6 +83,14 @@ class Term(NamedTuple):
 Program = tuple[Term, ...]
 
 
+def folded(op: Op, args: Program) -> Term:
+    """Join `args` with `op`, in order. Halved, so that a long chain stays shallow."""
+    if len(args) == 1:
+        return args[0]
+    half = len(args) // 2
+    return Term(op, (folded(op, args[:half]), folded(op, args[half:])))
+
+
 def signed(word: int) -> int:
     return word - 2**256 if word >> 255 else word
 

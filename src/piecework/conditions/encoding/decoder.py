@@ -22,6 +22,7 @@ from piecework.conditions.encoding.code import Demands, disassemble, walk
 from piecework.conditions.encoding.cursor import Cursor
 from piecework.conditions.encoding.metadata import Notes
 from piecework.conditions.errors import BadDefinition
+from piecework.conditions.guards import without_guard
 from piecework.conditions.program import Op, Program, Term
 from piecework.conditions.schedule import MAX_OFFSETS, Cron, Schedule
 from piecework.protocol.ids import to_hex
@@ -77,7 +78,7 @@ class _Decoder:
             metadata=self._notes.metadata,
         )
         self._check(decoded)
-        return decoded
+        return without_guard(decoded) if flags & 4 else decoded
 
     def _check(self, decoded: Definition) -> None:
         demands = Demands([read.program for read in decoded.reads])

@@ -12,10 +12,12 @@ from piecework.conditions.definition import (
     Read,
     Resolver,
     Template,
+    TooLarge,
     Variable,
 )
 from piecework.conditions.encoding.code import assemble
 from piecework.conditions.encoding.decoder import NO_HOP
+from piecework.conditions.guards import with_guard
 from piecework.conditions.program import Program, Term
 from piecework.conditions.schedule import Schedule
 from piecework.protocol.errors import InvalidInput
@@ -26,19 +28,12 @@ _REWARDS = slice(32, 56)
 _NONE = bytes(2)
 
 
-class TooLarge(InvalidInput):
-    def __init__(self) -> None:
-        super().__init__(
-            f"The compiled job is over the size limit of {MAX_DEFINITION:,} bytes. "
-            "Split it into several jobs."
-        )
-
-
 def encode(definition: Definition) -> bytes:
-    d, parts = definition, _Parts()
+    d, parts = with_guard(definition), _Parts()
+    flags = d.retry | d.off_chain << 1 | definition.guarded << 2
     header = b"".join(
         [
-            bytes([VERSION, d.retry | d.off_chain << 1, d.max_failures, len(d.variables)]),
+            bytes([VERSION, flags, d.max_failures, len(d.variables)]),
             *(number.to_bytes(4) for number in (d.runs, d.gas, d.check_gas)),
             parts.listed([from_hex(keeper) for keeper in d.keepers]),
             parts.add(_schedule(d.schedule) if d.schedule else b""),

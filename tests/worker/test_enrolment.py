@@ -9,7 +9,7 @@ from piecework.protocol.container import box_key_of
 from piecework.worker import CannotServe
 from piecework.worker import worker as worker_module
 from tests.support import eventually
-from tests.support.http import HANG_UP
+from tests.support.http import HANG_UP, Reply
 from tests.support.node import CHAT, DAY, EMBEDDER, HOUR
 from tests.worker.market import function_model
 
@@ -88,6 +88,48 @@ async def test_nothing_is_signed_for_a_node_that_misstates_the_decimals(market):
     with pytest.raises(DeploymentError, match="another token"):
         await market.worker().run()
     assert {received.method for received in market.proxy.received} == {"GET"}
+
+
+def problem(status, kind, message):
+    return Reply(status, {"error": {"type": kind, "message": message}})
+
+
+@pytest.mark.parametrize(
+    ("path", "wrong", "why"),
+    [
+        ("/evm/chain", {"allowed_slas": []}, "an SLA of 3600 s is allowed"),
+        ("/v1/models", {"data": []}, "it lists 0 of the 2 models"),
+        ("/auth/session", problem(403, "forbidden", "Not a provider."), "Not a provider."),
+        ("/evm/chain", problem(503, "not_ready", "Catching up."), "Catching up."),
+    ],
+)
+async def test_a_worker_outwaits_a_node_that_the_chain_contradicts(
+    market, monkeypatch, caplog, path, wrong, why
+):
+    async def misstate(received):
+        if received.path == path and isinstance(wrong, Reply):
+            return wrong
+        answer = await market.proxy.forward(received)
+        if received.path == path:
+            answer.body |= wrong
+        return answer
+
+    monkeypatch.setattr(worker_module, "STARTUP_PATIENCE", 0)
+    market.proxy.fault = misstate
+    worker = market.worker()
+    running = asyncio.create_task(worker.run())
+    await eventually(lambda: why in caplog.text or running.done())
+    market.proxy.fault = market.proxy.forward
+    await worker.ready()
+    worker.stop()
+    await running
+
+
+async def test_a_worker_exits_when_the_chain_too_allows_no_standard_sla(market):
+    for sla in (HOUR, DAY):
+        await market.node.curate("job_registry", "setSlaAllowed", sla, False)
+    with pytest.raises(CannotServe, match="Neither standard SLA is allowed"):
+        await market.worker().run()
 
 
 async def test_a_silent_node_is_waited_for_and_then_reported(market, monkeypatch):

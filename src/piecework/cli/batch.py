@@ -66,13 +66,17 @@ async def run(
         The limit for this run, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10, or 1,000
         on the development chain.
     """
+    from piecework.client.patience import waits
+    from piecework.link import waiting_for_index
+
     async with piecework.AsyncClient(
         sla=sla, prepaid=prepaid, max_job_cost=max_job_cost, max_total_cost=max_total_cost
     ) as client:
-        decimals = (await client.connect()).decimals
+        with waiting_for_index(note):
+            decimals = (await client.connect()).decimals
         display = _Display(decimals)
         try:
-            with display.showing, _telling_of_waits():
+            with display.showing, _telling_of_waits(), waiting_for_index(waits.debug):
                 running = client.run_batch(
                     file,
                     output,

@@ -1,6 +1,7 @@
 """Putting a gateway together, and serving it."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,7 +16,10 @@ from piecework.gateway.app import App
 from piecework.gateway.calls import Calls
 from piecework.gateway.errand import Purse
 from piecework.gateway.records import Records
+from piecework.link import waiting_for_index
 from piecework.link.serving import HttpServer
+
+log = logging.getLogger(__name__)
 
 # The client's own total runs for as long as it lives. The gateway's period takes its place.
 _NO_TOTAL = "1" + "0" * 40
@@ -54,7 +58,8 @@ async def open_gateway(
     with Records.open(folder, chain_id, registry, wallet.address) as records:
         token, token_file = find_token(folder)
         async with AsyncClient(deployment, **own) as client:
-            chain = await client.connect()
+            with waiting_for_index(log.warning):
+                chain = await client.connect()
             purse = Purse(client, records, settings.budget_on(chain).left, chain.decimals)
             calls = Calls(purse)
             app = App(client, calls, token, wallet.secret)

@@ -2,6 +2,7 @@
 
 from piecework.link.errors import (
     BadAnswer,
+    NodeBehind,
     NodeError,
     NodeUnreachable,
     NotFound,
@@ -13,11 +14,12 @@ from piecework.link.errors import (
     is_transient,
     pause_asked_by,
 )
-from piecework.link.http import backoff
+from piecework.link.http import backoff, waiting_for_index
 from piecework.link.node import NodeLink
 
 __all__ = [
     "BadAnswer",
+    "NodeBehind",
     "NodeError",
     "NodeLink",
     "NodeUnreachable",
@@ -30,4 +32,5 @@ __all__ = [
     "is_busy",
     "is_transient",
     "pause_asked_by",
+    "waiting_for_index",
 ]

@@ -47,6 +47,14 @@ class Requote(NodeError):
         self.body = body
 
 
+class NodeBehind(NodeError):
+    """The contracts contradict the node's index, which may yet catch up."""
+
+    def __init__(self, how: str) -> None:
+        message = f"The node's index is behind the chain: {how}. Try again, or use another node."
+        super().__init__(message, status=503, type="not_ready", code="trailing", retryable=True)
+
+
 class NodeUnreachable(PieceworkError):
     """A read got no answer, or a write could not be sent. Nothing changed."""
 
@@ -73,6 +81,11 @@ def is_transient(error: BaseException) -> bool:
 def is_busy(error: BaseException | None) -> bool:
     """Whether the node is working, and at one of its limits."""
     return isinstance(error, NodeError) and error.type == "busy"
+
+
+def is_catching_up(error: BaseException) -> bool:
+    """Returns whether the node is running, and its index cannot be used for now."""
+    return isinstance(error, NodeError) and error.type in ("not_ready", "chain_unreachable")
 
 
 def pause_asked_by(error: BaseException) -> float:

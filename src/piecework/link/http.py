@@ -7,7 +7,8 @@ import ipaddress
 import random
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from piecework.link.errors import (
     NodeUnreachable,
     OutcomeUnknown,
     TooLarge,
+    is_catching_up,
     pause_asked_by,
 )
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, parse_json
@@ -34,6 +36,8 @@ BRIEF_REQUESTS = 16
 SLOWEST_BYTES_A_SECOND = 20_000
 # Under the 5 s after which servers commonly drop an idle connection, so a write never races that.
 KEEPALIVE_SECS = 3
+_LONGEST_INDEX_PAUSE = 5
+_report_wait: ContextVar[Callable[[str], None] | None] = ContextVar("report_wait", default=None)
 _NOT_SENT = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
@@ -125,8 +129,31 @@ def backoff(first: float = 0.1, most: float = 5.0) -> Iterator[float]:
         pause = min(2 * pause, most)
 
 
+@contextmanager
+def waiting_for_index(report: Callable[[str], None]) -> Iterator[None]:
+    """Within this, requests wait for as long as the node is catching up, and `report` says why."""
+    token = _report_wait.set(report)
+    try:
+        yield
+    finally:
+        _report_wait.reset(token)
+
+
 async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
     """Try again only after failures that are known to have changed nothing."""
+    pauses, reported = backoff(most=_LONGEST_INDEX_PAUSE), None
+    while True:
+        try:
+            return await _retrying_briefly(attempt)
+        except NodeError as error:
+            if (report := _report_wait.get()) is None or not is_catching_up(error):
+                raise
+            if str(error) != reported:
+                report(f"Waiting for the node. {(reported := str(error))}")
+        await asyncio.sleep(next(pauses))
+
+
+async def _retrying_briefly(attempt: Callable[[], Awaitable[T]]) -> T:
     pauses = backoff()
     for _ in range(ATTEMPTS - 1):
         asked = 0.0
@@ -185,6 +212,10 @@ def _parse_url(text: str) -> URL:
     if url.scheme not in ("http", "https") or not url.host:
         raise problem
     return url
+
+
+def is_loopback_url(url: str) -> bool:
+    return _is_loopback(_parse_url(url).host or "")
 
 
 def _is_loopback(host: str) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import count
 
 from piecework.link import NodeLink
+from piecework.link.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import MAX_QUOTES, Ask, effective_cap
 from piecework.protocol.money import parse_amount
-from piecework.protocol.wire.discovery import Asks, Models, OneProvider
+from piecework.protocol.wire.discovery import Asks, Model, OneProvider
 from piecework.protocol.wire.ops import (
     AskQuote,
     AskSnapshot,
@@ -39,7 +40,10 @@ async def enrol(
     models: Sequence[ServedModel],
     box_key: bytes,
 ) -> list[Listing]:
-    """Nothing is published unless every model can be served. Safe to repeat."""
+    """Nothing is published unless every model can be served. Safe to repeat.
+
+    CannotServe is raised only for what the contracts confirm.
+    """
     info = await link.refresh()
     await ledger.check_node(info)
     standing = await ledger.standing(link.wallet.address)
@@ -48,23 +52,25 @@ async def enrol(
             f"{link.wallet.address} is not a registered provider",
             f"provider register {link.wallet.address} --ceiling 1000",
         )
-    provider = await link.get(f"/evm/providers/{standing.provider_id}", OneProvider)
-    _require_admitted(provider)
-    slas = tuple(sla for sla in STANDARD_SLAS if sla in info.allowed_slas)
+    _require_admitted(standing)
+    allowed = await confirmed_slas(link, ledger.contracts, STANDARD_SLAS)
+    slas = tuple(sla for sla in STANDARD_SLAS if sla in allowed)
     if not slas:
         raise _cannot_serve("Neither standard SLA is allowed", f"sla allow {STANDARD_SLAS[0]}")
-    registered = await link.get("/v1/models", Models)
+    registered = await confirmed_models(link, ledger.contracts)
     listings = [
         Listing(
             model,
             standing.provider_id,
-            _model_id(model.name, registered, provider),
+            _model_id(model.name, registered),
             parse_amount(model.rate_in, info.decimals),
             parse_amount(model.rate_out, info.decimals),
             slas,
         )
         for model in models
     ]
+    for listing in listings:
+        await _require_allowed(link, ledger, listing)
 
     # Prices go last, since they are what brings orders.
     if standing.box_key != box_key:
@@ -72,25 +78,25 @@ async def enrol(
     wanted = CAPACITY_PER_SLOT * sum(model.slots for model in models)
     # No view tells what was asked for. A low ceiling hides it, so the last request is on record.
     on_record = state.capacity_request == CapacityRequest(n=wanted, issued_at=standing.capacity_at)
-    evident = provider.capacity >= max(2, effective_cap(provider.reputation, wanted, wanted))
+    evident = standing.capacity >= max(2, effective_cap(standing.reputation, wanted, wanted))
     if not (on_record or evident):
         state.save_capacity_request(await _request_capacity(link, standing, wanted))
     await _publish_asks(link, standing, [ask for listing in listings for ask in listing.asks])
     return listings
 
 
-def _require_admitted(provider: OneProvider) -> None:
-    who = provider.provider_id
-    if not provider.listed:
+def _require_admitted(standing: Standing) -> None:
+    who = standing.provider_id
+    if not standing.listed:
         raise _cannot_serve(f"Provider {who} is not listed", f"provider set-listing {who} listed")
-    if provider.capacity == 0:
+    if standing.capacity == 0:
         raise _cannot_serve(f"Provider {who} may hold no job", f"provider set-ceiling {who} 1000")
 
 
-def _model_id(name: str, models: Models, provider: OneProvider) -> int:
-    named = [model.vorq for model in models.data if model.id == name]
+def _model_id(name: str, models: list[Model]) -> int:
+    named = [model.vorq for model in models if model.id == name]
     if not named:
-        known = ", ".join(repr(model.id) for model in models.data[:20]) or "none"
+        known = ", ".join(repr(model.id) for model in models[:20]) or "none"
         raise _cannot_serve(
             f"The deployment has no model {name!r}; it has {known}",
             f"model register {shlex.quote(name)}",
@@ -98,13 +104,18 @@ def _model_id(name: str, models: Models, provider: OneProvider) -> int:
     model = next((model for model in named if model.enabled), None)
     if model is None:
         raise _cannot_serve(f"The model {name!r} is disabled", f"model enable {named[0].model_id}")
-    if not (provider.allow_all_models or model.model_id in provider.allowed_models):
-        allowed = ",".join(map(str, [*provider.allowed_models, model.model_id]))
-        raise _cannot_serve(
-            f"Provider {provider.provider_id} is not allowed the model {name!r}",
-            f"provider set-models {provider.provider_id} {allowed}",
-        )
     return model.model_id
+
+
+async def _require_allowed(link: NodeLink, ledger: Ledger, listing: Listing) -> None:
+    who, model_id = listing.provider_id, listing.model_id
+    if not await ledger.contracts.provider_registry.read("modelAllowed", who, model_id):
+        # Only logs list the models that it has, which the command must name again.
+        others = (await link.get(f"/evm/providers/{who}", OneProvider)).allowed_models
+        raise _cannot_serve(
+            f"Provider {who} is not allowed the model {listing.model.name!r}",
+            f"provider set-models {who} {','.join(map(str, [*others, model_id]))}",
+        )
 
 
 def _cannot_serve(cause: str, command: str) -> CannotServe:

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment, DeploymentError
@@ -30,25 +31,28 @@ class Row:
 
 @dataclass(frozen=True)
 class Standing:
-    """A provider's published key, and the dates that its next changes must come after."""
+    """A provider's record, with the dates that its next changes must come after."""
 
     provider_id: int
     box_key: bytes
     identity_at: int
     capacity_at: int
     asks_at: int
+    listed: bool
+    capacity: int
+    reputation: int
 
 
 class Ledger:
     def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
         self.rpc = rpc
         self._deployment = deployment
-        self._contracts = Contracts(rpc, deployment)
-        read = partial(read_rows, rpc, self._contracts.job_registry)
+        self.contracts = Contracts(rpc, deployment)
+        read = partial(read_rows, rpc, self.contracts.job_registry)
         self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_ROWS)
         confirmations = ChainSettings.from_environment().confirmations
         self._depth = Depth(rpc, deployment.chain_id, confirmations)
-        deep = partial(read_confirmed_rows, rpc, self._contracts.job_registry, self._depth)
+        deep = partial(read_confirmed_rows, rpc, self.contracts.job_registry, self._depth)
         self._confirmed_rows = Coalescer(deep, lanes=1, max_items=MAX_ROWS)
 
     async def close(self) -> None:
@@ -57,8 +61,8 @@ class Ledger:
 
     async def check_node(self, info: ChainInfo) -> None:
         """Before anything is signed. Wrong decimals alone would move every price."""
-        await self._contracts.verify()
-        decimals = await self._contracts.usdc.read("decimals")
+        await self.contracts.verify()
+        decimals = await self.contracts.usdc.read("decimals")
         addresses = self._deployment.contracts.model_dump(exclude={"automation_registry"})
         ours = (self._deployment.chain_id, addresses, decimals)
         if (info.chain_id, info.contracts.model_dump(), info.decimals) != ours:
@@ -68,31 +72,34 @@ class Ledger:
             )
 
     async def standing(self, operator: str) -> Standing | None:
-        providers = self._contracts.provider_registry
+        providers = self.contracts.provider_registry
         provider_id = await providers.read("idOf", operator)
         if provider_id == 0:
             return None
-        facts = await asyncio.gather(
+        facts: list[Any] = await asyncio.gather(
             providers.read("boxKeyOf", provider_id),
             providers.read("lastIdentityAt", provider_id),
             providers.read("lastCapacityAt", provider_id),
-            self._contracts.ask_registry.read("lastSignedAt", provider_id),
+            self.contracts.ask_registry.read("lastSignedAt", provider_id),
+            providers.read("isListed", provider_id),
+            self.capacity(provider_id),
+            self.reputation(provider_id),
         )
         return Standing(provider_id, *facts)
 
     async def capacity(self, provider_id: int) -> int:
-        return int(await self._contracts.provider_registry.read("effectiveCap", provider_id))
+        return int(await self.contracts.provider_registry.read("effectiveCap", provider_id))
 
     async def may_claim(self, provider_id: int) -> bool:
-        listed = await self._contracts.provider_registry.read("isListed", provider_id)
+        listed = await self.contracts.provider_registry.read("isListed", provider_id)
         return bool(listed and await self.capacity(provider_id))
 
     async def reputation(self, provider_id: int) -> int:
-        return int(await self._contracts.provider_registry.read("reputationOf", provider_id))
+        return int(await self.contracts.provider_registry.read("reputationOf", provider_id))
 
     async def tokens(self, operator: str) -> dict[str, int]:
         """In its wallet, and owed to it by the registry."""
-        holders = {"wallet": self._contracts.usdc, "registry": self._contracts.job_registry}
+        holders = {"wallet": self.contracts.usdc, "registry": self.contracts.job_registry}
         return {place: await each.read("balanceOf", operator) for place, each in holders.items()}
 
     async def ending_is_confirmed(self, job_id: str) -> bool:

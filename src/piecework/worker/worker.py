@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import re
 import time
@@ -24,7 +25,7 @@ from piecework.chain.errors import may_pass
 from piecework.chain.keystore import find_wallet
 from piecework.chain.pacing import wait_or_cancel
 from piecework.chain.rpc import Rpc
-from piecework.link import NodeLink, backoff, is_transient
+from piecework.link import NodeError, NodeLink, backoff, is_transient
 from piecework.monitoring.logs import chosen_level, stderr_handler
 from piecework.monitoring.server import LOOPBACK, monitored
 from piecework.protocol.container import box_key_of
@@ -173,18 +174,20 @@ class Worker:
     async def _enrol(
         self, link: NodeLink, ledger: Ledger, state: StateFolder, models: list[ServedModel]
     ) -> list[Listing]:
+        """Wait out whatever the node answers, and give up only on one that never does."""
         give_up_at = time.monotonic() + STARTUP_PATIENCE
-        pauses, said = backoff(most=1), False
+        pauses, said = backoff(most=2), None
         while True:
             try:
                 return await enrol(link, ledger, state, models, bytes(self._box_key.public_key))
             except PieceworkError as error:
-                passing = is_transient(error) or may_pass(error)
-                if not passing or time.monotonic() > give_up_at:
+                if isinstance(error, NodeError):
+                    give_up_at = math.inf
+                elif not (is_transient(error) or may_pass(error)) or time.monotonic() > give_up_at:
                     raise
-                if not said:
-                    log.warning("Waiting up to %d s: %s", STARTUP_PATIENCE, error)
-                    said = True
+                if str(error) != said:
+                    limit = "" if give_up_at == math.inf else f" up to {STARTUP_PATIENCE} s"
+                    log.warning("Waiting%s: %s", limit, said := str(error))
             await asyncio.sleep(next(pauses))
 
 

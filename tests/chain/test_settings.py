@@ -12,6 +12,7 @@ from piecework.chain.sender import MemoryJournal, Rejected, Sender
 from piecework.chain.settings import ChainSettings
 from piecework.protocol.errors import InvalidInput
 from tests.support import eventually
+from tests.support.clients import through
 from tests.support.proxy import answer, rpc_error
 from tests.support.sending import BROADCAST
 
@@ -56,10 +57,37 @@ async def test_the_default_depth_is_twelve_except_where_blocks_come_only_on_dema
         assert await Depth(rpc, 8453, None).confirmations() == 12
 
 
-async def test_a_finalized_block_is_confirmed_whatever_the_depth(chain):
-    await chain.mine(80)
-    finalized = await chain.rpc.call("eth_getBlockByNumber", "finalized", False)
-    assert await Depth(chain.rpc, 1, 1_000).height() == int(finalized["number"], 16) > 0
+@through("hardhat")
+async def test_a_finalized_block_is_confirmed_unless_a_depth_is_stated(chain, proxy):
+    await chain.mine(20)
+    await chain.automine(False)
+    async with Rpc(proxy.url) as rpc:
+        assert await Depth(rpc, 1, None).height() == (head := await chain.head())
+        assert await Depth(rpc, 1, 12).height() == head - 11
+        assert await Depth(rpc, 1, 1_000).height() == 0
+
+
+@through("hardhat")
+async def test_stated_confirmations_are_waited_for_though_the_head_is_finalized(sending, chain):
+    async with sending.sender(confirmations=100) as sender:
+        await sender.send(sending.mint(), "key")
+        confirming = asyncio.create_task(sender.confirmed("key"))
+        await chain.mine(98)
+        await sending.more_requests("eth_blockNumber", 4)
+        assert not confirming.done()
+        await chain.mine()
+        assert (await confirming).success
+
+
+@through("hardhat")
+async def test_a_reorg_within_the_stated_depth_is_repaired_though_it_was_finalized(sending, chain):
+    fork = await chain.snapshot()
+    async with sending.sender(confirmations=5) as sender:
+        await sender.send(sending.mint())
+        await sending.more_requests("eth_blockNumber", 3)
+        await chain.revert(fork)
+        await chain.advance(60)
+        assert await eventually(sending.minted) == 1
 
 
 async def test_a_send_is_confirmed_in_the_block_that_it_has_after_a_reorg(sending, chain):

@@ -22,6 +22,8 @@ class Header:
     base_fee: int
     bloom: int
     """The filter over the addresses and topics of the block's logs."""
+    parent_chain_block: int | None = None
+    """On Nitro, the parent chain's height, which contracts see as `block.number`."""
 
     @property
     def ref(self) -> BlockRef:
@@ -43,6 +45,7 @@ async def find_header(rpc: Caller, block: int | str) -> Header | None:
             gas_limit=int(fields["gasLimit"], 16),
             base_fee=int(fields.get("baseFeePerGas") or "0", 16),
             bloom=int(fields.get("logsBloom") or "0", 16),
+            parent_chain_block=int(l1, 16) if (l1 := fields.get("l1BlockNumber")) else None,
         )
 
 

@@ -6,8 +6,10 @@ from contextlib import suppress
 
 from piecework.chain import transactions
 from piecework.chain.blocks import BlockRef, Header, finalized_height, find_header, get_header
+from piecework.chain.broadcaster import NO_OP, Broadcaster
 from piecework.chain.contracts import Call
 from piecework.chain.depth import Depth
+from piecework.chain.fee_limits import FeeLimits
 from piecework.chain.flights import Flight, Flights, Spent
 from piecework.chain.journal import Receipt, Record, Version
 from piecework.chain.nonces import NonceSearch
@@ -16,29 +18,21 @@ from piecework.chain.policy import (
     ChainView,
     Fees,
     Policy,
-    Refusal,
     Step,
     above_the_cap,
     bumped,
     can_outbid,
-    capped,
-    classify,
     in_gwei,
     is_due_again,
     is_too_cheap,
     market_fees,
     next_step,
-    outbid,
-    with_margin,
 )
-from piecework.chain.rpc import Reverted, Rpc, RpcError
-from piecework.protocol.ids import ZERO_ADDRESS
+from piecework.chain.rpc import Rpc, RpcError
 from piecework.protocol.keys import Wallet
 
 log = logging.getLogger(__name__)
 
-# Uses a nonce and does nothing else. Not sent to ourselves, as the key's account may have code.
-_NOTHING = Call(ZERO_ADDRESS, b"")
 # Finality arrives in bursts, and new transactions wait while a review runs.
 _CLOSED_AT_ONCE = 64
 
@@ -59,10 +53,8 @@ class Courier:
         self.spent = Spent()
         self.priced_out: str | None = None
         self.held_back: str | None = None
-        self.no_funds = (
-            f"{wallet.address} has too little of the chain's native coin to pay for gas: "
-            "send it some."
-        )
+        self.limits = FeeLimits(rpc, chain_id, policy)
+        self.broadcaster = Broadcaster(rpc, wallet, flights, self.limits, policy)
 
     async def record(
         self, call: Call, gas: int, fees: Fees, chain_nonce: int, **fields: object
@@ -79,12 +71,6 @@ class Courier:
         ).model_copy(update=fields)
         return await self._flights.add(chain_nonce, lambda nonce: self._signed(draft, nonce, fees))
 
-    async def broadcast(self) -> None:
-        """Offer what is due in nonce order, and stop at one that is refused: no gap is sent."""
-        for flight in self._flights.unmined():
-            if flight.due and not await self._offer(flight):
-                return
-
     async def collect(self) -> None:
         """Look for receipts. Nothing is mined before the first in line, so that is asked alone."""
         waiting = self._flights.unmined()
@@ -99,6 +85,7 @@ class Courier:
         if waiting := self._flights.unmined():
             nonce = await transactions.nonce_of(self._rpc, self._wallet.address)
             chain = ChainView(head.number, head.base_fee, nonce)
+            await self.limits.refresh()
             self._note_caps(waiting, chain)
             for flight in waiting:
                 await self._advance(flight, chain)
@@ -109,58 +96,6 @@ class Courier:
         if head.hash != self._reviewed_head:
             await self._close_final(head)
         self._reviewed_head = head.hash
-
-    async def _offer(self, flight: Flight) -> bool:
-        """Broadcast the newest version. Returns whether later nonces may follow it."""
-        progress, was_exposed = flight.progress, flight.exposed
-        flight.exposed = True  # Unless a clear refusal comes back.
-        try:
-            await self._send(flight.record, flight.record.newest.fees)
-        except (RpcError, Reverted) as error:
-            refusal = classify(error.message)
-            if refusal not in (Refusal.KNOWN, Refusal.NONCE_USED):
-                flight.exposed = was_exposed or refusal is Refusal.UNRECOGNISED
-                await self._refused(flight, refusal, error.message)
-                return False
-        flight.due = False
-        progress.offered_at = time.monotonic()
-        progress.refusal = progress.refused_since = None
-        return True
-
-    async def _refused(self, flight: Flight, refusal: Refusal, message: str) -> None:
-        progress, now = flight.progress, time.monotonic()
-        no_funds = refusal is Refusal.NO_FUNDS
-        reason = self.no_funds if no_funds else f"The chain refused the transaction: {message}"
-        if progress.refusal is not refusal or progress.refused_since is None:
-            progress.refusal, progress.refused_since = refusal, now
-            if refusal is not Refusal.BUSY and (self._policy.wait_for_funds or not no_funds):
-                log.warning("Nonce %d is held up. %s", flight.record.nonce, reason)
-
-        hopeless = refusal is Refusal.INVALID or (no_funds and not self._policy.wait_for_funds)
-        if hopeless and not flight.exposed:
-            await self._flights.update(flight, rejection=reason, data=b"")
-        elif hopeless or (
-            refusal is Refusal.UNRECOGNISED
-            and now - progress.refused_since >= self._policy.patience
-        ):
-            await self._give_up(flight, reason)
-
-    async def _give_up(self, flight: Flight, reason: str) -> None:
-        """Some node may hold it, so it has failed only once something else has used its nonce."""
-        gas = await self._gas_for_nothing()
-        fees = capped(outbid(flight.record.newest.fees), self._policy)
-        blank = flight.record.model_copy(
-            update={"to": _NOTHING.to, "data": b"", "value": 0, "gas": gas}
-        )
-        tx_hash, _ = transactions.sign(self._wallet, blank, fees)
-        if all(version.tx_hash != tx_hash for version in flight.record.versions):
-            version = Version(tx_hash=tx_hash, fees=fees, gives_up_because=reason)
-            await self._flights.update(flight, versions=(*flight.record.versions, version))
-        await self._send(blank, fees)
-
-    async def _send(self, record: Record, fees: Fees) -> None:
-        _, raw = transactions.sign(self._wallet, record, fees)
-        await self._rpc.call("eth_sendRawTransaction", raw)
 
     async def _look_for(self, flight: Flight) -> bool:
         receipt = await transactions.find_receipt(self._rpc, flight.record.versions)
@@ -211,7 +146,8 @@ class Courier:
             return
         height = await finalized_height(self._rpc)
         if height is None:
-            height = head.number - max(self._policy.final_depth, self._policy.confirmations or 0)
+            height = head.number - self._policy.final_depth
+        height = min(height, head.number + 1 - (self._policy.confirmations or 1))
         deep = [flight for flight in mined if _block_of(flight) <= height][:_CLOSED_AT_ONCE]
         for flight, stands in zip(deep, await all_of(map(self._still_mined, deep)), strict=True):
             if stands:
@@ -221,7 +157,8 @@ class Courier:
         record, progress, now = flight.record, flight.progress, time.monotonic()
         if progress.priced_in_block is None:
             progress.priced_in_block = chain.head
-        step = next_step(record.nonce, record.newest.fees, progress, chain, now, self._policy)
+        policy = self.limits.policy.for_gas(record.gas)
+        step = next_step(record.nonce, record.newest.fees, progress, chain, now, policy)
         if step is not Step.FIND_WHO_USED_THE_NONCE:
             flight.search = None
         match step:
@@ -237,29 +174,29 @@ class Courier:
         held = self.priced_out = above_the_cap(chain.base_fee, self._policy)
         first, now = waiting[0], time.monotonic()
         nonce, fees = first.record.nonce, first.record.newest.fees
-        if not (held or can_outbid(fees, self._policy)) and is_too_cheap(
-            nonce, fees, first.progress, chain, now, self._policy
+        policy = self.limits.policy.for_gas(first.record.gas)
+        if not (held or can_outbid(fees, policy)) and is_too_cheap(
+            nonce, fees, first.progress, chain, now, policy
         ):
+            cure = (
+                "the RPC endpoint's --rpc.txfeecap"
+                if can_outbid(fees, self._policy)
+                else "PIECEWORK_MAX_FEE_PER_GAS and PIECEWORK_MAX_PRIORITY_FEE_PER_GAS"
+            )
             held = (
                 f"Nonce {nonce} is not being mined at {in_gwei(fees.max_fee)} with a tip of "
-                f"{in_gwei(fees.tip)}, and the fee caps allow no more: wait, or raise "
-                "PIECEWORK_MAX_FEE_PER_GAS and PIECEWORK_MAX_PRIORITY_FEE_PER_GAS."
+                f"{in_gwei(fees.tip)}, and the fee caps allow no more: wait, or raise {cure}."
             )
-        if held and not self.held_back:
-            log.warning("Transactions are held back. %s", held)
         self.held_back = held
 
     async def _bump(self, flight: Flight, chain: ChainView) -> None:
-        fees = bumped(flight.record.newest.fees, await self._market(chain.base_fee), self._policy)
-        if fees is None:
+        gas = flight.record.gas
+        market = await self._market(chain.base_fee, gas)
+        if fees := bumped(flight.record.newest.fees, market, self.limits.policy.for_gas(gas)):
+            await self.broadcaster.reprice(flight, fees)
+            flight.progress.priced_in_block = chain.head
+        else:
             flight.due |= is_due_again(flight.progress, time.monotonic(), self._policy)
-            return
-        tx_hash, _ = transactions.sign(self._wallet, flight.record, fees)
-        version = Version(tx_hash=tx_hash, fees=fees)
-        await self._flights.update(flight, versions=(*flight.record.versions, version))
-        flight.progress.priced_at, flight.progress.priced_in_block = time.monotonic(), chain.head
-        flight.due = True
-        log.info("Nonce %d now offers %d wei for each gas.", flight.record.nonce, fees.max_fee)
 
     async def _lost_its_nonce(self, flight: Flight, chain: ChainView) -> bool:
         """A missing receipt proves nothing. Only confirmed blocks without any of ours do."""
@@ -287,7 +224,7 @@ class Courier:
             await self._flights.update(flight, rejection="The gap closed by itself.")
             return
         log.warning("Something else used our key's nonce %d: sending again.", flight.record.nonce)
-        fees = await self._market(chain.base_fee)
+        fees = await self._market(chain.base_fee, flight.record.gas)
         pending = await transactions.nonce_of(self._rpc, self._wallet.address, pending=True)
         await self._flights.renumber(
             flight,
@@ -296,6 +233,7 @@ class Courier:
         )
         flight.see(None)
         flight.due, flight.exposed = True, False
+        flight.unclear_rejections.clear()
 
     async def _fill_gap(self, chain_nonce: int, head: Header) -> None:
         """Use up a nonce that nothing holds and that later transactions wait behind."""
@@ -303,10 +241,11 @@ class Courier:
             return
         if await transactions.nonce_of(self._rpc, self._wallet.address, pending=True) > chain_nonce:
             return
-        gas, fees = await self._gas_for_nothing(), await self._market(head.base_fee)
+        gas = await self.broadcaster.gas_for_no_op()
+        fees = await self._market(head.base_fee, gas)
         if self._waits_behind(chain_nonce):
             await self.record(
-                _NOTHING, gas, fees, chain_nonce, fills_gap=True, signed_in_block=head.number
+                NO_OP, gas, fees, chain_nonce, fills_gap=True, signed_in_block=head.number
             )
 
     def _waits_behind(self, nonce: int) -> bool:
@@ -314,13 +253,9 @@ class Courier:
             return False
         return any(flight.record.nonce > nonce for flight in self._flights.unmined())
 
-    async def _gas_for_nothing(self) -> int:
-        # More than 21,000 on a rollup that charges for data in gas.
-        estimate = await transactions.estimate_gas(self._rpc, _NOTHING, self._wallet.address)
-        return with_margin(estimate, 2 * estimate, self._policy)
-
-    async def _market(self, base_fee: int) -> Fees:
-        return market_fees(base_fee, await transactions.suggested_tip(self._rpc), self._policy)
+    async def _market(self, base_fee: int, gas: int) -> Fees:
+        tip = await transactions.suggested_tip(self._rpc)
+        return market_fees(base_fee, tip, self.limits.policy.for_gas(gas))
 
     def _signed(self, record: Record, nonce: int, fees: Fees) -> Record:
         record = record.model_copy(update={"nonce": nonce})

@@ -18,6 +18,8 @@ class Depth:
     ) -> None:
         self._rpc = rpc
         self._confirmations = confirmations or (1 if chain_id == DEVELOPMENT_CHAIN_ID else None)
+        # Hardhat calls its head finalized, so a number that was asked for is always waited for.
+        self._trusts_finalized = self._confirmations is None
         self._max_age = max_age
         self._head = self._height = 0
         self._read_at = -math.inf
@@ -28,11 +30,12 @@ class Depth:
         return self._confirmations
 
     async def height(self) -> int:
-        """The newest block that has its confirmations, or that the endpoint calls finalized."""
+        """The newest block that has its confirmations. By default a finalized one needs none."""
         if time.monotonic() - self._read_at >= self._max_age:
             confirmations = await self.confirmations()
             head = await head_height(self._rpc)
-            finalized = await finalized_height(self._rpc) if confirmations > 1 else None
+            may_be_sooner = self._trusts_finalized and confirmations > 1
+            finalized = await finalized_height(self._rpc) if may_be_sooner else None
             self._head, self._height = head, max(head + 1 - confirmations, finalized or 0)
             self._read_at = time.monotonic()
         return self._height

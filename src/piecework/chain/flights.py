@@ -41,7 +41,9 @@ class Flight:
     due: bool = False
     """Whether its newest version is waiting to be broadcast."""
     exposed: bool = True
-    """Whether some node may hold a version of it."""
+    """Whether a version of it was accepted, or was broadcast and got no answer."""
+    unclear_rejections: set[str] = field(default_factory=set)
+    """The wordings that it has met which may hide that a node has it."""
     receipt: Receipt | None = None
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     confirmed: bool = False
@@ -49,6 +51,11 @@ class Flight:
     counted: bool = False
     search: NonceSearch | None = None
     """Under way while the chain counts its nonce as used, with no receipt to show for it."""
+
+    @property
+    def may_be_held(self) -> bool:
+        """Whether some node may hold a version of it."""
+        return self.exposed or bool(self.unclear_rejections)
 
     @property
     def rejection(self) -> str | None:

@@ -4,9 +4,9 @@ import itertools
 import math
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from piecework.protocol.money import format_amount
 
@@ -14,6 +14,16 @@ GWEI = 10**9
 MAX_TRANSACTION_GAS = 16_777_216  # EIP-7825
 # A transaction that is passed over at this many times the market's tip has another trouble.
 _MOST_TIMES_THE_MARKET = 10
+# A fee cap with less room than this over the base fee may be overtaken within two blocks.
+_LEAST_HEADROOM_PERCENT = 25
+
+
+class Fees(NamedTuple):
+    max_fee: int
+    tip: int
+
+
+_NO_MINIMUM = Fees(0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +44,25 @@ class Policy:
     bump_after_blocks: int = 3
     patience: float = 60.0
     """How long an unknown refusal lasts before it is believed."""
+    stuck_after: float = 180.0
+    """How long the first in line may stay unmined, for any cause, before that is reported."""
     final_depth: int = 256
     """For endpoints that do not say which block is final."""
     wait_for_funds: bool = True
     """Whether an empty wallet or a base fee above the cap pauses the queue, or fails the send."""
+    min_fees: Fees = _NO_MINIMUM
+    """The least that the endpoint accepts, which `FeeLimits` measures."""
+    max_tx_fee: int | None = None
+    """The most wei that the endpoint allows for gas times fee cap, measured likewise."""
+
+    def for_gas(self, gas: int) -> Self:
+        """The policy for one transaction, whose fee cap keeps it within `max_tx_fee`."""
+        if self.max_tx_fee is None:
+            return self
+        return replace(self, max_fee_per_gas=min(self.max_fee_per_gas, self.max_tx_fee // gas))
 
 
 DEFAULT_POLICY = Policy()
-
-
-class Fees(NamedTuple):
-    max_fee: int
-    tip: int
 
 
 class Refusal(Enum):
@@ -54,6 +71,8 @@ class Refusal(Enum):
     KNOWN = auto()
     NONCE_USED = auto()
     UNDERPRICED = auto()
+    MIN_TIP = auto()
+    TX_FEE_CAP = auto()
     NO_FUNDS = auto()
     BUSY = auto()
     INVALID = auto()
@@ -65,9 +84,11 @@ _WORDINGS = {
     Refusal.KNOWN: "alreadyknown|(?<!un)knowntransaction|already(imported|exists|in)",
     Refusal.NONCE_USED: "nonce(is)?toolow|oldnonce|noncehasalreadybeenused",
     Refusal.NO_FUNDS: "insufficient(funds|balance)|exceeds(account)?balance|enoughfunds",
+    Refusal.MIN_TIP: "(price|fee|tip)below(configured)?minimum|tipcapminimumneeded",
+    Refusal.TX_FEE_CAP: "exceedstheconfiguredcap",
     Refusal.UNDERPRICED: (
         "underpriced|(fee|price)(cap|is)?toolow|lessthanblockbasefee|replacementnotallowed"
-        "|couldnotreplace|belowconfiguredminimum"
+        "|couldnotreplace|toolowforthenextblock"
     ),
     Refusal.BUSY: (
         "delegated|inflight|nonce(is)?toohigh|noncegap|pool(is)?full|ratelimit|toomany"
@@ -75,7 +96,8 @@ _WORDINGS = {
     ),
     Refusal.INVALID: (
         "intrinsicgas|floordatagas|oversized|toolarge|exceedsblockgaslimit|gaslimittoohigh"
-        "|initcodesize|invalid(sender|chainid|signature)|typenotsupported|exceedstheconfiguredcap"
+        "|initcodesize|invalid(sender|chainid|signature)|typenotsupported"
+        "|requiresatleastgas"
     ),
 }
 
@@ -94,7 +116,9 @@ def with_margin(estimate: int, ceiling: int, policy: Policy) -> int:
 
 def market_fees(base_fee: int, tip: int, policy: Policy) -> Fees:
     """Twice the base fee outlasts six full blocks."""
-    return _with_room(capped(Fees(2 * base_fee + tip, tip), policy), policy)
+    tip = max(tip, policy.min_fees.tip)
+    max_fee = max(2 * base_fee + tip, policy.min_fees.max_fee)
+    return _with_room(capped(Fees(max_fee, tip), policy), policy)
 
 
 def capped(fees: Fees, policy: Policy) -> Fees:
@@ -126,6 +150,35 @@ def above_the_cap(base_fee: int, policy: Policy) -> str | None:
     )
 
 
+def max_gas(base_fee: int, tip: int, policy: Policy) -> int:
+    """The highest gas limit that leaves a useful fee cap within the endpoint's cap on the total."""
+    if policy.max_tx_fee is None:
+        return MAX_TRANSACTION_GAS
+    tip = min(max(tip, policy.min_fees.tip), policy.max_priority_fee_per_gas)
+    price = base_fee * (100 + _LEAST_HEADROOM_PERCENT) // 100 + tip
+    return min(MAX_TRANSACTION_GAS, policy.max_tx_fee // max(price, 1))
+
+
+def above_the_tx_fee_cap(gas: int, base_fee: int, tip: int, policy: Policy) -> str | None:
+    if policy.max_tx_fee is None or gas <= max_gas(base_fee, tip, policy):
+        return None
+    return (
+        f"At a base fee of {in_gwei(base_fee)}, a transaction of {gas:,} gas would pass the RPC "
+        f"endpoint's cap on its fee, {format_amount(policy.max_tx_fee, 18)} of the native coin: "
+        "wait, raise the endpoint's --rpc.txfeecap, or use another endpoint."
+    )
+
+
+def below_the_minimum_tip(policy: Policy) -> str | None:
+    if policy.min_fees.tip <= policy.max_priority_fee_per_gas:
+        return None
+    return (
+        f"The RPC endpoint requires a tip of {in_gwei(policy.min_fees.tip)}, above the cap of "
+        f"{in_gwei(policy.max_priority_fee_per_gas)}: raise PIECEWORK_MAX_PRIORITY_FEE_PER_GAS, "
+        "or use another endpoint."
+    )
+
+
 def outbid(fees: Fees) -> Fees:
     """Fees at which a pool replaces `fees`: it wants both at least 10% higher."""
     return Fees(fees.max_fee * 9 // 8 + 1, fees.tip * 9 // 8 + 1)
@@ -154,6 +207,10 @@ class Progress:
     offered_at: float = -math.inf
     refusal: Refusal | None = None
     refused_since: float | None = None
+    stuck_because: str | None = None
+    """Set while a rejection lasts that the sender has no cure for."""
+    cancelled_at: float = -math.inf
+    first_in_line_at: float | None = None
 
 
 class ChainView(NamedTuple):
@@ -201,6 +258,6 @@ def _is_passed_over(progress: Progress, chain: ChainView, now: float, policy: Po
     if now - progress.priced_at < policy.bump_after:
         return False
     if progress.refusal is not None:
-        return progress.refusal is Refusal.UNDERPRICED
+        return progress.refusal in (Refusal.UNDERPRICED, Refusal.MIN_TIP, Refusal.UNRECOGNISED)
     since = chain.head if progress.priced_in_block is None else progress.priced_in_block
     return chain.head - since >= policy.bump_after_blocks

@@ -22,7 +22,9 @@ from piecework.chain.policy import (
     Policy,
     Refusal,
     above_the_cap,
+    above_the_tx_fee_cap,
     market_fees,
+    max_gas,
     with_margin,
 )
 from piecework.chain.rpc import ChainError, RateLimited, Rpc
@@ -30,7 +32,16 @@ from piecework.chain.settings import ChainSettings
 from piecework.chain.transactions import TooMuchGas
 from piecework.protocol.keys import Wallet
 
-__all__ = ["Journal", "MemoryJournal", "Policy", "Receipt", "Rejected", "Sender", "TooMuchGas"]
+__all__ = [
+    "Journal",
+    "MemoryJournal",
+    "Policy",
+    "Receipt",
+    "Rejected",
+    "Sender",
+    "Stuck",
+    "TooMuchGas",
+]
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +52,10 @@ _FAILURES_BEFORE_WARNING = 3
 
 class Rejected(ChainError):
     """No node accepts the transaction. Its call was not made, and never will be."""
+
+
+class Stuck(ChainError, TimeoutError):
+    """A command has stopped waiting for a transaction that may still be mined."""
 
 
 class Sender:
@@ -61,16 +76,20 @@ class Sender:
         self._policy = policy
         self._flights = Flights(journal, chain_id, wallet.address)
         self._courier = Courier(rpc, wallet, chain_id, self._flights, policy)
+        self.limits = self._courier.limits
         self._admissions: dict[object, asyncio.Task[Flight]] = {}
         self._wake = asyncio.Event()
         self._reviewed_at = -math.inf
         self._crash: Exception | None = None
+        self._failure: ChainError | None = None
+        self._reported: str | None = None
 
     @classmethod
     def one_shot(cls, rpc: Rpc, wallet: Wallet, chain_id: int) -> Self:
         """For a command that someone waits on. An empty wallet or too high a fee is `Rejected`.
 
         It keeps no files, so nothing would repair a later reorg: a send waits for confirmations.
+        It raises `Stuck` if its transaction is not mined in `Policy.stuck_after`.
         """
         policy = ChainSettings.from_environment().policy()
         policy = replace(policy, wait_for_funds=False, wait_for_confirmations=True)
@@ -95,13 +114,31 @@ class Sender:
         """Why nothing is being sent, if the operator has to act."""
         refusals = [flight.progress.refusal for flight in self._flights.unmined()]
         if Refusal.NO_FUNDS in refusals:
-            return self._courier.no_funds
+            return self._courier.broadcaster.no_funds
         return self._courier.priced_out if refusals else None
 
     @property
     def held_back(self) -> str | None:
-        """Which fee cap keeps a transaction from being mined, if one does."""
-        return self._courier.held_back if self.unmined else None
+        """What keeps a transaction from being mined, other than an empty wallet."""
+        return self.stuck or (self._courier.held_back if self.unmined else None)
+
+    @property
+    def stuck(self) -> str | None:
+        """The same, if it is no fee cap: a rejection that lasts, or a long wait for any cause."""
+        first = next(iter(self._flights.unmined()), None)
+        if first is None or self.paused:
+            return None
+        name = f"Nonce {first.record.nonce} of {self.address}"
+        if why := first.progress.stuck_because:
+            return f"{name} is stuck. {why}"
+        if self._courier.held_back or not self._is_overdue(first):
+            return None
+        cause = self._failure or "Check that the chain makes blocks, or use another RPC endpoint."
+        return f"{name} has not been mined in {self._policy.stuck_after:g} s. {cause}"
+
+    def _is_overdue(self, flight: Flight) -> bool:
+        since = flight.progress.first_in_line_at
+        return since is not None and time.monotonic() - since >= self._policy.stuck_after
 
     @property
     def unmined(self) -> int:
@@ -175,7 +212,13 @@ class Sender:
                 return flight.receipt
             if self._crash is not None:
                 raise RuntimeError("The transaction sender has stopped.") from self._crash
-            await flight.answered.wait()
+            if self._policy.wait_for_funds:
+                await flight.answered.wait()
+                continue
+            if any(map(self._is_overdue, self._flights.unmined())):
+                why, tx_hash = self.paused or self.held_back, flight.record.newest.tx_hash
+                raise Stuck(f"{why} It may still be mined: look for {tx_hash} before you retry.")
+            await rest(self._policy.poll_interval, unless=flight.answered)
 
     async def knows(self, key: str) -> bool:
         """Whether a transaction was recorded under `key`, by this process or an earlier one."""
@@ -250,8 +293,13 @@ class Sender:
         ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
         if estimate > ceiling:
             raise TooMuchGas(ceiling)
-        gas = max(with_margin(estimate, ceiling, self._policy), min(least_gas, ceiling))
-        fees = market_fees(head.base_fee, tip, self._policy)
+        await self.limits.refresh()
+        policy, least_gas = self.limits.policy, min(least_gas, ceiling)
+        if why := above_the_tx_fee_cap(max(estimate, least_gas), head.base_fee, tip, policy):
+            raise Rejected(why)
+        ceiling = min(ceiling, max_gas(head.base_fee, tip, policy))
+        gas = max(with_margin(estimate, ceiling, policy), least_gas)
+        fees = market_fees(head.base_fee, tip, policy.for_gas(gas))
         flight = await self._courier.record(
             call, gas, fees, nonce, key=key, signed_in_block=head.number
         )
@@ -265,7 +313,8 @@ class Sender:
                 delay = _FIRST_LOOK
             self._wake.clear()
             backlog = self._backlog()
-            error = await self._pass()
+            error = self._failure = await self._pass()
+            self._report()
             # With many in flight, some request fails in most passes. That is not an outage.
             if error is None or self._backlog() < backlog:
                 failures = 0
@@ -283,6 +332,17 @@ class Sender:
                 await rest(min(delay, self._policy.poll_interval), unless=self._wake)
                 delay *= 3
 
+    def _report(self) -> None:
+        """Start the clock of the first in line, and log when sending stops and resumes."""
+        for first in self._flights.unmined()[:1]:
+            first.progress.first_in_line_at = first.progress.first_in_line_at or time.monotonic()
+        why = self.held_back
+        if why and not self._reported:
+            log.warning("Transactions are held back. %s", why)
+        elif self._reported and not why:
+            log.info("Transactions are no longer held back.")
+        self._reported = why
+
     def _backlog(self) -> int:
         """The broadcasts and the receipts that are still to come."""
         return sum(2 if flight.due else 1 for flight in self._flights.unmined())
@@ -290,7 +350,8 @@ class Sender:
     async def _pass(self) -> ChainError | None:
         """A step that fails does not hold up the others: a lost reply may have a receipt."""
         failure: ChainError | None = None
-        for step in (self._courier.broadcast, self._courier.collect, self._review_if_due):
+        courier = self._courier
+        for step in (courier.broadcaster.broadcast, courier.collect, self._review_if_due):
             try:
                 await step()
             except ChainError as error:

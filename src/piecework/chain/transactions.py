@@ -42,6 +42,10 @@ def sign(wallet: Wallet, record: Record, fees: Fees) -> tuple[str, str]:
     return to_hex(keccak(raw)), to_hex(raw)
 
 
+async def broadcast(rpc: Rpc, wallet: Wallet, record: Record, fees: Fees) -> None:
+    await rpc.call("eth_sendRawTransaction", sign(wallet, record, fees)[1])
+
+
 async def estimate_gas(rpc: Rpc, call: Call, sender: str) -> int:
     """The gas that `call` needs in the next block. Raises Reverted or TooMuchGas."""
     request = call.as_request(sender)

@@ -7,6 +7,7 @@ import pytest
 from piecework.chain import clock
 from piecework.chain.clock import ChainClock
 from piecework.chain.rpc import Rpc
+from tests.support.clients import through
 from tests.support.proxy import rpc_error
 
 BLOCK = "eth_getBlockByNumber"
@@ -44,3 +45,22 @@ async def test_without_a_pending_block_it_is_the_later_of_wall_and_head(chain, p
         assert await ChainClock(rpc, 0).now() == pytest.approx(time.time(), abs=30)
         head_time += 2_000
         assert await ChainClock(rpc, 0).now() == head_time + 1
+
+
+@through("op-reth")
+async def test_a_pending_block_that_runs_ahead_does_not_move_the_clock(chain, proxy):
+    async with Rpc(proxy.url) as rpc:
+        before = int(time.time())
+        pending = int((await rpc.call(BLOCK, "pending", False))["timestamp"], 16)
+        now = await ChainClock(rpc, 0).now()
+        head = int((await rpc.call(BLOCK, "latest", False))["timestamp"], 16)
+    assert pending >= head + 12
+    assert before <= now <= max(head + 1, time.time())
+
+
+@through("hardhat")
+async def test_a_development_chains_clock_may_be_set_a_little_ahead(chain, proxy):
+    ahead = await chain.now() + 12
+    await chain.rpc.call("evm_setNextBlockTimestamp", ahead)
+    async with Rpc(proxy.url) as rpc:
+        assert await ChainClock(rpc, 0).now() == ahead

@@ -15,7 +15,15 @@ HEADER = 64
 
 
 @pytest.fixture
-async def treacherous(scene, chain):
+async def treacherous(scene, chain, proxy):
+    """Jobs that can tell a simulation from a transaction, by an endpoint that prices no call."""
+
+    async def unpriced(request):
+        request.params[0] = {k: v for k, v in request.params[0].items() if "Fee" not in k}
+        return await request.forward()
+
+    proxy.on("eth_call", unpriced)
+    chain.deployment.rpc_url = proxy.url
     address = (await deploy(chain, TREACHEROUS)).address
     ready = {"read": address, "function": "ready()(bool)"}
     act = {"to": address, "function": "act()"}

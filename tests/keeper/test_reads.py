@@ -6,6 +6,7 @@ from piecework.chain.automations.history import load, load_all
 from piecework.chain.automations.inspection import Inspector, NotRunnable
 from piecework.chain.automations.reads import MAX_READS, OffChain, Reader
 from piecework.chain.rpc import Rpc
+from piecework.chain.simulation import next_block
 from piecework.conditions import Mode, Request
 from tests.keeper.scene import DAY, HERE, TREACHEROUS
 from tests.support.contracts import deploy
@@ -13,7 +14,8 @@ from tests.support.proxy import rpc_error
 
 
 async def reader_on(scene, rpc):
-    return Reader(rpc, await scene.registry.read("interpreter"), scene.wallet.address)
+    block = await next_block(rpc, scene.wallet.address, await scene.chain.now())
+    return Reader(block, await scene.registry.read("interpreter"))
 
 
 def static(call, gas=100_000):
@@ -24,7 +26,9 @@ async def test_many_reads_take_few_requests_and_each_gets_its_own_answer(scene, 
     hostile = await deploy(chain, "Hostile")
     echoes = {static(hostile.call("echo", n.to_bytes(32))): n for n in range(MAX_READS + 1)}
     async with Rpc(proxy.url) as rpc:
-        answers = await (await reader_on(scene, rpc)).read(echoes)
+        reader = await reader_on(scene, rpc)
+        proxy.requests.clear()
+        answers = await reader.read(echoes)
     assert {read: int.from_bytes(answer.data) for read, answer in answers.items()} == echoes
     assert proxy.count("eth_call") == 2
 

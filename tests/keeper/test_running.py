@@ -3,6 +3,8 @@
 import pytest
 
 from piecework.chain.automations.state import Cause, Status
+from piecework.chain.compiled import bytecode_of
+from piecework.protocol.ids import to_hex
 from tests.keeper.scene import DAY, REWARD, soon
 from tests.support.contracts import deploy
 
@@ -99,7 +101,9 @@ async def test_jobs_that_turn_true_together_share_transactions_within_the_gas_ca
 
 async def test_a_block_costs_one_request_for_all_reads_and_none_for_jobs_that_wait(scene, proxy):
     def reads():
-        return [r for r in proxy.requests if r.method == "eth_call" and "to" not in r.params[0]]
+        lens = to_hex(bytecode_of("AutomationLens"))
+        calls = (request for request in proxy.requests if request.method == "eth_call")
+        return [call for call in calls if call.params[0]["data"].startswith(lens)]
 
     async def requests_for_a_block():
         proxy.requests.clear()

@@ -140,12 +140,13 @@ class ClientProxy(FaultyProxy):
         if tag == "pending" and client.has_parent_chain:
             overrides["number"] = hex(await self._head())
         result = await self._anvil(method, call, tag, state or {}, overrides | (block or {}))
-        if isinstance(result, Reply):
-            return await self._failed_call(result, call, price)
-        size, limit = len(result) // 2 - 1, client.max_call_bytes
+        failed = isinstance(result, Reply)
+        # The limit is checked first, so it holds for what a call reverts with too.
+        data = (result.body["error"].get("data") or "0x") if failed else result
+        size, limit = len(data) // 2 - 1, client.max_call_bytes
         if limit is not None and size > limit:
             return self._error("call_bytes", size=size, limit=limit)
-        return result
+        return await self._failed_call(result, call, price) if failed else result
 
     async def _failed_call(self, reply, call, price):
         error, gas = reply.body["error"], int(call.get("gas", "0x0"), 16)

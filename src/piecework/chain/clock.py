@@ -3,9 +3,13 @@
 import asyncio
 import math
 import time
+from weakref import WeakKeyDictionary
 
 from piecework.chain.blocks import get_header
 from piecework.chain.rpc import Rpc, RpcError
+
+_DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
+_client_versions: WeakKeyDictionary[Rpc, str] = WeakKeyDictionary()
 
 
 class ChainClock:
@@ -35,13 +39,26 @@ class ChainClock:
 
 
 async def next_block_time(rpc: Rpc) -> int:
+    """The time that a transaction sent now can count on having reached."""
     # In this order, so that a real pending block is above `latest` even if one is mined between.
     latest = await get_header(rpc)
     try:
         pending = await rpc.call("eth_getBlockByNumber", "pending", False)
     except RpcError:
         pending = None
+    present = max(latest.timestamp + 1, int(time.time()))
     # Endpoints without a pending block refuse, answer null, or give the latest again.
-    if pending and (pending["number"] is None or int(pending["number"], 16) > latest.number):
-        return int(pending["timestamp"], 16)
-    return max(latest.timestamp + 1, int(time.time()))
+    if not pending or (pending["number"] and int(pending["number"], 16) <= latest.number):
+        return present
+    # A later time is a guess, such as op-reth's 12 s for a block of 2 s, unless somebody set it.
+    stated = int(pending["timestamp"], 16)
+    return stated if stated <= present or await _has_settable_clock(rpc) else present
+
+
+async def _has_settable_clock(rpc: Rpc) -> bool:
+    if rpc not in _client_versions:
+        try:
+            _client_versions[rpc] = str(await rpc.call("web3_clientVersion")).lower()
+        except RpcError:
+            return False
+    return _client_versions[rpc].startswith(_DEVELOPMENT_CLIENTS)

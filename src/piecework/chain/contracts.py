@@ -157,14 +157,16 @@ async def simulate(rpc: Rpc, call: Call, sender: str, gas: int | None = None) ->
     return from_hex(await in_next_block(rpc, "eth_call", request))
 
 
-async def in_next_block(rpc: Rpc, method: str, request: Mapping[str, str]) -> str:
+async def in_next_block(
+    rpc: Rpc, method: str, request: Mapping[str, str], *overrides: object
+) -> str:
     """Run `request` in the pending block, since an idle chain's latest may be hours old."""
     try:
-        return str(await rpc.call(method, request, "pending"))
+        return str(await rpc.call(method, request, "pending", *overrides))
     except RpcError as error:
         if error.code != -32602 and "pending" not in error.message.lower():
             raise
-    return str(await rpc.call(method, request, "latest"))
+    return str(await rpc.call(method, request, "latest", *overrides))
 
 
 class _Function:

@@ -3,6 +3,7 @@
 from itertools import chain, islice
 
 from piecework.chain.automations.reads import MAX_READS, Answer, Question, Reader
+from piecework.chain.simulation import NextBlock
 
 # A read whose gas moves by less than this has not become a different kind of read.
 _GAS_NOISE = 200_000
@@ -10,9 +11,9 @@ _LENS_GAS = 100_000
 
 
 class ReadBoard:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, interpreter: str) -> None:
         self.answers: dict[Question, bytes | None] = {}
-        self._reader = reader
+        self._interpreter = interpreter
         self._gas: dict[Question, int] = {}
         self._watchers: dict[Question, set[int]] = {}
         self._watched: dict[int, tuple[Question, ...]] = {}
@@ -42,15 +43,15 @@ class ReadBoard:
                 for table in (self._watchers, self.answers, self._gas, *self._unanswered):
                     table.pop(question, None)
 
-    async def refresh(self) -> set[int]:
+    async def refresh(self, block: NextBlock) -> set[int]:
         """Make every read again. Returns the jobs that are affected."""
-        return self._take(await self._reader.read(list(self.answers)))
+        return self._take(await Reader(block, self._interpreter).read(list(self.answers)))
 
-    async def answer_some(self) -> set[int]:
+    async def answer_some(self, block: NextBlock) -> set[int]:
         """One request's worth of new reads, so that no queue of them holds up a block's work."""
         plain, costly = self._unanswered
         questions = chain(islice(plain, MAX_READS), islice(costly, 0 if plain else MAX_READS))
-        return self._take(await self._reader.read_some(list(questions)))
+        return self._take(await Reader(block, self._interpreter).read_some(list(questions)))
 
     def _take(self, answers: dict[Question, Answer]) -> set[int]:
         affected: set[int] = set()

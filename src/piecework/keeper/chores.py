@@ -1,10 +1,12 @@
 """The keeper's transactions that concern no automation: reclaiming, and collecting earnings."""
 
 import logging
+from collections.abc import Sequence
 
 from piecework.chain.contracts import Contracts, simulate
 from piecework.chain.rpc import ChainError, Rpc
 from piecework.chain.sender import Receipt
+from piecework.chain.simulation import bisecting
 from piecework.chain.transactions import estimate_gas
 from piecework.keeper.book import Book
 from piecework.keeper.errands import Market
@@ -77,11 +79,18 @@ class Reclaimer:
         self._outbox.send(call, 0, settle)
 
     async def _reclaimable(self, ids: list[str]) -> list[str]:
-        """The chain has the last word on the deadline."""
-        call = self._registry.call("reclaimMany", ids)
-        answer = await simulate(self._rpc, call, self._outbox.address)
-        refusals = self._registry.decode_result("reclaimMany", answer)
-        return [job_id for job_id, refusal in zip(ids, refusals, strict=True) if not any(refusal)]
+        """Those that the chain finds overdue, of as many as the endpoint simulates at once."""
+        passed: list[list[str]] = []
+
+        async def check(some: Sequence[str]) -> list[None]:
+            call = self._registry.call("reclaimMany", some)
+            answer = await simulate(self._rpc, call, self._outbox.address)
+            refusals = self._registry.decode_result("reclaimMany", answer)
+            passed.append([each for each, why in zip(some, refusals, strict=True) if not any(why)])
+            return [None] * len(some)
+
+        await bisecting(check, ids, lambda _: None)
+        return max(passed, key=len)
 
     def _try_later(self, ids: list[str], now: int) -> None:
         for job_id in filter(self._book.compute_jobs.__contains__, ids):

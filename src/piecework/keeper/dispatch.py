@@ -9,8 +9,9 @@ from piecework.chain.automations import lines
 from piecework.chain.automations.verdicts import Action
 from piecework.chain.contracts import Contracts
 from piecework.chain.pacing import all_of
-from piecework.chain.rpc import ChainError, ChainUnreachable, Rpc
+from piecework.chain.rpc import ChainError, ChainUnreachable
 from piecework.chain.sender import Receipt
+from piecework.chain.simulation import NextBlock
 from piecework.keeper.book import Book
 from piecework.keeper.chores import Collector
 from piecework.keeper.errands import Errand, Market, gas_for, pack
@@ -32,7 +33,6 @@ _ENDS = ("done", "overtaken", "refused", "unsent")
 class Dispatcher:
     def __init__(
         self,
-        rpc: Rpc,
         contracts: Contracts,
         book: Book,
         watch: Watch,
@@ -40,7 +40,6 @@ class Dispatcher:
         purse: Purse,
         collector: Collector,
     ) -> None:
-        self._rpc = rpc
         self._contracts = contracts
         self._registry = contracts.automation_registry
         self._book = book
@@ -52,12 +51,16 @@ class Dispatcher:
         self.earned = 0
 
     async def dispatch(
-        self, errands: list[Errand], survey: Callable[[], Awaitable[Market]], now: int
+        self,
+        errands: list[Errand],
+        block: NextBlock,
+        survey: Callable[[], Awaitable[Market]],
+        now: int,
     ) -> None:
         """Each errand is either sent, or given back to the watch."""
         try:
             market = await survey()
-            possible = await self._simulate(errands, market.prices.gas_ceiling, now)
+            possible = await self._simulate(errands, block, market.prices.gas_ceiling, now)
         except PieceworkError:
             for errand in errands:
                 self._watch.release(errand.job.id)
@@ -80,21 +83,34 @@ class Dispatcher:
             if batch:
                 self._send(batch, market, now)
 
-    async def _simulate(self, errands: list[Errand], ceiling: int, now: int) -> list[Errand]:
+    async def _simulate(
+        self, errands: list[Errand], block: NextBlock, ceiling: int, now: int
+    ) -> list[Errand]:
         batches = list(pack(errands, ceiling))
         previews = await all_of(
             lines.preview(
-                self._rpc, self._registry, [e.call for e in batch], self._outbox.address, ceiling
+                block,
+                self._registry,
+                [errand.call for errand in batch],
+                lines.simulation_gas(sum(errand.most_gas for errand in batch)),
             )
             for batch in batches
         )
         possible = []
         for batch, answers in zip(batches, previews, strict=True):
             for errand, answer in zip(batch, answers, strict=True):
-                if answer.refusal is None:
+                # Not left to the simulation, in which Hardhat's base fee is zero.
+                if (
+                    errand.action is Action.RUN
+                    and errand.reward_at(block.base_fee) > errand.job.budget
+                ):
+                    self._watch.put_off(errand, lines.BUDGET_TOO_LOW, AFTER_LOW_REWARD, now)
+                elif answer.obstacle is None:
                     possible.append(replace(errand, gas=answer.gas_used))
+                elif answer.obstacle == lines.ALREADY_RAN and block.counts_parent_blocks:
+                    self._watch.wait_for_block(errand)
                 else:
-                    self._watch.put_off(errand, lines.explain(answer.refusal), AFTER_REFUSAL, now)
+                    self._watch.put_off(errand, answer.obstacle, AFTER_REFUSAL, now)
         return possible
 
     def _is_affordable(self, errand: Errand, market: Market, now: int) -> bool:

@@ -54,10 +54,11 @@ class Market:
     def affordable_gas(self, size: int = 0) -> int:
         """A wallet must cover a limit with the sender's margin on it, at twice today's price.
 
+        A tip at its cap goes with a higher fee cap than that.
         A rollup wants its charge for `size` bytes of data covered as well.
         """
         left = self.balance - 2 * self.prices.of_data(size)
-        return max(0, left) // (3 * max(1, self.prices.per_gas))
+        return max(0, left) // max(1, 3 * self.prices.per_gas, self.prices.fees.max_fee)
 
     def worth(self, reward: int) -> int:
         if self.coin_price is None:

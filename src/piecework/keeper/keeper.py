@@ -10,7 +10,6 @@ from prometheus_client import Metric
 
 from piecework.chain.automations.fetching import Fetcher
 from piecework.chain.automations.outside import Outside
-from piecework.chain.automations.reads import Reader
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
 from piecework.chain.follower import Follower
@@ -21,6 +20,7 @@ from piecework.keeper.board import ReadBoard
 from piecework.keeper.book import Book
 from piecework.keeper.chores import Collector, Reclaimer
 from piecework.keeper.dispatch import Dispatcher
+from piecework.keeper.heartbeat import Heartbeat
 from piecework.keeper.index import EventIndex
 from piecework.keeper.metrics import Gauges
 from piecework.keeper.outbox import Outbox
@@ -119,7 +119,7 @@ class Keeper:
             limits = (settings.unpaid_limit, settings.loss_limit)
             purse = Purse(folder, *(default if limit is None else limit for limit in limits))
             outbox = Outbox(sender, follower, tasks, wake.set)
-            board = ReadBoard(Reader(rpc, interpreter, wallet.address))
+            board = ReadBoard(interpreter)
             outside = Outside(self._fetcher, wallet, chain_id, interpreter)
             watch = Watch(wallet.address, registry, book, board, outside, purse, tasks, wake.set)
             collector = Collector(contracts, outbox)
@@ -129,9 +129,10 @@ class Keeper:
                 follower=follower,
                 book=book,
                 watch=watch,
-                dispatcher=Dispatcher(rpc, contracts, book, watch, outbox, purse, collector),
+                dispatcher=Dispatcher(contracts, book, watch, outbox, purse, collector),
                 reclaimer=Reclaimer(rpc, contracts, book, outbox, purse),
                 collector=collector,
+                heartbeat=Heartbeat(watch, outbox, purse),
                 outbox=outbox,
                 wake=wake,
                 coin_price=settings.coin_price,

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from piecework.chain.automations.verdicts import Moment
 from piecework.chain.blocks import BlockRef, get_header
 from piecework.chain.clock import next_block_time
 from piecework.chain.comparing import lasting_difference
@@ -17,11 +16,13 @@ from piecework.chain.deployment import DeploymentError
 from piecework.chain.follower import Follower
 from piecework.chain.pacing import rest, retry_delay
 from piecework.chain.rpc import ChainError, Rpc, RpcError
+from piecework.chain.simulation import NextBlock, next_block
 from piecework.chain.transactions import coin_balance
 from piecework.keeper.book import Book
 from piecework.keeper.chores import Collector, Reclaimer
 from piecework.keeper.dispatch import Dispatcher
 from piecework.keeper.errands import LEAST_USEFUL_GAS, Market
+from piecework.keeper.heartbeat import Heartbeat
 from piecework.keeper.outbox import Outbox
 from piecework.keeper.watch import Watch
 from piecework.monitoring.metrics import if_known
@@ -49,6 +50,7 @@ class Rounds:
     dispatcher: Dispatcher
     reclaimer: Reclaimer
     collector: Collector
+    heartbeat: Heartbeat
     outbox: Outbox
     wake: asyncio.Event
     coin_price: int | None
@@ -61,6 +63,8 @@ class Rounds:
         self._timed_at = self._counted_at = -math.inf
         self._refreshed: BlockRef | None = None
         self._refreshed_at = 0
+        self._block: NextBlock | None = None
+        self._block_asked_at: tuple[BlockRef, int] | None = None
 
     async def readiness(self) -> str:
         if not (status := self.follower.status).ready:
@@ -89,7 +93,7 @@ class Rounds:
                 log.warning("The keeper is waiting for the chain. %s", error)
                 await rest(_TICK, unless=self.wake)
             except ChainError as error:
-                self._failures += 1
+                self._failures, self._block = self._failures + 1, None
                 if self._failures == _FAILURES_BEFORE_WARNING:
                     log.warning("The keeper is waiting for the chain. %s", error)
                 await asyncio.sleep(retry_delay(error, self._failures))
@@ -121,12 +125,16 @@ class Rounds:
         if self.outbox.is_full:
             return False
         if cursor != self._refreshed or self._has_idled(now):
-            await self.watch.refresh()
+            if self.watch.follows_blocks:
+                await self.watch.refresh(await self._next_block(cursor, now))
             self._refreshed, self._refreshed_at = cursor, now
 
-        errands = await self.watch.look(Moment(now, cursor.number + 1))
-        if errands:
-            await self.dispatcher.dispatch(errands, self._market, now)
+        if self.watch.has_more or self.watch.timers.is_due(now):
+            block = await self._next_block(cursor, now)
+            if errands := await self.watch.look(block, now):
+                await self.dispatcher.dispatch(errands, block, self._market, now)
+        if self._block and not self.watch.has_more and self.heartbeat.is_due(self._block, now):
+            self.heartbeat.send(await self._market(), now)
         if self.reclaimer.timers.is_due(now):
             await self.reclaimer.reclaim(await self._market(), now)
         if not self.watch.has_more:
@@ -156,6 +164,12 @@ class Rounds:
         asked_at = time.monotonic()
         self.now, self._timed_at = await next_block_time(self.rpc), asked_at
         return self.now
+
+    async def _next_block(self, cursor: BlockRef, now: int) -> NextBlock:
+        if self._block is None or self._block_asked_at != (cursor, now):
+            self._block = await next_block(self.rpc, self.outbox.address, now)
+            self._block_asked_at = (cursor, now)
+        return self._block
 
     def _has_idled(self, now: int) -> bool:
         longest = _IDLE_REFRESH_IN_DEVELOPMENT if self.development else _IDLE_REFRESH

@@ -23,6 +23,7 @@ from piecework.chain.automations.verdicts import (
     judge,
 )
 from piecework.chain.contracts import Contract
+from piecework.chain.simulation import NextBlock
 from piecework.conditions import BadDefinition, Definition, decode, describe
 from piecework.keeper.board import ReadBoard
 from piecework.keeper.book import Book
@@ -92,10 +93,22 @@ class Watch:
         self._each_block: set[int] = set()
         self._awaiting_sweep: set[int] = set()
         self._held: set[int] = set()
+        self.ran_in_this_block: set[int] = set()
+        """Jobs that could run again once `block.number` has moved."""
 
     @property
     def has_more(self) -> bool:
         return bool(self._touched or self._new) or self._board.has_unanswered
+
+    @property
+    def compares_block(self) -> bool:
+        """Whether some job's condition waits on `block`."""
+        return bool(self._each_block)
+
+    @property
+    def follows_blocks(self) -> bool:
+        """Whether a new block can change some job's verdict without a log."""
+        return bool(self._board.answers or self._each_block or self.ran_in_this_block)
 
     @property
     def backlog(self) -> int:
@@ -104,6 +117,7 @@ class Watch:
     def note_change(self, job_id: int) -> None:
         old, job = self._entries.pop(job_id, None), self._book.automations.get(job_id)
         self._awaiting_sweep.discard(job_id)
+        self.ran_in_this_block.discard(job_id)
         if job is None:
             self._sleep(job_id, until=None)
             self._purse.forget(job_id)
@@ -119,14 +133,15 @@ class Watch:
         waiting = map(self._entries.__getitem__, self._awaiting_sweep)
         self._touched.update(e.job.id for e in waiting if compute_id in e.job.compute_jobs)
 
-    async def refresh(self) -> None:
-        affected = await self._board.refresh()
-        self._touched |= affected | self._each_block
+    async def refresh(self, block: NextBlock) -> None:
+        affected = await self._board.refresh(block)
+        self._touched |= affected | self._each_block | self.ran_in_this_block
 
-    async def look(self, at: Moment) -> list[Errand]:
+    async def look(self, block: NextBlock, now: int) -> list[Errand]:
         """One slice of the work. Each errand's job is held until `release` or `put_off`."""
+        at = Moment(now, block.number)
         if self._board.has_unanswered:
-            answered = await self._board.answer_some()
+            answered = await self._board.answer_some(block)
             self._touched |= answered - self._new
         self._touched.update(self.timers.take_due(at.now))
         errands: list[Errand] = []
@@ -156,8 +171,26 @@ class Watch:
             entry.rests_until = now + backoff.after(entry.refusals)
             self._say(entry, reason, errand.action)
 
+    def wait_for_block(self, errand: Errand) -> None:
+        """Give back a job that has run at this `block.number`, until the next refresh."""
+        self._held.discard(errand.job.id)
+        entry = self._entries.get(errand.job.id)
+        if entry is not None and entry.job is errand.job:
+            self.ran_in_this_block.add(errand.job.id)
+            self._say(entry, lines.ALREADY_RAN)
+
     def _consider(self, entry: _Entry, at: Moment) -> Errand | None:
+        try:
+            return self._next_step(entry, at)
+        except Exception as error:  # Anybody writes these programs, and the others must go on.
+            self._say(entry, f"this keeper cannot evaluate it ({type(error).__name__})")
+            entry.refusals += 1
+            self._sleep(entry.job.id, at.now + AFTER_REFUSAL.after(entry.refusals))
+            return None
+
+    def _next_step(self, entry: _Entry, at: Moment) -> Errand | None:
         job = entry.job
+        self.ran_in_this_block.discard(job.id)
         expired = not job.ended and at.now > job.expires_at
         if (until := self._purse.rests_until(job.id)) > at.now:
             self._say(entry, f"it has cost this keeper gas, and rests until {format_time(until)}")
@@ -176,13 +209,7 @@ class Watch:
             self._say(entry, lines.unreadable(entry.definition))
             self._sleep(job.id, job.expires_at + 1)
             return None
-        try:
-            return self._evaluate(entry, entry.definition, at)
-        except Exception as error:  # Strangers write these programs, and the others must go on.
-            self._say(entry, f"this keeper cannot evaluate it ({type(error).__name__})")
-            entry.refusals += 1
-            self._sleep(job.id, at.now + AFTER_REFUSAL.after(entry.refusals))
-            return None
+        return self._evaluate(entry, entry.definition, at)
 
     def _tidy(self, entry: _Entry, now: int) -> Errand | None:
         """Evict a job, or return what is left once its compute jobs have ended."""

@@ -13,12 +13,12 @@ from piecework.chain.automations.outside import Gathered, Outside
 from piecework.chain.automations.reads import Question, Reader
 from piecework.chain.automations.state import Automation
 from piecework.chain.automations.verdicts import Action, Moment, format_time, judge, run_of
-from piecework.chain.blocks import get_header
 from piecework.chain.clock import next_block_time
 from piecework.chain.compiled import revert_reason
-from piecework.chain.contracts import Call, Contracts, simulate
+from piecework.chain.contracts import Call, Contracts
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Reverted, Rpc
+from piecework.chain.rpc import Reverted, Rpc, RpcError
+from piecework.chain.simulation import NextBlock, next_block
 from piecework.conditions import Condition, decode, explain
 from piecework.conditions.definition import Definition
 from piecework.conditions.errors import BadDefinition
@@ -68,7 +68,6 @@ class Inspector:
 
     async def __aenter__(self) -> Self:
         self._interpreter: str = await self._registry.read("interpreter")
-        self.reader = Reader(self._rpc, self._interpreter, self._sender)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -86,11 +85,10 @@ class Inspector:
         return diagnosis.call
 
     async def _inspect(self, job: Automation, *, for_sender: bool) -> Diagnosis:
-        head = await get_header(self._rpc)
-        at = Moment(await next_block_time(self._rpc), head.number + 1)
+        now = await next_block_time(self._rpc)
         if job.ended:
             return Diagnosis(False, f"it has ended as {job.status.name.lower()}")
-        if at.now > job.expires_at:
+        if now > job.expires_at:
             return Diagnosis(False, f"it expired at {format_time(job.expires_at)}")
         try:
             definition = decode(job.definition, job.metadata)
@@ -99,6 +97,8 @@ class Inspector:
 
         allowed = for_sender or self._sender in definition.keepers or not definition.keepers
         keeper = self._sender if allowed else definition.keepers[0]
+        block = await next_block(self._rpc, keeper, now)
+        at = Moment(now, block.number)
         signers = {definition.reads[index].signer for index in definition.outside}
         signer = self._signer if self._signer and self._signer.address in signers else None
         outside = Outside(self._fetcher, signer, self._chain_id, self._interpreter)
@@ -109,21 +109,27 @@ class Inspector:
             verdict = judge(job, definition, keeper, at, answers, gathered, may_stop=False)
             if verdict.needs_answer is None:
                 break
-            await self._ask(verdict.needs_answer, answers)
-        conditions = await self._explain(job, definition, at, answers, gathered)
+            await self._ask(block, verdict.needs_answer, answers)
+        conditions = await self._explain(block, job, definition, at, answers, gathered)
         upcoming = next_due(definition.schedule, job.created_at, job.last_run_at, at.now)
         diagnosis = Diagnosis(False, verdict.reason, conditions, upcoming)
-        if verdict.action is Action.RUN:
+        if verdict.action is Action.RUN and definition.reward_at(block.base_fee) > job.budget:
+            diagnosis.reason = lines.BUDGET_TOO_LOW
+        elif verdict.action is Action.RUN:
             call = lines.call_for(self._registry, job, verdict, outside.signed(job, gathered))
             unsigned = [f"its outside values need the signature of {who}" for who in signers]
-            await self._try(call, keeper, diagnosis, "; ".join(gathered.problems or unsigned))
+            gas = lines.simulation_gas(lines.most_gas(job, definition))
+            await self._try(block, call, gas, diagnosis, "; ".join(gathered.problems or unsigned))
         return diagnosis
 
-    async def _ask(self, question: Question, answers: dict[Question, bytes | None]) -> None:
-        answers[question] = (await self.reader.read([question]))[question].data
+    async def _ask(
+        self, block: NextBlock, question: Question, answers: dict[Question, bytes | None]
+    ) -> None:
+        answers[question] = (await Reader(block, self._interpreter).read([question]))[question].data
 
     async def _explain(
         self,
+        block: NextBlock,
         job: Automation,
         definition: Definition,
         at: Moment,
@@ -136,12 +142,17 @@ class Inspector:
             except Missing as missing:
                 if missing.request is None:  # Every outside value was gathered, or has failed.
                     raise
-                await self._ask(missing.request, answers)
+                await self._ask(block, missing.request, answers)
 
-    async def _try(self, call: Call, keeper: str, diagnosis: Diagnosis, about_inputs: str) -> None:
+    async def _try(
+        self, block: NextBlock, call: Call, gas: int, diagnosis: Diagnosis, about_inputs: str
+    ) -> None:
         """The chain has the last word."""
         try:
-            answer = await simulate(self._rpc, call, keeper)
+            answer = await block.call(call, gas)
+        except RpcError as error:
+            diagnosis.reason = lines.not_simulated(error)
+            return
         except Reverted as refusal:
             known = about_inputs if refusal.name == "InputRefused" else _failed_call(refusal)
             diagnosis.reason = known or lines.explain(refusal.message)

@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from piecework.chain.automations.reads import took_too_long
 from piecework.chain.automations.state import Automation
 from piecework.chain.automations.verdicts import CONDITION_FALSE, Action, Verdict
 from piecework.chain.compiled import error_name
-from piecework.chain.contracts import Call, Contract, in_next_block
-from piecework.chain.rpc import Reverted, Rpc, RpcError
+from piecework.chain.contracts import Call, Contract
+from piecework.chain.rpc import ChainError, Reverted, RpcError
+from piecework.chain.simulation import NextBlock, bisecting
 from piecework.conditions import BadDefinition, Definition
-from piecework.protocol.ids import from_hex, to_hex
+from piecework.protocol.ids import to_hex
 
 MAX_LINES = 64
 MAX_BYTES = 32_768
 LENGTH_BYTES = 2
+ALREADY_RAN = "it has already run in this block"
+BUDGET_TOO_LOW = "its budget cannot pay the reward at the present base fee"
 
 Inputs = Mapping[int, bytes]
 
@@ -22,8 +24,8 @@ _RESOLVER_INPUT = 255
 _REGISTRY_GAS = 600_000
 _SWEEP_GAS = 270_000
 _REFUSALS = {
-    "AlreadyRanInBlock": "it has already run in this block",
-    "BudgetTooLow": "its budget cannot pay the reward at the present base fee",
+    "AlreadyRanInBlock": ALREADY_RAN,
+    "BudgetTooLow": BUDGET_TOO_LOW,
     "CallFailed": "one of its calls would fail, and it waits until that succeeds",
     "CheckFailed": "its resolver's check reverts or gives a malformed answer",
     "ConditionFalse": f"{CONDITION_FALSE} when the chain checks it",
@@ -36,8 +38,8 @@ _REFUSALS = {
 
 
 class Preview(NamedTuple):
-    refusal: str | None
-    """The name of the registry's error."""
+    obstacle: str | None
+    """Why it cannot be done, as `explain` puts it."""
     failed: bool = False
     """The run is paid, but its calls fail."""
     gas_used: int = 0
@@ -53,26 +55,25 @@ def refusal_named(selector: bytes) -> str | None:
 
 
 async def preview(
-    rpc: Rpc, registry: Contract, calls: Sequence[Call], sender: str, gas: int
+    block: NextBlock, registry: Contract, calls: Sequence[Call], gas: int
 ) -> list[Preview]:
     """What each call would do in the next block, by itself, in a transaction of at most `gas`."""
-    request = batch_call(registry, calls, "checkMany").as_request(sender) | {"gas": hex(gas)}
-    try:
-        answer = from_hex(await in_next_block(rpc, "eth_call", request))
-    except (Reverted, RpcError) as error:
-        if isinstance(error, RpcError) and not (
-            "gas" in error.message.lower() or took_too_long(error)
-        ):
-            raise
-        # Between them they need more gas than that, or more time than the endpoint gives.
-        if len(calls) == 1:
-            return [Preview(error.message)]
-        halves = calls[: len(calls) // 2], calls[len(calls) // 2 :]
-        return [each for half in halves for each in await preview(rpc, registry, half, sender, gas)]
-    return [
-        Preview(refusal_named(refusal), failed, gas_used)
-        for refusal, failed, gas_used, _ in registry.decode_result("checkMany", answer)
-    ]
+
+    async def check(some: Sequence[Call]) -> list[Preview]:
+        answer = await block.call(batch_call(registry, some, "checkMany"), gas)
+        return [
+            Preview(explain(name) if (name := refusal_named(refusal)) else None, failed, gas_used)
+            for refusal, failed, gas_used, _ in registry.decode_result("checkMany", answer)
+        ]
+
+    return await bisecting(check, calls, lambda error: Preview(not_simulated(error)))
+
+
+def not_simulated(error: ChainError) -> str:
+    if isinstance(error, Reverted):
+        return explain(error.message)
+    cause = error.message if isinstance(error, RpcError) else "no answer"
+    return f"the RPC endpoint will not simulate it ({cause})"
 
 
 def call_for(registry: Contract, job: Automation, verdict: Verdict, inputs: Inputs) -> Call:
@@ -93,6 +94,11 @@ def most_gas(job: Automation, definition: Definition | None) -> int:
     run = 0 if definition is None else (definition.gas + definition.check_gas) * 66 // 64
     sweep = _SWEEP_GAS * (len(job.tokens) + 2) if job.has_own_account else 0
     return run + sweep + _REGISTRY_GAS
+
+
+def simulation_gas(most: int) -> int:
+    """Ample gas for lines that may use `most`, and near enough to their transaction's limit."""
+    return 2 * most
 
 
 def unreadable(error: BadDefinition) -> str:

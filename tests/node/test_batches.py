@@ -596,6 +596,115 @@ async def test_a_cancel_does_not_write_off_a_line_whose_post_a_reorg_has_moved(
     )
 
 
+async def refused_in_a_block(node, proxy, customer, lines, monkeypatch):
+    """A batch whose model is disabled just ahead of its transaction, and that transaction."""
+    sent, noted = [], calls_of(monkeypatch, "note_outcomes")
+
+    async def disable_first(request):
+        if not sent:
+            sent.append(request)
+            await node.curate("provider_registry", "setModelEnabled", CHAT, False)
+        return await request.forward()
+
+    proxy.on("eth_sendRawTransaction", disable_first)
+    batch = await Batch.of(customer, [*lines, "{}"])
+
+    await eventually(lambda: noted, timeout=60)
+    proxy.heal()
+    return batch, sent[0]
+
+
+@pytest.mark.both_databases
+@pytest.mark.parametrize("count", [1, 2], ids=["reverted", "skipped"])
+async def test_a_line_that_a_block_refused_is_reported_with_its_job_if_a_reorg_posts_it(
+    node, chain, proxy, customer, provider, three_confirmations, count, monkeypatch
+):
+    lines = await orders(customer, count)
+    await chain.mine(3)
+    fork = await chain.snapshot()
+    batch, transaction = await refused_in_a_block(node, proxy, customer, lines, monkeypatch)
+    assert (await batch.read())["request_counts"]["failed"] == 1
+
+    await chain.revert(fork)
+    await transaction.forward()
+    await chain.mine(3)
+    await node.sync()
+    await jobs_on_chain(node, count)
+    for line in lines:
+        await provider.claim(line.job_id)
+        await provider.settle(line.job_id)
+    _, output, errors = await batch.finished()
+    assert [row["vorq"]["job_id"] for row in output] == [line.job_id for line in lines]
+    assert codes(errors) == ["invalid_line"]
+
+
+@pytest.mark.both_databases
+async def test_a_line_that_a_block_refused_fails_only_once_its_order_has_expired(
+    node, chain, proxy, customer, provider, three_confirmations, monkeypatch
+):
+    lines = await orders(customer, 2)
+    batch, _ = await refused_in_a_block(node, proxy, customer, lines, monkeypatch)
+    await chain.mine(5)
+    await chain.advance(HOUR - 120)
+    await node.sync()
+    running = await batch.read()
+    assert (running["status"], running["request_counts"]["failed"]) == ("in_progress", 1)
+
+    await chain.advance(240)
+
+    async def mine_until_finished():
+        await chain.mine()
+        return (await batch.read())["status"] in FINISHED
+
+    await eventually(mine_until_finished, timeout=60)
+    done, _, errors = await batch.finished()
+    assert done["status"] == "completed"
+    assert codes(errors) == ["ModelDisabled", "ModelDisabled", "invalid_line"]
+    assert [row["vorq"]["job_id"] for row in errors] == [None] * 3
+
+
+@pytest.mark.parametrize("crashes", [1, 2])
+async def test_a_file_that_keeps_stopping_the_node_is_set_aside_and_others_go_on(
+    node, customer, monkeypatch, crashes
+):
+    reads = []
+
+    def parse(line, *arguments):
+        if b"fatal" in line.text and len(reads) < crashes:
+            reads.append(line)
+            raise MemoryError
+        return reading.order_in(line, *arguments)
+
+    monkeypatch.setattr("piecework.node.batches.posting.order_in", parse)
+    batch = await Batch.of(customer, ['"fatal"'])
+    for count in range(crashes):
+        await eventually(lambda count=count: len(reads) > count, timeout=60)
+        _, _, errors = await (await Batch.of(customer, ["{}"])).finished()
+        assert codes(errors) == ["invalid_line"]
+        await node.restart()
+    done, _, errors = await batch.finished()
+    if crashes == 1:
+        assert (done["status"], codes(errors)) == ("completed", ["invalid_line"])
+    else:
+        assert done["status"] == "failed"
+        assert "has set it aside" in done["errors"]["data"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (json.dumps([{"a": 1}], indent=2).encode(), "JSON array"),
+        (json.dumps({"a": 1}, indent=2).encode(), "indented"),
+        ("{}".encode("utf-16"), "UTF-16"),
+    ],
+    ids=["array", "indented", "wide"],
+)
+async def test_a_file_that_is_not_jsonl_is_refused_with_the_cause(customer, content, said):
+    refused = await customer.upload("batch", content)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (400, "invalid_input_file")
+    assert said in refused.json()["error"]["message"]
+
+
 async def test_without_a_key_no_earlier_batch_is_looked_for(customer, monkeypatch):
     looks = calls_of(monkeypatch, "owned")
     batch = await Batch.of(customer, ["{}"])

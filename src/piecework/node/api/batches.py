@@ -15,6 +15,7 @@ from piecework.node.api.openapi import takes
 from piecework.node.api.requests import ReadyNode, Session, json_object, parse
 from piecework.node.batches.plan import plan_for
 from piecework.node.batches.runner import NEW_BATCH
+from piecework.node.batches.scanning import MAX_FAILED_READS, SET_ASIDE
 from piecework.node.errors import busy, invalid, not_found, refusal
 from piecework.node.node import Node
 from piecework.node.signals import Wake
@@ -37,6 +38,7 @@ _OUTCOMES = ("completed", "failed", "expired", "cancelled")
 _UNREADABLE = wire.FileError(
     code="invalid_input_file", message="The node can no longer read the file. Upload it again."
 )
+_SET_ASIDE = wire.FileError(code="invalid_input_file", message=SET_ASIDE)
 
 
 @router.post(
@@ -181,9 +183,10 @@ async def _current(node: Node, batch: BatchRow) -> wire.Batch:
 
 def _view(batch: BatchRow, completed: int, failed: int) -> wire.Batch:
     endings = {f"{o}_at": batch.finished_at if batch.outcome == o else None for o in _OUTCOMES}
+    fault = _SET_ASIDE if batch.failed_reads >= MAX_FAILED_READS else _UNREADABLE
     derived = {
         "status": _status_of(batch),
-        "errors": wire.FileErrors(data=[_UNREADABLE]) if batch.outcome == "failed" else None,
+        "errors": wire.FileErrors(data=[fault]) if batch.outcome == "failed" else None,
         "request_counts": wire.RequestCounts(total=batch.total, completed=completed, failed=failed),
         "vorq": wire.BatchDetails(sla=batch.completion_window),
     }

@@ -5,9 +5,10 @@ once every line before it has an outcome. So a step that was cut short is simply
 """
 
 import time
-from functools import partial
+from typing import IO
 
 from piecework.node.batches.lines import order_in, read_lines, uploads_named
+from piecework.node.batches.scanning import InputLost, Scanner
 from piecework.node.cluster.election import Term
 from piecework.node.errors import Refusal, problem_in
 from piecework.node.node import Node
@@ -25,40 +26,34 @@ _NOT_RESUMED = LineError(
 )
 
 
-class InputLost(Exception):
-    """The batch's file is no longer as it was uploaded."""
-
-
-async def keep_uploads(node: Node, batch: BatchRow) -> None:
+async def keep_uploads(node: Node, scanner: Scanner, batch: BatchRow) -> None:
     """A line may wait for room far longer than an upload lasts by itself."""
-    if named := await node.blobs.scan(batch.input_cid, uploads_named):
+    if named := await scanner.scan(batch, uploads_named):
         until = int(time.time()) + 2 * WINDOW_SECS[batch.completion_window]
         await node.database.write(blobs.name_uploads, batch.owner, batch.id, named, until)
 
 
-async def post_next(node: Node, term: Term, batch: BatchRow, most: int) -> bool:
+async def post_next(node: Node, term: Term, scanner: Scanner, batch: BatchRow, most: int) -> bool:
     """Whether the batch moved on. If not, the node could not take some of the lines just now."""
-    next_lines = partial(read_lines, offset=batch.bytes_done, most=most)
-    if not (lines := await node.blobs.scan(batch.input_cid, next_lines)):
-        raise InputLost
     sla_limit = WINDOW_SECS[batch.completion_window]
-    read = {
-        number: order_in(line, batch.endpoint, sla_limit, node.decimals)
-        for number, line in enumerate(lines, batch.lines_done + 1)
-    }
+
+    def parse_next(file: IO[bytes]) -> list[tuple[Submission | LineError, int]]:
+        lines = read_lines(file, batch.bytes_done, most)
+        return [(order_in(x, batch.endpoint, sla_limit, node.decimals), x.end) for x in lines]
+
+    if not (parsed := await scanner.scan(batch, parse_next)):
+        raise InputLost("The node can no longer read the file.")
+    read = {number: each for number, (each, _) in enumerate(parsed, batch.lines_done + 1)}
+    end = (max(read), parsed[-1][1])
     orders = {number: order for number, order in read.items() if isinstance(order, Submission)}
     # The node would hold such an order until it fits, and with it other batches' turn to post.
     latest = await node.clock.now() + MAX_EXPIRY
     if any(0 < order.expires_at - latest <= 2 * EXPIRY_PATIENCE_SECS for order in orders.values()):
         return False
-    unposted = await term.write(
-        batches.record_lines,
-        batch.id,
-        {n: each.job_id if isinstance(each, Submission) else each for n, each in read.items()},
-    )
+    unposted = await term.write(batches.record_lines, batch.id, read)
 
     if batch.cut_short == batches.RESTORED:
-        never, end = dict.fromkeys(unposted, _NOT_RESUMED), (max(read), lines[-1].end)
+        never = dict.fromkeys(unposted, _NOT_RESUMED)
         await term.write(batches.note_outcomes, batch.id, never, end)
         return True
 
@@ -71,8 +66,7 @@ async def post_next(node: Node, term: Term, batch: BatchRow, most: int) -> bool:
         if (error := error_for(refusal, orders[number], now))
     }
     moves_on = len(errors) == len(refused)
-    place = (max(read), lines[-1].end) if moves_on else None
-    await term.write(batches.note_outcomes, batch.id, errors, place)
+    await term.write(batches.note_outcomes, batch.id, errors, end if moves_on else None)
     return moves_on
 
 

@@ -65,9 +65,10 @@ async def write_report(
             posted_any |= bool(found)
             for line in lines:
                 job = _if_ended(node, found.get(line.job_id), confirmed)
-                if all_ended and line.job_id and job is None:
+                refused = line.job_id not in found and _cannot_be_posted(line, confirmed)
+                if all_ended and job is None and not refused:
                     return None
-                row = _row_for(batch.id, line, job)
+                row = _row_for(batch.id, line, job, refused)
                 kind = "error" if row.error else "output"
                 files[kind].write(json.dumps(row.to_wire(node.decimals)).encode() + b"\n")
                 counts[kind] += 1
@@ -86,15 +87,20 @@ def _if_ended(node: Node, row: JobRow | None, confirmed: Confirmed) -> Job | Non
     return job if job.state.ended and stands else None
 
 
-def _row_for(batch_id: str, line: batches.LineRow, job: Job | None) -> FileRow:
+def _cannot_be_posted(line: batches.LineRow, confirmed: Confirmed) -> bool:
+    """Whether the line was refused, and its order was never sent or has expired."""
+    return line.job_id is None or (line.error_code is not None and line.expires_at < confirmed.time)
+
+
+def _row_for(batch_id: str, line: batches.LineRow, job: Job | None, refused: bool) -> FileRow:
     row_id = f"batch_req_{batch_id.removeprefix('batch_')}_{line.line}"
     if job is not None and job.ended_because is Cause.SETTLED:
         settled = SettledLine(**dict(job), provider=job.provider_id)
         return FileRow(id=row_id, response=LineResponse(request_id=job.job_id), vorq=settled)
-    if line.job_id is None:
+    if refused:
         error = LineError(code=line.error_code, message=line.error_message)
-    else:
-        error = _ENDINGS[Cause.NONE if job is None else job.ended_because]
+        return FileRow(id=row_id, error=error, vorq=FailedLine(job_id=None, line=line.line))
+    error = _ENDINGS[Cause.NONE if job is None else job.ended_because]
     return FileRow(id=row_id, error=error, vorq=FailedLine(job_id=line.job_id, line=line.line))
 
 

@@ -7,8 +7,9 @@ import time
 
 from piecework.chain.blocks import get_header
 from piecework.chain.rpc import ChainError
-from piecework.node.batches.posting import InputLost, keep_uploads, post_next
+from piecework.node.batches.posting import keep_uploads, post_next
 from piecework.node.batches.report import Confirmed, write_report
+from piecework.node.batches.scanning import InputLost, Scanner
 from piecework.node.cluster.election import Term
 from piecework.node.errors import Refusal
 from piecework.node.node import Node
@@ -38,12 +39,11 @@ _FULL_TRANSACTION_SECS = 60
 
 _CANCELLED = LineError(code="cancelled", message="The batch was cancelled before this was posted.")
 _TOO_LATE = LineError(code="order_expired", message="The window ended before this was posted.")
-_LOST = LineError(code="invalid_input_file", message="The node can no longer read the file.")
 
 
 async def run_batches(node: Node, term: Term) -> None:
     """Until it is cancelled."""
-    posting = asyncio.Semaphore(_POSTING_AT_ONCE)
+    posting, scanner = asyncio.Semaphore(_POSTING_AT_ONCE), Scanner(node, term)
     running: dict[str, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as tasks:
         with node.signals.listen([NEW_BATCH]) as listener:
@@ -51,7 +51,7 @@ async def run_batches(node: Node, term: Term) -> None:
                 running = {key: task for key, task in running.items() if not task.done()}
                 for batch_id in await node.database.read(batches.unfinished):
                     if batch_id not in running:
-                        run = _Run(node, term, batch_id, posting)
+                        run = _Run(node, term, batch_id, posting, scanner)
                         running[batch_id] = tasks.create_task(run.run())
                 await listener.wait(60)
 
@@ -67,12 +67,15 @@ def lines_to_post(left: int, open_orders: int, limit: int, *, patient: bool) -> 
 
 
 class _Run:
-    def __init__(self, node: Node, term: Term, batch_id: str, posting: asyncio.Semaphore) -> None:
+    def __init__(
+        self, node: Node, term: Term, batch_id: str, posting: asyncio.Semaphore, scanner: Scanner
+    ) -> None:
         self._node = node
         self._term = term
         self._read, self._write = term.read, term.write
         self._id = batch_id
         self._posting = posting
+        self._scanner = scanner
         self._posted_at = time.monotonic()
         self._pause = _FIRST_PAUSE_SECS
         self._ended_upto = 0
@@ -92,7 +95,13 @@ class _Run:
 
     async def _step(self, batch: BatchRow, now: int, listener: Listener) -> None:
         if batch.lines_done < batch.total:
-            if await self._post_or_give_up(batch, now):
+            try:
+                moved_on = await self._post_or_give_up(batch, now)
+            except InputLost as lost:
+                reason = LineError(code="invalid_input_file", message=str(lost))
+                await self._write(batches.lose_input, self._id, reason, now)
+                return
+            if moved_on:
                 self._pause = _FIRST_PAUSE_SECS
             elif not await listener.wait(self._pause):
                 self._pause = min(2 * self._pause, _LAST_PAUSE_SECS)
@@ -115,14 +124,14 @@ class _Run:
         if batch.cut_short == batches.RESTORED:
             # Only the chain can say which lines became jobs, however the batch has ended since.
             await self._node.follower.catch_up()
-            return await self._take_next(batch, LINES_AT_ONCE, now)
+            return await self._take_next(batch, LINES_AT_ONCE)
         if batch.cancelling_at is not None or now > batch.expires_at:
             reason = _TOO_LATE if batch.cancelling_at is None else _CANCELLED
             await self._write(batches.skip_the_rest, self._id, reason)
             return True
         if batch.in_progress_at is None:
             async with self._posting:
-                await keep_uploads(self._node, batch)
+                await keep_uploads(self._node, self._scanner, batch)
             await self._write(batches.change, self._id, in_progress_at=now)
 
         most = lines_to_post(
@@ -137,14 +146,11 @@ class _Run:
             # The turn may have been long in coming.
             if (await self._read(batches.by_id, self._id)).cancelling_at is not None:
                 return True
-            return await self._take_next(batch, most, now)
+            return await self._take_next(batch, most)
 
-    async def _take_next(self, batch: BatchRow, most: int, now: int) -> bool:
+    async def _take_next(self, batch: BatchRow, most: int) -> bool:
         try:
-            return await post_next(self._node, self._term, batch, most)
-        except InputLost:
-            await self._write(batches.lose_input, self._id, _LOST, now)
-            return True
+            return await post_next(self._node, self._term, self._scanner, batch, most)
         finally:
             self._posted_at = time.monotonic()
 
@@ -152,7 +158,7 @@ class _Run:
         """Return once the job may have ended, or the batch's window has."""
         with self._node.signals.listen([job_id]) as listener:
             job = (await self._read(jobs.by_id, [job_id])).get(job_id)
-            if job is None:  # a reorg took it away, and its return signals nobody
+            if job is None:  # it may yet be posted, as after a reorg, which signals nobody
                 await listener.wait(_PAUSE_SECS)
                 return
             if State(job.state).ended:

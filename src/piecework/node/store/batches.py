@@ -1,4 +1,9 @@
-"""Batches, and which job each of their lines became."""
+"""Batches, and which job each of their lines became.
+
+A line whose order was sent in a transaction is public. Even if the chain refused it, a reorg or
+anybody else can post it until it expires. So it keeps its job id beside its error, and has not
+ended before then.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +15,7 @@ from sqlalchemy import (
     Row,
     and_,
     bindparam,
+    case,
     delete,
     exists,
     func,
@@ -26,6 +32,7 @@ from piecework.node.store.schema import batch_lines as lines
 from piecework.node.store.schema import batches, jobs, outbox
 from piecework.protocol.jobs import State
 from piecework.protocol.wire.batches import LineError
+from piecework.protocol.wire.orders import Submission
 
 BatchRow = Row[*tuple[Any, ...]]
 LineRow = Row[*tuple[Any, ...]]
@@ -36,6 +43,8 @@ RESTORED = "node_restored"
 _ROWS_AT_ONCE = 1000
 _WITH_JOBS = lines.outerjoin(jobs, jobs.c.job_id == lines.c.job_id)
 _ON_CHAIN = exists().where(jobs.c.job_id == lines.c.job_id)
+_PENDING = and_(lines.c.job_id.is_not(None), lines.c.error_code.is_(None), ~_ON_CHAIN)
+_REFUSE = update(lines).values(job_id=case((lines.c.sent, lines.c.job_id)))
 _UNFINISHED = batches.c.finished_at.is_(None)
 _REPEATED = LineError(code="duplicate_job_id", message="An earlier line is the same job.")
 _ALREADY_POSTED = LineError(code="DuplicateJob", message="The job was on chain before this batch.")
@@ -103,12 +112,14 @@ def progress(db: Connection, batch_id: str, now: int) -> tuple[BatchRow, int, in
     return batch, completed, ended - completed
 
 
-def record_lines(db: Connection, batch_id: str, read: Mapping[int, str | LineError]) -> list[int]:
+def record_lines(
+    db: Connection, batch_id: str, read: Mapping[int, Submission | LineError]
+) -> list[int]:
     """Note each line's job id or its fault, once. Returns the lines that are still to be posted."""
     own = (lines.c.batch_id == batch_id, lines.c.line.between(min(read), max(read)))
     recorded = set(db.scalars(select(lines.c.line).where(*own)))
     new = {number: each for number, each in read.items() if number not in recorded}
-    job_ids = [each for each in new.values() if isinstance(each, str)]
+    job_ids = [each.job_id for each in new.values() if isinstance(each, Submission)]
 
     on_chain = db.scalars(select(jobs.c.job_id).where(jobs.c.job_id.in_(job_ids)))
     taken = dict.fromkeys(on_chain, _ALREADY_POSTED)
@@ -121,14 +132,14 @@ def record_lines(db: Connection, batch_id: str, read: Mapping[int, str | LineErr
     taken |= dict.fromkeys(db.scalars(earlier), _REPEATED)
     rows = []
     for number, each in new.items():
-        outcome = taken.get(each, each) if isinstance(each, str) else each
-        if isinstance(outcome, str):
-            taken[outcome] = _REPEATED
+        outcome = taken.get(each.job_id, each) if isinstance(each, Submission) else each
+        if isinstance(outcome, Submission):
+            taken[outcome.job_id] = _REPEATED
         rows.append({"batch_id": batch_id, "line": number, **_columns(outcome)})
     if rows:
         db.execute(insert(lines), rows)
 
-    unposted = select(lines.c.line).where(*own, lines.c.job_id.is_not(None), ~_ON_CHAIN)
+    unposted = select(lines.c.line).where(*own, _PENDING)
     return list(db.scalars(unposted.order_by(lines.c.line)))
 
 
@@ -137,8 +148,8 @@ def note_outcomes(
 ) -> None:
     """`place` is the last line that is done with, and the offset after it."""
     if errors:
-        query = update(lines).where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
-        db.execute(query, [{"n": number, **_columns(error)} for number, error in errors.items()])
+        query = _REFUSE.where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
+        db.execute(query, [{"n": number, **_error(error)} for number, error in errors.items()])
     if place is not None:
         change(db, batch_id, lines_done=place[0], bytes_done=place[1])
 
@@ -156,13 +167,12 @@ def has_lines_on_their_way(db: Connection, batch_id: str) -> bool:
 
 
 def skip_the_rest(db: Connection, batch_id: str, reason: LineError) -> None:
-    """Every line that has not become a job never will. Does nothing while one still may."""
+    """Give up on every line that is not a job. Does nothing while one is on its way."""
     if has_lines_on_their_way(db, batch_id):
         return
     batch = by_id(db, batch_id)
     tried = _after(batch_id, batch.lines_done)
-    unposted = update(lines).where(*tried, lines.c.job_id.is_not(None), ~_ON_CHAIN)
-    db.execute(unposted, _columns(reason))
+    db.execute(_REFUSE.where(*tried, _PENDING), _error(reason))
     last = db.scalar(select(func.max(lines.c.line)).where(*tried)) or batch.lines_done
     row = {"batch_id": batch_id, **_columns(reason)}
     for first in range(last + 1, batch.total + 1, _ROWS_AT_ONCE):
@@ -188,7 +198,8 @@ def first_unended(db: Connection, batch_id: str, after: int, now: int) -> LineRo
 
 def has_unsettled_jobs(db: Connection, batch_id: str) -> bool:
     query = select(lines.c.line).select_from(_WITH_JOBS).where(lines.c.batch_id == batch_id)
-    return db.scalar(query.where(jobs.c.state != State.SETTLED).limit(1)) is not None
+    unsettled = (lines.c.job_id.is_not(None), jobs.c.state.is_distinct_from(State.SETTLED))
+    return db.scalar(query.where(*unsettled).limit(1)) is not None
 
 
 def overdue_jobs(db: Connection, batch_id: str, now: int, limit: int) -> Sequence[str]:
@@ -239,10 +250,16 @@ def _has_ended(now: int) -> ColumnElement[bool]:
         lines.c.job_id.is_(None),
         jobs.c.state >= State.SETTLED,
         and_(jobs.c.state == State.OPEN, jobs.c.expires_at < now),
+        and_(jobs.c.job_id.is_(None), lines.c.error_code.is_not(None), lines.c.expires_at < now),
     )
 
 
-def _columns(outcome: str | LineError) -> dict[str, str | None]:
-    if isinstance(outcome, str):
-        return {"job_id": outcome, "error_code": None, "error_message": None}
-    return {"job_id": None, "error_code": outcome.code, "error_message": outcome.message}
+def _columns(outcome: Submission | LineError) -> dict[str, Any]:
+    row = dict.fromkeys(("job_id", "expires_at", "error_code", "error_message"))
+    if isinstance(outcome, Submission):
+        return row | {"job_id": outcome.job_id, "expires_at": outcome.expires_at}
+    return row | _error(outcome)
+
+
+def _error(error: LineError) -> dict[str, str]:
+    return {"error_code": error.code, "error_message": error.message}

@@ -6,12 +6,20 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from piecework.node.store.schema import fail_reasons, outbox, sender_journal, unconfirmed
+from piecework.node.store.schema import (
+    batch_lines,
+    fail_reasons,
+    outbox,
+    sender_journal,
+    unconfirmed,
+)
 
 _HAS_ID = outbox.c.id.in_(bindparam("ids", expanding=True))
 _HELD = select(outbox.c.id).where(_HAS_ID)
 _ADD = insert(outbox)
 _CHANGE = update(outbox).where(_HAS_ID)
+_POSTED_JOBS = select(outbox.c.job_id).where(_HAS_ID, outbox.c.kind == "post")
+_NOTE_SENT = update(batch_lines).where(batch_lines.c.job_id.in_(_POSTED_JOBS)).values(sent=True)
 _REMOVE = delete(outbox).where(_HAS_ID)
 _ADD_RECORD = insert(sender_journal)
 _DELETE_RECORD = delete(sender_journal).where(sender_journal.c.key == bindparam("key"))
@@ -76,7 +84,9 @@ def add(db: Connection, entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 
 def assign(db: Connection, entry_ids: Sequence[str], batch: str) -> None:
+    """Record a transaction's entries, and that the batch lines among them become public."""
     db.execute(_CHANGE, {"ids": entry_ids, "batch": batch})
+    db.execute(_NOTE_SENT, {"ids": entry_ids})
 
 
 def remove(db: Connection, entry_ids: Sequence[str]) -> None:

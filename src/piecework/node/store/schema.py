@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
     text,
     true,
 )
@@ -386,12 +387,14 @@ batches = Table(
     Column("error_file_id", Text),
     Column("completed", Integer, nullable=False, default=0),
     Column("failed", Integer, nullable=False, default=0),
+    # Reads of its file, in a row, that were started and did not end.
+    Column("failed_reads", Integer, nullable=False, server_default="0"),
     Index("batches_by_id", "id", unique=True),
     Index("batches_by_owner", "owner", "position"),
     Index("batches_by_end", "finished_at"),
 )
 
-# The lines of unfinished batches. Each has a job or an error.
+# The lines of unfinished batches. Each has a job or an error, or both if it was sent and refused.
 batch_lines = Table(
     "batch_lines",
     metadata,
@@ -400,7 +403,10 @@ batch_lines = Table(
     Column("job_id", Text),
     Column("error_code", Text),
     Column("error_message", Text),
+    Column("expires_at", BigInteger),
+    Column("sent", Boolean, nullable=False, server_default=false()),
     Index("batch_lines_by_job", "batch_id", "job_id"),
+    Index("batch_lines_of_job", "job_id"),
 )
 
 # Gas that no gas fee has paid for, on the common budget or on its wallet's credit.

@@ -10,6 +10,7 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    _batch_columns()
     _job_costs()
     _storage_quotas()
     _payments()
@@ -58,3 +59,17 @@ def _payments() -> None:
         for (owner, day), amount in paid.items()
     ]
     op.bulk_insert(table, rows)
+
+
+def _batch_columns() -> None:
+    failed_reads = sa.Column("failed_reads", sa.Integer(), nullable=False, server_default="0")
+    op.add_column("batches", failed_reads)
+    op.add_column("batch_lines", sa.Column("expires_at", sa.BigInteger()))
+    sent = sa.Column("sent", sa.Boolean(), nullable=False, server_default=sa.false())
+    op.add_column("batch_lines", sent)
+    op.create_index("batch_lines_of_job", "batch_lines", ["job_id"])
+    # A line that is being posted may have been sent. No order lasts more than a day.
+    op.execute(
+        "UPDATE batch_lines SET sent = TRUE, expires_at = 86400 +"
+        " (SELECT expires_at FROM batches WHERE id = batch_id) WHERE job_id IS NOT NULL"
+    )

@@ -1,0 +1,63 @@
+"""Reads a batch's file so that a file which stops the process is set aside.
+
+Each read is counted in the database before it starts, and the count is cleared when it ends.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import IO, TypeVar
+
+from piecework.node.cluster.election import Term
+from piecework.node.errors import Refusal
+from piecework.node.node import Node
+from piecework.node.store import batches
+from piecework.node.store.batches import BatchRow
+from piecework.node.store.database import DatabaseUnavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# One may be chance, such as a power cut.
+MAX_FAILED_READS = 2
+SET_ASIDE = "The node failed twice while it read this file, and has set it aside."
+
+
+class InputLost(Exception):
+    """The batch's file is no longer as it was uploaded, or is not safe to read."""
+
+
+class Scanner:
+    """Lasts for one term of one leader."""
+
+    def __init__(self, node: Node, term: Term) -> None:
+        self._node = node
+        self._term = term
+        self._one_suspect = asyncio.Lock()
+
+    async def scan(self, batch: BatchRow, reader: Callable[[IO[bytes]], T]) -> T | None:
+        """Return what `reader` makes of the file, or None if it is gone. Raises `InputLost`."""
+        failed = (await self._term.read(batches.by_id, batch.id)).failed_reads
+        if failed >= MAX_FAILED_READS:
+            log.error("Batch %s is set aside: reading its file failed twice.", batch.id)
+            raise InputLost(SET_ASIDE)
+        # Files that were being read at one crash take turns, so that the next blames only one.
+        async with self._one_suspect if failed else nullcontext():
+            try:
+                await self._count(batch, failed + 1)
+                found = await self._node.blobs.scan(batch.input_cid, reader)
+            except (Refusal, asyncio.CancelledError):
+                # An outage or a shutdown. A leader that froze past its lease can no longer write.
+                await self._uncount(batch, failed)
+                raise
+            await self._count(batch, 0)
+        return found
+
+    async def _count(self, batch: BatchRow, failed_reads: int) -> None:
+        await self._term.write(batches.change, batch.id, failed_reads=failed_reads)
+
+    async def _uncount(self, batch: BatchRow, failed_reads: int) -> None:
+        with suppress(DatabaseUnavailable):
+            await self._count(batch, failed_reads)

@@ -8,7 +8,7 @@ import pytest
 
 from piecework.gateway import records as records_module
 from piecework.gateway.access import find_token
-from piecework.gateway.records import PERIOD_SECS, BadRecords, Record, Records
+from piecework.gateway.records import PERIOD_SECS, BadRecords, DamagedRecord, Record, Records
 from piecework.gateway.retries import Attempt, attempt_of, call_retried
 from piecework.protocol.errors import InvalidInput
 from tests.support.commands import BIN, environment
@@ -28,6 +28,20 @@ def test_a_cost_counts_for_a_period_after_its_job_ends_and_until_then(tmp_path, 
         assert (records.spent(), records.get("ended").cost) == (10**30 + 5, 10**30)
         clock.time = lambda: 100 + PERIOD_SECS
         assert (records.get("ended"), records.spent()) == (None, 5)
+
+
+def test_a_damaged_record_is_set_aside_and_its_cost_still_counts(tmp_path, caplog):
+    with Records.open(tmp_path, *OWNER) as records:
+        for name in ("damaged", "whole"):
+            records.save(Record(id=name, fingerprint="", cost=5, closed_at=None))
+    with closing(sqlite3.connect(tmp_path / "calls.sqlite")) as database, database:
+        database.execute("UPDATE calls SET record = CAST(x'7bff' AS TEXT) WHERE id = 'damaged'")
+    for _ in range(2):
+        with Records.open(tmp_path, *OWNER) as records:
+            assert ([each.id for each in records.under_way()], records.spent()) == (["whole"], 10)
+    assert caplog.text.count("call damaged is damaged, and is set aside") == 1
+    with Records.open(tmp_path, *OWNER) as records, pytest.raises(DamagedRecord, match="paid for"):
+        records.get("damaged")
 
 
 def test_a_folder_serves_one_gateway_one_owner_and_known_formats(tmp_path):

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from contextlib import closing
 
 import pytest
 
 from piecework.link import NodeError
 from piecework.protocol.jobs import FRESHNESS, Cause, State
 from piecework.worker import intake, relay, shift
+from piecework.worker.state import SavedJob, SavedJobs
 from tests.support import eventually
 from tests.support.http import HANG_UP
 from tests.support.node import HOUR
@@ -182,16 +184,30 @@ async def test_a_job_of_a_model_that_is_no_longer_served_is_handed_back(market, 
         assert (await market.ended(job_id)).fail_code == "model_not_served"
 
 
-async def test_a_job_that_was_in_hand_at_three_crashes_is_not_run_again(market):
+async def test_a_job_that_was_in_hand_at_two_crashes_is_not_run_again(market):
     held, job_id = Held(), await market.post()
-    for crashes in range(3):
+    for crashes in range(2):
         running = asyncio.create_task(market.worker(function_model(held.handle)).run())
         await eventually(lambda crashes=crashes: len(held.calls) > crashes)
         running.cancel()
         await asyncio.wait([running])
     async with market.serving(function_model(held.handle)):
         assert (await market.ended(job_id)).fail_code == "worker_crashed"
-    assert len(held.calls) == 3
+    assert len(held.calls) == 2
+
+
+@pytest.mark.parametrize(("resumes", "fail_code"), [(2, None), (3, "worker_crashed")])
+async def test_a_saved_result_that_keeps_crashing_the_worker_is_given_up(
+    market, provider, resumes, fail_code
+):
+    job_id = await market.post()
+    market.folder.mkdir(exist_ok=True)
+    await provider.claim(job_id)
+    with closing(SavedJobs(market.folder / "jobs.db")) as saved:
+        await saved.save(job_id, SavedJob(resumes=resumes, result=b"sealed"))
+    async with market.serving():
+        job = await market.ended(job_id)
+    assert (job.state is State.SETTLED, job.fail_code) == (fail_code is None, fail_code)
 
 
 async def test_a_node_that_has_forgotten_the_provider_does_not_stop_it(market):

@@ -24,6 +24,14 @@ from tests.worker.servers import Answer, completion
 SECRET = "the client's own words"
 
 
+async def test_a_task_of_nested_arrays_is_handed_back_unparsed(market):
+    sealed = market.sealed(b"[%s0]" % (b"[]," * 100_000))
+    async with market.serving():
+        job = await market.ended(await market.post(sealed=sealed))
+        assert job.fail_code == "task_too_large"
+        await market.settled(await market.post())
+
+
 async def test_the_embedder_serves_a_paid_job_and_says_why_it_refuses_one(market, model_files):
     async with market.serving(embedder_model()):
         embedded = await market.client.embed(["one", "two"])

@@ -4,6 +4,7 @@ A request is kept as a keyed hash and a draft is sealed to its provider, so noth
 plaintext. No method awaits, so on one event loop a decision and its record are one step.
 """
 
+import logging
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from piecework.chain.stored import hold_folder, refuse_newer
 from piecework.client.orders import Draft
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import InvalidInput, PieceworkError
+
+log = logging.getLogger("piecework.gateway")
 
 FORMAT = 1
 # A job counts against the limit, and its Idempotency-Key is known, for this long after it ends.
@@ -33,6 +36,10 @@ _SCHEMA = (
 
 class BadRecords(PieceworkError):
     """The gateway's folder cannot be used."""
+
+
+class DamagedRecord(InvalidInput):
+    """One call's record cannot be read."""
 
 
 class Record(BaseModel):
@@ -93,7 +100,15 @@ class Records:
 
     def get(self, call_id: str) -> Record | None:
         current = "id = ? AND (closed_at IS NULL OR closed_at > ?)"
-        return next(iter(self._select(current, call_id, time.time() - PERIOD_SECS)), None)
+        values = (call_id, time.time() - PERIOD_SECS)
+        if found := self._select(current, *values):
+            return found[0]
+        if self._db.execute(f"SELECT 1 FROM calls WHERE {current}", values).fetchone():
+            raise DamagedRecord(
+                "The record of this Idempotency-Key is damaged, and its job may have been paid "
+                "for. Look for it with `piecework compute list`, or pay anew under another key."
+            )
+        return None
 
     def alike(self, fingerprint: str, since: float) -> list[Record]:
         return self._select("fingerprint = ? AND seen_at >= ?", fingerprint, since)
@@ -112,8 +127,17 @@ class Records:
         self._spent += record.cost - (int(before[0]) if before else 0)
 
     def _select(self, condition: str, *values: object) -> list[Record]:
-        rows = self._db.execute(f"SELECT record FROM calls WHERE {condition}", values)
-        return [Record.model_validate_json(text) for (text,) in rows]
+        """A damaged record is set aside as ended, so that its cost counts for one more period."""
+        query = f"SELECT id, CAST(record AS BLOB) FROM calls WHERE {condition}"
+        found = []
+        for call_id, text in self._db.execute(query, values).fetchall():
+            try:
+                found.append(Record.model_validate_json(text or b""))
+            except ValidationError:
+                log.warning("The record of call %s is damaged, and is set aside.", call_id)
+                close = "UPDATE calls SET closed_at = ? WHERE id = ? AND closed_at IS NULL"
+                self._db.execute(close, (time.time(), call_id))
+        return found
 
 
 def _bind(db: sqlite3.Connection, folder: Path, owner: tuple[str, str, str]) -> None:

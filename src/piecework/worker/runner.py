@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from nacl.public import PrivateKey
 
 from piecework.link import NodeError, NodeLink, backoff
+from piecework.protocol.bounded_json import TooManyValues
 from piecework.protocol.container import BadContainer
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import State
@@ -29,8 +30,10 @@ from piecework.worker.tasks import Containers, Unservable, by_size, read_task
 log = logging.getLogger("piecework.worker")
 
 MAX_RESULT_BYTES = 128 * 2**20
-# A job that was in hand at this many crashes may be their cause.
-MAX_RESUMES = 2
+# A job that was in hand at one crash gets this many more tries. After that it may be the cause.
+MAX_RESUMES = 1
+# A result has been worked for, and is far less likely to be the cause.
+MAX_RESULT_RESUMES = 3
 
 
 class Skipped(PieceworkError):
@@ -92,6 +95,8 @@ class Runner:
             return await self._fetch(row, listing.model)
         except PieceworkError as error:
             raise Skipped(str(error), for_good=isinstance(error, BadContainer)) from None
+        except Exception as error:  # The job would be offered again after a restart.
+            raise Skipped(f"checking it raised {type(error).__name__}", for_good=True) from None
 
     async def take(
         self,
@@ -142,12 +147,13 @@ class Runner:
     async def resume(self, row: Row, model: ServedModel | None) -> None:
         """See to the end a job that was claimed before a restart."""
         saved = await self._saved.load(row.job_id)
-        if saved.result is not None:
-            await self._settle(row, saved.result, saved.completion_tok, None, time.monotonic())
+        if saved.resumes >= (MAX_RESUMES if saved.result is None else MAX_RESULT_RESUMES):
+            await self._hand_back(row.job_id, Refusal("worker_crashed"), None)
+        elif saved.result is not None:
+            async with self._counted(row.job_id, saved):
+                await self._settle(row, saved.result, saved.completion_tok, None, time.monotonic())
         elif model is None:
             await self._hand_back(row.job_id, Refusal("model_not_served"), None)
-        elif saved.resumes >= MAX_RESUMES:
-            await self._hand_back(row.job_id, Refusal("worker_crashed"), None)
         else:
             log.info("Resuming job %(job_id)s.", {"job_id": row.job_id})
             await self._saved.save(row.job_id, SavedJob(resumes=saved.resumes + 1))
@@ -241,6 +247,18 @@ class Runner:
                 await asyncio.sleep(next(pauses))
 
     @asynccontextmanager
+    async def _counted(self, job_id: str, saved: SavedJob) -> AsyncIterator[None]:
+        """Count a resume against a saved result only if the worker crashes during it."""
+        await self._saved.save(job_id, saved.model_copy(update={"resumes": saved.resumes + 1}))
+        try:
+            yield
+        except asyncio.CancelledError:
+            await self._saved.save(job_id, saved)
+            raise
+        if job_id in self._saved.job_ids:
+            await self._saved.save(job_id, saved)
+
+    @asynccontextmanager
     async def _limited(self, secs: float) -> AsyncIterator[None]:
         """Turns the end of the job's time, or of the worker's, into a refusal."""
         now = asyncio.get_running_loop().time
@@ -262,7 +280,10 @@ async def _compute(task: Task, row: Row, model: ServedModel) -> tuple[bytes, int
     order = row.order
     request = Request(row.job_id, row.owner, task.input, order.units_in, order.units_out)
     reply = await model.backend.run(request)
-    result = seal_result(reply.body, row.job_id, task)
+    try:
+        result = seal_result(reply.body, row.job_id, task)
+    except TooManyValues as error:
+        raise Refusal("result_too_large", f"The result {error.cause}.") from None
     if len(result) > MAX_RESULT_BYTES:
         raise Refusal("result_too_large", f"The result passed {MAX_RESULT_BYTES:,} bytes.")
     return result, min(reply.completion_tok, order.units_out)

@@ -79,7 +79,7 @@ REFUSED = [
     ({"runs": "unlimited", "every": "1h", "budget": "0.049"}, "budget", "even one run"),
     ({"budget": 1}, "budget", "goes with `runs: unlimited`"),
     ({"every": "1h", "cron": "* * * * *"}, "cron", "not both"),
-    ({"cron": "0 0 9 * * *"}, "cron", "not five fields"),
+    ({"cron": "0 9 * *"}, "cron", "not five fields"),
     ({"cron": "61 * * * *"}, "cron", "Bad minute"),
     ({"cron": "0 0 30 2 *"}, "cron", "Bad day-of-month"),
     ({"cron": "0 0 L * *"}, "cron", "no L"),

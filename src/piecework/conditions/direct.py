@@ -7,8 +7,9 @@ from typing import Any
 from eth_abi.abi import decode
 from eth_abi.exceptions import DecodingError
 
-from piecework.conditions.language.signatures import AbiType, parse_function
+from piecework.conditions.language.signatures import AbiType
 from piecework.conditions.parsing.arguments import function_call
+from piecework.conditions.parsing.functions import function_of
 from piecework.conditions.parsing.variables import Variables
 from piecework.conditions.source.document import Node, Place
 from piecework.conditions.source.python_values import read_python
@@ -19,7 +20,7 @@ from piecework.protocol.errors import InvalidInput
 def encode_call(function: str, args: Sequence[object] = ()) -> bytes:
     """An array or a tuple is a list, or text such as `[1, 2]`."""
     signature = read_python(function, "function")
-    inputs = signature.parse(parse_function).inputs.members
+    inputs = function_of(signature).inputs.members
     types = [*inputs, *[None] * len(args)]
     nodes = [_argument(arg, types[i], f"args[{i}]") for i, arg in enumerate(args)]
     keys = {"function": signature, "args": Node(nodes, Place(path="args"))}
@@ -38,7 +39,7 @@ def _argument(arg: object, abi: AbiType | None, path: str) -> Node:
 
 def decode_results(function: str, data: bytes) -> list[Any]:
     """Nothing for a function that is written without its results."""
-    outputs = parse_function(function).outputs
+    outputs = function_of(read_python(function, "function")).outputs
     try:
         return list(decode([str(member) for member in outputs.members], data))
     except (DecodingError, OverflowError, UnicodeDecodeError):

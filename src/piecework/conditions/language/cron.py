@@ -25,12 +25,22 @@ _FIELDS = "minute, hour, day of the month, month and day of the week"
 _MAX_LENGTH = 500
 
 
+def split_zone(text: str) -> tuple[ZoneInfo | None, str]:
+    """Return the zone of a leading `CRON_TZ=` or `TZ=`, if there is one, and the rest."""
+    found = re.fullmatch(r"(?:CRON_)?TZ=(\S*)(.*)", text, re.IGNORECASE | re.DOTALL)
+    return (parse_zone(found[1]), found[2].strip()) if found else (None, text)
+
+
+def may_be_quartz(text: str) -> bool:
+    """Return whether the line has Quartz's form and a numbered weekday, which Quartz shifts."""
+    fields = split_zone(text)[1].split()
+    return len(fields) == 6 and fields[3] == "?" and fields[5][0].isdecimal()
+
+
 def parse_cron(text: str) -> Cron:
-    fields = _NICKNAMES.get(text.lower(), text).upper().split()
-    if len(fields) != 5 or len(text) > _MAX_LENGTH:
-        raise InvalidInput(f'{quote(text)} is not five fields, like "0 9 * * MON": {_FIELDS}.')
-    if re.search(r"[L#?]|W(?!ED)", fields[2] + " " + fields[4]):
-        raise InvalidInput("Unix cron has no L, W, # or ?, and the chain cannot check them.")
+    fields = _unix_fields(text)
+    if re.search(r"[L#]|W(?!ED)", fields[2] + " " + fields[4]):
+        raise InvalidInput("Unix cron has no L, W or #, and the chain cannot check them.")
     # A range may end on Sunday, which is 7 there.
     fields[4] = re.sub(r"(?<!SUN)-SUN", "-7", fields[4])
     try:
@@ -46,6 +56,39 @@ def parse_cron(text: str) -> Cron:
         either_day=not line.day_and,
         fixed_time=not fields[0].startswith("*") and not fields[1].startswith("*"),
     )
+
+
+def _unix_fields(text: str) -> list[str]:
+    """Return the five fields of Unix cron, from a line that may have seconds first and `?`."""
+    fields = _NICKNAMES.get(text.lower(), text).upper().split()
+    if fields[:1] == ["@EVERY"]:
+        interval = "".join(fields[1:]).lower()
+        example = interval if re.fullmatch(r"(\d{1,9}[hms]){1,3}", interval) else "1h"
+        raise InvalidInput(f"An interval is not a cron line. Write `every: {example}` instead.")
+    if len(fields) not in (5, 6) or len(text) > _MAX_LENGTH:
+        raise InvalidInput(
+            f'{quote(text)} is not five fields, like "0 9 * * MON": {_FIELDS}. A 0 for the seconds '
+            "may come before them."
+        )
+    *seconds, minute, hour, day, month, weekday = fields
+    # AWS's lines end with a year and always have a `?`, which then falls on the hour or the month.
+    if "?" in minute + hour + month:
+        raise InvalidInput(
+            "`?` stands only for a day of the month or of the week. Six fields start with the "
+            "seconds: if this line ends with a year, remove that."
+        )
+    if seconds and seconds[0].strip("0"):
+        raise InvalidInput(
+            "Due times are whole minutes, so the first of six fields, the seconds, must be 0. For "
+            "a shorter interval, use `every`."
+        )
+    days = day, weekday = day.replace("?", "*"), weekday.replace("?", "*")
+    if seconds and not {"*", "*/1"} & set(days) and any(each.startswith("*/") for each in days):
+        raise InvalidInput(
+            "Cron programs disagree on whether both day fields must match when one has */. Write "
+            "five fields for both, or a range such as 1-31/2 for either."
+        )
+    return [minute, hour, day, month, weekday]
 
 
 def parse_zone(text: str) -> ZoneInfo:

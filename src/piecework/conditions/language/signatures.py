@@ -1,14 +1,14 @@
-"""Functions as Foundry's `cast` writes them: `balanceOf(address)(uint256)`, names optional."""
+"""A function's signature, as Foundry's `cast`, Solidity, ethers or Etherscan writes it."""
 
 import re
 from dataclasses import dataclass, replace
 
 from piecework.conditions.source.document import quote, suggestion
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import keccak
+from piecework.protocol.ids import keccak, to_hex
 
 WORD = 32
-_MAX_LENGTH = 2_000
+_MAX_LENGTH = 10_000
 _MAX_DEPTH = 8
 _ALIASES = {"uint": "uint256", "int": "int256"}
 _ELEMENTARY = {
@@ -21,8 +21,21 @@ _ELEMENTARY = {
     **{f"bytes{n}": ("bytes", 8 * n) for n in range(1, 33)},
 }
 _LOCATIONS = ("memory", "calldata", "payable")
-_MODIFIERS = ("external", "public", "view", "pure", "payable", "nonpayable", "returns")
+_KEYWORDS = ("external", "public", "view", "pure", "constant", "payable", "nonpayable", "returns")
 _IDENTIFIER = r"[A-Za-z_$][A-Za-z0-9_$]*"
+# A comment matches outside the group, and so gives no token.
+_TOKEN = re.compile(
+    r"//[^\n]*|/\*.*?(?:\*/|$)"
+    rf"""|({_IDENTIFIER}|\[\s*+[0-9]{{0,99}}\s*\]|"[^"\n]*"|'[^'\n]*'|@[0-9]+|\S)""",
+    re.DOTALL,
+)
+# A transaction's input on Etherscan, where the arguments' words follow the selector.
+_ETHERSCAN = re.compile(r"Function:([^*]*?)(?:\*\*\*\s*)?(?:MethodID:\s*(0x\w{8}).*)?", re.DOTALL)
+_ONLY_A_SELECTOR = re.compile(r"[^(]*\(?0x[0-9a-fA-F]{8}\)?")
+_SPELL_IT_OUT = (
+    "Write a contract as address, an enum as uint8, and a struct as its members in parentheses, "
+    "like (address,uint256). Or give the function's entry in the JSON ABI."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,31 +87,32 @@ class Function:
 def parse_function(text: str) -> Function:
     if len(text) > _MAX_LENGTH:
         raise InvalidInput(f"A function is at most {_MAX_LENGTH:,} characters long.")
-    tokens = _Tokens(text)
-    tokens.skip("function")
-    name = tokens.identifier()
-    if not name:
-        raise tokens.malformed()
-    inputs = tokens.members(0)
-    tokens.skip(*_MODIFIERS)
-    outputs = tokens.members(0) if tokens.peek() else AbiType("tuple")
-    if tokens.peek():
-        raise tokens.malformed()
-    return Function(name, inputs, outputs)
+    if _ONLY_A_SELECTOR.fullmatch(text):
+        raise InvalidInput(
+            "A selector does not give the function's types. Write them out, like "
+            "transfer(address,uint256), or give the whole calldata as `data`."
+        )
+    shown = _ETHERSCAN.fullmatch(text)
+    function = _Tokens(shown[1] if shown else text).function()
+    if shown and shown[2] and shown[2].lower() != to_hex(function.selector):
+        raise InvalidInput(
+            f"The selector of {function} is {to_hex(function.selector)}, and not {shown[2]}."
+        )
+    return function
 
 
 def parse_type(text: str) -> AbiType:
     name = _ALIASES.get(text, text)
     if name not in _ELEMENTARY:
         hint = suggestion(text, ("uint256", "int256", "address", "bool", "bytes32", "string"))
-        raise InvalidInput(f"{quote(text)} is not an ABI type.{hint}")
+        raise InvalidInput(f"{quote(text)} is not an ABI type.{hint or ' ' + _SPELL_IT_OUT}")
     return AbiType(*_ELEMENTARY[name])
 
 
 class _Tokens:
     def __init__(self, text: str):
         self._text = text
-        self._left = re.findall(rf"{_IDENTIFIER}|\[\s*[0-9]*\s*\]|\S", text)[::-1]
+        self._left = [token for token in reversed(_TOKEN.findall(text)) if token]
 
     def peek(self) -> str:
         return self._left[-1] if self._left else ""
@@ -119,6 +133,45 @@ class _Tokens:
             "result, balanceOf(address)(uint256)."
         )
 
+    def function(self) -> Function:
+        """Read all the tokens as one function."""
+        declared = self.take("function")
+        name = self.identifier()
+        if name in ("event", "error") and self.identifier():
+            raise InvalidInput(f"{quote(self._text)} is not a function but an {name}.")
+        if not name:
+            raise self.malformed()
+        inputs = self.members(0)
+        self._skip_modifiers(declared=declared)
+        outputs = self.members(0) if self.peek() == "(" else AbiType("tuple")
+        self.skip(*_KEYWORDS)
+        if re.fullmatch("@[0-9]+", self.peek()):  # ethers' gas limit
+            self._left.pop()
+        self._skip_group("{", "}")
+        self.skip(";")
+        if self.peek():
+            raise self.malformed()
+        return Function(name, inputs, outputs)
+
+    def _skip_modifiers(self, *, declared: bool) -> None:
+        """Only a Solidity declaration has modifiers of its own. Elsewhere they are a mistake."""
+        while re.fullmatch(_IDENTIFIER, word := self.peek()):
+            if word in ("internal", "private"):
+                raise InvalidInput(f"A contract's {word} function cannot be called from outside.")
+            declared |= word in ("external", "public")
+            if word == "function" or not (declared or word in _KEYWORDS):
+                return
+            self._left.pop()
+            if word not in _KEYWORDS:
+                self._skip_group("(", ")")
+
+    def _skip_group(self, opening: str, closing: str) -> None:
+        """Skip to the matching bracket, or to the end of a text that was copied without it."""
+        depth = int(self.take(opening))
+        while depth and self._left:
+            token = self._left.pop()
+            depth += (token == opening) - (token == closing)
+
     def members(self, depth: int) -> AbiType:
         if not self.take("("):
             raise self.malformed()
@@ -133,13 +186,15 @@ class _Tokens:
 
     def _member(self, depth: int) -> AbiType:
         self._within_limit(depth)
-        self.take("tuple")
+        if self.take("tuple") and self.peek() != "(":
+            raise InvalidInput(f"`tuple` does not say what it holds. {_SPELL_IT_OUT}")
         if self.peek() == "(":
             member = self.members(depth)
         elif word := self.identifier():
             member = parse_type(word)
         else:
             raise self.malformed()
+        self.skip("payable")
         while self.peek().endswith("]") and self.peek() != "]":
             self._within_limit(depth := depth + 1)
             length = self._left.pop()[1:-1].strip()

@@ -8,8 +8,9 @@ from piecework.conditions.job import Calldata
 from piecework.conditions.language import operators
 from piecework.conditions.language.expressions import Scope, parse_expression
 from piecework.conditions.language.literals import parse_bytes, parse_flag, parse_integer
-from piecework.conditions.language.signatures import WORD, AbiType, Function, parse_function
+from piecework.conditions.language.signatures import WORD, AbiType, Function
 from piecework.conditions.language.types import Expr, convert
+from piecework.conditions.parsing.functions import function_of
 from piecework.conditions.source.document import Node
 from piecework.conditions.values import MAX_UINT, Type
 from piecework.protocol.errors import InvalidInput
@@ -21,7 +22,7 @@ UINT256 = AbiType("uint", 256)
 
 def function_call(keys: dict[str, Node], scope: Scope) -> tuple[Function, Calldata]:
     """The `function` and `args` among `keys`."""
-    function = keys["function"].parse(parse_function)
+    function = function_of(keys["function"])
     args = keys.get("args")
     given = args.one_or_more() if args and args.value is not None else []
     _count(args or keys["function"], given, len(function.inputs.members), str(function))

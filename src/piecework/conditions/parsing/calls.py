@@ -15,6 +15,7 @@ from piecework.conditions.language.literals import parse_bytes, parse_integer, p
 from piecework.conditions.language.signatures import Function, parse_function
 from piecework.conditions.language.types import Expr, number
 from piecework.conditions.parsing.arguments import ADDRESS, UINT256, function_call, word
+from piecework.conditions.parsing.functions import function_of
 from piecework.conditions.parsing.results import result_of
 from piecework.conditions.parsing.variables import CallScope, Variables, check_name, parse_gas
 from piecework.conditions.source.document import Node
@@ -145,7 +146,7 @@ def resolver(node: Node, variables: Variables) -> Resolver:
         checker=word(keys["checker"], ADDRESS, variables),
         check=check,
         target=word(keys["target"], ADDRESS, variables),
-        selector=keys["selector"].parse(_selector) if "selector" in keys else None,
+        selector=_selector(keys["selector"]) if "selector" in keys else None,
         gas=_check_gas(keys),
         place=node.place,
     )
@@ -155,5 +156,7 @@ def _check_gas(keys: dict[str, Node]) -> int | None:
     return keys["check_gas"].parse(parse_gas) if "check_gas" in keys else None
 
 
-def _selector(text: str) -> bytes:
-    return parse_function(text).selector if "(" in text else parse_bytes(text, 4)
+def _selector(node: Node) -> bytes:
+    if isinstance(node.value, str) and not re.search(r"[({]", node.text()):
+        return node.parse(lambda text: parse_bytes(text, 4))
+    return function_of(node).selector

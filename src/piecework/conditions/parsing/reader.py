@@ -7,6 +7,7 @@ from typing import Any
 
 from piecework.conditions.definition import MAX_COMPUTE_JOBS, MAX_EXECUTIONS, MAX_KEEPERS
 from piecework.conditions.job import NATIVE, Execution, Job, Resolver
+from piecework.conditions.language.cron import may_be_quartz
 from piecework.conditions.language.literals import parse_duration, parse_integer
 from piecework.conditions.parsing import calls, money
 from piecework.conditions.parsing.timing import timing
@@ -188,4 +189,7 @@ def _warnings(keys: dict[str, Node]) -> tuple[str, ...]:
     ]
     if "timezone" in keys and "every" in keys:
         found.append(keys["every"].error("`every` ignores daylight saving. `cron` follows it."))
+    if "cron" in keys and keys["cron"].parse(may_be_quartz):
+        cause = "Here 1 is Monday, and in Quartz it is Sunday. Name the day, like MON, to be sure."
+        found.append(keys["cron"].error(cause))
     return tuple(map(str, found))

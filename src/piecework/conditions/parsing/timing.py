@@ -4,7 +4,7 @@ import re
 from zoneinfo import ZoneInfo
 
 from piecework.conditions.job import Timing
-from piecework.conditions.language.cron import parse_cron, parse_zone
+from piecework.conditions.language.cron import parse_cron, parse_zone, split_zone
 from piecework.conditions.language.literals import (
     LAST_TIME,
     parse_duration,
@@ -22,15 +22,27 @@ def timing(keys: dict[str, Node]) -> Timing:
         raise keys["cron"].error("Give `every` or `cron`, not both.")
     if "window" in keys and not keys.keys() & {"every", "cron", "start"}:
         raise keys["window"].error("`window` needs a due time: add `every`, `cron` or `start`.")
-    zone = keys["timezone"].parse(parse_zone) if "timezone" in keys else parse_zone("UTC")
+    zone = _zone(keys)
     start, delay = (
         keys["start"].parse(lambda t: _start(t, zone)) if "start" in keys else (None, None)
     )
     every, window = (
         keys[k].parse(parse_duration) if k in keys else None for k in ("every", "window")
     )
-    cron = keys["cron"].parse(parse_cron) if "cron" in keys else None
+    cron = (
+        keys["cron"].parse(lambda text: parse_cron(split_zone(text)[1])) if "cron" in keys else None
+    )
     return Timing(every, cron, zone, start, delay, window)
+
+
+def _zone(keys: dict[str, Node]) -> ZoneInfo:
+    stated = keys["timezone"].parse(parse_zone) if "timezone" in keys else None
+    in_cron = keys["cron"].parse(split_zone)[0] if "cron" in keys else None
+    if stated and in_cron and stated.key != in_cron.key:
+        raise keys["cron"].error(
+            f"The line's zone is {in_cron.key}, but `timezone` is {stated.key}. Remove one."
+        )
+    return stated or in_cron or parse_zone("UTC")
 
 
 def _start(text: str, zone: ZoneInfo) -> tuple[int | None, int | None]:

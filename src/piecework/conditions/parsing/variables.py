@@ -12,7 +12,7 @@ from piecework.conditions.definition import MAX_GAS, MAX_READS, MAX_STATE
 from piecework.conditions.errors import JobFileError
 from piecework.conditions.job import OutsideValue, Read, State
 from piecework.conditions.language.expressions import BUILT_IN, parse_expression
-from piecework.conditions.language.json_path import parse_path
+from piecework.conditions.language.json_path import normalize_path
 from piecework.conditions.language.literals import parse_flag, parse_integer, parse_seconds
 from piecework.conditions.language.types import NUMERIC, Expr, constant, convert, in_range
 from piecework.conditions.parsing.arguments import ADDRESS, function_call, word
@@ -139,12 +139,11 @@ class Variables:
 
     def _outside(self, name: str, node: Node) -> Expr:
         keys = node.fields(OUTSIDE_KEYS, required=OUTSIDE_KEYS)
-        keys["path"].parse(parse_path)
         value = OutsideValue(
             name=name,
             type=keys["type"].parse(_outside_type),
             url=keys["url"].parse(_url),
-            path=keys["path"].text().strip(),
+            path=keys["path"].parse(normalize_path),
             signer=keys["signer"].parse(parse_someone),
             max_age=keys["max_age"].parse(parse_seconds),
             place=node.place,

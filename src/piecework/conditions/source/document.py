@@ -101,6 +101,8 @@ class Node:
         for key, node in entries.items():
             if key not in known:
                 hint = suggestion(key, known) or f" The keys here are {', '.join(known)}."
+                if node.value is None:
+                    hint += " Inside { }, a comma ends a value unless you quote it."
                 raise node.error(f"Unknown key {quote(key)}.{hint}")
         for key in required:
             if key not in entries:

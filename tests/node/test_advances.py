@@ -71,11 +71,24 @@ async def test_credit_serves_past_the_budget_and_what_is_lost_of_it_never_return
 
 
 @pytest.mark.both_databases
-async def test_an_order_includes_one_cancel(database):
+async def test_an_exemption_serves_once(database):
     await exhaust(database)
-    cancels = [Advance("sybil 0", GAS["cancel"], concerns=job) for job in ("sybil 0 0", "other")]
-    assert await denials(database, cancels) == [None, Denial.COMMON]
+    cancels = [Advance("a", GAS["cancel"], exemption=job) for job in ("job", "job", None)]
+    assert await denials(database, cancels) == [None, Denial.COMMON, Denial.COMMON]
     assert await denials(database, cancels[:1]) == [Denial.COMMON]
+
+
+@pytest.mark.both_databases
+async def test_a_partial_withdrawals_exemption_is_saved_for_need_and_time_does_not_renew_it(
+    database,
+):
+    part = [Advance("a", 1, exemption=advances.partial_withdrawal("a"))]
+    assert await denials(database, part) == [None]
+    await database.write(advances.charge, [Advance("b", BUDGET.in_all)], NOW)
+    assert await denials(database, part * 2) == [None, Denial.COMMON]
+    await database.write(advances.tidy, later := NOW + 3 * DAY)
+    await exhaust(database, later)
+    assert await denials(database, part, later) == [Denial.COMMON]
 
 
 @pytest.mark.both_databases

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from piecework.chain.blocks import get_header
+from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
 from piecework.chain.pacing import all_of
 from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees, Policy, market_fees
 from piecework.chain.rpc import Reverted, Rpc
@@ -21,6 +22,21 @@ _GAS_PER_BYTE = 16
 _ENVELOPE_BYTES = 120
 _SAMPLE_BYTES = 1_000
 _SAMPLE_GAS = 1_000_000
+
+# Post, claim and settle of a wallet-funded job. The first is with Circle's USDC, which takes
+# 30,000 more than the development token. The second is with that token, and so a lower bound.
+JOB_GAS = 441_570
+_BATCHED_JOB_GAS = 173_000
+_JOB_BYTES = 1_400
+
+# Dollars for a native coin, each about its record high. Any other chain is taken to use ether.
+_ETHER_PRICE = 5_000
+_COIN_PRICES = {
+    56: 1_500,  # BNB Smart Chain
+    100: 1,  # Gnosis
+    137: 3,  # Polygon PoS
+    43114: 150,  # Avalanche
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +73,23 @@ class Prices:
 def in_wei(reward: int, coin_price: int) -> int:
     """What `reward` buys, if a whole coin costs `coin_price`. Both are atomic token units."""
     return reward * WEI_PER_COIN // coin_price
+
+
+def assumed_coin_price(chain_id: int, decimals: int) -> int:
+    """Returns a high price for one native coin, in atomic units of a token worth a dollar."""
+    if chain_id == DEVELOPMENT_CHAIN_ID:
+        return 1
+    return int(_COIN_PRICES.get(chain_id, _ETHER_PRICE) * 10**decimals)
+
+
+def cost_of_job(prices: Prices) -> int:
+    """Returns the wei for a compute job whose three steps are a transaction each."""
+    return 3 * prices.of_mined(JOB_GAS // 3, _JOB_BYTES // 3)
+
+
+def cost_of_batched_job(prices: Prices) -> int:
+    """Returns the least wei for a compute job in full batches."""
+    return prices.of_mined(_BATCHED_JOB_GAS, _JOB_BYTES)
 
 
 def format_coin(wei: int) -> str:

@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from piecework.monitoring import metrics as shared
 from piecework.monitoring.metrics import counter, gauge, if_known
 from piecework.node.node import Node
+from piecework.node.relay import losses
 from piecework.node.store import advances, blob_usage
 
 
@@ -22,10 +23,11 @@ class Gauges:
 
     async def metrics(self) -> list[Metric]:
         node = self.node
-        coin, usage, unpaid = await asyncio.gather(
+        coin, usage, unpaid, loss = await asyncio.gather(
             shared.coin_balances(node.rpc, node.relayer_addresses),
             if_known(node.database.read(blob_usage.totals)),
             if_known(node.database.read(advances.spent, int(time.time()))),
+            if_known(losses.daily_loss(node)),
         )
         stored = {"all": usage.stored, "unused": usage.unnamed} if usage else None
         causes = {cause.code: 1 for cause in node.readiness().causes}
@@ -35,6 +37,8 @@ class Gauges:
             gauge("unpaid_gas", "Relayed in the last day, and not paid for.", unpaid),
             gauge("unpaid_gas_limit", "The most that may be.", node.settings.max_unpaid_gas),
             gauge("not_ready", "1 for each cause that /readyz names.", causes, "cause"),
+            gauge("daily_loss", "The last day's job gas, less gas fees, in tokens.", loss),
+            gauge("daily_loss_limit", "The limit on that loss.", losses.max_daily_loss(node)),
             *shared.of_following(node.follower.status),
             *shared.of_endpoints(node.rpc),
             *self._of_relaying(),

@@ -1,9 +1,13 @@
 """Checks a client's operations other than posting."""
 
+from dataclasses import replace
+
 from piecework.node.errors import busy, invalid
 from piecework.node.node import Node
 from piecework.node.relay.calls import Declined
 from piecework.node.relay.drafts import Answer, Context, Draft, chain_refused, op_refused
+from piecework.node.relay.gas_budget import EXEMPT_MARGIN_SECS
+from piecework.node.store import advances, jobs
 from piecework.node.store.outbox import Operation
 from piecework.node.views import state_of
 from piecework.protocol.ids import from_hex
@@ -30,6 +34,7 @@ async def draft_cancel(node: Node, op: CancelOp, context: Context) -> Draft | An
         on_landed=lambda landed: Answer(200, Cancelled(job_id=op.job_id, tx_hash=landed.tx_hash)),
         on_declined=chain_refused,
         charged_to=job.owner,
+        exemption=op.job_id if op.issued_at + FRESHNESS >= now + EXEMPT_MARGIN_SECS else None,
     )
 
 
@@ -53,7 +58,18 @@ async def draft_withdrawal(node: Node, op: WithdrawOp, context: Context) -> Draf
     digest = node.domains.withdrawal(op.owner, op.to, op.amount, op.nonce, op.deadline)
     _check_transfer(op, digest)
     args = (op.owner, op.to, op.amount, op.deadline, op.signature)
-    return _transfer(node, op.owner, Operation("withdrawWithSignature", args, subject=op.owner))
+    draft = _transfer(node, op.owner, Operation("withdrawWithSignature", args, subject=op.owner))
+    now = await node.clock.now()
+    if op.deadline < now + EXEMPT_MARGIN_SECS:
+        return draft
+    async with context.reading_chain(node) as caller:
+        draft.rpc_calls.append((1, caller))
+        balance = await node.contracts.job_registry.read("balanceOf", op.owner)
+    # Orders that are only queued may yet be rejected for free, so they do not count.
+    needed = await node.database.read(jobs.prepaid_on_chain, op.owner, now)
+    if op.amount in (balance, balance - needed):
+        return replace(draft, exemption=f"withdrawal {op.owner} {op.nonce}")
+    return replace(draft, exemption=advances.partial_withdrawal(op.owner))
 
 
 def _transfer(node: Node, owner: str, operation: Operation) -> Draft:

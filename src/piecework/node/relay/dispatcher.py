@@ -30,6 +30,7 @@ from piecework.node.relay.calls import (
     call_for,
     skipped_lines,
 )
+from piecework.node.relay.job_meter import JobMeter, Spending
 from piecework.node.relay.keyring import Keyring, LastWord
 from piecework.node.relay.ordering import Ordering, subject_of
 from piecework.node.relay.previews import Previews
@@ -78,6 +79,7 @@ class Dispatcher:
         self._depth = depth
         self._receipt_timeout_secs = receipt_timeout_secs
         self._ordering = Ordering(needed=len(keyring.senders) > 1)
+        self._meter = JobMeter()
         self._lanes: dict[str, asyncio.PriorityQueue[tuple[int, str]]] = {
             kind: asyncio.PriorityQueue() for kind in KINDS
         }
@@ -265,20 +267,21 @@ class Dispatcher:
         events = self._events_in(receipt)
         skipped = skipped_lines(kind, events)
         await note_gas(self._term, operations, receipt, skipped)
+        spending = self._meter.measure(operations, receipt, skipped)
         landed = Landed(receipt.tx_hash, receipt.block)
         await self._until_indexed(receipt, events)
         outcomes: dict[Ticket, Outcome] = {
             ticket: skipped.get(line, landed) for line, ticket in enumerate(tickets)
         }
         if await self._is_confirmed_once_mined():
-            await self._finish(outcomes)
+            await self._finish(outcomes, spending=spending)
             await self._unassign(tickets)
             return
 
         assert tickets[0].batch is not None
         lines = [None if line in skipped else t.entry for line, t in enumerate(tickets)]
         unconfirmed = Unconfirmed(tickets[0].batch, lines)
-        await self._finish(outcomes, unconfirmed)
+        await self._finish(outcomes, unconfirmed, spending)
         self._tasks.create_task(self._confirm(unconfirmed))
 
     async def _is_confirmed_once_mined(self) -> bool:
@@ -361,7 +364,10 @@ class Dispatcher:
             ticket.batch = None
 
     async def _finish(
-        self, outcomes: Mapping[Ticket, Outcome], unconfirmed: Unconfirmed | None = None
+        self,
+        outcomes: Mapping[Ticket, Outcome],
+        unconfirmed: Unconfirmed | None = None,
+        spending: Spending | None = None,
     ) -> None:
         """Out of the outbox first: no later term may send what a caller was told is refused."""
 
@@ -371,6 +377,8 @@ class Dispatcher:
             outbox.remove(db, landed + refused)
             # Their requests may be long gone. Any gas that was wasted is charged by the receipt.
             advances.close(db, landed, refused)
+            if spending is not None:
+                spending.record(db)
             if unconfirmed is not None:
                 outbox.add_unconfirmed(db, unconfirmed)
             return Finished.of(outcomes)

@@ -68,6 +68,8 @@ class Draft:
     """Adjusts the signer's allowance once the operation has landed."""
     charged_to: str | None = None
     """The wallet that its gas is advanced to, unless a gas fee pays for it."""
+    exemption: str | None = None
+    """See `Advance.exemption`."""
     term: Term | None = None
     """For an order that a leader makes itself, and may queue only while it leads."""
     advances: list[str] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Decides whether the relayer can afford an operation, just before it is queued.
 
-A job that is claimed pays its gas fee, and so pays for its post, its claim and its ending. All
-other gas is an advance, and wallets are free, so advances have a budget.
+A job that is claimed pays a gas fee for its post, its claim and its ending, and `losses` bounds
+what that leaves unpaid. All other gas is an advance, and wallets are free, so those have a budget.
 """
 
 import asyncio
@@ -15,16 +15,21 @@ from sqlalchemy import Connection
 from piecework.chain.rpc import ChainError
 from piecework.node.errors import Refusal, busy, chain_unreachable, refusal
 from piecework.node.node import Node
+from piecework.node.relay import losses
 from piecework.node.relay.calls import KINDS, Declined
 from piecework.node.relay.drafts import Answer, Draft, op_refused
 from piecework.node.relay.relayer import id_of
-from piecework.node.relay.tariff import GAS, ORDER_GAS
+from piecework.node.relay.tariff import DEPOSIT_GAS, GAS, ORDER_GAS
 from piecework.node.store import advances
 from piecework.node.store.advances import Advance, Budget, Denial
 from piecework.node.store.database import DatabaseUnavailable
 from piecework.protocol.ids import to_hex
 
 DENIAL_SECS = 1
+# An exempt signature must last this long. One that lapsed before its block would revert at the
+# relayer's cost, and leave its exemption to be used again.
+EXEMPT_MARGIN_SECS = 300
+_CHARGED = GAS | {"post": ORDER_GAS, "depositWithAuthorization": DEPOSIT_GAS}
 _PAYER_HAS_CODE = Declined(
     "unknown", message="The owner has gained code since it ordered, and the token would run it."
 )
@@ -53,12 +58,14 @@ async def _unaffordable(node: Node, drafts: Sequence[Draft]) -> dict[Draft, Refu
     if not drafts:
         return {}
     try:
-        short, doubtful = await asyncio.gather(
-            _past_the_reserve(node, drafts), _doubtful_claims(node, drafts)
+        short, doubtful, losing = await asyncio.gather(
+            _past_the_reserve(node, drafts),
+            _doubtful_claims(node, drafts),
+            losses.past_the_limit(node, drafts),
         )
     except ChainError:
         return dict.fromkeys(drafts, chain_unreachable())
-    return doubtful | short
+    return doubtful | losing | short
 
 
 async def _draw(node: Node, drafts: Sequence[Draft]) -> dict[Draft, Refusal]:
@@ -69,7 +76,10 @@ async def _draw(node: Node, drafts: Sequence[Draft]) -> dict[Draft, Refusal]:
     refused, denials = {}, node.limits.denials.get(moment, {})
     for draft, answer in zip(drafts, drawn, strict=True):
         if isinstance(answer, Denial):
-            refused[draft] = _denied(answer, budget)
+            is_withdrawal = draft.operation.kind == "withdrawWithSignature"
+            refused[draft] = (
+                _withdrawal_denied(answer) if is_withdrawal else _denied(answer, budget)
+            )
             if payer := draft.operation.payer:
                 denials[payer] = answer
         else:
@@ -103,13 +113,13 @@ def _budget_of(node: Node) -> Budget:
 
 
 def _advance_for(draft: Draft) -> Advance:
-    kind, args = draft.operation.kind, draft.operation.args
+    kind = draft.operation.kind
     return Advance(
         draft.charged_to or "",
-        ORDER_GAS if kind == "post" else GAS[kind],
+        _CHARGED[kind],
         job_id=draft.operation.job_id,
-        concerns=to_hex(args[0]) if kind == "cancel" else None,
         operation=id_of(draft.operation),
+        exemption=draft.exemption,
     )
 
 
@@ -127,13 +137,27 @@ def _denied(denial: Denial, budget: Budget) -> Refusal:
     return busy(message, "gas_budget", retry_after=5)
 
 
+def _withdrawal_denied(denial: Denial) -> Refusal:
+    """Not `busy`, for which the SDK would wait: the owner has two ways to go on at once."""
+    message = (
+        "The daily sponsored-gas limit is reached. The node still pays to withdraw the whole "
+        f"balance, with a deadline at least {EXEMPT_MARGIN_SECS} s ahead: `piecework balance "
+        "withdraw all`. For a part, pay the gas yourself with --direct."
+    )
+    code = "wallet_gas_budget" if denial is Denial.WALLET else "gas_budget"
+    return refusal(429, "rate_limit_exceeded", message, code)
+
+
 async def _past_the_reserve(node: Node, drafts: Sequence[Draft]) -> dict[Draft, Refusal]:
     spending = [draft for draft in drafts if draft.operation.kind != "reclaim"]
     kinds = [draft.operation.kind for draft in spending]
     covered = await node.reserve.cover(kinds) if kinds else 0
     if not (short := spending[covered:]):
         return {}
-    message = "The relayer keeps the coin that it has left for settling claimed jobs. Top it up."
+    message = (
+        "The relayer keeps the coin that it has left for settling claimed jobs. Top up "
+        f"{' or '.join(node.relayer_addresses)}."
+    )
     return dict.fromkeys(short, refusal(503, "relay_unavailable", message, "relayer_funds"))
 
 

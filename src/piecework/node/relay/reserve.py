@@ -19,6 +19,8 @@ from piecework.protocol.jobs import State
 PRICE_MARGIN = 2
 _ENDING_GAS = GAS["submitAndSettle"]
 _ENDING_BYTES = 400
+_PLENTY = 10
+_IDLE_PRICE_SECS = 60
 _ENDINGS = ("submitAndSettle", "fail", "reclaim")
 _CLAIMED = select(func.count()).where(jobs.c.state == State.CLAIMED)
 _QUEUED = select(outbox.c.kind, func.count()).group_by(outbox.c.kind)
@@ -31,9 +33,9 @@ def gas_to_cover(kind: str) -> int:
     return GAS.get(kind, _ENDING_GAS) + (_ENDING_GAS if kind == "claim" else 0)
 
 
-def _price_with_data(prices: Prices) -> int:
+def _price_with_margin(prices: Prices) -> int:
     """The price of gas, with a rollup's charge for an ending's data spread over that gas."""
-    return prices.per_gas + prices.of_data(_ENDING_BYTES) // _ENDING_GAS
+    return PRICE_MARGIN * (prices.per_gas + prices.of_data(_ENDING_BYTES) // _ENDING_GAS)
 
 
 def commitments(db: Connection) -> tuple[int, int]:
@@ -53,8 +55,9 @@ class Reserve:
         self._balances = balances
         self._max_age = max_age
         self._turn = asyncio.Lock()
-        self._read_at = self._priced_at = -math.inf
-        self._price = self._jobs = 0
+        self._read_at = self._priced_at = self._idle_priced_at = -math.inf
+        self._prices: Prices | None = None
+        self._price = self._idle_price = self._jobs = 0
         self.coin = self.needed = 0
         self.price_secs = 10.0
 
@@ -74,13 +77,31 @@ class Reserve:
                 self._jobs += kind == "claim"
             return len(kinds)
 
+    async def shortfall(self) -> int:
+        """Returns the wei that the relayer lacks for one more claim, or zero."""
+        _, gas = await self._database.read(commitments)
+        await self._balances.read(max_age=self._max_age)
+        gas, coin = gas + gas_to_cover("claim"), sum(self._balances.coin.values())
+        # Prices take several calls to read, so a relayer that has plenty goes by older ones.
+        if (now := time.monotonic()) - self._idle_priced_at > _IDLE_PRICE_SECS:
+            self._idle_price = _price_with_margin(await current_prices(self._rpc))
+            self._idle_priced_at = now
+        if coin >= _PLENTY * gas * self._idle_price:
+            return 0
+        return max(0, gas * _price_with_margin(await self.prices()) - coin)
+
+    async def prices(self) -> Prices:
+        """Returns prices no older than `price_secs`."""
+        now = time.monotonic()
+        if self._prices is None or now - self._priced_at > self.price_secs:
+            self._prices, self._priced_at = await current_prices(self._rpc), now
+        return self._prices
+
     async def _read(self, *, wanted: bool) -> None:
         started = time.monotonic()
         jobs_held, gas = await self._database.read(commitments)
         if jobs_held or wanted:
-            if started - self._priced_at > self.price_secs or not self._price:
-                self._price = PRICE_MARGIN * _price_with_data(await current_prices(self._rpc))
-                self._priced_at = started
+            self._price = _price_with_margin(await self.prices())
             await self._balances.read()
             self.coin = sum(self._balances.coin.values())
         self._jobs, self.needed, self._read_at = jobs_held, gas * self._price, started

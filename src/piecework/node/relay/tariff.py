@@ -1,7 +1,7 @@
 """What each operation is taken to cost before it is sent, and what is owed once it is mined."""
 
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from piecework.chain.sender import Receipt
 from piecework.node.cluster.election import Term
@@ -23,6 +23,8 @@ GAS = {
     "withdrawWithSignature": 150_000,
 }
 ORDER_GAS = GAS["post"] + GAS["cancel"]
+# A deposit includes getting the money out again. Its two exempt withdrawals fit in this.
+DEPOSIT_GAS = GAS["depositWithAuthorization"] + GAS["withdrawWithSignature"]
 # The token asks a wallet's code about its signature (ERC-1271), at any price in gas.
 MOST_FOR_A_DEPOSIT = 300_000
 DEAR_DEPOSIT = Declined(
@@ -53,13 +55,15 @@ def overruns(
 
 
 async def note_gas(
-    term: Term, operations: Sequence[Operation], receipt: Receipt, wasted: Container[int]
+    term: Term, operations: Sequence[Operation], receipt: Receipt, wasted: Collection[int]
 ) -> None:
     """For each mined transaction. `wasted` has the lines that were skipped, or all if it failed."""
     # The price of data is no wallet's doing, and on a dear day would use up everybody's credit.
     gas_used = receipt.gas_used - receipt.gas_for_data
     if owed := overruns(operations, gas_used, wasted):
         await term.write(advances.charge, owed, int(time.time()))
+    if operations[0].kind == "depositWithAuthorization" and not wasted:
+        await term.write(advances.give_back, [advances.partial_withdrawal(operations[0].args[0])])
     # In a batch a post takes a fraction of its tariff. A lone one is not worth a commit.
     share = -(-gas_used // len(operations))
     posted = [op.job_id for line, op in enumerate(operations) if op.job_id and line not in wasted]

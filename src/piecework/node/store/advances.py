@@ -3,6 +3,9 @@
 An advance is drawn on the *common* budget, which anybody may use and which comes back after a day,
 or on its wallet's *credit*, which settled jobs earn and which never comes back. A claim repays the
 advances of its job.
+
+Getting money out has *exemptions*, which no budget limits. Each serves once, and a wallet gains
+another only by an order or a deposit, which is charged here or paid for by whoever sends it.
 """
 
 import uuid
@@ -34,6 +37,7 @@ _FINAL_AFTER = 2 * DAY
 # An operation is queued as soon as its blob is stored.
 _QUEUED_WITHIN = 3_600
 _NEVER = 2**62
+_PARTIAL = "partial withdrawal "
 
 _row = gas_advances.c
 _WALLETS: BindParameter[Any] = bindparam("wallets", expanding=True)
@@ -52,7 +56,6 @@ _SETTLED = (
 )
 _KEYS: BindParameter[Any] = bindparam("keys", expanding=True)
 _KNOWN = select(_row.id).where(_row.id.in_(_KEYS))
-_OF_JOBS = select(_row.job_id).where(_row.job_id.in_(_KEYS))
 _PAYERS = select(jobs.c.job_id, jobs.c.owner).where(jobs.c.job_id.in_(_KEYS), ~jobs.c.prepaid)
 _REPAY = delete(gas_advances).where(_row.job_id.in_(_KEYS))
 _KEEP = update(gas_advances).where(_row.operation.in_(_KEYS)).values(operation=None)
@@ -69,9 +72,11 @@ class Advance:
     job_id: str | None = None
     """The job whose claim would repay it."""
     concerns: str | None = None
-    """The job that a cancel would end, or whose claim overran."""
+    """The job whose claim overran."""
     operation: str | None = None
     """The id of the operation whose refusal would bring it back."""
+    exemption: str | None = None
+    """The name of an exemption that it may use, if no other advance has."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,11 @@ class Denial(Enum):
     COMMON = "common"
 
 
+def partial_withdrawal(wallet: str) -> str:
+    """Returns the name of the exemption for one withdrawal of a part. A deposit renews it."""
+    return _PARTIAL + wallet
+
+
 def has_record(db: Connection, wallet: str) -> bool:
     """Whether the wallet has paid for a job that was settled."""
     return _sums(db, _SETTLED, [wallet])[wallet] > 0
@@ -107,11 +117,8 @@ def draw(db: Connection, wanted: Sequence[Advance], budget: Budget, now: int) ->
     wallets = {advance.wallet for advance in wanted}
     credit = _credit(db, wallets, _DRAWN)
     shares, in_all = _sums(db, _SHARES, wallets, since=now - DAY), spent(db, now)
-    # An order's advance includes one cancel, so that no limit makes a client keep an order.
-    covered: set[str] = set()
-    if cancelled := [advance.concerns for advance in wanted if advance.concerns]:
-        covered = set(db.scalars(_OF_JOBS, {"keys": cancelled}))
-        covered -= set(db.scalars(_KNOWN, {"keys": cancelled}))
+    if unused := {advance.exemption for advance in wanted if advance.exemption}:
+        unused -= set(db.scalars(_KNOWN, {"keys": list(unused)}))
 
     answers: list[str | Denial] = []
     rows = []
@@ -122,11 +129,11 @@ def draw(db: Connection, wanted: Sequence[Advance], budget: Budget, now: int) ->
         elif shares[wallet] + gas > budget.for_a_wallet:
             denial = Denial.WALLET
 
-        if advance.concerns in covered:
-            covered.remove(advance.concerns)
-            rows.append(
-                _values(replace(advance, gas=0), now, common=True) | {"id": advance.concerns}
-            )
+        # The exemption for a part is saved for when it is needed.
+        exemption = advance.exemption
+        if exemption in unused and (denial or exemption != partial_withdrawal(wallet)):
+            unused.remove(exemption)
+            rows.append(_values(replace(advance, gas=0), now, common=True) | {"id": exemption})
         # Orders go on credit first, since a claim restores it and newcomers need the room.
         elif credit[wallet] >= gas and (advance.job_id or denial):
             credit[wallet] -= gas
@@ -196,8 +203,8 @@ def tidy(db: Connection, now: int) -> None:
     """Forget the common budget's past, and keep one row of each wallet's."""
     # A crash came between the advance and the outbox, or a restore has dropped the operation.
     db.execute(delete(gas_advances).where(*_NOT_QUEUED, _row.at < now - _QUEUED_WITHIN))
-    old = _row.at < now - _FINAL_AFTER
-    db.execute(delete(gas_advances).where(_row.common.is_(True), old))
+    old, expires = _row.at < now - _FINAL_AFTER, ~_row.id.startswith(_PARTIAL)
+    db.execute(delete(gas_advances).where(_row.common.is_(True), old, expires))
     lost = select(_row.wallet, func.sum(_row.gas)).where(_row.common.is_(False), old)
     for wallet, gas in db.execute(lost.group_by(_row.wallet)).all():
         before = db.scalar(select(_row.gas).where(_row.id == wallet)) or 0

@@ -203,6 +203,12 @@ def commitments(db: Connection, owner: str, now: int, ignoring: Collection[str])
     return total
 
 
+def prepaid_on_chain(db: Connection, owner: str, now: int) -> int:
+    """Returns the prepaid balance that the owner's posted, unclaimed orders need."""
+    rows = db.execute(_UNCLAIMED[0], {"owner": owner, "now": now, "ignoring": []})
+    return sum(escrow * orders for escrow, prepaid, orders in rows if prepaid)
+
+
 def jobs_in_transaction(db: Connection, phase: Phase, block: int, tx_hash: str) -> int:
     return db.execute(_IN_TRANSACTION[phase], {"block": block, "tx": tx_hash}).scalar_one()
 

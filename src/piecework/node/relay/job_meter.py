@@ -1,0 +1,53 @@
+"""Works out from each receipt what the relayer has spent on claimed jobs."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from piecework.chain.sender import Receipt
+from piecework.node.store import job_costs
+from piecework.node.store.job_costs import Costs
+from piecework.node.store.outbox import Operation
+from piecework.protocol.ids import to_hex
+
+_POSTS_REMEMBERED = 100_000
+_ENDINGS = ("submitAndSettle", "fail", "reclaim")
+
+
+@dataclass(frozen=True)
+class Spending:
+    costs: Costs
+    claimed: Sequence[str] = ()
+
+    def record(self, db: Connection) -> None:
+        job_costs.add(db, self.costs, self.claimed, int(time.time()))
+
+
+class JobMeter:
+    """A post counts only once its job is claimed, or free orders could use up the loss limit."""
+
+    def __init__(self) -> None:
+        self._posts: OrderedDict[str, Costs] = OrderedDict()
+
+    def measure(
+        self, operations: Sequence[Operation], receipt: Receipt, skipped: Container[int]
+    ) -> Spending | None:
+        """Returns what a successful transaction adds to the cost of claimed jobs, if anything."""
+        kind, lines = operations[0].kind, len(operations)
+        share = Costs(-(-receipt.gas_used // lines), -(-receipt.fee // lines))
+        applied = [operation for line, operation in enumerate(operations) if line not in skipped]
+        if kind == "post":
+            self._posts.update((operation.job_id or "", share) for operation in applied)
+            while len(self._posts) > _POSTS_REMEMBERED:
+                self._posts.popitem(last=False)
+        elif kind == "claim":
+            claimed = [to_hex(operation.args[0]) for operation in applied]
+            # A post that an earlier leader sent is taken to have cost as much as its claim.
+            posts = [self._posts.pop(job_id, share) for job_id in claimed]
+            return Spending(job_costs.total(posts + [share] * len(claimed)), claimed)
+        elif kind in _ENDINGS:
+            return Spending(job_costs.total([share] * len(applied)))
+        return None

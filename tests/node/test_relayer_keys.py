@@ -249,11 +249,12 @@ async def test_work_is_refused_only_when_every_key_is_empty(node, chain, custome
         await chain.set_coin(key.address, 0)
     held, senders = [], node.inner.leader.keyring.senders
     for count in (1, 2):
-        assert (await node.get("/readyz"))["relayer_paused"] is None
+        assert (await node.get("/servingz"))["relayer_paused"] is None
         held.append(asyncio.create_task(customer.post()))
         await eventually(lambda count=count: sum(bool(s.paused) for s in senders) == count)
     assert refusal_of(await customer.submit(await customer.order())) == (503, "relayer_funds")
-    assert keys[1].address in (await node.get("/readyz"))["relayer_paused"]
+    assert keys[1].address in (await node.get("/servingz"))["relayer_paused"]
+    assert "sender_stuck" in (await node.http.get("/readyz")).text
 
     for key in keys:
         await chain.set_coin(key.address, 10**20)

@@ -16,6 +16,7 @@ from piecework.node.cluster.news import KEPT_SECS
 from piecework.node.health import Health
 from piecework.node.indexer import IndexWriter
 from piecework.node.relay.dispatcher import Dispatcher
+from piecework.node.relay.health import RelayerHealth
 from piecework.node.relay.keyring import Keyring
 from piecework.node.relay.previews import Previews
 from piecework.node.store import advances, credentials, news, outbox
@@ -51,6 +52,8 @@ class Leader:
             cross_check=lambda: cross_check.difference(node.database, node.rpc, node.contracts),
         )
         self.keyring = Keyring(node.rpc, term, node.balances)
+        self._relayer_health = RelayerHealth(node.reserve, self.keyring, interval=1 if local else 5)
+        self.health.watch(self._relayer_health.problems)
         self.previews = Previews(node.rpc, node.contracts, node.relayer, node.relayer_address)
 
     @property
@@ -77,6 +80,7 @@ class Leader:
         async with asyncio.TaskGroup() as tasks:
             for loop in (self.follower.run, self.keyring.run, dispatcher.run, self._keep_house):
                 tasks.create_task(loop())
+            tasks.create_task(self._relayer_health.run())
             await node.news.tell(Leading())
             while True:
                 tasks.create_task(self._catch_up(await self.asked_to_catch_up.get()))

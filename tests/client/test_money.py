@@ -33,6 +33,19 @@ async def test_a_job_may_reach_its_limit_and_not_pass_it(new_client, escrow, wir
     assert (await new_client(max_job_cost=tokens(escrow)).submit("chat", "hi")).escrow == escrow
 
 
+@pytest.mark.parametrize(
+    ("gas_fee", "cause"),
+    [(1_000_000, "gas fee alone is 1 a job"), (999_999, "0.999999 is the deployment's gas fee")],
+)
+async def test_a_job_that_is_too_dear_for_its_gas_fee_says_so(
+    client, node, provider, gas_fee, cause
+):
+    await node.curate("job_registry", "setFees", 100, gas_fee)
+    with pytest.raises(SpendingLimit, match=f"{cause}.*PIECEWORK_MAX_JOB_COST") as refused:
+        await client.submit("chat", "hi")
+    assert "output tokens" not in str(refused.value)
+
+
 async def test_concurrent_jobs_cannot_pass_the_total_and_a_refund_makes_room(new_client, escrow):
     client = new_client(max_total_cost=Decimal(tokens(3 * escrow)))
     outcomes = await asyncio.gather(

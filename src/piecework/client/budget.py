@@ -41,7 +41,7 @@ class Budget:
         if escrow > self.max_job_cost:
             raise SpendingLimit(
                 f"This job could cost {self._tokens(escrow)}, and the limit for one job is "
-                f"{self._tokens(self.max_job_cost)}. Ask for fewer output tokens, or raise "
+                f"{self._tokens(self.max_job_cost)}. {self.advice(escrow, fees)} "
                 "max_job_cost (PIECEWORK_MAX_JOB_COST)."
             )
         if self.spent - held + escrow > self._max_total_cost:
@@ -52,6 +52,18 @@ class Budget:
             )
         self._held[job_id] = (escrow, fees)
         self.spent += escrow - held
+
+    def advice(self, escrow: int, fees: Fees) -> str:
+        """Returns why an escrow passes `max_job_cost`, up to where the setting's name follows."""
+        gas_fee = self._tokens(fees.gas_fee)
+        if fees.gas_fee >= self.max_job_cost:
+            return (
+                f"The deployment's gas fee alone is {gas_fee} a job, whatever its size. To accept "
+                "that fee, raise"
+            )
+        if 2 * fees.gas_fee > escrow:
+            return f"Of that cost, {gas_fee} is the deployment's gas fee. Order less, or raise"
+        return "Ask for fewer output tokens, or raise"
 
     def release(self, job_id: str) -> None:
         """The order was never posted."""

@@ -8,6 +8,8 @@ from piecework.protocol.errors import InvalidInput
 RATE_SCALE = 1_000_000
 BASIS_POINTS = 10_000
 MAX_FEE_BPS = 1_000
+# The largest escrow that a client signs unless it is told otherwise, in whole tokens.
+DEFAULT_MAX_JOB_COST = "1"
 
 # 78 digits hold any uint256. The bound keeps `int()` cheap on hostile input.
 AMOUNT_PATTERN = r"^(0|[1-9][0-9]{0,77})(\.[0-9]{1,78})?$"

@@ -5,20 +5,24 @@ from typing import Literal
 from piecework.chain.checks.findings import Findings, fault, ok, warning
 from piecework.chain.checks.token import is_frozen
 from piecework.chain.contracts import Contract, Contracts
-from piecework.chain.costs import WEI_PER_COIN, Prices, current_prices, format_coin
+from piecework.chain.costs import (
+    JOB_GAS,
+    WEI_PER_COIN,
+    assumed_coin_price,
+    cost_of_batched_job,
+    cost_of_job,
+    current_prices,
+    format_coin,
+)
 from piecework.chain.deployment import Deployment
 from piecework.chain.dev_keys import DevelopmentKey, refuse_development_address
 from piecework.chain.rpc import Rpc
 from piecework.chain.transactions import coin_balance, nonce_of
 from piecework.protocol.ids import ZERO_ADDRESS
-from piecework.protocol.money import format_amount, parse_amount
+from piecework.protocol.money import DEFAULT_MAX_JOB_COST, format_amount, parse_amount
 
 Role = Literal["relayer", "keeper", "provider", "client", "curation"]
 
-# Post, claim and settle of a wallet-funded job, from bench/gas.py.
-_GAS_ALONE = 412_000
-_GAS_IN_A_BATCH = 173_000
-_BYTES_OF_A_JOB = 1_400
 _FEW_JOBS = 100
 _RESERVED_ADDRESSES = 2**16  # zero, the precompiles and 0x…dEaD
 
@@ -86,12 +90,14 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
     gas_fee = await contracts.job_registry.read("gasFee")
     decimals = await contracts.usdc.read("decimals")
     prices = await current_prices(rpc)
-    alone, batched = _cost_alone(prices), prices.of_mined(_GAS_IN_A_BATCH, _BYTES_OF_A_JOB)
+    alone, batched = cost_of_job(prices), cost_of_batched_job(prices)
 
     def tokens(atomic: int) -> str:
         return format_amount(atomic, decimals)
 
     fee = f"The gas fee of {tokens(gas_fee)}"
+    if for_clients := _what_clients_need(gas_fee, decimals):
+        yield warning(for_clients.strip())
     if coin_price is None:
         if deployment.is_development or not alone:
             yield ok(f"{fee} is enough: gas is worth nothing on this chain.")
@@ -99,15 +105,21 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
             yield fault(f"{fee} leaves the relayer unpaid. Set one: `piecework admin fees`.")
         else:
             even = tokens(gas_fee * WEI_PER_COIN // alone)
+            assumed = tokens(assumed_coin_price(deployment.chain_id, decimals))
             yield warning(
                 f"{fee} covers a job's gas only while one native coin is worth at most {even} "
-                "tokens. Give --coin-price to have that checked."
+                "tokens. Give --coin-price to have that checked. Without PIECEWORK_COIN_PRICE, a "
+                f"node counts its losses at {assumed}."
             )
         return
     price = parse_amount(coin_price.strip(), decimals)
     alone, batched = (-(-wei * price // WEI_PER_COIN) for wei in (alone, batched))
-    costs = f"a job's gas now costs {tokens(alone)} alone and {tokens(batched)} in a full batch"
+    costs = (
+        f"a job's {JOB_GAS:,} gas now costs {tokens(alone)}, and a job in a full batch at least "
+        f"{tokens(batched)}"
+    )
     fix = f"Run `piecework admin fees --gas-fee {tokens(alone)}`, or set more."
+    fix += _what_clients_need(alone, decimals)
     if gas_fee < batched:
         yield fault(f"{fee} loses money on every job: {costs}. {fix}")
     elif gas_fee < alone:
@@ -143,7 +155,7 @@ async def check_key(rpc: Rpc, deployment: Deployment, address: str, role: Role |
 
 
 async def _check_coin(rpc: Rpc, address: str, role: str) -> Findings:
-    coin, cost = await coin_balance(rpc, address), max(1, _cost_alone(await current_prices(rpc)))
+    coin, cost = await coin_balance(rpc, address), max(1, cost_of_job(await current_prices(rpc)))
     holds = f"The {role} {address} holds {format_coin(coin)} of the native coin"
     if coin < cost:
         yield fault(f"{holds}, too little for gas. Send it some.")
@@ -186,6 +198,15 @@ def _curated(contracts: Contracts) -> list[Contract]:
     return [each for each in contracts.registries if each is not contracts.ask_registry]
 
 
-def _cost_alone(prices: Prices) -> int:
-    """In wei, as three transactions."""
-    return 3 * prices.of_mined(_GAS_ALONE // 3, _BYTES_OF_A_JOB // 3)
+def _what_clients_need(gas_fee: int, decimals: int) -> str:
+    """Returns how clients accept a fee that takes most of their default limit, or else nothing."""
+    limit = parse_amount(DEFAULT_MAX_JOB_COST, decimals)
+    if 2 * gas_fee <= limit:
+        return ""
+    jobs = "every job" if gas_fee >= limit else "all but small jobs"
+    enough = format_amount(gas_fee + limit, decimals)
+    return (
+        f" At a gas fee of {format_amount(gas_fee, decimals)}, clients refuse {jobs} by default, "
+        f"since their limit for one is {DEFAULT_MAX_JOB_COST}. Tell them to set "
+        f"PIECEWORK_MAX_JOB_COST={enough}, and PIECEWORK_MAX_TOTAL_COST to match."
+    )

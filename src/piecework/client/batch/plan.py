@@ -53,7 +53,7 @@ class Planner:
         self.under_way: list[tuple[Line, Job]] = []
         self.strays: dict[bytes, str] = {}
         """Jobs whose lines are no longer in the file."""
-        self._to_sign = 0
+        self._to_sign = self._gas_fees = 0
 
     async def plan(self, premium: int) -> BatchPlan:
         sheet = self._sheet
@@ -83,9 +83,14 @@ class Planner:
             return
         cost = f"The lines to order could cost {self._tokens(needed)}, and"
         if needed > buyer.budget.left:
+            advice = "Give the lines a lower max_tokens, or raise"
+            if 2 * self._gas_fees > needed:
+                advice = (
+                    f"Of that cost, {self._tokens(self._gas_fees)} is gas fees, one a line. Raise"
+                )
             raise SpendingLimit(
                 f"{cost} the spending limit leaves {self._tokens(buyer.budget.left)}. Nothing was "
-                "ordered. Give the lines a lower max_tokens, or raise max_total_cost "
+                f"ordered. {advice} max_total_cost "
                 "(--max-total-cost, PIECEWORK_MAX_TOTAL_COST)."
             )
         funds = await buyer.client.balances()
@@ -147,10 +152,11 @@ class Planner:
         if draft := self._state.draft(line.key):
             escrow = max(escrow, tariff.fees.escrow_for(draft.order.cap))
         if escrow <= limit:
+            self._gas_fees += tariff.fees.gas_fee
             return escrow
         message = (
             f"It could cost {self._tokens(escrow)}, and the limit for one job is "
-            f"{self._tokens(limit)}. Lower its max_tokens, or raise max_job_cost "
+            f"{self._tokens(limit)}. {self._buyer.budget.advice(escrow, tariff.fees)} max_job_cost "
             "(--max-job-cost, PIECEWORK_MAX_JOB_COST)."
         )
         self._sheet.skip(line, Problem("spending_limit", message))

@@ -10,12 +10,14 @@ from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID, Deployment, find_de
 from piecework.chain.keystore import find_wallet
 from piecework.client.budget import Budget
 from piecework.client.inputs import Tokens, atomic
+from piecework.link.http import is_loopback_url
+from piecework.protocol.errors import InvalidInput
 from piecework.protocol.keys import Wallet
+from piecework.protocol.money import DEFAULT_MAX_JOB_COST
 from piecework.protocol.wire.discovery import ChainInfo
 
 DEFAULT_SLA = 3_600
 DEFAULT_PATIENCE = 120.0
-DEFAULT_MAX_JOB_COST = "1"
 DEFAULT_MAX_TOTAL_COST = "10"
 DEVELOPMENT_MAX_TOTAL_COST = "1000"
 
@@ -24,7 +26,9 @@ DeploymentSource = Deployment | Path | str | None
 
 class ClientOptions(TypedDict, total=False):
     node_url: str | None
-    """Instead of the deployment's. With no deployment, the node is taken at its word."""
+    """Instead of the deployment's. With no deployment, one off loopback needs `trust_node`."""
+    trust_node: bool
+    """Accept that a node with no deployment to check it against can read the input."""
     key: Wallet | str | bytes | None
     prepaid: bool
     """Pay from the prepaid balance and not from the wallet."""
@@ -83,6 +87,12 @@ def settings_of(source: DeploymentSource, options: ClientOptions) -> Settings:
     if node_url and not (source or os.environ.get("PIECEWORK_DEPLOYMENT")):
         # A development deployment that happens to be on this machine says nothing of that node.
         deployment = None
+        if not (is_loopback_url(node_url) or options.get("trust_node") is True):
+            raise InvalidInput(
+                "With only a node_url, that node could read your input and choose what you sign. "
+                "Give a deployment (or set PIECEWORK_DEPLOYMENT), so that it is checked against "
+                "the chain. If you run the node or trust it that far, pass trust_node=True."
+            )
     else:
         deployment = find_deployment(source)
     return Settings(

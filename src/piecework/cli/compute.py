@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 import piecework
 from piecework.cli.job_views import job_json, print_job, print_jobs, print_result
-from piecework.cli.options import FileName, Json
+from piecework.cli.options import Direct, FileName, Json
 from piecework.cli.output import note, print_json, print_table, progress, say
 from piecework.cli.textfile import read_text
 from piecework.protocol.errors import InvalidInput
@@ -127,21 +127,21 @@ async def show(job_id: JobId, /, *, json: Json = False) -> None:
 
 
 @app.command
-async def cancel(job_id: JobId, /, *, json: Json = False) -> None:
-    """Cancel a job that nobody has claimed. It costs nothing."""
+async def cancel(job_id: JobId, /, *, direct: Direct = False, json: Json = False) -> None:
+    """Cancel a job that nobody has claimed. It costs no tokens."""
     async with piecework.AsyncClient() as client:
         with progress("Cancelling"):
-            job = await client.cancel(job_id)
-        print_jobs(job, (await client.connect()).decimals, json=json)
+            job = await client.cancel(job_id, direct=direct)
+        print_jobs(job, await client.decimals(), json=json)
 
 
 @app.command
-async def reclaim(job_id: JobId, /, *, json: Json = False) -> None:
+async def reclaim(job_id: JobId, /, *, direct: Direct = False, json: Json = False) -> None:
     """Take back the escrow, less the gas fee, of a job whose provider has missed its deadline."""
     async with piecework.AsyncClient() as client:
         with progress("Reclaiming"):
-            job = await client.reclaim(job_id)
-        print_jobs(job, (await client.connect()).decimals, json=json)
+            job = await client.reclaim(job_id, direct=direct)
+        print_jobs(job, await client.decimals(), json=json)
 
 
 @app.command(name="list")

@@ -110,4 +110,6 @@ def _cost_text(job: "Job", decimals: int) -> str:
 
 
 def _time(seconds: int) -> str:
+    if not seconds:
+        return "-"
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"

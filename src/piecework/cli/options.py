@@ -7,6 +7,11 @@ from cyclopts import Parameter
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else, on stdout.")]
 
+Direct = Annotated[
+    bool,
+    Parameter(help="Send the transaction from your wallet, which pays its gas. It needs no node."),
+]
+
 MetricsPort = Annotated[
     int | None,
     Parameter(

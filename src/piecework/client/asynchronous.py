@@ -10,6 +10,7 @@ from piecework.client.batch import commands as batches
 from piecework.client.batch.buyer import Buyer
 from piecework.client.batch.reports import BatchCancellation, BatchPlan, BatchSummary
 from piecework.client.budget import Budget
+from piecework.client.direct import Direct, suggesting_direct
 from piecework.client.endings import Endings, concerning, unknown_job
 from piecework.client.errors import ResultRejected, WaitTimeout
 from piecework.client.funds import Funds
@@ -61,6 +62,9 @@ class AsyncClient:
         self._market = Market(link, witness, settings.patience)
         self._endings = Endings(link, witness, settings.patience)
         self._funds = Funds(link, settings.patience)
+        self._direct = None
+        if settings.deployment and witness:
+            self._direct = Direct(settings.deployment, settings.wallet, witness, settings.patience)
         self._budget: Budget | None = None
         self._connecting = Coalescer(self._check_node, lanes=1, max_items=2**32)
 
@@ -72,7 +76,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Jobs that were submitted go on."""
-        for part in (self._connecting, self._market, self._endings, self._link, self._witness):
+        parts = (self._connecting, self._market, self._endings, self._link)
+        for part in (*parts, self._direct, self._witness):
             if part is not None:
                 await part.close()
 
@@ -80,6 +85,12 @@ class AsyncClient:
         """The chain, the contracts and the token's decimals. Every other method connects too."""
         await self._connected()
         return self._link.info
+
+    async def decimals(self) -> int:
+        """The token's decimals. With a deployment, this needs no node."""
+        if self._budget is None and self._direct is not None:
+            return await self._direct.connect()
+        return (await self.connect()).decimals
 
     @property
     def spent(self) -> int:
@@ -248,17 +259,22 @@ class AsyncClient:
             await self._connected()
             return self._seen(await self._endings.read(job_id))
 
-    async def cancel(self, job_id: str) -> Job:
-        """Cancel an open job. One that has already ended is returned as it is."""
-        with concerning(job_id := parse_job_id(job_id)):
-            await self._connected()
-            return self._seen(await self._endings.cancel(job_id))
+    async def cancel(self, job_id: str, *, direct: bool = False) -> Job:
+        """Cancel an open job. One that has already ended is returned as it is.
 
-    async def reclaim(self, job_id: str) -> Job:
-        """Take back the escrow of a job that is claimed and past its deadline."""
-        with concerning(job_id := parse_job_id(job_id)):
-            await self._connected()
-            return self._seen(await self._endings.reclaim(job_id))
+        With `direct`, the wallet sends the transaction and pays its gas, and no node is needed.
+        """
+        job_id, chain = parse_job_id(job_id), self._chain() if direct else None
+        with suggesting_direct(), concerning(job_id):
+            await (chain.connect() if chain else self._connected())
+            return self._seen(await (chain or self._endings).cancel(job_id))
+
+    async def reclaim(self, job_id: str, *, direct: bool = False) -> Job:
+        """Take back the escrow of a job that is past its deadline. `direct` is as for `cancel`."""
+        job_id, chain = parse_job_id(job_id), self._chain() if direct else None
+        with suggesting_direct(), concerning(job_id):
+            await (chain.connect() if chain else self._connected())
+            return self._seen(await (chain or self._endings).reclaim(job_id))
 
     async def receipt(self, job_id: str) -> Receipt:
         """The job's transactions, their gas, and who was paid what, on the node's word."""
@@ -301,7 +317,11 @@ class AsyncClient:
         await self._connected()
         return await self._market.models()
 
-    async def balances(self) -> Balances:
+    async def balances(self, *, direct: bool = False) -> Balances:
+        """With `direct` they are read from the chain, and what open orders need is left at zero."""
+        if direct:
+            await self._chain().connect()
+            return await self._chain().balances()
         await self._connected()
         return await self._funds.balances()
 
@@ -310,14 +330,26 @@ class AsyncClient:
         decimals = (await self.connect()).decimals
         return await self._funds.deposit(inputs.atomic(amount, decimals, "the amount"))
 
-    async def withdraw(self, amount: Tokens | None = None, *, to: str | None = None) -> Balances:
-        """Move tokens out of the prepaid balance: by default, all that no unclaimed order needs."""
-        chain = await self.connect()
+    async def withdraw(
+        self, amount: Tokens | None = None, *, to: str | None = None, direct: bool = False
+    ) -> Balances:
+        """Move tokens out of the prepaid balance: by default, all that no unclaimed order needs.
+
+        `direct` is as for `cancel`, and its default is the whole balance.
+        """
         recipient = self.address if to is None else parse_address(to)
-        if recipient in dict(chain.contracts).values():
-            raise InvalidInput("Tokens that are sent to that contract are lost. Name a wallet.")
-        atomic = None if amount is None else inputs.atomic(amount, chain.decimals, "the amount")
-        return await self._funds.withdraw(atomic, recipient)
+        with suggesting_direct():
+            decimals = await self._chain().connect() if direct else (await self.connect()).decimals
+            contracts = (self._settings.deployment or self._link.info).contracts
+            if recipient in dict(contracts).values():
+                raise InvalidInput("Tokens that are sent to that contract are lost. Name a wallet.")
+            atomic = None if amount is None else inputs.atomic(amount, decimals, "the amount")
+            return await (self._chain() if direct else self._funds).withdraw(atomic, recipient)
+
+    def _chain(self) -> Direct:
+        if self._direct is None:
+            raise InvalidInput("direct=True needs a deployment, which says where the chain is.")
+        return self._direct
 
     async def _connected(self) -> Budget:
         return self._budget or await self._connecting(None)

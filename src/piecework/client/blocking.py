@@ -25,6 +25,7 @@ class Client(Blocking[AsyncClient]):
         return self._client.reason_for(job)
 
     connect = blocking(AsyncClient.connect)
+    decimals = blocking(AsyncClient.decimals)
     prepare = blocking(AsyncClient.prepare)
     post = blocking(AsyncClient.post)
     submit = blocking(AsyncClient.submit)

@@ -36,7 +36,7 @@ class Funds:
         link, owner = self._link, self._link.wallet.address
         async with self._one_at_a_time:
             before = await self.balances()
-            self._require(amount, before.wallet, f"The wallet {owner}")
+            require_amount(amount, before.wallet, f"The wallet {owner}", link.info.decimals)
             valid_before = (await link.refresh()).now + SIGNATURE_LIFETIME
             salt = secrets.token_bytes(32)
             signature = link.wallet.sign(link.domains.deposit(owner, amount, valid_before, salt))
@@ -57,7 +57,9 @@ class Funds:
                 amount = before.prepaid - before.prepaid_committed
                 if amount <= 0:
                     raise InsufficientFunds(f"{owner} has no free prepaid balance to withdraw.")
-            self._require(amount, before.prepaid, f"The prepaid balance of {owner}")
+            require_amount(
+                amount, before.prepaid, f"The prepaid balance of {owner}", link.info.decimals
+            )
             deadline = (await link.refresh()).now + SIGNATURE_LIFETIME
             nonce = before.withdrawal_nonce
             op = WithdrawOp(
@@ -110,12 +112,12 @@ class Funds:
         except PieceworkError:
             return False
 
-    def _require(self, amount: int, held: int, holder: str) -> None:
-        if amount == 0:
-            raise InvalidInput("The amount must be more than zero.")
-        if amount > held:
-            decimals = self._link.info.decimals
-            raise InsufficientFunds(
-                f"{holder} holds {format_amount(held, decimals)}, which is less than "
-                f"{format_amount(amount, decimals)}. Name a smaller amount."
-            )
+
+def require_amount(amount: int, held: int, holder: str, decimals: int) -> None:
+    if amount == 0:
+        raise InvalidInput("The amount must be more than zero.")
+    if amount > held:
+        raise InsufficientFunds(
+            f"{holder} holds {format_amount(held, decimals)}, which is less than "
+            f"{format_amount(amount, decimals)}. Name a smaller amount."
+        )

@@ -11,12 +11,13 @@ from piecework.chain.depth import SLOWEST_BLOCK_SECS, Depth
 from piecework.chain.job_rows import MAX_ROWS, read_confirmed_rows, read_rows
 from piecework.chain.rpc import ChainError, ChainUnreachable, Rpc, RpcError
 from piecework.chain.settings import ChainSettings
-from piecework.client.errors import ResultRejected
+from piecework.client.errors import ResultRejected, UnknownJob
 from piecework.client.patience import Patience, waits
 from piecework.link import BadAnswer
 from piecework.link.coalesce import READ_LANES, Coalescer
 from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 from piecework.protocol.jobs import Cause, State
+from piecework.protocol.money import Fees, price
 from piecework.protocol.wire.discovery import ChainInfo
 from piecework.protocol.wire.jobs import Job
 from piecework.protocol.wire.orders import Candidate
@@ -137,6 +138,34 @@ class Witness:
         if not (listed and allowed):
             return "listing"
         return None if ask == (candidate.rate_in, candidate.rate_out) else "price"
+
+    async def job(self, job_id: str) -> Job:
+        """Returns the job from the registry alone, without what only logs or a node can tell."""
+        row = _Row(*await self._rows(job_id))
+        if not row.found:
+            raise UnknownJob(
+                job_id, f"The chain has no job {job_id}. Check the id and the deployment."
+            )
+        escrow, fee_bps, prepaid = await self._contracts.job_registry.read("escrowOf", job_id)
+        charge = 0
+        if row.ended_because == Cause.SETTLED:
+            charge = price(row.rate_in, row.units_in, row.rate_out, row.completion_tok)
+        derived = {
+            "job_id": job_id,
+            "state": State(row.state),
+            "ended_because": Cause(row.ended_because),
+            "task_cid": row.task_cid.decode(errors="replace"),
+            "result_cid": row.result_cid.decode(errors="replace") or None,
+            "escrow": escrow,
+            "fee_bps": fee_bps,
+            "prepaid": prepaid,
+            "charge": charge,
+            "fee": Fees(fee_bps, row.gas_fee).fee_on(charge),
+        }
+        unknown = dict.fromkeys(("model", "fail_code", "fail_detail"))
+        return Job.model_validate(
+            row._asdict() | derived | unknown | {"posted_block": 0, "posted_at": 0}
+        )
 
     async def check_ending(self, job: Job, as_of_block: int) -> None:
         """Anyone can seal a result to a public key. Only the chain says which is the job's."""

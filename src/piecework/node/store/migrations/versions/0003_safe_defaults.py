@@ -65,8 +65,9 @@ def _batch_columns() -> None:
     failed_reads = sa.Column("failed_reads", sa.Integer(), nullable=False, server_default="0")
     op.add_column("batches", failed_reads)
     op.add_column("batch_lines", sa.Column("expires_at", sa.BigInteger()))
-    sent = sa.Column("sent", sa.Boolean(), nullable=False, server_default=sa.false())
-    op.add_column("batch_lines", sent)
+    op.add_column(
+        "batch_lines", sa.Column("sent", sa.Boolean(), nullable=False, server_default=sa.false())
+    )
     op.create_index("batch_lines_of_job", "batch_lines", ["job_id"])
     # A line that is being posted may have been sent. No order lasts more than a day.
     op.execute(

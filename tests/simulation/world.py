@@ -141,6 +141,7 @@ class World:
 
     def _start_node(self, name, wallet, settings=()):
         command = (programs.command, "node", "--dir", self.folder / name, "--port", 0)
+        settings = {"PIECEWORK_COIN_PRICE": "1", **dict(settings)}
         self._start(name, wallet, lambda part: command, settings)
 
     def _start_keeper(self, name, wallet, coin_price=1):

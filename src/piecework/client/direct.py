@@ -10,7 +10,7 @@ from piecework.chain.deployment import Deployment
 from piecework.chain.depth import SLOWEST_BLOCK_SECS
 from piecework.chain.pacing import all_of
 from piecework.chain.rpc import ChainError, Reverted, Rpc
-from piecework.chain.sender import Sender
+from piecework.chain.sender import Sender, Stuck
 from piecework.chain.transactions import coin_balance
 from piecework.client.errors import InsufficientFunds, JobError, JobUnreachable
 from piecework.client.funds import require_amount
@@ -147,10 +147,13 @@ class Direct:
             raise Refused(
                 str(revert), status=409, type="invalid_request_error", code=revert.name or "unknown"
             ) from None
+        except Stuck as stuck:
+            raise OutcomeUnknown(str(stuck)) from None
         except TimeoutError:
+            why = sender.paused or sender.held_back
             raise OutcomeUnknown(
                 f"The transaction {sender.tx_hash_of(key)} was sent and is not confirmed yet. "
-                "Look it up before you repeat it."
+                f"{why or 'Look it up before you repeat it.'}"
             ) from None
         if not receipt.success:
             raise ChainError(

@@ -138,7 +138,8 @@ async def test_a_read_that_reverts_today_and_a_missing_target_are_warnings(chain
     job = calling(counter, vars={"broken": good | {"function": "x()(bool)"}}, when="broken")
     job["calls"].append({"to": ALICE, "function": "poke()"})
     assert (await owner.create(job)).status == "pending"
-    read, target = warnings_in(reports)
+    read, target, gas = warnings_in(reports)
+    assert "a default and not an estimate" in gas
     assert "the read broken reverts" in read
     assert f"no contract at {ALICE}" in target
 
@@ -158,7 +159,7 @@ async def test_the_default_gas_is_three_times_what_the_funded_calls_use(
 
     proxy.on("eth_simulateV1", answer(rpc_error("no such method", -32601)))
     alone = await new_client(through(proxy, chain)).estimate(job)
-    assert alone.gas_today == 10 * GAS_OF_UNKNOWN_CALL
+    assert (alone.gas_today, alone.assumed_gas) == (None, 10 * GAS_OF_UNKNOWN_CALL)
 
 
 async def test_calls_that_spend_the_accounts_balance_are_estimated_with_the_funds_in_it(
@@ -292,6 +293,7 @@ async def test_no_form_of_a_checkers_reason_is_pinned_as_a_selector(world, owner
 
 async def test_a_selector_from_a_checker_that_says_no_is_named_in_a_warning(world, owner):
     job = resolving(await world.stand_in("Checker"), encode_call("add(uint256)", [1]))
+    job["gas"] = 100_000
     (warning,) = (await owner.plan_create(job)).warnings
     assert "0x1003e2d2" in warning
     job["resolver"]["selector"] = "add(uint256)"

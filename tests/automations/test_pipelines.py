@@ -180,7 +180,7 @@ async def test_after_an_update_only_the_compute_job_that_will_start_is_shown(
     world, node, provider, owner
 ):
     made = await owner.create(asking(world, when="false"))
-    plan = await owner.plan_update(made.id, asking(world, when="false"))
+    plan = await owner.plan_update(made.id, asking(world, "Hold?", when="false"))
     await owner.send(plan)
     (old,), new = made.compute_jobs, plan.tasks[0].job_id
     assert (await owner.update(made.id, extend="1d")).compute_jobs == (new,)

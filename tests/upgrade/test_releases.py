@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from piecework import AsyncAutomations
 from piecework.chain.checks.code import check_contracts
 from piecework.chain.deployment import Deployment
 from piecework.chain.journal import Record
@@ -192,6 +193,14 @@ async def test_the_worker_the_batch_runner_and_the_gateway_do_nothing_twice(node
     (folder / "worker").rename(folder / node.chain.wallet("provider").address)
     async with desk.serving():
         assert await eventually(result_cid, timeout=60) == cid_of(b'{"saved": 1}')
+
+
+async def test_an_automations_unchanged_job_sends_nothing(old_chain):
+    call = {"to": old_chain.deployment.contracts.usdc, "function": "totalSupply()"}
+    job = {"name": "hourly", "duration": "30d", "reward": "0.05", "calls": [call]}
+    async with AsyncAutomations(old_chain.deployment) as owner:
+        same = await owner.update(1, job | {"runs": 3, "every": "1h"})
+    assert (same.revision, same.transactions, same.definition.retry) == (1, (), False)
 
 
 async def test_the_keeper_goes_on_from_its_journal_and_its_index(old_chain, folder, version):

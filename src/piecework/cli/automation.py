@@ -95,11 +95,15 @@ async def update(
     reward: str | None = None,
     add_budget: str | None = None,
     extend: str | None = None,
+    recompile: bool = False,
+    reseal: Annotated[bool | None, Parameter(negative="--no-reseal")] = None,
     max_job_cost: str | None = None,
     signing: Signing = BY_KEY,
     json: Json = False,
 ) -> None:
     """Replace a pending automation's definition, or give it more reward, budget or time.
+
+    Only what the file changes is changed. An unchanged file sends nothing.
 
     Parameters
     ----------
@@ -109,6 +113,11 @@ async def update(
         Whole tokens to add, for one with `runs: unlimited`.
     extend
         Time to add, such as 90d.
+    recompile
+        Replace what an earlier piecework compiled, even if the file is unchanged.
+    reseal
+        Seal unchanged `compute:` tasks anew, at today's prices and with new ids. --no-reseal keeps
+        a task that an earlier piecework sealed, which cannot be compared with the file.
     max_job_cost
         The largest escrow of a `compute:` call. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
@@ -117,7 +126,9 @@ async def update(
     if settings and file is None:
         raise InvalidInput("--set fills in a job file's params. Name the file.")
     job = None if file is None else job_in(file, settings)
-    changes = UpdateOptions(reward=reward, add_budget=add_budget, extend=extend)
+    changes = UpdateOptions(
+        reward=reward, add_budget=add_budget, extend=extend, recompile=recompile, reseal=reseal
+    )
     async with connect(owner=signing.checked_owner(), max_job_cost=max_job_cost) as client:
         if signing.unsigned:
             plan = await client.plan_update(automation_id, job, **changes)
@@ -142,7 +153,9 @@ async def delete(
 async def show(automation_id: AutomationId, /, *, json: Json = False) -> None:
     """Show an automation, its runs, and why any of them failed."""
     async with connect() as client:
-        await _print(client, await client.get(automation_id), json)
+        automation = await client.get(automation_id)
+        views.print_warnings(automation.warnings)
+        await _print(client, automation, json)
 
 
 @app.command(name="list", sort_key=5)
@@ -175,6 +188,8 @@ async def list_automations(
         found = await client.list(
             name=name, description=description, labels=labels, status=status, everyones=everyones
         )
+        for automation in () if everyones else found:
+            views.print_warnings(automation.warnings)
         views.print_automations(found, await client.decimals(), json=json)
 
 
@@ -183,6 +198,7 @@ async def check(automation_id: AutomationId, /, *, hosts: Hosts = (), json: Json
     """Say why an automation is not running: each clause, with its present values."""
     async with connect(allow_hosts=hosts) as client:
         automation = await client.get(automation_id)
+        views.print_warnings(automation.warnings)
         views.print_diagnosis(automation, await client.check(automation_id), json=json)
 
 

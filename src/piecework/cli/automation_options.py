@@ -62,15 +62,24 @@ class Signing:
         return self.owner
 
     async def write(self, client: "AsyncAutomations", plan: "Plan", json: bool) -> None:
-        self.write_batch(await client.safe_batch(plan), json, account=plan.account)
+        batch = await client.safe_batch(plan)
+        self.write_batch(batch, json, account=plan.account, warnings=plan.warnings)
 
-    def write_batch(self, batch: dict[str, Any], json: bool, **facts: str | None) -> None:
+    def write_batch(
+        self, batch: dict[str, Any], json: bool, warnings: tuple[str, ...] = (), **facts: str | None
+    ) -> None:
         if self.output is None:
             print_json(batch)
         else:
             self.output.expanduser().write_text(jsonlib.dumps(batch, indent=2) + "\n", "utf-8")
             written = {"file": str(self.output), **facts}
-            (print_json if json else print_fields)(written)
+            if json:
+                print_json(written | ({"warnings": warnings} if warnings else {}))
+            else:
+                print_fields(written)
+        if not batch["transactions"]:
+            note("There is nothing to change, so the batch is empty.")
+            return
         account = f" The account is {facts['account']}." if facts.get("account") else ""
         note(f"Nothing was sent. Import the file in the Safe's Transaction Builder.{account}")
 

@@ -78,16 +78,25 @@ def print_automations(automations: "list[Automation]", decimals: int, *, json: b
     print_table(("id", "status", "runs", "unspent", "expires", "name"), rows)
 
 
+def print_warnings(warnings: tuple[str, ...]) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
 def print_estimate(estimate: "Estimate", decimals: int, *, json: bool) -> None:
     def tokens(atomic: int) -> str:
         return format_amount(atomic, decimals)
 
-    for warning in estimate.warnings:
-        note(f"warning: {warning}")
+    print_warnings(estimate.warnings)
     if json:
         print_json(asdict(estimate))
         return
-    suggested = estimate.suggested_reward
+    suggested, assumption = estimate.suggested_reward, ""
+    if estimate.gas_today is None:
+        use = "cannot be measured today"
+        assumption = f" and the calls use {estimate.assumed_gas:,} gas, which is a guess"
+    else:
+        use = f"use about {estimate.gas_today:,} today"
     rising = f"min: {tokens(suggested.min)}, max: {tokens(suggested.max)}"
     print_fields(
         {
@@ -95,9 +104,9 @@ def print_estimate(estimate: "Estimate", decimals: int, *, json: bool) -> None:
             f"{tokens(estimate.maintenance_fee)} maintenance + "
             f"{tokens(estimate.protocol_fee)} protocol",
             "escrow": f"{tokens(estimate.escrow)} of rewards. What no run earns comes back.",
-            "gas": f"{estimate.gas:,} for the calls, which use about {estimate.gas_today:,} today",
+            "gas": f"{estimate.gas:,} for the calls, which {use}",
             "a run costs": f"{tokens(estimate.run_cost)} today, if the native coin costs "
-            f"{tokens(estimate.coin_price)} (--coin-price)",
+            f"{tokens(estimate.coin_price)} (--coin-price){assumption}",
             "a run pays": tokens(estimate.reward)
             + (", which is too little" if estimate.reward < estimate.run_cost else ""),
             "suggested reward": f"{tokens(suggested.min)}, or to outlast a spike "

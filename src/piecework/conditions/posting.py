@@ -3,13 +3,15 @@
 import re
 from dataclasses import dataclass
 
-from eth_abi.abi import encode
+from eth_abi.abi import decode, encode
 
+from piecework.conditions.definition import Definition
 from piecework.conditions.job import Call, Calldata
 from piecework.conditions.language.expressions import BUILT_IN
 from piecework.conditions.language.operators import arithmetic
 from piecework.conditions.language.signatures import parse_function
 from piecework.conditions.language.types import address, number
+from piecework.conditions.program import Op, Term
 from piecework.conditions.source.document import Place
 from piecework.protocol.ids import CID_PATTERN, job_id_of
 from piecework.protocol.jobs import Order
@@ -50,6 +52,20 @@ def posting_calls(sealed: SealedOrder, usdc: str, job_registry: str, place: Plac
         ),
     ]
     return [Call(address(to), number(0), data, place) for to, data in steps]
+
+
+def sealed_orders(definition: Definition) -> list[SealedOrder]:
+    """Return the orders that `posting_calls` put in a definition, in their order."""
+    post, orders = parse_function(_POST), []
+    for call in (call for execution in definition.executions for call in execution.calls):
+        data = call.template.data
+        match call.program:
+            case (_, _, Term(Op.ADD, (_, Term(Op.PUSH, _, lifetime)))) if data[:4] == post.selector:
+                (*order, cid), escrow = decode(list(map(str, post.inputs.members)), data[4:])
+                orders.append(
+                    SealedOrder(Order(*order), cid.decode(errors="replace"), escrow, lifetime)
+                )
+    return orders
 
 
 def posted_locations(definition: bytes) -> list[bytes]:

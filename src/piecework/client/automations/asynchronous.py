@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, Unpack
 
@@ -91,11 +92,14 @@ class AsyncAutomations:
 
     async def create(self, job: JobSource, **options: Unpack[CreateOptions]) -> Automation:
         """Approve, pay and create. Returns the automation as it was created."""
-        return following.as_created(await self.send(await self.plan_create(job, **options)))
+        plan = await self.plan_create(job, **options)
+        sent = await self.send(plan)
+        return _with_outcome(following.as_created(sent), plan, sent)
 
     async def update(
         self, automation_id: int, job: JobSource | None = None, **options: Unpack[UpdateOptions]
     ) -> Automation:
+        """Change what the job and the options change. If that is nothing, nothing is sent."""
         return await self._changed(await self.plan_update(automation_id, job, **options))
 
     async def delete(self, automation_id: int) -> Automation:
@@ -294,7 +298,18 @@ class AsyncAutomations:
         return await self._changed(Plan(purpose, self._wallet.address, (call,), None, job.id))
 
     async def _changed(self, plan: Plan) -> Automation:
-        return await following.after(self._registry, await self.send(plan), self._patience)
+        sent = await self.send(plan)
+        if plan.changes_nothing:
+            assert plan.automation_id is not None
+            return _with_outcome(await self.get(plan.automation_id), plan, sent)
+        return _with_outcome(
+            await following.after(self._registry, sent, self._patience), plan, sent
+        )
+
+
+def _with_outcome(automation: Automation, plan: Plan, sent: Sent) -> Automation:
+    warnings = plan.warnings or automation.warnings
+    return replace(automation, warnings=warnings, transactions=sent.transactions)
 
 
 def _needs_own_key() -> InvalidInput:

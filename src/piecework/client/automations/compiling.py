@@ -1,19 +1,23 @@
 """A job, compiled with what only the chain and the node can say."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from piecework.chain.automations.state import Automation
-from piecework.chain.blocks import get_header
+from piecework.chain.automations.history import History
 from piecework.chain.clock import next_block_time
+from piecework.chain.simulation import next_block
+from piecework.client.automations.carry_over import CarryOver
 from piecework.client.automations.registry import Registry
-from piecework.client.automations.rehearsal import Rehearsal
-from piecework.client.orders import Draft, default_lifetime
-from piecework.conditions import Compiled, Facts, SealedOrder, compile_job, decode
+from piecework.client.automations.rehearsal import CallsToday, Rehearsal
+from piecework.client.automations.source_record import SourceRecord, with_record
+from piecework.client.automations.tasks import Orders
+from piecework.conditions import Compiled, Facts, compile_job, decode
+from piecework.conditions.compiler import DEFAULT_GAS
 from piecework.conditions.definition import Definition
 from piecework.conditions.evaluator import Context
 from piecework.conditions.job import NATIVE, Job
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import ZERO_ADDRESS, cid_of, to_hex
+from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 
 # Stands in until the checker has been asked, which takes a compiled job.
 _ANY_SELECTOR = bytes(4)
@@ -23,8 +27,17 @@ _ANY_SELECTOR = bytes(4)
 class Rehearsed:
     compiled: Compiled
     definition: Definition
-    gas_today: int
+    calls: CallsToday
     warnings: tuple[str, ...]
+
+
+def funded_so_far(history: History | None) -> Counter[str]:
+    """Return what `fund` has moved since the creation, by token. Zero is the native coin."""
+    funded = Counter[str]()
+    for event in history.events if history else ():
+        if event.name == "Funded":
+            funded[event.args["token"]] += event.args["amount"]
+    return funded
 
 
 @dataclass(frozen=True)
@@ -33,69 +46,87 @@ class Compiling:
     job: Job
     owner: str
     account: str
-    tasks: tuple[Draft, ...] = field(repr=False)
-    present: Automation | None = None
-    """The automation that the job will replace."""
+    orders: Orders = field(repr=False)
+    history: History | None = None
+    """That of the automation that the job will replace."""
 
     async def run(self) -> Rehearsed:
-        job, facts = self.job, await self._facts()
-        guesses = []
+        job, facts, kept = self.job, await self._facts(), None
+        notes: list[str] = []
+        if self.history and facts.previous:
+            kept = CarryOver(self.registry, self.history, facts.previous)
+            facts = await kept.offsets(job, facts)
+            job, notes = await kept.start(job)
+            job, on_reward = kept.reward(job, _definition(job, _before_the_checker(facts)))
+            notes += on_reward
         if job.resolver is not None:
-            probe = compile_job(job, replace(facts, resolver_selector=_ANY_SELECTOR))
-            off_chain, selector, sure = await (await self._rehearsal(probe, facts)).resolver_facts()
-            facts = replace(facts, resolver_off_chain=off_chain, resolver_selector=selector)
-            if selector and not (sure or job.resolver.selector):
-                guesses.append(
-                    f"The checker says no today, with bytes that begin {to_hex(selector)}, so the "
-                    "automation may call only that function. If it is another, give `selector`."
-                )
+            facts, guesses = await self._ask_checker(job, facts, kept)
+            notes += guesses
         rehearsal = await self._rehearsal(compile_job(job, facts), facts)
         # The registry moves the funds first, and only the account's balances show that here.
         if rehearsal.start_fault and not job.fund:
             raise job.place_of("vars").error(rehearsal.start_fault)
-        gas_today = await rehearsal.gas()
-        compiled = compile_job(job, replace(facts, estimate=gas_today))
-        warnings = [*compiled.warnings, *guesses, *await rehearsal.warnings()]
-        warnings += await self._missing_tokens()
+        notes += await rehearsal.warnings()
+        calls = await rehearsal.calls()
+        if kept:
+            tripled = max(DEFAULT_GAS, 3 * calls.gas)
+            job = kept.gas(job, replace(_definition(job, facts), gas=tripled))
+
+        compiled = compile_job(job, replace(facts, estimate=calls.gas))
+        record = SourceRecord(delay=self.job.timing.delay or 0, tasks=self.orders.fingerprints)
+        compiled = replace(compiled, metadata=with_record(compiled.metadata, record, self.job))
         definition = decode(compiled.definition, compiled.metadata)
-        return Rehearsed(compiled, definition, gas_today, tuple(warnings))
+        notes += [*calls.failures, *await self._missing_tokens()]
+        notes += _gas_warnings(definition.gas, calls, is_default=job.gas is None)
+        return Rehearsed(compiled, definition, calls, (*compiled.warnings, *notes))
+
+    async def _ask_checker(
+        self, job: Job, facts: Facts, kept: CarryOver | None
+    ) -> tuple[Facts, list[str]]:
+        """Return the facts with what the resolver's checker tells, and a warning for a guess."""
+        assert job.resolver is not None
+        probe = compile_job(job, _before_the_checker(facts))
+        off_chain, selector, sure = await (await self._rehearsal(probe, facts)).resolver_facts()
+        facts = replace(facts, resolver_off_chain=off_chain)
+        if kept:
+            facts = kept.resolver(decode(probe.definition, probe.metadata), facts)
+        if job.resolver.selector or facts.resolver_selector or selector is None:
+            return facts, []
+        guess = (
+            f"The checker says no today, with bytes that begin {to_hex(selector)}, so the "
+            "automation may call only that function. If it is another, give `selector`."
+        )
+        return replace(facts, resolver_selector=selector), [] if sure else [guess]
 
     async def _facts(self) -> Facts:
-        registry, present, token_decimals = self.registry, self.present, {}
+        registry, present, token_decimals = self.registry, self.history and self.history.job, {}
         for fund in self.job.fund:
             if fund.token != NATIVE:
                 try:
                     token_decimals[fund.token] = await registry.decimals_of(fund.token)
                 except InvalidInput as error:
                     raise fund.amount.place.error(str(error)) from None
-        orders = [
-            SealedOrder(
-                order=task.order,
-                task_cid=cid_of(task.container),
-                max_escrow=task.escrow,
-                lifetime=compute.options.get("expires_in", default_lifetime(task.order.sla_secs)),
-            )
-            for compute, task in zip(self.job.computes, self.tasks, strict=True)
-        ]
         return Facts(
             now=await next_block_time(registry.rpc),
             decimals=registry.decimals,
             token_decimals=token_decimals,
             usdc=registry.payment_token,
             job_registry=registry.contracts.job_registry.address,
-            orders=orders,
+            orders=self.orders.sealed,
             previous=decode(present.definition, present.metadata) if present else None,
         )
 
     async def _rehearsal(self, compiled: Compiled, facts: Facts) -> Rehearsal:
-        rpc, present = self.registry.rpc, self.present
-        block = (await get_header(rpc)).number + 1
+        rpc, present = self.registry.rpc, self.history and self.history.job
+        block = await next_block(rpc, self.account, facts.now)
         context = Context(
-            facts.now, block, present.runs if present else 0, self.owner, self.account
+            facts.now, block.number, present.runs if present else 0, self.owner, self.account
         )
-        funding = () if present else (*compiled.funds, (ZERO_ADDRESS, compiled.native))
-        funds = {token: amount for token, amount in funding if amount}
-        rehearsal = Rehearsal(rpc, decode(compiled.definition, compiled.metadata), context, funds)
+        totals = Counter(dict(compiled.funds) | {ZERO_ADDRESS: compiled.native})
+        funds = totals - funded_so_far(self.history)
+        rehearsal = Rehearsal(
+            rpc, block, decode(compiled.definition, compiled.metadata), context, funds
+        )
         keys = [variable.key for variable in facts.previous.variables] if facts.previous else []
         await rehearsal.start(dict(zip(keys, present.variables if present else (), strict=False)))
         return rehearsal
@@ -106,3 +137,28 @@ class Compiling:
             for token in self.job.sweep
             if token != NATIVE and not await self.registry.has_code(token)
         ]
+
+
+def _before_the_checker(facts: Facts) -> Facts:
+    return replace(facts, resolver_selector=_ANY_SELECTOR)
+
+
+def _definition(job: Job, facts: Facts) -> Definition:
+    compiled = compile_job(job, facts)
+    return decode(compiled.definition, compiled.metadata)
+
+
+def _gas_warnings(gas: int, calls: CallsToday, *, is_default: bool) -> list[str]:
+    # A call needs more gas than it is charged for, since refunds come at the end.
+    if calls.measured and calls.gas * 5 // 4 > gas:
+        return [
+            f"The calls use about {calls.gas:,} gas today and may use {gas:,}, so a run may fail "
+            "or do part of its work. State a higher `gas`."
+        ]
+    if is_default and (calls.idle or not calls.measured):
+        cause = "have no work to do" if calls.idle else "cannot be measured"
+        return [
+            f"The calls {cause} today, so their {gas:,} gas is a default and not an estimate. "
+            "If a real run may need more, state `gas`."
+        ]
+    return []

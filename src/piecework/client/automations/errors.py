@@ -34,9 +34,10 @@ class AutomationRefused(PieceworkError):
 class TransactionUnknown(PieceworkError):
     """A transaction was sent and has not been seen in a block. It may yet be mined."""
 
-    def __init__(self, purpose: str, tx_hash: str) -> None:
+    def __init__(self, purpose: str, tx_hash: str, cause: str | None = None) -> None:
         super().__init__(
             f"The transaction to {purpose}, {tx_hash}, was sent and has not been seen in a block. "
             "It may yet be mined: look at `piecework automation list` before you try again."
+            + (f" {cause}" if cause else "")
         )
         self.tx_hash = tx_hash

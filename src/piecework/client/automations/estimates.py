@@ -44,7 +44,10 @@ class Estimate:
     """By token, in its own atomic units. The native coin is "native"."""
     gas: int
     """What the calls may use: the file's `gas`, or else the default."""
-    gas_today: int
+    gas_today: int | None
+    """What the calls use today, or None if they cannot be measured."""
+    assumed_gas: int | None
+    """What `run_cost` and `suggested_reward` assume in place of a missing `gas_today`."""
     reward: int
     run_cost: int
     """What one run costs a keeper today, at `coin_price`."""
@@ -56,9 +59,9 @@ class Estimate:
 async def estimate_of(
     registry: Registry, job: Job, rehearsed: Rehearsed, coin_price: int
 ) -> Estimate:
-    compiled, definition = rehearsed.compiled, rehearsed.definition
+    compiled, definition, calls = rehearsed.compiled, rehearsed.definition, rehearsed.calls
     quote = await quote_for(registry, job, rehearsed)
-    gas = _GAS_FOR_RUN + _GAS_FOR_READ * len(definition.reads) + rehearsed.gas_today
+    gas = _GAS_FOR_RUN + _GAS_FOR_READ * len(definition.reads) + calls.gas
     gas += _GAS_FOR_SWEEP * (len(compiled.funds) + job.has_own_account)
     prices = await current_prices(registry.rpc)
     wei = prices.of_mined(gas, len(compiled.definition) + _BYTES_FOR_RUN)
@@ -73,7 +76,8 @@ async def estimate_of(
         escrow=compiled.escrow,
         funds=funds | ({"native": compiled.native} if compiled.native else {}),
         gas=definition.gas,
-        gas_today=rehearsed.gas_today,
+        gas_today=calls.gas if calls.measured else None,
+        assumed_gas=None if calls.measured else calls.gas,
         reward=definition.reward_at(prices.base_fee),
         run_cost=run_cost,
         coin_price=coin_price,

@@ -14,6 +14,7 @@ from piecework.chain.transactions import coin_balance
 from piecework.client.automations.compiling import Compiling, Rehearsed
 from piecework.client.automations.errors import AutomationRefused, UnknownAutomation
 from piecework.client.automations.plans import Plan
+from piecework.client.automations.reasons import answers_false, reason_in
 from piecework.client.automations.refusals import refused_with
 from piecework.client.automations.registry import DEFAULT_SALT, Registry, salt_of
 from piecework.client.automations.settings import (
@@ -22,26 +23,17 @@ from piecework.client.automations.settings import (
     JobSource,
     UpdateOptions,
 )
-from piecework.client.automations.tasks import Tasks
+from piecework.client.automations.tasks import Tasks, orders_for
 from piecework.client.automations.terms import Changes, creation_plan, update_plan
-from piecework.client.automations.views import reason_in
 from piecework.client.inputs import Tokens, atomic, whole_number
 from piecework.conditions import build_job, encode_call
 from piecework.conditions.job import Job
 from piecework.conditions.language.literals import parse_duration
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import ZERO_ADDRESS, keccak, parse_address
+from piecework.protocol.ids import ZERO_ADDRESS, parse_address
 
 MAX_ID = 2**64 - 1
 MAX_ACCOUNT_CALLDATA = 32_768
-_TOKEN_SELECTORS = {
-    keccak(signature)[:4]
-    for signature in (
-        b"transfer(address,uint256)",
-        b"transferFrom(address,address,uint256)",
-        b"approve(address,uint256)",
-    )
-}
 
 
 def job_of(source: JobSource) -> Job:
@@ -84,13 +76,16 @@ class Planner:
             self._amount(options.get("reward"), "reward"),
             self._amount(options.get("add_budget"), "add_budget") or 0,
             _seconds(options.get("extend")),
+            options.get("recompile", False),
         )
+        if job is None and (changes.recompile or options.get("reseal") is not None):
+            raise InvalidInput("Recompiling and resealing need the job file. Name it.")
         if job is None and changes == Changes():
             raise InvalidInput("Give a job file, a reward, a budget to add or an extension.")
         history = await history_of(self._registry, automation_id)
         base, replacement = await self._on_pending("update", history.job), None
         if job is not None:
-            base, replacement = await self._rehearse(base, job, history.job)
+            base, replacement = await self._rehearse(base, job, history, options.get("reseal"))
         return await update_plan(self._registry, history, replacement, changes, base)
 
     async def delete(self, automation_id: int) -> Plan:
@@ -130,12 +125,13 @@ class Planner:
         return Plan(f"withdraw {self._registry.tokens(amount)}", self._owner, (call,))
 
     async def _rehearse(
-        self, base: Plan, job: Job, present: Automation | None = None
+        self, base: Plan, job: Job, history: History | None = None, reseal: bool | None = None
     ) -> tuple[Plan, Rehearsed]:
         assert base.account is not None
-        tasks = tuple([await self._tasks().seal(each, base.account) for each in job.computes])
-        compiling = Compiling(self._registry, job, self._owner, base.account, tasks, present)
-        return replace(base, tasks=tasks), await compiling.run()
+        present = history.job if history else None
+        orders = await orders_for(job, base.account, self._tasks, present, reseal)
+        compiling = Compiling(self._registry, job, self._owner, base.account, orders, history)
+        return replace(base, tasks=tuple(orders.new)), await compiling.run()
 
     async def _on_pending(self, verb: str, present: Automation) -> Plan:
         purpose = f"{verb} automation {present.id}"
@@ -152,7 +148,7 @@ class Planner:
         except Reverted as refusal:
             message = f"Cannot call {call.to}. It reverts: {reason_in(refusal.data)}"
             raise AutomationRefused(message, refusal.name) from None
-        if call.data[:4] in _TOKEN_SELECTORS and answer and not any(answer[:32]):
+        if answers_false(call.data, answer):
             raise AutomationRefused(f"Cannot call {call.to}. The token answers false.")
 
     async def _salt_in(self, options: CallOptions) -> bytes:

@@ -32,7 +32,12 @@ class Plan:
     spends: tuple[Spend, ...] = ()
     warnings: tuple[str, ...] = ()
     tasks: tuple[Draft, ...] = field(default=(), repr=False)
-    """The sealed tasks of its `compute:` calls."""
+    """The newly sealed tasks of its `compute:` calls."""
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether it is an update that the automation already agrees with. It has no calls."""
+        return not self.calls
 
     @property
     def coin(self) -> int:

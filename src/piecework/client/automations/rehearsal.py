@@ -2,29 +2,34 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from piecework.chain.compiled import revert_reason
-from piecework.chain.contracts import Call, in_next_block
+from piecework.chain.contracts import Call
+from piecework.chain.errors import printable
 from piecework.chain.pacing import all_of
 from piecework.chain.rpc import Reverted, Rpc, RpcError
+from piecework.chain.simulation import NextBlock
 from piecework.chain.transactions import coin_balance
+from piecework.client.automations.dry_run import TRANSACTION_GAS, DryRun, Outcome
+from piecework.client.automations.reasons import reason_in
 from piecework.conditions.answers import resolver_answer
 from piecework.conditions.definition import Definition, Mode, ResolverKind
 from piecework.conditions.direct import encode_call
+from piecework.conditions.encoding.code import walk
 from piecework.conditions.errors import Fault
 from piecework.conditions.evaluator import Context, Missing, Request, Run
+from piecework.conditions.program import Op
 from piecework.conditions.values import MAX_UINT
-from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
+from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 
 T = TypeVar("T")
 
-TRANSACTION_GAS = 21_000
 # What a call counts as if it cannot be made today: about a swap.
 GAS_OF_UNKNOWN_CALL = 150_000
 _GAS_FOR_BYTE = 40
-_GAS_FOR_TARGET = 2_600
-_GAS_FOR_COIN = 34_000
 _STARTS_AS_TEXT = re.compile(rb"[ -~\s]{4}")
 
 
@@ -36,16 +41,33 @@ class ResolverFacts(NamedTuple):
     says_yes: bool = False
 
 
+class CallsToday(NamedTuple):
+    gas: int
+    """What the costliest execution uses, with an assumption for each unmeasured call."""
+    measured: bool
+    idle: bool
+    """Some execution has no work to do."""
+    failures: list[str]
+
+
 class Rehearsal:
     """`funds` are what the account is about to get, by token. The zero address is the coin."""
 
     def __init__(
-        self, rpc: Rpc, definition: Definition, context: Context, funds: Mapping[str, int]
+        self,
+        rpc: Rpc,
+        block: NextBlock,
+        definition: Definition,
+        context: Context,
+        funds: Mapping[str, int],
     ) -> None:
         self._funds = funds
         self._rpc = rpc
+        self._block = block
         self._definition = definition
         self._answers: dict[Request, bytes | None] = {}
+        self._reverts: dict[Request, bytes] = {}
+        self._warned_of: set[str] = set()
         self.start_fault: str | None = None
         # Outside values are the keeper's to fetch.
         self._run = Run(definition, context, self._answers, dict.fromkeys(definition.outside))
@@ -66,21 +88,41 @@ class Rehearsal:
                     return
 
     async def warnings(self) -> list[str]:
+        """Return one for each read, resolver's check or update that fails today."""
         found = []
-        for index in range(len(self._definition.reads)):
+        for index, read in enumerate(self._definition.reads):
+            # It is taken among the calls, which may be what makes it work.
+            if read.fresh and any(term.op is Op.SAVED for term in walk(*read.program)):
+                continue
+            reverts = len(self._reverts)
             try:
                 await self._computed(self._run.read, index)
             except Fault as fault:
                 if fault.name != "InputRefused":
-                    found.append(f"Today {fault}. The automation cannot run while it needs that.")
+                    self._warned_of.add(str(fault))
+                    cause = self._with_reason(fault, reverts)
+                    found.append(f"Today {cause}. The automation cannot run while it needs that.")
         if self._definition.resolver is not None:
+            reverts = len(self._reverts)
             try:
                 resolver_answer(await self._check())
             except Fault as fault:
-                found.append(f"Today {fault}. The automation cannot run while that is so.")
-        else:
-            found += await self._missing_targets()
+                cause = self._with_reason(fault, reverts)
+                found.append(f"Today {cause}. The automation cannot run while that is so.")
+        checks: list[Callable[[], object]] = [self._run.should_stop]
+        checks += [partial(self._run.outcome, each) for each in self._definition.outcomes]
+        for check in checks:
+            try:
+                await self._computed(check)
+            except Fault as fault:
+                # A failing read has its warning above.
+                if fault.name not in ("InputRefused", "ReadFailed"):
+                    found.append(f"Today {fault}. The automation cannot run while that is so.")
         return list(dict.fromkeys(found))
+
+    def _with_reason(self, fault: Fault, earlier_reverts: int) -> str:
+        data = b"".join(list(self._reverts.values())[earlier_reverts:][:1])
+        return f"{fault} ({printable(reason_in(data))})" if data else str(fault)
 
     async def resolver_facts(self) -> ResolverFacts:
         try:
@@ -92,34 +134,58 @@ class Rehearsal:
         off_chain, says_yes = on_chain is None and answer is not None, any((answer or b"")[:32])
         return ResolverFacts(off_chain, _selector_in(answer), says_yes)
 
-    async def gas(self) -> int:
-        """What the costliest execution's calls use today."""
-        executions = range(len(self._definition.executions))
-        return max(await all_of(map(self._gas_of, executions)))
+    async def calls(self) -> CallsToday:
+        """Simulate every execution's calls, whether or not its condition holds."""
+        executions = self._definition.executions
+        for index in range(len(self._definition.reads)):
+            with suppress(Fault):
+                await self._computed(self._run.read, index)
+        outcomes = await all_of(map(self._outcome, range(len(executions))))
+        failures = [await self._failure(*each) for each in enumerate(outcomes)]
+        return CallsToday(
+            max(outcome.gas + outcome.unmeasured * GAS_OF_UNKNOWN_CALL for outcome in outcomes),
+            measured=not any(outcome.unmeasured for outcome in outcomes),
+            idle=any(outcome.idle for outcome in outcomes),
+            failures=list(filter(None, failures)),
+        )
 
-    async def _gas_of(self, execution: int) -> int:
+    async def _outcome(self, execution: int) -> Outcome:
+        steps, resolver = self._definition.executions[execution].calls, self._definition.resolver
+        dry_run = DryRun(self._rpc, self._block, self._run, self._funds)
+        if resolver is None:
+            return await dry_run.of(steps)
         try:
-            calls = await self._calls(execution)
+            data = resolver_answer(await self._check())
         except Fault:
-            return GAS_OF_UNKNOWN_CALL * len(self._definition.executions[execution].calls)
-        context = self._run.context
-        requests = [call.as_request(context.account) for call in calls]
-        try:
-            funded = [call.as_request(context.owner) for call in self._funding()]
-            used = (await self._in_sequence(funded + requests))[len(funded) :]
-        except (RpcError, Reverted):
-            # Not every endpoint simulates a sequence. Alone, a call that needs another reverts.
-            used = await all_of(map(self._alone, requests))
-        return sum(map(_gas_from_account, calls, used))
+            return Outcome(unmeasured=1)
+        if data is None:
+            return Outcome(unmeasured=1, idle=True)
+        selector = steps[0].template.data[:4]
+        if resolver.kind is ResolverKind.UPKEEP:
+            padded = data + bytes(-len(data) % 32)
+            data = selector + (32).to_bytes(32) + len(data).to_bytes(32) + padded
+        elif data[:4] != selector:
+            failure = (
+                f"the checker asks for the function {to_hex(data[:4])}, and the automation may "
+                f"call only {to_hex(selector)}. Give `selector` to change that"
+            )
+            return Outcome(unmeasured=1, failure=failure)
+        return await dry_run.of(steps, data)
 
-    def _funding(self) -> list[Call]:
-        account = self._run.context.account
-        return [
-            Call(account, b"", amount)
-            if token == ZERO_ADDRESS
-            else Call(token, encode_call("transfer(address,uint256)", [account, amount]))
-            for token, amount in self._funds.items()
-        ]
+    async def _failure(self, execution: int, outcome: Outcome) -> str | None:
+        executions, fault = self._definition.executions, outcome.fault
+        today = f"Today, in execution {execution + 1}," if len(executions) > 1 else "Today"
+        is_false = False
+        if (outcome.failure or fault) and (when := executions[execution].when):
+            with suppress(Fault):
+                is_false = not await self._computed(self._run.value, when)
+        if outcome.failure:
+            hint = " Its condition is false today, which may be why." if is_false else ""
+            return f"{today} {outcome.failure}.{hint}"
+        # Arguments such as `low - held` need to be computable only while the condition holds.
+        if not fault or is_false or fault.name == "InputRefused" or str(fault) in self._warned_of:
+            return None
+        return f"{today} a call's arguments cannot be computed: {fault}."
 
     def _with_funds(self, request: Request, answer: bytes | None) -> bytes | None:
         """The account's balances as they will be, since calls often spend just those."""
@@ -132,34 +198,6 @@ class Rehearsal:
         if token not in self._funds or answer is None or len(answer) != 32:
             return answer
         return min(int.from_bytes(answer) + self._funds[token], MAX_UINT).to_bytes(32)
-
-    async def _calls(self, execution: int) -> list[Call]:
-        calls = await self._computed(self._run.calls, execution)
-        resolver = self._definition.resolver
-        if resolver is None:
-            return [Call(to, data, value) for to, value, data in calls]
-        data = resolver_answer(await self._check())
-        if data is None:
-            raise Fault("ConditionFalse", "the resolver's check says no")
-        to, value, selector = calls[0]
-        if resolver.kind is ResolverKind.UPKEEP:
-            padded = data + bytes(-len(data) % 32)
-            data = selector + (32).to_bytes(32) + len(data).to_bytes(32) + padded
-        return [Call(to, data, value)]
-
-    async def _missing_targets(self) -> list[str]:
-        targets = set()
-        for index in range(len(self._definition.executions)):
-            try:
-                targets |= {call.to for call in await self._calls(index) if call.data}
-            except Fault:
-                continue
-        # A target that an earlier call's result names is zero here.
-        return [
-            f"There is no contract at {target} today, so a call to it would fail."
-            for target in sorted(filter(None, targets - {ZERO_ADDRESS}))
-            if await self._rpc.call("eth_getCode", target, "latest") == "0x"
-        ]
 
     async def _check(self) -> bytes | None:
         request = await self._computed(self._run.resolver_check)
@@ -184,29 +222,13 @@ class Rehearsal:
         if request.mode is Mode.BALANCE:
             return (await coin_balance(self._rpc, request.target)).to_bytes(32)
         gas = request.gas + TRANSACTION_GAS + _GAS_FOR_BYTE * len(request.data)
-        call = {"from": sender, "to": request.target, "data": to_hex(request.data), "gas": hex(gas)}
         try:
-            return from_hex(await in_next_block(self._rpc, "eth_call", call))
-        except (Reverted, RpcError):
+            return await self._block.call(Call(request.target, request.data), gas, sender)
+        except Reverted as revert:
+            self._reverts[request] = revert.data
             return None
-
-    async def _in_sequence(self, requests: list[dict[str, str]]) -> list[int | None]:
-        blocks = {"blockStateCalls": [{"calls": requests}]}
-        calls = (await self._rpc.call("eth_simulateV1", blocks, "latest"))[0]["calls"]
-        return [int(call["gasUsed"], 16) if int(call["status"], 16) else None for call in calls]
-
-    async def _alone(self, request: dict[str, str]) -> int | None:
-        try:
-            return int(await self._rpc.call("eth_estimateGas", request), 16)
-        except (RpcError, Reverted):
+        except RpcError:
             return None
-
-
-def _gas_from_account(call: Call, as_transaction: int | None) -> int:
-    """A transaction's base pays for reaching its target and for sending coin. A call has none."""
-    if as_transaction is None:
-        return GAS_OF_UNKNOWN_CALL
-    return as_transaction - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_COIN * bool(call.value)
 
 
 def _selector_in(answer: bytes | None) -> bytes | None:

@@ -47,7 +47,7 @@ class Sent:
 async def try_out(registry: Registry, plan: Plan) -> None:
     """Raise a refusal that no approval would cure."""
     # With an earlier call, the account that the last one goes to is not there yet.
-    if len(plan.calls) > 1:
+    if len(plan.calls) != 1:
         return
     try:
         await simulate(registry.rpc, plan.calls[0], plan.owner)
@@ -76,6 +76,9 @@ class Sending:
     async def run(self, plan: Plan) -> Sent:
         if plan.owner != self._wallet.address:
             raise InvalidInput(f"The plan is for {plan.owner}, and the key is another address's.")
+        if plan.changes_nothing:
+            self._report(f"Automation {plan.automation_id} is unchanged. Nothing was sent.")
+            return Sent((), plan.automation_id, [])
         async with self._turn:
             approvals = await self._check(plan)
             async with self._holding(plan.tasks):
@@ -156,13 +159,17 @@ class Sending:
             allowed = self._patience + confirmations * SLOWEST_BLOCK_SECS
             waiting.reschedule(asyncio.get_running_loop().time() + allowed)
 
+        cause = None
         try:
             async with sender, waiting:
-                receipt = await sender.send(call, key, on_recorded=recorded, on_mined=mined)
+                try:
+                    receipt = await sender.send(call, key, on_recorded=recorded, on_mined=mined)
+                finally:
+                    cause = sender.paused or sender.held_back
         except Reverted as refusal:
             raise refused(purpose, refusal) from None
         except TimeoutError:
-            raise TransactionUnknown(purpose, sender.tx_hash_of(key) or "") from None
+            raise TransactionUnknown(purpose, sender.tx_hash_of(key) or "", cause) from None
         except asyncio.CancelledError:
             if tx_hash := sender.tx_hash_of(key):
                 self._report(str(TransactionUnknown(purpose, tx_hash)))
@@ -181,7 +188,8 @@ class Sending:
                 sent.automation_id,
                 f"Automation {sent.automation_id} is on chain, but the node has not confirmed "
                 f"that it keeps the compute task. {error} Once the node is back, run `piecework "
-                f"automation update {sent.automation_id} FILE` to store it anew, or delete it.",
+                f"automation update {sent.automation_id} FILE --reseal` to store it anew, or "
+                "delete it.",
             ) from error
 
     async def _reverted_in_block(

@@ -39,6 +39,10 @@ class UpdateOptions(TypedDict, total=False):
     """The new reward, or the new minimum of one that rises with the base fee."""
     add_budget: Tokens | None
     extend: str | timedelta | None
+    recompile: bool
+    """Replace what an earlier version compiled, even if the job is unchanged."""
+    reseal: bool | None
+    """True seals unchanged compute tasks anew. False keeps one that cannot be compared."""
 
 
 class CallOptions(TypedDict, total=False):

@@ -1,13 +1,24 @@
 """The tasks of `compute:` calls: sealed now, kept by the node, and posted by the account later."""
 
+import hmac
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import cast
 
+from piecework.chain.automations.state import Automation
 from piecework.client.asynchronous import AsyncClient
-from piecework.client.orders import Draft
+from piecework.client.automations.source_record import record_in, task_key
+from piecework.client.orders import Draft, default_lifetime
 from piecework.client.patience import patiently
 from piecework.client.settings import JobOptions
-from piecework.conditions.job import Compute
+from piecework.conditions import SealedOrder, decode
+from piecework.conditions.job import Compute, Job
+from piecework.conditions.posting import sealed_orders
+from piecework.protocol.container import result_key_of
 from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import cid_of
+from piecework.protocol.jobs import Order
 from piecework.protocol.wire.automations import AutomationContainer, ContainerKept
 from piecework.protocol.wire.base import MAX_INLINE_BYTES
 
@@ -25,6 +36,19 @@ class Tasks(AsyncClient):
         if len(draft.container) > MAX_INLINE_BYTES:
             raise compute.place.error(f"The input is over the limit of {MAX_INLINE_BYTES:,} bytes.")
         return draft
+
+    def fingerprint(self, compute: Compute, account: str) -> str:
+        """Return a digest of the task. It is public, so it is keyed to keep the input secret."""
+        options = {name: value for name, value in compute.options.items() if name != "expires_in"}
+        task = [
+            "task fingerprint 1",
+            account,
+            compute.model,
+            compute.input,
+            sorted(options.items()),
+        ]
+        key = bytes(result_key_of(self._settings.wallet))
+        return hmac.digest(key, json.dumps(task).encode(), "sha256")[:16].hex()
 
     async def reserve(self, drafts: tuple[Draft, ...]) -> None:
         """Count them against the spending limits: all of them, or none."""
@@ -53,3 +77,56 @@ class Tasks(AsyncClient):
             lambda: self._link.call("POST", path, ContainerKept, body=body, held_secs=60),
             self._settings.patience,
         )
+
+
+@dataclass
+class Orders:
+    """A job's compute orders."""
+
+    sealed: list[SealedOrder] = field(default_factory=list)
+    """One for each `compute:` call."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    new: list[Draft] = field(default_factory=list, repr=False)
+    """Those that the node does not have yet."""
+
+
+async def orders_for(
+    job: Job,
+    account: str,
+    tasks: Callable[[], Tasks],
+    present: Automation | None = None,
+    reseal: bool | None = None,
+) -> Orders:
+    """Seal the job's tasks, except those that `present` already has, unless `reseal`."""
+    orders, unused, recorded = Orders(), [], {}
+    if job.computes and present and not reseal:
+        unused = sealed_orders(decode(present.definition))
+        recorded = record.tasks if (record := record_in(present.metadata)) else {}
+    for compute in job.computes:
+        fingerprint = tasks().fingerprint(compute, account)
+        order = next((o for o in unused if recorded.get(task_key(o.order.c)) == fingerprint), None)
+        if order is None:
+            draft = await tasks().seal(compute, account)
+            unrecorded = [o for o in unused if task_key(o.order.c) not in recorded]
+            order = next((o for o in unrecorded if _looks_like(o.order, draft, compute)), None)
+            if order is None:
+                order = SealedOrder(draft.order, cid_of(draft.container), draft.escrow, 0)
+                orders.new.append(draft)
+            elif reseal is None:
+                raise compute.place.error(
+                    "An earlier version sealed this task, so only its provider can tell whether "
+                    "the input is still the same. If it is, add --no-reseal. If not, add "
+                    "--reseal, which gives the compute job a new id. Nothing was sent."
+                )
+        unused = [other for other in unused if other != order]
+        lifetime = compute.options.get("expires_in", default_lifetime(order.order.sla_secs))
+        orders.sealed.append(replace(order, lifetime=lifetime))
+        orders.fingerprints[task_key(order.order.c)] = fingerprint
+    return orders
+
+
+def _looks_like(order: Order, draft: Draft, compute: Compute) -> bool:
+    """Return whether the order's public terms fit the file. Prices are not the file's."""
+    terms = ("model_id", "sla_secs", "units_in", "units_out")
+    same = all(getattr(order, term) == getattr(draft.order, term) for term in terms)
+    return same and compute.options.get("provider", 0) in (0, order.designated)

@@ -1,14 +1,16 @@
 """The plans of `create` and `update`: what they cost, and who pulls what."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from piecework.chain.automations.history import History
-from piecework.client.automations.compiling import Rehearsed
+from piecework.chain.automations.state import Automation
+from piecework.client.automations.carry_over import same_program
+from piecework.client.automations.compiling import Rehearsed, funded_so_far
 from piecework.client.automations.errors import AutomationRefused
 from piecework.client.automations.plans import Plan, Spend, spends_of
 from piecework.client.automations.registry import FeeSettings, Registry
+from piecework.client.automations.views import weaknesses_of
 from piecework.client.orders import Draft
 from piecework.conditions import decode, with_reward
 from piecework.conditions.job import Job
@@ -45,6 +47,7 @@ class Changes:
     reward: int | None = None
     added_budget: int = 0
     extension: int = 0
+    recompile: bool = False
 
 
 async def quote_for(registry: Registry, job: Job, rehearsed: Rehearsed) -> Quote:
@@ -85,10 +88,13 @@ async def update_plan(
     base: Plan,
 ) -> Plan:
     present = history.job
+    before = decode(present.definition, present.metadata)
     terms, coin = Terms(present.definition, present.metadata, 0, 0, (), (), 0), 0
     if replacement is not None:
         terms, coin = _growth(history, replacement, base.tasks)
         base = replace(base, warnings=replacement.warnings)
+        if not changes.recompile and same_program(replacement.definition, before):
+            terms = terms._replace(definition=present.definition)
     definition = decode(terms.definition)
     least, most = definition.reward_min, definition.reward_max
     if changes.reward is not None:
@@ -114,6 +120,12 @@ async def update_plan(
             f"{registry.tokens(least)}, so the automation will wait for --add-budget."
         )
         base = replace(base, warnings=(*base.warnings, warning))
+    notes = weaknesses_of(present.id, definition)
+    if definition.guarded and not before.guarded:
+        notes = ("This update also adds the guard that the automation was compiled without.",)
+    base = replace(base, warnings=(*base.warnings, *notes))
+    if _changes_nothing(present, terms, coin):
+        return base
     fee = await registry.contract.read("quoteUpdate", present.id, terms.duration, added)
     terms = terms._replace(max_fee=fee)
     call = registry.contract.call("update", present.id, present.definition, terms)
@@ -121,15 +133,22 @@ async def update_plan(
     return replace(base, calls=(replace(call, value=coin),), fee=fee, spends=spends)
 
 
+def _changes_nothing(present: Automation, terms: Terms, coin: int) -> bool:
+    """Return whether an update with these terms would leave the automation as it is."""
+    adds = coin or terms.duration or terms.budget or terms.funds or terms.compute_jobs
+    # Decoded, since metadata may differ in its source record alone.
+    same = terms.definition == present.definition and (
+        decode(terms.definition, terms.metadata) == decode(present.definition, present.metadata)
+    )
+    return same and not adds
+
+
 def _growth(history: History, rehearsed: Rehearsed, tasks: tuple[Draft, ...]) -> tuple[Terms, int]:
     """A file states totals since creation, so only what it adds to them is paid for.
 
     Returns the terms, and the native coin to send with them.
     """
-    present, compiled, funded = history.job, rehearsed.compiled, Counter[str]()
-    for event in history.events:
-        if event.name == "Funded":
-            funded[event.args["token"]] += event.args["amount"]
+    present, compiled, funded = history.job, rehearsed.compiled, funded_so_far(history)
     funds = tuple(
         (token, max(0, amount - funded[token]))
         for token, amount in compiled.funds

@@ -2,30 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from piecework.chain.automations import state
 from piecework.chain.automations.history import History
-from piecework.chain.compiled import revert_reason
 from piecework.chain.contracts import Event
+from piecework.client.automations.reasons import reason_in
 from piecework.conditions import decode, decode_metadata, format_value, next_due
-from piecework.conditions.definition import Definition
+from piecework.conditions.definition import Definition, TooLarge
 from piecework.conditions.errors import BadDefinition
+from piecework.conditions.guards import guard_of
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import keccak, to_hex
-
-_OUR_REASONS = {
-    "NoCode": "there is no contract at the call's target",
-    "TransferFailed": "the token answered false",
-    "UnexpectedResult": "the result was not the expected one",
-}
-_PANIC = keccak(b"Panic(uint256)")[:4]
-_PANICS = {
-    0x01: "a failed assertion",
-    0x11: "an overflow or underflow",
-    0x12: "a division by zero",
-    0x32: "an index out of range",
-}
 
 
 @dataclass(frozen=True)
@@ -77,6 +64,10 @@ class Automation:
     history: tuple[AutomationRun, ...]
     definition: Definition | None
     """None if its bytes cannot be read, which its owner's other tools may cause."""
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """What its owner should know. After `create` or `update`, those of the plan."""
+    transactions: tuple[str, ...] = field(default=(), compare=False)
+    """The hashes of what the command sent. An update that changes nothing sends none."""
 
     @property
     def ended(self) -> bool:
@@ -137,19 +128,20 @@ def view_of(history: History, now: int) -> Automation:
         unreturned=_unreturned(history.events),
         history=tuple(map(_run_of, history.runs)),
         definition=definition,
+        warnings=weaknesses_of(job.id, definition) if status is state.Status.PENDING else (),
     )
 
 
-def reason_in(data: bytes) -> str:
-    """Revert data in words. A contract's own error can only be named by its selector."""
-    if not data:
-        return "it gave no reason, or ran out of gas"
-    if data[:4] == _PANIC:
-        code = int.from_bytes(data[4:36])
-        return f"a panic: {_PANICS.get(code, hex(code))}"
-    if (reason := revert_reason(data)) is None:
-        return f"the error {to_hex(data[:4])}"
-    return _OUR_REASONS.get(reason, reason) if len(data) == 4 else reason
+def weaknesses_of(automation_id: int, definition: Definition | None) -> tuple[str, ...]:
+    """Return a warning if the definition needs a guard and has none, as 0.2.0 compiled them."""
+    with suppress(TooLarge):
+        if definition is None or definition.guarded or guard_of(definition) is None:
+            return ()
+    return (
+        f"Automation {automation_id} was compiled without a guard, so it can run while its "
+        "`stop_when` holds, or end on an update or `until` that cannot be computed. Its owner "
+        f"adds the guard with `piecework automation update {automation_id} FILE --recompile`.",
+    )
 
 
 def _unreturned(events: Sequence[Event]) -> tuple[str, ...]:

@@ -85,6 +85,7 @@ def test_text_that_yaml_would_turn_into_something_else_stays_text():
         ("vars:\n\tlow: 1", 2, "not tabs"),
         ("name: a\ncron: */5 * * * *", 2, "in quotes"),
         ("cron: * * * * *", 1, "in quotes"),
+        ('// exported\n{\n  "name": "a"', 1, "starts with #"),
         ("cron: @daily", 1, "in quotes"),
         (f"calls:\n- to: {OTHER}\n  function: f(uint)\n  args: [=min(1, 2)]", 4, "in quotes"),
         (f"calls: [{{to: {OTHER}, function: f(uint,uint)}}]", 1, "in quotes"),

@@ -177,8 +177,8 @@ def _explained(error: yaml.MarkedYAMLError, lines: list[str], file: str) -> JobF
         if unfinished or not re.search(r"[\[\]{}]", lines[mark.line]):
             mark, problem = opened, f"{error.context}, {problem}"
     line = lines[min(mark.line, len(lines) - 1)]
-    # The parser may stumble only on the line after the mistake.
-    for number in (mark.line, mark.line - 1):
+    # The parser may stumble only on the line after the mistake, or later after a bad first line.
+    for number in (mark.line, mark.line - 1, 0):
         for pattern, cause in _PASTED.items():
             if 0 <= number < len(lines) and re.search(pattern, lines[number]):
                 return Place(file, number + 1).error(cause)

@@ -29,9 +29,12 @@ RESULT_LIMITS = Limits(values=10_000_000, collections=1_000_000)
 
 _CHUNK_BYTES = 2**18
 _LONGEST_PATH = 200
-_NOT_UTF8 = {
+_CAUSES_BY_START = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{"): "is UTF-16. Write it as UTF-8",
     (b"\x1f\x8b", b"PK\x03\x04"): "is compressed. Unpack it first",
+    (b"```",): "is not JSON: it starts with a Markdown fence. Remove that, and the one at the end",
+    (b"//", b"/*", b"#"): "is not JSON: it starts with a comment. Remove that",
+    (b"{'", b"[{'"): "is not JSON: it has single quotes, as Python prints them. Use json.dumps",
 }
 _HALF_A_PAIR = (
     "is not valid Unicode: it has half of a surrogate pair{where}, as when a text is cut in the "
@@ -110,7 +113,7 @@ def parse_json(data: bytes | bytearray | str, limits: Limits = REQUEST_LIMITS) -
 
 
 def _cause_of(error: str, data: bytes | bytearray) -> str:
-    for starts, cause in _NOT_UTF8.items():
+    for starts, cause in _CAUSES_BY_START.items():
         if data.startswith(starts):
             return cause
     fault, _, place = error.partition(" at line ")

@@ -3,6 +3,7 @@ import pytest
 from piecework.chain.contracts import Contracts
 from piecework.chain.job_rows import MAX_ROWS, read_rows
 from piecework.chain.rpc import Rpc
+from tests.support.http import Reply
 from tests.support.proxy import FaultyProxy, answer, rpc_error
 
 UNKNOWN = "0x" + "01" * 32
@@ -31,8 +32,9 @@ async def test_many_rows_take_one_call_and_an_endpoint_that_refuses_it_is_asked_
         await read_through(proxy, chain, job_ids * (MAX_ROWS // len(job_ids)))
         assert proxy.count("eth_call") == 1
 
-        for refusal in ("execution reverted", "contract creation is not allowed"):
+        errors = map(rpc_error, ("execution reverted", "contract creation is not allowed"))
+        for refusal in (*errors, Reply(502, {})):
             proxy.requests.clear()
-            proxy.on("eth_call", answer(rpc_error(refusal)), times=1)
+            proxy.on("eth_call", answer(refusal), times=1)
             await read_through(proxy, chain, job_ids)
             assert proxy.count("eth_call") == 1 + len(job_ids)

@@ -14,6 +14,7 @@ from piecework.protocol.ids import job_id_of
 from piecework.protocol.signing import Domains
 from tests.keeper.scene import DAY, HERE, soon
 from tests.support.contracts import deploy
+from tests.support.proxy import answer, rpc_error
 
 # anvil asks for a tip of 1 gwei, so a run costs between 0.0001 and 0.001 of the coin.
 COIN_PRICE = 1_000 * 10**6
@@ -24,6 +25,15 @@ async def test_off_the_development_chain_it_will_not_guess_the_coins_price(scene
     elsewhere = chain.deployment.model_copy(update={"chain_id": 8453})
     with pytest.raises(InvalidInput, match="--coin-price"):
         Keeper(elsewhere, scene.wallet, scene.folder)
+
+
+async def test_a_run_is_priced_with_the_capped_tip(scene, proxy, monkeypatch):
+    monkeypatch.setenv("PIECEWORK_MAX_PRIORITY_FEE_PER_GAS", "1gwei")
+    proxy.on("eth_maxPriorityFeePerGas", answer(hex(1_000 * 10**9)))
+    job_id = await scene.create(reward="1")
+    async with scene.keeper(rpc_url=proxy.url, coin_price=COIN_PRICE):
+        await scene.reaches(job_id)
+    assert not scene.said("does not cover its gas")
 
 
 async def test_on_another_chain_a_timer_wakes_it_with_no_block_and_no_clock_moved(scene, chain):
@@ -192,6 +202,30 @@ async def test_an_overdue_compute_job_is_reclaimed_and_what_is_left_goes_back(sc
         await chain.advance(601, mine=False)
         await soon(lambda: is_swept(scene, job_id))
     assert await compute_job(chain, compute_id) == (jobs.State.CANCELLED, jobs.Cause.RECLAIMED)
+
+
+async def test_more_overdue_jobs_than_the_endpoint_simulates_at_once_are_reclaimed(
+    scene, chain, proxy
+):
+    async def one_at_most(request):
+        named = sum(each[2:] in request.params[0]["data"] for _, each in started)
+        return rpc_error("no") if named > 1 else await request.forward()
+
+    providers, now = chain.contracts.provider_registry, await chain.now()
+    signature = chain.wallet("provider").sign((await domains_of(chain)).request_capacity(64, now))
+    await chain.curate(providers.call("requestCapacity", 64, now, signature))
+    started = [await start_compute(scene, chain) for _ in range(2)]
+    async with scene.keeper():
+        for job_id, compute_id in started:
+            await scene.reaches(job_id)
+            await claim(chain, compute_id)
+    await chain.advance(SLA + 1)
+    proxy.on("eth_call", one_at_most)
+    proxy.on("eth_estimateGas", one_at_most)
+    async with scene.keeper(rpc_url=proxy.url):
+        await soon(lambda: len(scene.said("Reclaimed overdue")) == len(started))
+    for _, compute_id in started:
+        assert await compute_job(chain, compute_id) == (jobs.State.CANCELLED, jobs.Cause.RECLAIMED)
 
 
 async def test_what_is_left_goes_back_when_nobody_claims_the_compute_job(scene, chain):

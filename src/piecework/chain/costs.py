@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from piecework.chain.blocks import get_header
 from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
 from piecework.chain.pacing import all_of
-from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees, Policy, market_fees
+from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees, Policy, market_fees, max_gas
 from piecework.chain.rpc import Reverted, Rpc
 from piecework.chain.settings import ChainSettings
 from piecework.chain.transactions import suggested_tip
@@ -111,6 +111,7 @@ def effective_gas_price(fees: Fees, base_fee: int) -> int:
 
 async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
     """What a sender with `policy`, or else the environment's, would pay now."""
+    policy = policy or ChainSettings.from_environment().policy()
     head = await get_header(rpc)
     fees = await current_fees(rpc, head.base_fee, policy)
     per_gas, per_byte, per_transaction = effective_gas_price(fees, head.base_fee), 0, 0
@@ -128,7 +129,7 @@ async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
         per_transaction, per_byte = empty[0], -((empty[0] - sample[0]) // _SAMPLE_BYTES)
     elif len(arbitrum) > 1:
         per_transaction, per_byte = arbitrum[:2]
-    ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
+    ceiling = min(max_gas(head.base_fee, fees.tip, policy), head.gas_limit)
     return Prices(
         head.base_fee, fees, per_gas, per_byte, per_transaction, ceiling, len(arbitrum) > 1
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from piecework.chain.codec import Codec
@@ -9,7 +10,7 @@ from piecework.chain.contracts import Contract, creation
 from piecework.chain.deployment import DeploymentError
 from piecework.chain.depth import Depth
 from piecework.chain.pacing import all_of
-from piecework.chain.rpc import Reverted, Rpc, RpcError
+from piecework.chain.rpc import ChainError, RateLimited, Reverted, Rpc
 from piecework.protocol.ids import ZERO_ADDRESS
 
 MAX_ROWS = 64
@@ -25,7 +26,10 @@ async def read_rows(
     rows = await _by_lens(rpc, registry, job_ids, tag) if len(job_ids) > 1 else ()
     if len(rows) == len(job_ids):
         return [registry.decode_result("getJob", row) for row in rows]
-    return await all_of(registry.read("getJob", job_id, block=tag) for job_id in job_ids)
+    # One goes first, so that an endpoint that is down is not sent all the others.
+    read = partial(registry.read, "getJob", block=tag)
+    first = await all_of(map(read, job_ids[:1]))
+    return first + await all_of(map(read, job_ids[1:]))
 
 
 async def read_confirmed_rows(
@@ -41,12 +45,16 @@ async def read_confirmed_rows(
 async def _by_lens(
     rpc: Rpc, registry: Contract, job_ids: Sequence[str], tag: str
 ) -> Sequence[bytes]:
-    """Nothing if the endpoint will not run creation code, or withholds what it reverts with."""
+    """Nothing if the endpoint will not run the lens or pass on its answer, for whatever limit."""
     lens = creation("JobLens", registry.address, job_ids)
-    with suppress(RpcError, ValueError):
-        try:
-            await rpc.call("eth_call", lens.as_request(ZERO_ADDRESS), tag)
-        except Reverted as answer:
+    try:
+        await rpc.call("eth_call", lens.as_request(ZERO_ADDRESS), tag)
+    except Reverted as answer:
+        with suppress(ValueError):
             rows: Sequence[bytes] = _ROWS.decode(answer.data)[0]
             return rows
+    except RateLimited:
+        raise
+    except ChainError:
+        pass
     return ()

@@ -10,7 +10,7 @@ from piecework.chain.blocks import Header, get_header
 from piecework.chain.contracts import Call, in_next_block
 from piecework.chain.costs import current_fees, effective_gas_price
 from piecework.chain.errors import taken_apart
-from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees
+from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees, Policy
 from piecework.chain.rpc import ChainError, RateLimited, Rpc, RpcError
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex
 
@@ -112,10 +112,13 @@ class NextBlock:
         return from_hex(await in_next_block(self._rpc, "eth_call", request, *overrides))
 
 
-async def next_block(rpc: Rpc, sender: str, now: int) -> NextBlock:
-    """Ask the EVM about the next block, whose time `now` is by `next_block_time`."""
+async def next_block(rpc: Rpc, sender: str, now: int, policy: Policy | None = None) -> NextBlock:
+    """Ask the EVM about the next block, whose time `now` is by `next_block_time`.
+
+    Gas is priced as a sender with `policy`, or else the environment's, would price it.
+    """
     head = await get_header(rpc)
-    fees = await current_fees(rpc, head.base_fee)
+    fees = await current_fees(rpc, head.base_fee, policy)
     probed = await _probe(rpc, sender, min(MAX_TRANSACTION_GAS, head.gas_limit))
     return NextBlock(sender, head, rpc, now, fees, probed)
 

@@ -25,6 +25,8 @@ Keystore = dict[str, Any]
 # geth's standard is 256 MiB, and 2**21 for n * r * p.
 _MAX_SCRYPT_BYTES = 4 * 2**30
 _MAX_SCRYPT_WORK = 2**28
+# For r * p, which takes time whatever n is. geth's largest is 48.
+_MAX_SCRYPT_BLOCKS = 2**15
 _MAX_PBKDF2_ROUNDS = 10**8
 _PRESALE_ROUNDS = 2_000
 # Both functions' first 32 bytes are the same whatever `dklen` is, and no more are used.
@@ -111,7 +113,9 @@ def _key_derivation(keystore: Keystore) -> Callable[[bytes], bytes]:
     n, r, p = (_count(keystore, f"crypto.kdfparams.{name}") for name in "nrp")
     if n.bit_count() != 1:
         raise _damaged("crypto.kdfparams.n")
-    if 128 * r * (n + p) > _MAX_SCRYPT_BYTES + 2**20 or n * r * p > _MAX_SCRYPT_WORK:
+    if r * p > _MAX_SCRYPT_BLOCKS:
+        raise BadKeystore(f"its kdfparams have r times p over {_MAX_SCRYPT_BLOCKS:,}")
+    if 128 * n * r > _MAX_SCRYPT_BYTES or n * r * p > _MAX_SCRYPT_WORK:
         raise BadKeystore("its kdfparams ask for over 4 GiB of memory, or 128 times geth's work")
 
     def derive(password: bytes) -> bytes:

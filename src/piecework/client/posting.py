@@ -17,6 +17,7 @@ from piecework.link import (
     NodeLink,
     NodeUnreachable,
     OutcomeUnknown,
+    Refused,
     Requote,
     is_busy,
     is_transient,
@@ -124,5 +125,6 @@ class Posting:
 
 def _leaves_doubt(error: PieceworkError) -> bool:
     if isinstance(error, NodeError):
-        return error.code == "DuplicateJob"
+        # The contract's errors. It may have skipped the order in a block that a reorg replaces.
+        return isinstance(error, Refused) and (error.code or "")[:1].isupper()
     return isinstance(error, OutcomeUnknown | BadAnswer)

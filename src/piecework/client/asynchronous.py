@@ -10,6 +10,7 @@ from piecework.client.batch import commands as batches
 from piecework.client.batch.buyer import Buyer
 from piecework.client.batch.reports import BatchCancellation, BatchPlan, BatchSummary
 from piecework.client.budget import Budget
+from piecework.client.containers import Containers
 from piecework.client.direct import Direct, suggesting_direct
 from piecework.client.endings import Endings, concerning, unknown_job
 from piecework.client.errors import ResultRejected, WaitTimeout
@@ -61,6 +62,7 @@ class AsyncClient:
         )
         self._market = Market(link, witness, settings.patience)
         self._endings = Endings(link, witness, settings.patience)
+        self._containers = Containers(link, settings.patience)
         self._funds = Funds(link, settings.patience)
         self._direct = None
         if settings.deployment and witness:
@@ -144,6 +146,7 @@ class AsyncClient:
     async def post(self, draft: Draft, *, fees_may_rise: bool = True) -> Submitted:
         """Sign the draft and put it on chain. Posting it again never makes a second job."""
         budget = await self._connected()
+        self._containers.keep(draft.job_id, draft.container)
         return await Posting(
             draft, self._link, budget, self._settings.patience, fees_may_rise
         ).run()
@@ -230,7 +233,8 @@ class AsyncClient:
         return await batches.cancel(await self._buyer(), output)
 
     async def _buyer(self) -> Buyer:
-        return Buyer(self, self._settings, self._link, self._market, await self._connected())
+        budget = await self._connected()
+        return Buyer(self, self._settings, self._link, self._market, budget, self._containers)
 
     # One job
 
@@ -240,7 +244,7 @@ class AsyncClient:
         with concerning(job_id):
             budget = await self._connected()
             try:
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(timeout), self._containers.available(job_id):
                     job = await self._endings.wait(job_id, was_sent=budget.holds(job_id))
             except TimeoutError:
                 message = f"Job {job_id} has not ended in {timeout:g} s. Wait again, or cancel it."
@@ -370,6 +374,7 @@ class AsyncClient:
     def _seen(self, job: Job) -> Job:
         if job.state.ended and self._budget is not None:
             self._budget.close(job)
+            self._containers.forget(job.job_id)
         return job
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from piecework.client.batch.reports import BatchCancellation
 from piecework.client.batch.state import State as BatchState
 from piecework.client.budget import Budget
+from piecework.client.containers import Containers
 from piecework.client.errors import JobError, UnknownJob
 from piecework.client.market import Market
 from piecework.client.settings import Settings
@@ -29,6 +30,7 @@ class Buyer:
     link: NodeLink
     market: Market
     budget: Budget
+    containers: Containers
 
     async def look_up(self, job_id: str) -> Job | None:
         try:

@@ -118,17 +118,17 @@ class Stream:
     async def run(self, under_way: list[tuple[Line, Job]]) -> None:
         async with asyncio.TaskGroup() as tasks:
 
-            def follow(line: Line, job_id: str, order: Order | Job) -> None:
+            def follow(line: Line, job_id: str, order: Order | Job, *, resumed: bool) -> None:
                 flight = _Flight(line, job_id, Terms.of(order), self._served)
                 self._flights.add(flight)
                 self._tally.under_way += 1
-                tasks.create_task(self._follow(flight))
+                tasks.create_task(self._follow(flight, resumed))
 
             def on_posted(line: Line, draft: Draft) -> None:
-                follow(line, draft.job_id, draft.order)
+                follow(line, draft.job_id, draft.order, resumed=False)
 
             for line, job in under_way:
-                follow(line, job.job_id, job)
+                follow(line, job.job_id, job, resumed=True)
             watching = tasks.create_task(self._recall_from_absent_providers())
             patience = Patience(self._buyer.settings.patience)
             while (lines := await self._next_round()) is not None:
@@ -224,10 +224,18 @@ class Stream:
 
     # Collecting
 
-    async def _follow(self, flight: _Flight) -> None:
+    async def _follow(self, flight: _Flight, resumed: bool) -> None:
         line = flight.line
+
+        def container() -> bytes:
+            return draft.container if (draft := self._state.draft(line.key)) else b""
+
         try:
-            self._complete(line, await self._result(flight.job_id))
+            async with self._buyer.containers.available(
+                flight.job_id, container, check_now=resumed
+            ):
+                result = await self._result(flight.job_id)
+            self._complete(line, result)
         except JobFailed as failure:
             message = f"{failure} {failure.reason or ''}".strip()
             problem = Problem(failure.code or "job_failed", message)

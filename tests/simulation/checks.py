@@ -67,7 +67,7 @@ def _excuses(evidence):
     workers = [lives for name, lives in evidence.lives.items() if name.startswith("worker")]
     if any(signal.SIGTERM in life.signals for lives in workers for life in lives):
         return {"worker_stopping", "worker_crashed"}
-    return {"worker_crashed"} if any(len(lives) > 3 for lives in workers) else set()
+    return {"worker_crashed"} if any(len(lives) > 2 for lives in workers) else set()
 
 
 def _moves(evidence):

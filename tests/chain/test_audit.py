@@ -166,8 +166,8 @@ async def test_a_difference_from_the_contracts_has_everything_read_again(
     monkeypatch.setattr(audit, "_ROUNDS_BETWEEN_LATE_READINGS", 1)
     healed = asyncio.Event()
 
-    async def cross_check():
-        return "The fee differs." if healed.is_set() else None
+    async def cross_check(thorough):
+        return "The fee differs." if healed.is_set() and not thorough else None
 
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)))

@@ -8,10 +8,12 @@ from piecework.chain import logs
 from piecework.chain.blocks import get_header
 from tests.chain.following import BLOCK, LOGS, ListSink, becomes, set_fee
 from tests.support import eventually
+from tests.support.clients import each_client, through
 from tests.support.http import HANG_UP, Reply
 from tests.support.proxy import answer, rpc_error
 
 
+@each_client
 async def test_events_of_the_registries_alone_arrive_in_order_with_times(
     chain, proxy, follow, sink
 ):
@@ -48,6 +50,7 @@ async def test_reach_does_not_wait_for_the_next_poll_nor_return_early(chain, fol
     assert sink.fees == [1, 2]
 
 
+@each_client
 async def test_a_restart_goes_on_from_the_cursor(chain, follow, sink, fresh_sync):
     for bps in (1, 2):
         async with follow(sink) as follower:
@@ -56,6 +59,7 @@ async def test_a_restart_goes_on_from_the_cursor(chain, follow, sink, fresh_sync
 
 
 @pytest.mark.parametrize("new_length", [2, 3, 6], ids=["as long", "one longer", "much longer"])
+@each_client
 async def test_after_a_reorg_the_sink_equals_a_fresh_sync(
     chain, follow, sink, fresh_sync, new_length
 ):
@@ -92,6 +96,7 @@ async def test_a_lower_head_on_the_development_chain_is_a_rollback(chain, follow
         await eventually(lambda: sink.fees == [1] and follower.status.ready)
 
 
+@each_client
 async def test_a_node_that_is_syncing_is_waited_for_and_nothing_is_rolled_back(
     chain, proxy, follow, sink
 ):
@@ -104,6 +109,7 @@ async def test_a_node_that_is_syncing_is_waited_for_and_nothing_is_rolled_back(
     assert (sink.fees, sink.rollbacks) == ([1], [])
 
 
+@through("geth", "reth", "bor")
 async def test_a_head_from_long_ago_is_not_ready(chain, proxy, follow, sink):
     async def an_hour_old(request):
         return {**await request.forward(), "timestamp": hex(int(time.time()) - 3_600)}
@@ -185,6 +191,34 @@ async def test_ranges_shrink_on_any_refusal_and_grow_again(
     assert max(served) > 5
 
 
+@through("reth", "op-reth")
+@pytest.mark.parametrize("limit", [{"max_log_blocks": 3}, {"max_logs": 2}])
+async def test_a_clients_own_limits_on_logs_lose_no_event(
+    chain, proxy, follow, sink, fresh_sync, limit
+):
+    proxy.configure(**limit)
+    await set_fee(chain, 1)
+    async with follow(sink) as follower:
+        await follower.catch_up()
+    assert sink.events == await fresh_sync()
+
+
+@each_client
+async def test_a_head_that_the_node_with_the_logs_lacks_loses_no_event(chain, proxy, follow, sink):
+    async def from_a_node_one_block_behind(request):
+        request.params[0]["toBlock"] = hex(await chain.head() + 1)
+        reply = await request.forward()
+        return reply if isinstance(reply, Reply) else []
+
+    async with follow(sink, poll_interval=3_600, audit_after=0.01) as follower:
+        await follower.catch_up()
+        await chain.mine()
+        await set_fee(chain, 1)
+        proxy.on(LOGS, from_a_node_one_block_behind, times=1)
+        await follower.catch_up()
+        await eventually(lambda: sink.fees == [1])
+
+
 async def test_an_endpoint_that_drops_every_eighth_header_is_caught_up_with(
     chain, proxy, follow, sink, fresh_sync
 ):
@@ -226,7 +260,8 @@ async def test_a_block_that_cannot_be_read_is_reported_and_never_skipped(
     assert sink.fees == [1, 2]
 
 
-async def test_a_stalled_head_is_not_ready_until_it_moves(chain, follow, sink):
+@through("geth", "op-reth", "erigon")
+async def test_a_stalled_head_is_not_ready_until_it_moves(chain, proxy, follow, sink):
     async with follow(sink, stall_after=0.3, poll_interval=0.05) as follower:
         await becomes(follower, "trailing")
         assert "has stopped" in follower.status.detail

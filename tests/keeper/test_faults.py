@@ -163,7 +163,26 @@ async def test_a_log_that_the_endpoint_left_out_is_noticed_by_the_count(scene, p
     proxy.on("eth_getLogs", answer([]), times=1)
     async with scene.keeper(rpc_url=proxy.url):
         await scene.reaches(job_id)
-    assert scene.said("The registry has 1 jobs and its logs gave 0")
+    assert scene.said("queueLength() is 1, and the logs give 0")
+
+
+async def test_a_keeper_that_lacks_a_log_is_not_ready_and_runs_the_jobs_that_it_knows(
+    scene, proxy, monkeypatch
+):
+    async def without_the_first_job(request):
+        return [log for log in await request.forward() if int(log["blockNumber"], 16) > hidden]
+
+    monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 0.05)
+    unknown, hidden = await scene.create(), await scene.chain.head()
+    known = await scene.create()
+    proxy.on("eth_getLogs", without_the_first_job)
+    proxy.on("eth_getBlockReceipts", answer([]))
+    async with scene.keeper(rpc_url=proxy.url):
+        await scene.says("Index index_mismatch. AutomationRegistry.queueLength() is 2")
+        await scene.reaches(known)
+        assert not scene.said("Index ready")
+        proxy.heal()
+        await scene.reaches(unknown)
 
 
 async def test_a_count_from_another_fork_does_not_start_the_index_over(scene, chain, proxy):
@@ -183,7 +202,7 @@ async def test_a_count_from_another_fork_does_not_start_the_index_over(scene, ch
     async with scene.keeper(rpc_url=proxy.url):
         await eventually(counted.is_set)
         await scene.reaches(await scene.create())
-    assert not scene.said("The registry has")
+    assert not scene.said("and the logs give")
 
 
 async def test_a_count_from_a_block_being_mined_does_not_start_the_index_over(
@@ -203,8 +222,10 @@ async def test_a_count_from_a_block_being_mined_does_not_start_the_index_over(
     proxy.on("eth_call", create_before_the_count)
     async with scene.keeper(rpc_url=proxy.url):
         (job_id,) = await soon(lambda: created)
-        await soon(lambda: scene.said("The registry has") or scene.said(f"Ran automation {job_id}"))
-    assert not scene.said("The registry has")
+        await soon(
+            lambda: scene.said("and the logs give") or scene.said(f"Ran automation {job_id}")
+        )
+    assert not scene.said("and the logs give")
 
 
 async def test_a_restart_reads_only_new_blocks_and_still_knows_the_old_jobs(scene, chain, proxy):

@@ -19,6 +19,7 @@ from tests.node.test_automations import counting
 from tests.node.test_index import assert_equals_a_fresh_sync, post_directly
 from tests.support import eventually
 from tests.support.ahead import StateAhead
+from tests.support.clients import through
 from tests.support.contracts import deploy
 from tests.support.node import ok, refusal_of
 from tests.support.proxy import API_KEY, FaultyProxy, answer, rpc_error
@@ -59,6 +60,34 @@ async def test_a_head_that_stops_makes_the_node_not_ready_until_it_moves(node, c
     await node.restart()
     assert await readiness(node, "trailing") == 503
     await eventually(ready_after_a_block)
+
+
+@through("nitro")
+async def test_an_idle_nitro_chain_leaves_the_node_ready_and_taking_writes(
+    node, chain, proxy, customer, following
+):
+    await chain.mine()  # Until then anvil's next base fee does not follow from its head's.
+    following(development=False, stall_after=0)
+    await node.restart(rpc_url=proxy.url)
+    await eventually(lambda: proxy.count("eth_syncing") > 1)
+    assert await readiness(node, "ready") == 200
+    assert (await node.job(await customer.post()))["state"] == 0
+
+
+@through("nitro")
+async def test_a_write_that_brings_no_block_is_reported_and_the_node_serves_on(
+    node, chain, proxy, customer, following
+):
+    await chain.mine()
+    following(development=False, stall_after=0.1)
+    await node.restart(rpc_url=proxy.url)
+    await chain.automine(False)
+    posting = asyncio.create_task(customer.post())
+    assert await readiness(node, "head_stuck") == 503
+    assert (await node.http.get("/servingz")).status_code == 200
+    await chain.mine()
+    await posting
+    assert await readiness(node, "ready") == 200
 
 
 async def test_an_idle_development_chain_leaves_the_node_ready(node, proxy, following):
@@ -124,7 +153,9 @@ async def test_the_contracts_own_state_shows_what_the_index_lacks(
     monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 0.05)
     following(audit_after=3_600)
     await node.restart(rpc_url=proxy.url)
-    difference = partial(cross_check.difference, node.inner.database, chain.rpc, chain.contracts)
+    difference = partial(
+        cross_check.difference, node.inner.database, chain.rpc, chain.contracts, True
+    )
     async with AsyncAutomations(node.deployment) as owner:
         await owner.create(counting(await deploy(chain, "Counter")))
     await customer.post(expires_in=600)
@@ -133,12 +164,16 @@ async def test_the_contracts_own_state_shows_what_the_index_lacks(
     await node.sync()
     assert await difference() is None
 
-    claim = await provider.claim_op(job_id)
+    claim, other = await provider.claim_op(job_id), await customer.post()
     proxy.on(LOGS, answer([]))
+    issued_at = await chain.now()
+    signature = customer.wallet.sign(customer.domains.cancel(other, issued_at))
+    await node.curate("job_registry", "cancel", other, issued_at, signature)
+    assert other in await difference()
     await node.curate("job_registry", "claim", job_id, claim.issued_at, claim.signature)
-    assert job_id in await difference()
+    assert await difference() == "JobRegistry.activeJobs(1) is 1, and the logs give 0."
     await node.curate("provider_registry", "registerModel", "late")
-    assert await difference() == "The contracts have 3 models, and the index has 2."
+    assert await difference() == "ProviderRegistry.nextModelId() is 4, and the logs give 3."
 
 
 async def test_the_state_of_a_block_being_mined_is_no_difference(node, chain, proxy, monkeypatch):
@@ -150,7 +185,7 @@ async def test_the_state_of_a_block_being_mined_is_no_difference(node, chain, pr
         await StateAhead(chain, mining).hide(looks=3)
         await chain.curate(chain.contracts.provider_registry.call("registerModel", "late"))
         contracts = Contracts(rpc, chain.deployment)
-        assert await cross_check.difference(node.inner.database, rpc, contracts) is None
+        assert await cross_check.difference(node.inner.database, rpc, contracts, True) is None
 
 
 @pytest.mark.parametrize("prepaid", [False, True])

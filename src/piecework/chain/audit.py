@@ -12,28 +12,25 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from piecework.chain.blocks import BlockRef, find_header
 from piecework.chain.blooms import events_by_receipts
 from piecework.chain.contracts import Contracts, Event
 from piecework.chain.logs import Forked, LogReader, RangeRefused
-from piecework.chain.pacing import retry_delay
+from piecework.chain.pacing import with_retries
 from piecework.chain.rpc import Caller, ChainError, Rpc
 from piecework.chain.tallies import Mark, fullest, tally_of
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-CrossCheck = Callable[[], Awaitable[str | None]]
-"""Compares a sink with the contracts' own state, and says where they differ."""
+CrossCheck = Callable[[bool], Awaitable[str | None]]
+"""Says where a sink differs from the contracts' own state. The argument asks for thoroughness."""
 
 _ROUNDS_BETWEEN_LATE_READINGS = 20
 # Each costs a request. A round covers every block of a chain that makes one a second.
 _BLOCKS_BY_BLOOM, _BLOCKS_BY_BLOOM_FOR_A_GAP = 16, 64
 _SHORT_READINGS_TOLERATED = 3
-_FAILURES_TOLERATED = 5
 _MOST_KEPT = 20_000
 # A spare on a free plan may take days over a history that the first endpoint reads in minutes.
 _MOST_RANGES_FROM_A_SPARE = 20_000
@@ -141,6 +138,33 @@ class Audit:
             return (await self._read(self._soon, upto, _BLOCKS_BY_BLOOM_FOR_A_GAP)).events
         return []
 
+    async def reread(self, since: Mark | None, attempt: int = 0) -> int | None:
+        """Read the blocks after `since` again now, and report any logs that the sink lacks.
+
+        Returns by how much this reading's tally is above the sink's, or None without a reading.
+        The caller must roll nothing back meanwhile.
+        """
+        stretch = _Stretch(since, attempts=attempt)
+        await self._extend(stretch)
+        if (end := stretch.end) is None:
+            return None
+        try:
+            reading, applied = await self._compare(stretch, end, _BLOCKS_BY_BLOOM)
+        except ChainError as error:
+            log.debug("The logs could not be read again. %s", error)
+            return None
+        if reading.tally > applied:
+            self._on_missed(reading)
+        return reading.tally - applied
+
+    async def _compare(self, stretch: _Stretch, end: Mark, by_bloom: int) -> tuple[Reading, int]:
+        """Returns a new reading of the stretch, and the tally of what the sink has of it."""
+        applied = end.tally - (0 if stretch.start is None else stretch.start.tally)
+        reading = await self._read(stretch, BlockRef(end.block, stretch.end_hash), by_bloom)
+        if reading.tally > applied:
+            await self._require_our_fork(reading.events)
+        return reading, applied
+
     async def _extend(self, stretch: _Stretch) -> None:
         async with self._steady:
             for cursor in (await self._sink.checkpoints())[:1]:
@@ -149,15 +173,11 @@ class Audit:
                     stretch.end, stretch.end_hash = Mark(cursor.number, tally), cursor.hash
 
     async def _check(self, stretch: _Stretch) -> None:
-        start, end = stretch.start, stretch.end
-        if end is None:
+        if (end := stretch.end) is None:
             return
-        applied = end.tally - (0 if start is None else start.tally)
         by_bloom = _BLOCKS_BY_BLOOM if stretch is self._soon else 0
         try:
-            reading = await self._read(stretch, BlockRef(end.block, stretch.end_hash), by_bloom)
-            if reading.tally > applied:
-                await self._require_our_fork(reading.events)
+            reading, applied = await self._compare(stretch, end, by_bloom)
         except ChainError as error:
             log.debug("The audit of the logs is put off. %s", error)
             stretch.attempts += 1
@@ -183,7 +203,7 @@ class Audit:
         if self._cross_check is None or now - self._read_in_full_at < _BETWEEN_FULL_READINGS:
             return
         with suppress(ChainError):
-            if difference := await self._cross_check():
+            if difference := await self._cross_check(False):
                 log.warning("%s All logs are being read again.", difference)
                 self._late.start, self._read_in_full_at = None, now
                 await self._extend(self._late)
@@ -200,7 +220,9 @@ class Audit:
         while first <= upto.number:
             last = min(upto.number, first + reader.span - 1)
             try:
-                events = await _with_retries(partial(reader.in_range, first, last))
+                events = await with_retries(
+                    partial(reader.in_range, first, last), (RangeRefused, Forked)
+                )
             except RangeRefused:
                 if spare and blocks.stop - first > reader.span * _MOST_RANGES_FROM_A_SPARE:
                     raise
@@ -219,19 +241,7 @@ class Audit:
     async def _require_our_fork(self, events: list[Event]) -> None:
         """An endpoint can go on serving the logs of a block that a reorg has removed."""
         for block in sorted({BlockRef(event.block, event.block_hash) for event in events}):
-            await _with_retries(partial(_require, self._rpc, block))
-
-
-async def _with_retries(ask: Callable[[], Awaitable[T]]) -> T:
-    """A long stretch would never be finished if each failure started it again."""
-    for failures in range(1, _FAILURES_TOLERATED + 1):
-        try:
-            return await ask()
-        except (RangeRefused, Forked):
-            raise
-        except ChainError as error:
-            await asyncio.sleep(retry_delay(error, failures))
-    return await ask()
+            await with_retries(partial(_require, self._rpc, block), (Forked,))
 
 
 async def _require(source: Caller, block: BlockRef) -> None:

@@ -3,13 +3,17 @@
 import math
 import time
 
-from piecework.chain.blocks import finalized_height, head_height
+from piecework.chain.blocks import finalized_height, find_header, head_height
 from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
+from piecework.chain.idle import is_idle, makes_blocks_on_demand
 from piecework.chain.rpc import Rpc, RpcError
 
 DEFAULT_CONFIRMATIONS = 12
 # What a wait for confirmations allows for each, before it takes the chain to have stopped.
 SLOWEST_BLOCK_SECS = 15
+# Where no block comes without a transaction, each such wait counts as one. A busy Nitro makes four.
+IDLE_BLOCK_SECS = 1.0
+_CLOCK_SKEW_SECS = 60
 
 
 class Depth:
@@ -23,6 +27,8 @@ class Depth:
         self._max_age = max_age
         self._head = self._height = 0
         self._read_at = -math.inf
+        self._head_seen_at = time.monotonic()
+        self._may_idle = True
 
     async def confirmations(self) -> int:
         if self._confirmations is None:
@@ -36,12 +42,29 @@ class Depth:
             head = await head_height(self._rpc)
             may_be_sooner = self._trusts_finalized and confirmations > 1
             finalized = await finalized_height(self._rpc) if may_be_sooner else None
-            self._head, self._height = head, max(head + 1 - confirmations, finalized or 0)
+            idle_blocks = await self._idle_blocks(head) if may_be_sooner else 0
+            deep = min(head, head + 1 + idle_blocks - confirmations)
+            self._head, self._height = head, max(deep, finalized or 0)
             self._read_at = time.monotonic()
         return self._height
 
     async def covers_the_head(self) -> bool:
         return await self.height() >= self._head
+
+    async def _idle_blocks(self, head: int) -> int:
+        """Returns how many blocks the time since `head` stands for, on a chain that is idle."""
+        if head != self._head:
+            self._head_seen_at = time.monotonic()
+        waited = time.monotonic() - self._head_seen_at
+        if waited < IDLE_BLOCK_SECS or not self._may_idle:
+            return 0
+        if (header := await find_header(self._rpc, head)) is None:
+            return 0
+        self._may_idle = makes_blocks_on_demand(header)
+        if not await is_idle(self._rpc, header):
+            return 0
+        age = time.time() - header.timestamp - _CLOCK_SKEW_SECS
+        return int(max(waited, age) / IDLE_BLOCK_SECS)
 
     async def _mines_on_demand(self) -> bool:
         """A rehearsal on anvil under a public chain's id would wait for blocks for ever."""

@@ -6,26 +6,36 @@ import math
 import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from piecework.chain.audit import Audit, CrossCheck, Reading, Tallies
 from piecework.chain.blocks import BlockRef, Header, find_header, get_header, head_height
 from piecework.chain.contracts import Contracts, Event
+from piecework.chain.idle import is_busy, is_syncing, makes_blocks_on_demand
 from piecework.chain.logs import Forked, LogReader, RangeRefused
 from piecework.chain.pacing import all_of, rest, retry_delay
 from piecework.chain.rpc import ChainError, RateLimited, Rpc
+from piecework.chain.verification import Verification
 
 __all__ = ["BlockRef", "Follower", "MissingHistory", "Reason", "Sink", "Status"]
 
 log = logging.getLogger(__name__)
 
-Reason = Literal["ready", "cold_start", "trailing", "reorg", "chain_unreachable"]
+Reason = Literal["ready", "cold_start", "trailing", "reorg", "index_mismatch", "chain_unreachable"]
+
+MISMATCH_ADVICE = (
+    "The logs are being read again. If this lasts, use an RPC endpoint that has all logs since "
+    "the contracts were deployed, and check the deployment's deployed_block."
+)
+_ENDPOINT_BEHIND = "The RPC endpoint is behind the chain."
 
 _FAILURES_TOLERATED = 2
 _LAG_TOLERATED = 4
 _FIRST_LOOK = 0.005
 _GLANCES_BETWEEN_PASSES = 4
+_QUESTIONS_PER_STALL = 8
 # A head this many seconds old belongs to a node that is still syncing.
 _OLDEST_HEAD = 600
 _DEFAULT_BLOCK_TIME_MS = 1_000
@@ -50,6 +60,8 @@ class Status:
     head_block: int | None
     detail: str | None = None
     """What is wrong, for people."""
+    head_stuck: bool = False
+    """A block is overdue on a chain that makes them on demand. The index may still be used."""
 
     @property
     def ready(self) -> bool:
@@ -74,6 +86,7 @@ class Follower:
         idle_after: float = math.inf,
         audit_after: float = 15.0,
         cross_check: CrossCheck | None = None,
+        awaits_block: Callable[[], bool] = lambda: False,
     ) -> None:
         self.reorgs = 0
         self.repairs = 0
@@ -98,6 +111,10 @@ class Follower:
             after=audit_after,
             cross_check=cross_check,
         )
+        self._verification = Verification(sink, self._audit, cross_check, self.read_again)
+        self._awaits_block = awaits_block
+        self._unawaited_at, self._asked_at = time.monotonic(), -math.inf
+        self._is_syncing = self._is_busy = self._head_stuck = False
         self._cursor: BlockRef | None = None
         self._head: Header | None = None
         self._highest = -1
@@ -113,7 +130,7 @@ class Follower:
     def status(self) -> Status:
         cursor = None if self._cursor is None else self._cursor.number
         head = None if self._head is None else self._head.number
-        return Status(self._reason, cursor, head, self._detail)
+        return Status(self._reason, cursor, head, self._detail, self._head_stuck)
 
     @property
     def audited_block(self) -> int | None:
@@ -149,6 +166,8 @@ class Follower:
 
     async def run(self) -> None:
         await self._load_cursor()
+        if self._cursor is not None:
+            await self._verification.resume_from(self._cursor.number)
         auditing = asyncio.create_task(self._audit.run())
         try:
             await self._follow(until=auditing)
@@ -176,7 +195,8 @@ class Follower:
                 await self._recover_from(error, failures)
                 continue
             failures = 0
-            self._release(waiters)
+            if self._read_again_from is None:
+                self._release(waiters)
             if not more:
                 awaited = not all(waiter.done() for waiter in self._waiters)
                 delay = delay if awaited else self._poll_interval
@@ -208,6 +228,7 @@ class Follower:
             self.repairs += 1
             checkpoints = await self._sink.checkpoints()
             await self._roll_back(next((c for c in checkpoints if c.number < before), None))
+            self._verification.rolled_back(is_rebuild=True)
 
         if self._cursor is not None and head.number <= self._cursor.number:
             behind = head.number < self._cursor.number
@@ -221,8 +242,8 @@ class Follower:
                 if not await self._leave_fork(head):
                     raise
                 return True
-        self._judge(head)
-        return self._next_block <= head.number
+        await self._judge(head)
+        return self._next_block <= head.number or self._read_again_from is not None
 
     async def _was_rewound(self, cursor: BlockRef) -> bool:
         """A development chain can be taken back to a snapshot, and then has lost our block."""
@@ -249,7 +270,10 @@ class Follower:
         if head.number > self._highest:
             now = time.monotonic()
             if self._highest >= 0:
-                self._block_times.append((now - self._grew_at) / (head.number - self._highest))
+                secs = (now - self._grew_at) / (head.number - self._highest)
+                # Time that such a chain spent idle is no wait for a block.
+                longest = _DEFAULT_BLOCK_TIME_MS / 1000 if makes_blocks_on_demand(head) else secs
+                self._block_times.append(min(secs, longest))
             self._highest, self._grew_at = head.number, now
         return head
 
@@ -290,6 +314,7 @@ class Follower:
         self.reorgs += 1
         self._reader.forget_added()
         await self._roll_back(ancestor)
+        self._verification.rolled_back(is_rebuild=ancestor is None)
         self._highest = head.number
         return True
 
@@ -302,7 +327,7 @@ class Follower:
     async def _load_cursor(self) -> None:
         self._cursor = next(iter(await self._sink.checkpoints()), None)
 
-    def _judge(self, head: Header) -> None:
+    async def _judge(self, head: Header) -> None:
         lag = head.number + 1 - self._next_block
         if lag <= 0:
             self._glances = 0
@@ -317,14 +342,47 @@ class Follower:
             return
         if lag > _LAG_TOLERATED:
             self._report("trailing", "The index is catching up with the chain.")
-        elif self._development and lag >= -_LAG_TOLERATED:
+        elif lag < -_LAG_TOLERATED:
+            self._report("trailing", _ENDPOINT_BEHIND)
+        elif not self._development and (fault := await self._fault_in(head)):
+            self._report("trailing", fault)
+        elif not self._verification.is_due or await self._verify():
             self._report("ready")
-        elif lag < -_LAG_TOLERATED or time.time() - head.timestamp > _OLDEST_HEAD:
-            self._report("trailing", "The RPC endpoint is behind the chain.")
-        elif time.monotonic() - self._grew_at > self._stall_after:
-            self._report("trailing", f"The RPC endpoint has stopped at block {head.number}.")
-        else:
-            self._report("ready")
+
+    async def _fault_in(self, head: Header) -> str | None:
+        """Returns why this head cannot be the chain's, if its age shows that."""
+        now, age = time.monotonic(), time.time() - head.timestamp
+        has_stalled = now - self._grew_at > self._stall_after
+        if not makes_blocks_on_demand(head):
+            if age > _OLDEST_HEAD:
+                return _ENDPOINT_BEHIND
+            return f"The RPC endpoint has stopped at block {head.number}." if has_stalled else None
+
+        if not self._awaits_block():
+            self._unawaited_at = now
+        if not has_stalled and age <= self._stall_after:
+            self._is_syncing = self._is_busy = False
+        elif now >= self._asked_at + self._stall_after / _QUESTIONS_PER_STALL:
+            self._is_syncing = await is_syncing(self._rpc)
+            self._is_busy, self._asked_at = await is_busy(self._rpc, head), now
+        # Only reported: the next write may be all that the chain is waiting for.
+        is_overdue = has_stalled and now - self._unawaited_at > self._stall_after
+        was_stuck, self._head_stuck = self._head_stuck, self._is_busy or is_overdue
+        if self._head_stuck and not was_stuck:
+            log.warning("The RPC endpoint has stopped at block %(block)d.", {"block": head.number})
+        return _ENDPOINT_BEHIND if self._is_syncing else None
+
+    async def _verify(self) -> bool:
+        """Returns whether the index agrees with the contracts. If not, a repair is begun."""
+        if self._cursor is None:
+            self._report("trailing", _ENDPOINT_BEHIND)
+            return False
+        if await self._verification.reread_since_resuming():
+            return False
+        if difference := await self._verification.difference():
+            self._report("index_mismatch", f"{difference} {MISMATCH_ADVICE}")
+            await self._verification.repair()
+        return difference is None
 
     def _report(self, reason: Reason, detail: str | None = None) -> None:
         if reason != self._reason:

@@ -12,6 +12,7 @@ from piecework.client.patience import Patience
 from piecework.client.witness import Witness
 from piecework.link import BadAnswer, NodeLink
 from piecework.link.coalesce import Coalescer
+from piecework.link.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import MAX_CAP
 from piecework.protocol.money import Fees
@@ -59,6 +60,12 @@ class Market:
 
     async def models(self) -> list[Model]:
         return (await self._link.get("/v1/models", Models)).data
+
+    async def confirmed_models(self) -> list[Model]:
+        """Returns a list from which no model is missing, if there is a chain to check it on."""
+        if self._witness is None:
+            return await self.models()
+        return await confirmed_models(self._link, self._witness.contracts)
 
     async def offer(self, demand: Demand, units_in: int, units_out: int) -> Offer:
         if demand not in self._probes:
@@ -150,7 +157,10 @@ class Market:
 
     async def _model_id(self, name: str) -> int:
         if name not in self._model_ids:
-            model_id = find_model(name, await self.models())
+            try:
+                model_id = find_model(name, await self.models())
+            except UnknownModel:
+                model_id = find_model(name, await self.confirmed_models())
             if self._witness is not None:
                 await self._witness.check_model(name, model_id)
             self._model_ids[name] = model_id
@@ -158,7 +168,10 @@ class Market:
 
     async def _allowed(self, sla: int) -> int:
         if sla not in self._link.info.allowed_slas:
-            allowed = (await self._link.refresh()).allowed_slas
+            if self._witness is None:
+                allowed = (await self._link.refresh()).allowed_slas
+            else:
+                allowed = await confirmed_slas(self._link, self._witness.contracts, [sla])
             if sla not in allowed:
                 choices = ", ".join(map(str, allowed))
                 raise InvalidInput(f"An SLA of {sla} s is not allowed. Choose from: {choices}.")

@@ -82,12 +82,12 @@ class Witness:
         self._deployment = deployment
         self._patience = patience
         self._rpc = Rpc.of(deployment)
-        self._contracts = Contracts(self._rpc, deployment)
-        read = partial(read_rows, self._rpc, self._contracts.job_registry)
+        self.contracts = Contracts(self._rpc, deployment)
+        read = partial(read_rows, self._rpc, self.contracts.job_registry)
         self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_ROWS)
         confirmations = ChainSettings.from_environment().confirmations
         self._depth = Depth(self._rpc, deployment.chain_id, confirmations)
-        deep = partial(read_confirmed_rows, self._rpc, self._contracts.job_registry, self._depth)
+        deep = partial(read_confirmed_rows, self._rpc, self.contracts.job_registry, self._depth)
         self._confirmed_rows = Coalescer(deep, lanes=1, max_items=MAX_ROWS)
 
     async def close(self) -> None:
@@ -105,8 +105,8 @@ class Witness:
                     f"The node's {name} is {value}, and the deployment's is {expected[name]}. "
                     "Use a node that serves this deployment."
                 )
-        await self._contracts.verify()
-        decimals = await self._contracts.usdc.read("decimals")
+        await self.contracts.verify()
+        decimals = await self.contracts.usdc.read("decimals")
         if info.decimals != decimals:
             raise BadAnswer(
                 f"The node says that the token has {info.decimals} decimals, and it has "
@@ -124,14 +124,14 @@ class Witness:
 
     async def fault_in(self, candidate: Candidate, model_id: int, sla: int) -> str | None:
         """What the chain contradicts in a candidate, if anything."""
-        providers, provider_id = self._contracts.provider_registry, candidate.provider_id
+        providers, provider_id = self.contracts.provider_registry, candidate.provider_id
         if not 0 < provider_id < await providers.read("nextProviderId"):
             return "registration"
         box_key, listed, allowed, ask = await asyncio.gather(
             providers.read("boxKeyOf", provider_id),
             providers.read("isListed", provider_id),
             providers.read("modelAllowed", provider_id, model_id),
-            self._contracts.ask_registry.read("getQuote", provider_id, model_id, sla),
+            self.contracts.ask_registry.read("getQuote", provider_id, model_id, sla),
         )
         if box_key != candidate.box_key:
             return "box key"
@@ -146,7 +146,7 @@ class Witness:
             raise UnknownJob(
                 job_id, f"The chain has no job {job_id}. Check the id and the deployment."
             )
-        escrow, fee_bps, prepaid = await self._contracts.job_registry.read("escrowOf", job_id)
+        escrow, fee_bps, prepaid = await self.contracts.job_registry.read("escrowOf", job_id)
         charge = 0
         if row.ended_because == Cause.SETTLED:
             charge = price(row.rate_in, row.units_in, row.rate_out, row.completion_tok)
@@ -225,7 +225,7 @@ class Witness:
             await asyncio.sleep(CONFIRMATION_POLL_SECS)
 
     async def _row_of(self, job: Job) -> _Row:
-        registry = self._contracts.job_registry
+        registry = self.contracts.job_registry
         if job.ended_because is not Cause.EXPIRED:
             return _Row(*await self._rows(job.job_id))
         # On an idle chain the latest block may be from before the expiry.

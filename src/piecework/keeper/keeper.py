@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sqlite3
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from prometheus_client import Metric
@@ -16,6 +17,7 @@ from piecework.chain.follower import Follower
 from piecework.chain.pacing import wait_or_cancel
 from piecework.chain.rpc import Rpc
 from piecework.chain.sender import Sender
+from piecework.keeper import cross_check
 from piecework.keeper.board import ReadBoard
 from piecework.keeper.book import Book
 from piecework.keeper.chores import Collector, Reclaimer
@@ -104,6 +106,7 @@ class Keeper:
             wake = asyncio.Event()
             index = held.enter_context(closing(EventIndex(folder.index_path)))
             book = Book(contracts, index, wake.set)
+            sender = await held.enter_async_context(Sender(rpc, wallet, chain_id, folder.journal))
             follower = Follower(
                 rpc,
                 contracts,
@@ -111,8 +114,9 @@ class Keeper:
                 start_block=deployment.deployed_block,
                 poll_interval=settings.poll_interval or (0.25 if development else 1.0),
                 development=development,
+                cross_check=partial(cross_check.difference, book, rpc, contracts),
+                awaits_block=lambda: sender.unmined > 0 and not (sender.paused or sender.held_back),
             )
-            sender = await held.enter_async_context(Sender(rpc, wallet, chain_id, folder.journal))
             tasks = await held.enter_async_context(asyncio.TaskGroup())
 
             default = DEVELOPMENT_LIMIT if development else DEFAULT_LIMIT

@@ -7,15 +7,14 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from piecework.chain.blocks import BlockRef, get_header
+from piecework.chain.blocks import BlockRef
 from piecework.chain.clock import next_block_time
-from piecework.chain.comparing import lasting_difference
 from piecework.chain.contracts import Contract
 from piecework.chain.costs import current_prices
 from piecework.chain.deployment import DeploymentError
 from piecework.chain.follower import Follower
 from piecework.chain.pacing import rest, retry_delay
-from piecework.chain.rpc import ChainError, Rpc, RpcError
+from piecework.chain.rpc import ChainError, Rpc
 from piecework.chain.simulation import NextBlock, next_block
 from piecework.chain.transactions import coin_balance
 from piecework.keeper.book import Book
@@ -33,7 +32,6 @@ _TICK = 0.5
 # A contract's answer can depend on the time, so reads are made again if no block comes for so long.
 _IDLE_REFRESH = 15
 _IDLE_REFRESH_IN_DEVELOPMENT = 3
-_COUNT_EVERY = 300.0
 _FAILURES_BEFORE_WARNING = 3
 # Longer than any one request may take.
 _STALLED_AFTER = 60
@@ -60,7 +58,7 @@ class Rounds:
         self.now = 0
         self.finished_at: float | None = None
         self._failures = 0
-        self._timed_at = self._counted_at = -math.inf
+        self._timed_at = -math.inf
         self._refreshed: BlockRef | None = None
         self._refreshed_at = 0
         self._block: NextBlock | None = None
@@ -69,6 +67,8 @@ class Rounds:
     async def readiness(self) -> str:
         if not (status := self.follower.status).ready:
             return status.reason
+        if status.head_stuck:
+            return "head_stuck"
         if self._failures >= _FAILURES_BEFORE_WARNING:
             return "chain_unreachable"
         if self.finished_at is None:
@@ -137,10 +137,8 @@ class Rounds:
             self.heartbeat.send(await self._market(), now)
         if self.reclaimer.timers.is_due(now):
             await self.reclaimer.reclaim(await self._market(), now)
-        if not self.watch.has_more:
-            if self.collector.is_due(now):
-                await self.collector.collect(await self._market())
-            await self._count_jobs()
+        if not self.watch.has_more and self.collector.is_due(now):
+            await self.collector.collect(await self._market())
         return self.watch.has_more or self.reclaimer.timers.is_due(now)
 
     def _take_news(self, now: int) -> None:
@@ -178,24 +176,3 @@ class Rounds:
     async def _market(self) -> Market:
         balance = await coin_balance(self.rpc, self.outbox.address)
         return Market(await current_prices(self.rpc), self.coin_price, balance)
-
-    async def _count_jobs(self) -> None:
-        """A log that the endpoint left out shows in the registry's own count."""
-        if time.monotonic() - self._counted_at < _COUNT_EVERY or not (cursor := self.book.cursor):
-            return
-        self._counted_at = time.monotonic()
-        ours = sum(not job.ended for job in self.book.automations.values())
-
-        async def compare() -> str | None:
-            try:
-                theirs = await self.registry.read("queueLength", block=cursor.number)
-            except (RpcError, DeploymentError):
-                return None  # The endpoint no longer has that block's state.
-            # After a reorg that the follower has yet to see, that was another block's count.
-            if ours != theirs and (await get_header(self.rpc, cursor.number)).ref == cursor:
-                return f"The registry has {theirs} jobs and its logs gave {ours}"
-            return None
-
-        if difference := await lasting_difference(self.rpc, cursor.number, compare):
-            log.warning("%s: reading again.", difference)
-            self.follower.read_again()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from piecework.chain.dev_keys import refuse_development_key
@@ -49,7 +50,8 @@ class Leader:
             poll_interval=0.1 if local else 1.0,
             development=local,
             idle_after=_IDLE_AFTER_SECS,
-            cross_check=lambda: cross_check.difference(node.database, node.rpc, node.contracts),
+            cross_check=partial(cross_check.difference, node.database, node.rpc, node.contracts),
+            awaits_block=self._awaits_block,
         )
         self.keyring = Keyring(node.rpc, term, node.balances)
         self._relayer_health = RelayerHealth(node.reserve, self.keyring, interval=1 if local else 5)
@@ -84,6 +86,9 @@ class Leader:
             await node.news.tell(Leading())
             while True:
                 tasks.create_task(self._catch_up(await self.asked_to_catch_up.get()))
+
+    def _awaits_block(self) -> bool:
+        return any(s.unmined and not (s.paused or s.held_back) for s in self.keyring.senders)
 
     def _new_sender(self, wallet: Wallet, journal: Journal) -> Sender:
         return Sender(self._node.rpc, wallet, self._node.deployment.chain_id, journal)

@@ -17,6 +17,7 @@ from piecework.chain.checks.findings import (
 from piecework.chain.contracts import Call, in_next_block
 from piecework.chain.deploy import created_address
 from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
+from piecework.chain.idle import is_idle
 from piecework.chain.policy import GWEI, MAX_TRANSACTION_GAS, Policy
 from piecework.chain.rpc import ChainUnreachable, RateLimited, Reverted, Rpc, RpcError
 from piecework.chain.transactions import suggested_tip
@@ -81,10 +82,11 @@ async def _check_endpoint(rpc: Rpc, chain_id: int, policy: Policy) -> Findings:
 
 
 async def check_clock(rpc: Rpc, chain_id: int) -> Findings:
-    age = int(time.time()) - (await get_header(rpc)).timestamp
+    head = await get_header(rpc)
+    age = int(time.time()) - head.timestamp
     if chain_id == DEVELOPMENT_CHAIN_ID:
         yield ok("The development chain keeps its own time.")
-    elif age > OLDEST_HEAD_SECS:
+    elif age > OLDEST_HEAD_SECS and not await is_idle(rpc, head):
         yield fault(
             f"The newest block is {age:,} s old by this machine's clock. If the clock is right, "
             "the endpoint is behind or the chain has stopped: use another endpoint."

@@ -120,7 +120,7 @@ class Planner:
             self.under_way.append((line, job))
 
     async def _price(self, premium: int) -> None:
-        sheet, registered = self._sheet, await self._buyer.market.models()
+        sheet, registered = self._sheet, await self._buyer.market.confirmed_models()
         patience = Patience(min(self._buyer.settings.patience, FIRST_POLL_SECS))
         for model in sheet.models():
             try:

@@ -187,6 +187,9 @@ class _Run:
         if not await self._read(batches.has_unsettled_jobs, self._id):
             return Confirmed(0, 0)
         while (height := await node.depth.height()) < next_block:
+            # An idle chain makes no next block, and any that it does make will be later than now.
+            if height == next_block - 1 and await node.depth.covers_the_head():
+                return Confirmed(height, now)
             await listener.wait(_PAUSE_SECS)
         return Confirmed(height, (await get_header(node.rpc, height)).timestamp)
 

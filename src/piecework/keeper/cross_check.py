@@ -1,0 +1,24 @@
+"""Compares the keeper's index with the contracts' own state."""
+
+from itertools import islice
+
+from piecework.chain.comparing import difference_at, expected_of_automations, sample
+from piecework.chain.contracts import Contracts
+from piecework.chain.job_rows import MAX_ROWS
+from piecework.chain.rpc import Rpc
+from piecework.keeper.book import Book
+from piecework.protocol.jobs import State
+
+
+async def difference(book: Book, rpc: Rpc, contracts: Contracts, thorough: bool) -> str | None:
+    """Returns the first difference. Raises ChainError if the index's block cannot be read."""
+    if book.cursor is None:
+        return None
+    live = {job.id: job for job in book.automations.values() if not job.ended}
+    some_live = [live[job_id] for job_id in sample(live, thorough=thorough)]
+    expected = expected_of_automations(contracts, len(live), some_live)
+    job_states = {
+        job_id: State.OPEN if job.claimed_at is None else State.CLAIMED
+        for job_id, job in islice(book.compute_jobs.items(), MAX_ROWS)
+    }
+    return await difference_at(rpc, contracts, book.cursor, expected, job_states)

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from piecework.chain.automations.inspection import Inspector
 from piecework.chain.automations.reads import MAX_READS, Reader
 from piecework.chain.automations.state import Status
 from piecework.chain.clock import next_block_time
+from piecework.chain.follower import Follower
 from piecework.chain.policy import GWEI
 from piecework.chain.rpc import Rpc, RpcError
 from piecework.chain.simulation import next_block
@@ -250,6 +252,49 @@ async def test_block_is_the_height_that_the_evm_sees(scene, chain, proxy):
         await chain.mine(20)
         await scene.says(f"Ran automation {late}")
     assert not scene.said("Lost")
+
+
+@through("nitro")
+async def test_on_an_idle_chain_it_stays_ready_and_runs_a_timed_job(
+    scene, chain, proxy, monkeypatch
+):
+    monkeypatch.setattr("piecework.keeper.keeper.Follower", partial(Follower, stall_after=0.2))
+    await chain.rpc.call("evm_setTime", int(time.time()) - 3_600)
+    job_id = await scene.create(reward="1", start=int(time.time()) + 3)
+    await chain.rpc.call("evm_setTime", int(time.time()) + 1)
+    development, wallet = chain.deployment.chain_id, await chain.new_wallet(coin=True)
+    chain.deployment.chain_id = 42161
+    await chain.rpc.call("anvil_setChainId", 42161)
+    count_parent_blocks(chain, proxy)
+    states = set()
+
+    async def has_run():
+        states.add(await keeper.readiness())
+        return "ready" in states and scene.said(f"Ran automation {job_id}")
+
+    try:
+        async with scene.keeper(wallet, proxy.url, coin_price=10**6) as keeper:
+            await soon(has_run)
+    finally:
+        await chain.rpc.call("anvil_setChainId", development)
+    assert "head_stuck" not in states
+
+
+@through("geth")
+async def test_batches_stay_within_the_endpoints_cap_on_a_transactions_fee(scene, chain, proxy):
+    job = await scene.compile(gas=2_000_000, **scene.when_price_below(50))
+    ids = await scene.submit(*[scene.creation(job)] * 2)
+    first = await scene.create(gas=2_000_000)
+    # Enough for one such job at these prices, though not at twice the base fee, nor for two.
+    proxy.configure(tx_fee_cap=5_000_000 * 10 * GWEI, suggested_tip=1)
+    await set_base_fee(chain, 10 * GWEI)
+    async with scene.keeper(rpc_url=proxy.url):
+        await scene.reaches(first)
+        await scene.says("Collected")
+        await set_base_fee(chain, 10 * GWEI)
+        await scene.feed.send("set", 1)
+        await soon(lambda: len(scene.said("Ran automation")) == 1 + len(ids))
+    assert not scene.said("could not be sent")
 
 
 @through("nitro")

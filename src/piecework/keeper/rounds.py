@@ -77,6 +77,8 @@ class Rounds:
             return "stalled"
         if (market := await if_known(self._market())) is None:
             return "chain_unreachable"
+        if self.outbox.sender.stuck:
+            return "sender_stuck"
         if self.outbox.sender.held_back:
             return "fee_cap"
         if self.outbox.sender.paused or market.affordable_gas() < LEAST_USEFUL_GAS:
@@ -165,7 +167,8 @@ class Rounds:
 
     async def _next_block(self, cursor: BlockRef, now: int) -> NextBlock:
         if self._block is None or self._block_asked_at != (cursor, now):
-            self._block = await next_block(self.rpc, self.outbox.address, now)
+            policy = self.outbox.sender.limits.policy
+            self._block = await next_block(self.rpc, self.outbox.address, now, policy)
             self._block_asked_at = (cursor, now)
         return self._block
 
@@ -175,4 +178,5 @@ class Rounds:
 
     async def _market(self) -> Market:
         balance = await coin_balance(self.rpc, self.outbox.address)
-        return Market(await current_prices(self.rpc), self.coin_price, balance)
+        prices = await current_prices(self.rpc, self.outbox.sender.limits.policy)
+        return Market(prices, self.coin_price, balance)

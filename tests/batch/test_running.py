@@ -69,6 +69,18 @@ async def test_a_row_says_when_its_bill_disagrees_with_its_result(desk):
     assert "99" in padded["miscount"]
 
 
+async def test_a_limit_that_gas_fees_pass_names_them_and_not_max_tokens(desk):
+    desk.write(*lines(3))
+    async with desk.serving():
+        await desk.node.curate("job_registry", "setFees", 100, 2_000_000)
+        with pytest.raises(SpendingLimit, match="6 is gas fees, one a line") as refused:
+            await desk.run(client={"max_job_cost": "3", "max_total_cost": "6"})
+        assert "max_tokens" not in str(refused.value)
+        await desk.run()
+    assert desk.codes() == ["spending_limit"] * 3
+    assert "gas fee alone is 2 a job" in desk.rows()[0]["error"]["message"]
+
+
 async def test_a_file_past_the_limit_or_the_funds_is_refused_before_anything_is_ordered(desk):
     desk.write(*lines(3))
     async with desk.serving():

@@ -224,7 +224,7 @@ async def test_the_limit_counts_escrows_in_flight_and_outlives_a_restart(gateway
     [job] = await gateway.jobs()
 
     await gateway.restart(max_total_cost=format_amount(cost + job.escrow - 1, 6))
-    with pytest.raises(openai.RateLimitError, match="in 24 hours") as refused:
+    with pytest.raises(openai.RateLimitError, match=r"in 24 hours.*a gas fee") as refused:
         await gateway.ask(secret)
     assert refused.value.type == "insufficient_quota"
 

@@ -81,6 +81,19 @@ async def test_a_balance_and_an_order_that_this_node_never_relayed_can_be_taken_
     assert await withdraw(EXEMPT_MARGIN_SECS + 60) == (201, None)
 
 
+async def test_a_wallet_that_has_paid_withdraws_after_others_used_up_the_reads_of_the_chain(
+    node, customer, provider, client
+):
+    await client.deposit("100")
+    await provider.claim(job_id := await customer.post())
+    await provider.settle(job_id)
+    await node.restart(max_rpc_rate=0.02)
+    while (await node.http.get(f"/evm/balances/{provider.address}")).is_success:
+        pass
+    async with AsyncClient(node.deployment, key=customer.wallet, patience=5) as restarted:
+        assert (await restarted.withdraw()).prepaid == 0
+
+
 async def test_claimed_jobs_end_and_a_payout_that_was_held_is_withdrawn(
     node, chain, customer, provider, client
 ):

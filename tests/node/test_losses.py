@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from piecework.chain.costs import WEI_PER_COIN, assumed_coin_price
+from piecework.chain.costs import WEI_PER_COIN
 from piecework.chain.transactions import coin_balance
 from piecework.node.relay import losses
 from piecework.node.store import job_costs
@@ -58,11 +58,6 @@ async def test_with_no_price_a_fee_of_zero_loses_no_more_than_the_gas_budget(
         await run_job(customer, provider)
     refused = await customer.submit(await customer.order())
     assert (refusal_of(refused), "assumed price" in refused.text) == (TOO_LOW, True)
-
-
-def test_an_unknown_chains_coin_is_assumed_to_be_dear():
-    prices = [assumed_coin_price(chain_id, 6) for chain_id in (1, 987_654, 137, 31337)]
-    assert prices == [5_000 * TOKEN, 5_000 * TOKEN, 3 * TOKEN, 1]
 
 
 @pytest.mark.both_databases

@@ -23,20 +23,14 @@ _ENVELOPE_BYTES = 120
 _SAMPLE_BYTES = 1_000
 _SAMPLE_GAS = 1_000_000
 
-# Post, claim and settle of a wallet-funded job. The first is with Circle's USDC, which takes
-# 30,000 more than the development token. The second is with that token, and so a lower bound.
+# Post, claim and settle of a wallet-funded job. The first is for one through a node with Circle's
+# USDC, as a test measures. The second is with the cheaper development token, and so a lower bound.
 JOB_GAS = 441_570
 _BATCHED_JOB_GAS = 173_000
 _JOB_BYTES = 1_400
 
-# Dollars for a native coin, each about its record high. Any other chain is taken to use ether.
-_ETHER_PRICE = 5_000
-_COIN_PRICES = {
-    56: 1_500,  # BNB Smart Chain
-    100: 1,  # Gnosis
-    137: 3,  # Polygon PoS
-    43114: 150,  # Avalanche
-}
+# Tokens for a native coin whose price nobody has stated. It is a cautious bound, and no quote.
+_ASSUMED_COIN_PRICE = 5_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +73,7 @@ def assumed_coin_price(chain_id: int, decimals: int) -> int:
     """Returns a high price for one native coin, in atomic units of a token worth a dollar."""
     if chain_id == DEVELOPMENT_CHAIN_ID:
         return 1
-    return int(_COIN_PRICES.get(chain_id, _ETHER_PRICE) * 10**decimals)
+    return int(_ASSUMED_COIN_PRICE * 10**decimals)
 
 
 def cost_of_job(prices: Prices) -> int:

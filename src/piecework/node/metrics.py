@@ -23,11 +23,12 @@ class Gauges:
 
     async def metrics(self) -> list[Metric]:
         node = self.node
-        coin, usage, unpaid, loss = await asyncio.gather(
+        coin, usage, unpaid, loss, loss_limit = await asyncio.gather(
             shared.coin_balances(node.rpc, node.relayer_addresses),
             if_known(node.database.read(blob_usage.totals)),
             if_known(node.database.read(advances.spent, int(time.time()))),
             if_known(losses.daily_loss(node)),
+            if_known(losses.max_daily_loss(node)),
         )
         stored = {"all": usage.stored, "unused": usage.unnamed} if usage else None
         causes = {cause.code: 1 for cause in node.readiness().causes}
@@ -38,7 +39,7 @@ class Gauges:
             gauge("unpaid_gas_limit", "The most that may be.", node.settings.max_unpaid_gas),
             gauge("not_ready", "1 for each cause that /readyz names.", causes, "cause"),
             gauge("daily_loss", "The last day's job gas, less gas fees, in tokens.", loss),
-            gauge("daily_loss_limit", "The limit on that loss.", losses.max_daily_loss(node)),
+            gauge("daily_loss_limit", "The limit on that loss.", loss_limit),
             *shared.of_following(node.follower.status),
             *shared.of_endpoints(node.rpc),
             *self._of_relaying(),

@@ -41,7 +41,7 @@ class NodeSettings(BaseSettings):
     max_wallet_unpaid_gas: PositiveInt = 300_000_000
     # In whole tokens.
     coin_price: Annotated[Decimal, Field(gt=0, lt=10**30)] | None = None
-    max_daily_loss: Annotated[Decimal, Field(ge=0, lt=10**30)] = Decimal(250)
+    max_daily_loss: Annotated[Decimal, Field(ge=0, lt=10**30)] | None = None
     max_connections: Annotated[int, Field(ge=32)] = 8192
     max_rpc_rate: PositiveFloat = 20
     retention_days: PositiveInt = 30

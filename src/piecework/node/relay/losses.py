@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from decimal import Decimal
 
 from piecework.chain.costs import WEI_PER_COIN, assumed_coin_price, cost_of_job
 from piecework.node.errors import Refusal, refusal
@@ -13,12 +14,18 @@ from piecework.node.store.job_costs import Costs
 from piecework.protocol.ids import to_hex
 from piecework.protocol.money import format_amount
 
+DEFAULT_MAX_DAILY_LOSS = Decimal(250)
+_ETHEREUM = 1
+
 
 async def past_the_limit(node: Node, drafts: Sequence[Draft]) -> dict[Draft, Refusal]:
     """Returns the orders and claims to reject. A job whose fee covers its gas is never one."""
     posts = [draft for draft in drafts if draft.operation.kind == "post"]
     claims = {d: to_hex(d.operation.args[0]) for d in drafts if d.operation.kind == "claim"}
-    if not (posts or claims) or not _is_at_limit(node, await _last_day(node)):
+    if not (posts or claims):
+        return {}
+    costs = await _last_day(node)
+    if (limit := _limit(node, costs)) is None or _loss(node, costs) < limit:
         return {}
     # A job keeps the fee that it was posted with. An unknown one is for the simulation to reject.
     posted = await node.database.read(job_costs.gas_fees, set(claims.values()))
@@ -33,8 +40,9 @@ async def daily_loss(node: Node) -> int:
     return _loss(node, await _last_day(node))
 
 
-def max_daily_loss(node: Node) -> int:
-    return int(node.settings.max_daily_loss.scaleb(node.decimals))
+async def max_daily_loss(node: Node) -> int | None:
+    """Returns the loss at which jobs stop, or None while there is no cost to work it out from."""
+    return _limit(node, await _last_day(node))
 
 
 async def _last_day(node: Node) -> Costs:
@@ -45,10 +53,18 @@ def _loss(node: Node, costs: Costs) -> int:
     return max(0, _in_tokens(node, costs.wei) - costs.gas_fees)
 
 
-def _is_at_limit(node: Node, costs: Costs) -> bool:
-    loss = _loss(node, costs)
-    unpaid_gas = loss and costs.gas * loss // _in_tokens(node, costs.wei)
-    return loss >= max_daily_loss(node) or unpaid_gas >= node.settings.max_unpaid_gas
+def _limit(node: Node, costs: Costs) -> int | None:
+    """Returns the lower of the limit in tokens, and `max_unpaid_gas` at the day's mean price."""
+    settings, limits = node.settings, []
+    tokens = settings.max_daily_loss
+    # Elsewhere the assumed price may be thousands of times too high, or the coin worth nothing.
+    if tokens is None and (settings.coin_price or node.deployment.chain_id == _ETHEREUM):
+        tokens = DEFAULT_MAX_DAILY_LOSS
+    if tokens is not None:
+        limits.append(int(tokens.scaleb(node.decimals)))
+    if costs.wei:
+        limits.append(-(-settings.max_unpaid_gas * _in_tokens(node, costs.wei) // costs.gas))
+    return min(limits, default=None)
 
 
 def _in_tokens(node: Node, wei: int) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 from _history import JOBS_IN_A_BLOCK, NEWEST_BLOCK, owner, seed
+from _unverified import trust_the_index
 from sqlalchemy import Connection, func, insert, select
 
 from piecework.chain.deployment import Deployment
@@ -58,6 +59,7 @@ async def started(
     closing: AsyncExitStack, deployment: Deployment, folder: Path, size: int
 ) -> tuple[Node, httpx.AsyncClient]:
     seed(folder / "node.db", size, int(time.time()))
+    trust_the_index()
     relayer = Wallet(deployment.accounts["relayer"].key)
     node = await closing.enter_async_context(open_node(deployment, relayer, folder, NodeSettings()))
     following = asyncio.create_task(node.run())

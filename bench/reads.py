@@ -23,7 +23,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 from _history import JOBS_IN_A_BLOCK, NEWEST_BLOCK, copy_to, owner, seed
-from _stack import PIECEWORK, Parts, new_chain
+from _stack import Parts, new_chain
 
 from piecework.protocol.ids import to_hex
 from piecework.protocol.keys import Wallet
@@ -105,7 +105,8 @@ async def serve(parts: Parts, size: int, now: int, url: str | None) -> Served:
     await asyncio.to_thread(seed, database, size, now)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = (PIECEWORK, "node", "--dir", folder, "--port", port)
+    piecework = (sys.executable, Path(__file__).with_name("_unverified.py"))
+    command = (*piecework, "node", "--dir", folder, "--port", port)
     if url is not None:
         await copy_to(database, url)
         command += ("--database", url)

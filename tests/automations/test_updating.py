@@ -81,11 +81,11 @@ async def test_gas_is_kept_when_the_work_is_gone_and_only_the_file_lowers_it(
     world, owner, keeper, unchanged
 ):
     funder = await world.stand_in("Funder")
-    await funder.send("setWaiting", 20)
+    await funder.send("setWaiting", 50)
     job = calling(funder, "serve()", runs=3, every="1h")
     made = await owner.create(job)
     gas = made.definition.gas
-    assert gas > 1_000_000
+    assert gas > 3_000_000
     await keeper.execute(made.id)
 
     assert await unchanged(owner, made, job) == ()
@@ -93,13 +93,30 @@ async def test_gas_is_kept_when_the_work_is_gone_and_only_the_file_lowers_it(
     job["calls"] *= 2
     assert (await owner.update(made.id, job)).definition.gas == gas
     assert (await owner.update(made.id, job | {"gas": 90_000})).definition.gas == 90_000
-    assert (await owner.update(made.id, job)).definition.gas == 500_000
+    assert (await owner.update(made.id, job)).definition.gas == 3_000_000
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+async def test_a_job_created_with_no_work_has_the_gas_for_a_busy_day(
+    world, owner, keeper, counter, unchanged, is_last
+):
+    funder = await world.stand_in("Funder")
+    job = calling(funder, "serve()")
+    job["calls"] += [] if is_last else calling(counter)["calls"]
+    made = await owner.create(job)
+    assert made.definition.gas == 3_000_000
+
+    await funder.send("setWaiting", 40)
+    assert await unchanged(owner, made, job) == ()
+    await keeper.execute(made.id)
+    assert await funder.read("served") == 40
 
 
 async def test_work_that_outgrows_the_gas_is_warned_of_and_new_calls_raise_it(
     world, owner, unchanged
 ):
     funder = await world.stand_in("Funder")
+    await funder.send("setWaiting", 1)
     job = calling(funder, "serve()")
     made = await owner.create(job)
     await funder.send("setWaiting", 30)

@@ -22,6 +22,7 @@ from tests.conditions.jobs import (
     compiled,
     definition,
     reading,
+    refusal,
     run,
     word,
 )
@@ -146,6 +147,21 @@ def test_a_job_with_no_room_for_its_guard_compiles_with_a_warning():
     for keys in tight:
         assert "to hold its guard" in compiled(keys).warnings[-1]
         assert not definition(keys).guarded
+
+
+def test_an_update_never_drops_a_guard_for_want_of_room():
+    guarded, tight = definition(GUARDED), padded(0)
+
+    assert "to hold its guard" in str(refusal(tight, previous=guarded))
+    assert not definition(tight, previous=replace(guarded, guarded=False)).guarded
+
+
+def test_the_gas_for_calls_with_no_work_gives_way_to_the_guard():
+    heavy = {"vars": {"x": reading(gas=11_000_000)}, "stop_when": "x == 7"}
+    job = definition(heavy, idle=True)
+
+    assert job.guarded
+    assert 500_000 < job.gas < 3_000_000
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ from piecework.protocol.ids import keccak
 from piecework.protocol.money import format_amount
 
 DEFAULT_GAS = 500_000
+# For calls with no work to measure. Some targets stop early when gas is short, and still succeed.
+IDLE_GAS = 3_000_000
 RESOLVER_GAS = 2_000_000
 
 
@@ -59,6 +61,13 @@ class Facts:
     """The definition that an update replaces."""
     offsets: tuple[tuple[int, int], ...] | None = None
     """The time zone table that an update keeps."""
+    idle: bool = False
+    """Some call has no work to do today, so `estimate` says little about a real run."""
+
+    @property
+    def default_gas(self) -> int:
+        """The gas for the calls of a job that states none, if a run has room for it."""
+        return max(IDLE_GAS if self.idle else DEFAULT_GAS, 3 * self.estimate)
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class Compiled:
 
 
 def compile_job(job: Job, facts: Facts) -> Compiled:
-    definition, about_guard = _guarded(_definition(job, facts), job, facts.estimate)
+    definition, about_guard = _guarded(_definition(job, facts), job, facts)
     metadata = encode_metadata(definition)
     if len(metadata) > MAX_METADATA:
         raise job.place_of("description").error(
@@ -240,37 +249,39 @@ def _schedule(timing: written.Timing, facts: Facts) -> Schedule | None:
     return replace(schedule, start=max(start, min(before.start, facts.now) if same else facts.now))
 
 
-def _guarded(definition: Definition, job: Job, estimate: int) -> tuple[Definition, tuple[str, ...]]:
+def _guarded(definition: Definition, job: Job, facts: Facts) -> tuple[Definition, tuple[str, ...]]:
     """Return the definition with its gas and its guard, or with a warning if no guard fits."""
-    plain = _with_gas(definition, job, estimate)
+    plain = _with_gas(definition, job, facts)
     try:
         if guard_of(definition) is None:
             return plain, ()
-        guarded = _with_gas(replace(definition, guarded=True), job, estimate)
+        guarded = _with_gas(replace(definition, guarded=True), job, facts)
         decode(encode(guarded))  # Checks the limits on the stack and on nesting.
     except (TooLarge, JobFileError, BadDefinition):
         warning = job.place_of("").error(
-            "The job is too near the limits on size, nesting or gas to hold its guard. So it can "
-            "run while `stop_when` holds, and whoever makes an update or `until` fail can end it. "
-            "Shorten those, give the reads a lower `gas`, or split the job."
+            "The job is too near the limits on size, nesting or gas to hold its guard. Without "
+            "it, the job can run while `stop_when` holds, and whoever makes an update or `until` "
+            "fail can end it. Shorten those, state a lower `gas`, or split the job."
         )
+        if facts.previous and facts.previous.guarded:
+            raise warning from None
         return plain, (str(warning),)
     return guarded, ()
 
 
-def _with_gas(definition: Definition, job: Job, estimate: int) -> Definition:
+def _with_gas(definition: Definition, job: Job, facts: Facts) -> Definition:
     try:
         size = len(encode(definition))
     except TooLarge as error:
         raise job.place_of("calls").error(str(error)) from None
     overhead = allowance.check_gas(with_guard(definition), size)
     room = (MAX_GAS - overhead) * 16 // 17
-    least = job.gas or max(DEFAULT_GAS, estimate)
+    least = job.gas or max(DEFAULT_GAS, facts.estimate)
     if least > room:
         raise job.place_of("gas").error(
             f"A run is limited to {MAX_GAS:,} gas. This job's checks and reads may take "
             f"{overhead:,}, which leaves {max(0, room):,} for calls that need {least:,}. Lower "
             "`gas`, give the reads a lower `gas`, or split the job."
         )
-    gas = job.gas or min(room, max(DEFAULT_GAS, 3 * estimate))
+    gas = job.gas or min(room, facts.default_gas)
     return replace(definition, gas=gas, check_gas=overhead + gas // 16)

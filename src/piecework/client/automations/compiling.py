@@ -12,7 +12,6 @@ from piecework.client.automations.rehearsal import CallsToday, Rehearsal
 from piecework.client.automations.source_record import SourceRecord, with_record
 from piecework.client.automations.tasks import Orders
 from piecework.conditions import Compiled, Facts, compile_job, decode
-from piecework.conditions.compiler import DEFAULT_GAS
 from piecework.conditions.definition import Definition
 from piecework.conditions.evaluator import Context
 from piecework.conditions.job import NATIVE, Job
@@ -68,11 +67,11 @@ class Compiling:
             raise job.place_of("vars").error(rehearsal.start_fault)
         notes += await rehearsal.warnings()
         calls = await rehearsal.calls()
+        measured = replace(facts, estimate=calls.gas, idle=calls.idle)
         if kept:
-            tripled = max(DEFAULT_GAS, 3 * calls.gas)
-            job = kept.gas(job, replace(_definition(job, facts), gas=tripled))
+            job = kept.gas(job, replace(_definition(job, facts), gas=measured.default_gas))
 
-        compiled = compile_job(job, replace(facts, estimate=calls.gas))
+        compiled = compile_job(job, measured)
         record = SourceRecord(delay=self.job.timing.delay or 0, tasks=self.orders.fingerprints)
         compiled = replace(compiled, metadata=with_record(compiled.metadata, record, self.job))
         definition = decode(compiled.definition, compiled.metadata)

@@ -39,7 +39,7 @@ class Outcome:
     fault: Fault | None = None
     """Why a call's arguments cannot be computed."""
     idle: bool = False
-    """The last call succeeds but changes nothing, so its gas says little about a real run."""
+    """A call succeeds but changes nothing, so its gas says little about a real run."""
 
 
 class _Result(NamedTuple):
@@ -93,13 +93,15 @@ class DryRun:
                 call = Call(f"0x{to:040x}", data or step.template.fill(words), value)
                 result = await self._result_of(call)
             except Fault as fault:
-                return Outcome(gas, left, fault=fault)
+                return Outcome(gas, left, fault=fault, idle=idle)
             except RpcError as error:
                 failure = f"cannot be simulated ({printable(error.message)})"
-                return Outcome(gas, left, _failure(index, call, failure))
+                return Outcome(gas, left, _failure(index, call, failure), idle=idle)
             if cause := await self._failure_in(call, result) or self._keep(step, result, expected):
-                return Outcome(gas, left, _failure(index, call, cause) + self._caveat())
-            if left == 1 and call.data and not (call.value or result.logged):
+                return Outcome(gas, left, _failure(index, call, cause) + self._caveat(), idle=idle)
+            # An earlier call whose result is used may be there only to read.
+            is_work = left == 1 or step.pick.shape is Shape.NONE
+            if is_work and call.data and not (idle or call.value or result.logged):
                 idle = await self._changes_nothing(call)
             # A transaction's base pays for reaching its target and for sending value.
             gas += result.gas - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_COIN * bool(value)

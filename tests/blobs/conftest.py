@@ -28,7 +28,7 @@ class Process:
 
     async def keys(self):
         found = [each.key async for page in self.blobs.files.listing() for each in page]
-        return [key for key in found if key != "store.json"]
+        return [key for key in found if key not in ("store.json", "collector.json")]
 
     async def collect(self, after):
         now = int(time.time()) + after
@@ -48,7 +48,7 @@ async def start(tmp_path, database_url):
         await database.open(1, "0xregistry")
         await database.write(_index_a_block)
         settings = NodeSettings(blobs=location, **settings)
-        return Process(database, await open_blobs(settings, folder, database))
+        return Process(database, await open_blobs(settings, folder, database, 6))
 
     yield start
     for database in databases:

@@ -1,12 +1,14 @@
 """Blobs are collected by the stated retention, and never while a job needs them.
 
-Each test moves the wall's clock for the collector alone, and the chain's by itself.
+Each test moves the wall's clock for the collector alone, and the chain's by itself. Unpaid
+blobs are given no shorter life here: `test_unpaid.py` has their rules.
 """
 
 import sqlite3
 import time
 from contextlib import closing
 
+import pytest
 from sqlalchemy import select
 
 from piecework import AsyncAutomations
@@ -25,6 +27,11 @@ RETENTION = 30 * DAY
 # Longer than a test may run.
 MARGIN = 150
 A, B = b"\x01" + b"a" * 200, b"\x01" + b"b" * 200
+
+
+@pytest.fixture(autouse=True)
+def _unpaid_blobs_last(monkeypatch, _away_from_the_users_settings):
+    monkeypatch.setenv("PIECEWORK_UNPAID_RETENTION_DAYS", "10000")
 
 
 async def held(node, after, *contents):

@@ -32,30 +32,47 @@ LIMITS = {
     "min_free_disk_bytes": 50 * K,
 }
 NOTHING = dict.fromkeys(("0xa", "0xb", "0xc", ALL, UNFUNDED), Usage())
+PAID = 10**9
 
 
 @pytest.mark.parametrize(
-    ("usage", "free", "funded", "code"),
+    ("usage", "free", "funded", "credit", "code"),
     [
-        ({"0xa": Usage(490 * K)}, 999, True, "wallet_storage_full"),
-        ({"0xa": Usage(0, 190 * K)}, 999, True, "too_many_unused_uploads"),
-        ({ALL: Usage(990 * K)}, 999, True, "storage_full"),
-        ({ALL: Usage(0, 390 * K)}, 999, True, "too_many_unused_uploads"),
-        ({UNFUNDED: Usage(90 * K)}, 999, False, "storage_full"),
-        ({UNFUNDED: Usage(100 * K)}, 60, True, "storage_full"),
-        ({}, 110, False, "storage_full"),
+        ({"0xa": Usage(490 * K)}, 999, True, PAID, "wallet_storage_full"),
+        ({"0xa": Usage(290 * K)}, 999, True, 0, "wallet_storage_full"),
+        ({"0xa": Usage(390 * K)}, 999, True, 100 * K, "wallet_storage_full"),
+        ({"0xa": Usage(190 * K)}, 999, True, -100 * K, "wallet_storage_full"),
+        ({"0xa": Usage(0, 190 * K)}, 999, True, PAID, "too_many_unused_uploads"),
+        ({ALL: Usage(990 * K)}, 999, True, PAID, "storage_full"),
+        ({ALL: Usage(900 * K)}, 999, True, 10 * K, "storage_full"),
+        ({ALL: Usage(740 * K)}, 999, True, 0, "storage_full"),
+        ({ALL: Usage(0, 390 * K)}, 999, True, PAID, "too_many_unused_uploads"),
+        ({ALL: Usage(0, 290 * K)}, 999, True, 0, "too_many_unused_uploads"),
+        ({UNFUNDED: Usage(90 * K)}, 999, False, PAID, "storage_full"),
+        ({UNFUNDED: Usage(100 * K)}, 60, True, PAID, "storage_full"),
+        ({}, 110, True, 0, "storage_full"),
+        ({}, 110, False, PAID, "storage_full"),
     ],
 )
-def test_each_limit_takes_its_last_byte_and_no_more(tmp_path, usage, free, funded, code):
+def test_each_limit_takes_its_last_byte_and_no_more(tmp_path, usage, free, funded, credit, code):
     def objection(size, exempt=False):
-        room = Room(tmp_path, NodeSettings(**LIMITS))
-        return room.objection(
-            Offer("", None, "0xa", funded, exempt, size), NOTHING | usage, free * K
-        )
+        room = Room(tmp_path, NodeSettings(**LIMITS, max_wallet_unpaid_bytes=300 * K))
+        offer = Offer("", None, "0xa", funded, exempt, size)
+        return room.objection(offer, NOTHING | usage, free * K, credit)
 
     assert objection(10 * K) is None
     assert problem_in(objection(10 * K + 1)).code == code
     assert objection(10**6 * K, exempt=True) is None
+
+
+@pytest.mark.parametrize(("stored", "free"), [(865, 999), (0, 85)])
+def test_a_small_unpaid_order_may_use_half_of_the_reserve(tmp_path, stored, free):
+    def objection(size):
+        room, usage = Room(tmp_path, NodeSettings(**LIMITS)), NOTHING | {ALL: Usage(stored * K)}
+        return room.objection(Offer("", bytes(size), "0xa"), usage, free * K, 0)
+
+    assert objection(10 * K) is None
+    assert problem_in(objection(10 * K + 1)).code == "storage_full"
 
 
 @pytest.mark.parametrize(
@@ -189,7 +206,8 @@ async def test_the_accounts_always_equal_the_records(start, tmp_path):
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 async def test_processes_together_cannot_pass_a_limit(start, tmp_path):
-    processes = [await start(str(tmp_path / "b"), max_stored_bytes=10 * K) for _ in range(2)]
+    processes = [await start(str(tmp_path / "b"), max_stored_bytes=14 * K) for _ in range(2)]
+    # Unpaid, they may fill three quarters.
     puts = (processes[n % 2].put(bytes([n]) * K, wallet=f"0x{n}") for n in range(20))
     assert (await asyncio.gather(*puts, return_exceptions=True)).count(None) == 10
     assert await processes[0].database.read(blob_usage.totals) == Usage(10 * K, 10 * K)

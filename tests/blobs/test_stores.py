@@ -138,6 +138,7 @@ async def test_a_write_that_is_collected_under_way_is_refused_and_cleared(start,
     write = process.blobs.files.write
 
     async def held_up(key, file):
+        process.blobs.files.write = write
         await process.collect(after=LATER)
         await write(key, file)
 
@@ -201,9 +202,7 @@ async def test_a_moved_folder_serves_a_restored_database_even_with_newer_blobs(s
     with pytest.raises(Refusal, match="503"):
         await process.get(CONTENT)
 
-    restored = await start(
-        str(tmp_path / "b"), home="restored", adopt_blobs=process.database.shared
-    )
+    restored = await start(str(tmp_path / "b"), home="restored", adopt_blobs=True)
     for days, expected in ((0, CONTENT), (29, CONTENT), (31, None)):
         await restored.collect(after=days * DAY)
         assert await restored.get(CONTENT) == expected
@@ -262,7 +261,7 @@ async def test_an_s3_outage_is_a_503_and_costs_nothing(node, s3, customer, provi
     s3.requests.clear()
     assert [job["job_id"] for job in (await provider.poll())["jobs"]] == [job_id]
     await provider.claim(job_id)
-    assert s3.requests == []
+    assert [request for request in s3.requests if "store.json" not in request] == []
 
     s3.fail("403 Forbidden")
     head = await node.chain.head()

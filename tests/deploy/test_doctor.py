@@ -233,7 +233,7 @@ async def test_blobs_are_tried_out_and_must_be_the_databases_own(here, new_locat
     with closing(Database(sqlite_url(folder / "node.db"))) as database:
         deployment = here.chain.deployment
         await database.open(deployment.chain_id, deployment.contracts.job_registry)
-        await open_blobs(settings, folder, database)
+        await open_blobs(settings, folder, database, 6)
 
     assert "can be written and read" in await verdict(check_blob_store(settings, folder))
     assert await verdict(check_pairing(settings, folder)) == ""

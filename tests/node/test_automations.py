@@ -116,6 +116,7 @@ async def test_a_payload_is_kept_for_as_long_as_its_automation_may_need_it(node,
     assert refusal_of(await store(container + b"x")) == (400, "unknown_container")
     assert (await store(container)).status_code == 200
     assert await held_after(20)
+    await node.restart(unpaid_retention_days=100)
     await owner.delete(1)
     assert refusal_of(await store(container)) == (400, "automation_ended")
     assert (await held_after(29), await held_after(31)) == (True, False)

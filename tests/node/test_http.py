@@ -126,6 +126,7 @@ async def test_a_blob_is_kept_while_a_job_names_it_and_for_the_retention(node, c
         await node.inner.collect_blobs(int(time.time()) + seconds)
         return [(await node.http.get(f"/ipfs/{cid}")).is_success for cid in cids]
 
+    await node.restart(unpaid_retention_days=100)
     cids = [ok(await customer.upload("result", b"orphan"))["vorq"]["cid"], cid_of(SEALED)]
     await customer.post(sealed=SEALED, sla_secs=DAY)
     ok(await customer.upload("input", SEALED))

@@ -92,6 +92,11 @@ _COMMANDS = {
         "It overwrites nothing. With --database or --blobs it can also move a node to PostgreSQL "
         "or S3.",
     ),
+    "purge": (
+        "purge:purge",
+        "Delete a node's blobs that nobody has paid for, while it runs.\n\n"
+        "It spares results, and whatever a job or a batch still needs.",
+    ),
     "admin": ("admin:app", "Curate providers, models and fees, straight on the chain."),
     "completion": (
         "completion:completion",

@@ -11,9 +11,11 @@ from sqlalchemy.exc import DatabaseError
 from piecework.chain.checks.findings import Findings, fault, ok, warning
 from piecework.chain.deployment import Deployment
 from piecework.node.blobs import check_blobs
-from piecework.node.blobs.folder import INCOMING, FolderStore
+from piecework.node.blobs.collector import NOT_THE_COLLECTOR
+from piecework.node.blobs.folder import FolderStore
 from piecework.node.blobs.marker import mismatch, read_marker
-from piecework.node.blobs.opening import open_store
+from piecework.node.blobs.opening import collector_of, open_store
+from piecework.node.blobs.stores import INCOMING
 from piecework.node.settings import NodeSettings
 from piecework.node.store import schema
 from piecework.node.store.blob_pairing import Pairing
@@ -22,6 +24,7 @@ from piecework.node.store.database import (
     is_postgres,
     known_revisions,
     refuse_foreign_database,
+    revision_of,
     sqlite_url,
 )
 
@@ -30,7 +33,7 @@ _NEW = "A node sets it up when it starts. If one has run before, it was given an
 
 
 async def check_database(deployment: Deployment, settings: NodeSettings, folder: Path) -> Findings:
-    if (url := _existing_database(settings, folder)) is None:
+    if (url := existing_database(settings, folder)) is None:
         yield warning(f"There is no database file yet. {_NEW}")
         return
     database = Database(url)
@@ -74,7 +77,7 @@ async def check_blob_store(settings: NodeSettings, folder: Path) -> Findings:
 async def check_pairing(settings: NodeSettings, folder: Path) -> Findings:
     """A node refuses to start on blobs that are not its database's."""
     pairing = _UNPAIRED
-    if url := _existing_database(settings, folder):
+    if url := existing_database(settings, folder):
         with closing(Database(url)) as database:
             pairing = await database.read(_pairing)
     own = folder / "blobs"
@@ -86,9 +89,15 @@ async def check_pairing(settings: NodeSettings, folder: Path) -> Findings:
             store, is_own = FolderStore(home), _is_same(home, own)
         if error := mismatch(store, await read_marker(store), pairing, is_own=is_own):
             yield (warning if settings.adopt_blobs else fault)(str(error))
+        elif url and pairing.store_id is not None:
+            with closing(Database(url)) as database:
+                is_current = await database.read(revision_of) == known_revisions()[0]
+                collector = collector_of(store, database, settings, folder)
+                if is_current and not await collector.may_delete():
+                    yield warning(NOT_THE_COLLECTOR.format(store=store.name))
 
 
-def _existing_database(settings: NodeSettings, folder: Path) -> str | URL | None:
+def existing_database(settings: NodeSettings, folder: Path) -> str | URL | None:
     """Connecting to a file that is missing would make it."""
     url = settings.database or sqlite_url(folder / "node.db")
     return url if is_postgres(url) or _exists(str(make_url(url).database)) else None

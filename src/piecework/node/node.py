@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from piecework.chain.blocks import get_header
 from piecework.chain.clock import ChainClock
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
@@ -17,6 +18,7 @@ from piecework.chain.settings import ChainSettings
 from piecework.chain.stored import hold_folder
 from piecework.node.allowances import Allowances
 from piecework.node.blobs import Blobs, BlobsUnavailable, open_blobs
+from piecework.node.blobs.health import StoreHealth
 from piecework.node.book import Book, Polled
 from piecework.node.catalog import Catalog
 from piecework.node.cluster.election import Election, Term
@@ -76,6 +78,9 @@ class Node:
         self.escrow_keys: Keys | None = None
         self.contracts = Contracts(rpc, deployment)
         self.health = Health()
+        self._store_health = StoreHealth(blobs, settings.s3_timeout_secs)
+        self.health.watch(self._store_health.problems)
+        blobs.evictor.confirmed = self._confirmed
         self.signals = Signals()
         self.book = Book()
         self.allowances = Allowances()
@@ -177,6 +182,7 @@ class Node:
             loops.create_task(self.news.run())
             loops.create_task(self.follower.run(self.rpc))
             loops.create_task(self._keep_house())
+            loops.create_task(self._store_health.run())
 
     async def collect_blobs(self, wall: int | None = None) -> None:
         """An index that is behind may not yet know of the job that needs a blob."""
@@ -186,11 +192,24 @@ class Node:
         try:
             chain = await self.clock.now()
             await leader.follower.catch_up()
+            await self.blobs.evictor.evict_overdue(wall)
             await self.blobs.collect(Moment(wall, chain, self.block))
         except ChainError:
             pass
         except BlobsUnavailable as error:
             self.blobs.note_fault(error)
+
+    async def _confirmed(self) -> Moment | None:
+        """Returns the newest block that is both indexed and confirmed, with its time."""
+        block = self.block
+        if not self.follower.status.ready:
+            return None
+        try:
+            if await self.depth.confirmations() > 1:
+                block = min(block, await self.depth.height())
+            return Moment(int(time.time()), (await get_header(self.rpc, block)).timestamp, block)
+        except ChainError:
+            return None
 
     def _own_report(self) -> Report | None:
         return None if self.leader is None else self.leader.report
@@ -238,7 +257,7 @@ async def open_node(
         database = Database(settings.database or sqlite_url(folder / "node.db"))
         stack.callback(database.close)
         await database.open(deployment.chain_id, at.job_registry)
-        blobs = await open_blobs(settings, folder, database)
+        blobs = await open_blobs(settings, folder, database, decimals)
 
         node = Node(deployment, wallets, settings, rpc, database, blobs, domains, decimals)
         stack.push_async_callback(node.news.aclose)

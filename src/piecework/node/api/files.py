@@ -22,7 +22,7 @@ from piecework.node.blobs import cid_of_file
 from piecework.node.blobs.room import Arrival
 from piecework.node.errors import invalid, not_found, refusal, too_large
 from piecework.node.node import Node
-from piecework.node.store import blob_usage, blobs
+from piecework.node.store import blobs
 from piecework.node.store.blobs import Upload
 from piecework.protocol.container import HEADER_SIZE, BadContainer, commitment_of_parts
 from piecework.protocol.wire.batches import MAX_FILE_LINES
@@ -56,8 +56,7 @@ async def upload_file(node: AnyNode, session: Session, request: Request) -> Resp
     if size > limit + FORM_OVERHEAD:
         raise too_large("file", limit)
     arrival = await arrival_of(node, wallet, size)
-    usage = await node.database.read(blob_usage.usage_of, wallet)
-    with node.blobs.room.receiving(arrival, usage), node.blobs.refusing_on_fault():
+    async with node.blobs.receiving(arrival):
         form = await _read_form(node, request)
         try:
             file_id = await _store(node, arrival, form)

@@ -24,12 +24,14 @@ from piecework.node.backups.layout import (
     digest_of,
 )
 from piecework.node.blobs import cid_of_file
+from piecework.node.blobs.collector import Claim, write_claim
+from piecework.node.blobs.folder import FolderStore
 from piecework.node.blobs.marker import Marker, read_marker
-from piecework.node.blobs.opening import open_store
-from piecework.node.blobs.stores import MARKER, Store, blob_at
+from piecework.node.blobs.opening import is_inside, open_store
+from piecework.node.blobs.stores import COLLECTOR, MARKER, Store, blob_at
 from piecework.node.escrow_keys import Ring, read_ring
 from piecework.node.settings import NodeSettings
-from piecework.node.store import schema
+from piecework.node.store import blob_pairing, schema
 from piecework.node.store.copying import copy_tables
 from piecework.node.store.database import Database, revision_of, sqlite_url
 from piecework.node.store.restored import Withdrawn, withdraw_intentions
@@ -52,8 +54,11 @@ async def restore(
         else:
             _require_absent(file)
 
-        if manifest.blob_files is not None:
-            await _put_blobs(backup / BLOBS, keys, open_store(settings, folder)[0], advance)
+        store = None if manifest.blob_files is None else open_store(settings, folder)[0]
+        # A store that is in use may be a running node's, with this restore only a rehearsal.
+        is_ours = store and (is_inside(store, folder) or await read_marker(store) is None)
+        if store is not None:
+            await _put_blobs(backup / BLOBS, keys, store, advance)
         if ESCROW_KEYS in manifest.digests:
             _put_escrow_keys(backup / ESCROW_KEYS, folder / ESCROW_KEYS, manifest)
 
@@ -66,6 +71,8 @@ async def restore(
                 await target.write(_fill, copy, advance)
             else:
                 move_durably(copy, file)
+        if store is not None and is_ours and await store.find(MARKER):
+            await _claim(store, target)
     return manifest, withdrawn
 
 
@@ -75,7 +82,16 @@ async def restore_in_place(settings: NodeSettings, folder: Path) -> Withdrawn:
     if file is not None and not file.is_file():
         raise BackupError(f"There is no database at {file}. Give the node's --dir or --database.")
     with _held(settings, folder) as target:
-        return await target.write(_withdraw_alone)
+        withdrawn = await target.write(_withdraw_alone)
+        store = FolderStore(Path(settings.blobs or folder / BLOBS))
+        if is_inside(store, folder) and await store.find(COLLECTOR):
+            await _claim(store, target)
+        return withdrawn
+
+
+async def _claim(store: Store, database: Database) -> None:
+    location = await database.read(blob_pairing.location)
+    await write_claim(store, Claim(database=location, collections=0))
 
 
 @contextmanager

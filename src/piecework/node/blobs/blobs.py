@@ -5,19 +5,39 @@ import hashlib
 import io
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from typing import IO, TypeVar
 
+from piecework.node.blobs.admission import Admission
+from piecework.node.blobs.collector import NOT_THE_COLLECTOR, Collector
+from piecework.node.blobs.evicting import Evictor
 from piecework.node.blobs.marker import Marker, read_marker
-from piecework.node.blobs.room import Room
-from piecework.node.blobs.stores import MARKER, BlobsUnavailable, Store, Stored, blob_at, key_of
+from piecework.node.blobs.room import Arrival, Room
+from piecework.node.blobs.stores import (
+    MARKER,
+    BlobsUnavailable,
+    Store,
+    Stored,
+    blob_at,
+    key_of,
+    try_out,
+)
 from piecework.node.errors import Refusal, storage_unavailable
 from piecework.node.settings import NodeSettings
-from piecework.node.store import blob_usage, retention
 from piecework.node.store import blobs as records
-from piecework.node.store.blobs import Offer, Record
+from piecework.node.store import retention
+from piecework.node.store.blob_usage import Usage
+from piecework.node.store.blobs import UNREFERENCED_SECS, Offer, Record
 from piecework.node.store.database import Database, DatabaseUnavailable
 from piecework.node.store.retention import Moment
 from piecework.protocol.ids import cid_from_digest, is_cid
@@ -26,11 +46,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# How long a blob lives until the indexer sees a job that names it.
-UNREFERENCED_SECS = 300
 _AT_ONCE = 1000
 _STOCK_TAKING_SECS = 86_400
 _SECS_BETWEEN_WARNINGS = 10
+_SECS_BETWEEN_REMINDERS = 3_600
 
 
 def cid_of_file(file: IO[bytes]) -> str:
@@ -45,16 +64,27 @@ class Blobs:
     """A fault of the store is logged, and reaches the caller as a `Refusal` with status 503."""
 
     def __init__(
-        self, store: Store, marker: Marker, room: Room, database: Database, settings: NodeSettings
+        self,
+        store: Store,
+        marker: Marker,
+        collector: Collector,
+        evictor: Evictor,
+        room: Room,
+        database: Database,
+        settings: NodeSettings,
     ) -> None:
         self.files = store
         self.room = room
+        self.collector = collector
+        self.evictor = evictor
+        self.admission = Admission(room, evictor, database, self._try_to_empty_trash)
         self.collected = 0
         self.faults = 0
         self._marker = marker
         self._database = database
         self._settings = settings
-        self._stock_taken_at = self._warned_at = float("-inf")
+        self._stock_taken_at = self._warned_at = self._told_at = float("-inf")
+        self._write_failed = False
 
     async def small(self, cids: Collection[str]) -> dict[str, bytes]:
         """The bytes of those that are in the database."""
@@ -93,10 +123,21 @@ class Blobs:
     async def require_room(self, wallet: str, cid: str) -> None:
         """For more bytes of the wallet that stored this blob."""
         record = (await self._database.read(records.records, [cid.encode()])).get(cid.encode())
-        usage = await self._database.read(blob_usage.usage_of, wallet)
         offer = Offer(cid, b"", wallet, funded=record is not None and record.funded)
-        if refused := self.room.objection(offer, usage, self.room.free_disk()):
+
+        def objection(usage: Mapping[str, Usage], credit: int) -> Refusal | None:
+            return self.room.objection(offer, usage, self.room.free_disk(), credit)
+
+        if refused := objection(*await self.admission.account_for(offer, objection)):
             raise refused
+
+    @asynccontextmanager
+    async def receiving(self, arrival: Arrival) -> AsyncIterator[None]:
+        """Holds a place for an upload, or raises a `Refusal` before a byte of it is read."""
+        offer = arrival.offer("", None, arrival.size)
+        account = await self.admission.account_for(offer, partial(self.room.objection_to, arrival))
+        with self.room.receiving(arrival, *account), self.refusing_on_fault():
+            yield
 
     async def store(self, offer: Offer) -> None:
         (refused,) = await self.store_each([offer])
@@ -107,10 +148,9 @@ class Blobs:
         """Those that are not refused are durable on return."""
         if not offers:
             return []
-        objection = partial(self.room.objection, free=self.room.free_disk())
         try:
             # The record goes first, so a crash leaves no file unaccounted for.
-            outcomes = await self._database.write(records.admit, offers, _soon(), objection)
+            outcomes = await self.admission.admit(offers, _soon())
         except DatabaseUnavailable:
             return [storage_unavailable() for _ in offers]
 
@@ -131,19 +171,52 @@ class Blobs:
         while looked_at == _AT_ONCE:
             looked_at, gone = await self._database.write(retention.release_due, now, secs, _AT_ONCE)
             self.collected += gone
-        while trash := await self._database.read(retention.trash_due, now.wall, _AT_ONCE):
-            await self._require_own_store()
-            await self.files.delete([key_of(each.cid.decode(), each.generation) for each in trash])
-            await self._database.write(retention.note_deleted, trash, now.wall)
+        await self.empty_trash(now.wall)
         if now.wall >= self._stock_taken_at + _STOCK_TAKING_SECS:
             await self._take_stock(now.wall + secs)
             self._stock_taken_at = now.wall
+        await self._renew_claim()
+
+    async def empty_trash(self, now: int) -> None:
+        """Delete the files of dropped blobs, unless this database may be a copy."""
+        while trash := await self._database.read(retention.trash_due, now, _AT_ONCE):
+            await self._require_own_store()
+            if not await self.collector.may_delete():
+                return
+            await self.files.delete([key_of(each.cid.decode(), each.generation) for each in trash])
+            await self._database.write(retention.note_deleted, trash, now)
+
+    async def probe(self) -> None:
+        """Raises BlobsUnavailable. After a write has failed, it tries one too."""
+        if await self.files.find(MARKER) is None:
+            await self._require_own_store()
+        if self._write_failed:
+            await try_out(self.files)
+            self._write_failed = False
 
     def note_fault(self, error: Exception) -> None:
         self.faults += 1
         if time.monotonic() >= self._warned_at + _SECS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
             log.error("Blobs are out of reach. %s", error)
+
+    async def _try_to_empty_trash(self, now: int) -> None:
+        try:
+            await self.empty_trash(now)
+        except BlobsUnavailable as error:
+            self.note_fault(error)
+
+    async def _renew_claim(self) -> None:
+        await self._require_own_store()
+        if await self.collector.may_delete():
+            try:
+                await self.collector.renew()
+            except BlobsUnavailable:
+                self._write_failed = True
+                raise
+        elif time.monotonic() >= self._told_at + _SECS_BETWEEN_REMINDERS:
+            self._told_at = time.monotonic()
+            log.warning(NOT_THE_COLLECTOR.format(store=self.files.name))
 
     async def _write(self, cid: str, generation: int, content: bytes | IO[bytes]) -> Refusal | None:
         async def write() -> None:
@@ -163,6 +236,7 @@ class Blobs:
             if await renew(written=True):
                 return None
         except BlobsUnavailable as error:
+            self._write_failed = True
             self.note_fault(error)
         except DatabaseUnavailable:
             pass

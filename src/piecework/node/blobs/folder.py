@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from piecework.chain.files import place_new, sync
-from piecework.node.blobs.stores import BlobsUnavailable, Stored
+from piecework.node.blobs.stores import INCOMING, BlobsUnavailable, Stored
 
 T = TypeVar("T")
 
-INCOMING = "incoming"
 # A file that is being written changes all the time.
 ABANDONED_SECS = 3_600
 _CHUNK = 256 * 2**10

@@ -9,13 +9,13 @@ import io
 import uuid
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from piecework.node.blobs.stores import MARKER, BlobsUnavailable, Store
+from piecework.node.blobs.collector import Collector
+from piecework.node.blobs.stores import MARKER, BlobsUnavailable, Store, read_json
 from piecework.node.store import blob_pairing
 from piecework.node.store.database import Database, StoreError
 
-_LONGEST = 4096
 _OVERRIDE = "start once with PIECEWORK_ADOPT_BLOBS=true."
 
 
@@ -26,16 +26,7 @@ class Marker(BaseModel, frozen=True):
 
 
 async def read_marker(store: Store) -> Marker | None:
-    if (found := await store.find(MARKER)) is None:
-        return None
-    chunks = store.read(MARKER, 0, min(found.size, _LONGEST))
-    try:
-        return Marker.model_validate_json(b"".join([c async for c in chunks] if found.size else []))
-    except ValidationError:
-        raise BlobsUnavailable(
-            f"{MARKER} in {store.name} is damaged, or from a newer piecework. Upgrade piecework, "
-            "or restore that file."
-        ) from None
+    return await read_json(store, MARKER, Marker)
 
 
 def mismatch(
@@ -62,7 +53,9 @@ def _new_store_id(store: Store, pairing: blob_pairing.Pairing) -> str:
     return uuid.uuid4().hex
 
 
-async def pair(store: Store, database: Database, *, is_own: bool, adopt: bool) -> Marker:
+async def pair(
+    store: Store, database: Database, collector: Collector, *, is_own: bool, adopt: bool
+) -> Marker:
     """A crash at any step, or a second process that starts at the same time, does no harm."""
     pairing = await database.write(blob_pairing.read_or_start, uuid.uuid4().hex)
     marker = await read_marker(store)
@@ -78,6 +71,8 @@ async def pair(store: Store, database: Database, *, is_own: bool, adopt: bool) -
     if marker.database_id != pairing.database_id:
         marker = Marker(store_id=marker.store_id, database_id=pairing.database_id)
         await store.write(MARKER, io.BytesIO(marker.model_dump_json().encode()))
+    if adopt or pairing.store_id is None:
+        await collector.take_over()
     if not await database.write(blob_pairing.pair, pairing, marker.store_id):
-        return await pair(store, database, is_own=is_own, adopt=False)
+        return await pair(store, database, collector, is_own=is_own, adopt=False)
     return marker

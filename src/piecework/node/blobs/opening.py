@@ -1,34 +1,45 @@
 """Opens the store that the settings name, and finds out at once whether it works."""
 
-import io
-import uuid
 from pathlib import Path
 
 from piecework.node.blobs.blobs import Blobs
-from piecework.node.blobs.folder import INCOMING, FolderStore
+from piecework.node.blobs.collector import Collector
+from piecework.node.blobs.evicting import Evictor
+from piecework.node.blobs.folder import FolderStore
 from piecework.node.blobs.marker import pair, read_marker
 from piecework.node.blobs.room import Room
-from piecework.node.blobs.stores import BlobsUnavailable, Store
+from piecework.node.blobs.stores import INCOMING, BlobsUnavailable, Store, try_out
 from piecework.node.settings import NodeSettings
 from piecework.node.store.database import Database
 
 
-async def open_blobs(settings: NodeSettings, folder: Path, database: Database) -> Blobs:
-    """`folder` is the node's own."""
+async def open_blobs(
+    settings: NodeSettings, folder: Path, database: Database, decimals: int
+) -> Blobs:
+    """`folder` is the node's own, and `decimals` are the payment token's."""
     store, room = open_store(settings, folder)
-    is_own = _is_inside(store, folder)
-    marker = await pair(store, database, is_own=is_own, adopt=settings.adopt_blobs)
+    is_own = is_inside(store, folder)
+    collector = collector_of(store, database, settings, folder)
+    marker = await pair(store, database, collector, is_own=is_own, adopt=settings.adopt_blobs)
     # A node must start on a full disk, to serve what it has and to collect.
     if not isinstance(store, FolderStore):
-        await _try_out(store)
-    return Blobs(store, marker, room, database, settings)
+        await try_out(store)
+    evictor = Evictor(database, settings, decimals)
+    return Blobs(store, marker, collector, evictor, room, database, settings)
+
+
+def collector_of(
+    store: Store, database: Database, settings: NodeSettings, folder: Path
+) -> Collector:
+    is_own = is_inside(store, folder)
+    return Collector(store, database, is_own=is_own, is_alone=is_own and settings.database is None)
 
 
 async def check_blobs(settings: NodeSettings, folder: Path) -> str:
     """Says what works, or raises an error that says what to fix. Safe beside a running node."""
     store, room = open_store(settings, folder)
     await read_marker(store)
-    await _try_out(store)
+    await try_out(store)
     if (free := room.free_disk()) < settings.min_free_disk_bytes:
         raise BlobsUnavailable(
             f"The disk of {room.folder} has {free:,} bytes free, so the node takes no new "
@@ -49,7 +60,7 @@ def open_store(settings: NodeSettings, folder: Path) -> tuple[Store, Room]:
     return S3(location, settings.s3_timeout_secs), _room_in(folder / INCOMING, settings)
 
 
-def _is_inside(store: Store, folder: Path) -> bool:
+def is_inside(store: Store, folder: Path) -> bool:
     own = folder.resolve() / "blobs"
     return isinstance(store, FolderStore) and Path(store.name).resolve() == own
 
@@ -60,13 +71,3 @@ def _room_in(scratch: Path, settings: NodeSettings) -> Room:
     except OSError as error:
         raise BlobsUnavailable(f"The folder {scratch} cannot be made: {error.strerror}.") from None
     return Room(scratch, settings)
-
-
-async def _try_out(store: Store) -> None:
-    key, content = f"{INCOMING}/probe-{uuid.uuid4().hex}", b"piecework"
-    await store.write(key, io.BytesIO(content))
-    try:
-        if b"".join([chunk async for chunk in store.read(key, 0, len(content))]) != content:
-            raise BlobsUnavailable(f"{store.name} gave back other bytes than it was given.")
-    finally:
-        await store.delete([key])

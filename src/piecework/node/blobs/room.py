@@ -1,7 +1,7 @@
 """The limits on stored bytes and on uploads.
 
 Wallets are free, so all those without funds share a quarter of each limit. A cent is nearly free,
-so uploads reach the last quarter only from wallets that have paid for a job.
+so the last quarter is for bytes that payments cover. Small orders may use half of that quarter.
 """
 
 import shutil
@@ -18,6 +18,9 @@ from piecework.node.store.blob_usage import ALL, LEAST_BYTES, UNFUNDED, Usage
 from piecework.node.store.blobs import UNSETTLED, Offer
 
 _UNFUNDED_SHARE = 4
+# How many eighths of the store each kind of blob must leave free. For each it must also leave half
+# of the least free disk again.
+_PAID, _SMALL, _UNPAID = 0, 1, 2
 _FUND_IT = " Wallets without tokens get less room: fund this one."
 
 
@@ -32,7 +35,7 @@ class Arrival:
     has_paid: bool = True
 
     def offer(self, cid: str, file: IO[bytes] | None, size: int, *, exempt: bool = False) -> Offer:
-        return Offer(cid, file, self.wallet, self.funded, exempt, size, self.has_paid)
+        return Offer(cid, file, self.wallet, self.funded, exempt, size)
 
 
 class Room:
@@ -63,21 +66,36 @@ class Room:
         return [arrival for arrival in self._arrivals if arrival.wallet == wallet]
 
     @contextmanager
-    def receiving(self, arrival: Arrival, usage: Mapping[str, Usage]) -> Iterator[None]:
+    def receiving(
+        self, arrival: Arrival, usage: Mapping[str, Usage], credit: int = 0
+    ) -> Iterator[None]:
         """Raises a `Refusal` before a byte is read."""
-        if not arrival.exempt:
-            # Each upload under way may yet be on this disk twice: as scratch, and stored.
-            free = self.free_disk() - 2 * self.scratch_bytes - arrival.size
-            offer = arrival.offer("", None, arrival.size)
-            if refused := self._crowding(arrival) or self.objection(offer, usage, free):
-                raise refused
+        if refused := self.objection_to(arrival, usage, credit):
+            raise refused
         self._arrivals.add(arrival)
         try:
             yield
         finally:
             self._arrivals.remove(arrival)
 
-    def objection(self, offer: Offer, usage: Mapping[str, Usage], free: int) -> Refusal | None:
+    def objection_to(
+        self, arrival: Arrival, usage: Mapping[str, Usage], credit: int
+    ) -> Refusal | None:
+        if arrival.exempt:
+            return None
+        # Each upload under way may yet be on this disk twice: as scratch, and stored.
+        free = self.free_disk() - 2 * self.scratch_bytes - arrival.size
+        offer = arrival.offer("", None, arrival.size)
+        return self._crowding(arrival) or self.objection(offer, usage, free, credit)
+
+    def is_full(self, everyone: Usage, free: int) -> bool:
+        """Returns whether even the smallest order of a paying wallet would be refused."""
+        return not self._fits(everyone.stored + LEAST_BYTES, free - LEAST_BYTES, _PAID)
+
+    def objection(
+        self, offer: Offer, usage: Mapping[str, Usage], free: int, credit: int
+    ) -> Refusal | None:
+        """`credit` is how many bytes the wallet has paid for, beside its results."""
         limits, size = self._settings, max(offer.size, LEAST_BYTES)
         own, everyone = usage[offer.wallet], usage[ALL]
         if offer.wallet.startswith(UNSETTLED):
@@ -91,9 +109,16 @@ class Room:
                 f"{own.stored:,}. Wait for their retention to end, or ask the node's operator."
             )
             return refusal(429, "rate_limit_exceeded", message, "wallet_storage_full")
-        if everyone.stored + size > _open_part(limits.max_stored_bytes, offer):
-            return _full()
-        if free - size < limits.min_free_disk_bytes:
+        if (unpaid := own.stored + size - credit) > limits.max_wallet_unpaid_bytes:
+            message = (
+                f"This wallet would store {unpaid:,} bytes more than its jobs have paid for, and "
+                f"the limit is {limits.max_wallet_unpaid_bytes:,}. Each token paid adds "
+                f"{limits.stored_bytes_per_token:,}. Let its open jobs end, or ask the operator."
+            )
+            return refusal(429, "rate_limit_exceeded", message, "wallet_storage_full")
+        is_paid = unpaid <= 0
+        kept_free = _PAID if is_paid else _SMALL if offer.is_small else _UNPAID
+        if not self._fits(everyone.stored + size, free - size, kept_free):
             return _full()
         if not offer.funded:
             share = min(limits.max_stored_bytes, limits.max_unused_bytes) // _UNFUNDED_SHARE
@@ -106,9 +131,13 @@ class Room:
             return _too_much_unused("This wallet")
         # What comes inline comes with its job, so other wallets' uploads must not keep it out.
         is_upload = not isinstance(offer.content, bytes)
-        if is_upload and everyone.unnamed + size > _open_part(limits.max_unused_bytes, offer):
+        if is_upload and everyone.unnamed + size > _open_part(limits.max_unused_bytes, is_paid):
             return _too_much_unused("The node")
         return None
+
+    def _fits(self, stored: int, free: int, eighths: int) -> bool:
+        most, least = self._settings.max_stored_bytes, self._settings.min_free_disk_bytes
+        return stored <= most - most * eighths // 8 and free >= least + least * eighths // 2
 
     def _crowding(self, new: Arrival) -> Refusal | None:
         limits = self._settings
@@ -124,14 +153,14 @@ class Room:
     def _overflows(self, others: set[Arrival], new: Arrival, share: int) -> bool:
         size = sum(arrival.size for arrival in others) + new.size
         most, room = (
-            min(limit // share, _open_part(limit, new))
+            min(limit // share, _open_part(limit, new.has_paid))
             for limit in (self._settings.max_uploads, self._settings.max_scratch_bytes)
         )
         return len(others) >= most or size > room
 
 
-def _open_part(limit: int, to: Offer | Arrival) -> int:
-    return limit if to.has_paid else limit - limit // 4
+def _open_part(limit: int, has_paid: bool) -> int:
+    return limit if has_paid else limit - limit // 4
 
 
 def _full(advice: str = " Try again later, or tell its operator.") -> Refusal:

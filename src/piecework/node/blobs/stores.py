@@ -1,14 +1,21 @@
 """What the node asks of the place where its files are, and how it names them there."""
 
+import io
 import re
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Protocol
+from typing import IO, Protocol, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import is_cid
 
-MARKER = "store.json"
+M = TypeVar("M", bound=BaseModel)
+
+MARKER, COLLECTOR, INCOMING = "store.json", "collector.json", "incoming"
+_LONGEST_JSON = 4096
 _KEY = re.compile(r"../([a-z2-7]+)(?:\.([1-9][0-9]{0,8}))?")
 
 
@@ -48,6 +55,30 @@ class Store(Protocol):
 
     async def tidy(self) -> None:
         """Remove what the writes of a process that died have left."""
+
+
+async def read_json(store: Store, key: str, model: type[M]) -> M | None:
+    if (found := await store.find(key)) is None:
+        return None
+    chunks = store.read(key, 0, min(found.size, _LONGEST_JSON))
+    try:
+        return model.model_validate_json(b"".join([c async for c in chunks] if found.size else []))
+    except ValidationError:
+        raise BlobsUnavailable(
+            f"{key} in {store.name} is damaged, or from a newer piecework. Upgrade piecework, "
+            "or restore that file."
+        ) from None
+
+
+async def try_out(store: Store) -> None:
+    """Writes, reads and deletes a trial object."""
+    key, content = f"{INCOMING}/probe-{uuid.uuid4().hex}", b"piecework"
+    await store.write(key, io.BytesIO(content))
+    try:
+        if b"".join([chunk async for chunk in store.read(key, 0, len(content))]) != content:
+            raise BlobsUnavailable(f"{store.name} gave back other bytes than it was given.")
+    finally:
+        await store.delete([key])
 
 
 def key_of(cid: str, generation: int) -> str:

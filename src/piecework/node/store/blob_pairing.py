@@ -1,10 +1,17 @@
 """The database's half of its pairing with one blob store."""
 
+import hashlib
+from pathlib import Path
 from typing import NamedTuple
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, insert, select, text, update
 
 from piecework.node.store.schema import blob_store
+
+_POSTGRES_IDS = text(
+    "SELECT system_identifier, pg_database.oid FROM pg_control_system(), pg_database "
+    "WHERE datname = current_database()"
+)
 
 
 class Pairing(NamedTuple):
@@ -25,3 +32,23 @@ def pair(db: Connection, before: Pairing, store_id: str) -> bool:
         return False
     db.execute(update(blob_store).values(store_id=store_id))
     return True
+
+
+def location(db: Connection) -> str:
+    """Returns a digest of what a copy does not share: the file, or the server and its database."""
+    if db.dialect.name == "postgresql":
+        first, second = db.execute(_POSTGRES_IDS).one()
+    else:
+        path = Path(db.engine.url.database or "").resolve()
+        first, second = path.as_uri(), path.stat().st_ino
+    return hashlib.sha256(f"{first} {second}".encode()).hexdigest()
+
+
+def collections(db: Connection) -> int:
+    return int(db.execute(select(blob_store.c.collections)).scalar_one())
+
+
+def count_collection(db: Connection, at_least: int) -> int:
+    counted = max(collections(db) + 1, at_least)
+    db.execute(update(blob_store).values(collections=counted))
+    return counted

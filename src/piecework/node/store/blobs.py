@@ -69,8 +69,6 @@ class Offer:
     exempt: bool = False
     """No limit on its wallet or on the totals refuses it."""
     size: int = 0
-    has_paid: bool = True
-    """Whether it may use the last quarter of the totals."""
 
     def __post_init__(self) -> None:
         if isinstance(self.content, bytes):

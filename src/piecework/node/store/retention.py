@@ -39,25 +39,30 @@ class Trash(NamedTuple):
     deleted: bool
 
 
+def has_reached(db: Connection, block: int) -> bool:
+    """Returns whether the index has that block. One that was rolled back may not know of a job."""
+    indexed = db.scalar(select(func.max(checkpoints.c.block)))
+    return indexed is not None and indexed >= block
+
+
 def release_due(db: Connection, now: Moment, retention: int, limit: int) -> tuple[int, int]:
     """How many blobs were looked at, and how many of those were dropped."""
-    indexed = db.scalar(select(func.max(checkpoints.c.block)))
-    if indexed is None or indexed < now.block:  # rolled back since, so it may not know of a job
+    if not has_reached(db, now.block):
         return 0, 0
     overdue = select(blob_records.c.cid).where(blob_records.c.keep_until < now.wall).limit(limit)
     if not (cids := db.scalars(overdue).all()):
         return 0, 0
     # A job may have been indexed before its container came, or outlive it on a chain that lags.
     until = now.wall + max(retention, _DAY)
-    namings = [Naming(cid, owner, until) for cid, owner in _live_jobs(db, cids, now.chain)]
+    namings = [Naming(cid, owner, until) for cid, owner in live_jobs(db, cids, now.chain)]
     blobs.name(db, namings)
     _name_latecomers(db, cids, now, retention)
     due = {cid: each for cid, each in blobs.records(db, cids).items() if each.keep_until < now.wall}
 
     held = blobs.holders(db, due) | {(cid, record.owner) for cid, record in due.items()}
     # The longest wait comes last, and wins.
-    waits = dict.fromkeys(_queued(db) | _of_batches(db, held), _LOOK_AGAIN_SECS)
-    waits |= dict.fromkeys(_of_automations(db, held, now.chain - retention), _DAY)
+    waits = dict.fromkeys(queued(db) | of_batches(db, held), _LOOK_AGAIN_SECS)
+    waits |= {cid: _DAY for cid, _ in of_automations(db, held, now.chain - retention)}
     waits |= {each.cid: until - now.wall for each in namings if (each.cid, NOBODY) in held}
     blobs.postpone(db, {cid: now.wall + wait for cid, wait in waits.items() if cid in due})
     unneeded = {cid: record for cid, record in due.items() if cid not in waits}
@@ -90,11 +95,11 @@ def _name_latecomers(db: Connection, cids: Collection[bytes], now: Moment, reten
     blobs.name(db, namings)
 
 
-def _queued(db: Connection) -> set[bytes]:
+def queued(db: Connection) -> set[bytes]:
     return {cid.encode() for cid in db.scalars(select(outbox.c.blob)) if cid}
 
 
-def _live_jobs(db: Connection, cids: Collection[bytes], now: int) -> Iterator[tuple[bytes, str]]:
+def live_jobs(db: Connection, cids: Collection[bytes], now: int) -> Iterator[tuple[bytes, str]]:
     """The container and the owner of each."""
     named = select(jobs.c.task_cid, jobs.c.owner).where(jobs.c.task_cid.in_(cids))
     for live in (
@@ -104,17 +109,18 @@ def _live_jobs(db: Connection, cids: Collection[bytes], now: int) -> Iterator[tu
         yield from ((cid, owner) for cid, owner in db.execute(named.where(*live)))
 
 
-def _of_automations(
+def of_automations(
     db: Connection, held: Collection[tuple[bytes, str]], since: int
-) -> Iterator[bytes]:
+) -> Iterator[tuple[bytes, str]]:
+    """Yields the tasks that automations have listed since then, each with their owner."""
     holders = {holder for _, holder in held}
     for job in automations.unended(db, None if NOBODY in holders else holders, since):
         for cid in automations.locations_in(job):
             if (cid, job.owner) in held or (cid, NOBODY) in held:
-                yield cid
+                yield cid, job.owner
 
 
-def _of_batches(db: Connection, held: Collection[tuple[bytes, str]]) -> set[bytes]:
+def of_batches(db: Connection, held: Collection[tuple[bytes, str]]) -> set[bytes]:
     """Their files, the uploads that they name, and those that an unread file may name."""
     columns = (batches.c.id, batches.c.owner, batches.c.input_cid, batches.c.in_progress_at)
     running = db.execute(select(*columns).where(batches.c.finished_at.is_(None))).all()

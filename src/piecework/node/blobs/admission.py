@@ -1,0 +1,127 @@
+"""Holds blobs to the limits, and evicts unpaid ones before it refuses another."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from sqlalchemy import Connection
+
+from piecework.node.blobs.evicting import Evictor
+from piecework.node.blobs.room import Room
+from piecework.node.errors import Refusal, problem_in
+from piecework.node.store import blob_usage, blobs
+from piecework.node.store.blob_usage import LEAST_BYTES, Usage
+from piecework.node.store.blobs import Offer, Record
+from piecework.node.store.database import Database
+
+# An eviction that found nothing is not tried again for this long, unless a block is confirmed.
+_IN_VAIN_SECS = 10
+
+Account = tuple[Mapping[str, Usage], int]
+"""A wallet's usage with the totals, and its credit."""
+
+
+class Admission:
+    def __init__(
+        self,
+        room: Room,
+        evictor: Evictor,
+        database: Database,
+        delete_files: Callable[[int], Awaitable[None]],
+    ) -> None:
+        self._room = room
+        self._evictor = evictor
+        self._database = database
+        self._delete_files = delete_files
+        self._evicting = asyncio.Lock()
+        self._evictions = 0
+        self._in_vain: dict[tuple[str | None, bool], tuple[int, int]] = {}
+
+    async def admit(self, offers: Sequence[Offer], until: int) -> list[Record | Exception]:
+        """Records the offers that fit, and returns for each its record or why it has none."""
+        outcomes: dict[int, Record | Exception] = {}
+        left = list(range(len(offers)))
+        for attempt in itertools.count():
+            some, free = [offers[at] for at in left], self._room.free_disk()
+            answers = await self._database.write(self._admit, some, until, free)
+            outcomes.update(zip(left, answers, strict=True))
+            left = [at for at in left if isinstance(outcomes[at], Refusal)]
+            if not await self._make_room([(offers[at], outcomes[at]) for at in left], attempt):
+                break
+        return list(outcomes.values())
+
+    async def account_for(
+        self, offer: Offer, objection: Callable[[Mapping[str, Usage], int], Refusal | None]
+    ) -> Account:
+        """Returns the account of the offer's wallet, once it fits or nothing more can go."""
+        for attempt in itertools.count():
+            account = await self._database.read(self._account, offer.wallet)
+            if not await self._make_room([(offer, objection(*account))], attempt):
+                break
+        return account
+
+    async def is_full(self) -> bool:
+        """Returns whether a paying wallet's order would be refused, once unpaid blobs have gone."""
+        for attempt in itertools.count():
+            everyone = await self._database.read(blob_usage.totals)
+            if not self._room.is_full(everyone, await asyncio.to_thread(self._room.free_disk)):
+                break
+            if not await self._evict(None, LEAST_BYTES << attempt):
+                return True
+        return False
+
+    def _admit(
+        self, db: Connection, offers: list[Offer], until: int, free: int
+    ) -> list[Record | Exception]:
+        wallets = {offer.wallet for offer in offers if not offer.exempt}
+        credit = self._evictor.pricing.credit(db, wallets, int(time.time())) if wallets else {}
+
+        def objection(offer: Offer, usage: Mapping[str, Usage]) -> Refusal | None:
+            return self._room.objection(offer, usage, free, credit.get(offer.wallet, 0))
+
+        return blobs.admit(db, offers, until, objection)
+
+    def _account(self, db: Connection, wallet: str) -> Account:
+        credit = self._evictor.pricing.credit(db, [wallet], int(time.time()))
+        return blob_usage.usage_of(db, wallet), credit[wallet]
+
+    async def _make_room(self, outcomes: Sequence[tuple[Offer, object]], attempt: int) -> bool:
+        """Returns whether anything was evicted for a refused offer. Each attempt takes more."""
+        # A request may have many, and one search for each limit is enough.
+        wanted: dict[str | None, int] = {}
+        smallest: dict[str, int] = {}
+        for offer, outcome in outcomes:
+            code = problem_in(outcome).code if isinstance(outcome, Refusal) else None
+            size = max(offer.size, LEAST_BYTES)
+            if code == "wallet_storage_full":
+                wanted[offer.wallet] = wanted.get(offer.wallet, 0) + size
+            elif code == "storage_full" and offer.funded:
+                wanted[None] = wanted.get(None, 0) + size
+                smallest[offer.wallet] = min(size, smallest.get(offer.wallet, size))
+        for whose, size in wanted.items():
+            if await self._evict(whose, size << attempt):
+                return True
+        for wallet, size in smallest.items():
+            usage, credit = await self._database.read(self._account, wallet)
+            if usage[wallet].stored + size <= credit:
+                return await self._evict(None, size, tasks=True)
+        return False
+
+    async def _evict(self, wallet: str | None, size: int, *, tasks: bool = False) -> bool:
+        """Returns whether anything has gone since the call, of that wallet's blobs or of any."""
+        before = self._evictions
+        async with self._evicting:
+            if self._evictions == before and (now := await self._evictor.confirmed()):
+                # Anyone can be refused again and again, and a search reads every wallet's account.
+                moment = (now.block, now.wall // _IN_VAIN_SECS)
+                self._in_vain = {key: at for key, at in self._in_vain.items() if at == moment}
+                if (wallet, tasks) in self._in_vain:
+                    return False
+                rule = self._evictor.at_once(now, tasks=tasks)
+                if await self._evictor.evict_and_log(rule, now, wallet, size):
+                    await self._delete_files(now.wall)
+                    self._evictions += 1
+                else:
+                    self._in_vain[wallet, tasks] = moment
+        return self._evictions != before

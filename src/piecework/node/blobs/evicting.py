@@ -1,0 +1,88 @@
+"""Evicts unpaid blobs: after their grace, when room is short, or at the operator's word."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from piecework.node.settings import NodeSettings
+from piecework.node.store import eviction
+from piecework.node.store.blobs import PROMISED
+from piecework.node.store.database import Database
+from piecework.node.store.eviction import Pricing, Rule
+from piecework.node.store.retention import Moment
+
+log = logging.getLogger(__name__)
+
+_DAY = 86_400
+_ALL = 2**63
+
+
+class Evicted(NamedTuple):
+    wallet: str
+    blobs: int
+    size: int
+
+
+class Evictor:
+    """Drops records. Their files wait on the list of those to delete."""
+
+    def __init__(self, database: Database, settings: NodeSettings, decimals: int) -> None:
+        retention = settings.retention_days * _DAY
+        self.pricing = Pricing(settings.stored_bytes_per_token, decimals, retention)
+        self.confirmed: Callable[[], Awaitable[Moment | None]] = _no_block
+        """Reads the newest confirmed block. None while the index cannot say what jobs need."""
+        self._grace = settings.unpaid_retention_days * _DAY
+        self._database = database
+
+    async def evict_overdue(self, wall: int) -> None:
+        """Drops the unpaid blobs whose grace is over."""
+        if confirmed := await self.confirmed():
+            now = replace(confirmed, wall=wall)
+            await self.evict_and_log(self._after_grace(now), now, None, _ALL)
+
+    async def evict_and_log(self, rule: Rule, now: Moment, wallet: str | None, enough: int) -> bool:
+        """Returns whether any went."""
+        evicted = [some async for some in self.evict(rule, now, wallet=wallet, enough=enough)]
+        for owner, count, size in evicted:
+            log.info("Evicted %d unpaid blob(s) of %s, with %d bytes.", count, owner, size)
+        return bool(evicted)
+
+    def at_once(self, now: Moment, *, tasks: bool, breaks_promises: bool = False) -> Rule:
+        """`tasks` takes in the large tasks of pending automations, however new they are."""
+        before = PROMISED if tasks else self._after_grace(now).tasks_used_before
+        return Rule(now.wall, before, breaks_promises)
+
+    async def evict(
+        self,
+        rule: Rule,
+        now: Moment,
+        *,
+        wallet: str | None = None,
+        enough: int = _ALL,
+        dry_run: bool = False,
+    ) -> AsyncIterator[Evicted]:
+        """Yields as it goes, from the wallet with most unpaid bytes, until `enough` have gone."""
+        database = self._database
+        unpaid = await database.search(eviction.unpaid_bytes, self.pricing, now.wall, wallet)
+        for owner, left in unpaid.items():
+            after = None
+            while (wanted := min(left, enough)) > 0:
+                asked = (self.pricing, rule, now, owner, wanted, after)
+                # Most pages have nothing to take, and must not hold up the one writer.
+                page = await database.search(eviction.find, *asked)
+                if page.blobs and not dry_run:
+                    page = await database.write(eviction.evict, *asked)
+                if page.blobs:
+                    yield Evicted(owner, len(page.blobs), page.size)
+                left, enough = left - page.size, enough - page.size
+                if (after := page.next) is None:
+                    break
+
+    def _after_grace(self, now: Moment) -> Rule:
+        tasks_last = max(self._grace, self.pricing.retention_secs)
+        return Rule(now.wall - self._grace, now.wall - tasks_last)
+
+
+async def _no_block() -> None:
+    return None

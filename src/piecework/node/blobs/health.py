@@ -1,0 +1,52 @@
+"""Watches the store, so that the node is not ready while it is full, fails or hangs."""
+
+import asyncio
+from contextlib import suppress
+
+from piecework.node.blobs.blobs import Blobs
+from piecework.node.blobs.stores import BlobsUnavailable
+from piecework.node.health import Problem
+from piecework.node.store.database import DatabaseUnavailable
+
+PROBE_EVERY_SECS = 2
+FULL = Problem(
+    "storage_full",
+    "The node has no room for new payloads. Its operator must free disk space, raise "
+    "PIECEWORK_MAX_STORED_BYTES or run `piecework purge`.",
+)
+UNAVAILABLE = Problem(
+    "storage_unavailable", "The node's blob store fails or does not answer. Its log says why."
+)
+
+
+class StoreHealth:
+    def __init__(self, blobs: Blobs, timeout: float) -> None:
+        self._blobs = blobs
+        self._timeout = timeout
+        self._is_full = self._is_unavailable = False
+
+    def problems(self) -> list[Problem]:
+        return [UNAVAILABLE] * self._is_unavailable + [FULL] * self._is_full
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                # One at a time, and never given up: a disk that hangs would keep each one's thread.
+                probe = tasks.create_task(self._probe())
+                if not (await asyncio.wait([probe], timeout=self._timeout))[0]:
+                    self._fail(BlobsUnavailable(f"{self._blobs.files.name} does not answer."))
+                await probe
+                await asyncio.sleep(PROBE_EVERY_SECS)
+
+    async def _probe(self) -> None:
+        try:
+            with suppress(DatabaseUnavailable):  # which is a cause of its own
+                self._is_full = await self._blobs.admission.is_full()
+            await self._blobs.probe()
+            self._is_unavailable = False
+        except BlobsUnavailable as error:
+            self._fail(error)
+
+    def _fail(self, error: BlobsUnavailable) -> None:
+        self._is_unavailable = True
+        self._blobs.note_fault(error)

@@ -90,9 +90,13 @@ async def test_a_store_that_0_2_0_used_is_not_taken_by_whoever_comes_first(start
 
 
 async def test_two_databases_on_one_server_are_told_apart(postgres):
+    def without_privileges(db):
+        db.exec_driver_sql("SET LOCAL ROLE pg_signal_backend")
+        return blob_pairing.location(db)
+
     async def location(url):
         with closing(Database(url)) as database:
-            return await database.read(blob_pairing.location)
+            return await database.read(without_privileges)
 
     one, another = postgres.new_database(), postgres.new_database()
     assert await location(one) == await location(one) != await location(another)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +19,7 @@ from piecework.chain.policy import (
     next_step,
 )
 from piecework.chain.rpc import RateLimited
+from tests.support.clients import CLIENTS
 
 POLICY = Policy(resend_after=5, bump_after=20, bump_after_blocks=3, max_fee_per_gas=1_000)
 WORDINGS = {
@@ -44,6 +47,24 @@ WORDINGS = {
 @pytest.mark.parametrize("refusal", WORDINGS)
 def test_refusals_are_recognised_in_each_clients_wording(refusal):
     assert {classify(message) for message in WORDINGS[refusal]} == {refusal}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_what_each_client_rejects_with_is_recognised(client):
+    meanings = {
+        "known": {Refusal.KNOWN, Refusal.NONCE_USED},
+        "nonce_low": {Refusal.NONCE_USED},
+        "nonce_high": {Refusal.BUSY},
+        "replacement": {Refusal.UNDERPRICED, Refusal.NONCE_USED},
+        "base_fee": {Refusal.UNDERPRICED},
+        "min_tip": {Refusal.MIN_TIP, Refusal.UNDERPRICED},
+        "tx_fee_cap": {Refusal.TX_FEE_CAP},
+        "funds": {Refusal.NO_FUNDS},
+        "intrinsic_gas": {Refusal.INVALID},
+    }
+    for name in meanings.keys() & CLIENTS[client].errors.keys():
+        _, wording = CLIENTS[client].errors[name]
+        assert classify(re.sub("{.*?}", "1", wording)) in meanings[name], wording
 
 
 @settings(derandomize=True)

@@ -11,6 +11,7 @@ from piecework.chain.policy import MAX_TRANSACTION_GAS
 from piecework.chain.rpc import ChainUnreachable, Reverted
 from piecework.chain.sender import Rejected, Sender, TooMuchGas
 from tests.support import eventually
+from tests.support.clients import each_client
 from tests.support.http import HANG_UP
 from tests.support.proxy import answer, rpc_error
 from tests.support.sending import BROADCAST, RECEIPT
@@ -24,6 +25,7 @@ async def needing_gas(chain, gas):
     return Call(TARGET, b"")
 
 
+@each_client
 async def test_a_send_gives_the_receipt_of_its_call(sending, chain):
     async with sending.sender() as sender:
         receipt = await sender.send(sending.mint(7), "key")
@@ -60,6 +62,7 @@ async def test_a_caller_hears_when_its_send_is_recorded_and_before_it_is_mined(s
         await asyncio.gather(*sends)
 
 
+@each_client
 async def test_a_call_that_would_revert_is_never_signed(sending, chain, proxy):
     async with sending.sender() as sender:
         with pytest.raises(Reverted) as refusal:
@@ -97,6 +100,7 @@ async def test_the_margin_stops_at_the_transaction_cap_and_more_is_refused(sendi
             await sender.send(await needing_gas(chain, MAX_TRANSACTION_GAS))
 
 
+@each_client
 async def test_a_call_that_overruns_the_block_is_too_much_gas(sending, chain):
     await chain.rpc.call("evm_setBlockGasLimit", hex(1_000_000))
     await chain.mine()

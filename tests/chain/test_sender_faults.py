@@ -9,6 +9,7 @@ import pytest
 from piecework.chain.policy import GWEI
 from piecework.chain.sender import Rejected
 from tests.support import eventually
+from tests.support.clients import each_client
 from tests.support.http import HANG_UP, Reply
 from tests.support.proxy import Request, answer, forward_then, rpc_error
 from tests.support.sending import BROADCAST, RECEIPT
@@ -36,6 +37,7 @@ async def test_a_broadcast_that_got_through_counts_whatever_the_reply(sending, p
     assert (await sending.minted(), len(distinct_broadcasts(proxy))) == (1, 1)
 
 
+@each_client
 async def test_transactions_that_the_pool_drops_are_sent_again(sending, chain):
     await chain.automine(False)
     async with sending.sender() as sender:
@@ -123,6 +125,7 @@ async def test_an_endpoint_that_refuses_everything_for_a_while_fails_nothing(sen
     assert await sending.minted() == 1
 
 
+@each_client
 async def test_an_empty_wallet_pauses_the_queue_until_a_top_up(sending, chain):
     await chain.set_coin(sending.wallet.address, 0)
     async with sending.sender() as sender:
@@ -257,6 +260,7 @@ async def test_a_lost_nonce_that_a_reorg_gives_back_makes_the_call_once(sending,
     assert (await sending.minted(), len(distinct_broadcasts(proxy))) == (1, 1)
 
 
+@each_client
 async def test_a_lost_nonce_is_replaced_once_the_loss_is_confirmed(sending, chain, proxy):
     proxy.on(BROADCAST, answer(HANG_UP))
     async with sending.sender(confirmations=3) as sender:
@@ -268,6 +272,7 @@ async def test_a_lost_nonce_is_replaced_once_the_loss_is_confirmed(sending, chai
     assert await sending.minted() == 1
 
 
+@each_client
 async def test_fees_follow_a_base_fee_that_has_risen(sending, chain, proxy):
     proxy.on(BROADCAST, answer(HANG_UP))
     async with sending.sender() as sender:
@@ -321,6 +326,7 @@ async def test_a_delegated_key_sends_one_after_another_with_no_gap(sending, chai
     assert (await sending.minted(), await sending.nonce()) == (3, nonce + 3)
 
 
+@each_client
 async def test_what_a_reorg_undoes_is_sent_again_even_if_forgotten(sending, chain):
     async def both_are_back():
         return await sending.minted() == 11

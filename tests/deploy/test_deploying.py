@@ -14,6 +14,7 @@ from piecework.chain.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.rpc import Reverted, Rpc
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex, keccak, to_hex
 from tests.deploy.site import CHAIN_ID, new_wallet, said
+from tests.support.clients import through
 from tests.support.proxy import API_KEY, answer, rpc_error
 
 ANVILS_FIRST = "0xf39Fd6e51aad88F6F4ce6aB8827279cffFb92266"
@@ -47,6 +48,39 @@ async def test_a_dry_run_foretells_the_gas_and_the_coin_that_is_enough(site, cha
     gas = sum(int(receipt["gasUsed"], 16) for receipt in receipts)
     assert gas <= sum(line["gas"] for line in plan["plan"]) <= gas * 1.05
     assert len(receipts) == await site.sent() == STEPS
+
+
+async def hold_base_fee(site, proxy, wei):
+    async def set_base_fee():
+        await site.chain.at_rest()
+        await site.chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(wei))
+
+    async def in_the_next_block_too(request):
+        await set_base_fee()
+        return await request.forward()
+
+    await set_base_fee()
+    await site.chain.mine()
+    proxy.on("eth_sendRawTransaction", in_the_next_block_too)
+    site.setenv("PIECEWORK_RPC_URL", proxy.url)
+    site.setenv("PIECEWORK_CONFIRMATIONS", "1")
+
+
+@through("geth")
+async def test_it_stops_before_paying_if_a_step_would_pass_the_endpoints_fee_cap(site, proxy):
+    await hold_base_fee(site, proxy, 130 * GWEI)
+    assert "cap on its fee, 1 of the native coin" in await site.refusal()
+
+    proxy.configure(tx_fee_cap=12 * 10**17)
+    await site.deploy()
+    assert await site.sent() == STEPS
+
+
+@through("bor")
+async def test_it_stops_before_paying_if_the_minimum_tip_is_above_its_cap(site, proxy):
+    await hold_base_fee(site, proxy, GWEI)
+    site.setenv("PIECEWORK_MAX_PRIORITY_FEE_PER_GAS", "24gwei")
+    assert "requires a tip of 25 gwei, above the cap of 24 gwei" in await site.refusal()
 
 
 async def test_what_is_written_holds_no_secret_and_is_never_replaced(site, proxy, monkeypatch):

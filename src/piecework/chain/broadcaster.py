@@ -165,7 +165,7 @@ class Broadcaster:
             if fees == old or below_the_minimum_tip(policy):
                 flight.progress.stuck_because = obstacle or reason
             else:
-                flight.progress.stuck_because = None
+                flight.progress.refusal = flight.progress.stuck_because = None
                 await self.reprice(flight, fees)
 
     async def _fall_back(self, flight: Flight) -> bool:

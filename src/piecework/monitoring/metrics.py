@@ -76,7 +76,7 @@ def of_sending(senders: Sequence[Sender]) -> Iterator[Metric]:
     yield counter("coin_spent_wei", "Paid for that gas.", by_key(lambda s: s.spent.wei), "key")
     yield gauge("unmined", "Signed and waiting for a block.", by_key(lambda s: s.unmined), "key")
     held = by_key(lambda s: bool(s.paused or s.held_back))
-    yield gauge("held_up", "1 while an empty wallet or a fee cap holds them.", held, "key")
+    yield gauge("held_up", "1 while funds, a fee cap or the endpoint hold them.", held, "key")
 
 
 async def coin_balances(rpc: Rpc, addresses: Sequence[str]) -> Metric:

@@ -23,7 +23,13 @@ from piecework.chain.files import write_atomically
 from piecework.chain.folder_journal import FolderJournal
 from piecework.chain.policy import Policy
 from piecework.chain.rollout.explorer import write_verification
-from piecework.chain.rollout.plan import Line, check_funds, make_plan
+from piecework.chain.rollout.plan import (
+    Line,
+    check_fee_limits,
+    check_funds,
+    make_plan,
+    measure_fee_limits,
+)
 from piecework.chain.rollout.sending import Rollout, Taken, names_sent
 from piecework.chain.rollout.terms import Terms
 from piecework.chain.rpc import Rpc
@@ -109,7 +115,10 @@ class Deployer:
         return deployment
 
     async def _check_cost(self) -> Findings:
-        sent = await names_sent(self._sender)
-        self.plan = await make_plan(self._rpc, self._terms, self._policy, sent)
+        sent, limits = await names_sent(self._sender), self._sender.limits
+        await measure_fee_limits(self._rpc, limits)
+        self.plan = await make_plan(self._rpc, self._terms, limits.policy, sent)
+        async for finding in check_fee_limits(self._rpc, limits.policy, self.plan):
+            yield finding
         async for finding in check_funds(self._rpc, self._terms.deployer, self.plan):
             yield finding

@@ -3,10 +3,18 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
+from piecework.chain.blocks import get_header
 from piecework.chain.checks.findings import Findings, fault, ok
 from piecework.chain.costs import current_prices, format_coin
 from piecework.chain.deploy import Step, created_address, lay_out
-from piecework.chain.policy import Policy, market_fees, with_margin
+from piecework.chain.fee_limits import FeeLimits
+from piecework.chain.policy import (
+    MAX_TRANSACTION_GAS,
+    Policy,
+    above_the_tx_fee_cap,
+    below_the_minimum_tip,
+    with_margin,
+)
 from piecework.chain.rollout.terms import Terms
 from piecework.chain.rpc import ChainError, Reverted, Rpc, RpcError
 from piecework.chain.transactions import TooMuchGas, coin_balance, estimate_gas, suggested_tip
@@ -14,6 +22,8 @@ from piecework.chain.transactions import TooMuchGas, coin_balance, estimate_gas,
 # These steps use contracts that do not exist yet, so no endpoint can estimate them.
 _GAS_OF_A_SETTING = 50_000
 _GAS_OF_LAUNCHING = 350_000
+# The base fee may rise by this much before the last contract is sent.
+_RISE_PERCENT = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +47,7 @@ def coin_needed(plan: Sequence[Line]) -> int:
 
 
 async def make_plan(rpc: Rpc, terms: Terms, policy: Policy, sent: Container[str]) -> list[Line]:
-    prices = await current_prices(rpc)
-    max_fee = market_fees(prices.base_fee, await suggested_tip(rpc), policy).max_fee
+    prices = await current_prices(rpc, policy)
     plan: list[Line] = []
     largest = (0, 1)
 
@@ -54,12 +63,36 @@ async def make_plan(rpc: Rpc, terms: Terms, policy: Policy, sent: Container[str]
         if gas > prices.gas_ceiling:
             raise _does_not_fit(step, f"a transaction may use only {prices.gas_ceiling:,} gas")
         size, limit = len(step.call.data), with_margin(gas, prices.gas_ceiling, policy)
+        max_fee = min(prices.fees.max_fee, policy.for_gas(limit).max_fee_per_gas)
         deposit = limit * max_fee + prices.of_mined(0, size)
         plan.append(Line(step.name, gas, prices.of_mined(gas, size), deposit, step.name in sent))
         return created_address(terms.deployer, len(plan))
 
     await lay_out(rpc, take, terms.deployer, terms.token, terms.curation, terms.treasury)
     return plan
+
+
+async def measure_fee_limits(rpc: Rpc, limits: FeeLimits) -> None:
+    """Find every limit of the endpoint that a step could meet."""
+    head, tip = await get_header(rpc), await suggested_tip(rpc)
+    gas = min(MAX_TRANSACTION_GAS, head.gas_limit)
+    await limits.discover(gas, _risen(head.base_fee), tip)
+
+
+async def check_fee_limits(rpc: Rpc, policy: Policy, plan: Sequence[Line]) -> Findings:
+    """A step that the endpoint would reject must stop the deployment before its first."""
+    if not (left := [line for line in plan if not line.sent]):
+        return
+    largest = max(left, key=lambda line: line.gas)
+    base_fee, tip = _risen((await get_header(rpc)).base_fee), await suggested_tip(rpc)
+    if why := below_the_minimum_tip(policy):
+        yield fault(why)
+    elif why := above_the_tx_fee_cap(largest.gas, base_fee, tip, policy):
+        yield fault(f"{largest.name} must fit even if gas gets {_RISE_PERCENT}% dearer. {why}")
+
+
+def _risen(base_fee: int) -> int:
+    return base_fee * (100 + _RISE_PERCENT) // 100
 
 
 async def check_funds(rpc: Rpc, deployer: str, plan: Sequence[Line]) -> Findings:

@@ -84,7 +84,7 @@ class Rollout:
         task = asyncio.ensure_future(sending)
         try:
             while not (await asyncio.wait([task], timeout=_LOOK_EVERY))[0]:
-                if why := self._sender.paused:
+                if why := self._sender.paused or self._sender.held_back:
                     raise ChainError(why)
             receipt = task.result()
         except Rejected:

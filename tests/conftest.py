@@ -46,5 +46,7 @@ async def proxy(chain, request):
     from tests.support.proxy import FaultyProxy
 
     url, name = chain.deployment.rpc_url, getattr(request, "param", None)
+    if name is not None:
+        await chain.mine()  # `chain` resets the next base fee, further than a real one can move.
     async with FaultyProxy(url) if name is None else ClientProxy(url, CLIENTS[name]) as proxy:
         yield proxy

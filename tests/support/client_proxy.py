@@ -93,6 +93,8 @@ class ClientProxy(FaultyProxy):
 
     async def _send(self, raw):
         client, fields = self.client, rlp.decode(from_hex(raw)[1:])
+        if not fields:
+            return rpc_error("rlp: too few elements")
         nonce, tip, max_fee, gas, _, value = map(int.from_bytes, fields[1:7])
         fee, cap = gas * max_fee, client.tx_fee_cap
         if cap is not None and fee > cap:

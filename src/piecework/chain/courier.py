@@ -8,7 +8,7 @@ from piecework.chain import transactions
 from piecework.chain.blocks import BlockRef, Header, finalized_height, find_header, get_header
 from piecework.chain.broadcaster import NO_OP, Broadcaster
 from piecework.chain.contracts import Call
-from piecework.chain.depth import Depth
+from piecework.chain.depth import DEFAULT_CONFIRMATIONS, Depth
 from piecework.chain.fee_limits import FeeLimits
 from piecework.chain.flights import Flight, Flights, Spent
 from piecework.chain.journal import Receipt, Record, Version
@@ -144,10 +144,11 @@ class Courier:
     async def _close_final(self, head: Header) -> None:
         if not (mined := self._flights.mined()):
             return
-        height = await finalized_height(self._rpc)
+        height, stated = await finalized_height(self._rpc), self._policy.confirmations
         if height is None:
-            height = head.number - self._policy.final_depth
-        height = min(height, head.number + 1 - (self._policy.confirmations or 1))
+            height = head.number - max(self._policy.final_depth, stated or 0)
+        else:  # Hardhat calls its head finalized.
+            height = min(height, head.number + 1 - (stated or DEFAULT_CONFIRMATIONS))
         deep = [flight for flight in mined if _block_of(flight) <= height][:_CLOSED_AT_ONCE]
         for flight, stands in zip(deep, await all_of(map(self._still_mined, deep)), strict=True):
             if stands:

@@ -174,21 +174,21 @@ async def test_the_head_must_be_near_this_machines_time(chain, monkeypatch, age,
 async def test_a_gas_fee_under_the_cost_of_gas_loses_money(chain):
     await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
     await chain.mine()
-    # With the tip, gas costs 2 gwei: 0.00088314 coins for a job alone, and 0.000346 in a batch.
-    for price, why in (("33", "ok"), ("34", "warning"), ("86", "warning"), ("87", "fault")):
+    # With the tip, gas costs 2 gwei: 0.000912 coins for a job alone, and 0.000346 in a batch.
+    for price, why in (("32", "ok"), ("33", "warning"), ("86", "warning"), ("87", "fault")):
         assert (await verdict(check_fees(chain.rpc, chain.deployment, price))).startswith(why)
 
 
 async def test_a_fee_that_default_clients_refuse_is_advised_with_how_they_accept_it(chain):
     await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
     await chain.mine()
-    assert "clients" not in await verdict(check_fees(chain.rpc, chain.deployment, "566"))
-    assert "all but small jobs" in await verdict(check_fees(chain.rpc, chain.deployment, "567"))
+    assert "clients" not in await verdict(check_fees(chain.rpc, chain.deployment, "548"))
+    assert "all but small jobs" in await verdict(check_fees(chain.rpc, chain.deployment, "549"))
     advice = await verdict(check_fees(chain.rpc, chain.deployment, "3000"))
-    for part in ("--gas-fee 2.64942", "refuse every job", "PIECEWORK_MAX_JOB_COST=3.64942"):
+    for part in ("--gas-fee 2.736", "refuse every job", "PIECEWORK_MAX_JOB_COST=3.736"):
         assert part in advice
 
-    await chain.curate(chain.contracts.job_registry.call("setFees", 100, 2_649_420))
+    await chain.curate(chain.contracts.job_registry.call("setFees", 100, 2_736_000))
     followed = await verdict(check_fees(chain.rpc, chain.deployment, "3000"))
     assert ("is enough" in followed, "PIECEWORK_MAX_JOB_COST" in followed) == (True, True)
 

@@ -75,7 +75,7 @@ async def test_a_job_uses_the_stated_gas_and_with_no_price_only_gas_bounds_the_l
     node, relayer, customer, provider = market
     # The first also pays for the first balances of the provider and the treasury.
     used = [await gas_of_a_job(node.chain, customer, provider) for _ in range(3)]
-    assert used[-1] == pytest.approx(JOB_GAS, rel=0.03)
+    assert JOB_GAS * 0.98 < used[-1] <= JOB_GAS
 
     await node.restart(keys=relayer, max_unpaid_gas=sum(used) + JOB_GAS // 2)
     await gas_of_a_job(node.chain, customer, provider)

@@ -23,9 +23,9 @@ _ENVELOPE_BYTES = 120
 _SAMPLE_BYTES = 1_000
 _SAMPLE_GAS = 1_000_000
 
-# Post, claim and settle of a wallet-funded job. The first is for one through a node with Circle's
+# Post, claim and settle of a wallet-funded job. The first covers one through a node with Circle's
 # USDC, as a test measures. The second is with the cheaper development token, and so a lower bound.
-JOB_GAS = 441_570
+JOB_GAS = 456_000
 _BATCHED_JOB_GAS = 173_000
 _JOB_BYTES = 1_400
 

@@ -96,3 +96,13 @@ def test_reading_the_chain_does_not_import_the_signing_library():
     modules = ", ".join(f"piecework.chain.{name}" for name in ("contracts", "follower", "keystore"))
     script = f"import sys, {modules}; sys.exit('eth_account' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+async def test_other_hex_in_hardhats_error_is_not_taken_for_the_revert_data(proxy):
+    message = "Error: reverted with reason string 'account 0x1234 is missing a role'"
+    data = {"message": message, "txHash": "0x5678", "data": "0xdeadbeef"}
+    proxy.on("eth_call", answer(rpc_error(message, -32603, data=data)))
+    async with Rpc(proxy.url) as rpc:
+        with pytest.raises(Reverted) as caught:
+            await rpc.call("eth_call", {}, "latest")
+    assert caught.value.data.hex() == "deadbeef"

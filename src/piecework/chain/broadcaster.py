@@ -100,6 +100,10 @@ class Broadcaster:
             await transactions.broadcast(self._rpc, self._wallet, record, fees)
         except Reverted as error:
             # The words are a contract's, and Hardhat says them of a transaction that it mined.
+            with suppress(RpcError):
+                tx_hash, _ = transactions.sign(self._wallet, record, fees)
+                if await self._rpc.call("eth_getTransactionByHash", tx_hash):
+                    return None, ""
             return Refusal.UNRECOGNISED, error.message
         except RpcError as error:
             if (refusal := classify(error.message)) not in _ACCEPTED:

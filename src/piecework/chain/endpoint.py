@@ -129,7 +129,10 @@ class Endpoint(Health):
         message = self._redacted(str(fields.get("message")))
         details = str(fields.get("data"))
         if code == _REVERTED or "revert" in (message + details).lower():
-            # Clients give the data bare, after a word, or inside an object.
+            # Clients give the data bare, after a word, or inside an object. Hardhat's has other
+            # hex before it: a transaction's hash, or an address in the reason.
+            if isinstance(inner := fields.get("data"), dict) and "data" in inner:
+                details = str(inner["data"])
             data = found[1] if (found := re.search("0x([0-9a-fA-F]*)", details)) else ""
             return Reverted(bytes.fromhex(data[: len(data) // 2 * 2]), message)
         return RpcError(code, message)

@@ -68,8 +68,9 @@ async def hold_base_fee(site, proxy, wei):
 
 @through("geth")
 async def test_it_stops_before_paying_if_a_step_would_pass_the_endpoints_fee_cap(site, proxy):
-    await hold_base_fee(site, proxy, 130 * GWEI)
-    assert "cap on its fee, 1 of the native coin" in await site.refusal()
+    for gwei in (400, 130):
+        await hold_base_fee(site, proxy, gwei * GWEI)
+        assert "cap on its fee, 1 of the native coin" in await site.refusal()
 
     proxy.configure(tx_fee_cap=12 * 10**17)
     await site.deploy()

@@ -1,7 +1,7 @@
 """What a deployment will cost, before anything is sent."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from piecework.chain.blocks import get_header
 from piecework.chain.checks.findings import Findings, fault, ok
@@ -47,7 +47,8 @@ def coin_needed(plan: Sequence[Line]) -> int:
 
 
 async def make_plan(rpc: Rpc, terms: Terms, policy: Policy, sent: Container[str]) -> list[Line]:
-    prices = await current_prices(rpc, policy)
+    # The chain's own gas ceiling. `check_fee_limits` reports the endpoint's, which has a cure.
+    prices = await current_prices(rpc, replace(policy, max_tx_fee=None))
     plan: list[Line] = []
     largest = (0, 1)
 

@@ -157,6 +157,8 @@ NITRO = Client(
         ),
     },
     suggested_tip=0,
+    # execution/gethexec/sync_monitor.go: eth_syncing follows the messages that the node knows of,
+    # and not the head's age, so it is false on an idle chain, as anvil's is.
     has_pool=False,
     # OffchainLabs/go-ethereum: internal/ethapi/api.go. `block.number` is the `l1BlockNumber` of
     # headers and receipts. The pending header is the latest, but a call in it has the wall's time.

@@ -13,6 +13,7 @@ from piecework.chain.clock import ChainClock
 from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
 from piecework.chain.depth import Depth
+from piecework.chain.follower import MISMATCH_ADVICE
 from piecework.chain.rpc import ChainError, Rpc
 from piecework.chain.settings import ChainSettings
 from piecework.chain.stored import hold_folder
@@ -51,6 +52,12 @@ _HOUSEKEEPING_SECS = 60
 # looking for cycles took a quarter of the indexer's time.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _CATCHING_UP = "The node's index is catching up with the chain."
+_CAUSES = DETAILS | {
+    "chain_unreachable": "The node cannot read the chain. Check its RPC endpoint.",
+    "trailing": "The node's index or its RPC endpoint is behind the chain.",
+    "index_mismatch": f"The node's index differs from the contracts. {MISMATCH_ADVICE}",
+}
+_HEAD_STUCK = "A block is overdue. Check the RPC endpoint, or give the node a second one."
 
 
 class Node:
@@ -132,7 +139,7 @@ class Node:
         if status.reason == "chain_unreachable":
             raise chain_unreachable()
         if not status.ready:
-            message = f"{DETAILS.get(status.reason, _CATCHING_UP)} Try again shortly."
+            message = f"{_CAUSES.get(status.reason, _CATCHING_UP)} Try again shortly."
             raise refusal(503, "not_ready", message, status.reason)
 
     def readiness(self) -> Readiness:
@@ -144,11 +151,11 @@ class Node:
             causes.append(Cause(code="stopping", message="This process is stopping."))
         if not status.ready:
             # The status's own detail may quote the RPC endpoint, and this answer is public.
-            message = DETAILS.get(status.reason, _CATCHING_UP)
-            if status.reason == "chain_unreachable":
-                message = "The node cannot read the chain. Its log says why."
+            message = _CAUSES.get(status.reason, _CATCHING_UP)
             causes.append(Cause(code=status.reason, message=message))
         serving = not causes
+        if status.head_stuck:
+            causes.append(Cause(code="head_stuck", message=_HEAD_STUCK))
         for problem in dict.fromkeys(self.health.problems + report.problems):
             causes.append(Cause(code=problem.code, message=problem.message))
         return Readiness(

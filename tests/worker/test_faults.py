@@ -196,18 +196,15 @@ async def test_a_job_that_was_in_hand_at_two_crashes_is_not_run_again(market):
     assert len(held.calls) == 2
 
 
-@pytest.mark.parametrize(("resumes", "fail_code"), [(2, None), (3, "worker_crashed")])
-async def test_a_saved_result_that_keeps_crashing_the_worker_is_given_up(
-    market, provider, resumes, fail_code
-):
+async def test_a_saved_result_is_settled_however_often_the_worker_was_killed(market, provider):
     job_id = await market.post()
     market.folder.mkdir(exist_ok=True)
     await provider.claim(job_id)
     with closing(SavedJobs(market.folder / "jobs.db")) as saved:
-        await saved.save(job_id, SavedJob(resumes=resumes, result=b"sealed"))
+        await saved.save(job_id, SavedJob(resumes=9, result=b"sealed"))
     async with market.serving():
         job = await market.ended(job_id)
-    assert (job.state is State.SETTLED, job.fail_code) == (fail_code is None, fail_code)
+    assert job.state is State.SETTLED
 
 
 async def test_a_node_that_has_forgotten_the_provider_does_not_stop_it(market):

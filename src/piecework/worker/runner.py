@@ -32,8 +32,6 @@ log = logging.getLogger("piecework.worker")
 MAX_RESULT_BYTES = 128 * 2**20
 # A job that was in hand at one crash gets this many more tries. After that it may be the cause.
 MAX_RESUMES = 1
-# A result has been worked for, and is far less likely to be the cause.
-MAX_RESULT_RESUMES = 3
 
 
 class Skipped(PieceworkError):
@@ -147,11 +145,11 @@ class Runner:
     async def resume(self, row: Row, model: ServedModel | None) -> None:
         """See to the end a job that was claimed before a restart."""
         saved = await self._saved.load(row.job_id)
-        if saved.resumes >= (MAX_RESUMES if saved.result is None else MAX_RESULT_RESUMES):
+        # No crash counts against a result: it is our own, bounded, and sent without being parsed.
+        if saved.result is not None:
+            await self._settle(row, saved.result, saved.completion_tok, None, time.monotonic())
+        elif saved.resumes >= MAX_RESUMES:
             await self._hand_back(row.job_id, Refusal("worker_crashed"), None)
-        elif saved.result is not None:
-            async with self._counted(row.job_id, saved):
-                await self._settle(row, saved.result, saved.completion_tok, None, time.monotonic())
         elif model is None:
             await self._hand_back(row.job_id, Refusal("model_not_served"), None)
         else:
@@ -245,18 +243,6 @@ class Runner:
                 return await self._fetch(row, model)
             except PieceworkError:
                 await asyncio.sleep(next(pauses))
-
-    @asynccontextmanager
-    async def _counted(self, job_id: str, saved: SavedJob) -> AsyncIterator[None]:
-        """Count a resume against a saved result only if the worker crashes during it."""
-        await self._saved.save(job_id, saved.model_copy(update={"resumes": saved.resumes + 1}))
-        try:
-            yield
-        except asyncio.CancelledError:
-            await self._saved.save(job_id, saved)
-            raise
-        if job_id in self._saved.job_ids:
-            await self._saved.save(job_id, saved)
 
     @asynccontextmanager
     async def _limited(self, secs: float) -> AsyncIterator[None]:

@@ -16,10 +16,10 @@ from piecework.node.store.database import Database, revision_of, sqlite_url
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 from tests.cli.invoke import Cli
-from tests.node.test_batches import Batch, codes, jobs_on_chain, orders
+from tests.node.test_batches import Batch, calls_of, codes, jobs_on_chain, orders
 from tests.node.test_escrow import opened, release, sealed_to_the_node
 from tests.node.test_index import assert_equals_a_fresh_sync
-from tests.support.node import Customer, NodeUnderTest, ScriptedProvider, ok
+from tests.support.node import HOUR, Customer, NodeUnderTest, ScriptedProvider, ok, wire
 from tests.support.waiting import eventually
 from tests.upgrade.saved import unpack
 
@@ -88,15 +88,24 @@ async def work_past_a_backup(node, back_up, **settings):
 async def assert_it_goes_on(node, past, tmp_path, **settings):
     sent = await sent_by_the_relayer(node.chain)
     await node.start(**settings)
-    done, output, errors = await past.batch.finished()
-    assert [row["vorq"]["job_id"] for row in output] == past.line_ids[:4]
-    assert (done["status"], codes(errors)) == ("completed", ["node_restored"])
-    assert await sent_by_the_relayer(node.chain) == sent
 
+    async def only_the_unposted_line_is_open():
+        counts = (await past.batch.read())["request_counts"]
+        return (counts["completed"], counts["failed"]) == (4, 0)
+
+    await eventually(only_the_unposted_line_is_open, timeout=60)
     assert (await node.http.get(f"/ipfs/{cid_of(LARGE)}")).content == LARGE
     released = await release(past.provider, past.escrowed, past.sealed)
     assert opened(past.sealed, released) == b"the task"
+    assert await sent_by_the_relayer(node.chain) == sent
     await past.provider.settle(past.escrowed)
+
+    await node.chain.advance(HOUR + 120)
+    await node.sync()
+    done, output, errors = await past.batch.finished()
+    assert [row["vorq"]["job_id"] for row in output] == past.line_ids[:4]
+    assert (done["status"], codes(errors)) == ("completed", ["node_restored"])
+    assert await sent_by_the_relayer(node.chain) == sent + 1
     await assert_equals_a_fresh_sync(node, tmp_path)
 
 
@@ -120,6 +129,24 @@ async def test_an_old_backup_is_restored_and_nothing_is_paid_for_twice(
     assert (await node.http.get(f"/ipfs/{cid_of(LARGE + b'later')}")).status_code == 404
     assert (await Batch.of(past.payer, ["{}"])).created["status"] == "validating"
     assert "Stop it first" in await cli.error("restore", "--in-place", "--dir", tmp_path, *moved)
+
+
+async def test_a_line_that_is_posted_after_a_restore_is_reported_with_its_job(
+    node, cli, tmp_path, monkeypatch
+):
+    """The old node may have sent it, and then a pool, a reorg or anybody else can post it."""
+    backup = tmp_path / "backup"
+    past = await work_past_a_backup(node, lambda: cli.json("backup", backup, "--dir", tmp_path))
+    shutil.rmtree(node.folder)
+    await cli.json("restore", backup, "--dir", tmp_path)
+    noted = calls_of(monkeypatch, "note_outcomes")
+    await node.start()
+    await eventually(lambda: noted, timeout=60)
+    ok(await past.payer.request("POST", "/v1/jobs", json=wire(past.lines[4])))
+    await past.provider.claim(past.line_ids[4])
+    await past.provider.settle(past.line_ids[4])
+    _, output, errors = await past.batch.finished()
+    assert ([row["vorq"]["job_id"] for row in output], errors) == (past.line_ids, [])
 
 
 async def test_a_copy_that_is_started_as_it_is_sends_no_mined_operation_again(node, cli, tmp_path):

@@ -148,7 +148,9 @@ def note_outcomes(
 ) -> None:
     """`place` is the last line that is done with, and the offset after it."""
     if errors:
-        query = _REFUSE.where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
+        # A restored database does not know which lines were sent since the backup.
+        refuse = update(lines) if by_id(db, batch_id).cut_short == RESTORED else _REFUSE
+        query = refuse.where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
         db.execute(query, [{"n": number, **_error(error)} for number, error in errors.items()])
     if place is not None:
         change(db, batch_id, lines_done=place[0], bytes_done=place[1])

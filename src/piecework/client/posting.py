@@ -124,7 +124,9 @@ class Posting:
 
 
 def _leaves_doubt(error: PieceworkError) -> bool:
-    if isinstance(error, NodeError):
-        # The contract's errors. It may have skipped the order in a block that a reorg replaces.
-        return isinstance(error, Refused) and (error.code or "")[:1].isupper()
+    # The contract may have refused the order in a block that a reorg replaces.
+    if isinstance(error, Requote):
+        return error.body.get("maybe_sent") is True
+    if isinstance(error, Refused):
+        return error.code == "unknown" or (error.code or "")[:1].isupper()
     return isinstance(error, OutcomeUnknown | BadAnswer)

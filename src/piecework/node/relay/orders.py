@@ -17,6 +17,7 @@ from piecework.protocol.keys import signer_of
 from piecework.protocol.wire.base import MAX_JSON_INT
 from piecework.protocol.wire.orders import (
     Authorization,
+    LateRequote,
     PaymentRequired,
     PaymentScheme,
     Posted,
@@ -141,7 +142,7 @@ def _check_payment(node: Node, order: Submission) -> None:
 def _requote_or_refuse(node: Node, order: Submission, declined: Declined) -> Refusal:
     """The fees may have changed while the order was queued."""
     if declined.reason != "DuplicateJob" and order.amount != _escrow_of(node, order):
-        return Refusal(409, _payment_required(node, order))
+        return Refusal(409, LateRequote(**dict(_payment_required(node, order))))
     return chain_refused(declined)
 
 

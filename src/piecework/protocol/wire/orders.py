@@ -155,3 +155,9 @@ class PaymentRequired(Wire):
     quote: Quote
     candidates: list[Candidate]
     accepts: list[PaymentScheme]
+
+
+class LateRequote(PaymentRequired):
+    """The fees changed after the order was queued. If it was sent, a reorg can still post it."""
+
+    maybe_sent: Literal[True] = True

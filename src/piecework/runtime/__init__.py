@@ -1,0 +1,1 @@
+"""What every long-running part needs: retries, limits, settings, saved state, logs and HTTP."""

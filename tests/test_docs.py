@@ -9,7 +9,7 @@ import pytest
 from piecework.cli import app
 from tests.support.commands import ROOT, dev, require_model, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = {path.read_text().strip() for path in (ROOT / "examples").glob("*.py")}
 # These run until they are stopped or need a node's folder, and have tests of their own. Here they
 # are only parsed.
@@ -31,6 +31,11 @@ def programs(page):
     return [b for b in blocks(page, "python") if not any(e.endswith(b.strip()) for e in EXAMPLES)]
 
 
+def links(page):
+    """Return the path and the anchor of each link that stays in the repository."""
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -45,7 +50,7 @@ def deployment(tmp_path_factory):
 
 
 def name(page):
-    return page.name
+    return str(page.relative_to(ROOT))
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if programs(p) or commands(p)], ids=name)
@@ -64,7 +69,7 @@ def test_the_examples_run(page, deployment):
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "SECURITY.md", ROOT / "CHANGELOG.md"], ids=name)
 def test_the_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
@@ -78,6 +83,11 @@ def test_a_test_that_is_cited_exists(page):
         assert f"def test_{words.replace(' ', '_')}(" in (page.parent / path).read_text(), words
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    listed = {
+        (index.parent / path).resolve()
+        for index in PAGES
+        if index.name == "README.md"
+        for path, _ in links(index)
+    }
+    assert [name(page) for page in PAGES[1:] if page not in listed] == []

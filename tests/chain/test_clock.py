@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from piecework.chain import clock
+from piecework.chain.blocks import get_header
 from piecework.chain.clock import ChainClock
-from piecework.chain.rpc import Rpc
+from piecework.chain.contracts import Call, simulate
+from piecework.chain.rpc import Reverted, Rpc
+from piecework.chain.transactions import estimate_gas
 from tests.support.clients import through
 from tests.support.proxy import rpc_error
 
@@ -64,3 +67,28 @@ async def test_a_development_chains_clock_may_be_set_a_little_ahead(chain, proxy
     await chain.rpc.call("evm_setNextBlockTimestamp", ahead)
     async with Rpc(proxy.url) as rpc:
         assert await ChainClock(rpc, 0).now() == ahead
+
+
+@through("op-reth")
+@pytest.mark.parametrize("block_overrides", [True, False])
+async def test_a_pending_block_that_runs_ahead_does_not_bring_a_deadline_forward(
+    chain, proxy, block_overrides
+):
+    proxy.configure(block_overrides=block_overrides)
+    await chain.advance(1_000)
+    head, sender = await get_header(chain.rpc), chain.wallet("curation").address
+    # Stores a word unless the deadline in its calldata has passed, like a line of a batch.
+    call_to = "0x" + "77" * 20
+    await chain.rpc.call("anvil_setCode", call_to, "0x5f354211600b5760015f555b00")
+    in_time = Call(call_to, (head.timestamp + 1).to_bytes(32))
+
+    # Creation code that reverts once the deadline has passed.
+    def due_at(deadline):
+        return Call(None, bytes.fromhex(f"63{deadline:08x}4211600b57005b5f5ffd"))
+
+    async with Rpc(proxy.url) as rpc:
+        await ChainClock(rpc).now()
+        assert await simulate(rpc, due_at(head.timestamp + 1), sender) == b""
+        assert await estimate_gas(rpc, in_time, sender) > 43_000
+        with pytest.raises(Reverted):
+            await simulate(rpc, due_at(head.timestamp - 1), sender)

@@ -10,6 +10,10 @@ from piecework.chain.rpc import Rpc, RpcError
 
 _DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
 _client_versions: WeakKeyDictionary[Rpc, str] = WeakKeyDictionary()
+# A pending block that leads the clock by no more than this is as good as the next one.
+_HARMLESS_LEAD_SECS = 2
+# The head's time, for each endpoint whose pending block led by more at the last reading.
+_heads_behind_pending: WeakKeyDictionary[Rpc, int] = WeakKeyDictionary()
 
 
 class ChainClock:
@@ -49,10 +53,22 @@ async def next_block_time(rpc: Rpc) -> int:
     present = max(latest.timestamp + 1, int(time.time()))
     # Endpoints without a pending block refuse, answer null, or give the latest again.
     if not pending or (pending["number"] and int(pending["number"], 16) <= latest.number):
+        _heads_behind_pending.pop(rpc, None)
         return present
     # A later time is a guess, such as op-reth's 12 s for a block of 2 s, unless somebody set it.
     stated = int(pending["timestamp"], 16)
-    return stated if stated <= present or await _has_settable_clock(rpc) else present
+    next_time = stated if stated <= present or await _has_settable_clock(rpc) else present
+    if stated - next_time > _HARMLESS_LEAD_SECS:
+        _heads_behind_pending[rpc] = latest.timestamp
+    else:
+        _heads_behind_pending.pop(rpc, None)
+    return next_time
+
+
+def time_override(rpc: Rpc) -> int | None:
+    """Returns the time to give a call, if `next_block_time` last found `pending` to run ahead."""
+    head_time = _heads_behind_pending.get(rpc)
+    return None if head_time is None else max(head_time + 1, int(time.time()))
 
 
 async def _has_settable_clock(rpc: Rpc) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from piecework.chain.clock import time_override
 from piecework.chain.codec import Codec
 from piecework.chain.compiled import AbiEntry, abi_of, bytecode_of, signature_hash
 from piecework.chain.compiled import error_name as error_name
@@ -161,8 +162,11 @@ async def in_next_block(
     rpc: Rpc, method: str, request: Mapping[str, str], *overrides: object
 ) -> str:
     """Run `request` in the pending block, since an idle chain's latest may be hours old."""
+    in_pending = overrides
+    if method == "eth_call" and not overrides and (time := time_override(rpc)):
+        in_pending = ({}, {"time": hex(time)})
     try:
-        return str(await rpc.call(method, request, "pending", *overrides))
+        return str(await rpc.call(method, request, "pending", *in_pending))
     except RpcError as error:
         if error.code != -32602 and "pending" not in error.message.lower():
             raise

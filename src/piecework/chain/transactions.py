@@ -7,6 +7,7 @@ from typing import Any
 import rlp
 
 from piecework.chain.blocks import BlockRef, get_header
+from piecework.chain.clock import time_override
 from piecework.chain.contracts import Call, in_next_block
 from piecework.chain.journal import Receipt, Record, Version
 from piecework.chain.policy import MAX_TRANSACTION_GAS, Fees
@@ -49,6 +50,8 @@ async def broadcast(rpc: Rpc, wallet: Wallet, record: Record, fees: Fees) -> Non
 async def estimate_gas(rpc: Rpc, call: Call, sender: str) -> int:
     """The gas that `call` needs in the next block. Raises Reverted or TooMuchGas."""
     request = call.as_request(sender)
+    if time_override(rpc):  # Only recent versions of reth let an estimate override the time.
+        return await _search_for_gas(rpc, request)
     try:
         return int(await in_next_block(rpc, "eth_estimateGas", request), 16)
     except (RpcError, Reverted):

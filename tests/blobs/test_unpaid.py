@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import select
 
-from piecework import AsyncAutomations
+from piecework import AsyncAutomations, PieceworkError
 from piecework.node.store import index, payments, schema
 from piecework.node.store.blobs import PROMISED
 from piecework.node.store.database import Database, migrate, sqlite_url
@@ -183,9 +183,22 @@ async def tasks(node, provider):
     ]
 
 
-async def test_an_automation_keeps_a_large_unpaid_task_for_the_retention(node, tasks):
-    assert await held(node, RETENTION - MARGIN, *tasks) == [True, True]
-    assert await held(node, RETENTION + 1, *tasks) == [True, False]
+async def test_a_pending_automation_keeps_an_unpaid_task_of_any_size(node, tasks):
+    assert await held(node, RETENTION + 1, *tasks) == [True, True]
+    assert await held(node, 10 * RETENTION, *tasks) == [True, True]
+
+
+async def test_a_task_beyond_the_quota_is_declined_before_its_automation_is_created(
+    node, provider, tasks
+):
+    await node.restart(max_wallet_unpaid_bytes=1500 * K)
+    await provider.poll()
+    async with AsyncAutomations(node.deployment) as owner:
+        with pytest.raises(PieceworkError, match="more than its jobs have paid for"):
+            await owner.create(computing(node, "y" * 2**20))
+    await node.sync()
+    assert len((await node.get("/v1/automations"))["automations"]) == 2
+    assert await held(node, 0, *tasks) == [True, True]
 
 
 async def test_an_automation_keeps_its_task_until_its_end_is_confirmed(node, tasks, monkeypatch):
@@ -202,18 +215,17 @@ async def test_an_automation_keeps_its_task_until_its_end_is_confirmed(node, tas
     await eventually(is_gone)
 
 
-async def test_an_automations_large_task_gives_way_only_to_bytes_that_are_paid_for(
+async def test_only_the_operator_can_take_the_task_of_a_pending_automation(
     node, provider, tasks, purge
 ):
-    payer, newcomer = [await node.new_customer() for _ in range(2)]
-    await pay(payer, provider)
-    assert (await purge("--dry-run"))["blobs"] == 0
-    assert (await purge("--dry-run", "--automations"))["blobs"] == 1
-
+    await pay(payer := await node.new_customer(), provider)
     await node.restart(max_stored_bytes=1500 * K)
-    assert refusal_of(await newcomer.upload("input", task(600 * K))) == (503, "storage_full")
+    await payer.post(sealed=task(400 * K))
+    assert refusal_of(await payer.upload("input", task(600 * K))) == (503, "storage_full")
+    assert (await purge())["blobs"] == 0
     assert await held(node, 0, *tasks) == [True, True]
-    await payer.post(sealed=task(600 * K))
+
+    assert (await purge("--automations"))["blobs"] == 1
     assert await held(node, 0, *tasks) == [True, False]
 
 

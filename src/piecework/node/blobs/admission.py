@@ -14,6 +14,7 @@ from piecework.node.store import blob_usage, blobs
 from piecework.node.store.blob_usage import LEAST_BYTES, Usage
 from piecework.node.store.blobs import Offer, Record
 from piecework.node.store.database import Database
+from piecework.node.store.eviction import Rule
 
 # An eviction that found nothing is not tried again for this long, unless a block is confirmed.
 _IN_VAIN_SECS = 10
@@ -36,7 +37,7 @@ class Admission:
         self._delete_files = delete_files
         self._evicting = asyncio.Lock()
         self._evictions = 0
-        self._in_vain: dict[tuple[str | None, bool], tuple[int, int]] = {}
+        self._in_vain: dict[str | None, tuple[int, int]] = {}
 
     async def admit(self, offers: Sequence[Offer], until: int) -> list[Record | Exception]:
         """Records the offers that fit, and returns for each its record or why it has none."""
@@ -90,7 +91,6 @@ class Admission:
         """Returns whether anything was evicted for a refused offer. Each attempt takes more."""
         # A request may have many, and one search for each limit is enough.
         wanted: dict[str | None, int] = {}
-        smallest: dict[str, int] = {}
         for offer, outcome in outcomes:
             code = problem_in(outcome).code if isinstance(outcome, Refusal) else None
             size = max(offer.size, LEAST_BYTES)
@@ -98,17 +98,12 @@ class Admission:
                 wanted[offer.wallet] = wanted.get(offer.wallet, 0) + size
             elif code == "storage_full" and offer.funded:
                 wanted[None] = wanted.get(None, 0) + size
-                smallest[offer.wallet] = min(size, smallest.get(offer.wallet, size))
         for whose, size in wanted.items():
             if await self._evict(whose, size << attempt):
                 return True
-        for wallet, size in smallest.items():
-            usage, credit = await self._database.read(self._account, wallet)
-            if usage[wallet].stored + size <= credit:
-                return await self._evict(None, size, tasks=True)
         return False
 
-    async def _evict(self, wallet: str | None, size: int, *, tasks: bool = False) -> bool:
+    async def _evict(self, wallet: str | None, size: int) -> bool:
         """Returns whether anything has gone since the call, of that wallet's blobs or of any."""
         before = self._evictions
         async with self._evicting:
@@ -116,12 +111,11 @@ class Admission:
                 # Anyone can be refused again and again, and a search reads every wallet's account.
                 moment = (now.block, now.wall // _IN_VAIN_SECS)
                 self._in_vain = {key: at for key, at in self._in_vain.items() if at == moment}
-                if (wallet, tasks) in self._in_vain:
+                if wallet in self._in_vain:
                     return False
-                rule = self._evictor.at_once(now, tasks=tasks)
-                if await self._evictor.evict_and_log(rule, now, wallet, size):
+                if await self._evictor.evict_and_log(Rule(now.wall), now, wallet, size):
                     await self._delete_files(now.wall)
                     self._evictions += 1
                 else:
-                    self._in_vain[wallet, tasks] = moment
+                    self._in_vain[wallet] = moment
         return self._evictions != before

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from piecework.node.settings import NodeSettings
 from piecework.node.store import eviction
-from piecework.node.store.blobs import PROMISED
 from piecework.node.store.database import Database
 from piecework.node.store.eviction import Pricing, Rule
 from piecework.node.store.retention import Moment
@@ -39,7 +38,7 @@ class Evictor:
         """Drops the unpaid blobs whose grace is over."""
         if confirmed := await self.confirmed():
             now = replace(confirmed, wall=wall)
-            await self.evict_and_log(self._after_grace(now), now, None, _ALL)
+            await self.evict_and_log(Rule(wall - self._grace), now, None, _ALL)
 
     async def evict_and_log(self, rule: Rule, now: Moment, wallet: str | None, enough: int) -> bool:
         """Returns whether any went."""
@@ -47,11 +46,6 @@ class Evictor:
         for owner, count, size in evicted:
             log.info("Evicted %d unpaid blob(s) of %s, with %d bytes.", count, owner, size)
         return bool(evicted)
-
-    def at_once(self, now: Moment, *, tasks: bool, breaks_promises: bool = False) -> Rule:
-        """`tasks` takes in the large tasks of pending automations, however new they are."""
-        before = PROMISED if tasks else self._after_grace(now).tasks_used_before
-        return Rule(now.wall, before, breaks_promises)
 
     async def evict(
         self,
@@ -78,10 +72,6 @@ class Evictor:
                 left, enough = left - page.size, enough - page.size
                 if (after := page.next) is None:
                     break
-
-    def _after_grace(self, now: Moment) -> Rule:
-        tasks_last = max(self._grace, self.pricing.retention_secs)
-        return Rule(now.wall - self._grace, now.wall - tasks_last)
 
 
 async def _no_block() -> None:

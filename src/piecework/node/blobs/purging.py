@@ -19,6 +19,7 @@ from piecework.node.checkup import existing_database
 from piecework.node.settings import NodeSettings
 from piecework.node.store import retention
 from piecework.node.store.database import Database, StoreError, known_revisions, revision_of
+from piecework.node.store.eviction import Rule
 from piecework.node.store.retention import Moment
 
 INDEX_WAIT_SECS = 20
@@ -52,7 +53,7 @@ async def purge(
             raise StoreError(NOT_THE_COLLECTOR.format(store=blobs.files.name))
 
         now = Moment(int(time.time()), confirmed.timestamp, confirmed.number)
-        rule = blobs.evictor.at_once(now, tasks=tasks, breaks_promises=True)
+        rule = Rule(now.wall, takes_tasks=tasks, breaks_promises=True)
         purged: dict[str, Evicted] = {}
         async for some in blobs.evictor.evict(rule, now, wallet=wallet, dry_run=dry_run):
             owner, count, size = purged.get(some.wallet, (some.wallet, 0, 0))

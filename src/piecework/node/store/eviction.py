@@ -17,7 +17,7 @@ from piecework.node.store.outbox import unconfirmed_batches
 from piecework.node.store.retention import Moment
 from piecework.node.store.schema import automation_events, batches, files, jobs
 
-# The gas of creating an automation is more than a task of this size costs to keep.
+# Not even a purge takes a task of this size: its automation cost more gas than it costs to keep.
 FREE_TASK_BYTES = 2**20
 # A container is kept this much longer than the retention, so its payment must count as long.
 _LONGEST_JOB_SECS = 2 * 86_400
@@ -48,8 +48,8 @@ class Rule:
     """Which unpaid blobs an eviction may take, by when they were last used."""
 
     used_before: int
-    tasks_used_before: int
-    """For the tasks of pending automations that are larger than `FREE_TASK_BYTES`."""
+    takes_tasks: bool = False
+    """Whether it also takes the tasks of pending automations above `FREE_TASK_BYTES`."""
     breaks_promises: bool = False
     """Whether it also takes what earlier releases stored."""
 
@@ -166,7 +166,7 @@ def _keeps_task(
     db: Connection, pricing: Pricing, rule: Rule, now: Moment, task: Record, owner: str
 ) -> bool:
     """Returns whether a pending automation of `owner` keeps this task, unpaid as it is."""
-    if task.size <= FREE_TASK_BYTES or task.used_until > rule.tasks_used_before:
+    if not rule.takes_tasks or task.size <= FREE_TASK_BYTES:
         return True
     # Anyone can fetch a blob and post it again, after which it counts against them.
     stored = blob_usage.usage_of(db, owner)[owner].stored

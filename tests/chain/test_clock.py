@@ -6,7 +6,7 @@ import pytest
 
 from piecework.chain import clock
 from piecework.chain.blocks import get_header
-from piecework.chain.clock import ChainClock
+from piecework.chain.clock import ChainClock, check_pending
 from piecework.chain.contracts import Call, simulate
 from piecework.chain.rpc import Reverted, Rpc
 from piecework.chain.transactions import estimate_gas
@@ -87,7 +87,7 @@ async def test_a_pending_block_that_runs_ahead_does_not_bring_a_deadline_forward
         return Call(None, bytes.fromhex(f"63{deadline:08x}4211600b57005b5f5ffd"))
 
     async with Rpc(proxy.url) as rpc:
-        await ChainClock(rpc).now()
+        await check_pending(rpc)
         assert await simulate(rpc, due_at(head.timestamp + 1), sender) == b""
         assert await estimate_gas(rpc, in_time, sender) > 43_000
         with pytest.raises(Reverted):

@@ -12,8 +12,8 @@ _DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
 _client_versions: WeakKeyDictionary[Rpc, str] = WeakKeyDictionary()
 # A pending block that leads the clock by no more than this is as good as the next one.
 _HARMLESS_LEAD_SECS = 2
-# The head's time, for each endpoint whose pending block led by more at the last reading.
-_heads_behind_pending: WeakKeyDictionary[Rpc, int] = WeakKeyDictionary()
+# The head's time, for each endpoint whose pending block led by more when last read, or else None.
+_heads_behind_pending: WeakKeyDictionary[Rpc, int | None] = WeakKeyDictionary()
 
 
 class ChainClock:
@@ -53,16 +53,20 @@ async def next_block_time(rpc: Rpc) -> int:
     present = max(latest.timestamp + 1, int(time.time()))
     # Endpoints without a pending block refuse, answer null, or give the latest again.
     if not pending or (pending["number"] and int(pending["number"], 16) <= latest.number):
-        _heads_behind_pending.pop(rpc, None)
+        _heads_behind_pending[rpc] = None
         return present
     # A later time is a guess, such as op-reth's 12 s for a block of 2 s, unless somebody set it.
     stated = int(pending["timestamp"], 16)
     next_time = stated if stated <= present or await _has_settable_clock(rpc) else present
-    if stated - next_time > _HARMLESS_LEAD_SECS:
-        _heads_behind_pending[rpc] = latest.timestamp
-    else:
-        _heads_behind_pending.pop(rpc, None)
+    runs_ahead = stated - next_time > _HARMLESS_LEAD_SECS
+    _heads_behind_pending[rpc] = latest.timestamp if runs_ahead else None
     return next_time
+
+
+async def check_pending(rpc: Rpc) -> None:
+    """Find out whether `pending` runs ahead, for a caller who may not have read the time yet."""
+    if rpc not in _heads_behind_pending:
+        await next_block_time(rpc)
 
 
 def time_override(rpc: Rpc) -> int | None:

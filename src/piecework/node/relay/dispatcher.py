@@ -153,6 +153,7 @@ class Dispatcher:
         try:
             call, gas = self._call(tickets), None
             if tickets[0].batch is None:
+                await self._previews.prepare()
                 # For a lone operation, the sender's gas estimate is the preview.
                 if len(tickets) > 1 and not (
                     gas := await self._previews.guessed_gas(tickets, call)

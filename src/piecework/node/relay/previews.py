@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from piecework.chain.clock import check_pending
 from piecework.chain.contracts import Call, Contracts, error_name, simulate
 from piecework.chain.costs import current_prices
 from piecework.chain.deployment import DeploymentError
@@ -24,6 +25,10 @@ class Previews:
         self._relayer = relayer
         self._address = address
         self.guesses = GasGuesses()
+
+    async def prepare(self) -> None:
+        """Make previews and gas estimates see the next block's time, even just after a start."""
+        await check_pending(self._rpc)
 
     async def guessed_gas(self, tickets: list[Ticket], call: Call) -> int | None:
         """The gas that such batches have needed, if every line of this one applies within it."""

@@ -14,6 +14,7 @@ from typing import Protocol
 
 from sqlalchemy import Connection
 
+from piecework.chain.clock import check_pending
 from piecework.chain.contracts import Contracts, simulate
 from piecework.chain.rpc import Reverted, Rpc
 from piecework.node.cluster.following import Following
@@ -79,6 +80,7 @@ class Relayer:
 
     async def objection_to(self, operation: Operation) -> Declined | None:
         """Why the chain would refuse the operation, if it were sent alone now."""
+        await check_pending(self._rpc)
         try:
             await simulate(self._rpc, call_for(self._contracts, [operation]), self._address)
         except Reverted as revert:

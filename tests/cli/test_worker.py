@@ -127,7 +127,8 @@ async def test_the_example_serves_and_refuses(market, folder):
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    [shown] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/worker.md").read_text(), re.DOTALL)
+    guide = (ROOT / "docs/guides/provider.md").read_text()
+    [shown] = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     assert EXAMPLE.read_text().endswith(shown)
 
 

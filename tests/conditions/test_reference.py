@@ -13,7 +13,7 @@ from tests.conditions.test_decoding import EVERYTHING
 from tests.contracts.evm import ROOT
 
 VALIDATOR = Draft202012Validator(schema())
-MANUAL = (ROOT / "docs/job-files.md").read_text()
+MANUAL = (ROOT / "docs/reference/job-files.md").read_text()
 SNIPPETS = re.findall(r"^```yaml\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
 KEYS = {
     "": reader.JOB_KEYS,

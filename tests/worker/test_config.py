@@ -23,7 +23,7 @@ def load(*tables, head="version = 1\n"):
 
 def test_the_example_in_the_manual_describes_two_models():
     text = (ROOT / "examples" / "worker.toml").read_text()
-    assert f"```toml\n{text}```" in (ROOT / "docs" / "worker.md").read_text()
+    assert f"```toml\n{text}```" in (ROOT / "docs/reference/worker.md").read_text()
     terms = [(m.name, m.rate_in, m.rate_out, m.slots, m.timeout) for m in load(head=text)]
     assert terms == [("chat", "0.1", "0.4", 2, 120), (EMBEDDER_NAME, "0.02", "0", 64, 240)]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from sqlalchemy import Connection, create_engine, text
 
-from piecework.node.store import totals
-from piecework.node.store.copying import copy_tables
-from piecework.node.store.database import Database, migrate, sqlite_url
-from piecework.node.store.schema import jobs
+from piecework.node.db.copying import copy_tables
+from piecework.node.db.database import Database, migrate, sqlite_url
+from piecework.node.db.schema import jobs
+from piecework.node.market import totals
 
 NEWEST_BLOCK = 20_000_000
 JOBS_IN_A_BLOCK = 10

@@ -6,7 +6,7 @@ As a script, it is the `piecework` command with that change.
 import sys
 
 from piecework import cli
-from piecework.node import cross_check
+from piecework.node.indexer import cross_check
 
 
 def trust_the_index() -> None:

@@ -12,14 +12,14 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Call, Contracts
-from piecework.chain.deploy import deploy_dev_token, transact
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Receipt, Sender
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.sender import Sender, TxReceipt
 from piecework.conditions import Compiled, Facts, build_job, compile_job
 from piecework.devnet.chain import dev_chain
+from piecework.ops.deploy.steps import deploy_dev_token, transact
 from piecework.protocol.keys import Wallet
 
 BATCH_SIZES = (1, 2, 3, 5, 10, 25, 50)
@@ -96,11 +96,11 @@ class Meter:
         )
         await self._send("owner", self._usdc.call("approve", self._registry.address, FUNDS))
 
-    async def _create(self, job: Compiled) -> Receipt:
+    async def _create(self, job: Compiled) -> TxReceipt:
         terms = (job.definition, job.metadata, job.duration, job.budget, (), (), FUNDS)
         return await self._send("owner", self._registry.call("create", terms, DEFAULT_ACCOUNT))
 
-    async def _send(self, role: str, call: Call) -> Receipt:
+    async def _send(self, role: str, call: Call) -> TxReceipt:
         wallet, chain_id = self._wallets[role], self._deployment.chain_id
         async with Sender.one_shot(self._rpc, wallet, chain_id) as sender:
             return await transact(sender, call)

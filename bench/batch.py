@@ -16,7 +16,7 @@ from pathlib import Path
 from _stack import PIECEWORK, piecework_dev
 
 from piecework.chain.deployment import find_deployment
-from piecework.chain.rpc import Rpc
+from piecework.chain.rpc.client import Rpc
 
 LINES, MORE_LINES = 1_000, 5_000
 TEXT = "Line {} says that a client pays a provider, through an escrow, to run a model."

@@ -15,11 +15,11 @@ from contextlib import AsyncExitStack
 from _stack import MODEL, new_chain
 
 from piecework import AsyncClient
-from piecework.chain.contracts import Contracts
-from piecework.chain.deploy import transact
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Sender
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.sender import Sender
+from piecework.ops.deploy.steps import transact
 from piecework.protocol.keys import Wallet
 
 BLOCK_SECS, BLOCKS = 2, 3

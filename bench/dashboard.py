@@ -18,12 +18,12 @@ from sqlalchemy import Connection, func, insert, select
 
 from piecework.chain.deployment import Deployment
 from piecework.devnet.chain import dev_chain
-from piecework.node.api.app import create_app
+from piecework.node.app import Node, open_node
 from piecework.node.dashboard.site import Site
 from piecework.node.dashboard.sources import Sources
-from piecework.node.node import Node, open_node
+from piecework.node.db.schema import checkpoints
+from piecework.node.http.app import create_app
 from piecework.node.settings import NodeSettings
-from piecework.node.store.schema import checkpoints
 from piecework.protocol.keys import Wallet
 
 SIZES = (100_000, 1_000_000)

@@ -17,9 +17,9 @@ from pathlib import Path
 import httpx
 from _stack import PIECEWORK, Parts, new_chain
 
-from piecework.chain.clock import next_block_time
-from piecework.chain.rpc import Rpc
-from piecework.chain.transactions import nonce_of
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.transactions import nonce_of
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.ops import DepositOp

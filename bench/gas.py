@@ -16,15 +16,15 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Call, Contracts
-from piecework.chain.deploy import transact
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Receipt, Sender
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.sender import Sender, TxReceipt
 from piecework.devnet.chain import dev_chain
 from piecework.node.relay.calls import call_for
-from piecework.node.store.outbox import Operation
+from piecework.node.relay.outbox_queries import Operation
+from piecework.ops.deploy.steps import transact
 from piecework.protocol.ids import cid_of, from_hex, job_id_of, keccak
 from piecework.protocol.jobs import MAX_BATCH_LINES, Order
 from piecework.protocol.keys import Wallet
@@ -54,7 +54,7 @@ class Cost:
     claim: int
     settle: int
     calldata_bytes: int
-    receipts: Sequence[Receipt]
+    receipts: Sequence[TxReceipt]
 
     @property
     def gas(self) -> int:

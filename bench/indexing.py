@@ -16,13 +16,13 @@ from gas import open_meter
 from pydantic_core import from_json
 from sqlalchemy import func, select
 
-from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
 from piecework.devnet.chain import dev_chain
-from piecework.node.node import open_node
+from piecework.node.app import open_node
+from piecework.node.db.schema import jobs
 from piecework.node.settings import NodeSettings
-from piecework.node.store.schema import jobs
 from piecework.protocol.jobs import MAX_BATCH_LINES, State
 from piecework.protocol.keys import Wallet
 

@@ -20,10 +20,10 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from piecework.chain.automations.history import load
-from piecework.chain.contracts import Call, Contracts
+from piecework.automation.history import load
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.client import Rpc
 from piecework.conditions import Facts, build_job, compile_job
 from piecework.devnet.chain import dev_chain
 

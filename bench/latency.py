@@ -13,10 +13,10 @@ from collections.abc import Awaitable, Callable
 from _stack import PIECEWORK, piecework_dev
 
 from piecework import AsyncClient
-from piecework.chain.contracts import Call
 from piecework.chain.deployment import Deployment, find_deployment
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Sender
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.sender import Sender
 from piecework.protocol.keys import Wallet
 from piecework.worker import Request, embedder_model
 

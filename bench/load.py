@@ -24,17 +24,18 @@ from _stack import MODEL, RATES, new_chain
 from block_latency import funded_wallets
 
 from piecework import AsyncClient
-from piecework.chain.contracts import Contracts, Event
 from piecework.chain.deployment import Deployment, find_deployment
-from piecework.chain.rpc import Rpc
-from piecework.chain.transactions import nonce_of
-from piecework.link import NodeLink, connections
-from piecework.link import node as link_module
+from piecework.chain.registries.contracts import Contracts, Event
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.transactions import nonce_of
+from piecework.nodeapi import NodeClient
+from piecework.nodeapi import client as link_module
 from piecework.protocol.container import result_key_of
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import to_hex
 from piecework.protocol.keys import Wallet
 from piecework.protocol.payloads import open_result
+from piecework.runtime.http import connections
 from piecework.worker import Request, Worker
 
 SLOTS = 512
@@ -109,7 +110,7 @@ async def lost_jobs(rpc: Rpc, deployment: Deployment, tally: Tally) -> dict[str,
             return str(error)
         return None if prompt in str(opened) else "its result is not its own"
 
-    async with NodeLink(deployment.node_url, Wallet(deployment.accounts["client"].key)) as link:
+    async with NodeClient(deployment.node_url, Wallet(deployment.accounts["client"].key)) as link:
         faults = await asyncio.gather(*(fault_of(k, *v) for k, v in tally.acknowledged.items()))
     lost = {job_id: why for job_id, why in zip(tally.acknowledged, faults, strict=True) if why}
     return lost | dict.fromkeys(history.keys() - tally.acknowledged.keys(), "never acknowledged")

@@ -19,13 +19,13 @@ from _stack import MODEL, Parts, new_chain
 from eth_account import Account
 
 from piecework import AsyncClient
-from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Call, Contracts
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
-from piecework.chain.transactions import nonce_of
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.transactions import nonce_of
 from piecework.node.relay.calls import call_for
-from piecework.node.store.outbox import Operation
+from piecework.node.relay.outbox_queries import Operation
 from piecework.protocol.ids import cid_of, from_hex, job_id_of, keccak, to_hex
 from piecework.protocol.jobs import MAX_BATCH_LINES, Order
 from piecework.protocol.keys import Wallet

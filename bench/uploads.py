@@ -19,8 +19,8 @@ import aiohttp
 import psutil
 from _stack import PIECEWORK, Parts, new_chain
 
-from piecework.chain.contracts import Contracts
-from piecework.chain.rpc import Rpc
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
 from piecework.protocol.ids import cid_from_digest
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from piecework import AsyncAutomations
-from piecework.chain.rpc import Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.devnet.chain import dev_chain
 from piecework.protocol.wire.ops import CancelOp, ReclaimOp
 from tests.support.browser import chromium

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from piecework.chain.automations.inspection import Diagnosis as Diagnosis
+    from piecework.automation.inspection import Diagnosis as Diagnosis
     from piecework.client.asynchronous import AsyncClient as AsyncClient
     from piecework.client.automations.asynchronous import AsyncAutomations as AsyncAutomations
     from piecework.client.automations.blocking import Automations as Automations
@@ -49,10 +49,10 @@ if TYPE_CHECKING:
     from piecework.conditions import JobFileError as JobFileError
     from piecework.conditions import build_job as build_job
     from piecework.conditions import read_job as read_job
-    from piecework.link import BadAnswer as BadAnswer
-    from piecework.link import NodeError as NodeError
-    from piecework.link import NodeUnreachable as NodeUnreachable
-    from piecework.link import OutcomeUnknown as OutcomeUnknown
+    from piecework.nodeapi import BadAnswer as BadAnswer
+    from piecework.nodeapi import NodeError as NodeError
+    from piecework.nodeapi import NodeUnreachable as NodeUnreachable
+    from piecework.nodeapi import OutcomeUnknown as OutcomeUnknown
     from piecework.protocol.errors import InvalidInput as InvalidInput
     from piecework.protocol.errors import PieceworkError as PieceworkError
     from piecework.protocol.jobs import Cause as Cause
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
 
 _NAMES_IN = {
     "client.asynchronous": ["AsyncClient"],
-    "chain.automations.inspection": ["Diagnosis"],
+    "automation.inspection": ["Diagnosis"],
     "client.automations.asynchronous": ["AsyncAutomations"],
     "client.automations.blocking": ["Automations"],
     "client.automations.errors": [
@@ -104,7 +104,7 @@ _NAMES_IN = {
     ],
     "client.orders": ["Draft", "Submitted"],
     "client.results": ["Chat", "Embeddings", "Result"],
-    "link": ["BadAnswer", "NodeError", "NodeUnreachable", "OutcomeUnknown"],
+    "nodeapi": ["BadAnswer", "NodeError", "NodeUnreachable", "OutcomeUnknown"],
     "protocol.errors": ["InvalidInput", "PieceworkError"],
     "protocol.jobs": ["Cause", "State"],
     "protocol.money": ["format_amount"],

@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 
-from piecework.chain.failover import Timing
-from piecework.chain.follower import Follower
-from piecework.chain.rpc import Rpc
-from tests.chain.following import ListSink
+from piecework.chain.logs.follower import Follower
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.failover import Timing
+from tests.chain.logs.following import ListSink
 from tests.support import running
 from tests.support.proxy import FaultyProxy
 from tests.support.sending import Sending

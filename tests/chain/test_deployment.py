@@ -6,10 +6,10 @@ import pytest
 from eth_account import Account
 
 from piecework.chain.deployment import Deployment, DeploymentError, default_dev_dir, find_deployment
-from piecework.chain.files import write_atomically
-from piecework.chain.keystore import NoWallet, find_wallet
+from piecework.keys.keystore import NoWallet, find_wallet
 from piecework.protocol.ids import checksummed
 from piecework.protocol.keys import Wallet
+from piecework.runtime.files import write_atomically
 
 ADDRESS = "0x" + "ab" * 20
 KEY, OTHER_KEY, STORED_KEY = ("0x" + digit * 64 for digit in "123")

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from piecework.chain.depth import Depth
-from piecework.chain.policy import GWEI, Fees, Policy, bumped, market_fees
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import MemoryJournal, Rejected, Sender
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import GWEI, GasFees, Policy, bumped, market_fees
+from piecework.chain.tx.sender import MemoryJournal, Rejected, Sender
 from piecework.protocol.errors import InvalidInput
 from tests.support import eventually
 from tests.support.clients import through
@@ -45,16 +45,16 @@ def test_a_wrong_setting_is_refused_by_name(monkeypatch, variable, text):
 
 async def test_the_default_depth_is_twelve_except_where_blocks_come_only_on_demand(chain, proxy):
     async with Rpc(proxy.url) as rpc:
-        assert await Depth(rpc, 31337, None).confirmations() == 1
+        assert await Confirmations(rpc, 31337, None).confirmations() == 1
         assert proxy.requests == []
-        assert await Depth(rpc, 8453, None).confirmations() == 1
-        assert await Depth(rpc, 8453, 5).confirmations() == 5
+        assert await Confirmations(rpc, 8453, None).confirmations() == 1
+        assert await Confirmations(rpc, 8453, 5).confirmations() == 5
         for reply in ("Geth/v1.16.0", rpc_error("no such method", -32601)):
             proxy.on("web3_clientVersion", answer(reply))
-            assert await Depth(rpc, 8453, None).confirmations() == 12
+            assert await Confirmations(rpc, 8453, None).confirmations() == 12
         proxy.heal()
         await chain.automine(False)
-        assert await Depth(rpc, 8453, None).confirmations() == 12
+        assert await Confirmations(rpc, 8453, None).confirmations() == 12
 
 
 @through("hardhat")
@@ -62,9 +62,9 @@ async def test_a_finalized_block_is_confirmed_unless_a_depth_is_stated(chain, pr
     await chain.mine(20)
     await chain.automine(False)
     async with Rpc(proxy.url) as rpc:
-        assert await Depth(rpc, 1, None).height() == (head := await chain.head())
-        assert await Depth(rpc, 1, 12).height() == head - 11
-        assert await Depth(rpc, 1, 1_000).height() == 0
+        assert await Confirmations(rpc, 1, None).height() == (head := await chain.head())
+        assert await Confirmations(rpc, 1, 12).height() == head - 11
+        assert await Confirmations(rpc, 1, 1_000).height() == 0
 
 
 @through("hardhat")
@@ -176,12 +176,12 @@ async def test_giving_up_a_nonce_keeps_to_the_cap(sending, proxy):
 
 def test_a_tip_that_cannot_rise_goes_with_the_highest_fee():
     policy = Policy(max_fee_per_gas=1_000, max_priority_fee_per_gas=100)
-    assert market_fees(10, 50, policy) == Fees(70, 50)
-    assert market_fees(10, 400, policy) == Fees(1_000, 100)
+    assert market_fees(10, 50, policy) == GasFees(70, 50)
+    assert market_fees(10, 400, policy) == GasFees(1_000, 100)
 
 
 def test_a_tip_stops_at_ten_times_the_markets_unless_the_base_fee_needs_more():
-    policy, market = Policy(), Fees(3 * GWEI, GWEI)
-    assert bumped(Fees(20 * GWEI, 8 * GWEI), market, policy)
-    assert bumped(Fees(20 * GWEI, 9 * GWEI), market, policy) is None
-    assert bumped(Fees(20 * GWEI, 9 * GWEI), Fees(50 * GWEI, GWEI), policy)
+    policy, market = Policy(), GasFees(3 * GWEI, GWEI)
+    assert bumped(GasFees(20 * GWEI, 8 * GWEI), market, policy)
+    assert bumped(GasFees(20 * GWEI, 9 * GWEI), market, policy) is None
+    assert bumped(GasFees(20 * GWEI, 9 * GWEI), GasFees(50 * GWEI, GWEI), policy)

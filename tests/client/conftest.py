@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from piecework import AsyncClient
-from tests.link.proxy import NodeProxy
+from tests.nodeapi.proxy import NodeProxy
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from piecework import BadAnswer, ResultRejected, SpendingLimit
 from piecework.protocol.ids import cid_of
 from piecework.protocol.payloads import compact_json, seal_result
 from tests.client.answers import chat_body
-from tests.link.proxy import editing, instead
+from tests.nodeapi.proxy import editing, instead
 from tests.support.http import Reply
 from tests.support.node import EMBEDDER
 from tests.support.proxy import answer, rpc_error

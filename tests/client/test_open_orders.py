@@ -3,7 +3,7 @@
 import pytest
 
 from piecework import AsyncClient
-from piecework.link import NodeError
+from piecework.nodeapi import NodeError
 from piecework.protocol.container import wrap_of
 from piecework.protocol.errors import InvalidInput
 from tests.cli.invoke import Cli

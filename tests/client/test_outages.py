@@ -12,7 +12,7 @@ from piecework import (
     SubmissionUnknown,
 )
 from tests.client.answers import chat_body
-from tests.link.proxy import afterwards, instead, refusal
+from tests.nodeapi.proxy import afterwards, instead, refusal
 from tests.support.http import HANG_UP, Reply
 from tests.support.proxy import answer, rpc_error
 from tests.support.waiting import eventually

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from piecework.chain.blocks import get_header
-from piecework.chain.clock import next_block_time
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.clock import next_block_time
 from piecework.devnet.anvil import AnvilError, find_anvil, run_anvil
 from tests.support import eventually
 

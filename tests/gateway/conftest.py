@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from piecework.gateway.server import open_gateway
-from piecework.link.serving import listen, url_of
+from piecework.runtime.http.server import listen, url_of
 from piecework.worker import EMBEDDER_NAME, server_model
 from tests.worker.conftest import market, model_server  # noqa: F401 (fixtures)
 from tests.worker.market import RATES

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from piecework.worker import server_model
-from tests.batch.test_restored_node import PATIENCE, lose_every_payload
+from tests.client.batch.test_restored_node import PATIENCE, lose_every_payload
 from tests.support import eventually
 from tests.worker.market import RATES
 from tests.worker.servers import completion

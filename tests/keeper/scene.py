@@ -6,10 +6,10 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from piecework.chain.automations.history import load
-from piecework.chain.automations.inspection import Inspector
-from piecework.chain.automations.state import Status
-from piecework.chain.sender import Sender
+from piecework.automation.history import load
+from piecework.automation.inspection import Inspector
+from piecework.automation.state import AutomationStatus
+from piecework.chain.tx.sender import Sender
 from piecework.conditions import Facts, build_job, compile_job
 from piecework.keeper import Keeper, KeeperSettings
 from tests.support.contracts import deploy
@@ -80,7 +80,7 @@ class Scene:
     async def job(self, job_id):
         return (await self.history(job_id)).job
 
-    async def reaches(self, job_id, status=Status.EXECUTED):
+    async def reaches(self, job_id, status=AutomationStatus.EXECUTED):
         async def is_there():
             return (await self.job(job_id)).status is status
 

@@ -6,14 +6,14 @@ from functools import partial
 
 import pytest
 
-from piecework.chain.automations.inspection import Inspector
-from piecework.chain.automations.reads import MAX_READS, Reader
-from piecework.chain.automations.state import Status
-from piecework.chain.clock import next_block_time
-from piecework.chain.follower import Follower
-from piecework.chain.policy import GWEI
-from piecework.chain.rpc import Rpc, RpcError
-from piecework.chain.simulation import next_block
+from piecework.automation.inspection import Inspector
+from piecework.automation.reads import MAX_READS, Reader
+from piecework.automation.state import AutomationStatus
+from piecework.chain.logs.follower import Follower
+from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.policy import GWEI
+from piecework.chain.tx.simulation import next_block
 from piecework.conditions import Mode, Request
 from piecework.protocol.ids import keccak
 from tests.keeper.scene import HERE, soon
@@ -75,10 +75,10 @@ async def test_it_runs_stops_evicts_and_collects_with_no_loss(scene, chain, prox
         await soon(lambda: len(scene.said("its condition is false")) == 3)
         await scene.feed.send("set", 1)
         await scene.reaches(triggered)
-        await scene.reaches(stopped, Status.CANCELLED)
+        await scene.reaches(stopped, AutomationStatus.CANCELLED)
         await scene.says("Collected")
         await chain.advance(601)
-        await scene.reaches(expiring, Status.EVICTED)
+        await scene.reaches(expiring, AutomationStatus.EVICTED)
         assert await keeper.readiness() == "ready"
     assert await scene.counter.read("count") == 1
     assert not scene.said("Lost")

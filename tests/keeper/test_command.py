@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from piecework.chain.rpc import Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.devnet.stack import Stack
 from tests.cli.invoke import Cli
 from tests.keeper.scene import Scene

@@ -4,10 +4,10 @@ import sqlite3
 from contextlib import closing
 from functools import partial
 
-from piecework.chain.blocks import BlockRef
-from piecework.chain.follower import Follower
-from piecework.chain.policy import GWEI
-from piecework.chain.tallies import Mark
+from piecework.chain.logs.checksums import VerifiedBlock
+from piecework.chain.logs.follower import Follower
+from piecework.chain.rpc.blocks import BlockRef
+from piecework.chain.tx.policy import GWEI
 from piecework.keeper.index import EventIndex
 from tests.support.proxy import API_KEY, FaultyProxy, answer, rpc_error
 
@@ -77,7 +77,7 @@ def test_the_audited_mark_outlasts_a_restart_and_comes_down_with_a_rollback(tmp_
         for block in (1, 2, 3):
             index.append([], [], BlockRef(block, "a"), 10)
         assert index.audited() is None
-        index.mark_audited(Mark(3, index.tally_at(3)))
+        index.mark_audited(VerifiedBlock(3, index.tally_at(3)))
     with closing(EventIndex(tmp_path / "index.db")) as index:
         assert index.audited() == (3, 30)
         index.rollback(BlockRef(2, "a"))

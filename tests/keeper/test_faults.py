@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from piecework.chain import comparing
+from piecework.chain.logs import state_diff
 from piecework.keeper import Keeper
 from piecework.keeper.state import BadState, open_folder
 from tests.keeper.scene import REWARD, soon
@@ -158,7 +158,7 @@ async def test_jobs_that_cannot_be_sent_together_are_sent_apart(scene, chain, pr
 
 
 async def test_a_log_that_the_endpoint_left_out_is_noticed_by_the_count(scene, proxy, monkeypatch):
-    monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 0.05)
+    monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 0.05)
     job_id = await scene.create()
     proxy.on("eth_getLogs", answer([]), times=1)
     async with scene.keeper(rpc_url=proxy.url):
@@ -172,7 +172,7 @@ async def test_a_keeper_that_lacks_a_log_is_not_ready_and_runs_the_jobs_that_it_
     async def without_the_first_job(request):
         return [log for log in await request.forward() if int(log["blockNumber"], 16) > hidden]
 
-    monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 0.05)
+    monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 0.05)
     unknown, hidden = await scene.create(), await scene.chain.head()
     known = await scene.create()
     proxy.on("eth_getLogs", without_the_first_job)
@@ -208,7 +208,7 @@ async def test_a_count_from_another_fork_does_not_start_the_index_over(scene, ch
 async def test_a_count_from_a_block_being_mined_does_not_start_the_index_over(
     scene, chain, proxy, monkeypatch
 ):
-    monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 60)
+    monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 60)
     ahead, created = StateAhead(chain, proxy), []
     count = chain.contracts.automation_registry.call("queueLength").data.hex()
 
@@ -242,7 +242,7 @@ async def test_a_restart_reads_only_new_blocks_and_still_knows_the_old_jobs(scen
 
 
 async def test_a_restart_does_not_send_again_what_is_still_in_the_pool(scene, chain, monkeypatch):
-    monkeypatch.setattr("piecework.keeper.rounds.DRAIN_SECS", 0)
+    monkeypatch.setattr("piecework.keeper.loop.DRAIN_SECS", 0)
     job_id = await scene.create()
     await chain.automine(False)
     async with scene.without_a_pool() as url:

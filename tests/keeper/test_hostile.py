@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from piecework.chain.automations.state import Status
+from piecework.automation.state import AutomationStatus
 from tests.keeper.scene import DAY, TREACHEROUS, soon
 from tests.support.contracts import deploy
 from tests.support.proxy import rpc_error
@@ -64,7 +64,7 @@ async def test_garbage_definitions_are_named_evicted_and_no_obstacle(scene, chai
         await soon(lambda: len(scene.said("its definition cannot be read")) == len(ids))
         await chain.advance(DAY + 1)
         for job_id in ids:
-            await scene.reaches(job_id, Status.EVICTED)
+            await scene.reaches(job_id, AutomationStatus.EVICTED)
 
 
 async def test_a_read_that_burns_gas_is_not_made_for_each_block(scene, chain, proxy):

@@ -4,8 +4,8 @@ import secrets
 
 import pytest
 
-from piecework.chain.automations.state import Cause, Status
-from piecework.chain.costs import ARBITRUM_GAS_INFO, OP_GAS_PRICE_ORACLE, current_prices
+from piecework.automation.state import AutomationStatus, EndCause
+from piecework.chain.tx.costs import ARBITRUM_GAS_INFO, OP_GAS_PRICE_ORACLE, current_prices
 from piecework.conditions import SealedOrder
 from piecework.keeper import Keeper
 from piecework.protocol import jobs
@@ -104,7 +104,7 @@ async def test_a_job_is_evicted_once_it_has_expired_and_not_before(scene, chain)
         await scene.turn()
         assert not (await scene.job(job_id)).ended
         await chain.advance(601, mine=False)
-        await scene.reaches(job_id, Status.EVICTED)
+        await scene.reaches(job_id, AutomationStatus.EVICTED)
 
 
 async def test_a_job_whose_stop_when_holds_is_stopped_even_if_it_names_other_keepers(scene):
@@ -113,7 +113,9 @@ async def test_a_job_whose_stop_when_holds_is_stopped_even_if_it_names_other_kee
     async with scene.keeper():
         await scene.says(f"Automation {job_id} is not running")
         await scene.feed.send("set", 201)
-        assert (await scene.reaches(job_id, Status.CANCELLED)).job.cause is Cause.STOPPED
+        assert (
+            await scene.reaches(job_id, AutomationStatus.CANCELLED)
+        ).job.cause is EndCause.STOPPED
 
 
 async def test_unpaid_work_stops_at_its_limit_across_restarts_and_resumes_a_day_on(scene, chain):

@@ -1,8 +1,8 @@
 """What a keeper shows on its metrics port, and how it stops."""
 
-from piecework.keeper import rounds
+from piecework.keeper import loop
 from tests.keeper.scene import REWARD, soon
-from tests.monitoring.scraping import coin_of, watching
+from tests.runtime.scraping import coin_of, watching
 
 
 async def test_the_metrics_agree_with_the_chain(scene, chain):
@@ -38,7 +38,7 @@ async def test_a_keeper_is_ready_only_while_it_could_run_a_job(scene, chain, pro
 
 
 async def test_stopping_waits_for_what_was_sent_and_sends_no_more(scene, chain, monkeypatch):
-    monkeypatch.setattr(rounds, "DRAIN_SECS", 60)
+    monkeypatch.setattr(loop, "DRAIN_SECS", 60)
     job_id = await scene.create(**scene.when_price_below(90))
     async with scene.keeper() as keeper:
         await scene.says("its condition is false")

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from piecework.chain.automations.fetching import LARGEST_DOCUMENT, Fetcher, NoValue, parse_exactly
-from piecework.chain.automations.outside import encode, pick
+from piecework.automation.fetching import LARGEST_DOCUMENT, Fetcher, NoValue, parse_exactly
+from piecework.automation.outside import encode, pick
 from piecework.conditions import Type
 from piecework.protocol.errors import InvalidInput
 

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from piecework.chain.blocks import BlockRef
-from piecework.chain.contracts import Event
+from piecework.chain.registries.contracts import Event
+from piecework.chain.rpc.blocks import BlockRef
 from piecework.keeper.deadlines import ComputeJob
 from piecework.keeper.index import EventIndex
 from piecework.keeper.spending import Spending

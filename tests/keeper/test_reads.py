@@ -2,11 +2,11 @@
 
 import pytest
 
-from piecework.chain.automations.history import load, load_all
-from piecework.chain.automations.inspection import Inspector, NotRunnable
-from piecework.chain.automations.reads import MAX_READS, OffChain, Reader
-from piecework.chain.rpc import Rpc
-from piecework.chain.simulation import next_block
+from piecework.automation.history import load, load_all
+from piecework.automation.inspection import Inspector, NotRunnable
+from piecework.automation.reads import MAX_READS, OffChain, Reader
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.simulation import next_block
 from piecework.conditions import Mode, Request
 from tests.keeper.scene import DAY, HERE, TREACHEROUS
 from tests.support.contracts import deploy

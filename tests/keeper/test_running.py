@@ -2,8 +2,8 @@
 
 import pytest
 
-from piecework.chain.automations.state import Cause, Status
-from piecework.chain.compiled import bytecode_of
+from piecework.automation.state import AutomationStatus, EndCause
+from piecework.chain.registries.compiled import bytecode_of
 from piecework.protocol.ids import to_hex
 from tests.keeper.scene import DAY, REWARD, soon
 from tests.support.contracts import deploy
@@ -71,7 +71,7 @@ async def test_variables_carry_from_run_to_run_until_the_job_ends(scene):
     )
     async with scene.keeper():
         job = (await scene.reaches(job_id)).job
-    assert (job.cause, job.variables, job.runs) == (Cause.UNTIL_HELD, (3,), 3)
+    assert (job.cause, job.variables, job.runs) == (EndCause.UNTIL_HELD, (3,), 3)
     assert await scene.counter.read("count") == 1 + 2 + 3
 
 
@@ -139,7 +139,7 @@ async def test_a_failing_call_is_run_and_paid_unless_the_job_retries(scene):
     await scene.counter.send("setBroken", True)
     failing, patient = await scene.create(on_failure="fail"), await scene.create()
     async with scene.keeper():
-        (run,) = (await scene.reaches(failing, Status.FAILED)).runs
+        (run,) = (await scene.reaches(failing, AutomationStatus.FAILED)).runs
         await scene.says(f"Automation {patient} is not running: one of its calls would fail")
         await scene.counter.send("setBroken", False)
         await scene.chain.advance(600)

@@ -7,16 +7,15 @@ from functools import partial
 import pytest
 
 from piecework import AsyncAutomations
-from piecework.chain import comparing, follower
-from piecework.chain.contracts import Contracts
-from piecework.chain.costs import OP_GAS_PRICE_ORACLE
-from piecework.chain.policy import GWEI
-from piecework.chain.rpc import Rpc
-from piecework.node import cross_check
-from piecework.node.store import index
+from piecework.chain.logs import follower, state_diff
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.costs import OP_GAS_PRICE_ORACLE
+from piecework.chain.tx.policy import GWEI
+from piecework.node.indexer import cross_check, index_queries
 from tests.keeper.scene import HERE
-from tests.node.test_automations import counting
-from tests.node.test_index import assert_equals_a_fresh_sync, post_directly
+from tests.node.automations.test_automations import counting
+from tests.node.indexer.test_index import assert_equals_a_fresh_sync, post_directly
 from tests.support import eventually
 from tests.support.ahead import StateAhead
 from tests.support.clients import through
@@ -131,7 +130,7 @@ async def test_a_post_that_was_left_out_before_a_restart_is_indexed_after_it(
 ):
     following(audit_after=0.02)
     await node.restart()
-    await eventually(lambda: node.inner.database.read(index.audited))
+    await eventually(lambda: node.inner.database.read(index_queries.audited))
     following(audit_after=3_600)
     await node.restart(rpc_url=proxy.url)
     proxy.on(LOGS, answer([]))
@@ -150,7 +149,7 @@ async def test_a_post_that_was_left_out_before_a_restart_is_indexed_after_it(
 async def test_the_contracts_own_state_shows_what_the_index_lacks(
     node, chain, proxy, customer, provider, following, monkeypatch
 ):
-    monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 0.05)
+    monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 0.05)
     following(audit_after=3_600)
     await node.restart(rpc_url=proxy.url)
     difference = partial(
@@ -177,7 +176,7 @@ async def test_the_contracts_own_state_shows_what_the_index_lacks(
 
 
 async def test_the_state_of_a_block_being_mined_is_no_difference(node, chain, proxy, monkeypatch):
-    monkeypatch.setattr(comparing, "LONGEST_MINING_SECS", 60)
+    monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 60)
     index_is_held_back = StateAhead(chain, proxy)
     await node.restart(rpc_url=proxy.url)
     await index_is_held_back.hide()

@@ -3,9 +3,9 @@
 import pytest
 
 from piecework import AsyncClient
-from piecework.chain import depth
+from piecework.chain.rpc import confirmations
 from piecework.protocol.jobs import Cause
-from tests.node.test_batches import Batch, jobs_on_chain
+from tests.node.batches.test_batches import Batch, jobs_on_chain
 from tests.support.clients import through
 from tests.support.node import ok
 
@@ -14,8 +14,8 @@ pytestmark = through("nitro")
 
 @pytest.fixture(autouse=True)
 async def _as_on_a_public_chain(chain, monkeypatch):
-    monkeypatch.setattr(depth, "DEVELOPMENT_CHAIN_ID", None)
-    monkeypatch.setattr(depth, "IDLE_BLOCK_SECS", 0.01)
+    monkeypatch.setattr(confirmations, "DEVELOPMENT_CHAIN_ID", None)
+    monkeypatch.setattr(confirmations, "IDLE_BLOCK_SECS", 0.01)
     await chain.mine()  # Until then anvil's next base fee does not follow from its head's.
 
 

@@ -10,22 +10,21 @@ import pytest
 
 from piecework import AsyncClient
 from piecework.devnet.stack import node_settings
-from piecework.link import NodeError
-from piecework.link.node import RELAY_LANES
-from piecework.node import allowances
-from piecework.node.allowances import Allowance
-from piecework.node.api import batches as batch_routes
-from piecework.node.api import pace
-from piecework.node.errors import Refusal, problem_in
+from piecework.node.admission import rate_limits, sponsored_gas, sponsored_gas_queries
+from piecework.node.admission.rate_limits import Allowance
+from piecework.node.admission.sponsored_gas_queries import Advance
+from piecework.node.auth import credentials
+from piecework.node.batches import routes as batch_routes
+from piecework.node.errors import ApiError, problem_in
+from piecework.node.http import body_timeout
 from piecework.node.limits import ANYBODY, LOOKUPS_AT_ONCE, Caller, Ration, Room
-from piecework.node.relay import gas_budget
+from piecework.node.relay.gas_estimates import GAS, MOST_FOR_A_DEPOSIT, ORDER_GAS
 from piecework.node.relay.reserve import PRICE_MARGIN
-from piecework.node.relay.tariff import GAS, MOST_FOR_A_DEPOSIT, ORDER_GAS
-from piecework.node.store import advances, credentials
-from piecework.node.store.advances import Advance
+from piecework.nodeapi import NodeError
+from piecework.nodeapi.client import RELAY_LANES
 from piecework.protocol.jobs import MAX_EXPIRY
 from piecework.protocol.keys import Wallet
-from tests.node.test_batches import Batch, create, jsonl
+from tests.node.batches.test_batches import Batch, create, jsonl
 from tests.support.node import Customer, ok, refusal_of
 from tests.support.waiting import eventually
 
@@ -38,11 +37,13 @@ def tighten(node, **settings):
 
 
 async def spent(node):
-    return await node.inner.database.read(advances.spent, int(time.time()))
+    return await node.inner.database.read(sponsored_gas_queries.spent, int(time.time()))
 
 
 async def burn(node, gas):
-    await node.inner.database.write(advances.charge, [Advance("0x0", gas)], int(time.time()))
+    await node.inner.database.write(
+        sponsored_gas_queries.charge, [Advance("0x0", gas)], int(time.time())
+    )
 
 
 async def pay_for_a_job(customer, provider):
@@ -76,7 +77,7 @@ def test_a_rooms_last_quarter_is_for_paying_wallets_and_no_limit_for_providers()
             (1, Caller("0xc", has_paid=True), "node is at its limit of 16 chairs"),
         ):
             held.enter_context(room.place(amount, caller))
-            with pytest.raises(Refusal) as refused:
+            with pytest.raises(ApiError) as refused:
                 held.enter_context(room.place(1, caller))
             assert limit in problem_in(refused.value).message
         held.enter_context(room.place(100, PROVIDER))
@@ -87,7 +88,7 @@ def test_a_ration_that_strangers_have_used_up_serves_each_paying_wallet_its_part
     ration = Ration(1e-9, 500, "calls", "rate")
     for amount, caller in ((500, ANYBODY), (10, REGULAR), (10, Caller("0xc", has_paid=True))):
         ration.take(amount, caller)
-        with pytest.raises(Refusal):
+        with pytest.raises(ApiError):
             ration.take(1, caller)
     ration.take(10**6, PROVIDER)
     ration.give_back(4, REGULAR)
@@ -96,21 +97,23 @@ def test_a_ration_that_strangers_have_used_up_serves_each_paying_wallet_its_part
 
 
 def test_an_allowance_remembers_only_so_many_wallets(monkeypatch):
-    monkeypatch.setattr(allowances, "MAX_KEYS", 3)
+    monkeypatch.setattr(rate_limits, "MAX_KEYS", 3)
     allowance = Allowance(0, 1)
     assert all(allowance.take(wallet) for wallet in range(4))
     assert (len(allowance), allowance.take(1), allowance.take(0)) == (3, False, True)
 
 
 def test_all_of_a_links_lanes_keep_the_pace_on_an_uplink_of_256_kilobits():
-    assert pace.slack_after(10, waited=1, received=256_000 // 8 // RELAY_LANES) >= 10
+    assert body_timeout.slack_after(10, waited=1, received=256_000 // 8 // RELAY_LANES) >= 10
 
 
 def test_a_body_may_pause_but_not_fall_behind():
-    second = pace.SLOWEST_BYTES_A_SECOND
-    assert pace.slack_after(10, waited=1, received=second) == 10
-    assert pace.slack_after(10, waited=2, received=second) == 9
-    assert pace.slack_after(10, waited=0, received=10**6 * second) == pace.SILENCE_SECS
+    second = body_timeout.SLOWEST_BYTES_A_SECOND
+    assert body_timeout.slack_after(10, waited=1, received=second) == 10
+    assert body_timeout.slack_after(10, waited=2, received=second) == 9
+    assert (
+        body_timeout.slack_after(10, waited=0, received=10**6 * second) == body_timeout.SILENCE_SECS
+    )
 
 
 def test_a_development_stack_limits_gas_only_if_it_is_asked_to(monkeypatch):
@@ -185,7 +188,9 @@ async def test_an_advance_comes_back_if_it_is_declined_after_its_request_has_end
     assert (await node.http.get(f"/evm/jobs/{order.job_id}")).status_code == 404
     assert await spent(node) == ORDER_GAS
 
-    await node.inner.database.write(advances.tidy, int(time.time()) + advances.DAY)
+    await node.inner.database.write(
+        sponsored_gas_queries.tidy, int(time.time()) + sponsored_gas_queries.DAY
+    )
     assert ((await node.job(landed))["state"], await spent(node)) == (0, ORDER_GAS)
 
 
@@ -281,7 +286,7 @@ async def test_an_order_is_charged_once_and_a_batchs_orders_what_they_used(node,
 async def test_a_wallet_that_waits_for_gas_does_not_use_up_the_reads_of_the_chain(
     node, customer, provider, monkeypatch
 ):
-    monkeypatch.setattr(gas_budget, "DENIAL_SECS", 10**12)
+    monkeypatch.setattr(sponsored_gas, "DENIAL_SECS", 10**12)
     tighten(node, max_wallet_unpaid_gas=ORDER_GAS)
     node.inner.limits.rpc_calls = Ration(1e-9, 8, "calls", "rpc_rate")
     job_id, order = await customer.post(), await customer.order()
@@ -434,7 +439,7 @@ async def test_bodies_count_until_they_are_answered_and_may_not_stall(node, monk
         body = json.dumps(probe | {"junk": [0] * (values - 5)})
         assert (await node.http.post("/v1/jobs", content=body)).status_code == status
 
-    monkeypatch.setattr(pace, "SILENCE_SECS", 0.05)
+    monkeypatch.setattr(body_timeout, "SILENCE_SECS", 0.05)
     reader, writer = await start_a_body()
     answer = await reader.read()
     writer.close()

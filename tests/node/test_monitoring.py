@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from piecework.node.metrics import Gauges
-from tests.monitoring.scraping import Port, coin_of, watching
+from tests.runtime.scraping import Port, coin_of, watching
 from tests.support.commands import free_port, serving
 from tests.support.proxy import API_KEY
 

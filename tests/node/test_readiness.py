@@ -1,16 +1,16 @@
 """What `/readyz` and `/servingz` say of the problems that the node's parts report."""
 
-from piecework.node.health import Problem
-from tests.node.test_cluster import cluster, until_reason  # noqa: F401
+from piecework.node.health import HealthProblem
+from tests.node.cluster.test_cluster import cluster, until_reason  # noqa: F401
 from tests.support.node import ok
 
-FULL = Problem("storage_full", "The blob store is full. Raise its limit.")
-STUCK = Problem("sender_stuck", "A transaction is stuck. Raise the fee cap.")
+FULL = HealthProblem("storage_full", "The blob store is full. Raise its limit.")
+STUCK = HealthProblem("sender_stuck", "A transaction is stuck. Raise the fee cap.")
 
 
 async def probe(node, path):
     response = await node.http.get(path)
-    return response.status_code, [Problem(**cause) for cause in response.json()["causes"]]
+    return response.status_code, [HealthProblem(**cause) for cause in response.json()["causes"]]
 
 
 async def test_a_node_with_problems_is_not_ready_and_still_serves_and_settles(

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nacl.public import PrivateKey
 
-from piecework.chain.automations.fetching import parse_exactly
+from piecework.automation.fetching import parse_exactly
 from piecework.client.errors import InputTooLarge
 from piecework.client.inputs import envelope_of, request_of
-from piecework.link.http import Answer
 from piecework.node.batches.lines import Line, order_in
+from piecework.nodeapi.http import HttpResponse
 from piecework.protocol.bounded_json import BadJson, Limits, TooManyValues, ValueCounter, parse_json
 from piecework.protocol.container import seal
 from piecework.protocol.payloads import RESULT_VERSION, BadResult, Task, open_result, seal_result
@@ -100,7 +100,7 @@ def test_nested_arrays_are_refused_before_they_take_memory():
     tracemalloc.start()
     try:
         error = order_in(Line(data, 0), "/v1/responses", 3600, 6)
-        assert Answer(200, {}, data).json() is None
+        assert HttpResponse(200, {}, data).json() is None
         for parse in (parse_exactly, lambda data: Task.decode(data, "0xowner")):
             with pytest.raises(TooManyValues):
                 parse(data)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from eth_account import Account
 
-from piecework.chain.contracts import Call, Contracts
-from piecework.chain.deploy import deploy_dev_token, deploy_registries, transact
 from piecework.chain.deployment import Deployment
-from piecework.chain.policy import GWEI
-from piecework.chain.rpc import Rpc, RpcError
-from piecework.chain.sender import Sender
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.tx.policy import GWEI
+from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import _process, find_anvil
+from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
 from piecework.protocol.keys import Wallet
 from tests.simulation.workload import MODEL, SHORT_SLA

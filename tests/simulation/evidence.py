@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import create_engine, select
 from sqlalchemy.exc import DatabaseError
 
-from piecework.node.store import schema
+from piecework.node.db import schema
 from piecework.protocol.ids import to_hex
 from tests.simulation.chain import KEEPERS
 from tests.simulation.workload import PLAINTEXT

@@ -10,7 +10,7 @@ from functools import partial
 
 from eth_account import Account
 
-from piecework.chain.policy import GWEI
+from piecework.chain.tx.policy import GWEI
 from tests.simulation.chain import COIN, CONFIRMATIONS, FINAL_DEPTH
 from tests.simulation.proxies import result_in
 from tests.support.http import HANG_UP, Reply

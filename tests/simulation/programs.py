@@ -19,7 +19,7 @@ from piecework import AsyncClient, JobCancelled, JobFailed, PieceworkError, Refu
 from piecework.cli import main
 from piecework.client.errors import JobError, SubmissionUnknown, UnknownJob
 from piecework.client.orders import sign
-from piecework.link import OutcomeUnknown
+from piecework.nodeapi import OutcomeUnknown
 from piecework.protocol.wire.batches import Batch, NewBatch
 from tests.simulation import clock, workload
 from tests.simulation.workload import MODEL, SHORT_SLA

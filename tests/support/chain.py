@@ -5,12 +5,12 @@ import contextlib
 import secrets
 import time
 
-from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Contracts
-from piecework.chain.deploy import transact
-from piecework.chain.policy import GWEI
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Sender
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.policy import GWEI
+from piecework.chain.tx.sender import Sender
+from piecework.ops.deploy.steps import transact
 from piecework.protocol.keys import Wallet
 from tests.support.waiting import eventually
 

@@ -6,8 +6,8 @@ import re
 
 import eth_abi
 
-from piecework.chain.contracts import Call
-from piecework.chain.deploy import transact
+from piecework.chain.registries.contracts import Call
+from piecework.ops.deploy.steps import transact
 from piecework.protocol.ids import from_hex, keccak
 from tests.support.npm import npm_package
 

@@ -53,10 +53,10 @@ class NodeUnderTest:
 
     async def start(self, *, rpc_url=None, keys=None, **settings):
         """Starts on the port and the folder of the last run."""
-        from piecework.link.serving import listen, url_of
-        from piecework.node.node import open_node
-        from piecework.node.server import serve
+        from piecework.node.app import open_node
+        from piecework.node.http.server import serve
         from piecework.node.settings import NodeSettings
+        from piecework.runtime.http.server import listen, url_of
 
         settings.setdefault("database", self.database)
         settings.setdefault("drain_secs", 2)

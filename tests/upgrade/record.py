@@ -20,18 +20,18 @@ import httpx
 from saved import pack
 
 from piecework import AsyncAutomations
-from piecework.chain.rpc import Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.devnet.chain import dev_chain
 from piecework.gateway.server import open_gateway
 from piecework.keeper import Keeper
-from piecework.link.serving import listen, url_of
-from piecework.node.backups import back_up
 from piecework.node.settings import NodeSettings
+from piecework.ops.backup import back_up
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
+from piecework.runtime.http.server import listen, url_of
 from piecework.worker.state import SavedJob, StateFolder
-from tests.batch.files import Desk, lines
-from tests.node.test_batches import Batch, jobs_on_chain, orders
-from tests.node.test_escrow import sealed_to_the_node
+from tests.client.batch.files import Desk, lines
+from tests.node.batches.test_batches import Batch, jobs_on_chain, orders
+from tests.node.key_escrow.test_key_escrow import sealed_to_the_node
 from tests.support.chain import Chain
 from tests.support.node import DAY, Customer, NodeUnderTest, ScriptedProvider, ok
 from tests.support.waiting import eventually
@@ -138,7 +138,7 @@ async def use_the_node(node, folder):
 async def record(folder):
     numbers = itertools.count(1)
     plain_keys = SimpleNamespace(token_bytes=lambda size: bytes([next(numbers)]) * size)
-    with mock.patch("piecework.chain.dev_keys.secrets", plain_keys):
+    with mock.patch("piecework.keys.development.secrets", plain_keys):
         async with (
             dev_chain(folder, node_url="http://127.0.0.1:0") as deployment,
             Rpc(deployment.rpc_url) as rpc,

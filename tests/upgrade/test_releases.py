@@ -11,23 +11,23 @@ import httpx
 import pytest
 
 from piecework import AsyncAutomations
-from piecework.chain.checks.code import check_contracts
 from piecework.chain.deployment import Deployment
-from piecework.chain.journal import Record
-from piecework.chain.rpc import Rpc
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.journal import TxRecord
 from piecework.devnet.anvil import run_anvil
 from piecework.gateway.server import open_gateway
 from piecework.keeper import Keeper
 from piecework.keeper.index import EventIndex
 from piecework.keeper.state import open_folder
-from piecework.link.serving import listen, url_of
-from piecework.node.backups import restore
+from piecework.node.db.database import Database, sqlite_url
 from piecework.node.settings import NodeSettings
-from piecework.node.store.database import Database, sqlite_url
+from piecework.ops.backup import restore
+from piecework.ops.doctor.code import check_contracts
 from piecework.protocol.ids import cid_of
-from tests.batch.files import Desk
-from tests.node.test_batches import jobs_on_chain
-from tests.node.test_escrow import opened, release
+from piecework.runtime.http.server import listen, url_of
+from tests.client.batch.files import Desk
+from tests.node.batches.test_batches import jobs_on_chain
+from tests.node.key_escrow.test_key_escrow import opened, release
 from tests.support.chain import Chain
 from tests.support.node import HOUR, NodeUnderTest, ScriptedProvider, ok
 from tests.support.waiting import eventually
@@ -112,7 +112,7 @@ async def test_the_migrations_keep_every_row(folder, version):
 
 
 async def test_doctor_knows_the_contracts_when_todays_code_differs(old_chain, monkeypatch):
-    monkeypatch.setattr("piecework.chain.checks.code.runtime_of", lambda name: b"other code")
+    monkeypatch.setattr("piecework.ops.doctor.code.runtime_of", lambda name: b"other code")
     deployment = old_chain.deployment
     check = check_contracts(old_chain.rpc, deployment.chain_id, deployment.contracts)
     assert [finding.status async for finding in check] == ["ok"]
@@ -207,7 +207,7 @@ async def test_the_keeper_goes_on_from_its_journal_and_its_index(old_chain, fold
     chain, deployment = old_chain, old_chain.deployment
     registry = chain.contracts.automation_registry
     with open_folder(folder / "keeper", deployment.chain_id, registry.address) as state:
-        records = map(Record.parse, (await state.journal.load()).values())
+        records = map(TxRecord.parse, (await state.journal.load()).values())
         assert sorted(record.nonce for record in records) == KEEPER_NONCES[version]
         with closing(EventIndex(state.index_path)) as index:
             assert "Created" in [event.name for event in index.events()]

@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 
 from piecework import AsyncClient, JobCancelled, JobUnreachable
-from piecework.client import witness
-from piecework.link import NodeLink
+from piecework.client import verification
+from piecework.nodeapi import NodeClient
 from piecework.protocol.ids import cid_of
 from piecework.protocol.jobs import Cause, State
-from piecework.worker import shift
+from piecework.worker import loop
 from piecework.worker.state import SavedJob, StateFolder
 from tests.support import eventually
 from tests.support.node import HOUR
@@ -22,8 +22,8 @@ from tests.worker.market import Held, function_model
 def three_deep(node, monkeypatch):
     """For whatever starts after the node."""
     monkeypatch.setenv("PIECEWORK_CONFIRMATIONS", "3")
-    monkeypatch.setattr(shift, "SWEEP_SECS", 0.05)
-    monkeypatch.setattr(witness, "CONFIRMATION_POLL_SECS", 0.02)
+    monkeypatch.setattr(loop, "SWEEP_SECS", 0.05)
+    monkeypatch.setattr(verification, "CONFIRMATION_POLL_SECS", 0.02)
 
 
 @pytest.fixture
@@ -91,19 +91,19 @@ async def test_a_job_that_a_reorg_has_reopened_is_settled_with_the_saved_result(
 async def test_the_result_of_a_job_that_the_chain_has_lost_is_dropped_in_the_end(
     market, monkeypatch
 ):
-    monkeypatch.setattr(shift, "SWEEP_SECS", 0.01)
+    monkeypatch.setattr(loop, "SWEEP_SECS", 0.01)
     job_id = "0x" + "ab" * 32
     await save_result(market, job_id, b"sealed")
     async with market.serving():
         assert market.saved_job_ids() == {job_id}
-        monkeypatch.setattr(shift, "LOST_AFTER_SECS", 0)
+        monkeypatch.setattr(loop, "LOST_AFTER_SECS", 0)
         await eventually(lambda: not market.saved_job_ids())
 
 
 async def test_a_cancel_returns_only_with_a_job_that_has_ended(market, careful, proxy, monkeypatch):
     chain, node, job_id = market.chain, market.node, await market.post()
-    relayed, relay = [], NodeLink.relay_dated
-    monkeypatch.setattr(NodeLink, "relay_dated", lambda *args: relayed.append(1) or relay(*args))
+    relayed, relay = [], NodeClient.relay_dated
+    monkeypatch.setattr(NodeClient, "relay_dated", lambda *args: relayed.append(1) or relay(*args))
     fork = await chain.snapshot()
     cancelling = asyncio.create_task(careful.cancel(job_id))
     await market.ended(job_id)
@@ -128,7 +128,7 @@ async def test_a_cancel_returns_only_with_a_job_that_has_ended(market, careful, 
 async def test_reading_a_job_gives_up_on_a_chain_that_stops_before_its_ending_is_confirmed(
     market, three_deep, monkeypatch
 ):
-    monkeypatch.setattr(witness, "SLOWEST_BLOCK_SECS", 0.01)
+    monkeypatch.setattr(verification, "SLOWEST_BLOCK_SECS", 0.01)
     async with AsyncClient(market.node.deployment, patience=0.1) as client:
         monkeypatch.delenv("PIECEWORK_CONFIRMATIONS")
         await cancel_directly(market, job_id := await market.post())

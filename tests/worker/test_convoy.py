@@ -4,18 +4,18 @@ import asyncio
 
 import pytest
 
-from piecework.worker import convoy
-from piecework.worker.convoy import BUSY_JOBS, Convoy
+from piecework.worker import settle_batcher
+from piecework.worker.settle_batcher import BUSY_JOBS, SettleBatcher
 
 
 @pytest.fixture(autouse=True)
 def _no_hurry(monkeypatch):
-    monkeypatch.setattr(convoy, "LULL_SECS", 3600)
-    monkeypatch.setattr(convoy, "LONGEST_SECS", 3600)
+    monkeypatch.setattr(settle_batcher, "LULL_SECS", 3600)
+    monkeypatch.setattr(settle_batcher, "LONGEST_SECS", 3600)
 
 
 def in_hand(count):
-    jobs = Convoy()
+    jobs = SettleBatcher()
     for n in range(count):
         jobs.expect(str(n))
     return jobs
@@ -52,6 +52,6 @@ async def test_a_whole_batch_leaves_at_once():
 
 @pytest.mark.parametrize("limit", ["LULL_SECS", "LONGEST_SECS"])
 async def test_a_slow_job_holds_the_others_for_a_bounded_time(limit, monkeypatch):
-    monkeypatch.setattr(convoy, limit, 0.01)
+    monkeypatch.setattr(settle_batcher, limit, 0.01)
     async with asyncio.timeout(60):
         await in_hand(2).join("0", slots_are_full=True)

@@ -4,7 +4,7 @@ import pytest
 from nacl.public import PrivateKey
 
 from piecework.chain.deployment import DeploymentError
-from piecework.link import NodeUnreachable
+from piecework.nodeapi import NodeUnreachable
 from piecework.protocol.container import box_key_of
 from piecework.worker import CannotServe
 from piecework.worker import worker as worker_module

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from piecework.link import NodeError
+from piecework.nodeapi import NodeError
 from piecework.protocol.jobs import FRESHNESS, Cause, State
-from piecework.worker import intake, relay, shift
+from piecework.worker import intake, loop, relay
 from piecework.worker.state import SavedJob, SavedJobs
 from tests.support import eventually
 from tests.support.http import HANG_UP
@@ -90,7 +90,7 @@ async def test_an_operation_whose_outcome_is_unknown_takes_effect_once(market, o
 
 
 async def test_a_result_is_kept_until_the_chain_shows_that_its_job_has_ended(market, monkeypatch):
-    monkeypatch.setattr(shift, "SWEEP_SECS", 0.05)
+    monkeypatch.setattr(loop, "SWEEP_SECS", 0.05)
 
     async def lag_behind_the_claim(received):
         if not received.carries("settle"):
@@ -108,7 +108,7 @@ async def test_a_result_is_kept_until_the_chain_shows_that_its_job_has_ended(mar
 async def test_a_claim_that_lands_behind_the_workers_back_is_taken_up(
     market, provider, monkeypatch
 ):
-    monkeypatch.setattr(shift, "SWEEP_SECS", 0.05)
+    monkeypatch.setattr(loop, "SWEEP_SECS", 0.05)
     async with market.serving(function_model(rate_in="9")):
         job_id = await market.post()
         await provider.claim(job_id)
@@ -162,7 +162,7 @@ async def test_nothing_is_claimed_while_the_chain_cannot_be_read(market, proxy):
 
 
 async def test_stopping_finishes_what_is_quick_and_hands_back_the_rest(market, monkeypatch):
-    monkeypatch.setattr(shift, "DRAIN_SECS", 0.5)
+    monkeypatch.setattr(loop, "DRAIN_SECS", 0.5)
     quick, slow = Held(), Held()
     models = function_model(quick.handle), function_model(slow.handle, "all-MiniLM-L6-v2")
     async with market.serving(*models) as worker:

@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from piecework.monitoring.server import monitored
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.monitoring import monitored
 from piecework.worker import Refusal
-from tests.monitoring.scraping import watching
+from tests.runtime.scraping import watching
 from tests.support.waiting import eventually
 from tests.worker.market import Held, function_model
 

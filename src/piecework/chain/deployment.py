@@ -8,10 +8,10 @@ from typing import Annotated, Self
 import platformdirs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
-from piecework.chain.files import write_atomically, write_new
-from piecework.chain.stored import refuse_newer
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import checksummed, parse_address
+from piecework.runtime.files import write_atomically, write_new
+from piecework.runtime.state import check_format
 
 # Format 2 may leave out `rpc_url`. A file that has one stays format 1, which every version reads.
 FORMAT = 2
@@ -64,7 +64,7 @@ class Deployment(_Model):
     def load(cls, path: Path | str) -> Self:
         fields = _read_object(Path(path))
         if isinstance(found := fields.get("format"), int):
-            refuse_newer(path, found, FORMAT, DeploymentError)
+            check_format(path, found, FORMAT, DeploymentError)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

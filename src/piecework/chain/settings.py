@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-from piecework.chain.policy import DEFAULT_POLICY, GWEI, Policy
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI, Policy
 from piecework.protocol.errors import InvalidInput
 
 MOST_CONFIRMATIONS = 10_000

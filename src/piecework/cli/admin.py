@@ -17,7 +17,7 @@ from piecework.protocol.ids import ZERO_ADDRESS, parse_address
 from piecework.protocol.money import MAX_FEE_BPS, format_amount, parse_amount
 
 if TYPE_CHECKING:
-    from piecework.cli.curator import Curator
+    from piecework.ops.admin import Curator
 
 MAX_NAME_BYTES = 1_024
 MAX_ENTRY_BYTES = 16_384
@@ -52,7 +52,7 @@ async def _curating(
     signing: Signing, json: bool, report: dict[str, Any] | None = None
 ) -> AsyncIterator["Curator"]:
     """Prints the transactions that the block made, after whatever it put in `report`."""
-    from piecework.cli.curator import Curator
+    from piecework.ops.admin import Curator
 
     async with Curator.connect(signing=True, multisig=signing.checked_owner()) as curator:
         yield curator
@@ -69,7 +69,7 @@ async def _curating(
 @app.command
 async def show(*, json: Json = False) -> None:
     """Show curation, the fees, the models and the providers. Needs no key."""
-    from piecework.cli.curator import Curator
+    from piecework.ops.admin import Curator
 
     async with Curator.connect(signing=False) as curator:
         state = await curator.overview()

@@ -79,8 +79,8 @@ async def automation_fees(
 
     A setting that is not given stays.
     """
-    from piecework.cli.curator import Curator
     from piecework.client.automations.registry import Registry
+    from piecework.ops.admin import Curator
 
     given = {k: v for k, v in asdict(changes or Changes()).items() if v is not None}
     if (multisig := signing.checked_owner()) and not given:

@@ -31,8 +31,8 @@ def backup(
     target
         The folder to make. It must not exist.
     """
-    from piecework.node.backups import back_up
     from piecework.node.settings import NodeSettings
+    from piecework.ops.backup import back_up
 
     settings = NodeSettings.from_environment(database=database, blobs=blobs)
     with progress("Copying the node's state") as advance:
@@ -64,8 +64,8 @@ async def restore(
     in_place
         Take no backup: make safe a database that was put back by other means, such as pg_restore.
     """
-    from piecework.node import backups
     from piecework.node.settings import NodeSettings
+    from piecework.ops import backup as backups
 
     if in_place == (source is not None):
         raise InvalidInput("Name a backup or give --in-place, and not both.")

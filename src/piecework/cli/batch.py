@@ -16,7 +16,7 @@ from piecework.cli import INTERRUPTED
 from piecework.cli.options import FileName, Json
 from piecework.cli.output import note, print_json, progress, say
 from piecework.protocol.money import format_amount
-from piecework.running import let_next_signal_kill, stop_on_signals
+from piecework.runtime.signals import let_next_signal_kill, stop_on_signals
 
 if TYPE_CHECKING:
     from piecework import BatchCancellation, BatchPlan, BatchSummary, LineError
@@ -67,7 +67,7 @@ async def run(
         on the development chain.
     """
     from piecework.client.patience import waits
-    from piecework.link import waiting_for_index
+    from piecework.nodeapi import waiting_for_index
 
     async with piecework.AsyncClient(
         sla=sla, prepaid=prepaid, max_job_cost=max_job_cost, max_total_cost=max_total_cost

@@ -9,8 +9,8 @@ from piecework.protocol.ids import to_hex
 async def publish_box_key(*, json: Json = False) -> None:
     """Publish a provider's box key, for a daemon such as vorqd that does not do so itself."""
     from piecework.chain.deployment import find_deployment
-    from piecework.chain.keystore import find_wallet
-    from piecework.link import NodeLink
+    from piecework.keys.keystore import find_wallet
+    from piecework.nodeapi import NodeClient
     from piecework.protocol.wire.ops import Relayed, SetIdentityOp
     from piecework.worker.worker import given_box_key
 
@@ -21,7 +21,7 @@ async def publish_box_key(*, json: Json = False) -> None:
     deployment = find_deployment()
     wallet = find_wallet(deployment, "provider")
 
-    async with NodeLink(deployment.node_url, wallet, role="provider") as link:
+    async with NodeClient(deployment.node_url, wallet, role="provider") as link:
 
         def signed(at: int) -> SetIdentityOp:
             signature = wallet.sign(link.domains.set_identity(box_key, b"", at))

@@ -52,13 +52,13 @@ async def demo(
     import tempfile
 
     from piecework.chain.deployment import find_deployment
-    from piecework.chain.keystore import find_wallet
     from piecework.client.asynchronous import AsyncClient
     from piecework.client.automations.asynchronous import AsyncAutomations
     from piecework.devnet import search
     from piecework.devnet.stack import Stack
     from piecework.devnet.tip import Tipping
-    from piecework.running import until_signalled
+    from piecework.keys.keystore import find_wallet
+    from piecework.runtime.signals import until_signalled
     from piecework.worker import embedder_model, fetch_model, split_text
 
     if top < 1:

@@ -15,9 +15,9 @@ from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.ids import parse_address
 
 if TYPE_CHECKING:
-    from piecework.chain.checks.findings import Finding
-    from piecework.chain.rollout.plan import Line
-    from piecework.chain.rollout.terms import Terms
+    from piecework.ops.deploy.plan import Line
+    from piecework.ops.deploy.terms import Terms
+    from piecework.ops.doctor.findings import Finding
 
 _LOCAL_NODE = "http://127.0.0.1:8402"
 _GO_ON = "Nothing is lost: the same command goes on from here."
@@ -57,14 +57,14 @@ async def deploy(
     dry_run
         Check everything and show the plan and its cost, but send and write nothing.
     """
-    from piecework.chain.checks.endpoint import check_endpoints, genesis_of
-    from piecework.chain.checks.findings import faults_in
     from piecework.chain.deployment import FILE_NAME, given_rpc_url
-    from piecework.chain.keystore import find_wallet
-    from piecework.chain.rollout.deployer import VERIFICATION, Deployer, refuse_finished
-    from piecework.chain.rollout.terms import Terms, code_hash
-    from piecework.chain.rpc import Rpc
+    from piecework.chain.rpc.client import Rpc
     from piecework.chain.settings import ChainSettings
+    from piecework.keys.keystore import find_wallet
+    from piecework.ops.deploy.deployer import VERIFICATION, Deployer, refuse_finished
+    from piecework.ops.deploy.terms import Terms, code_hash
+    from piecework.ops.doctor.endpoint import check_endpoints, genesis_of
+    from piecework.ops.doctor.findings import faults_in
 
     folder = folder.expanduser()
     roles = {
@@ -146,7 +146,7 @@ def _for_anyone(option: str, text: str) -> str:
 
 
 def _plan_json(plan: list["Line"]) -> dict[str, Any]:
-    from piecework.chain.rollout.plan import coin_needed
+    from piecework.ops.deploy.plan import coin_needed
 
     return {
         "plan": [{"step": x.name, "gas": x.gas, "cost": x.cost, "sent": x.sent} for x in plan],
@@ -156,16 +156,16 @@ def _plan_json(plan: list["Line"]) -> dict[str, Any]:
 
 
 def _print_plan(findings: list["Finding"], plan: list["Line"]) -> None:
-    from piecework.chain.costs import format_coin
+    from piecework.chain.tx.costs import format_native
 
     print_findings(findings)
     if plan:
         left = [line for line in plan if not line.sent]
-        rows = [(x.name, f"{x.gas:,}", "sent" if x.sent else format_coin(x.cost)) for x in plan]
+        rows = [(x.name, f"{x.gas:,}", "sent" if x.sent else format_native(x.cost)) for x in plan]
         gas, cost = sum(line.gas for line in left), sum(line.cost for line in left)
         say()
         print_table(
-            ("step", "gas", "native coin"), [*rows, ("to send", f"{gas:,}", format_coin(cost))]
+            ("step", "gas", "native coin"), [*rows, ("to send", f"{gas:,}", format_native(cost))]
         )
     say()
 

@@ -49,8 +49,8 @@ async def dev(
 
     from piecework.chain.deployment import FILE_NAME, default_dev_dir
     from piecework.devnet.stack import Stack
-    from piecework.monitoring.logs import log_to_stderr
-    from piecework.running import until_signalled
+    from piecework.runtime.logs import log_to_stderr
+    from piecework.runtime.signals import until_signalled
     from piecework.worker import embedder_model, fetch_model, server_model
 
     home = (folder or default_dev_dir()).expanduser().absolute()

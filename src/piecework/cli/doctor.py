@@ -41,8 +41,8 @@ async def doctor(
     no_node
         Do not expect a node to be running.
     """
-    from piecework.chain.checks.findings import faults_in
-    from piecework.cli.examination import SetUp, examine
+    from piecework.ops.doctor.findings import faults_in
+    from piecework.ops.doctor.run import SetUp, examine
 
     note("Checking")  # No spinner: it would draw over the prompt for a password.
     setup = SetUp(role, folder, database, blobs, rpc_url, coin_price, with_node=not no_node)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from piecework.cli.output import print_table
 
 if TYPE_CHECKING:
-    from piecework.chain.checks.findings import Finding
+    from piecework.ops.doctor.findings import Finding
 
 
 def print_findings(findings: Iterable["Finding"]) -> None:

@@ -42,9 +42,9 @@ async def gateway(
     from piecework.chain.deployment import find_deployment
     from piecework.gateway.access import TOKEN_VARIABLE
     from piecework.gateway.server import open_gateway
-    from piecework.link.serving import listen, url_of
-    from piecework.monitoring.logs import log_to_stderr
-    from piecework.running import stop_on_signals
+    from piecework.runtime.http.server import listen, url_of
+    from piecework.runtime.logs import log_to_stderr
+    from piecework.runtime.signals import stop_on_signals
 
     options: ClientOptions = {
         "max_total_cost": max_total_cost,

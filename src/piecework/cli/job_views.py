@@ -97,7 +97,7 @@ def _status(job: "Job") -> str:
 
 
 def _cost(job: "Job") -> int | None:
-    from piecework.client.budget import cost_of
+    from piecework.client.spending_limit import cost_of
 
     return cost_of(job) if job.state.ended else None
 

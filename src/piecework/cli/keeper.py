@@ -47,14 +47,14 @@ async def keeper(
     poll_interval
         Seconds between looks for a new block. The default is 1, or 0.25 on the development chain.
     """
-    from piecework.chain.contracts import Contracts
     from piecework.chain.deployment import find_deployment
-    from piecework.chain.keystore import find_wallet
-    from piecework.chain.rpc import Rpc
+    from piecework.chain.registries.contracts import Contracts
+    from piecework.chain.rpc.client import Rpc
     from piecework.keeper import Keeper, KeeperSettings
-    from piecework.monitoring.logs import log_to_stderr
-    from piecework.monitoring.server import monitored
-    from piecework.running import drain_on_signal
+    from piecework.keys.keystore import find_wallet
+    from piecework.runtime.logs import log_to_stderr
+    from piecework.runtime.monitoring import monitored
+    from piecework.runtime.signals import drain_on_signal
 
     deployment = find_deployment(state_dir=folder, rpc_url=rpc_url)
     wallet = find_wallet(deployment, "keeper")

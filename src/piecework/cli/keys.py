@@ -46,9 +46,9 @@ def import_key(
     source
         Take the key from this keystore instead.
     """
-    from piecework.chain import keystore
-    from piecework.chain.dev_keys import flaw_in_key
     from piecework.cli.textfile import STDIN, read_text
+    from piecework.keys import keystore
+    from piecework.keys.development import flaw_in_key
     from piecework.protocol.keys import Wallet
 
     keystore.refuse_existing(file)
@@ -72,7 +72,7 @@ def address(file: Path | None = None, /, *, json: Json = False) -> None:
     file
         The default is the key in PIECEWORK_KEY or PIECEWORK_KEYSTORE.
     """
-    from piecework.chain.keystore import given_wallet, open_keystore
+    from piecework.keys.keystore import given_wallet, open_keystore
     from piecework.protocol.ids import checksummed
 
     wallet = given_wallet() if file is None else open_keystore(file)
@@ -87,8 +87,8 @@ def address(file: Path | None = None, /, *, json: Json = False) -> None:
 @app.command(name="list")
 def list_keys(folder: Path = Path(), /, *, json: Json = False) -> None:
     """List a folder's keystores, with the address that each is labelled with. Needs no password."""
-    from piecework.chain.keystore import NoWallet, read_keystore
-    from piecework.chain.keystore_formats import label_of
+    from piecework.keys.keystore import NoWallet, read_keystore
+    from piecework.keys.keystore_formats import label_of
     from piecework.protocol.ids import checksummed
 
     labels: dict[str, str | None] = {}
@@ -104,7 +104,7 @@ def list_keys(folder: Path = Path(), /, *, json: Json = False) -> None:
 
 
 def _write(file: Path, wallet: "Wallet", json: bool) -> None:
-    from piecework.chain.keystore import write_keystore
+    from piecework.keys.keystore import write_keystore
     from piecework.protocol.ids import checksummed
 
     write_keystore(file, wallet)

@@ -48,15 +48,15 @@ async def node(
         task. It has no bearing on money.
     """
     from piecework.chain.deployment import find_deployment
-    from piecework.chain.keystore import find_relayer_wallets
-    from piecework.link.serving import listen, url_of
-    from piecework.monitoring.logs import log_to_stderr
-    from piecework.monitoring.server import monitored
+    from piecework.keys.keystore import find_relayer_wallets
+    from piecework.node.app import open_node
+    from piecework.node.http.server import serve
     from piecework.node.metrics import Gauges
-    from piecework.node.node import open_node
-    from piecework.node.server import serve
     from piecework.node.settings import NodeSettings
-    from piecework.running import drain_on_signal
+    from piecework.runtime.http.server import listen, url_of
+    from piecework.runtime.logs import log_to_stderr
+    from piecework.runtime.monitoring import monitored
+    from piecework.runtime.signals import drain_on_signal
 
     escrow = False if no_escrow else None
     settings = NodeSettings.from_environment(database=database, blobs=blobs, escrow=escrow)

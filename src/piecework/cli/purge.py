@@ -30,8 +30,8 @@ async def purge(
         Say what would be deleted, and delete nothing.
     """
     from piecework.chain.deployment import find_deployment
-    from piecework.node.blobs import purging
     from piecework.node.settings import NodeSettings
+    from piecework.ops import purge as purging
     from piecework.protocol.ids import parse_address
 
     settings = NodeSettings.from_environment(database=database, blobs=blobs)

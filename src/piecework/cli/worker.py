@@ -56,7 +56,7 @@ def worker(
     """
     from piecework.chain.deployment import find_deployment
     from piecework.cli.textfile import read_text
-    from piecework.monitoring.logs import log_to_stderr
+    from piecework.runtime.logs import log_to_stderr
     from piecework.worker import EMBEDDER_NAME, Worker, embedder_model, server_model
     from piecework.worker.config import MAX_CONFIG_BYTES, models_in
 

@@ -9,13 +9,12 @@ from piecework.client import inputs, orders
 from piecework.client.batch import commands as batches
 from piecework.client.batch.buyer import Buyer
 from piecework.client.batch.reports import BatchCancellation, BatchPlan, BatchSummary
-from piecework.client.budget import Budget
 from piecework.client.containers import Containers
 from piecework.client.direct import Direct, suggesting_direct
-from piecework.client.endings import Endings, concerning, unknown_job
 from piecework.client.errors import ResultRejected, WaitTimeout
 from piecework.client.funds import Funds
 from piecework.client.inputs import ModelInput, Tokens, whole_number
+from piecework.client.job_waiter import JobWaiter, concerning, unknown_job
 from piecework.client.market import Demand, Market
 from piecework.client.orders import Draft, Submitted
 from piecework.client.posting import Posting
@@ -27,9 +26,9 @@ from piecework.client.settings import (
     refuse_unknown,
     settings_of,
 )
-from piecework.client.witness import Witness
-from piecework.link import BadAnswer, NodeLink, NotFound
-from piecework.link.coalesce import Coalescer
+from piecework.client.spending_limit import Budget
+from piecework.client.verification import Witness
+from piecework.nodeapi import BadAnswer, NodeClient, NotFound
 from piecework.protocol.container import commitment_of, result_key_of, seal_container
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import job_id_of, parse_address, parse_job_id
@@ -37,6 +36,7 @@ from piecework.protocol.jobs import Order, State
 from piecework.protocol.payloads import Task, units_in_of
 from piecework.protocol.wire.discovery import Balances, ChainInfo, Model
 from piecework.protocol.wire.jobs import Job, Jobs, Receipt
+from piecework.runtime.coalesce import Coalescer
 
 R = TypeVar("R", bound=Result)
 
@@ -56,12 +56,12 @@ class AsyncClient:
         self._settings = settings = settings_of(deployment, options)
         self.address = settings.wallet.address
         self._result_key = bytes(result_key_of(settings.wallet).public_key)
-        self._link = link = NodeLink(settings.node_url, settings.wallet)
+        self._link = link = NodeClient(settings.node_url, settings.wallet)
         self._witness = witness = (
             Witness(settings.deployment, settings.patience) if settings.deployment else None
         )
         self._market = Market(link, witness, settings.patience)
-        self._endings = Endings(link, witness, settings.patience)
+        self._endings = JobWaiter(link, witness, settings.patience)
         self._containers = Containers(link, settings.patience)
         self._funds = Funds(link, settings.patience)
         self._direct = None

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from piecework.link import NodeLink, NotFound, backoff
+from piecework.nodeapi import NodeClient, NotFound, backoff
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
@@ -19,7 +19,7 @@ Loader = Callable[[], bytes]
 class Containers:
     """The containers of this client's jobs that have not been seen to end."""
 
-    def __init__(self, link: NodeLink, patience: float) -> None:
+    def __init__(self, link: NodeClient, patience: float) -> None:
         self._link = link
         self._first_pause = min(max(patience / 8, 0.5), 15)
         self._kept: dict[str, bytes] = {}

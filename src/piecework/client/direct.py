@@ -4,24 +4,24 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from piecework.chain.blocks import head_height
-from piecework.chain.contracts import Call, Contracts
 from piecework.chain.deployment import Deployment
-from piecework.chain.depth import SLOWEST_BLOCK_SECS
-from piecework.chain.pacing import all_of
-from piecework.chain.rpc import ChainError, Reverted, Rpc
-from piecework.chain.sender import Sender, Stuck
-from piecework.chain.transactions import coin_balance
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.blocks import head_height
+from piecework.chain.rpc.client import ChainError, Reverted, Rpc
+from piecework.chain.rpc.confirmations import SLOWEST_BLOCK_SECS
+from piecework.chain.tx.sender import Sender, Stuck
+from piecework.chain.tx.transactions import native_balance
 from piecework.client.errors import InsufficientFunds, JobError, JobUnreachable
 from piecework.client.funds import require_amount
 from piecework.client.patience import Patience, patiently, waits
-from piecework.client.witness import Witness
-from piecework.link import OutcomeUnknown, Refused, is_transient
+from piecework.client.verification import Witness
+from piecework.nodeapi import OutcomeUnknown, Refused, is_transient
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause
 from piecework.protocol.keys import Wallet
 from piecework.protocol.wire.discovery import Balances
 from piecework.protocol.wire.jobs import Job
+from piecework.runtime.tasks import all_of
 
 
 @contextmanager
@@ -135,7 +135,7 @@ class Direct:
             waits.debug("Waiting for %d confirmations.", confirmations)
             waiting.reschedule(clock() + self._patience + confirmations * SLOWEST_BLOCK_SECS)
 
-        if not await coin_balance(self._rpc, self._wallet.address):
+        if not await native_balance(self._rpc, self._wallet.address):
             raise InsufficientFunds(
                 f"{self._wallet.address} has none of the chain's native coin, and a direct "
                 "transaction pays its own gas. Send it some."

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from piecework.client.errors import InsufficientFunds
 from piecework.client.patience import Patience, patiently
-from piecework.link import (
+from piecework.nodeapi import (
     BadAnswer,
-    NodeLink,
+    NodeClient,
     OutcomeUnknown,
     is_busy,
     is_transient,
@@ -23,7 +23,7 @@ SIGNATURE_LIFETIME = 900
 
 
 class Funds:
-    def __init__(self, link: NodeLink, patience: float) -> None:
+    def __init__(self, link: NodeClient, patience: float) -> None:
         self._link = link
         self._patience = patience
         # Withdrawals share a nonce, and a lost reply is made good by comparing balances.

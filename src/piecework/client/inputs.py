@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from piecework.client.errors import InputTooLarge
-from piecework.link.node import MAX_BLOB_BYTES
+from piecework.nodeapi.client import MAX_BLOB_BYTES
 from piecework.protocol.bounded_json import TooManyValues
 from piecework.protocol.container import OVERHEAD
 from piecework.protocol.errors import InvalidInput

@@ -9,16 +9,16 @@ from functools import partial
 from piecework.client.errors import NoProvider, UnknownModel
 from piecework.client.orders import checked_fees
 from piecework.client.patience import Patience
-from piecework.client.witness import Witness
-from piecework.link import BadAnswer, NodeLink
-from piecework.link.coalesce import Coalescer
-from piecework.link.confirming import confirmed_models, confirmed_slas
+from piecework.client.verification import Witness
+from piecework.nodeapi import BadAnswer, NodeClient
+from piecework.nodeapi.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import MAX_CAP
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import Model, Models
 from piecework.protocol.wire.escrow import EscrowKey
 from piecework.protocol.wire.orders import Candidate, Candidates, Probe
+from piecework.runtime.coalesce import Coalescer
 
 # How long a provider's key, listing and price, once seen on chain, are taken as still so.
 CHECK_LASTS_SECS = 30
@@ -47,7 +47,7 @@ Units = tuple[int, int]
 
 
 class Market:
-    def __init__(self, link: NodeLink, witness: Witness | None, patience: float) -> None:
+    def __init__(self, link: NodeClient, witness: Witness | None, patience: float) -> None:
         self._link = link
         self._witness = witness
         self._disagreement_secs = min(patience, DISAGREEMENT_SECS)

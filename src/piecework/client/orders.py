@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from piecework.link import BadAnswer
+from piecework.nodeapi import BadAnswer
 from piecework.protocol.ids import cid_of
 from piecework.protocol.jobs import MAX_EXPIRY, Order
 from piecework.protocol.keys import Wallet

@@ -6,8 +6,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from piecework.chain.errors import may_pass
-from piecework.link import backoff, is_transient, pause_asked_by
+from piecework.chain.rpc.errors import may_pass
+from piecework.nodeapi import backoff, is_transient, pause_asked_by
 from piecework.protocol.errors import PieceworkError
 
 T = TypeVar("T")

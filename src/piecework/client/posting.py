@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from piecework.client.budget import Budget
 from piecework.client.errors import (
     InputTooLarge,
     InsufficientFunds,
@@ -11,10 +10,11 @@ from piecework.client.errors import (
 )
 from piecework.client.orders import Draft, Submitted, fees_of_quote, sign
 from piecework.client.patience import Patience, note_retry
-from piecework.link import (
+from piecework.client.spending_limit import Budget
+from piecework.nodeapi import (
     BadAnswer,
+    NodeClient,
     NodeError,
-    NodeLink,
     NodeUnreachable,
     OutcomeUnknown,
     Refused,
@@ -35,7 +35,7 @@ class Posting:
     def __init__(
         self,
         draft: Draft,
-        link: NodeLink,
+        link: NodeClient,
         budget: Budget,
         patience: float,
         fees_may_rise: bool = True,

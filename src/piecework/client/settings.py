@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypedDict
 
 from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID, Deployment, find_deployment
-from piecework.chain.keystore import find_wallet
-from piecework.client.budget import Budget
 from piecework.client.inputs import Tokens, atomic
-from piecework.link.http import is_loopback_url
+from piecework.client.spending_limit import Budget
+from piecework.keys.keystore import find_wallet
+from piecework.nodeapi.http import is_loopback_url
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import DEFAULT_MAX_JOB_COST

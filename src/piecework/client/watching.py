@@ -3,7 +3,7 @@
 import asyncio
 
 from piecework.client.patience import patiently
-from piecework.link import NodeError, NodeLink
+from piecework.nodeapi import NodeClient, NodeError
 from piecework.protocol.wire.base import MAX_OPS
 from piecework.protocol.wire.jobs import Job, WaitAnswer, WaitRequest
 
@@ -19,7 +19,7 @@ News = tuple[Job | None, int]
 
 
 class Watcher:
-    def __init__(self, link: NodeLink, patience: float) -> None:
+    def __init__(self, link: NodeClient, patience: float) -> None:
         self._link = link
         self._patience = patience
         self._waiters: dict[str, set[asyncio.Future[News]]] = {}

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 
 from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
-from piecework.chain.rpc import ChainError, Rpc
+from piecework.chain.rpc.client import ChainError, Rpc
 from piecework.devnet.binary import AnvilError, Progress, find_anvil
 from piecework.devnet.saved import SavedChain
 

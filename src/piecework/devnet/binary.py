@@ -12,8 +12,8 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from piecework.chain.files import move_durably
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.files import move_durably
 
 VERSION = "1.7.1"
 

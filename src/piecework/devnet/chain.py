@@ -5,14 +5,14 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from piecework.chain.blocks import get_header
-from piecework.chain.contracts import Contracts
-from piecework.chain.deploy import deploy_dev_token, deploy_registries, transact
 from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID, Account, Deployment, DeploymentError
-from piecework.chain.dev_keys import new_development_wallet
-from piecework.chain.rpc import Reverted
-from piecework.chain.sender import Sender
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import Reverted
+from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import Anvil, Progress, check_block_time, run_anvil
+from piecework.keys.development import new_development_wallet
+from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import to_hex
 from piecework.protocol.keys import Wallet

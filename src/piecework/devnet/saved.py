@@ -15,14 +15,14 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from piecework.chain.blocks import get_header
-from piecework.chain.clock import next_block_time
-from piecework.chain.files import move_durably, write_atomically
-from piecework.chain.pacing import rest
-from piecework.chain.rpc import ChainError, Rpc
-from piecework.chain.stored import Stored
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.clock import next_block_time
 from piecework.devnet.binary import AnvilError
 from piecework.protocol.ids import from_hex
+from piecework.runtime.files import move_durably, write_atomically
+from piecework.runtime.state import Stored
+from piecework.runtime.tasks import sleep_unless
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class SavedChain:
         """Not cancelled but asked to end, so that no late write replaces the dump at exit."""
         interval = _SAVE_INTERVAL
         while not until.is_set():
-            await rest(interval, unless=until)
+            await sleep_unless(interval, unless=until)
             started = time.monotonic()
             try:
                 await self.save_clock(rpc)

@@ -11,12 +11,12 @@ from piecework.chain.deployment import FILE_NAME, Deployment
 from piecework.devnet.anvil import Progress
 from piecework.devnet.chain import dev_chain
 from piecework.keeper import Keeper
-from piecework.link.serving import listen, url_of
-from piecework.node.node import open_node
-from piecework.node.server import serve
+from piecework.node.app import open_node
+from piecework.node.http.server import serve
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import Wallet
+from piecework.runtime.http.server import listen, url_of
 from piecework.worker import ServedModel, Worker
 
 T = TypeVar("T")

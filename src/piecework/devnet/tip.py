@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc import Rpc
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
 from piecework.client.automations.asynchronous import AsyncAutomations
 from piecework.client.automations.errors import AutomationRefused, AutomationTimeout
 from piecework.client.automations.views import Automation

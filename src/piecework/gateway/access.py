@@ -7,9 +7,9 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from piecework.chain.files import write_atomically
 from piecework.gateway.problems import Problem
 from piecework.protocol.errors import InvalidInput
+from piecework.runtime.files import write_atomically
 
 TOKEN_VARIABLE = "PIECEWORK_GATEWAY_TOKEN"
 TOKEN_FILE = "token"

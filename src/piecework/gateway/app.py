@@ -13,11 +13,11 @@ from piecework.gateway.calls import Calls
 from piecework.gateway.problems import Problem, problem_of
 from piecework.gateway.retries import attempt_of
 from piecework.gateway.streams import stream_of
-from piecework.link.serving import bounded_body, while_connected
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.openai import ENDPOINTS, BadRequest, answer_of, call_of
 from piecework.protocol.payloads import JsonObject, compact_json
+from piecework.runtime.http.server import bounded_body, while_connected
 
 log = logging.getLogger("piecework.gateway")
 

@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 
 from piecework.client.asynchronous import AsyncClient
-from piecework.client.budget import cost_of
 from piecework.client.errors import (
     JobCancelled,
     JobFailed,
@@ -16,8 +15,9 @@ from piecework.client.errors import (
 )
 from piecework.client.orders import Draft
 from piecework.client.results import Result
+from piecework.client.spending_limit import cost_of
 from piecework.gateway.records import PERIOD_SECS, Record, Records
-from piecework.link import backoff
+from piecework.nodeapi import backoff
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import format_amount

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from piecework.client import errors
-from piecework.link import BadAnswer, NodeError, Requote, is_transient
+from piecework.nodeapi import BadAnswer, NodeError, Requote, is_transient
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.jobs import Cause
 from piecework.protocol.openai import BadRequest, WrongShape

@@ -14,9 +14,9 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from piecework.chain.stored import hold_folder, refuse_newer
 from piecework.client.orders import Draft
 from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.runtime.state import check_format, lock_folder
 
 log = logging.getLogger("piecework.gateway")
 
@@ -78,7 +78,7 @@ class Records:
         """Holds the folder against other gateways, which would each spend the whole limit."""
         path = folder / "calls.sqlite"
         in_use = BadRecords(f"Another gateway is using {folder}. Stop it first.")
-        with hold_folder(folder, if_held=in_use), ExitStack() as held:
+        with lock_folder(folder, if_held=in_use), ExitStack() as held:
             try:
                 db = held.enter_context(closing(sqlite3.connect(path, isolation_level=None)))
                 _bind(db, folder, (str(chain_id), job_registry, wallet))
@@ -142,7 +142,7 @@ class Records:
 
 def _bind(db: sqlite3.Connection, folder: Path, owner: tuple[str, str, str]) -> None:
     (found,) = db.execute("PRAGMA user_version").fetchone()
-    refuse_newer(folder, found, FORMAT, BadRecords)
+    check_format(folder, found, FORMAT, BadRecords)
     db.execute("PRAGMA journal_mode = WAL")
     if found == 0:
         with db:

@@ -16,8 +16,8 @@ from piecework.gateway.app import App
 from piecework.gateway.calls import Calls
 from piecework.gateway.errand import Purse
 from piecework.gateway.records import Records
-from piecework.link import waiting_for_index
-from piecework.link.serving import HttpServer
+from piecework.nodeapi import waiting_for_index
+from piecework.runtime.http.server import HttpServer
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from piecework.chain.automations import state
-from piecework.chain.automations.state import Automation
-from piecework.chain.contracts import Contracts, Event
-from piecework.chain.follower import BlockRef
-from piecework.chain.tallies import Mark, tally_of
+from piecework.automation import state
+from piecework.automation.state import AutomationState
+from piecework.chain.logs.checksums import VerifiedBlock, checksum_of
+from piecework.chain.logs.follower import BlockRef
+from piecework.chain.registries.contracts import Contracts, Event
 from piecework.keeper import deadlines
 from piecework.keeper.deadlines import ComputeJob
 from piecework.keeper.index import EventIndex
@@ -21,7 +21,7 @@ Subject = int | str
 
 class Book:
     def __init__(self, contracts: Contracts, index: EventIndex, wake: Callable[[], None]) -> None:
-        self.automations: dict[int, Automation] = {}
+        self.automations: dict[int, AutomationState] = {}
         self.compute_jobs: dict[str, ComputeJob] = {}
         self.cursor = next(iter(index.checkpoints()), None)
         self._contracts = contracts
@@ -41,10 +41,10 @@ class Book:
     async def tally_at(self, block: int) -> int | None:
         return self._index.tally_at(block)
 
-    async def audited(self) -> Mark | None:
+    async def audited(self) -> VerifiedBlock | None:
         return self._index.audited()
 
-    async def mark_audited(self, mark: Mark) -> None:
+    async def mark_audited(self, mark: VerifiedBlock) -> None:
         self._index.mark_audited(mark)
 
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
@@ -53,7 +53,7 @@ class Book:
             # An order that nobody claimed expires without a log.
             finished.update(self._lapses.take_due(events[-1].timestamp))
         ours = [(str(s), e) for e in events if (s := self._subject_of(e)) is not None]
-        self._index.append(ours, map(str, finished), upto, tally_of(events))
+        self._index.append(ours, map(str, finished), upto, checksum_of(events))
         self._forget(finished)
         self.cursor = upto
         self._wake()

@@ -2,10 +2,10 @@
 
 from itertools import islice
 
-from piecework.chain.comparing import difference_at, expected_of_automations, sample
-from piecework.chain.contracts import Contracts
-from piecework.chain.job_rows import MAX_ROWS
-from piecework.chain.rpc import Rpc
+from piecework.chain.logs.state_diff import difference_at, expected_of_automations, sample
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.registries.reader import MAX_ROWS
+from piecework.chain.rpc.client import Rpc
 from piecework.keeper.book import Book
 from piecework.protocol.jobs import State
 

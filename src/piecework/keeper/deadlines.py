@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from piecework.chain.contracts import Event
+from piecework.chain.registries.contracts import Event
 
 EVENTS = ("Posted", "Claimed", "Settled", "Ended")
 

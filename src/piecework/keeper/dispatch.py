@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from piecework.chain.automations import lines
-from piecework.chain.automations.verdicts import Action
-from piecework.chain.contracts import Contracts
-from piecework.chain.pacing import all_of
-from piecework.chain.rpc import ChainError, ChainUnreachable
-from piecework.chain.sender import Receipt
-from piecework.chain.simulation import NextBlock
+from piecework.automation import lines
+from piecework.automation.verdicts import Action
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import ChainError, ChainUnreachable
+from piecework.chain.tx.sender import TxReceipt
+from piecework.chain.tx.simulation import NextBlock
 from piecework.keeper.book import Book
-from piecework.keeper.chores import Collector
-from piecework.keeper.errands import Errand, Market, gas_for, pack
+from piecework.keeper.candidates import Candidate, Market, gas_for, pack
+from piecework.keeper.loss_budget import LossBudget, coin
+from piecework.keeper.maintenance import Collector
 from piecework.keeper.outbox import Outbox
-from piecework.keeper.purse import Purse, coin
+from piecework.keeper.scheduler import Scheduler
 from piecework.keeper.timers import AFTER_LOW_REWARD, AFTER_REFUSAL
-from piecework.keeper.watch import Watch
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.tasks import all_of
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class Dispatcher:
         self,
         contracts: Contracts,
         book: Book,
-        watch: Watch,
+        watch: Scheduler,
         outbox: Outbox,
-        purse: Purse,
+        purse: LossBudget,
         collector: Collector,
     ) -> None:
         self._contracts = contracts
@@ -52,7 +52,7 @@ class Dispatcher:
 
     async def dispatch(
         self,
-        errands: list[Errand],
+        errands: list[Candidate],
         block: NextBlock,
         survey: Callable[[], Awaitable[Market]],
         now: int,
@@ -84,8 +84,8 @@ class Dispatcher:
                 self._send(batch, market, now)
 
     async def _simulate(
-        self, errands: list[Errand], block: NextBlock, ceiling: int, now: int
-    ) -> list[Errand]:
+        self, errands: list[Candidate], block: NextBlock, ceiling: int, now: int
+    ) -> list[Candidate]:
         batches = list(pack(errands, ceiling))
         previews = await all_of(
             lines.preview(
@@ -113,7 +113,7 @@ class Dispatcher:
                     self._watch.put_off(errand, answer.obstacle, AFTER_REFUSAL, now)
         return possible
 
-    def _is_affordable(self, errand: Errand, market: Market, now: int) -> bool:
+    def _is_affordable(self, errand: Candidate, market: Market, now: int) -> bool:
         """A transaction that the wallet cannot cover would hold up all those behind it."""
         if gas_for([errand]) > market.affordable_gas(errand.size):
             reason = f"{self._outbox.address} has too little of the native coin for its gas"
@@ -121,7 +121,7 @@ class Dispatcher:
             return False
         return True
 
-    def _is_worth_it(self, errand: Errand, market: Market, now: int) -> bool:
+    def _is_worth_it(self, errand: Candidate, market: Market, now: int) -> bool:
         if market.margin(errand) < 0:
             self._watch.put_off(errand, _TOO_DEAR, AFTER_LOW_REWARD, now)
             return False
@@ -132,16 +132,16 @@ class Dispatcher:
             return False
         return True
 
-    def _batches(self, errands: list[Errand], market: Market) -> list[list[Errand]]:
+    def _batches(self, errands: list[Candidate], market: Market) -> list[list[Candidate]]:
         """A job that has cost us money goes alone and last, where it can harm no other."""
         clean = [e for e in errands if not self._purse.is_owed_by(e.job.id)]
         alone = [[e] for e in errands if self._purse.is_owed_by(e.job.id)]
         affordable = market.affordable_gas(sum(errand.size for errand in clean))
         return [*pack(clean, min(market.prices.gas_ceiling, affordable)), *alone]
 
-    def _send(self, batch: list[Errand], market: Market, now: int) -> None:
-        def settle(outcome: Receipt | ChainError, now: int) -> None:
-            if isinstance(outcome, Receipt):
+    def _send(self, batch: list[Candidate], market: Market, now: int) -> None:
+        def settle(outcome: TxReceipt | ChainError, now: int) -> None:
+            if isinstance(outcome, TxReceipt):
                 self._settle(batch, outcome, market, now)
                 return
             if batch[0].action is not Action.RUN:
@@ -157,7 +157,7 @@ class Dispatcher:
         call = lines.batch_call(self._registry, [errand.call for errand in batch])
         self._outbox.send(call, gas_for(batch), settle)
 
-    def _settle(self, batch: list[Errand], receipt: Receipt, market: Market, now: int) -> None:
+    def _settle(self, batch: list[Candidate], receipt: TxReceipt, market: Market, now: int) -> None:
         events = list(filter(None, map(self._contracts.decode, receipt.logs)))
         ours = [event for event in events if event.address == self._registry.address]
         skipped = {event.args["index"] for event in ours if event.name == "LineSkipped"}
@@ -192,7 +192,7 @@ class Dispatcher:
             why_missed = "refused" if errand in suspects else "overtaken"
             self._report(errand, why_missed if errand in missed else "done", receipt.tx_hash)
 
-    def _report(self, errand: Errand, end: str, tx_hash: str) -> None:
+    def _report(self, errand: Candidate, end: str, tx_hash: str) -> None:
         self.outcomes[errand.action, end] += 1
         messages = {
             "done": f"{_DONE[errand.action]} automation %(automation_id)d in %(tx_hash)s.",
@@ -202,9 +202,9 @@ class Dispatcher:
         fields = {"automation_id": errand.job.id, "tx_hash": tx_hash, "outcome": end}
         log.info(messages[end], fields)
 
-    def _was_overtaken(self, errand: Errand) -> bool:
+    def _was_overtaken(self, errand: Candidate) -> bool:
         return self._book.automations.get(errand.job.id) != errand.job
 
 
-def _cost_of(errands: Sequence[Errand], market: Market) -> int:
+def _cost_of(errands: Sequence[Candidate], market: Market) -> int:
     return sum(market.prices.of_line(errand.gas, errand.size) for errand in errands)

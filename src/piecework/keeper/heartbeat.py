@@ -6,14 +6,14 @@ no block is made without a transaction.
 
 import logging
 
-from piecework.chain.contracts import Call
-from piecework.chain.rpc import ChainError
-from piecework.chain.sender import Receipt
-from piecework.chain.simulation import NextBlock
-from piecework.keeper.errands import Market
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import ChainError
+from piecework.chain.tx.sender import TxReceipt
+from piecework.chain.tx.simulation import NextBlock
+from piecework.keeper.candidates import Market
+from piecework.keeper.loss_budget import LossBudget
 from piecework.keeper.outbox import Outbox
-from piecework.keeper.purse import Purse
-from piecework.keeper.watch import Watch
+from piecework.keeper.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _TRANSFER_GAS = 21_000
 
 
 class Heartbeat:
-    def __init__(self, watch: Watch, outbox: Outbox, purse: Purse) -> None:
+    def __init__(self, watch: Scheduler, outbox: Outbox, purse: LossBudget) -> None:
         self._watch = watch
         self._outbox = outbox
         self._purse = purse
@@ -46,8 +46,8 @@ class Heartbeat:
             log.warning("The chain is idle, and no block was made: see --unpaid-limit.")
             return
 
-        def settle(outcome: Receipt | ChainError, now: int) -> None:
-            if isinstance(outcome, Receipt):
+        def settle(outcome: TxReceipt | ChainError, now: int) -> None:
+            if isinstance(outcome, TxReceipt):
                 log.info("Made a block in %(tx_hash)s.", {"tx_hash": outcome.tx_hash})
             else:
                 log.warning("The chain is idle, and no block was made. %s", outcome)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from pathlib import Path
 
-from piecework.chain.blocks import BlockRef
-from piecework.chain.contracts import Event
-from piecework.chain.tallies import Mark
+from piecework.chain.logs.checksums import VerifiedBlock
+from piecework.chain.registries.contracts import Event
+from piecework.chain.rpc.blocks import BlockRef
 from piecework.keeper.state import BadState
 
 # A deeper reorg than this many readings makes the keeper read everything again.
@@ -60,11 +60,11 @@ class EventIndex:
         rows = self._db.execute("SELECT tally FROM tallies WHERE block = ?", [block]).fetchall()
         return int(rows[0][0]) if rows else None
 
-    def audited(self) -> Mark | None:
+    def audited(self) -> VerifiedBlock | None:
         rows = self._db.execute("SELECT block, tally FROM audited").fetchall()
-        return Mark(*rows[0]) if rows else None
+        return VerifiedBlock(*rows[0]) if rows else None
 
-    def mark_audited(self, mark: Mark) -> None:
+    def mark_audited(self, mark: VerifiedBlock) -> None:
         with self._db:
             self._db.execute("DELETE FROM audited")
             self._db.execute("INSERT INTO audited VALUES (?, ?)", mark)

@@ -9,30 +9,30 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
-from piecework.chain.automations.fetching import Fetcher
-from piecework.chain.automations.outside import Outside
-from piecework.chain.contracts import Contracts
+from piecework.automation.fetching import Fetcher
+from piecework.automation.outside import Outside
 from piecework.chain.deployment import Deployment
-from piecework.chain.follower import Follower
-from piecework.chain.pacing import wait_or_cancel
-from piecework.chain.rpc import Rpc
-from piecework.chain.sender import Sender
+from piecework.chain.logs.follower import Follower
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.sender import Sender
 from piecework.keeper import cross_check
-from piecework.keeper.board import ReadBoard
 from piecework.keeper.book import Book
-from piecework.keeper.chores import Collector, Reclaimer
 from piecework.keeper.dispatch import Dispatcher
 from piecework.keeper.heartbeat import Heartbeat
 from piecework.keeper.index import EventIndex
+from piecework.keeper.loop import KeeperLoop
+from piecework.keeper.loss_budget import LossBudget
+from piecework.keeper.maintenance import Collector, Reclaimer
 from piecework.keeper.metrics import Gauges
 from piecework.keeper.outbox import Outbox
-from piecework.keeper.purse import Purse
-from piecework.keeper.rounds import Rounds
+from piecework.keeper.read_cache import ReadCache
+from piecework.keeper.scheduler import Scheduler
 from piecework.keeper.settings import DEFAULT_LIMIT, DEVELOPMENT_LIMIT, KeeperSettings
 from piecework.keeper.state import BadState, open_folder
-from piecework.keeper.watch import Watch
 from piecework.protocol.errors import InvalidInput, first_error
 from piecework.protocol.keys import Wallet
+from piecework.runtime.tasks import wait_or_cancel
 
 log = logging.getLogger(__name__)
 
@@ -121,13 +121,15 @@ class Keeper:
 
             default = DEVELOPMENT_LIMIT if development else DEFAULT_LIMIT
             limits = (settings.unpaid_limit, settings.loss_limit)
-            purse = Purse(folder, *(default if limit is None else limit for limit in limits))
+            purse = LossBudget(folder, *(default if limit is None else limit for limit in limits))
             outbox = Outbox(sender, follower, tasks, wake.set)
-            board = ReadBoard(interpreter)
+            board = ReadCache(interpreter)
             outside = Outside(self._fetcher, wallet, chain_id, interpreter)
-            watch = Watch(wallet.address, registry, book, board, outside, purse, tasks, wake.set)
+            watch = Scheduler(
+                wallet.address, registry, book, board, outside, purse, tasks, wake.set
+            )
             collector = Collector(contracts, outbox)
-            rounds = Rounds(
+            rounds = KeeperLoop(
                 rpc=rpc,
                 registry=registry,
                 follower=follower,
@@ -151,6 +153,6 @@ class Keeper:
             self._drained.set()
 
 
-async def _keep(rounds: Rounds) -> None:
+async def _keep(rounds: KeeperLoop) -> None:
     await rounds.outbox.finish_earlier()
     await rounds.run()

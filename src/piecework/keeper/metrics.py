@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
-from piecework.chain.contracts import Contracts
-from piecework.keeper.purse import Purse
-from piecework.keeper.rounds import Rounds
-from piecework.monitoring import metrics as shared
-from piecework.monitoring.metrics import counter, gauge, if_known
+from piecework.chain.registries.contracts import Contracts
+from piecework.keeper.loop import KeeperLoop
+from piecework.keeper.loss_budget import LossBudget
+from piecework.runtime import metrics as shared
+from piecework.runtime.metrics import counter, gauge, if_known
 
 
 @dataclass(frozen=True)
 class Gauges:
-    rounds: Rounds
+    rounds: KeeperLoop
     contracts: Contracts
-    purse: Purse
+    purse: LossBudget
 
     async def read(self) -> list[Metric]:
         rounds, address = self.rounds, self.rounds.outbox.address

@@ -5,12 +5,12 @@ import contextlib
 import uuid
 from collections.abc import Callable
 
-from piecework.chain.contracts import Call
-from piecework.chain.follower import Follower
-from piecework.chain.rpc import ChainError
-from piecework.chain.sender import Receipt, Rejected, Sender
+from piecework.chain.logs.follower import Follower
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import ChainError
+from piecework.chain.tx.sender import Rejected, Sender, TxReceipt
 
-Settle = Callable[[Receipt | ChainError, int], None]
+Settle = Callable[[TxReceipt | ChainError, int], None]
 """Takes the receipt, or why there will be none, and the chain's time."""
 
 _MOST_UNDER_WAY = 32
@@ -27,7 +27,7 @@ class Outbox:
         self._tasks = tasks
         self._wake = wake
         self.under_way = 0
-        self._answered: list[tuple[Settle, Receipt | ChainError]] = []
+        self._answered: list[tuple[Settle, TxReceipt | ChainError]] = []
 
     @property
     def is_empty(self) -> bool:
@@ -58,7 +58,7 @@ class Outbox:
 
     async def _carry(self, call: Call, least_gas: int, settle: Settle) -> None:
         key = uuid.uuid4().hex
-        outcome: Receipt | ChainError
+        outcome: TxReceipt | ChainError
         try:
             outcome = await self.sender.send(call, key, least_gas=least_gas)
             # After a reorg the chain may be shorter than that, and an idle one stays so.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from piecework.chain.costs import WEI_PER_COIN
+from piecework.chain.tx.costs import WEI_PER_COIN
 from piecework.protocol.errors import InvalidInput
 
 DEFAULT_LIMIT = WEI_PER_COIN // 100

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from piecework.chain.files import write_atomically
-from piecework.chain.folder_journal import FolderJournal
-from piecework.chain.stored import Stored, hold_folder, refuse_foreign
+from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.keeper.spending import Spending
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.files import write_atomically
+from piecework.runtime.state import Stored, check_deployment, lock_folder
 
 
 class BadState(PieceworkError):
@@ -39,7 +39,7 @@ class KeeperFolder:
             self._saved = Saved(chain_id=chain_id, automation_registry=registry)
             self.save()
         its = (self._saved.chain_id, self._saved.automation_registry)
-        refuse_foreign(
+        check_deployment(
             folder, its, (chain_id, registry), BadState, "Give the keeper another folder."
         )
 
@@ -58,7 +58,7 @@ def open_folder(folder: Path, chain_id: int, registry: str) -> Iterator[KeeperFo
         f"Another keeper is using {folder}. Stop it first; `piecework dev` runs one unless it "
         "is given --no-keeper."
     )
-    with hold_folder(folder, if_held=in_use):
+    with lock_folder(folder, if_held=in_use):
         yield KeeperFolder(folder, chain_id, registry)
 
 

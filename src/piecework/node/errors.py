@@ -7,7 +7,7 @@ from piecework.protocol.wire.base import ErrorBody, Problem, Wire
 _RETRYABLE = {"busy", "not_ready", "chain_unreachable", "relay_unavailable", "pinner_unavailable"}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """Ends a request, or one operation of a request, with this status and body."""
 
     def __init__(
@@ -21,7 +21,7 @@ class Refusal(Exception):
         """Seconds."""
 
 
-def refusal(
+def api_error(
     status: int,
     error_type: str,
     message: str,
@@ -29,66 +29,68 @@ def refusal(
     param: str | None = None,
     *,
     retry_after: int = 1,
-) -> Refusal:
+) -> ApiError:
     # Some clients keep the message and drop the code.
     text = f"{message} ({code})" if code and code not in message else message
     problem = Problem(message=text, type=error_type, param=param, code=code)
     retryable = error_type in _RETRYABLE
-    return Refusal(status, ErrorBody(error=problem), retryable=retryable, retry_after=retry_after)
+    return ApiError(status, ErrorBody(error=problem), retryable=retryable, retry_after=retry_after)
 
 
-def busy(message: str, code: str, retry_after: int = 1) -> Refusal:
+def busy(message: str, code: str, retry_after: int = 1) -> ApiError:
     """A limit that has room again by itself."""
-    return refusal(429, "busy", message, code, retry_after=retry_after)
+    return api_error(429, "busy", message, code, retry_after=retry_after)
 
 
-def invalid(message: str, code: str | None = None, param: str | None = None) -> Refusal:
-    return refusal(400, "invalid_request_error", message, code, param)
+def invalid(message: str, code: str | None = None, param: str | None = None) -> ApiError:
+    return api_error(400, "invalid_request_error", message, code, param)
 
 
-def bad_field(fault: ErrorDetails, skip: int = 0, code: str | None = None) -> Refusal:
+def bad_field(fault: ErrorDetails, skip: int = 0, code: str | None = None) -> ApiError:
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"][skip:])
     path = "".join(parts).removeprefix(".")
     return invalid(f"{path}: {fault['msg'].removeprefix('Value error, ')}", code, path)
 
 
-def problem_in(refused: Refusal) -> Problem:
+def problem_in(refused: ApiError) -> Problem:
     assert isinstance(refused.body, ErrorBody)
     return refused.body.error
 
 
-def too_large(what: str, limit: int) -> Refusal:
+def too_large(what: str, limit: int) -> ApiError:
     message = f"The {what} is larger than this node's limit of {limit:,} bytes."
-    return refusal(413, "invalid_request_error", message, f"{what}_too_large")
+    return api_error(413, "invalid_request_error", message, f"{what}_too_large")
 
 
-def not_found(message: str, code: str | None = None) -> Refusal:
-    return refusal(404, "not_found", message, code)
+def not_found(message: str, code: str | None = None) -> ApiError:
+    return api_error(404, "not_found", message, code)
 
 
-def conflict(message: str, code: str) -> Refusal:
-    return refusal(409, "invalid_request_error", message, code)
+def conflict(message: str, code: str) -> ApiError:
+    return api_error(409, "invalid_request_error", message, code)
 
 
-def no_session() -> Refusal:
+def no_session() -> ApiError:
     message = "This needs a session. Open one with POST /auth/session."
-    return refusal(401, "authentication_error", message, "invalid_session")
+    return api_error(401, "authentication_error", message, "invalid_session")
 
 
-def not_registered(address: str) -> Refusal:
+def not_registered(address: str) -> ApiError:
     message = f"{address} is not a provider's operator. Ask curation to register it."
-    return refusal(403, "authentication_error", message, "not_registered")
+    return api_error(403, "authentication_error", message, "not_registered")
 
 
-def chain_unreachable() -> Refusal:
-    return refusal(503, "chain_unreachable", "The node cannot reach its chain. Try again shortly.")
+def chain_unreachable() -> ApiError:
+    return api_error(
+        503, "chain_unreachable", "The node cannot reach its chain. Try again shortly."
+    )
 
 
-def database_unavailable() -> Refusal:
+def database_unavailable() -> ApiError:
     message = "The node cannot use its database. Try again shortly."
-    return refusal(503, "not_ready", message, "database_unavailable")
+    return api_error(503, "not_ready", message, "database_unavailable")
 
 
-def storage_unavailable() -> Refusal:
+def storage_unavailable() -> ApiError:
     message = "The node cannot store the payload. Try again, or tell its operator."
-    return refusal(503, "pinner_unavailable", message)
+    return api_error(503, "pinner_unavailable", message)

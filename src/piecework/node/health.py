@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Problem:
+class HealthProblem:
     code: str
     """A stable word for alerts to match, such as `storage_full`."""
     message: str
     """The cause and its cure. Anyone can read it, so it holds no URL, path or secret."""
 
 
-Check = Callable[[], Iterable[Problem]]
+Check = Callable[[], Iterable[HealthProblem]]
 
 
-class Health:
+class HealthChecks:
     """Collects the problems that the parts of one process report."""
 
     def __init__(self) -> None:
@@ -26,5 +26,5 @@ class Health:
         self._checks.append(check)
 
     @property
-    def problems(self) -> tuple[Problem, ...]:
+    def problems(self) -> tuple[HealthProblem, ...]:
         return tuple(problem for check in self._checks for problem in check())

@@ -5,26 +5,29 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from piecework.chain.dev_keys import refuse_development_key
-from piecework.chain.follower import Follower
-from piecework.chain.journal import Journal, JournalError, Record
-from piecework.chain.rpc import ChainError
-from piecework.chain.sender import Sender
-from piecework.node import cross_check
-from piecework.node.cluster.election import Term
-from piecework.node.cluster.following import CaughtUp, Leading, Report
-from piecework.node.cluster.news import KEPT_SECS
-from piecework.node.health import Health
-from piecework.node.indexer import IndexWriter
-from piecework.node.relay.dispatcher import Dispatcher
+from piecework.chain.logs.follower import Follower
+from piecework.chain.rpc.client import ChainError
+from piecework.chain.tx.journal import Journal, JournalError, TxRecord
+from piecework.chain.tx.sender import Sender
+from piecework.keys.development import reject_development_key
+from piecework.node.admission import sponsored_gas_queries
+from piecework.node.auth import credentials
+from piecework.node.cluster import bus_log
+from piecework.node.cluster.bus import KEPT_SECS
+from piecework.node.cluster.election import LeaderTerm
+from piecework.node.cluster.sync_status import CaughtUp, LeaderReport, Leading
+from piecework.node.health import HealthChecks
+from piecework.node.indexer import cross_check
+from piecework.node.indexer.indexer import IndexWriter
+from piecework.node.relay import outbox_queries
+from piecework.node.relay.batcher import Batcher
 from piecework.node.relay.health import RelayerHealth
-from piecework.node.relay.keyring import Keyring
-from piecework.node.relay.previews import Previews
-from piecework.node.store import advances, credentials, news, outbox
+from piecework.node.relay.sender_pool import SenderPool
+from piecework.node.relay.simulation import BatchSimulator
 from piecework.protocol.keys import Wallet
 
 if TYPE_CHECKING:
-    from piecework.node.node import Node
+    from piecework.node.app import Node
 
 _HOUSEKEEPING_SECS = 60
 # On a fast chain the last event has its confirmations by then.
@@ -34,10 +37,10 @@ _IDLE_AFTER_SECS = 60
 class Leader:
     """Lasts for one term, and begins with nothing but what the database holds."""
 
-    def __init__(self, node: "Node", term: Term) -> None:
+    def __init__(self, node: "Node", term: LeaderTerm) -> None:
         self._node = node
         self._term = term
-        self.health = Health()
+        self.health = HealthChecks()
         """For the checks of parts that last one term."""
         self.asked_to_catch_up: asyncio.Queue[str] = asyncio.Queue()
         deployment, local = node.deployment, node.deployment.is_development
@@ -53,23 +56,23 @@ class Leader:
             cross_check=partial(cross_check.difference, node.database, node.rpc, node.contracts),
             awaits_block=self._awaits_block,
         )
-        self.keyring = Keyring(node.rpc, term, node.balances)
+        self.keyring = SenderPool(node.rpc, term, node.balances)
         self._relayer_health = RelayerHealth(node.reserve, self.keyring, interval=1 if local else 5)
         self.health.watch(self._relayer_health.problems)
-        self.previews = Previews(node.rpc, node.contracts, node.relayer, node.relayer_address)
+        self.previews = BatchSimulator(node.rpc, node.contracts, node.relayer, node.relayer_address)
 
     @property
-    def report(self) -> Report:
+    def report(self) -> LeaderReport:
         follower, keyring = self.follower, self.keyring
         problems = self._node.health.problems + self.health.problems
-        return Report(
+        return LeaderReport(
             follower.status, follower.block_time_ms, keyring.paused, keyring.held_back, problems
         )
 
     async def run(self) -> None:
         node = self._node
         await self.keyring.load(node.wallets, self._new_sender)
-        dispatcher = Dispatcher(
+        dispatcher = Batcher(
             self._term,
             node.relayer,
             self.keyring,
@@ -105,9 +108,9 @@ class Leader:
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECS)
             await self._term.write(credentials.remove_expired)
-            await self._term.write(advances.tidy, int(time.time()))
+            await self._term.write(sponsored_gas_queries.tidy, int(time.time()))
             if self._node.news.shared:
-                await self._term.write(news.prune, KEPT_SECS)
+                await self._term.write(bus_log.prune, KEPT_SECS)
             await self._node.collect_blobs()
 
 
@@ -115,7 +118,7 @@ async def check_can_lead(node: "Node") -> None:
     """A process that could not lead must say so at its start, and not when it is needed."""
     chain_id = node.deployment.chain_id
     for wallet in node.wallets:
-        refuse_development_key(wallet, chain_id)
-    records = map(Record.parse, (await node.database.read(outbox.journal)).values())
+        reject_development_key(wallet, chain_id)
+    records = map(TxRecord.parse, (await node.database.read(outbox_queries.journal)).values())
     if others := {record.chain_id for record in records} - {chain_id}:
         raise JournalError(f"The transaction journal belongs to chain {min(others)}.")

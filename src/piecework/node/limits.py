@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from piecework.link.connections import Connections, connections_that_fit
-from piecework.node.allowances import Allowance
+from piecework.node.admission.rate_limits import Allowance
+from piecework.node.admission.sponsored_gas_queries import Denial
 from piecework.node.errors import busy
 from piecework.node.settings import NodeSettings
-from piecework.node.store.advances import Denial
+from piecework.runtime.http.connections import Connections, connections_that_fit
 
 MAX_BODY_BYTES_HELD = 256 * 2**20
 # Some clients log in for each call.

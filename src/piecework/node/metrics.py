@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
-from piecework.monitoring import metrics as shared
-from piecework.monitoring.metrics import counter, gauge, if_known
-from piecework.node.node import Node
-from piecework.node.relay import losses
-from piecework.node.store import advances, blob_usage
+from piecework.node.admission import loss_limit as losses
+from piecework.node.admission import sponsored_gas_queries
+from piecework.node.app import Node
+from piecework.node.blobs import usage as blob_usage
+from piecework.runtime import metrics as shared
+from piecework.runtime.metrics import counter, gauge, if_known
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Gauges:
         coin, usage, unpaid, loss, loss_limit = await asyncio.gather(
             shared.coin_balances(node.rpc, node.relayer_addresses),
             if_known(node.database.read(blob_usage.totals)),
-            if_known(node.database.read(advances.spent, int(time.time()))),
+            if_known(node.database.read(sponsored_gas_queries.spent, int(time.time()))),
             if_known(losses.daily_loss(node)),
             if_known(losses.max_daily_loss(node)),
         )

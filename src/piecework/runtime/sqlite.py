@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from piecework.chain.stored import refuse_newer
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.state import check_format
 
 Migration = str | Callable[[sqlite3.Connection], None]
 """An SQL script or a function. Each runs in one transaction, and must not commit."""
@@ -69,7 +69,7 @@ class SqliteFile:
         if has_tables and db.execute("PRAGMA application_id").fetchone() != (self.application_id,):
             raise self.error(self.if_foreign.format(path=path))
         found: int = db.execute("PRAGMA user_version").fetchone()[0]
-        refuse_newer(str(path), found, len(self.migrations), self.error)
+        check_format(str(path), found, len(self.migrations), self.error)
         return found
 
     def _migrate(self, db: sqlite3.Connection, migration: Migration, version: int) -> None:

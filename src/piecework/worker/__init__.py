@@ -7,8 +7,8 @@ from piecework.worker.backends.minilm import (
     fetch_model,
     split_text,
 )
-from piecework.worker.enrolment import CannotServe
 from piecework.worker.models import ServedModel, embedder_model, server_model
+from piecework.worker.registration import CannotServe
 from piecework.worker.state import BadState
 from piecework.worker.worker import Worker
 

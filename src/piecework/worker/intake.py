@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from piecework.link import NodeError, NodeLink, backoff
+from piecework.nodeapi import NodeClient, NodeError, backoff
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.money import format_amount
 from piecework.protocol.wire.jobs import Job, Offers
-from piecework.worker.convoy import Convoy
 from piecework.worker.models import MAX_SLOTS
 from piecework.worker.policy import Listing, retry_delay
 from piecework.worker.runner import Runner, Skipped
+from piecework.worker.settle_batcher import SettleBatcher
 
 log = logging.getLogger("piecework.worker")
 
@@ -70,7 +70,7 @@ class _Skip:
 
 
 class Intake:
-    def __init__(self, link: NodeLink, runner: Runner, slots: Slots, listing: Listing) -> None:
+    def __init__(self, link: NodeClient, runner: Runner, slots: Slots, listing: Listing) -> None:
         self.live = asyncio.Event()
         self.failing = False
         self.skipped = 0
@@ -82,7 +82,7 @@ class Intake:
         self._leased: dict[str, Job] = {}
         self._claimed: set[str] = set()
         self._skips: dict[str, _Skip] = {}
-        self._convoy = Convoy()
+        self._convoy = SettleBatcher()
         self._cursor = 0
         self._changed = asyncio.Event()
         slots.watchers.append(self._changed.set)

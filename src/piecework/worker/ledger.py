@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from piecework.chain.contracts import Contracts
 from piecework.chain.deployment import Deployment, DeploymentError
-from piecework.chain.depth import Depth
-from piecework.chain.job_rows import MAX_ROWS, read_confirmed_rows, read_rows
-from piecework.chain.rpc import ChainError, Rpc
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.registries.reader import MAX_ROWS, read_confirmed_rows, read_rows
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
-from piecework.link.coalesce import READ_LANES, Coalescer
 from piecework.protocol.jobs import Order, State
 from piecework.protocol.wire.discovery import ChainInfo
+from piecework.runtime.coalesce import READ_LANES, Coalescer
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Ledger:
         read = partial(read_rows, rpc, self.contracts.job_registry)
         self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_ROWS)
         confirmations = ChainSettings.from_environment().confirmations
-        self._depth = Depth(rpc, deployment.chain_id, confirmations)
+        self._depth = Confirmations(rpc, deployment.chain_id, confirmations)
         deep = partial(read_confirmed_rows, rpc, self.contracts.job_registry, self._depth)
         self._confirmed_rows = Coalescer(deep, lanes=1, max_items=MAX_ROWS)
 

@@ -4,11 +4,11 @@ import asyncio
 
 from prometheus_client import Metric
 
-from piecework.monitoring.metrics import counter, gauge, if_known, of_endpoints
-from piecework.worker.shift import Shift
+from piecework.runtime.metrics import counter, gauge, if_known, of_endpoints
+from piecework.worker.loop import WorkerLoop
 
 
-async def metrics_of(shift: Shift, operator: str) -> list[Metric]:
+async def metrics_of(shift: WorkerLoop, operator: str) -> list[Metric]:
     ledger, tally = shift.ledger, shift.runner.tally
     capacity, reputation, tokens = await asyncio.gather(
         if_known(ledger.capacity(shift.provider_id)),

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from piecework.link import NodeLink, OutcomeUnknown, Refused, backoff, is_transient
+from piecework.nodeapi import NodeClient, OutcomeUnknown, Refused, backoff, is_transient
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import cid_of
 from piecework.protocol.jobs import State
@@ -25,7 +25,7 @@ _NO_LONGER_OURS = ("NotClaimed", "NotTheClaimant")
 
 
 class Relay:
-    def __init__(self, link: NodeLink, ledger: Ledger) -> None:
+    def __init__(self, link: NodeClient, ledger: Ledger) -> None:
         self._link = link
         self._ledger = ledger
 

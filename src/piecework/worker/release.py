@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from nacl.public import PrivateKey
 from nacl.secret import SecretBox
 
-from piecework.link import NodeError, NodeLink, backoff, is_transient
+from piecework.nodeapi import NodeClient, NodeError, backoff, is_transient
 from piecework.protocol.container import HEADER_SIZE, SealError, unseal, wrap_of
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import keccak
@@ -19,7 +19,7 @@ _CLAIM_UNSEEN = ("no_claim", "not_claimed")
 
 
 async def released_key(
-    link: NodeLink, job_id: str, container: bytes, has_ended: Callable[[str], Awaitable[bool]]
+    link: NodeClient, job_id: str, container: bytes, has_ended: Callable[[str], Awaitable[bool]]
 ) -> bytes:
     """Rides out an outage or a reorg for as long as the caller's time limit lets it."""
     response_key = PrivateKey.generate()

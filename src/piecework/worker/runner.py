@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 from nacl.public import PrivateKey
 
-from piecework.link import NodeError, NodeLink, backoff
+from piecework.nodeapi import NodeClient, NodeError, backoff
 from piecework.protocol.bounded_json import TooManyValues
 from piecework.protocol.container import BadContainer
 from piecework.protocol.errors import PieceworkError
@@ -55,7 +55,7 @@ def _is_brief_outage(error: PieceworkError) -> bool:
 class Runner:
     def __init__(
         self,
-        link: NodeLink,
+        link: NodeClient,
         ledger: Ledger,
         state: StateFolder,
         provider_id: int,

@@ -17,10 +17,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from piecework.chain.files import write_atomically
-from piecework.chain.stored import Stored, hold_folder, refuse_foreign
-from piecework.link.coalesce import Coalescer
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.coalesce import Coalescer
+from piecework.runtime.files import write_atomically
+from piecework.runtime.state import Stored, check_deployment, lock_folder
 
 log = logging.getLogger("piecework.worker")
 
@@ -62,7 +62,7 @@ class StateFolder:
             "unless it is given --no-worker."
         )
         with ExitStack() as opened:
-            opened.enter_context(hold_folder(folder, if_held=in_use))
+            opened.enter_context(lock_folder(folder, if_held=in_use))
             self._header = self._open_header(chain_id, job_registry)
             self.jobs = SavedJobs(folder / "jobs.db")
             opened.callback(self.jobs.close)
@@ -85,7 +85,7 @@ class StateFolder:
         if header is None:
             raise BadState(f"{path} is damaged. Delete it: saved results are kept apart from it.")
         its, ours = (header.chain_id, header.job_registry), (chain_id, job_registry)
-        refuse_foreign(path.parent, its, ours, BadState, "Give the worker another folder.")
+        check_deployment(path.parent, its, ours, BadState, "Give the worker another folder.")
         return header
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from nacl.public import PrivateKey
 
-from piecework.link import NodeLink, TooLarge
+from piecework.nodeapi import NodeClient, ResponseTooLarge
 from piecework.protocol.bounded_json import TASK_LIMITS, TooManyValues, parse_json
 from piecework.protocol.container import (
     SealError,
@@ -34,7 +34,7 @@ OPEN_BYTES = 64 * 2**20
 class Containers:
     """Fetches containers, and limits how much of them is open at once."""
 
-    def __init__(self, link: NodeLink) -> None:
+    def __init__(self, link: NodeClient) -> None:
         self._link = link
         self._one_oversized = asyncio.Lock()
         self._open_bytes = 0
@@ -44,7 +44,7 @@ class Containers:
         """The container that `c` names, or None if it is that one and passes `max_bytes`."""
         try:
             return await self._checked(await self._link.download(task_cid, max_bytes=max_bytes), c)
-        except TooLarge:
+        except ResponseTooLarge:
             async with self._one_oversized:
                 await self._checked(await self._link.download(task_cid), c)
             return None

@@ -21,26 +21,26 @@ from piecework.chain.deployment import (
     default_dev_dir,
     find_deployment,
 )
-from piecework.chain.errors import may_pass
-from piecework.chain.keystore import find_wallet
-from piecework.chain.pacing import wait_or_cancel
-from piecework.chain.rpc import Rpc
-from piecework.link import NodeError, NodeLink, backoff, is_transient
-from piecework.monitoring.logs import chosen_level, stderr_handler
-from piecework.monitoring.server import LOOPBACK, monitored
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.errors import may_pass
+from piecework.keys.keystore import find_wallet
+from piecework.nodeapi import NodeClient, NodeError, backoff, is_transient
 from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
 from piecework.protocol.ids import from_hex
 from piecework.protocol.keys import Wallet
-from piecework.running import drain_on_signal
+from piecework.runtime.logs import chosen_level, stderr_handler
+from piecework.runtime.monitoring import LOOPBACK, monitored
+from piecework.runtime.signals import drain_on_signal
+from piecework.runtime.tasks import wait_or_cancel
 from piecework.worker.backends.function import FunctionBackend, Handler
-from piecework.worker.enrolment import enrol
 from piecework.worker.ledger import Ledger
+from piecework.worker.loop import WorkerLoop
 from piecework.worker.metrics import metrics_of
 from piecework.worker.models import DEFAULT_SLOTS, DEFAULT_TIMEOUT, ServedModel, embedder_model
 from piecework.worker.policy import Listing
+from piecework.worker.registration import register
 from piecework.worker.runner import Runner
-from piecework.worker.shift import Shift
 from piecework.worker.state import StateFolder
 
 log = logging.getLogger("piecework.worker")
@@ -75,7 +75,7 @@ class Worker:
         self._stopping = asyncio.Event()
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
-        self._shift: Shift | None = None
+        self._shift: WorkerLoop | None = None
         for model in models:
             self._add(model)
 
@@ -156,30 +156,30 @@ class Worker:
             raise InvalidInput(f"The model {model.name!r} is served twice.")
         self._models.append(model)
 
-    async def _start(self, resources: AsyncExitStack) -> Shift:
+    async def _start(self, resources: AsyncExitStack) -> WorkerLoop:
         deployment, models = self.deployment, self._models or [embedder_model()]
         state = StateFolder(self.folder, deployment.chain_id, deployment.contracts.job_registry)
         resources.callback(state.close)
         for model in models:
             await model.backend.open()
             resources.push_async_callback(model.backend.close)
-        link = NodeLink(deployment.node_url, self.wallet, role="provider")
+        link = NodeClient(deployment.node_url, self.wallet, role="provider")
         await resources.enter_async_context(link)
         ledger = Ledger(await resources.enter_async_context(Rpc.of(deployment)), deployment)
         resources.push_async_callback(ledger.close)
         listings = await self._enrol(link, ledger, state, models)
         runner = Runner(link, ledger, state, listings[0].provider_id, self._box_key)
-        return Shift(link, ledger, state, runner, listings)
+        return WorkerLoop(link, ledger, state, runner, listings)
 
     async def _enrol(
-        self, link: NodeLink, ledger: Ledger, state: StateFolder, models: list[ServedModel]
+        self, link: NodeClient, ledger: Ledger, state: StateFolder, models: list[ServedModel]
     ) -> list[Listing]:
         """Wait out whatever the node answers, and give up only on one that never does."""
         give_up_at = time.monotonic() + STARTUP_PATIENCE
         pauses, said = backoff(most=2), None
         while True:
             try:
-                return await enrol(link, ledger, state, models, bytes(self._box_key.public_key))
+                return await register(link, ledger, state, models, bytes(self._box_key.public_key))
             except PieceworkError as error:
                 if isinstance(error, NodeError):
                     give_up_at = math.inf

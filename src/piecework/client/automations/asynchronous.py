@@ -9,14 +9,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, Unpack
 
-from piecework.chain.automations.history import load_all
-from piecework.chain.automations.inspection import Diagnosis, Inspector, NotRunnable
-from piecework.chain.automations.state import Automation as Folded
-from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Call
+from piecework.automation.history import load_all
+from piecework.automation.inspection import Diagnosis, Inspector, NotRunnable
+from piecework.automation.state import AutomationState as Folded
 from piecework.chain.deployment import find_deployment
-from piecework.chain.keystore import NoWallet, find_wallet
-from piecework.chain.rpc import Rpc
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.clock import next_block_time
 from piecework.client.automations import following
 from piecework.client.automations.errors import AutomationRefused
 from piecework.client.automations.estimates import DEFAULT_COIN_PRICE, Estimate, estimate_of
@@ -36,6 +35,7 @@ from piecework.client.automations.tasks import Tasks
 from piecework.client.automations.views import Automation, Wanted, view_of
 from piecework.client.inputs import Tokens, atomic
 from piecework.client.settings import DEFAULT_PATIENCE, DeploymentSource, refuse_unknown
+from piecework.keys.keystore import NoWallet, find_wallet
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import parse_address
 from piecework.protocol.keys import Wallet

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from piecework.chain.automations.history import History
-from piecework.chain.blocks import get_header
+from piecework.automation.history import History
+from piecework.chain.rpc.blocks import get_header
 from piecework.client.automations.registry import Registry
 from piecework.client.automations.source_record import record_in
 from piecework.conditions import BadDefinition, Facts, Schedule, decode

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from piecework.chain.automations.history import History
-from piecework.chain.clock import next_block_time
-from piecework.chain.simulation import next_block
+from piecework.automation.history import History
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.simulation import next_block
 from piecework.client.automations.carry_over import CarryOver
 from piecework.client.automations.registry import Registry
 from piecework.client.automations.rehearsal import CallsToday, Rehearsal

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from piecework.chain.contracts import Call
-from piecework.chain.errors import printable
-from piecework.chain.rpc import Reverted, Rpc, RpcError
-from piecework.chain.simulation import NextBlock
-from piecework.chain.transactions import coin_balance
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import Reverted, Rpc, RpcError
+from piecework.chain.rpc.errors import printable
+from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.reasons import answers_false, reason_in
 from piecework.conditions.answers import picked
 from piecework.conditions.definition import Call as Step
@@ -83,7 +83,9 @@ class DryRun:
 
     async def of(self, steps: Sequence[Step], data: bytes | None = None) -> Outcome:
         """Simulate `steps`, up to the first that fails. `data` is a resolver's calldata."""
-        self._coin = await coin_balance(self._rpc, self._account) + self._funds.get(ZERO_ADDRESS, 0)
+        self._coin = await native_balance(self._rpc, self._account) + self._funds.get(
+            ZERO_ADDRESS, 0
+        )
         gas, idle = 0, False
         for index, step in enumerate(steps):
             left = len(steps) - index

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from piecework.chain.costs import WEI_PER_COIN, current_prices
+from piecework.chain.tx.costs import WEI_PER_COIN, current_prices
 from piecework.client.automations.compiling import Rehearsed
 from piecework.client.automations.registry import Registry
 from piecework.client.automations.terms import quote_for

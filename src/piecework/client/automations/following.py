@@ -4,16 +4,16 @@ import asyncio
 from contextlib import suppress
 from functools import reduce
 
-from piecework.chain.automations.history import History
-from piecework.chain.automations.state import fold, id_in
-from piecework.chain.clock import next_block_time
+from piecework.automation.history import History
+from piecework.automation.state import fold, id_in
+from piecework.chain.rpc.clock import next_block_time
 from piecework.client.automations.errors import AutomationError, AutomationTimeout
 from piecework.client.automations.planning import history_of
 from piecework.client.automations.registry import Registry
 from piecework.client.automations.sending import Sent
 from piecework.client.automations.views import Automation, view_of
 from piecework.client.patience import Patience, patiently
-from piecework.link import backoff
+from piecework.nodeapi import backoff
 from piecework.protocol.errors import PieceworkError
 
 

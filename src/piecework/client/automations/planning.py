@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from piecework.chain.automations.history import History, load
-from piecework.chain.automations.state import Automation, Status
-from piecework.chain.clock import next_block_time
-from piecework.chain.contracts import Call, Contract, simulate
-from piecework.chain.rpc import Reverted
-from piecework.chain.transactions import coin_balance
+from piecework.automation.history import History, load
+from piecework.automation.state import AutomationState, AutomationStatus
+from piecework.chain.registries.contracts import Call, Contract, simulate
+from piecework.chain.rpc.client import Reverted
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.compiling import Compiling, Rehearsed
 from piecework.client.automations.errors import AutomationRefused, UnknownAutomation
 from piecework.client.automations.plans import Plan
@@ -107,7 +107,7 @@ class Planner:
             raise InvalidInput(f"There is no contract at {to}, so the call would do nothing.")
         salt = await self._salt_in(options)
         account = await registry.account_of(self._owner, salt)
-        if value > (held := await coin_balance(registry.rpc, account)):
+        if value > (held := await native_balance(registry.rpc, account)):
             raise InvalidInput(f"The account {account} holds {held} wei, and would send {value}.")
         await self._try_call(account, Call(to, data, value))
         calls = [
@@ -133,11 +133,14 @@ class Planner:
         compiling = Compiling(self._registry, job, self._owner, base.account, orders, history)
         return replace(base, tasks=tuple(orders.new)), await compiling.run()
 
-    async def _on_pending(self, verb: str, present: Automation) -> Plan:
+    async def _on_pending(self, verb: str, present: AutomationState) -> Plan:
         purpose = f"{verb} automation {present.id}"
         if present.owner != self._owner:
             raise refused_with(purpose, "NotTheOwner")
-        if present.status_at(await next_block_time(self._registry.rpc)) is not Status.PENDING:
+        if (
+            present.status_at(await next_block_time(self._registry.rpc))
+            is not AutomationStatus.PENDING
+        ):
             raise refused_with(purpose, "NotPending" if present.ended else "AlreadyExpired")
         return Plan(purpose, self._owner, (), present.account, present.id)
 

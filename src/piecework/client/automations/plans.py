@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from piecework.chain.contracts import Call
-from piecework.chain.transactions import coin_balance
+from piecework.chain.registries.contracts import Call
+from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.registry import COIN_DECIMALS, Registry
 from piecework.client.orders import Draft
 from piecework.protocol.money import format_amount
@@ -80,7 +80,7 @@ async def shortfall_of(registry: Registry, plan: Plan, gas_money: int = 0) -> st
                 f"The wallet {plan.owner} holds {format_amount(held, decimals)} of {token}, and "
                 f"needs {format_amount(spend.amount, decimals)} for {use}."
             )
-    if (held := await coin_balance(registry.rpc, plan.owner)) < plan.coin + gas_money:
+    if (held := await native_balance(registry.rpc, plan.owner)) < plan.coin + gas_money:
         uses = [use for use, wei in (("funds", plan.coin), ("gas", gas_money)) if wei]
         return (
             f"The wallet {plan.owner} holds {format_amount(held, COIN_DECIMALS)} of the native "

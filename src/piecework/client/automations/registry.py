@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from piecework.chain.contracts import Contract, Contracts
 from piecework.chain.deployment import Deployment, DeploymentError
-from piecework.chain.rpc import Reverted, Rpc
+from piecework.chain.registries.contracts import Contract, Contracts
+from piecework.chain.rpc.client import Reverted, Rpc
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import from_hex, keccak
 from piecework.protocol.money import format_amount

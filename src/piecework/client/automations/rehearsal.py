@@ -6,13 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from piecework.chain.compiled import revert_reason
-from piecework.chain.contracts import Call
-from piecework.chain.errors import printable
-from piecework.chain.pacing import all_of
-from piecework.chain.rpc import Reverted, Rpc, RpcError
-from piecework.chain.simulation import NextBlock
-from piecework.chain.transactions import coin_balance
+from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import Reverted, Rpc, RpcError
+from piecework.chain.rpc.errors import printable
+from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.dry_run import TRANSACTION_GAS, DryRun, Outcome
 from piecework.client.automations.reasons import reason_in
 from piecework.conditions.answers import resolver_answer
@@ -24,6 +23,7 @@ from piecework.conditions.evaluator import Context, Missing, Request, Run
 from piecework.conditions.program import Op
 from piecework.conditions.values import MAX_UINT
 from piecework.protocol.ids import ZERO_ADDRESS, to_hex
+from piecework.runtime.tasks import all_of
 
 T = TypeVar("T")
 
@@ -220,7 +220,7 @@ class Rehearsal:
     async def _answer(self, request: Request, sender: str) -> bytes | None:
         """Not through the account, as a run would ask: it may not be deployed yet."""
         if request.mode is Mode.BALANCE:
-            return (await coin_balance(self._rpc, request.target)).to_bytes(32)
+            return (await native_balance(self._rpc, request.target)).to_bytes(32)
         gas = request.gas + TRANSACTION_GAS + _GAS_FOR_BYTE * len(request.data)
         try:
             return await self._block.call(Call(request.target, request.data), gas, sender)

@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from piecework.chain import transactions
-from piecework.chain.blocks import get_header
-from piecework.chain.contracts import Call, Event, simulate
-from piecework.chain.depth import SLOWEST_BLOCK_SECS
-from piecework.chain.journal import Receipt
-from piecework.chain.policy import DEFAULT_POLICY, market_fees
-from piecework.chain.rpc import Reverted
-from piecework.chain.sender import Sender
+from piecework.chain.registries.contracts import Call, Event, simulate
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import Reverted
+from piecework.chain.rpc.confirmations import SLOWEST_BLOCK_SECS
+from piecework.chain.tx import transactions
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.policy import DEFAULT_POLICY, market_fees
+from piecework.chain.tx.sender import Sender
 from piecework.client.automations.errors import (
     AutomationRefused,
     PayloadUnconfirmed,
@@ -144,7 +144,7 @@ class Sending:
                 self._tasks().release(tasks)
             raise
 
-    async def _send(self, purpose: str, call: Call) -> Receipt:
+    async def _send(self, purpose: str, call: Call) -> TxReceipt:
         """The hash is reported at once, so that no interruption leaves its outcome a riddle."""
         registry, key = self._registry, "the only one"
         sender = Sender.one_shot(registry.rpc, self._wallet, registry.deployment.chain_id)
@@ -193,7 +193,7 @@ class Sending:
             ) from error
 
     async def _reverted_in_block(
-        self, purpose: str, call: Call, receipt: Receipt
+        self, purpose: str, call: Call, receipt: TxReceipt
     ) -> AutomationRefused:
         """A receipt gives no reason, but what got in the call's way is usually still there."""
         cost = f"The transaction {receipt.tx_hash} reverted in its block, and cost only its gas."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from piecework.chain.automations.state import Automation
+from piecework.automation.state import AutomationState
 from piecework.client.asynchronous import AsyncClient
 from piecework.client.automations.source_record import record_in, task_key
 from piecework.client.orders import Draft, default_lifetime
@@ -94,7 +94,7 @@ async def orders_for(
     job: Job,
     account: str,
     tasks: Callable[[], Tasks],
-    present: Automation | None = None,
+    present: AutomationState | None = None,
     reseal: bool | None = None,
 ) -> Orders:
     """Seal the job's tasks, except those that `present` already has, unless `reseal`."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from piecework.chain.automations.history import History
-from piecework.chain.automations.state import Automation
+from piecework.automation.history import History
+from piecework.automation.state import AutomationState
 from piecework.client.automations.carry_over import same_program
 from piecework.client.automations.compiling import Rehearsed, funded_so_far
 from piecework.client.automations.errors import AutomationRefused
@@ -133,7 +133,7 @@ async def update_plan(
     return replace(base, calls=(replace(call, value=coin),), fee=fee, spends=spends)
 
 
-def _changes_nothing(present: Automation, terms: Terms, coin: int) -> bool:
+def _changes_nothing(present: AutomationState, terms: Terms, coin: int) -> bool:
     """Return whether an update with these terms would leave the automation as it is."""
     adds = coin or terms.duration or terms.budget or terms.funds or terms.compute_jobs
     # Decoded, since metadata may differ in its source record alone.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from piecework.chain.automations import state
-from piecework.chain.automations.history import History
-from piecework.chain.contracts import Event
+from piecework.automation import state
+from piecework.automation.history import History
+from piecework.chain.registries.contracts import Event
 from piecework.client.automations.reasons import reason_in
 from piecework.conditions import decode, decode_metadata, format_value, next_due
 from piecework.conditions.definition import Definition, TooLarge
@@ -84,8 +84,11 @@ class Wanted:
     status: str | None
 
     def __post_init__(self) -> None:
-        if self.status is not None and self.status.upper() not in state.Status.__members__:
-            choices = ", ".join(state.Status.__members__).lower()
+        if (
+            self.status is not None
+            and self.status.upper() not in state.AutomationStatus.__members__
+        ):
+            choices = ", ".join(state.AutomationStatus.__members__).lower()
             raise InvalidInput(f"There is no such status. Choose from: {choices}.")
 
     def matches(self, automation: Automation) -> bool:
@@ -103,7 +106,7 @@ def view_of(history: History, now: int) -> Automation:
     about, status = decode_metadata(job.metadata), job.status_at(now)
     with suppress(BadDefinition):
         definition = decode(job.definition, job.metadata)
-    if definition is not None and status is state.Status.PENDING:
+    if definition is not None and status is state.AutomationStatus.PENDING:
         due = next_due(definition.schedule, job.created_at, job.last_run_at, now)
     variables = zip(definition.variables if definition else (), job.variables, strict=False)
     return Automation(
@@ -128,7 +131,9 @@ def view_of(history: History, now: int) -> Automation:
         unreturned=_unreturned(history.events),
         history=tuple(map(_run_of, history.runs)),
         definition=definition,
-        warnings=weaknesses_of(job.id, definition) if status is state.Status.PENDING else (),
+        warnings=weaknesses_of(job.id, definition)
+        if status is state.AutomationStatus.PENDING
+        else (),
     )
 
 
@@ -156,7 +161,7 @@ def _unreturned(events: Sequence[Event]) -> tuple[str, ...]:
     return last
 
 
-def _run_of(run: state.Run) -> AutomationRun:
+def _run_of(run: state.RunRecord) -> AutomationRun:
     return AutomationRun(
         number=run.number,
         execution=run.execution,

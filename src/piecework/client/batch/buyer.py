@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from piecework.client.batch.reports import BatchCancellation
 from piecework.client.batch.state import State as BatchState
-from piecework.client.budget import Budget
 from piecework.client.containers import Containers
 from piecework.client.errors import JobError, UnknownJob
 from piecework.client.market import Market
 from piecework.client.settings import Settings
-from piecework.link import NodeLink, Refused
+from piecework.client.spending_limit import Budget
+from piecework.nodeapi import NodeClient, Refused
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.wire.jobs import Job
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Buyer:
     client: "AsyncClient"
     settings: Settings
-    link: NodeLink
+    link: NodeClient
     market: Market
     budget: Budget
     containers: Containers

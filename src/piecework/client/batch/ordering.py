@@ -17,7 +17,7 @@ from piecework.client.batch.state import State
 from piecework.client.errors import InputTooLarge, NoProvider, SubmissionUnknown, UnknownModel
 from piecework.client.orders import Draft, default_lifetime
 from piecework.client.patience import Patience, note_retry, patiently
-from piecework.link import NodeError, backoff
+from piecework.nodeapi import NodeError, backoff
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.jobs import MAX_BATCH_LINES
 

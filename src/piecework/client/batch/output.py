@@ -6,12 +6,12 @@ import json
 from collections.abc import AsyncGenerator
 from pathlib import Path
 
-from piecework.chain.files import move_durably
 from piecework.client.batch.reports import LineError
 from piecework.client.batch.sheet import LINES_PER_TURN, Answered, Sheet
 from piecework.client.batch.state import State, path_beside
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.payloads import JsonObject
+from piecework.runtime.files import move_durably
 
 
 def locate(output: Path, file: Path | None = None) -> Path:

@@ -17,7 +17,6 @@ from typing import Any
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
-from piecework.chain.stored import refuse_newer
 from piecework.client.batch.reports import Problem
 from piecework.client.orders import Draft
 from piecework.protocol.errors import PieceworkError
@@ -25,6 +24,7 @@ from piecework.protocol.jobs import Order
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import ChainInfo
+from piecework.runtime.state import check_format
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"pwkb")
@@ -166,7 +166,7 @@ def _claim(database: sqlite3.Connection, path: Path | None, header: tuple[str, s
     if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise BatchStateError(f"{path} is not a batch's state. Name another output.")
     (found,) = database.execute("PRAGMA user_version").fetchone()
-    refuse_newer(str(path), found, FORMAT, BatchStateError)
+    check_format(str(path), found, FORMAT, BatchStateError)
     saved = database.execute("SELECT * FROM header").fetchone()
     for name, its, ours in zip(("chain", "registry", "wallet"), saved, header, strict=True):
         if its != ours:

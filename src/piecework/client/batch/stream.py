@@ -20,7 +20,6 @@ from piecework.client.batch.reports import CANCELLED, EXPIRED, Problem
 from piecework.client.batch.sheet import Line, Sheet
 from piecework.client.batch.state import State
 from piecework.client.batch.tally import Tally
-from piecework.client.budget import cost_of
 from piecework.client.errors import (
     JobCancelled,
     JobFailed,
@@ -33,7 +32,8 @@ from piecework.client.market import Demand
 from piecework.client.orders import Draft
 from piecework.client.patience import Patience, patiently
 from piecework.client.results import Result
-from piecework.link import NotFound
+from piecework.client.spending_limit import cost_of
+from piecework.nodeapi import NotFound
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import MAX_BATCH_LINES, Cause, Order
 from piecework.protocol.openai import WrongShape, answer_of

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from piecework.node.node import Node
-from piecework.node.store import jobs
+from piecework.node.app import Node
+from piecework.node.market import job_queries
 from piecework.protocol.wire.batches import (
     WINDOW_SECS,
     Plan,
@@ -18,7 +18,7 @@ from piecework.protocol.wire.orders import Candidate, Probe
 
 
 async def plan_for(node: Node, request: PlanRequest) -> Plan:
-    spoken_for = await node.database.search(jobs.workloads, await node.clock.now())
+    spoken_for = await node.database.search(job_queries.workloads, await node.clock.now())
     room = Counter({p.id: p.capacity for p in node.catalog.providers.values()}) - spoken_for
     planned = []
     for entry in request.models:

@@ -7,21 +7,22 @@ once every line before it has an outcome. So a step that was cut short is simply
 import time
 from typing import IO
 
+from piecework.node.admission.orders import EXPIRY_PATIENCE_SECS
+from piecework.node.admission.pipeline import relay
+from piecework.node.app import Node
+from piecework.node.batches import batch_queries
+from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.lines import order_in, read_lines, uploads_named
 from piecework.node.batches.scanning import InputLost, Scanner
-from piecework.node.cluster.election import Term
-from piecework.node.errors import Refusal, problem_in
-from piecework.node.node import Node
-from piecework.node.relay.intake import relay
-from piecework.node.relay.orders import EXPIRY_PATIENCE_SECS
-from piecework.node.store import batches, blobs
-from piecework.node.store.batches import BatchRow
+from piecework.node.blobs import blob_queries
+from piecework.node.cluster.election import LeaderTerm
+from piecework.node.errors import ApiError, problem_in
 from piecework.protocol.jobs import MAX_EXPIRY
 from piecework.protocol.wire.batches import WINDOW_SECS, LineError
 from piecework.protocol.wire.orders import PaymentRequired, Submission
 
 _NOT_RESUMED = LineError(
-    code=batches.RESTORED,
+    code=batch_queries.RESTORED,
     message="The node was restored from a backup before this was posted. It has cost nothing.",
 )
 
@@ -30,10 +31,12 @@ async def keep_uploads(node: Node, scanner: Scanner, batch: BatchRow) -> None:
     """A line may wait for room far longer than an upload lasts by itself."""
     if named := await scanner.scan(batch, uploads_named):
         until = int(time.time()) + 2 * WINDOW_SECS[batch.completion_window]
-        await node.database.write(blobs.name_uploads, batch.owner, batch.id, named, until)
+        await node.database.write(blob_queries.name_uploads, batch.owner, batch.id, named, until)
 
 
-async def post_next(node: Node, term: Term, scanner: Scanner, batch: BatchRow, most: int) -> bool:
+async def post_next(
+    node: Node, term: LeaderTerm, scanner: Scanner, batch: BatchRow, most: int
+) -> bool:
     """Whether the batch moved on. If not, the node could not take some of the lines just now."""
     sla_limit = WINDOW_SECS[batch.completion_window]
 
@@ -50,27 +53,27 @@ async def post_next(node: Node, term: Term, scanner: Scanner, batch: BatchRow, m
     latest = await node.clock.now() + MAX_EXPIRY
     if any(0 < order.expires_at - latest <= 2 * EXPIRY_PATIENCE_SECS for order in orders.values()):
         return False
-    unposted = await term.write(batches.record_lines, batch.id, read)
+    unposted = await term.write(batch_queries.record_lines, batch.id, read)
 
-    if batch.cut_short == batches.RESTORED:
+    if batch.cut_short == batch_queries.RESTORED:
         never = dict.fromkeys(unposted, _NOT_RESUMED)
-        await term.write(batches.note_outcomes, batch.id, never, end)
+        await term.write(batch_queries.note_outcomes, batch.id, never, end)
         return True
 
     now = await node.clock.now()
     answers = await relay(node, [orders[number] for number in unposted], None, term)
-    refused = {n: a for n, a in zip(unposted, answers, strict=True) if isinstance(a, Refusal)}
+    refused = {n: a for n, a in zip(unposted, answers, strict=True) if isinstance(a, ApiError)}
     errors = {
         number: error
         for number, refusal in refused.items()
         if (error := error_for(refusal, orders[number], now))
     }
     moves_on = len(errors) == len(refused)
-    await term.write(batches.note_outcomes, batch.id, errors, end if moves_on else None)
+    await term.write(batch_queries.note_outcomes, batch.id, errors, end if moves_on else None)
     return moves_on
 
 
-def error_for(refusal: Refusal, order: Submission, now: int) -> LineError | None:
+def error_for(refusal: ApiError, order: Submission, now: int) -> LineError | None:
     """What to report of a refused line, or None if it is to be looked at again."""
     if isinstance(refusal.body, PaymentRequired):
         message = "The line's amount is not the escrow at today's fees. Sign it again."

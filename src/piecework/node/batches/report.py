@@ -7,14 +7,15 @@ import uuid
 from contextlib import ExitStack
 from typing import IO, NamedTuple
 
+from piecework.node.app import Node
+from piecework.node.batches import batch_queries
+from piecework.node.batches.batch_queries import BatchRow, Report
 from piecework.node.blobs import cid_of_file
-from piecework.node.errors import Refusal, problem_in
-from piecework.node.node import Node
-from piecework.node.store import batches, jobs
-from piecework.node.store.batches import BatchRow, Report
-from piecework.node.store.blobs import Offer, Upload
-from piecework.node.store.jobs import JobRow
-from piecework.node.views import job_view
+from piecework.node.blobs.blob_queries import NewBlob, Upload
+from piecework.node.errors import ApiError, problem_in
+from piecework.node.market import job_queries
+from piecework.node.market.job_queries import JobRow
+from piecework.node.market.views import job_view
 from piecework.protocol.jobs import Cause
 from piecework.protocol.wire.batches import (
     FailedLine,
@@ -60,8 +61,12 @@ async def write_report(
         counts = dict.fromkeys(files, 0)
         posted_any = False
         for after in range(0, batch.total, _ROWS_AT_ONCE):
-            lines = await node.database.read(batches.lines_after, batch.id, after, _ROWS_AT_ONCE)
-            found = await node.database.read(jobs.by_id, [x.job_id for x in lines if x.job_id])
+            lines = await node.database.read(
+                batch_queries.lines_after, batch.id, after, _ROWS_AT_ONCE
+            )
+            found = await node.database.read(
+                job_queries.by_id, [x.job_id for x in lines if x.job_id]
+            )
             posted_any |= bool(found)
             for line in lines:
                 job = _if_ended(node, found.get(line.job_id), confirmed)
@@ -87,12 +92,12 @@ def _if_ended(node: Node, row: JobRow | None, confirmed: Confirmed) -> Job | Non
     return job if job.state.ended and stands else None
 
 
-def _cannot_be_posted(line: batches.LineRow, confirmed: Confirmed) -> bool:
+def _cannot_be_posted(line: batch_queries.LineRow, confirmed: Confirmed) -> bool:
     """Whether the line was refused, and its order was never sent or has expired."""
     return line.job_id is None or (line.error_code is not None and line.expires_at < confirmed.time)
 
 
-def _row_for(batch_id: str, line: batches.LineRow, job: Job | None, refused: bool) -> FileRow:
+def _row_for(batch_id: str, line: batch_queries.LineRow, job: Job | None, refused: bool) -> FileRow:
     row_id = f"batch_req_{batch_id.removeprefix('batch_')}_{line.line}"
     if job is not None and job.ended_because is Cause.SETTLED:
         settled = SettledLine(**dict(job), provider=job.provider_id)
@@ -112,8 +117,8 @@ async def _store(
     size = file.tell()
     cid = await asyncio.to_thread(cid_of_file, file)
     try:
-        await node.blobs.store(Offer(cid, file, batch.owner, posted_any, posted_any, size))
-    except Refusal as refused:
+        await node.blobs.store(NewBlob(cid, file, batch.owner, posted_any, posted_any, size))
+    except ApiError as refused:
         if problem_in(refused).code is None:  # an outage
             raise
         return None  # a limit, which a batch that made no job may not pass

@@ -5,19 +5,20 @@ import logging
 import math
 import time
 
-from piecework.chain.blocks import get_header
-from piecework.chain.rpc import ChainError
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import ChainError
+from piecework.node.admission.pipeline import relay
+from piecework.node.app import Node
+from piecework.node.batches import batch_queries
+from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.posting import keep_uploads, post_next
 from piecework.node.batches.report import Confirmed, write_report
 from piecework.node.batches.scanning import InputLost, Scanner
-from piecework.node.cluster.election import Term
-from piecework.node.errors import Refusal
-from piecework.node.node import Node
-from piecework.node.relay.intake import relay
-from piecework.node.signals import Listener
-from piecework.node.store import batches, jobs
-from piecework.node.store.batches import BatchRow
-from piecework.node.store.database import DatabaseUnavailable
+from piecework.node.cluster.election import LeaderTerm
+from piecework.node.cluster.wakeups import Listener
+from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.errors import ApiError
+from piecework.node.market import job_queries
 from piecework.protocol.jobs import MAX_BATCH_LINES, State
 from piecework.protocol.wire.base import MAX_OPS
 from piecework.protocol.wire.batches import LineError
@@ -41,7 +42,7 @@ _CANCELLED = LineError(code="cancelled", message="The batch was cancelled before
 _TOO_LATE = LineError(code="order_expired", message="The window ended before this was posted.")
 
 
-async def run_batches(node: Node, term: Term) -> None:
+async def run_batches(node: Node, term: LeaderTerm) -> None:
     """Until it is cancelled."""
     posting, scanner = asyncio.Semaphore(_POSTING_AT_ONCE), Scanner(node, term)
     running: dict[str, asyncio.Task[None]] = {}
@@ -49,7 +50,7 @@ async def run_batches(node: Node, term: Term) -> None:
         with node.signals.listen([NEW_BATCH]) as listener:
             while True:
                 running = {key: task for key, task in running.items() if not task.done()}
-                for batch_id in await node.database.read(batches.unfinished):
+                for batch_id in await node.database.read(batch_queries.unfinished):
                     if batch_id not in running:
                         run = _Run(node, term, batch_id, posting, scanner)
                         running[batch_id] = tasks.create_task(run.run())
@@ -68,7 +69,12 @@ def lines_to_post(left: int, open_orders: int, limit: int, *, patient: bool) -> 
 
 class _Run:
     def __init__(
-        self, node: Node, term: Term, batch_id: str, posting: asyncio.Semaphore, scanner: Scanner
+        self,
+        node: Node,
+        term: LeaderTerm,
+        batch_id: str,
+        posting: asyncio.Semaphore,
+        scanner: Scanner,
     ) -> None:
         self._node = node
         self._term = term
@@ -82,11 +88,11 @@ class _Run:
 
     async def run(self) -> None:
         with self._node.signals.listen([self._id]) as listener:
-            while (batch := await self._read(batches.by_id, self._id)).finished_at is None:
+            while (batch := await self._read(batch_queries.by_id, self._id)).finished_at is None:
                 try:
                     self._node.require_ready()
                     await self._step(batch, await self._node.clock.now(), listener)
-                except (ChainError, DatabaseUnavailable, Refusal):
+                except (ChainError, DatabaseUnavailable, ApiError):
                     await listener.wait(_PAUSE_SECS)
                 except Exception:
                     # It would be taken up again after a restart, so it must not stop the node.
@@ -99,7 +105,7 @@ class _Run:
                 moved_on = await self._post_or_give_up(batch, now)
             except InputLost as lost:
                 reason = LineError(code="invalid_input_file", message=str(lost))
-                await self._write(batches.lose_input, self._id, reason, now)
+                await self._write(batch_queries.lose_input, self._id, reason, now)
                 return
             if moved_on:
                 self._pause = _FIRST_PAUSE_SECS
@@ -107,7 +113,7 @@ class _Run:
                 self._pause = min(2 * self._pause, _LAST_PAUSE_SECS)
             return
 
-        line = await self._read(batches.first_unended, self._id, self._ended_upto, now)
+        line = await self._read(batch_queries.first_unended, self._id, self._ended_upto, now)
         if line is None and self._ended_upto:
             self._ended_upto = 0  # once more from the top, since a reorg may have undone an ending
         elif line is None or now > batch.expires_at:
@@ -119,24 +125,24 @@ class _Run:
     async def _post_or_give_up(self, batch: BatchRow, now: int) -> bool:
         """Whether the batch moved on."""
         # What became of a line that an earlier try left with the relayer is not yet known.
-        if await self._read(batches.has_lines_on_their_way, self._id):
+        if await self._read(batch_queries.has_lines_on_their_way, self._id):
             return False
-        if batch.cut_short == batches.RESTORED:
+        if batch.cut_short == batch_queries.RESTORED:
             # Only the chain can say which lines became jobs, however the batch has ended since.
             await self._node.follower.catch_up()
             return await self._take_next(batch, LINES_AT_ONCE)
         if batch.cancelling_at is not None or now > batch.expires_at:
             reason = _TOO_LATE if batch.cancelling_at is None else _CANCELLED
-            await self._write(batches.skip_the_rest, self._id, reason)
+            await self._write(batch_queries.skip_the_rest, self._id, reason)
             return True
         if batch.in_progress_at is None:
             async with self._posting:
                 await keep_uploads(self._node, self._scanner, batch)
-            await self._write(batches.change, self._id, in_progress_at=now)
+            await self._write(batch_queries.change, self._id, in_progress_at=now)
 
         most = lines_to_post(
             batch.total - batch.lines_done,
-            (await self._read(jobs.commitments, batch.owner, now, ())).orders,
+            (await self._read(job_queries.commitments, batch.owner, now, ())).orders,
             self._node.settings.max_open_orders,
             patient=time.monotonic() < self._posted_at + _FULL_TRANSACTION_SECS,
         )
@@ -144,7 +150,7 @@ class _Run:
             return False
         async with self._posting:
             # The turn may have been long in coming.
-            if (await self._read(batches.by_id, self._id)).cancelling_at is not None:
+            if (await self._read(batch_queries.by_id, self._id)).cancelling_at is not None:
                 return True
             return await self._take_next(batch, most)
 
@@ -157,7 +163,7 @@ class _Run:
     async def _watch(self, job_id: str, until: int) -> None:
         """Return once the job may have ended, or the batch's window has."""
         with self._node.signals.listen([job_id]) as listener:
-            job = (await self._read(jobs.by_id, [job_id])).get(job_id)
+            job = (await self._read(job_queries.by_id, [job_id])).get(job_id)
             if job is None:  # it may yet be posted, as after a reorg, which signals nobody
                 await listener.wait(_PAUSE_SECS)
                 return
@@ -173,9 +179,9 @@ class _Run:
 
     async def _reclaim_overdue(self, now: int) -> bool:
         """The owner may be away, and an overdue job ends only when somebody asks."""
-        overdue = await self._read(batches.overdue_jobs, self._id, now, MAX_OPS)
+        overdue = await self._read(batch_queries.overdue_jobs, self._id, now, MAX_OPS)
         answers = await relay(self._node, [ReclaimOp(job_id=job_id) for job_id in overdue], None)
-        return not any(isinstance(answer, Refusal) for answer in answers)
+        return not any(isinstance(answer, ApiError) for answer in answers)
 
     async def _confirmed(self, now: int, listener: Listener) -> Confirmed:
         """Waits until that takes in the endings without a result that the index has now."""
@@ -184,7 +190,7 @@ class _Run:
             return Confirmed(math.inf, now)
         # An expiry is judged by the next block's time, so that block must be confirmed too.
         next_block = node.block + 1
-        if not await self._read(batches.has_unsettled_jobs, self._id):
+        if not await self._read(batch_queries.has_unsettled_jobs, self._id):
             return Confirmed(0, 0)
         while (height := await node.depth.height()) < next_block:
             # An idle chain makes no next block, and any that it does make will be later than now.
@@ -197,7 +203,7 @@ class _Run:
         self, batch: BatchRow, now: int, listener: Listener, *, in_time: bool
     ) -> None:
         node = self._node
-        await self._write(batches.change, self._id, finalizing_at=batch.finalizing_at or now)
+        await self._write(batch_queries.change, self._id, finalizing_at=batch.finalizing_at or now)
         confirmed = await self._confirmed(now, listener)
         # The report is read in many steps, and the index must be whole for all of them.
         rollbacks = node.indexer.rollbacks
@@ -209,4 +215,4 @@ class _Run:
             return
         keep_until = node.settings.retain_until()
         outcome = "completed" if in_time and batch.cut_short != _TOO_LATE.code else "expired"
-        await self._write(batches.finish, self._id, outcome, report, now, keep_until)
+        await self._write(batch_queries.finish, self._id, outcome, report, now, keep_until)

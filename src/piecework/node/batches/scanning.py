@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import IO, TypeVar
 
-from piecework.node.cluster.election import Term
-from piecework.node.errors import Refusal
-from piecework.node.node import Node
-from piecework.node.store import batches
-from piecework.node.store.batches import BatchRow
-from piecework.node.store.database import DatabaseUnavailable
+from piecework.node.app import Node
+from piecework.node.batches import batch_queries
+from piecework.node.batches.batch_queries import BatchRow
+from piecework.node.cluster.election import LeaderTerm
+from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class InputLost(Exception):
 class Scanner:
     """Lasts for one term of one leader."""
 
-    def __init__(self, node: Node, term: Term) -> None:
+    def __init__(self, node: Node, term: LeaderTerm) -> None:
         self._node = node
         self._term = term
         self._one_suspect = asyncio.Lock()
 
     async def scan(self, batch: BatchRow, reader: Callable[[IO[bytes]], T]) -> T | None:
         """Return what `reader` makes of the file, or None if it is gone. Raises `InputLost`."""
-        failed = (await self._term.read(batches.by_id, batch.id)).failed_reads
+        failed = (await self._term.read(batch_queries.by_id, batch.id)).failed_reads
         if failed >= MAX_FAILED_READS:
             log.error("Batch %s is set aside: reading its file failed twice.", batch.id)
             raise InputLost(SET_ASIDE)
@@ -48,7 +48,7 @@ class Scanner:
             try:
                 await self._count(batch, failed + 1)
                 found = await self._node.blobs.scan(batch.input_cid, reader)
-            except (Refusal, asyncio.CancelledError):
+            except (ApiError, asyncio.CancelledError):
                 # An outage or a shutdown. A leader that froze past its lease can no longer write.
                 await self._uncount(batch, failed)
                 raise
@@ -56,7 +56,7 @@ class Scanner:
         return found
 
     async def _count(self, batch: BatchRow, failed_reads: int) -> None:
-        await self._term.write(batches.change, batch.id, failed_reads=failed_reads)
+        await self._term.write(batch_queries.change, batch.id, failed_reads=failed_reads)
 
     async def _uncount(self, batch: BatchRow, failed_reads: int) -> None:
         with suppress(DatabaseUnavailable):

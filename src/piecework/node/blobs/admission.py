@@ -7,14 +7,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from sqlalchemy import Connection
 
+from piecework.node.blobs import blob_queries
+from piecework.node.blobs import usage as blob_usage
+from piecework.node.blobs.blob_queries import BlobRecord, NewBlob
 from piecework.node.blobs.evicting import Evictor
-from piecework.node.blobs.room import Room
-from piecework.node.errors import Refusal, problem_in
-from piecework.node.store import blob_usage, blobs
-from piecework.node.store.blob_usage import LEAST_BYTES, Usage
-from piecework.node.store.blobs import Offer, Record
-from piecework.node.store.database import Database
-from piecework.node.store.eviction import Rule
+from piecework.node.blobs.eviction_queries import Rule
+from piecework.node.blobs.quotas import StorageQuotas
+from piecework.node.blobs.usage import LEAST_BYTES, Usage
+from piecework.node.db.database import Database
+from piecework.node.errors import ApiError, problem_in
 
 # An eviction that found nothing is not tried again for this long, unless a block is confirmed.
 _IN_VAIN_SECS = 10
@@ -26,7 +27,7 @@ Account = tuple[Mapping[str, Usage], int]
 class Admission:
     def __init__(
         self,
-        room: Room,
+        room: StorageQuotas,
         evictor: Evictor,
         database: Database,
         delete_files: Callable[[int], Awaitable[None]],
@@ -39,21 +40,21 @@ class Admission:
         self._evictions = 0
         self._in_vain: dict[str | None, tuple[int, int]] = {}
 
-    async def admit(self, offers: Sequence[Offer], until: int) -> list[Record | Exception]:
+    async def admit(self, offers: Sequence[NewBlob], until: int) -> list[BlobRecord | Exception]:
         """Records the offers that fit, and returns for each its record or why it has none."""
-        outcomes: dict[int, Record | Exception] = {}
+        outcomes: dict[int, BlobRecord | Exception] = {}
         left = list(range(len(offers)))
         for attempt in itertools.count():
             some, free = [offers[at] for at in left], self._room.free_disk()
             answers = await self._database.write(self._admit, some, until, free)
             outcomes.update(zip(left, answers, strict=True))
-            left = [at for at in left if isinstance(outcomes[at], Refusal)]
+            left = [at for at in left if isinstance(outcomes[at], ApiError)]
             if not await self._make_room([(offers[at], outcomes[at]) for at in left], attempt):
                 break
         return list(outcomes.values())
 
     async def account_for(
-        self, offer: Offer, objection: Callable[[Mapping[str, Usage], int], Refusal | None]
+        self, offer: NewBlob, objection: Callable[[Mapping[str, Usage], int], ApiError | None]
     ) -> Account:
         """Returns the account of the offer's wallet, once it fits or nothing more can go."""
         for attempt in itertools.count():
@@ -73,26 +74,26 @@ class Admission:
         return False
 
     def _admit(
-        self, db: Connection, offers: list[Offer], until: int, free: int
-    ) -> list[Record | Exception]:
+        self, db: Connection, offers: list[NewBlob], until: int, free: int
+    ) -> list[BlobRecord | Exception]:
         wallets = {offer.wallet for offer in offers if not offer.exempt}
         credit = self._evictor.pricing.credit(db, wallets, int(time.time())) if wallets else {}
 
-        def objection(offer: Offer, usage: Mapping[str, Usage]) -> Refusal | None:
+        def objection(offer: NewBlob, usage: Mapping[str, Usage]) -> ApiError | None:
             return self._room.objection(offer, usage, free, credit.get(offer.wallet, 0))
 
-        return blobs.admit(db, offers, until, objection)
+        return blob_queries.admit(db, offers, until, objection)
 
     def _account(self, db: Connection, wallet: str) -> Account:
         credit = self._evictor.pricing.credit(db, [wallet], int(time.time()))
         return blob_usage.usage_of(db, wallet), credit[wallet]
 
-    async def _make_room(self, outcomes: Sequence[tuple[Offer, object]], attempt: int) -> bool:
+    async def _make_room(self, outcomes: Sequence[tuple[NewBlob, object]], attempt: int) -> bool:
         """Returns whether anything was evicted for a refused offer. Each attempt takes more."""
         # A request may have many, and one search for each limit is enough.
         wanted: dict[str | None, int] = {}
         for offer, outcome in outcomes:
-            code = problem_in(outcome).code if isinstance(outcome, Refusal) else None
+            code = problem_in(outcome).code if isinstance(outcome, ApiError) else None
             size = max(offer.size, LEAST_BYTES)
             if code == "wallet_storage_full":
                 wanted[offer.wallet] = wanted.get(offer.wallet, 0) + size

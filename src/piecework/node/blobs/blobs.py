@@ -18,11 +18,15 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from typing import IO, TypeVar
 
+from piecework.node.blobs import blob_queries as records
+from piecework.node.blobs import retention
 from piecework.node.blobs.admission import Admission
+from piecework.node.blobs.blob_queries import UNREFERENCED_SECS, BlobRecord, NewBlob
 from piecework.node.blobs.collector import NOT_THE_COLLECTOR, Collector
 from piecework.node.blobs.evicting import Evictor
 from piecework.node.blobs.marker import Marker, read_marker
-from piecework.node.blobs.room import Arrival, Room
+from piecework.node.blobs.quotas import Arrival, StorageQuotas
+from piecework.node.blobs.retention import Moment
 from piecework.node.blobs.stores import (
     MARKER,
     BlobsUnavailable,
@@ -32,14 +36,10 @@ from piecework.node.blobs.stores import (
     key_of,
     try_out,
 )
-from piecework.node.errors import Refusal, storage_unavailable
+from piecework.node.blobs.usage import Usage
+from piecework.node.db.database import Database, DatabaseUnavailable
+from piecework.node.errors import ApiError, storage_unavailable
 from piecework.node.settings import NodeSettings
-from piecework.node.store import blobs as records
-from piecework.node.store import retention
-from piecework.node.store.blob_usage import Usage
-from piecework.node.store.blobs import UNREFERENCED_SECS, Offer, Record
-from piecework.node.store.database import Database, DatabaseUnavailable
-from piecework.node.store.retention import Moment
 from piecework.protocol.ids import cid_from_digest, is_cid
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def cid_of_file(file: IO[bytes]) -> str:
 
 
 class Blobs:
-    """A fault of the store is logged, and reaches the caller as a `Refusal` with status 503."""
+    """A fault of the store is logged, and reaches the caller as a `ApiError` with status 503."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Blobs:
         marker: Marker,
         collector: Collector,
         evictor: Evictor,
-        room: Room,
+        room: StorageQuotas,
         database: Database,
         settings: NodeSettings,
     ) -> None:
@@ -123,9 +123,9 @@ class Blobs:
     async def require_room(self, wallet: str, cid: str) -> None:
         """For more bytes of the wallet that stored this blob."""
         record = (await self._database.read(records.records, [cid.encode()])).get(cid.encode())
-        offer = Offer(cid, b"", wallet, funded=record is not None and record.funded)
+        offer = NewBlob(cid, b"", wallet, funded=record is not None and record.funded)
 
-        def objection(usage: Mapping[str, Usage], credit: int) -> Refusal | None:
+        def objection(usage: Mapping[str, Usage], credit: int) -> ApiError | None:
             return self.room.objection(offer, usage, self.room.free_disk(), credit)
 
         if refused := objection(*await self.admission.account_for(offer, objection)):
@@ -133,18 +133,18 @@ class Blobs:
 
     @asynccontextmanager
     async def receiving(self, arrival: Arrival) -> AsyncIterator[None]:
-        """Holds a place for an upload, or raises a `Refusal` before a byte of it is read."""
+        """Holds a place for an upload, or raises a `ApiError` before a byte of it is read."""
         offer = arrival.offer("", None, arrival.size)
         account = await self.admission.account_for(offer, partial(self.room.objection_to, arrival))
         with self.room.receiving(arrival, *account), self.refusing_on_fault():
             yield
 
-    async def store(self, offer: Offer) -> None:
+    async def store(self, offer: NewBlob) -> None:
         (refused,) = await self.store_each([offer])
         if refused is not None:
             raise refused
 
-    async def store_each(self, offers: Sequence[Offer]) -> list[Refusal | None]:
+    async def store_each(self, offers: Sequence[NewBlob]) -> list[ApiError | None]:
         """Those that are not refused are durable on return."""
         if not offers:
             return []
@@ -154,11 +154,11 @@ class Blobs:
         except DatabaseUnavailable:
             return [storage_unavailable() for _ in offers]
 
-        refusals: list[Refusal | None] = [None] * len(offers)
+        refusals: list[ApiError | None] = [None] * len(offers)
         writes = {}
         for at, (offer, outcome) in enumerate(zip(offers, outcomes, strict=True)):
-            if not isinstance(outcome, Record):
-                refusals[at] = outcome if isinstance(outcome, Refusal) else storage_unavailable()
+            if not isinstance(outcome, BlobRecord):
+                refusals[at] = outcome if isinstance(outcome, ApiError) else storage_unavailable()
             elif offer.content is not None and not offer.is_small:
                 writes[at] = self._write(offer.cid, outcome.generation, offer.content)
         for at, refused in zip(writes, await asyncio.gather(*writes.values()), strict=True):
@@ -218,7 +218,9 @@ class Blobs:
             self._told_at = time.monotonic()
             log.warning(NOT_THE_COLLECTOR.format(store=self.files.name))
 
-    async def _write(self, cid: str, generation: int, content: bytes | IO[bytes]) -> Refusal | None:
+    async def _write(
+        self, cid: str, generation: int, content: bytes | IO[bytes]
+    ) -> ApiError | None:
         async def write() -> None:
             await self._require_own_store()
             file = io.BytesIO(content) if isinstance(content, bytes) else content

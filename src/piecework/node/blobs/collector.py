@@ -10,9 +10,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from piecework.node.blobs import pairing_queries
 from piecework.node.blobs.stores import COLLECTOR, Store, read_json
-from piecework.node.store import blob_pairing
-from piecework.node.store.database import Database
+from piecework.node.db.database import Database
 
 NOT_THE_COLLECTOR = (
     "This database may be a copy of the one that uses {store}, so it deletes no file there. If no "
@@ -47,13 +47,13 @@ class Collector:
         # The claim first: the database counts a collection before the claim does.
         if (claim := await read_json(self._store, COLLECTOR, Claim)) is None:
             return self._is_own
-        location = await self._database.read(blob_pairing.location)
-        counted = await self._database.read(blob_pairing.collections)
+        location = await self._database.read(pairing_queries.location)
+        counted = await self._database.read(pairing_queries.collections)
         return claim.database == location and claim.collections <= counted
 
     async def renew(self, at_least: int = 0) -> None:
-        counted = await self._database.write(blob_pairing.count_collection, at_least)
-        location = await self._database.read(blob_pairing.location)
+        counted = await self._database.write(pairing_queries.count_collection, at_least)
+        location = await self._database.read(pairing_queries.location)
         await write_claim(self._store, Claim(database=location, collections=counted))
 
     async def take_over(self) -> None:

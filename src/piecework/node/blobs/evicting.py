@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from piecework.node.blobs import eviction_queries
+from piecework.node.blobs.eviction_queries import Pricing, Rule
+from piecework.node.blobs.retention import Moment
+from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
-from piecework.node.store import eviction
-from piecework.node.store.database import Database
-from piecework.node.store.eviction import Pricing, Rule
-from piecework.node.store.retention import Moment
 
 log = logging.getLogger(__name__)
 
@@ -58,15 +58,17 @@ class Evictor:
     ) -> AsyncIterator[Evicted]:
         """Yields as it goes, from the wallet with most unpaid bytes, until `enough` have gone."""
         database = self._database
-        unpaid = await database.search(eviction.unpaid_bytes, self.pricing, now.wall, wallet)
+        unpaid = await database.search(
+            eviction_queries.unpaid_bytes, self.pricing, now.wall, wallet
+        )
         for owner, left in unpaid.items():
             after = None
             while (wanted := min(left, enough)) > 0:
                 asked = (self.pricing, rule, now, owner, wanted, after)
                 # Most pages have nothing to take, and must not hold up the one writer.
-                page = await database.search(eviction.find, *asked)
+                page = await database.search(eviction_queries.find, *asked)
                 if page.blobs and not dry_run:
-                    page = await database.write(eviction.evict, *asked)
+                    page = await database.write(eviction_queries.evict, *asked)
                 if page.blobs:
                     yield Evicted(owner, len(page.blobs), page.size)
                 left, enough = left - page.size, enough - page.size

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from piecework.chain.files import place_new, sync
 from piecework.node.blobs.stores import INCOMING, BlobsUnavailable, Stored
+from piecework.runtime.files import place_new, sync
 
 T = TypeVar("T")
 

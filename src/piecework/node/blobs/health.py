@@ -5,16 +5,16 @@ from contextlib import suppress
 
 from piecework.node.blobs.blobs import Blobs
 from piecework.node.blobs.stores import BlobsUnavailable
-from piecework.node.health import Problem
-from piecework.node.store.database import DatabaseUnavailable
+from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.health import HealthProblem
 
 PROBE_EVERY_SECS = 2
-FULL = Problem(
+FULL = HealthProblem(
     "storage_full",
     "The node has no room for new payloads. Its operator must free disk space, raise "
     "PIECEWORK_MAX_STORED_BYTES or run `piecework purge`.",
 )
-UNAVAILABLE = Problem(
+UNAVAILABLE = HealthProblem(
     "storage_unavailable", "The node's blob store fails or does not answer. Its log says why."
 )
 
@@ -25,7 +25,7 @@ class StoreHealth:
         self._timeout = timeout
         self._is_full = self._is_unavailable = False
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[HealthProblem]:
         return [UNAVAILABLE] * self._is_unavailable + [FULL] * self._is_full
 
     async def run(self) -> None:

@@ -11,10 +11,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from piecework.node.blobs import pairing_queries
 from piecework.node.blobs.collector import Collector
 from piecework.node.blobs.stores import MARKER, BlobsUnavailable, Store, read_json
-from piecework.node.store import blob_pairing
-from piecework.node.store.database import Database, StoreError
+from piecework.node.db.database import Database, StoreError
 
 _OVERRIDE = "start once with PIECEWORK_ADOPT_BLOBS=true."
 
@@ -30,7 +30,7 @@ async def read_marker(store: Store) -> Marker | None:
 
 
 def mismatch(
-    store: Store, marker: Marker | None, pairing: blob_pairing.Pairing, *, is_own: bool
+    store: Store, marker: Marker | None, pairing: pairing_queries.Pairing, *, is_own: bool
 ) -> StoreError | None:
     """`is_own` says that the store is inside the node's folder, where nobody else uses it."""
     if pairing.store_id is not None and (marker is None or marker.store_id != pairing.store_id):
@@ -46,7 +46,7 @@ def mismatch(
     return None
 
 
-def _new_store_id(store: Store, pairing: blob_pairing.Pairing) -> str:
+def _new_store_id(store: Store, pairing: pairing_queries.Pairing) -> str:
     """Processes that start at once may each write a bucket's marker, so all write the same."""
     if store.name.startswith("s3://"):
         return uuid.uuid5(uuid.NAMESPACE_URL, f"{store.name}#{pairing.database_id}").hex
@@ -57,7 +57,7 @@ async def pair(
     store: Store, database: Database, collector: Collector, *, is_own: bool, adopt: bool
 ) -> Marker:
     """A crash at any step, or a second process that starts at the same time, does no harm."""
-    pairing = await database.write(blob_pairing.read_or_start, uuid.uuid4().hex)
+    pairing = await database.write(pairing_queries.read_or_start, uuid.uuid4().hex)
     marker = await read_marker(store)
     if marker is None and (pairing.store_id is None or adopt):
         fresh = Marker(store_id=_new_store_id(store, pairing), database_id=pairing.database_id)
@@ -73,6 +73,6 @@ async def pair(
         await store.write(MARKER, io.BytesIO(marker.model_dump_json().encode()))
     if adopt or pairing.store_id is None:
         await collector.take_over()
-    if not await database.write(blob_pairing.pair, pairing, marker.store_id):
+    if not await database.write(pairing_queries.pair, pairing, marker.store_id):
         return await pair(store, database, collector, is_own=is_own, adopt=False)
     return marker

@@ -7,10 +7,10 @@ from piecework.node.blobs.collector import Collector
 from piecework.node.blobs.evicting import Evictor
 from piecework.node.blobs.folder import FolderStore
 from piecework.node.blobs.marker import pair, read_marker
-from piecework.node.blobs.room import Room
+from piecework.node.blobs.quotas import StorageQuotas
 from piecework.node.blobs.stores import INCOMING, BlobsUnavailable, Store, try_out
+from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
-from piecework.node.store.database import Database
 
 
 async def open_blobs(
@@ -48,7 +48,7 @@ async def check_blobs(settings: NodeSettings, folder: Path) -> str:
     return f"{store.name} can be written and read; {free / 2**30:,.1f} GiB of disk are free."
 
 
-def open_store(settings: NodeSettings, folder: Path) -> tuple[Store, Room]:
+def open_store(settings: NodeSettings, folder: Path) -> tuple[Store, StorageQuotas]:
     location = settings.blobs or str(folder / "blobs")
     if not location.startswith("s3://"):
         return FolderStore(Path(location)), _room_in(Path(location) / INCOMING, settings)
@@ -65,9 +65,9 @@ def is_inside(store: Store, folder: Path) -> bool:
     return isinstance(store, FolderStore) and Path(store.name).resolve() == own
 
 
-def _room_in(scratch: Path, settings: NodeSettings) -> Room:
+def _room_in(scratch: Path, settings: NodeSettings) -> StorageQuotas:
     try:
         scratch.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BlobsUnavailable(f"The folder {scratch} cannot be made: {error.strerror}.") from None
-    return Room(scratch, settings)
+    return StorageQuotas(scratch, settings)

@@ -18,11 +18,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 
-from piecework.chain.pacing import rest
-from piecework.chain.rpc import ChainError, Rpc
-from piecework.node.cluster.news import News, Stamp
-from piecework.node.store import lease
-from piecework.node.store.database import Database, DatabaseUnavailable
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.node.cluster import lease
+from piecework.node.cluster.bus import EventBus, Stamp
+from piecework.node.db.database import Database, DatabaseUnavailable
+from piecework.runtime.tasks import sleep_unless
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +59,10 @@ class Resigned:
     pass
 
 
-class Term:
+class LeaderTerm:
     """A leader's way to the database. Once one write has failed, none other is tried."""
 
-    def __init__(self, number: int, holder: str, database: Database, news: News) -> None:
+    def __init__(self, number: int, holder: str, database: Database, news: EventBus) -> None:
         self.number = number
         self.read = database.read
         self.over = asyncio.Event()
@@ -113,9 +113,9 @@ class Term:
 
 
 class Election:
-    def __init__(self, database: Database, news: News, rpc: Rpc, lease_secs: float) -> None:
+    def __init__(self, database: Database, news: EventBus, rpc: Rpc, lease_secs: float) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
-        self.term: Term | None = None
+        self.term: LeaderTerm | None = None
         self.terms_led = 0
         self.holding: lease.Holding | None = None
         """The lease as it was last read. None if it was free, and on SQLite."""
@@ -145,7 +145,9 @@ class Election:
         await self._beaten.wait()
 
     async def run(
-        self, lead: Callable[[Term], Coroutine[Any, Any, None]], report: Callable[[], str | None]
+        self,
+        lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]],
+        report: Callable[[], str | None],
     ) -> None:
         """Until it is cancelled. `report` is asked at each beat, and the leader's is published."""
         try:
@@ -157,7 +159,7 @@ class Election:
             if self.terms_led:
                 await self._resign()
 
-    async def _stand(self, lead: Callable[[Term], Coroutine[Any, Any, None]]) -> None:
+    async def _stand(self, lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]]) -> None:
         while True:
             try:
                 if (term := await self._win()) is None:
@@ -169,11 +171,11 @@ class Election:
             await self._resign()
             await asyncio.sleep(_PAUSE_AFTER_FAULT_SECS)
 
-    async def _win(self) -> Term | None:
+    async def _win(self) -> LeaderTerm | None:
         if not self._news.shared:
             if self.terms_led:
                 await self._news.load()
-            return Term(self.terms_led + 1, self.name, self._database, self._news)
+            return LeaderTerm(self.terms_led + 1, self.name, self._database, self._news)
 
         await self._vacant.wait()
         await self._give_way()
@@ -189,7 +191,7 @@ class Election:
         if number is None:
             return None
         log.info("This process leads, in term %(term)d.", {"term": number})
-        return Term(number, self.name, self._database, self._news)
+        return LeaderTerm(number, self.name, self._database, self._news)
 
     async def _give_way(self) -> None:
         """Until the chain answers, and not for long: there may be nobody better placed."""
@@ -201,7 +203,9 @@ class Election:
                         return
                     await asyncio.sleep(_BEAT_SECS)
 
-    async def _serve(self, term: Term, lead: Callable[[Term], Coroutine[Any, Any, None]]) -> str:
+    async def _serve(
+        self, term: LeaderTerm, lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]]
+    ) -> str:
         """Why the term ended. A failure that has nothing to do with the database is raised."""
         self.term, self.terms_led = term, self.terms_led + 1
         # Not in a task group, which drops our own cancellation if a task fails at that moment.
@@ -236,7 +240,7 @@ class Election:
                     if term and (self.holding or ())[:2] != (term.number, self.name):
                         term.end(_TAKEN)
                 self._beaten.set()
-                await rest(_BEAT_SECS, unless=self._look_now)
+                await sleep_unless(_BEAT_SECS, unless=self._look_now)
         finally:
             heart.close()
 

@@ -9,15 +9,15 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import TypeVar
 
-from piecework.chain.automations.state import Automation
+from piecework.automation.state import AutomationState
 from piecework.conditions import decode_metadata
+from piecework.node.dashboard import search_queries
 from piecework.node.dashboard.formats import iso, plain
 from piecework.node.dashboard.pages import automations, jobs
+from piecework.node.dashboard.search_queries import AutomationSearch, JobSearch, Place
+from piecework.node.dashboard.summary import Summary
 from piecework.node.dashboard.visits import Visit
-from piecework.node.store import browsing
-from piecework.node.store.browsing import AutomationSearch, JobSearch, Place
-from piecework.node.store.jobs import JobRow
-from piecework.node.store.summary import Summary
+from piecework.node.market.job_queries import JobRow
 from piecework.protocol.money import format_amount
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ async def _jobs(visit: Visit, search: JobSearch | None, summary: Summary) -> Asy
     before: Place | None = Place()
     while search is not None and before is not None:
         rows, before = await visit.sources.read(
-            browsing.find_jobs, search, summary, visit.now, before, ROWS_AT_ONCE
+            search_queries.find_jobs, search, summary, visit.now, before, ROWS_AT_ONCE
         )
         yield await _formatted(visit, rows, _job_cells)
 
@@ -80,7 +80,7 @@ async def _automations(visit: Visit, search: AutomationSearch) -> AsyncIterator[
     yield codecs.BOM_UTF8 + _lines([_AUTOMATION_HEADER])
     before = None
     while rows := await visit.sources.read(
-        browsing.find_automations, search, visit.now, before, ROWS_AT_ONCE
+        search_queries.find_automations, search, visit.now, before, ROWS_AT_ONCE
     ):
         yield await _formatted(visit, rows, _automation_cells)
         before = rows[-1].id
@@ -110,7 +110,7 @@ def _job_cells(visit: Visit, row: JobRow) -> Sequence[Cell]:
     )
 
 
-def _automation_cells(visit: Visit, job: Automation) -> Sequence[Cell]:
+def _automation_cells(visit: Visit, job: AutomationState) -> Sequence[Cell]:
     text = decode_metadata(job.metadata)
     return (
         *(job.id, job.status_at(visit.now).name.lower(), job.cause.name.lower() * job.ended),

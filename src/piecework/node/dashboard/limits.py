@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from piecework.chain.rpc import RateLimited, Rpc
-from piecework.node.allowances import Allowance
+from piecework.chain.rpc.client import RateLimited, Rpc
+from piecework.node.admission.rate_limits import Allowance
 from piecework.protocol.errors import PieceworkError
 
 T = TypeVar("T")

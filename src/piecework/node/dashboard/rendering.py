@@ -9,11 +9,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from piecework.conditions import decode_metadata
+from piecework.node.app import Node
 from piecework.node.dashboard import formats, plots
 from piecework.node.dashboard.pages.automations import failure_of
 from piecework.node.dashboard.pages.jobs import charge_of, outcome_of
-from piecework.node.node import Node
-from piecework.node.store.summary import SPANS
+from piecework.node.dashboard.summary import SPANS
 
 _MEDIA_TYPES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 

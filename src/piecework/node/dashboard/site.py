@@ -16,7 +16,7 @@ from piecework.node.dashboard.pages import automations, jobs, market, overview
 from piecework.node.dashboard.rendering import ASSETS, Asset, templates_for
 from piecework.node.dashboard.sources import Sources, StillCounting
 from piecework.node.dashboard.visits import Page, Unshowable, Visit
-from piecework.node.store.database import DatabaseUnavailable
+from piecework.node.db.database import DatabaseUnavailable
 
 POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "

@@ -10,16 +10,17 @@ from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from sqlalchemy import Connection
 
-from piecework.chain.automations.inspection import Diagnosis, Inspector
-from piecework.chain.automations.state import Automation
-from piecework.chain.rpc import ChainError, RateLimited
-from piecework.chain.transactions import coin_balance
+from piecework.automation.inspection import Diagnosis, Inspector
+from piecework.automation.state import AutomationState
+from piecework.chain.rpc.client import ChainError, RateLimited
+from piecework.chain.tx.transactions import native_balance
+from piecework.node.app import Node
+from piecework.node.dashboard import summary
 from piecework.node.dashboard.limits import PATIENCE_SECS, Memo, RationedRpc, TimeShare
-from piecework.node.node import Node
-from piecework.node.store import jobs, summary
-from piecework.node.store.database import DatabaseUnavailable
-from piecework.node.store.jobs import JobRow, Phase
-from piecework.node.store.summary import Summary, Tip
+from piecework.node.dashboard.summary import Summary, Tip
+from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.market import job_queries
+from piecework.node.market.job_queries import JobRow, Phase
 from piecework.protocol.errors import PieceworkError
 
 P = ParamSpec("P")
@@ -54,7 +55,7 @@ class Gas(NamedTuple):
 
 class Examined(NamedTuple):
     diagnosis: Diagnosis
-    job: Automation
+    job: AutomationState
     block: int
 
 
@@ -134,7 +135,7 @@ class Sources:
             mined = await self._for_gas.call("eth_getTransactionReceipt", tx_hash)
             if mined is None:
                 raise ChainError("The endpoint has no receipt for the transaction.")
-            sharing = await self.read(jobs.jobs_in_transaction, phase, block, tx_hash)
+            sharing = await self.read(job_queries.jobs_in_transaction, phase, block, tx_hash)
             return Gas(int(mined["gasUsed"], 16), max(1, sharing))
 
         return await self._gas.get((phase, block, at, tx_hash), find)
@@ -149,11 +150,11 @@ class Sources:
 
     async def relayer_coin(self) -> int | None:
         async def find() -> int:
-            return await coin_balance(self._for_gas, self.node.relayer_address)
+            return await native_balance(self._for_gas, self.node.relayer_address)
 
         return await self._coin.get(None, find)
 
-    async def examine(self, job: Automation) -> Examined | None:
+    async def examine(self, job: AutomationState) -> Examined | None:
         """It may be from an earlier block, but never from before the job last changed."""
         rpc, block = self._for_conditions, self.node.block
 

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 
-from piecework.chain.pacing import all_of
-from piecework.chain.rpc import Rpc
-from piecework.chain.transactions import coin_balance
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.transactions import native_balance
+from piecework.runtime.tasks import all_of
 
 
-class Balances:
+class RelayerBalances:
     def __init__(self, rpc: Rpc, addresses: Sequence[str]) -> None:
         self._rpc = rpc
         self._addresses = addresses
@@ -21,7 +21,7 @@ class Balances:
         started = time.monotonic()
         if started - self._read_at < max_age:
             return
-        amounts = await all_of(coin_balance(self._rpc, address) for address in self._addresses)
+        amounts = await all_of(native_balance(self._rpc, address) for address in self._addresses)
         # A slow reading must not replace one that began later.
         if started >= self._read_at:
             self.coin, self._read_at = dict(zip(self._addresses, amounts, strict=True)), started

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from piecework.chain.contracts import Call, Contract, Contracts, Event, error_name
-from piecework.node.store.outbox import Operation
+from piecework.chain.registries.contracts import Call, Contract, Contracts, Event, error_name
+from piecework.node.relay.outbox_queries import Operation
 from piecework.protocol.jobs import MAX_BATCH_LINES
 
 

@@ -4,7 +4,7 @@ An endpoint estimates by running a call many times over. A batch is previewed an
 preview that passes within a guessed amount of gas shows just as well that the amount is enough.
 """
 
-from piecework.chain.policy import MAX_TRANSACTION_GAS
+from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
 
 _HEADROOM_PERCENT = 10
 

@@ -5,30 +5,30 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from piecework.chain.costs import format_coin
-from piecework.chain.rpc import ChainError
-from piecework.node.health import Problem
-from piecework.node.relay.keyring import Keyring
+from piecework.chain.rpc.client import ChainError
+from piecework.chain.tx.costs import format_native
+from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.health import HealthProblem
 from piecework.node.relay.reserve import Reserve
-from piecework.node.store.database import DatabaseUnavailable
+from piecework.node.relay.sender_pool import SenderPool
 
 log = logging.getLogger(__name__)
 
 
 class RelayerHealth:
-    def __init__(self, reserve: Reserve, keyring: Keyring, interval: float) -> None:
+    def __init__(self, reserve: Reserve, keyring: SenderPool, interval: float) -> None:
         self._reserve = reserve
         self._keyring = keyring
         self._interval = interval
         self._underfunded: str | None = None
 
-    def problems(self) -> Iterator[Problem]:
+    def problems(self) -> Iterator[HealthProblem]:
         if self._underfunded:
-            yield Problem("relayer_funds", self._underfunded)
+            yield HealthProblem("relayer_funds", self._underfunded)
         # While one key can send, the node can work.
         reasons = [sender.paused or sender.held_back for sender in self._keyring.senders]
         if reasons and all(reasons):
-            yield Problem("sender_stuck", " ".join(dict.fromkeys(filter(None, reasons))))
+            yield HealthProblem("sender_stuck", " ".join(dict.fromkeys(filter(None, reasons))))
 
     async def run(self) -> None:
         while True:
@@ -40,7 +40,7 @@ class RelayerHealth:
         addresses = " or ".join(sender.address for sender in self._keyring.senders)
         message = (
             "The relayer cannot pay for another claim and its settle. Send at least "
-            f"{format_coin(shortfall)} of the native coin to {addresses}."
+            f"{format_native(shortfall)} of the native coin to {addresses}."
         )
         if shortfall and not self._underfunded:
             log.warning("%s", message)

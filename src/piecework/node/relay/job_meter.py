@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from piecework.chain.sender import Receipt
-from piecework.node.store import job_costs
-from piecework.node.store.job_costs import Costs
-from piecework.node.store.outbox import Operation
+from piecework.chain.tx.sender import TxReceipt
+from piecework.node.relay import job_costs
+from piecework.node.relay.job_costs import Costs
+from piecework.node.relay.outbox_queries import Operation
 from piecework.protocol.ids import to_hex
 
 _POSTS_REMEMBERED = 100_000
@@ -33,7 +33,7 @@ class JobMeter:
         self._posts: OrderedDict[str, Costs] = OrderedDict()
 
     def measure(
-        self, operations: Sequence[Operation], receipt: Receipt, skipped: Container[int]
+        self, operations: Sequence[Operation], receipt: TxReceipt, skipped: Container[int]
     ) -> Spending | None:
         """Returns what a successful transaction adds to the cost of claimed jobs, if anything."""
         kind, lines = operations[0].kind, len(operations)

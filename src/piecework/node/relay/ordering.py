@@ -7,8 +7,8 @@ was simulated after them, but two keys' transactions may be mined either way rou
 from collections.abc import Hashable, Iterable, Sequence
 
 from piecework.node.relay.calls import KINDS
-from piecework.node.relay.tickets import Ticket
-from piecework.node.store.outbox import Operation
+from piecework.node.relay.outbox_queries import Operation
+from piecework.node.relay.pending import PendingOp
 from piecework.protocol.ids import to_hex
 
 
@@ -21,10 +21,10 @@ def subject_of(operation: Operation) -> Hashable:
 class Ordering:
     def __init__(self, *, needed: bool) -> None:
         self._needed = needed
-        self._under_way: dict[Hashable, set[Ticket]] = {}
-        self._waiting: dict[Hashable, list[Ticket]] = {}
+        self._under_way: dict[Hashable, set[PendingOp]] = {}
+        self._waiting: dict[Hashable, list[PendingOp]] = {}
 
-    def start(self, tickets: Sequence[Ticket]) -> list[Ticket]:
+    def start(self, tickets: Sequence[PendingOp]) -> list[PendingOp]:
         """Those that may be sent now, as one batch. `end` gives the others back."""
         if not self._needed:
             return list(tickets)
@@ -37,14 +37,14 @@ class Ordering:
         self.resume(ready)
         return ready
 
-    def resume(self, tickets: Iterable[Ticket]) -> None:
+    def resume(self, tickets: Iterable[PendingOp]) -> None:
         """These are under way, whatever else is."""
         for ticket in tickets:
             self._under_way.setdefault(subject_of(ticket.entry.operation), set()).add(ticket)
 
-    def end(self, tickets: Iterable[Ticket]) -> list[Ticket]:
+    def end(self, tickets: Iterable[PendingOp]) -> list[PendingOp]:
         """Those that waited only for these. A ticket may be ended twice."""
-        freed: list[Ticket] = []
+        freed: list[PendingOp] = []
         for ticket in tickets if self._under_way else ():
             subject = subject_of(ticket.entry.operation)
             if (others := self._under_way.get(subject)) == {ticket}:

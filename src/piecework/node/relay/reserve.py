@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, func, select
 
-from piecework.chain.costs import Prices, current_prices
-from piecework.chain.rpc import Rpc
-from piecework.node.relay.balances import Balances
-from piecework.node.relay.tariff import GAS
-from piecework.node.store.database import Database
-from piecework.node.store.schema import jobs, outbox
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.costs import Prices, current_prices
+from piecework.node.db.database import Database
+from piecework.node.db.schema import jobs, outbox
+from piecework.node.relay.balances import RelayerBalances
+from piecework.node.relay.gas_estimates import GAS
 from piecework.protocol.jobs import State
 
 # A job may run for a day, and the price of gas may rise meanwhile.
@@ -49,7 +49,9 @@ def commitments(db: Connection) -> tuple[int, int]:
 class Reserve:
     """`coin` and `needed` are in wei, as they were last worked out."""
 
-    def __init__(self, rpc: Rpc, database: Database, balances: Balances, max_age: float) -> None:
+    def __init__(
+        self, rpc: Rpc, database: Database, balances: RelayerBalances, max_age: float
+    ) -> None:
         self._rpc = rpc
         self._database = database
         self._balances = balances

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from piecework.link import backoff
+from piecework.nodeapi import backoff
 
 log = logging.getLogger("piecework.worker")
 

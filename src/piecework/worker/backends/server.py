@@ -5,10 +5,10 @@ import logging
 import re
 from typing import Any, Literal
 
-from piecework.link import backoff
-from piecework.link.coalesce import Coalescer
+from piecework.nodeapi import backoff
 from piecework.protocol.openai.calls import OVERRIDES
 from piecework.protocol.payloads import TOKEN_CEILINGS, JsonObject, compact_json
+from piecework.runtime.coalesce import Coalescer
 from piecework.worker.backends.base import Backend, Refusal, Reply, Request
 from piecework.worker.backends.health import Health
 from piecework.worker.backends.upstream import Outcome, Upstream

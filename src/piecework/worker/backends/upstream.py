@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from piecework.link.http import body_of, session_for
+from piecework.nodeapi.http import body_of, session_for
 from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import InvalidInput
 from piecework.worker.backends.base import Refusal

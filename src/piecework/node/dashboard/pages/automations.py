@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from piecework.chain.automations.state import Automation, Cause, Run, Status
-from piecework.chain.compiled import revert_reason
+from piecework.automation.state import AutomationState, AutomationStatus, EndCause, RunRecord
+from piecework.chain.registries.compiled import revert_reason
 from piecework.conditions import (
     BadDefinition,
     Definition,
@@ -14,24 +14,25 @@ from piecework.conditions import (
     format_value,
     next_due,
 )
+from piecework.node.automations import automation_queries
+from piecework.node.dashboard import search_queries
+from piecework.node.dashboard.search_queries import AutomationSearch
 from piecework.node.dashboard.sources import Examined
 from piecework.node.dashboard.visits import ADDRESS, NUMBER, PAGE_ROWS, Page, Unshowable, Visit
-from piecework.node.store import automations, browsing
-from piecework.node.store.browsing import AutomationSearch
 from piecework.protocol.ids import to_hex
 
-STATUSES = {status.name.lower(): status for status in Status}
+STATUSES = {status.name.lower(): status for status in AutomationStatus}
 RUN_ROWS = 20
 
 _ENDINGS = {
-    Cause.NONE: "it has expired, and a keeper may now evict it",
-    Cause.RUNS_USED_UP: "it has made all of its runs",
-    Cause.UNTIL_HELD: "its “until” condition came true",
-    Cause.CALLS_FAILED: "its calls failed too many times in a row",
-    Cause.UPDATE_NOT_COMPUTED: "a variable's new value could not be computed",
-    Cause.DELETED: "its owner deleted it",
-    Cause.STOPPED: "its “stop_when” condition came true",
-    Cause.EVICTED: "it expired, and was evicted",
+    EndCause.NONE: "it has expired, and a keeper may now evict it",
+    EndCause.RUNS_USED_UP: "it has made all of its runs",
+    EndCause.UNTIL_HELD: "its “until” condition came true",
+    EndCause.CALLS_FAILED: "its calls failed too many times in a row",
+    EndCause.UPDATE_NOT_COMPUTED: "a variable's new value could not be computed",
+    EndCause.DELETED: "its owner deleted it",
+    EndCause.STOPPED: "its “stop_when” condition came true",
+    EndCause.EVICTED: "it expired, and was evicted",
 }
 _PANIC = bytes.fromhex("4e487b71")
 _PANICS = {
@@ -51,7 +52,7 @@ def search_of(visit: Visit) -> AutomationSearch:
 
 async def automation_list(visit: Visit) -> Page:
     found = await visit.sources.read(
-        browsing.find_automations,
+        search_queries.find_automations,
         search_of(visit),
         visit.now,
         visit.number("before"),
@@ -68,21 +69,27 @@ async def automation_list(visit: Visit) -> Page:
 
 async def one_automation(visit: Visit, number: str) -> Page:
     sources = visit.sources
-    job = await sources.read(automations.get, int(number)) if NUMBER.fullmatch(number) else None
+    job = (
+        await sources.read(automation_queries.get, int(number))
+        if NUMBER.fullmatch(number)
+        else None
+    )
     if job is None:
         advice = "If it was created a moment ago, it will appear here by itself."
         raise Unshowable(404, "There is no such automation on this chain", advice)
 
     # Runs are numbered from one, so a page stays the same while new ones come.
     newest = max(0, min(job.runs, (visit.number("before") or job.runs + 1) - 1))
-    runs = await sources.read(automations.runs, job.id, RUN_ROWS, job.runs - newest)
-    examined = await sources.examine(job) if job.status_at(visit.now) is Status.PENDING else None
+    runs = await sources.read(automation_queries.runs, job.id, RUN_ROWS, job.runs - newest)
+    examined = (
+        await sources.examine(job) if job.status_at(visit.now) is AutomationStatus.PENDING else None
+    )
     facts = await sources.compute(_explained, job, examined, visit.now)
     older = runs and runs[-1].number > 1 and runs[-1].number
     return Page("automation.html", facts | {"job": job, "runs": runs, "older": older})
 
 
-def failure_of(run: Run) -> str:
+def failure_of(run: RunRecord) -> str:
     data = run.revert_data
     if data[:4] == _PANIC and len(data) == 36:
         code = int.from_bytes(data[4:])
@@ -90,8 +97,8 @@ def failure_of(run: Run) -> str:
     return revert_reason(data) or (f"error {to_hex(data)}" if data else "no reason given")
 
 
-def _explained(job: Automation, examined: Examined | None, now: int) -> dict[str, Any]:
-    pending = job.status_at(now) is Status.PENDING
+def _explained(job: AutomationState, examined: Examined | None, now: int) -> dict[str, Any]:
+    pending = job.status_at(now) is AutomationStatus.PENDING
     try:
         definition = decode(job.definition, job.metadata)
     except BadDefinition:

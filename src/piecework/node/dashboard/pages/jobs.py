@@ -4,8 +4,9 @@ import asyncio
 import re
 from typing import NamedTuple
 
-from piecework.node.catalog import Catalog
+from piecework.node.dashboard import search_queries
 from piecework.node.dashboard.formats import OUTCOMES
+from piecework.node.dashboard.search_queries import Found, JobSearch, Place
 from piecework.node.dashboard.sources import Gas
 from piecework.node.dashboard.visits import (
     ADDRESS,
@@ -15,11 +16,12 @@ from piecework.node.dashboard.visits import (
     Visit,
     bad_parameter,
 )
-from piecework.node.receipts import PHASES, payments_of
-from piecework.node.store import browsing, index, jobs
-from piecework.node.store.browsing import Found, JobSearch, Place
-from piecework.node.store.jobs import JobRow
-from piecework.node.views import job_view, state_of
+from piecework.node.indexer import index_queries
+from piecework.node.market import job_queries
+from piecework.node.market.catalog import Catalog
+from piecework.node.market.job_queries import JobRow
+from piecework.node.market.receipts import PHASES, payments_of
+from piecework.node.market.views import job_view, state_of
 from piecework.protocol.jobs import FAIL_GRACE, Cause
 from piecework.protocol.money import price
 
@@ -74,7 +76,7 @@ async def job_list(visit: Visit) -> Page:
     found = Found([], None)
     if search is not None:
         found = await visit.sources.read(
-            browsing.find_jobs, search, summary, visit.now, before, PAGE_ROWS
+            search_queries.find_jobs, search, summary, visit.now, before, PAGE_ROWS
         )
     facts = {
         "rows": found.rows,
@@ -88,7 +90,7 @@ async def job_list(visit: Visit) -> Page:
 
 async def one_job(visit: Visit, job_id: str) -> Page:
     sources = visit.sources
-    row = (await sources.read(jobs.by_id, [job_id.lower()])).get(job_id.lower())
+    row = (await sources.read(job_queries.by_id, [job_id.lower()])).get(job_id.lower())
     if row is None:
         advice = "If it was posted a moment ago, it will appear here by itself."
         raise Unshowable(404, "There is no such job on this chain", advice)
@@ -103,7 +105,9 @@ async def one_job(visit: Visit, job_id: str) -> Page:
     ]
     payments = []
     if row.claimed_tx and row.ended_tx:
-        history = await sources.read(index.payee_history, row.ended_block, row.ended_log_index)
+        history = await sources.read(
+            index_queries.payee_history, row.ended_block, row.ended_log_index
+        )
         payments = payments_of(
             job_view(row, visit.catalog, visit.now), Catalog.from_history(history)
         )

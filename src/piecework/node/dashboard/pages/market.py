@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple, TypeVar
 
-from piecework.node.catalog import Catalog, Provider
 from piecework.node.dashboard import plots
 from piecework.node.dashboard.formats import counted
 from piecework.node.dashboard.pages.overview import fitting_span, period_title, time_labels
 from piecework.node.dashboard.plots import Column
+from piecework.node.dashboard.summary import SPANS
 from piecework.node.dashboard.visits import PAGE_ROWS, Page, Visit
-from piecework.node.store.summary import SPANS
+from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.protocol.jobs import Ask
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _CARDS = 24
 
 
 class Offer(NamedTuple):
-    provider: Provider
+    provider: ProviderEntry
     ask: Ask
 
     @property
@@ -69,7 +69,7 @@ async def keepers(visit: Visit) -> Page:
     return Page("keepers.html", paging | facts)
 
 
-def _asks(provider: Provider, catalog: Catalog) -> list[Ask]:
+def _asks(provider: ProviderEntry, catalog: Catalog) -> list[Ask]:
     """Those on which a job could be claimed."""
     return [
         ask

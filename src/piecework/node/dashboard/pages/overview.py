@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from piecework.node.dashboard import plots
+from piecework.node.dashboard import plots, search_queries
 from piecework.node.dashboard.formats import (
     OUTCOMES,
     about_tokens,
@@ -16,13 +16,13 @@ from piecework.node.dashboard.formats import (
     moment,
 )
 from piecework.node.dashboard.plots import Column
+from piecework.node.dashboard.search_queries import JobSearch, Place
 from piecework.node.dashboard.sources import PULSE_SECS, Sources
+from piecework.node.dashboard.summary import SPANS, Span, Summary, Tally
 from piecework.node.dashboard.visits import Page, Visit
-from piecework.node.receipts import PHASES
-from piecework.node.store import browsing, jobs
-from piecework.node.store.browsing import JobSearch, Place
-from piecework.node.store.jobs import JobRow
-from piecework.node.store.summary import SPANS, Span, Summary, Tally
+from piecework.node.market import job_queries
+from piecework.node.market.job_queries import JobRow
+from piecework.node.market.receipts import PHASES
 from piecework.protocol.jobs import State
 
 TIMED_JOBS = 1_000
@@ -37,12 +37,12 @@ async def overview(visit: Visit) -> Page:
     summary = await sources.summary()
     span_name = visit.choice("span", SPANS) or fitting_span(summary, now)
     span = SPANS[span_name]
-    claimable = await sources.read(browsing.open_by_period, now, span.step)
-    settled = await sources.read(browsing.latest_settled, TIMED_JOBS)
+    claimable = await sources.read(search_queries.open_by_period, now, span.step)
+    settled = await sources.read(search_queries.latest_settled, TIMED_JOBS)
     latest = await sources.read(
-        browsing.find_jobs, JobSearch(), summary, now, Place(), _LATEST_JOBS
+        search_queries.find_jobs, JobSearch(), summary, now, Place(), _LATEST_JOBS
     )
-    pending, budgets = await sources.read(browsing.pending_automations, now)
+    pending, budgets = await sources.read(search_queries.pending_automations, now)
     gas, health = await asyncio.gather(_gas(sources, settled), _health(sources))
     facts = {
         "span": span_name,
@@ -139,7 +139,7 @@ def _timing(settled: Sequence[JobRow]) -> dict[str, Any]:
 async def _gas(sources: Sources, settled: Sequence[JobRow]) -> dict[str, Any]:
     """One job stands for each of the last settlements, weighted by the jobs settled with it."""
     job_ids = list({row.ended_tx: row.job_id for row in settled}.values())[:WEIGHED_SETTLEMENTS]
-    found = await sources.read(jobs.by_id, await sources.steadied(job_ids))
+    found = await sources.read(job_queries.by_id, await sources.steadied(job_ids))
     rows = [row for row in found.values() if row.state == State.SETTLED]
     rows.sort(key=lambda row: (row.ended_block, row.ended_log_index))
     lives = [asyncio.gather(*(sources.gas(row, phase) for phase in PHASES)) for row in rows]

@@ -1,0 +1,175 @@
+"""One automation, looked at once: why it is not running, or the call that runs it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from eth_abi import abi
+from eth_abi.exceptions import DecodingError
+
+from piecework.automation import lines
+from piecework.automation.fetching import Fetcher
+from piecework.automation.outside import Gathered, Outside
+from piecework.automation.reads import Question, Reader
+from piecework.automation.state import AutomationState
+from piecework.automation.verdicts import Action, BlockTime, format_time, judge, run_of
+from piecework.chain.deployment import Deployment
+from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.rpc.client import Reverted, Rpc, RpcError
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.simulation import NextBlock, next_block
+from piecework.conditions import Condition, decode, explain
+from piecework.conditions.definition import Definition
+from piecework.conditions.errors import BadDefinition
+from piecework.conditions.evaluator import Missing
+from piecework.conditions.schedule import next_due
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.ids import to_hex
+from piecework.protocol.keys import Wallet
+
+
+class NotRunnable(PieceworkError):
+    def __init__(self, job_id: int, reason: str) -> None:
+        super().__init__(f"Automation {job_id} cannot run: {reason}.")
+        self.reason = reason
+
+
+@dataclass(slots=True)
+class Diagnosis:
+    runnable: bool
+    reason: str
+    """A clause with no capital and no full stop, such as "its condition is false"."""
+    conditions: list[Condition] = field(default_factory=list)
+    """Each `when` and the `stop_when`, clause by clause, with present values."""
+    next_due: int | None = None
+    call: Call | None = None
+    will_fail: bool = False
+    """It can run, and would be paid for, but one of its calls would fail."""
+
+
+class Inspector:
+    """`signer` signs the outside values that name it, which are fetched from `hosts` alone."""
+
+    def __init__(
+        self,
+        rpc: Rpc,
+        deployment: Deployment,
+        sender: str,
+        signer: Wallet | None = None,
+        hosts: Iterable[str] = (),
+    ) -> None:
+        self._rpc = rpc
+        self._chain_id = deployment.chain_id
+        self._registry = Contracts(rpc, deployment).automation_registry
+        self._sender = sender
+        self._signer = signer
+        self._fetcher = Fetcher(hosts)
+
+    async def __aenter__(self) -> Self:
+        self._interpreter: str = await self._registry.read("interpreter")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._fetcher.aclose()
+
+    async def diagnose(self, job: AutomationState) -> Diagnosis:
+        """As a keeper that the job allows would find it, whoever asks."""
+        return await self._inspect(job, for_sender=False)
+
+    async def prepare(self, job: AutomationState) -> Call:
+        """The call by which the sender runs the job now. Raises NotRunnable."""
+        diagnosis = await self._inspect(job, for_sender=True)
+        if diagnosis.call is None:
+            raise NotRunnable(job.id, diagnosis.reason)
+        return diagnosis.call
+
+    async def _inspect(self, job: AutomationState, *, for_sender: bool) -> Diagnosis:
+        now = await next_block_time(self._rpc)
+        if job.ended:
+            return Diagnosis(False, f"it has ended as {job.status.name.lower()}")
+        if now > job.expires_at:
+            return Diagnosis(False, f"it expired at {format_time(job.expires_at)}")
+        try:
+            definition = decode(job.definition, job.metadata)
+        except BadDefinition as error:
+            return Diagnosis(False, lines.unreadable(error))
+
+        allowed = for_sender or self._sender in definition.keepers or not definition.keepers
+        keeper = self._sender if allowed else definition.keepers[0]
+        block = await next_block(self._rpc, keeper, now)
+        at = BlockTime(now, block.number)
+        signers = {definition.reads[index].signer for index in definition.outside}
+        signer = self._signer if self._signer and self._signer.address in signers else None
+        outside = Outside(self._fetcher, signer, self._chain_id, self._interpreter)
+        gathered = await outside.gather(definition, at.now)
+
+        answers: dict[Question, bytes | None] = {}
+        while True:
+            verdict = judge(job, definition, keeper, at, answers, gathered, may_stop=False)
+            if verdict.needs_answer is None:
+                break
+            await self._ask(block, verdict.needs_answer, answers)
+        conditions = await self._explain(block, job, definition, at, answers, gathered)
+        upcoming = next_due(definition.schedule, job.created_at, job.last_run_at, at.now)
+        diagnosis = Diagnosis(False, verdict.reason, conditions, upcoming)
+        if verdict.action is Action.RUN and definition.reward_at(block.base_fee) > job.budget:
+            diagnosis.reason = lines.BUDGET_TOO_LOW
+        elif verdict.action is Action.RUN:
+            call = lines.call_for(self._registry, job, verdict, outside.signed(job, gathered))
+            unsigned = [f"its outside values need the signature of {who}" for who in signers]
+            gas = lines.simulation_gas(lines.most_gas(job, definition))
+            await self._try(block, call, gas, diagnosis, "; ".join(gathered.problems or unsigned))
+        return diagnosis
+
+    async def _ask(
+        self, block: NextBlock, question: Question, answers: dict[Question, bytes | None]
+    ) -> None:
+        answers[question] = (await Reader(block, self._interpreter).read([question]))[question].data
+
+    async def _explain(
+        self,
+        block: NextBlock,
+        job: AutomationState,
+        definition: Definition,
+        at: BlockTime,
+        answers: dict[Question, bytes | None],
+        gathered: Gathered,
+    ) -> list[Condition]:
+        while True:
+            try:
+                return list(explain(run_of(job, definition, at, answers, gathered)))
+            except Missing as missing:
+                if missing.request is None:  # Every outside value was gathered, or has failed.
+                    raise
+                await self._ask(block, missing.request, answers)
+
+    async def _try(
+        self, block: NextBlock, call: Call, gas: int, diagnosis: Diagnosis, about_inputs: str
+    ) -> None:
+        """The chain has the last word."""
+        try:
+            answer = await block.call(call, gas)
+        except RpcError as error:
+            diagnosis.reason = lines.not_simulated(error)
+            return
+        except Reverted as refusal:
+            known = about_inputs if refusal.name == "InputRefused" else _failed_call(refusal)
+            diagnosis.reason = known or lines.explain(refusal.message)
+            return
+        diagnosis.runnable, diagnosis.call = True, call
+        diagnosis.will_fail = not self._registry.decode_result("execute", answer)
+        diagnosis.reason = (
+            "it can run now" + diagnosis.will_fail * ", but one of its calls would fail"
+        )
+
+
+def _failed_call(refusal: Reverted) -> str | None:
+    if refusal.name != "CallFailed":
+        return None
+    try:
+        index, data = abi.decode(["uint256", "bytes"], refusal.data[4:])
+    except DecodingError:
+        return None
+    cause = ascii(revert_reason(data) or to_hex(data[:36])) if data else "no reason"
+    return f"its call {index + 1} would fail with {cause}, and it waits until that succeeds"

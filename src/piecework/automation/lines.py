@@ -1,0 +1,109 @@
+"""The calls that anyone may make on an automation: building, batching and previewing them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from piecework.automation.state import AutomationState
+from piecework.automation.verdicts import CONDITION_FALSE, Action, Verdict
+from piecework.chain.registries.compiled import error_name
+from piecework.chain.registries.contracts import Call, Contract
+from piecework.chain.rpc.client import ChainError, Reverted, RpcError
+from piecework.chain.tx.simulation import NextBlock, bisecting
+from piecework.conditions import BadDefinition, Definition
+from piecework.protocol.ids import to_hex
+
+MAX_LINES = 64
+MAX_BYTES = 32_768
+LENGTH_BYTES = 2
+ALREADY_RAN = "it has already run in this block"
+BUDGET_TOO_LOW = "its budget cannot pay the reward at the present base fee"
+
+Inputs = Mapping[int, bytes]
+
+_RESOLVER_INPUT = 255
+_REGISTRY_GAS = 600_000
+_SWEEP_GAS = 270_000
+_REFUSALS = {
+    "AlreadyRanInBlock": ALREADY_RAN,
+    "BudgetTooLow": BUDGET_TOO_LOW,
+    "CallFailed": "one of its calls would fail, and it waits until that succeeds",
+    "CheckFailed": "its resolver's check reverts or gives a malformed answer",
+    "ConditionFalse": f"{CONDITION_FALSE} when the chain checks it",
+    "InputRefused": "an outside value is missing, too old or wrongly signed",
+    "NotDue": "it is not due by the chain's clock",
+    "ReadFailed": "one of its reads reverts or gives too short an answer",
+    "RunAborted": "its definition is malformed, or allows too little gas for its checks",
+    "WrongSelector": "its resolver asks for another function than the one that the job allows",
+}
+
+
+class Preview(NamedTuple):
+    obstacle: str | None
+    """Why it cannot be done, as `explain` puts it."""
+    failed: bool = False
+    """The run is paid, but its calls fail."""
+    gas_used: int = 0
+
+
+def batch_call(registry: Contract, calls: Sequence[Call], function: str = "executeMany") -> Call:
+    lines = b"".join(len(call.data).to_bytes(LENGTH_BYTES) + call.data for call in calls)
+    return registry.call(function, lines)
+
+
+def refusal_named(selector: bytes) -> str | None:
+    return error_name(selector) or to_hex(selector) if any(selector) else None
+
+
+async def preview(
+    block: NextBlock, registry: Contract, calls: Sequence[Call], gas: int
+) -> list[Preview]:
+    """What each call would do in the next block, by itself, in a transaction of at most `gas`."""
+
+    async def check(some: Sequence[Call]) -> list[Preview]:
+        answer = await block.call(batch_call(registry, some, "checkMany"), gas)
+        return [
+            Preview(explain(name) if (name := refusal_named(refusal)) else None, failed, gas_used)
+            for refusal, failed, gas_used, _ in registry.decode_result("checkMany", answer)
+        ]
+
+    return await bisecting(check, calls, lambda error: Preview(not_simulated(error)))
+
+
+def not_simulated(error: ChainError) -> str:
+    if isinstance(error, Reverted):
+        return explain(error.message)
+    cause = error.message if isinstance(error, RpcError) else "no answer"
+    return f"the RPC endpoint will not simulate it ({cause})"
+
+
+def call_for(registry: Contract, job: AutomationState, verdict: Verdict, inputs: Inputs) -> Call:
+    """The call that carries out a verdict. `inputs` are the job's signed outside values."""
+    if verdict.resolver_data is not None:
+        inputs = {**inputs, _RESOLVER_INPUT: verdict.resolver_data}
+    packed = b"".join(bytes([i]) + len(body).to_bytes(2) + body for i, body in inputs.items())
+    about = (job.id, job.revision, job.definition)
+    if verdict.action is Action.RUN:
+        return registry.call("execute", *about, verdict.due, packed)
+    if verdict.action is Action.STOP:
+        return registry.call("stop", *about, packed)
+    return registry.call("evict" if verdict.action is Action.EVICT else "sweep", job.id)
+
+
+def most_gas(job: AutomationState, definition: Definition | None) -> int:
+    """What always suffices for one line. An eviction or a sweep needs no definition."""
+    run = 0 if definition is None else (definition.gas + definition.check_gas) * 66 // 64
+    sweep = _SWEEP_GAS * (len(job.tokens) + 2) if job.has_own_account else 0
+    return run + sweep + _REGISTRY_GAS
+
+
+def simulation_gas(most: int) -> int:
+    """Ample gas for lines that may use `most`, and near enough to their transaction's limit."""
+    return 2 * most
+
+
+def unreadable(error: BadDefinition) -> str:
+    return f"its definition cannot be read ({str(error).rstrip('.')})"
+
+
+def explain(refusal: str) -> str:
+    return _REFUSALS.get(refusal, f"the registry refuses it with {refusal}")

@@ -1,0 +1,133 @@
+"""Making jobs' reads as the next block would, many in each request."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from piecework.chain.abi.codec import Codec
+from piecework.chain.registries.contracts import Call, creation
+from piecework.chain.rpc.client import ChainError, Reverted, RpcError
+from piecework.chain.tx.simulation import NextBlock, bisecting
+from piecework.conditions.definition import MAX_ANSWER, MAX_GAS, MAX_RESOLVER_DATA, Mode
+from piecework.conditions.evaluator import Request
+from piecework.protocol.ids import ZERO_ADDRESS
+from piecework.runtime.tasks import all_of
+
+MAX_READS = 128
+# Creation code may have 49,152 bytes, and the lens's own are among them.
+_MAX_BYTES = 44_000
+_BYTES_BESIDE_DATA = 224
+# A boolean, an offset and a length come first.
+_LONGEST_CHECK = 96 + MAX_RESOLVER_DATA
+_FIELDS = [{"name": "", "type": name} for name in ("bool", "uint256", "bytes")]
+_ANSWERS = Codec([{"name": "", "type": "tuple[]", "components": _FIELDS}])
+
+
+@dataclass(frozen=True, slots=True)
+class OffChain:
+    """A resolver's check that is only ever simulated, with a `tx.origin` of zero."""
+
+    request: Request
+
+
+Question = Request | OffChain
+
+
+class ReadResult(NamedTuple):
+    data: bytes | None
+    """None if the read reverts."""
+    gas_used: int
+
+
+class Reader:
+    def __init__(self, block: NextBlock, interpreter: str) -> None:
+        self._block = block
+        self._interpreter = interpreter
+
+    async def read(self, questions: Iterable[Question]) -> dict[Question, ReadResult]:
+        async def to_the_end(group: list[Question]) -> dict[Question, ReadResult]:
+            answers: dict[Question, ReadResult] = {}
+            while len(answers) < len(group):
+                answers |= await self._ask(group[len(answers) :])
+            return answers
+
+        parts = await all_of(map(to_the_end, self._groups(dict.fromkeys(questions))))
+        return {question: answer for part in parts for question, answer in part.items()}
+
+    async def read_some(self, questions: Iterable[Question]) -> dict[Question, ReadResult]:
+        """The first of them, and as many more as one request has the room and the gas for."""
+        return await self._ask(next(self._groups(questions)))
+
+    async def _ask(self, group: Sequence[Question]) -> dict[Question, ReadResult]:
+        """A read that the endpoint will not make is as if it burned all its gas."""
+        answers = await bisecting(self._through_lens, group, lambda _: ReadResult(None, MAX_GAS))
+        return dict(zip(group, answers, strict=False))
+
+    async def _through_lens(self, group: Sequence[Question]) -> list[ReadResult]:
+        reads = [
+            (r.account or ZERO_ADDRESS, r.target, min(r.gas, MAX_GAS), r.data)
+            for r in map(_request_in, group)
+        ]
+        lens = creation("AutomationLens", self._interpreter, reads)
+        try:
+            await self._block.call(lens, origin=self._origin_of(group[0]) if group else None)
+            results = None
+        except Reverted as answered:
+            results = _results_in(answered.data)
+        if results is None:
+            raise ChainError("The RPC endpoint does not pass on the data that a call reverts with.")
+
+        answers = []
+        for question, (ok, gas_used, data) in zip(group, results, strict=False):
+            if isinstance(question, OffChain) and len(data) == MAX_ANSWER:
+                # The second call cannot be measured, so it counts as all that it may use.
+                request = question.request
+                answers.append(ReadResult(await self._in_full(request), gas_used + request.gas))
+            else:
+                answers.append(ReadResult(data if ok else None, gas_used))
+        # If even the first needs more gas than the endpoint allows a call, it is as if it reverted.
+        return answers or [ReadResult(None, 0)]
+
+    async def _in_full(self, request: Request) -> bytes | None:
+        """An account cuts an answer short, and a resolver's may be longer."""
+        call, gas = Call(request.target, request.data), min(request.gas, MAX_GAS) + 100_000
+        try:
+            return (await self._block.call(call, gas, ZERO_ADDRESS))[:_LONGEST_CHECK]
+        except (Reverted, RpcError):
+            return None
+
+    def _origin_of(self, question: Question) -> str:
+        if isinstance(question, OffChain):
+            return ZERO_ADDRESS
+        # A call takes the price of its gas from its origin before it runs.
+        is_own_balance = question.mode is Mode.BALANCE and question.target == self._block.sender
+        return ZERO_ADDRESS if is_own_balance else self._block.sender
+
+    def _groups(self, questions: Iterable[Question]) -> Iterator[list[Question]]:
+        """Those that have one origin and fit one request, the first question's first."""
+        by_origin: dict[str, list[Question]] = {}
+        for question in questions:
+            by_origin.setdefault(self._origin_of(question), []).append(question)
+        for alike in by_origin.values():
+            group: list[Question] = []
+            size = 0
+            for question in alike:
+                more = _BYTES_BESIDE_DATA + len(_request_in(question).data)
+                if len(group) == MAX_READS or size + more > _MAX_BYTES:
+                    yield group
+                    group, size = [], 0
+                group.append(question)
+                size += more
+            yield group
+
+
+def _request_in(question: Question) -> Request:
+    return question.request if isinstance(question, OffChain) else question
+
+
+def _results_in(data: bytes) -> Sequence[tuple[bool, int, bytes]] | None:
+    try:
+        results: Sequence[tuple[bool, int, bytes]] = _ANSWERS.decode(data)[0]
+    except ValueError:
+        return None
+    return results

@@ -1,0 +1,1 @@
+"""Encoding calls, and decoding results and logs, by a contract's ABI."""

@@ -1,0 +1,1 @@
+"""Following logs through reorgs, and detecting logs that an endpoint left out."""

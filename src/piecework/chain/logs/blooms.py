@@ -1,0 +1,43 @@
+"""A block's events by way of its header and receipts, which owe nothing to `eth_getLogs`."""
+
+from functools import cache
+
+from piecework.chain.registries.contracts import Contract, Contracts, Event
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import ChainError, RpcCaller
+from piecework.chain.rpc.errors import taken_apart
+from piecework.protocol.ids import from_hex, keccak
+
+_BITS = 2048
+# A fuller filter matches by chance too often, and its block's receipts run to megabytes.
+_FULLEST = _BITS // 3
+
+
+async def events_by_receipts(rpc: RpcCaller, contracts: Contracts, number: int) -> list[Event]:
+    """Nothing unless the header points to a registry, and the endpoint gives a block's receipts."""
+    header = await get_header(rpc, number)
+    if not any(points_to(each, header.bloom) for each in contracts.registries):
+        return []
+    try:
+        receipts = await rpc.call("eth_getBlockReceipts", header.hash)
+        with taken_apart("receipts"):
+            logs = (log for receipt in receipts or () for log in receipt["logs"])
+            events = filter(None, map(contracts.decode, logs))
+            # The token's events decode too, and no follower asks for them.
+            return [event for event in events if event.address != contracts.usdc.address]
+    except ChainError:
+        return []
+
+
+def points_to(contract: Contract, bloom: int) -> bool:
+    def holds(item: str) -> bool:
+        return bloom & _bits_of(item) == _bits_of(item)
+
+    is_telling = bloom.bit_count() <= _FULLEST
+    return is_telling and holds(contract.address) and any(map(holds, contract.topics))
+
+
+@cache
+def _bits_of(item: str) -> int:
+    digest = keccak(from_hex(item))
+    return sum({1 << int.from_bytes(digest[at : at + 2]) % _BITS for at in (0, 2, 4)})

@@ -1,0 +1,39 @@
+"""Comparing two readings of the same blocks, which may come from different endpoints."""
+
+import zlib
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from piecework.chain.registries.contracts import Event
+
+_LARGEST_WEIGHT = 1 << 20
+
+
+class VerifiedBlock(NamedTuple):
+    block: int
+    tally: int
+    """`tally_of` all events up to the end of that block."""
+
+
+def checksum_of(events: Iterable[Event]) -> int:
+    """Each event has its own weight, so one cannot stand in for another.
+
+    Its index is no part of that, since clients do not all number a block's logs alike.
+    """
+    names = (f"{event.block} {event.tx_hash} {event.name}" for event in events)
+    return sum(1 + zlib.crc32(name.encode()) % _LARGEST_WEIGHT for name in names)
+
+
+def fullest(*readings: Iterable[Event]) -> list[Event]:
+    """In chain order, with each block taken whole from the reading that has most of it."""
+    blocks: dict[int, list[Event]] = {}
+    for reading in readings:
+        by_place = {(event.block, event.log_index): event for event in reading}
+        in_order = (by_place[place] for place in sorted(by_place))
+        for number, group in groupby(in_order, attrgetter("block")):
+            events = list(group)
+            if number not in blocks or checksum_of(events) > checksum_of(blocks[number]):
+                blocks[number] = events
+    return [event for number in sorted(blocks) for event in blocks[number]]

@@ -1,0 +1,407 @@
+"""Follows the registries' logs into a sink, which then holds what a fresh sync would."""
+
+import asyncio
+import logging
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from piecework.chain.logs.index_check import IndexCheck
+from piecework.chain.logs.reader import Forked, LogReader, RangeRefused
+from piecework.chain.logs.verifier import ChecksumStore, CrossCheck, LogVerifier, Reading
+from piecework.chain.registries.contracts import Contracts, Event
+from piecework.chain.rpc.blocks import BlockHeader, BlockRef, find_header, get_header, head_height
+from piecework.chain.rpc.client import ChainError, RateLimited, Rpc
+from piecework.chain.rpc.idle import is_busy, is_syncing, makes_blocks_on_demand
+from piecework.runtime.tasks import all_of, retry_delay, sleep_unless
+
+__all__ = ["BlockRef", "Follower", "FollowerStatus", "MissingHistory", "Reason", "Sink"]
+
+log = logging.getLogger(__name__)
+
+Reason = Literal["ready", "cold_start", "trailing", "reorg", "index_mismatch", "chain_unreachable"]
+
+MISMATCH_ADVICE = (
+    "The logs are being read again. If this lasts, use an RPC endpoint that has all logs since "
+    "the contracts were deployed, and check the deployment's deployed_block."
+)
+_ENDPOINT_BEHIND = "The RPC endpoint is behind the chain."
+
+_FAILURES_TOLERATED = 2
+_LAG_TOLERATED = 4
+_FIRST_LOOK = 0.005
+_GLANCES_BETWEEN_PASSES = 4
+_QUESTIONS_PER_STALL = 8
+# A head this many seconds old belongs to a node that is still syncing.
+_OLDEST_HEAD = 600
+_DEFAULT_BLOCK_TIME_MS = 1_000
+
+
+class MissingHistory(ChainError):
+    """An event depends on an earlier one that the sink never got. Everything is read again."""
+
+
+class Sink(ChecksumStore, Protocol):
+    async def apply(self, events: list[Event], upto: BlockRef) -> None:
+        """Store `events`, which are in chain order, and a checkpoint with its tally, atomically."""
+
+    async def rollback(self, to: BlockRef | None) -> None:
+        """Undo everything after the checkpoint `to`, or everything at all."""
+
+
+@dataclass(frozen=True, slots=True)
+class FollowerStatus:
+    reason: Reason
+    cursor: int | None
+    head_block: int | None
+    detail: str | None = None
+    """What is wrong, for people."""
+    head_stuck: bool = False
+    """A block is overdue on a chain that makes them on demand. The index may still be used."""
+
+    @property
+    def ready(self) -> bool:
+        return self.reason == "ready"
+
+    @property
+    def lag(self) -> int:
+        return max(0, (self.head_block or 0) - (self.cursor or 0))
+
+
+class Follower:
+    def __init__(
+        self,
+        rpc: Rpc,
+        contracts: Contracts,
+        sink: Sink,
+        *,
+        start_block: int = 0,
+        poll_interval: float = 1.0,
+        development: bool = False,
+        stall_after: float = 120.0,
+        idle_after: float = math.inf,
+        audit_after: float = 15.0,
+        cross_check: CrossCheck | None = None,
+        awaits_block: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.reorgs = 0
+        self.repairs = 0
+        self._rpc = rpc
+        self._sink = sink
+        self._start_block = start_block
+        self._poll_interval = poll_interval
+        self._development = development
+        # Among several endpoints, a lower head is far more likely one that is behind.
+        self._may_rewind = development and len(rpc.endpoints) == 1
+        self._stall_after = stall_after
+        self._idle_after = idle_after
+        self._last_event_at = time.monotonic()
+        self._glances = 0
+        self._reader = LogReader(rpc, contracts)
+        self._audit = LogVerifier(
+            rpc,
+            contracts,
+            sink,
+            self._repair,
+            start_block=start_block,
+            after=audit_after,
+            cross_check=cross_check,
+        )
+        self._verification = IndexCheck(sink, self._audit, cross_check, self.read_again)
+        self._awaits_block = awaits_block
+        self._unawaited_at, self._asked_at = time.monotonic(), -math.inf
+        self._is_syncing = self._is_busy = self._head_stuck = False
+        self._cursor: BlockRef | None = None
+        self._head: BlockHeader | None = None
+        self._highest = -1
+        self._grew_at = time.monotonic()
+        self._block_times: deque[float] = deque(maxlen=32)
+        self._reason: Reason = "cold_start"
+        self._detail: str | None = None
+        self._waiters: dict[asyncio.Future[None], int] = {}
+        self._read_again_from: int | None = None
+        self._wake = asyncio.Event()
+
+    @property
+    def status(self) -> FollowerStatus:
+        cursor = None if self._cursor is None else self._cursor.number
+        head = None if self._head is None else self._head.number
+        return FollowerStatus(self._reason, cursor, head, self._detail, self._head_stuck)
+
+    @property
+    def audited_block(self) -> int | None:
+        """The block up to which a second reading has found nothing more."""
+        return self._audit.block
+
+    @property
+    def block_time_ms(self) -> int:
+        """The usual wait for a block, as observed. An idle development chain is not a slow one."""
+        if self._development or not self._block_times:
+            return _DEFAULT_BLOCK_TIME_MS
+        return max(1, round(1000 * statistics.median(self._block_times)))
+
+    async def reach(self, block_number: int) -> None:
+        """Look at the chain now, and return once that block is applied."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = block_number
+        self._wake.set()
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
+
+    async def catch_up(self) -> None:
+        """Return once the block that is the head now is applied. Raises ChainUnreachable."""
+        await self.reach(await head_height(self._rpc))
+
+    def read_again(self, from_block: int = 0) -> None:
+        """Roll back and read from that block again: for a caller who finds something missing."""
+        pending = self._read_again_from
+        self._read_again_from = from_block if pending is None else min(pending, from_block)
+        self._wake.set()
+
+    async def run(self) -> None:
+        await self._load_cursor()
+        if self._cursor is not None:
+            await self._verification.resume_from(self._cursor.number)
+        auditing = asyncio.create_task(self._audit.run())
+        try:
+            await self._follow(until=auditing)
+            auditing.result()
+        finally:
+            auditing.cancel()
+            await asyncio.gather(auditing, return_exceptions=True)
+
+    async def _follow(self, until: asyncio.Task[None]) -> None:
+        delay, failures = _FIRST_LOOK, 0
+        while not until.done():
+            if self._wake.is_set():
+                delay = _FIRST_LOOK
+            self._wake.clear()
+            # A later waiter may have seen a fork that this pass will not, at a height we hold.
+            waiters = dict(self._waiters)
+            try:
+                is_quiet = not failures and await self._glance()
+                more = not is_quiet and await self._pass()
+            except RangeRefused:
+                continue
+            except ChainError as error:
+                failures += 1
+                self._release(waiters)
+                await self._recover_from(error, failures)
+                continue
+            failures = 0
+            if self._read_again_from is None:
+                self._release(waiters)
+            if not more:
+                awaited = not all(waiter.done() for waiter in self._waiters)
+                delay = delay if awaited else self._poll_interval
+                await sleep_unless(min(delay, self._poll_interval), unless=self._wake)
+                delay = min(2 * delay, self._poll_interval)
+
+    async def _glance(self) -> bool:
+        """Whether one request, in place of a pass's four, has shown that nothing was logged."""
+        is_idle = time.monotonic() > self._last_event_at + self._idle_after and self.status.ready
+        is_wanted = self._waiters or self._read_again_from is not None
+        # With fewer blocks, most passes are one or two requests anyway.
+        is_fast = self._blocks_per_poll >= 2
+        if is_wanted or not (is_idle and is_fast) or self._glances >= _GLANCES_BETWEEN_PASSES:
+            return False
+        # From the cursor's own block, since some endpoints refuse a range that is past their head.
+        is_quiet = await self._reader.is_quiet_from(self._next_block - 1)
+        self._glances += is_quiet
+        return is_quiet
+
+    @property
+    def _blocks_per_poll(self) -> float:
+        return 1000 * self._poll_interval / self.block_time_ms
+
+    async def _pass(self) -> bool:
+        """Returns whether there is more to do at once."""
+        head = await self._observe_head()
+        if self._read_again_from is not None:
+            before, self._read_again_from = self._read_again_from, None
+            self.repairs += 1
+            checkpoints = await self._sink.checkpoints()
+            await self._roll_back(next((c for c in checkpoints if c.number < before), None))
+            self._verification.rolled_back(is_rebuild=True)
+
+        if self._cursor is not None and head.number <= self._cursor.number:
+            behind = head.number < self._cursor.number
+            if head.ref != self._cursor and (not behind or await self._was_rewound(self._cursor)):
+                await self._leave_fork(head)
+        if self._next_block <= head.number:
+            try:
+                await self._advance(head)
+            except Forked:
+                self._reader.forget_added()
+                if not await self._leave_fork(head):
+                    raise
+                return True
+        await self._judge(head)
+        return self._next_block <= head.number or self._read_again_from is not None
+
+    async def _was_rewound(self, cursor: BlockRef) -> bool:
+        """A development chain can be taken back to a snapshot, and then has lost our block."""
+        return (
+            self._may_rewind
+            and await self._rpc.call("eth_getBlockByHash", cursor.hash, False) is None
+        )
+
+    def _repair(self, reading: Reading) -> None:
+        first = reading.blocks.start
+        message = "The RPC endpoint had left out logs: reading again from block %(block)d."
+        log.warning(message, {"block": first})
+        self._reader.add(reading.events)
+        if not reading.is_whole:
+            self._reader.also_ask(reading.source, reading.blocks)
+        self.read_again(first)
+
+    @property
+    def _next_block(self) -> int:
+        return self._start_block if self._cursor is None else self._cursor.number + 1
+
+    async def _observe_head(self) -> BlockHeader:
+        head = self._head = await get_header(self._rpc)
+        if head.number > self._highest:
+            now = time.monotonic()
+            if self._highest >= 0:
+                secs = (now - self._grew_at) / (head.number - self._highest)
+                # Time that such a chain spent idle is no wait for a block.
+                longest = _DEFAULT_BLOCK_TIME_MS / 1000 if makes_blocks_on_demand(head) else secs
+                self._block_times.append(min(secs, longest))
+            self._highest, self._grew_at = head.number, now
+        return head
+
+    async def _advance(self, head: BlockHeader) -> None:
+        first = self._next_block
+        events, upto = await self._reader.next_events(self._cursor, first, head)
+        applying = self._apply(events, upto)
+        await all_of([applying, self._reader.read_ahead(upto.number + 1, head)])
+
+    async def _apply(self, events: list[Event], upto: BlockHeader) -> None:
+        try:
+            await self._sink.apply(events, upto.ref)
+        except MissingHistory as gap:
+            log.warning("%s", gap)
+            self._reader.add(await self._audit.second_reading(upto.ref))
+            # Without waking the loop, so that a pause comes first.
+            self._read_again_from = 0
+            raise
+        self._cursor = upto.ref
+        if events:
+            self._last_event_at = time.monotonic()
+
+    async def _leave_fork(self, head: BlockHeader) -> bool:
+        """Roll back to the newest checkpoint that the chain has. Returns whether that moved us."""
+        ancestor = None
+        for checkpoint in await self._sink.checkpoints():
+            if self._may_rewind and checkpoint.number > head.number:
+                continue
+            # A block that is merely missing may be on its way: only another hash is a reorg.
+            header = await find_header(self._rpc, checkpoint.number)
+            if header is None:
+                raise Forked(f"The RPC endpoint no longer has block {checkpoint.number}.")
+            if header.hash == checkpoint.hash:
+                ancestor = checkpoint
+                break
+        if ancestor == self._cursor:
+            return False
+        self.reorgs += 1
+        self._reader.forget_added()
+        await self._roll_back(ancestor)
+        self._verification.rolled_back(is_rebuild=ancestor is None)
+        self._highest = head.number
+        return True
+
+    async def _roll_back(self, to: BlockRef | None) -> None:
+        self._report("reorg", f"Reading again after block {to.number}." if to else "Starting over.")
+        async with self._audit.rolling_back(to):
+            await self._sink.rollback(to)
+        await self._load_cursor()
+
+    async def _load_cursor(self) -> None:
+        self._cursor = next(iter(await self._sink.checkpoints()), None)
+
+    async def _judge(self, head: BlockHeader) -> None:
+        lag = head.number + 1 - self._next_block
+        if lag <= 0:
+            self._glances = 0
+        elif self._glances:
+            # Blocks in which a glance found nothing do not put the index behind.
+            lag = max(1, lag - math.ceil(self._glances * self._blocks_per_poll))
+        if lag > _LAG_TOLERATED:
+            self._audit.caught_up.clear()
+        else:
+            self._audit.caught_up.set()
+        if lag > 0 and self._reason in ("cold_start", "reorg"):
+            return
+        if lag > _LAG_TOLERATED:
+            self._report("trailing", "The index is catching up with the chain.")
+        elif lag < -_LAG_TOLERATED:
+            self._report("trailing", _ENDPOINT_BEHIND)
+        elif not self._development and (fault := await self._fault_in(head)):
+            self._report("trailing", fault)
+        elif not self._verification.is_due or await self._verify():
+            self._report("ready")
+
+    async def _fault_in(self, head: BlockHeader) -> str | None:
+        """Returns why this head cannot be the chain's, if its age shows that."""
+        now, age = time.monotonic(), time.time() - head.timestamp
+        has_stalled = now - self._grew_at > self._stall_after
+        if not makes_blocks_on_demand(head):
+            if age > _OLDEST_HEAD:
+                return _ENDPOINT_BEHIND
+            return f"The RPC endpoint has stopped at block {head.number}." if has_stalled else None
+
+        if not self._awaits_block():
+            self._unawaited_at = now
+        if not has_stalled and age <= self._stall_after:
+            self._is_syncing = self._is_busy = False
+        elif now >= self._asked_at + self._stall_after / _QUESTIONS_PER_STALL:
+            self._is_syncing = await is_syncing(self._rpc)
+            self._is_busy, self._asked_at = await is_busy(self._rpc, head), now
+        # Only reported: the next write may be all that the chain is waiting for.
+        is_overdue = has_stalled and now - self._unawaited_at > self._stall_after
+        was_stuck, self._head_stuck = self._head_stuck, self._is_busy or is_overdue
+        if self._head_stuck and not was_stuck:
+            log.warning("The RPC endpoint has stopped at block %(block)d.", {"block": head.number})
+        return _ENDPOINT_BEHIND if self._is_syncing else None
+
+    async def _verify(self) -> bool:
+        """Returns whether the index agrees with the contracts. If not, a repair is begun."""
+        if self._cursor is None:
+            self._report("trailing", _ENDPOINT_BEHIND)
+            return False
+        if await self._verification.reread_since_resuming():
+            return False
+        if difference := await self._verification.difference():
+            self._report("index_mismatch", f"{difference} {MISMATCH_ADVICE}")
+            await self._verification.repair()
+        return difference is None
+
+    def _report(self, reason: Reason, detail: str | None = None) -> None:
+        if reason != self._reason:
+            fields = {"reason": reason, "detail": detail}
+            if detail:
+                log.warning("Index %(reason)s. %(detail)s", fields)
+            else:
+                log.info("Index %(reason)s.", fields)
+        self._reason, self._detail = reason, detail
+
+    def _release(self, waiters: dict[asyncio.Future[None], int]) -> None:
+        for waiter, block_number in waiters.items():
+            if block_number < self._next_block and not waiter.done():
+                waiter.set_result(None)
+
+    async def _recover_from(self, error: ChainError, failures: int) -> None:
+        if failures > _FAILURES_TOLERATED:
+            self._report("reorg" if isinstance(error, Forked) else "chain_unreachable", str(error))
+        if isinstance(error, RateLimited):
+            await asyncio.sleep(retry_delay(error, failures))
+        else:
+            await sleep_unless(retry_delay(error, failures), unless=self._wake)

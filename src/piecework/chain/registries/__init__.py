@@ -1,0 +1,1 @@
+"""Bindings for piecework's contracts."""

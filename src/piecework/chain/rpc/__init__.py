@@ -1,0 +1,1 @@
+"""A JSON-RPC client for any EVM chain, with failover between endpoints."""

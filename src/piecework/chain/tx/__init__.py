@@ -1,0 +1,1 @@
+"""Sending transactions: nonces, fees, replacement and the journal."""

@@ -1,0 +1,140 @@
+"""What a transaction costs in the native coin, a rollup's charge for data included."""
+
+from dataclasses import dataclass
+
+from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, GasFees, Policy, market_fees, max_gas
+from piecework.chain.tx.transactions import suggested_tip
+from piecework.protocol.ids import from_hex, keccak, to_hex
+from piecework.protocol.money import format_amount
+from piecework.runtime.tasks import all_of
+
+WEI_PER_COIN = 10**18
+OP_GAS_PRICE_ORACLE = "0x420000000000000000000000000000000000000f"
+ARBITRUM_GAS_INFO = "0x000000000000000000000000000000000000006c"
+
+_TRANSACTION_GAS = 21_000
+_GAS_PER_BYTE = 16
+# An unsigned transaction without its data, and the selector and list header of a batch.
+_ENVELOPE_BYTES = 120
+_SAMPLE_BYTES = 1_000
+_SAMPLE_GAS = 1_000_000
+
+# Post, claim and settle of a wallet-funded job. The first covers one through a node with Circle's
+# USDC, as a test measures. The second is with the cheaper development token, and so a lower bound.
+JOB_GAS = 456_000
+_BATCHED_JOB_GAS = 173_000
+_JOB_BYTES = 1_400
+
+# Tokens for a native coin whose price nobody has stated. It is a cautious bound, and no quote.
+_ASSUMED_COIN_PRICE = 5_000
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """Amounts are in wei."""
+
+    base_fee: int
+    fees: GasFees
+    """The fee fields that the sender would sign now."""
+    per_gas: int
+    per_byte: int = 0
+    per_transaction: int = 0
+    gas_ceiling: int = MAX_TRANSACTION_GAS
+    data_in_gas: bool = False
+    """Whether a receipt's gas includes the charge for data, as on Arbitrum."""
+
+    @property
+    def overhead(self) -> int:
+        """What a transaction costs before its first line."""
+        return self.per_transaction + self.of_line(_TRANSACTION_GAS, _ENVELOPE_BYTES)
+
+    def of_line(self, gas: int, size: int) -> int:
+        return (gas + _GAS_PER_BYTE * size) * self.per_gas + size * self.per_byte
+
+    def of_mined(self, gas_used: int, size: int) -> int:
+        """A receipt's gas already counts the base and the bytes."""
+        return gas_used * self.per_gas + (0 if self.data_in_gas else self.of_data(size))
+
+    def of_data(self, size: int) -> int:
+        """A rollup's charge for a transaction that carries `size` bytes."""
+        return self.per_transaction + (size + _ENVELOPE_BYTES) * self.per_byte
+
+
+def in_wei(reward: int, coin_price: int) -> int:
+    """What `reward` buys, if a whole coin costs `coin_price`. Both are atomic token units."""
+    return reward * WEI_PER_COIN // coin_price
+
+
+def assumed_coin_price(chain_id: int, decimals: int) -> int:
+    """Returns a high price for one native coin, in atomic units of a token worth a dollar."""
+    if chain_id == DEVELOPMENT_CHAIN_ID:
+        return 1
+    return int(_ASSUMED_COIN_PRICE * 10**decimals)
+
+
+def cost_of_job(prices: Prices) -> int:
+    """Returns the wei for a compute job whose three steps are a transaction each."""
+    return 3 * prices.of_mined(JOB_GAS // 3, _JOB_BYTES // 3)
+
+
+def cost_of_batched_job(prices: Prices) -> int:
+    """Returns the least wei for a compute job in full batches."""
+    return prices.of_mined(_BATCHED_JOB_GAS, _JOB_BYTES)
+
+
+def format_native(wei: int) -> str:
+    """Whole coins, rounded up to four significant digits."""
+    unit = 10 ** max(0, len(str(wei)) - 4)
+    return format_amount(-(-wei // unit) * unit, 18)
+
+
+async def current_fees(rpc: Rpc, base_fee: int, policy: Policy | None = None) -> GasFees:
+    """The fee fields that a sender with `policy`, or else the environment's, would sign now."""
+    policy = policy or ChainSettings.from_environment().policy()
+    return market_fees(base_fee, await suggested_tip(rpc), policy)
+
+
+def effective_gas_price(fees: GasFees, base_fee: int) -> int:
+    """What a unit of gas costs under EIP-1559. A fee cap below the base fee makes it no cheaper."""
+    return max(base_fee, min(fees.max_fee, base_fee + fees.tip))
+
+
+async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
+    """What a sender with `policy`, or else the environment's, would pay now."""
+    policy = policy or ChainSettings.from_environment().policy()
+    head = await get_header(rpc)
+    fees = await current_fees(rpc, head.base_fee, policy)
+    per_gas, per_byte, per_transaction = effective_gas_price(fees, head.base_fee), 0, 0
+    # Only on its own rollup does each of these addresses have code.
+    empty, sample, operator, arbitrum = await all_of(
+        [
+            _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", 0),
+            _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", _SAMPLE_BYTES),
+            _words(rpc, OP_GAS_PRICE_ORACLE, "getOperatorFee(uint256)", _SAMPLE_GAS),
+            _words(rpc, ARBITRUM_GAS_INFO, "getPricesInWei()"),
+        ]
+    )
+    if empty and sample:
+        per_gas += -(-operator[0] // _SAMPLE_GAS) if operator else 0
+        per_transaction, per_byte = empty[0], -((empty[0] - sample[0]) // _SAMPLE_BYTES)
+    elif len(arbitrum) > 1:
+        per_transaction, per_byte = arbitrum[:2]
+    ceiling = min(max_gas(head.base_fee, fees.tip, policy), head.gas_limit)
+    return Prices(
+        head.base_fee, fees, per_gas, per_byte, per_transaction, ceiling, len(arbitrum) > 1
+    )
+
+
+async def _words(rpc: Rpc, address: str, signature: str, *arguments: int) -> list[int]:
+    data = keccak(signature.encode())[:4] + b"".join(each.to_bytes(32) for each in arguments)
+    try:
+        answer = from_hex(
+            await rpc.call("eth_call", {"to": address, "data": to_hex(data)}, "latest")
+        )
+    except Reverted:
+        return []
+    return [int.from_bytes(answer[at : at + 32]) for at in range(0, len(answer), 32)]

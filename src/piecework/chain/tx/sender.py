@@ -1,0 +1,372 @@
+"""Sends calls from one key, each of them once, through crashes, outages and reorgs."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import ChainError, RateLimited, Rpc
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx import transactions
+from piecework.chain.tx.journal import Journal, MemoryJournal, TxReceipt
+from piecework.chain.tx.monitor import TxMonitor
+from piecework.chain.tx.pending import PendingTx, PendingTxs, Spent
+from piecework.chain.tx.policy import (
+    MAX_TRANSACTION_GAS,
+    Policy,
+    Rejection,
+    above_the_cap,
+    above_the_tx_fee_cap,
+    market_fees,
+    max_gas,
+    with_margin,
+)
+from piecework.chain.tx.transactions import TooMuchGas
+from piecework.keys.development import reject_development_key
+from piecework.protocol.keys import Wallet
+from piecework.runtime.tasks import all_of, retry_delay, sleep_unless
+
+__all__ = [
+    "Journal",
+    "MemoryJournal",
+    "Policy",
+    "Rejected",
+    "Sender",
+    "Stuck",
+    "TooMuchGas",
+    "TxReceipt",
+]
+
+log = logging.getLogger(__name__)
+
+# An instant chain has the receipt within milliseconds. Later looks are further and further apart.
+_FIRST_LOOK = 0.002
+_FAILURES_BEFORE_WARNING = 3
+
+
+class Rejected(ChainError):
+    """No node accepts the transaction. Its call was not made, and never will be."""
+
+
+class Stuck(ChainError, TimeoutError):
+    """A command has stopped waiting for a transaction that may still be mined."""
+
+
+class Sender:
+    """Either keep `run()` going in a task, or use the sender as an async context manager."""
+
+    def __init__(
+        self,
+        rpc: Rpc,
+        wallet: Wallet,
+        chain_id: int,
+        journal: Journal,
+        policy: Policy | None = None,
+    ) -> None:
+        policy = policy or ChainSettings.from_environment().policy()
+        reject_development_key(wallet, chain_id)
+        self.address = wallet.address
+        self.rpc = rpc
+        self._policy = policy
+        self._flights = PendingTxs(journal, chain_id, wallet.address)
+        self._courier = TxMonitor(rpc, wallet, chain_id, self._flights, policy)
+        self.limits = self._courier.limits
+        self._admissions: dict[object, asyncio.Task[PendingTx]] = {}
+        self._wake = asyncio.Event()
+        self._reviewed_at = -math.inf
+        self._crash: Exception | None = None
+        self._failure: ChainError | None = None
+        self._reported: str | None = None
+
+    @classmethod
+    def one_shot(cls, rpc: Rpc, wallet: Wallet, chain_id: int) -> Self:
+        """For a command that someone waits on. An empty wallet or too high a fee is `Rejected`.
+
+        It keeps no files, so nothing would repair a later reorg: a send waits for confirmations.
+        It raises `Stuck` if its transaction is not mined in `Policy.stuck_after`.
+        """
+        policy = ChainSettings.from_environment().policy()
+        policy = replace(policy, wait_for_funds=False, wait_for_confirmations=True)
+        return cls(rpc, wallet, chain_id, MemoryJournal(), policy)
+
+    async def __aenter__(self) -> Self:
+        await self._flights.load()
+        self._loop = asyncio.create_task(self.run())
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        tasks = [self._loop, *self._admissions.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        # Its callers know only that it has stopped. A user needs the cause, such as a full disk.
+        if self._crash is not None and isinstance(error, Exception):
+            raise self._crash
+
+    @property
+    def paused(self) -> str | None:
+        """Why nothing is being sent, if the operator has to act."""
+        refusals = [flight.progress.refusal for flight in self._flights.unmined()]
+        if Rejection.NO_FUNDS in refusals:
+            return self._courier.broadcaster.no_funds
+        return self._courier.priced_out if refusals else None
+
+    @property
+    def held_back(self) -> str | None:
+        """What keeps a transaction from being mined, other than an empty wallet."""
+        return self.stuck or (self._courier.held_back if self.unmined else None)
+
+    @property
+    def stuck(self) -> str | None:
+        """The same, if it is no fee cap: a rejection that lasts, or a long wait for any cause."""
+        first = next(iter(self._flights.unmined()), None)
+        if first is None or self.paused:
+            return None
+        name = f"Nonce {first.record.nonce} of {self.address}"
+        if why := first.progress.stuck_because:
+            return f"{name} is stuck. {why}"
+        if self._courier.held_back or not self._is_overdue(first):
+            return None
+        cause = self._failure or "Check that the chain makes blocks, or use another RPC endpoint."
+        return f"{name} has not been mined in {self._policy.stuck_after:g} s. {cause}"
+
+    def _is_overdue(self, flight: PendingTx) -> bool:
+        since = flight.progress.first_in_line_at
+        return since is not None and time.monotonic() - since >= self._policy.stuck_after
+
+    @property
+    def unmined(self) -> int:
+        return len(self._flights.unmined())
+
+    @property
+    def spent(self) -> Spent:
+        return self._courier.spent
+
+    async def send(
+        self,
+        call: Call,
+        key: str | None = None,
+        *,
+        on_recorded: Callable[[], None] | None = None,
+        on_mined: Callable[[int], None] | None = None,
+        least_gas: int = 0,
+        enough_gas: int | None = None,
+    ) -> TxReceipt:
+        """Make `call` and wait until it is in a block, where it may still have failed.
+
+        Reverted, TooMuchGas, ChainUnreachable and RpcError mean that nothing was recorded. From
+        then on only Rejected is raised, and the send goes on even if the caller is cancelled. A
+        `key` that is known gives the first send's outcome, whatever `call` is now. `on_recorded`
+        is called once the transaction has its nonce and is in the journal. `least_gas` is for
+        a call that may need more in its block than an estimate shows. `enough_gas` takes the
+        estimate's place, for a caller who has just seen the call pass with that much.
+        `on_mined` is told how many confirmations the send is going to wait for, if any.
+        """
+        await self._flights.load()
+        flight = None if key is None else self._flights.get(key)
+        if flight is None:
+            flight = await asyncio.shield(self._admission(call, key, least_gas, enough_gas))
+        if on_recorded is not None:
+            on_recorded()
+        if self._policy.wait_for_confirmations:
+            return await self._confirmed(flight, on_mined)
+        with suppress(Rejected):
+            return await self._mined(flight)
+        return await self._confirmed(flight)
+
+    async def confirmed(self, key: str) -> TxReceipt:
+        """The receipt of a known `key` once it is confirmed, in whichever block that is."""
+        if (flight := await self._find(key)) is None:
+            raise KeyError(key)
+        return await self._confirmed(flight)
+
+    async def _confirmed(
+        self, flight: PendingTx, on_mined: Callable[[int], None] | None = None
+    ) -> TxReceipt:
+        while True:
+            with suppress(Rejected):  # A reorg may yet bring back the version that makes the call.
+                await self._mined(flight)
+            with suppress(ChainError):
+                confirmations = await self._courier.depth.confirmations()
+                if flight.confirmed or confirmations == 1:
+                    break
+                if on_mined is not None:
+                    on_mined(confirmations)
+                    on_mined = None
+            if self._crash is not None:
+                raise RuntimeError("The transaction sender has stopped.") from self._crash
+            await asyncio.sleep(self._policy.poll_interval)
+        return await self._mined(flight)
+
+    async def _mined(self, flight: PendingTx) -> TxReceipt:
+        while True:
+            if flight.rejection is not None:
+                raise Rejected(flight.rejection)
+            if flight.receipt is not None:
+                return flight.receipt
+            if self._crash is not None:
+                raise RuntimeError("The transaction sender has stopped.") from self._crash
+            if self._policy.wait_for_funds:
+                await flight.answered.wait()
+                continue
+            if any(map(self._is_overdue, self._flights.unmined())):
+                why, tx_hash = self.paused or self.held_back, flight.record.newest.tx_hash
+                raise Stuck(f"{why} It may still be mined: look for {tx_hash} before you retry.")
+            await sleep_unless(self._policy.poll_interval, unless=flight.answered)
+
+    async def knows(self, key: str) -> bool:
+        """Whether a transaction was recorded under `key`, by this process or an earlier one."""
+        return await self._find(key) is not None
+
+    async def keys(self) -> list[str]:
+        """Every key that is recorded and not yet forgotten."""
+        await self._flights.load()
+        return self._flights.keys()
+
+    def tx_hash_of(self, key: str) -> str | None:
+        """The hash that was mined, or else the newest one that was signed."""
+        flight = self._flights.get(key)
+        if flight is None or flight.rejection is not None:
+            return None
+        return (flight.receipt or flight.record.newest).tx_hash
+
+    async def forget(self, key: str) -> None:
+        """Free `key`. Its transaction is still looked after until it is final."""
+        if (flight := await self._find(key)) is not None:
+            await self._flights.update(flight, key=None)
+
+    async def run(self) -> None:
+        try:
+            await self._flights.load()
+            await self._deliver()
+        except Exception as error:
+            self._crash = error
+            for flight in self._flights:
+                flight.answered.set()
+            raise
+
+    async def _find(self, key: str) -> PendingTx | None:
+        await self._flights.load()
+        if key in self._admissions:
+            await asyncio.wait([self._admissions[key]])
+        return self._flights.get(key)
+
+    def _admission(
+        self, call: Call, key: str | None, least_gas: int, enough_gas: int | None
+    ) -> asyncio.Task[PendingTx]:
+        """A task of its own, so that no cancellation falls between the journal and the queue."""
+        name = object() if key is None else key
+
+        def finished(task: asyncio.Task[PendingTx]) -> None:
+            del self._admissions[name]
+            if not task.cancelled():
+                task.exception()  # Its caller may be gone.
+
+        if name not in self._admissions:
+            admitting = self._admit(call, key, least_gas, enough_gas)
+            self._admissions[name] = asyncio.create_task(admitting)
+            self._admissions[name].add_done_callback(finished)
+        return self._admissions[name]
+
+    async def _admit(
+        self, call: Call, key: str | None, least_gas: int, enough_gas: int | None
+    ) -> PendingTx:
+        async def gas_needed() -> int:
+            return enough_gas or await transactions.estimate_gas(self.rpc, call, self.address)
+
+        questions: list[Awaitable[Any]] = [
+            gas_needed(),
+            get_header(self.rpc),
+            transactions.suggested_tip(self.rpc),
+            transactions.nonce_of(self.rpc, self.address, pending=True),
+        ]
+        estimate, head, tip, nonce = await all_of(questions)
+
+        if not self._policy.wait_for_funds and (why := above_the_cap(head.base_fee, self._policy)):
+            raise Rejected(why)
+        ceiling = min(MAX_TRANSACTION_GAS, head.gas_limit)
+        if estimate > ceiling:
+            raise TooMuchGas(ceiling)
+        await self.limits.refresh()
+        policy, least_gas = self.limits.policy, min(least_gas, ceiling)
+        if why := above_the_tx_fee_cap(max(estimate, least_gas), head.base_fee, tip, policy):
+            raise Rejected(why)
+        ceiling = min(ceiling, max_gas(head.base_fee, tip, policy))
+        gas = max(with_margin(estimate, ceiling, policy), least_gas)
+        fees = market_fees(head.base_fee, tip, policy.for_gas(gas))
+        flight = await self._courier.record(
+            call, gas, fees, nonce, key=key, signed_in_block=head.number
+        )
+        self._wake.set()
+        return flight
+
+    async def _deliver(self) -> None:
+        delay, failures = _FIRST_LOOK, 0
+        while True:
+            if self._wake.is_set():
+                delay = _FIRST_LOOK
+            self._wake.clear()
+            backlog = self._backlog()
+            error = self._failure = await self._pass()
+            self._report()
+            # With many in flight, some request fails in most passes. That is not an outage.
+            if error is None or self._backlog() < backlog:
+                failures = 0
+            if error is not None:
+                failures += 1
+            if failures == _FAILURES_BEFORE_WARNING:
+                log.warning("Transactions are waiting for the chain. %s", error)
+
+            if isinstance(error, RateLimited):
+                await asyncio.sleep(retry_delay(error, failures))
+            elif error is not None:
+                await sleep_unless(retry_delay(error, failures), unless=self._wake)
+            else:
+                delay = delay if self._flights.unmined() else math.inf
+                await sleep_unless(min(delay, self._policy.poll_interval), unless=self._wake)
+                delay *= 3
+
+    def _report(self) -> None:
+        """Start the clock of the first in line, and log when sending stops and resumes."""
+        for first in self._flights.unmined()[:1]:
+            first.progress.first_in_line_at = first.progress.first_in_line_at or time.monotonic()
+        why = self.held_back
+        if why and not self._reported:
+            log.warning("Transactions are held back. %s", why)
+        elif self._reported and not why:
+            log.info("Transactions are no longer held back.")
+        self._reported = why
+
+    def _backlog(self) -> int:
+        """The broadcasts and the receipts that are still to come."""
+        return sum(2 if flight.due else 1 for flight in self._flights.unmined())
+
+    async def _pass(self) -> ChainError | None:
+        """A step that fails does not hold up the others: a lost reply may have a receipt."""
+        failure: ChainError | None = None
+        courier = self._courier
+        for step in (courier.broadcaster.broadcast, courier.collect, self._review_if_due):
+            try:
+                await step()
+            except ChainError as error:
+                failure = failure if isinstance(failure, RateLimited) else error
+        return failure
+
+    async def _review_if_due(self) -> None:
+        now = time.monotonic()
+        # Finality is a quarter of an hour away on many chains, and nobody waits for it.
+        at_rest = all(flight.confirmed for flight in self._flights)
+        pause = self._policy.resend_after if at_rest else self._policy.poll_interval
+        if now - self._reviewed_at < pause or not any(self._flights):
+            return
+        self._reviewed_at = now
+        already_due = {flight for flight in self._flights if flight.due}
+        await self._courier.review()
+        if any(flight.due and flight not in already_due for flight in self._flights):
+            self._wake.set()

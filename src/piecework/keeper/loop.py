@@ -1,0 +1,182 @@
+"""The keeper's loop: one round for each block, timer or receipt."""
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from piecework.chain.deployment import DeploymentError
+from piecework.chain.logs.follower import Follower
+from piecework.chain.registries.contracts import Contract
+from piecework.chain.rpc.blocks import BlockRef
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.tx.costs import current_prices
+from piecework.chain.tx.simulation import NextBlock, next_block
+from piecework.chain.tx.transactions import native_balance
+from piecework.keeper.book import Book
+from piecework.keeper.candidates import LEAST_USEFUL_GAS, Market
+from piecework.keeper.dispatch import Dispatcher
+from piecework.keeper.heartbeat import Heartbeat
+from piecework.keeper.maintenance import Collector, Reclaimer
+from piecework.keeper.outbox import Outbox
+from piecework.keeper.scheduler import Scheduler
+from piecework.runtime.metrics import if_known
+from piecework.runtime.tasks import retry_delay, sleep_unless
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.5
+# A contract's answer can depend on the time, so reads are made again if no block comes for so long.
+_IDLE_REFRESH = 15
+_IDLE_REFRESH_IN_DEVELOPMENT = 3
+_FAILURES_BEFORE_WARNING = 3
+# Longer than any one request may take.
+_STALLED_AFTER = 60
+DRAIN_SECS = 10
+
+
+@dataclass(kw_only=True)
+class KeeperLoop:
+    rpc: Rpc
+    registry: Contract
+    follower: Follower
+    book: Book
+    watch: Scheduler
+    dispatcher: Dispatcher
+    reclaimer: Reclaimer
+    collector: Collector
+    heartbeat: Heartbeat
+    outbox: Outbox
+    wake: asyncio.Event
+    coin_price: int | None
+    development: bool
+
+    def __post_init__(self) -> None:
+        self.now = 0
+        self.finished_at: float | None = None
+        self._failures = 0
+        self._timed_at = -math.inf
+        self._refreshed: BlockRef | None = None
+        self._refreshed_at = 0
+        self._block: NextBlock | None = None
+        self._block_asked_at: tuple[BlockRef, int] | None = None
+
+    async def readiness(self) -> str:
+        if not (status := self.follower.status).ready:
+            return status.reason
+        if status.head_stuck:
+            return "head_stuck"
+        if self._failures >= _FAILURES_BEFORE_WARNING:
+            return "chain_unreachable"
+        if self.finished_at is None:
+            return "starting"
+        if time.monotonic() - self.finished_at > _STALLED_AFTER:
+            return "stalled"
+        if (market := await if_known(self._market())) is None:
+            return "chain_unreachable"
+        if self.outbox.sender.stuck:
+            return "sender_stuck"
+        if self.outbox.sender.held_back:
+            return "fee_cap"
+        if self.outbox.sender.paused or market.affordable_gas() < LEAST_USEFUL_GAS:
+            return "no_funds"
+        return "ready"
+
+    async def run(self) -> None:
+        while True:
+            self.wake.clear()
+            try:
+                more = await self._round()
+            except DeploymentError as error:
+                # The contracts were there at the start, so this node is behind their deployment.
+                log.warning("The keeper is waiting for the chain. %s", error)
+                await sleep_unless(_TICK, unless=self.wake)
+            except ChainError as error:
+                self._failures, self._block = self._failures + 1, None
+                if self._failures == _FAILURES_BEFORE_WARNING:
+                    log.warning("The keeper is waiting for the chain. %s", error)
+                await asyncio.sleep(retry_delay(error, self._failures))
+            else:
+                self._failures, self.finished_at = 0, time.monotonic()
+                await (asyncio.sleep(0) if more else sleep_unless(_TICK, unless=self.wake))
+
+    async def drain(self) -> None:
+        """See what was sent into a block, so that its cost counts against the limits."""
+        self.outbox.settle(self.now)
+        if not self.outbox.is_empty:
+            log.info("Stopping, once what was sent is mined or %d s have passed.", DRAIN_SECS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECS):
+                while not self.outbox.is_empty:
+                    await self.wake.wait()
+                    self.wake.clear()
+                    self.outbox.settle(self.now)
+
+    async def _round(self) -> bool:
+        """Returns whether there is more to do at once."""
+        # Before the index has caught up, it would offer work that was done long ago.
+        if self.book.cursor is None or self.follower.status.reason in ("cold_start", "reorg"):
+            return False
+        now = await self._time()
+        if (cursor := self.book.cursor) is None:
+            return False
+        self._take_news(now)
+        if self.outbox.is_full:
+            return False
+        if cursor != self._refreshed or self._has_idled(now):
+            if self.watch.follows_blocks:
+                await self.watch.refresh(await self._next_block(cursor, now))
+            self._refreshed, self._refreshed_at = cursor, now
+
+        if self.watch.has_more or self.watch.timers.is_due(now):
+            block = await self._next_block(cursor, now)
+            if errands := await self.watch.look(block, now):
+                await self.dispatcher.dispatch(errands, block, self._market, now)
+        if self._block and not self.watch.has_more and self.heartbeat.is_due(self._block, now):
+            self.heartbeat.send(await self._market(), now)
+        if self.reclaimer.timers.is_due(now):
+            await self.reclaimer.reclaim(await self._market(), now)
+        if not self.watch.has_more and self.collector.is_due(now):
+            await self.collector.collect(await self._market())
+        return self.watch.has_more or self.reclaimer.timers.is_due(now)
+
+    def _take_news(self, now: int) -> None:
+        self.outbox.settle(now)
+        for subject in self.book.take_changed():
+            if isinstance(subject, int):
+                self.watch.note_change(subject)
+            else:
+                self.reclaimer.note_change(subject)
+                self.watch.note_compute_change(subject)
+
+    async def _time(self) -> int:
+        """The next block's time. Only a development chain's can jump, so it is always asked."""
+        elapsed = time.monotonic() - self._timed_at
+        if self.book.cursor == self._refreshed and elapsed < (
+            _TICK / 2 if self.development else _IDLE_REFRESH
+        ):
+            guess = self.now + int(elapsed)
+            if not (self.watch.timers.is_due(guess) or self.reclaimer.timers.is_due(guess)):
+                return guess
+        asked_at = time.monotonic()
+        self.now, self._timed_at = await next_block_time(self.rpc), asked_at
+        return self.now
+
+    async def _next_block(self, cursor: BlockRef, now: int) -> NextBlock:
+        if self._block is None or self._block_asked_at != (cursor, now):
+            policy = self.outbox.sender.limits.policy
+            self._block = await next_block(self.rpc, self.outbox.address, now, policy)
+            self._block_asked_at = (cursor, now)
+        return self._block
+
+    def _has_idled(self, now: int) -> bool:
+        longest = _IDLE_REFRESH_IN_DEVELOPMENT if self.development else _IDLE_REFRESH
+        return abs(now - self._refreshed_at) > longest
+
+    async def _market(self) -> Market:
+        balance = await native_balance(self.rpc, self.outbox.address)
+        prices = await current_prices(self.rpc, self.outbox.sender.limits.policy)
+        return Market(prices, self.coin_price, balance)

@@ -1,0 +1,63 @@
+"""The operator's limits, held against what the keeper has spent. Every change is saved."""
+
+from piecework.keeper.state import KeeperFolder
+from piecework.protocol.money import format_amount
+
+_COIN_DECIMALS = 18
+
+
+def coin(wei: int) -> str:
+    return format_amount(wei, _COIN_DECIMALS)
+
+
+class LossBudget:
+    def __init__(self, folder: KeeperFolder, unpaid_limit: int, loss_limit: int) -> None:
+        self._save = folder.save
+        self._spending = folder.spending
+        self._unpaid_limit = unpaid_limit
+        self._loss_limit = loss_limit
+
+    def reserve(self, wei: int, now: int) -> bool:
+        """Count the unpaid part of a chore before it is sent, if the limit has room for it."""
+        if wei <= 0:
+            return True
+        if self._spending.chores.at(now) + wei > self._unpaid_limit:
+            return False
+        self.spend_on_chores(wei, now)
+        return True
+
+    def spend_on_chores(self, wei: int, now: int) -> None:
+        """A negative amount gives back what was reserved and not used."""
+        if wei:
+            self._spending.chores.add(wei, now)
+            self._save()
+
+    def is_wary(self, now: int) -> bool:
+        return self._spending.losses.at(now) >= self._loss_limit
+
+    def used(self, now: int) -> dict[str, int]:
+        return {"unpaid": self._spending.chores.at(now), "loss": self._spending.losses.at(now)}
+
+    def is_owed_by(self, job_id: int) -> bool:
+        return job_id in self._spending.debts
+
+    def rests_until(self, job_id: int) -> int:
+        debt = self._spending.debts.get(job_id)
+        return 0 if debt is None else debt.rests_until
+
+    def note_loss(self, job_ids: list[int], wei: int, now: int, *, raced: bool = False) -> None:
+        self._spending.note_loss(job_ids, wei, now, self._loss_limit, raced=raced)
+        self._save()
+
+    def note_gain(self, job_id: int, wei: int) -> None:
+        if self.is_owed_by(job_id):
+            self._spending.note_gain(job_id, wei)
+            self._save()
+
+    def forgive(self, now: int) -> None:
+        if self._spending.forgive(now):
+            self._save()
+
+    def forget(self, job_id: int) -> None:
+        if self._spending.debts.pop(job_id, None) is not None:
+            self._save()

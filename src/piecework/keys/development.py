@@ -1,0 +1,114 @@
+"""Keys that others know or that lie about unencrypted. They are for the development chain alone."""
+
+import hashlib
+import hmac
+import os
+import secrets
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import coincurve
+
+from piecework.chain.deployment import (
+    DEVELOPMENT_CHAIN_ID,
+    FILE_NAME,
+    Deployment,
+    DeploymentError,
+    default_dev_dir,
+    file_at,
+)
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.keys import CURVE_ORDER, Wallet
+
+# A random key starts so once in 2^64 times, and the other 192 bits still outlast the curve.
+_MARK = bytes.fromhex("de7de7de7de7de70")
+_LEAST_KEY = 2**160
+_LEAST_DISTINCT_BYTES = 9
+_SMALL_KEYS = 256
+_TEST_MNEMONIC = b"test " * 11 + b"junk"
+_TEST_ACCOUNTS = 100
+_HARDENED = 2**31
+
+_GUESSABLE = "anyone can guess it"
+_OF_DEV = "`piecework dev` made it, and keeps it unencrypted"
+
+
+class DevelopmentKey(PieceworkError):
+    """A development key, or its address, was given for another chain."""
+
+
+def new_development_wallet() -> Wallet:
+    """Its key is recognised wherever it is pasted."""
+    return Wallet(_MARK + secrets.token_bytes(32 - len(_MARK)))
+
+
+def reject_development_key(
+    wallet: Wallet, chain_id: int, deployment: Deployment | None = None
+) -> None:
+    if chain_id != DEVELOPMENT_CHAIN_ID and (why := flaw_in_key(wallet, deployment)):
+        raise DevelopmentKey(
+            f"The key of {wallet.address} is a development key: {why}. It is refused on chain "
+            f"{chain_id}. Make another with `piecework keys new`."
+        )
+
+
+def reject_development_address(
+    address: str, chain_id: int, deployment: Deployment | None = None
+) -> None:
+    if chain_id != DEVELOPMENT_CHAIN_ID and (why := _flaw_in_address(address, deployment)):
+        raise DevelopmentKey(
+            f"{address} belongs to a development key: {why}. It is refused on chain {chain_id}. "
+            "Name the address of a key from `piecework keys new`, or of a multisig."
+        )
+
+
+def flaw_in_key(wallet: Wallet, deployment: Deployment | None = None) -> str | None:
+    secret, number = wallet.secret, int.from_bytes(wallet.secret)
+    if secret.startswith(_MARK):
+        return _OF_DEV
+    if min(number, CURVE_ORDER - number) < _LEAST_KEY or len(set(secret)) < _LEAST_DISTINCT_BYTES:
+        return _GUESSABLE
+    return _flaw_in_address(wallet.address, deployment)
+
+
+def _flaw_in_address(address: str, deployment: Deployment | None) -> str | None:
+    # An address shows no mark, and neither does a key that version 0.1.0 made.
+    for each in filter(None, (deployment, *_deployments_at_hand())):
+        if any(account.address == address for account in each.accounts.values()):
+            return _OF_DEV
+    return _known_addresses().get(address)
+
+
+def _deployments_at_hand() -> list[Deployment]:
+    places = [default_dev_dir(), Path(FILE_NAME), os.environ.get("PIECEWORK_DEPLOYMENT")]
+    found = []
+    for place in filter(None, places):
+        with suppress(DeploymentError, OSError):
+            found.append(Deployment.load(file_at(place)))
+    return found
+
+
+@cache
+def _known_addresses() -> dict[str, str]:
+    small = [number.to_bytes(32) for number in range(1, _SMALL_KEYS + 1)]
+    public = "it is one of anvil's and Hardhat's, which everybody has"
+    known = {Wallet(key).address: _GUESSABLE for key in small}
+    return known | {Wallet(key).address: public for key in _test_keys()}
+
+
+def _test_keys() -> list[bytes]:
+    """BIP-32's m/44'/60'/0'/0/n. eth-account takes seconds to derive as many."""
+    seed = hashlib.pbkdf2_hmac("sha512", _TEST_MNEMONIC, b"mnemonic", 2048)
+    node = hmac.digest(b"Bitcoin seed", seed, "sha512")
+    for index in (_HARDENED + 44, _HARDENED + 60, _HARDENED, 0):
+        node = _child(node, index)
+    return [_child(node, index)[:32] for index in range(_TEST_ACCOUNTS)]
+
+
+def _child(node: bytes, index: int) -> bytes:
+    """A node is a key followed by its chain code."""
+    key = coincurve.PrivateKey(node[:32])
+    parent = b"\0" + key.secret if index >= _HARDENED else key.public_key.format()
+    mixed = hmac.digest(node[32:], parent + index.to_bytes(4), "sha512")
+    return key.add(mixed[:32]).secret + mixed[32:]

@@ -1,1 +1,0 @@
-"""What an operator sees of a running part: its log, its metrics and its readiness."""

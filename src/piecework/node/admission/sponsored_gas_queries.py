@@ -1,0 +1,233 @@
+"""Gas that the relayer has spent, or has promised to, and that no gas fee has paid for.
+
+An advance is drawn on the *common* budget, which anybody may use and which comes back after a day,
+or on its wallet's *credit*, which settled jobs earn and which never comes back. A claim repays the
+advances of its job.
+
+Getting money out has *exemptions*, which no budget limits. Each serves once, and a wallet gains
+another only by an order or a deposit, which is charged here or paid for by whoever sends it.
+"""
+
+import uuid
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+from sqlalchemy import (
+    BindParameter,
+    Connection,
+    Select,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
+
+from piecework.node.db.schema import gas_advances, jobs, outbox, owner_totals
+
+DAY = 86_400
+# What one settled job adds to its owner's credit: one more order.
+CREDIT_FOR_A_JOB = 250_000
+# An order lives for a day at most, so by then its advance will never be repaid.
+_FINAL_AFTER = 2 * DAY
+# An operation is queued as soon as its blob is stored.
+_QUEUED_WITHIN = 3_600
+_NEVER = 2**62
+_PARTIAL = "partial withdrawal "
+
+_row = gas_advances.c
+_WALLETS: BindParameter[Any] = bindparam("wallets", expanding=True)
+_SINCE = _row.common.is_(True), _row.at > bindparam("since")
+_SPENT = select(func.coalesce(func.sum(_row.gas), 0)).where(*_SINCE)
+_BY_WALLET = select(_row.wallet, func.sum(_row.gas)).where(_row.wallet.in_(_WALLETS))
+_BY_WALLET = _BY_WALLET.group_by(_row.wallet)
+# As `IS NOT`, so that SQLite reads the wallet's rows and not the whole day's.
+_SHARES = _BY_WALLET.where(_row.common.is_not(False), _row.at > bindparam("since"))
+_DRAWN = _BY_WALLET.where(_row.common.is_not(True))
+_LOST = _DRAWN.where(_row.job_id.is_(None))
+_SETTLED = (
+    select(owner_totals.c.owner, func.sum(owner_totals.c.completed))
+    .where(owner_totals.c.owner.in_(_WALLETS))
+    .group_by(owner_totals.c.owner)
+)
+_KEYS: BindParameter[Any] = bindparam("keys", expanding=True)
+_KNOWN = select(_row.id).where(_row.id.in_(_KEYS))
+_PAYERS = select(jobs.c.job_id, jobs.c.owner).where(jobs.c.job_id.in_(_KEYS), ~jobs.c.prepaid)
+_REPAY = delete(gas_advances).where(_row.job_id.in_(_KEYS))
+_KEEP = update(gas_advances).where(_row.operation.in_(_KEYS)).values(operation=None)
+_RETURN = delete(gas_advances).where(_row.operation.in_(_KEYS))
+_NOT_QUEUED = _row.operation.is_not(None), _row.operation.not_in(select(outbox.c.id))
+_ANY = select(_row.id).limit(1)
+_KEYS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Advance:
+    wallet: str
+    gas: int
+    job_id: str | None = None
+    """The job whose claim would repay it."""
+    concerns: str | None = None
+    """The job whose claim overran."""
+    operation: str | None = None
+    """The id of the operation whose refusal would bring it back."""
+    exemption: str | None = None
+    """The name of an exemption that it may use, if no other advance has."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Gas for a day."""
+
+    in_all: int
+    for_a_wallet: int
+
+    @property
+    def for_advances(self) -> int:
+        """A tenth is kept for operations that turn out to cost more than they were charged."""
+        return self.in_all - self.in_all // 10
+
+
+class Denial(Enum):
+    WALLET = "wallet"
+    COMMON = "common"
+
+
+def partial_withdrawal(wallet: str) -> str:
+    """Returns the name of the exemption for one withdrawal of a part. A deposit renews it."""
+    return _PARTIAL + wallet
+
+
+def has_record(db: Connection, wallet: str) -> bool:
+    """Whether the wallet has paid for a job that was settled."""
+    return _sums(db, _SETTLED, [wallet])[wallet] > 0
+
+
+def spent(db: Connection, now: int) -> int:
+    """Of the common budget."""
+    return int(db.scalar(_SPENT, {"since": now - DAY}) or 0)
+
+
+def draw(db: Connection, wanted: Sequence[Advance], budget: Budget, now: int) -> list[str | Denial]:
+    """For each, the id of its row, or why there is no room."""
+    wallets = {advance.wallet for advance in wanted}
+    credit = _credit(db, wallets, _DRAWN)
+    shares, in_all = _sums(db, _SHARES, wallets, since=now - DAY), spent(db, now)
+    if unused := {advance.exemption for advance in wanted if advance.exemption}:
+        unused -= set(db.scalars(_KNOWN, {"keys": list(unused)}))
+
+    answers: list[str | Denial] = []
+    rows = []
+    for advance in wanted:
+        wallet, gas, denial = advance.wallet, advance.gas, None
+        if in_all + gas > budget.for_advances:
+            denial = Denial.COMMON
+        elif shares[wallet] + gas > budget.for_a_wallet:
+            denial = Denial.WALLET
+
+        # The exemption for a part is saved for when it is needed.
+        exemption = advance.exemption
+        if exemption in unused and (denial or exemption != partial_withdrawal(wallet)):
+            unused.remove(exemption)
+            rows.append(_values(replace(advance, gas=0), now, common=True) | {"id": exemption})
+        # Orders go on credit first, since a claim restores it and newcomers need the room.
+        elif credit[wallet] >= gas and (advance.job_id or denial):
+            credit[wallet] -= gas
+            rows.append(_values(advance, now, common=False))
+        elif denial:
+            answers.append(denial)
+            continue
+        else:
+            shares[wallet] += gas
+            in_all += gas
+            rows.append(_values(advance, now, common=True))
+        answers.append(rows[-1]["id"])
+    if rows:
+        db.execute(insert(gas_advances), rows)
+    return answers
+
+
+def give_back(db: Connection, ids: Collection[str]) -> None:
+    db.execute(delete(gas_advances).where(_row.id.in_(ids)))
+
+
+def close(db: Connection, landed: Sequence[str], refused: Sequence[str]) -> None:
+    """For operations that leave the outbox. What has landed stays owed if a repeat is refused."""
+    for statement, operations in ((_KEEP, landed), (_RETURN, refused)):
+        if operations:
+            db.execute(statement, {"keys": operations})
+
+
+def lower(db: Connection, job_ids: Collection[str], gas: int) -> None:
+    db.execute(update(gas_advances).where(_row.job_id.in_(job_ids), _row.gas > gas).values(gas=gas))
+
+
+def repay(db: Connection, claimed: Sequence[str]) -> None:
+    if claimed and db.scalar(_ANY) is not None:
+        for start in range(0, len(claimed), _KEYS_AT_ONCE):
+            db.execute(_REPAY, {"keys": claimed[start : start + _KEYS_AT_ONCE]})
+
+
+def charge(db: Connection, overruns: Sequence[Advance], now: int) -> None:
+    """Gas that is gone already. With no `wallet`, it is put down to whoever pays for its job."""
+    payers = wallet_payers(db, [overrun.concerns for overrun in overruns if overrun.concerns])
+    charged = [replace(o, wallet=o.wallet or payers.get(o.concerns or "", "")) for o in overruns]
+    credit = _credit(db, {overrun.wallet for overrun in charged}, _LOST)
+    rows = []
+    for overrun in charged:
+        left = max(0, credit[overrun.wallet])
+        credit[overrun.wallet] -= overrun.gas
+        for gas, common in ((min(left, overrun.gas), False), (overrun.gas - left, True)):
+            if gas > 0:
+                rows.append(_values(replace(overrun, gas=gas), now, common=common))
+    if rows:
+        db.execute(insert(gas_advances), rows)
+
+
+def wallet_payers(db: Connection, job_ids: Collection[str]) -> dict[str, str]:
+    """By job, the owners whose payments a claim would ask the token for."""
+    return dict(db.execute(_PAYERS, {"keys": list(job_ids)}).all())
+
+
+def without_credit(db: Connection, wallets: Collection[str]) -> set[str]:
+    """Their orders aside, which may yet be repaid."""
+    credit = _credit(db, wallets, _LOST)
+    return {wallet for wallet in wallets if credit[wallet] <= 0}
+
+
+def tidy(db: Connection, now: int) -> None:
+    """Forget the common budget's past, and keep one row of each wallet's."""
+    # A crash came between the advance and the outbox, or a restore has dropped the operation.
+    db.execute(delete(gas_advances).where(*_NOT_QUEUED, _row.at < now - _QUEUED_WITHIN))
+    old, expires = _row.at < now - _FINAL_AFTER, ~_row.id.startswith(_PARTIAL)
+    db.execute(delete(gas_advances).where(_row.common.is_(True), old, expires))
+    lost = select(_row.wallet, func.sum(_row.gas)).where(_row.common.is_(False), old)
+    for wallet, gas in db.execute(lost.group_by(_row.wallet)).all():
+        before = db.scalar(select(_row.gas).where(_row.id == wallet)) or 0
+        give_back(db, [wallet])
+        total = _values(Advance(wallet, before + int(gas)), _NEVER, common=False)
+        db.execute(insert(gas_advances), total | {"id": wallet})
+    db.execute(delete(gas_advances).where(_row.common.is_(False), old))
+
+
+def _credit(db: Connection, wallets: Collection[str], used: Select[Any, Any]) -> Counter[str]:
+    credit = Counter({w: CREDIT_FOR_A_JOB * n for w, n in _sums(db, _SETTLED, wallets).items()})
+    if earners := list(+credit):
+        credit.subtract(_sums(db, used, earners))
+    return credit
+
+
+def _sums(
+    db: Connection, query: Select[Any, Any], wallets: Collection[str], **values: int
+) -> Counter[str]:
+    rows = db.execute(query, {"wallets": list(wallets), **values})
+    return Counter({wallet: int(total) for wallet, total in rows})
+
+
+def _values(advance: Advance, at: int, *, common: bool) -> dict[str, Any]:
+    kept = {name: getattr(advance, name) for name in ("wallet", "gas", "job_id", "operation")}
+    return kept | {"id": uuid.uuid4().hex, "at": at, "common": common}

@@ -1,0 +1,280 @@
+"""The node's parts, put together, and the loops that keep them going."""
+
+import asyncio
+import gc
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from piecework.chain.deployment import Deployment
+from piecework.chain.logs.follower import MISMATCH_ADVICE
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.clock import ChainClock
+from piecework.chain.rpc.confirmations import Confirmations
+from piecework.chain.settings import ChainSettings
+from piecework.node.admission import sponsored_gas_queries
+from piecework.node.admission.rate_limits import Allowances
+from piecework.node.auth import credentials
+from piecework.node.blobs import Blobs, BlobsUnavailable, open_blobs
+from piecework.node.blobs.health import StoreHealth
+from piecework.node.blobs.retention import Moment
+from piecework.node.cluster.bus import EventBus, Stamp
+from piecework.node.cluster.election import Election, LeaderTerm
+from piecework.node.cluster.sync_status import DETAILS, CatchUp, LeaderReport, SyncStatus
+from piecework.node.cluster.wakeups import Wake, Wakeups
+from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url
+from piecework.node.errors import api_error, chain_unreachable
+from piecework.node.health import HealthChecks
+from piecework.node.http.traffic import Traffic
+from piecework.node.indexer.indexer import Applied, Indexer
+from piecework.node.key_escrow.keys import Keys
+from piecework.node.key_escrow.shared_keys import open_escrow_keys
+from piecework.node.leader import Leader, check_can_lead
+from piecework.node.limits import Caller, Limits
+from piecework.node.market.catalog import Catalog
+from piecework.node.market.leases import OfferLeases, Polled
+from piecework.node.relay.balances import RelayerBalances
+from piecework.node.relay.outbox import Outbox
+from piecework.node.relay.reserve import Reserve
+from piecework.node.settings import NodeSettings
+from piecework.protocol.keys import Wallet
+from piecework.protocol.signing import Domains
+from piecework.protocol.wire.discovery import Cause, Readiness
+from piecework.runtime.state import lock_folder
+
+Duty = Callable[["Node", LeaderTerm], Coroutine[Any, Any, None]]
+
+_HOUSEKEEPING_SECS = 60
+# A run of blocks makes tens of thousands of objects and no cycles. At Python's usual threshold,
+# looking for cycles took a quarter of the indexer's time.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_CATCHING_UP = "The node's index is catching up with the chain."
+_CAUSES = DETAILS | {
+    "chain_unreachable": "The node cannot read the chain. Check its RPC endpoint.",
+    "trailing": "The node's index or its RPC endpoint is behind the chain.",
+    "index_mismatch": f"The node's index differs from the contracts. {MISMATCH_ADVICE}",
+}
+_HEAD_STUCK = "A block is overdue. Check the RPC endpoint, or give the node a second one."
+
+
+class Node:
+    def __init__(
+        self,
+        deployment: Deployment,
+        wallets: Sequence[Wallet],
+        settings: NodeSettings,
+        rpc: Rpc,
+        database: Database,
+        blobs: Blobs,
+        domains: Domains,
+        decimals: int,
+    ) -> None:
+        self.deployment = deployment
+        self.wallets = wallets
+        self.relayer_addresses = [wallet.address for wallet in wallets]
+        self.relayer_address = self.relayer_addresses[0]
+        self.settings = settings
+        self.rpc = rpc
+        self.database = database
+        self.blobs = blobs
+        self.domains = domains
+        self.decimals = decimals
+        self.escrow_keys: Keys | None = None
+        self.contracts = Contracts(rpc, deployment)
+        self.health = HealthChecks()
+        self._store_health = StoreHealth(blobs, settings.s3_timeout_secs)
+        self.health.watch(self._store_health.problems)
+        blobs.evictor.confirmed = self._confirmed
+        self.signals = Wakeups()
+        self.book = OfferLeases()
+        self.allowances = Allowances()
+        self.limits = Limits(settings)
+        self.traffic = Traffic()
+        self._nonce_key: bytes | None = None
+        self.admitting_orders = asyncio.Lock()
+        self.orders_waiting: dict[Any, None] = {}
+        self.stopping = False
+        # Asking a local chain is free, and its clock and state are moved from outside.
+        max_age = 0 if deployment.is_development else 1.0
+        self.clock = ChainClock(rpc, max_age=max_age)
+        self.depth = Confirmations(
+            rpc, deployment.chain_id, ChainSettings.from_environment().confirmations
+        )
+        self.balances = RelayerBalances(rpc, self.relayer_addresses)
+        self.reserve = Reserve(rpc, database, self.balances, max_age=max_age)
+
+        self.news = news = EventBus(database)
+        self.election = Election(database, news, rpc, settings.lease_secs)
+        self.leader: Leader | None = None
+        """Set while this process leads."""
+        news.on(Applied, lambda applied, _: self.book.release(applied.moved), replay=True)
+        news.on(Polled, self._on_polled, replay=True)
+        news.on(Wake, lambda wake, _: self.signals.send([wake.topic]))
+        news.on(CatchUp, self._on_catch_up)
+        self.indexer = Indexer(database, news, self.signals)
+        self.follower = SyncStatus(database, news, self.election, self._own_report)
+        self.relayer = Outbox(news, self.follower, rpc, self.contracts, self.relayer_address)
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.indexer.catalog
+
+    @property
+    def block(self) -> int:
+        return self.indexer.block
+
+    async def caller(self, wallet: str) -> Caller:
+        """What the limits grant a wallet that has proved itself."""
+        if self.catalog.provider_of(wallet) is not None:
+            return Caller(wallet, is_provider=True)
+        return Caller(wallet, await self.database.read(sponsored_gas_queries.has_record, wallet))
+
+    async def nonce_key(self) -> bytes:
+        self._nonce_key = self._nonce_key or await self.database.write(credentials.nonce_key)
+        return self._nonce_key
+
+    def require_ready(self) -> None:
+        status = self.follower.status
+        if status.reason == "chain_unreachable":
+            raise chain_unreachable()
+        if not status.ready:
+            message = f"{_CAUSES.get(status.reason, _CATCHING_UP)} Try again shortly."
+            raise api_error(503, "not_ready", message, status.reason)
+
+    def readiness(self) -> Readiness:
+        """Returns every reason why this process cannot do all its work, the gravest first."""
+        report = self.follower.report
+        status = report.status
+        causes = []
+        if self.stopping:
+            causes.append(Cause(code="stopping", message="This process is stopping."))
+        if not status.ready:
+            # The status's own detail may quote the RPC endpoint, and this answer is public.
+            message = _CAUSES.get(status.reason, _CATCHING_UP)
+            causes.append(Cause(code=status.reason, message=message))
+        serving = not causes
+        if status.head_stuck:
+            causes.append(Cause(code="head_stuck", message=_HEAD_STUCK))
+        for problem in dict.fromkeys(self.health.problems + report.problems):
+            causes.append(Cause(code=problem.code, message=problem.message))
+        return Readiness(
+            ready=not causes,
+            serving=serving,
+            reason=causes[0].code if causes else "ready",
+            causes=causes,
+            cursor=status.cursor,
+            head_block=status.head_block,
+            lag=status.lag,
+            leads=self.election.leads,
+            relayer_paused=report.paused,
+            held_back=report.held_back,
+        )
+
+    async def run(self, *duties: Duty) -> None:
+        """Runs until it is cancelled, with `duties` while it leads. Only a bug stops it sooner."""
+
+        async def lead(term: LeaderTerm) -> None:
+            self.leader = leader = Leader(self, term)
+            try:
+                async with asyncio.TaskGroup() as loops:
+                    loops.create_task(leader.run())
+                    for duty in duties:
+                        loops.create_task(duty(self, term))
+            finally:
+                self.leader = None
+
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(self.election.run(lead, self.follower.to_publish))
+            loops.create_task(self.news.run())
+            loops.create_task(self.follower.run(self.rpc))
+            loops.create_task(self._keep_house())
+            loops.create_task(self._store_health.run())
+
+    async def collect_blobs(self, wall: int | None = None) -> None:
+        """An index that is behind may not yet know of the job that needs a blob."""
+        if (leader := self.leader) is None or not self.follower.status.ready:
+            return
+        wall = wall or int(time.time())
+        try:
+            chain = await self.clock.now()
+            await leader.follower.catch_up()
+            await self.blobs.evictor.evict_overdue(wall)
+            await self.blobs.collect(Moment(wall, chain, self.block))
+        except ChainError:
+            pass
+        except BlobsUnavailable as error:
+            self.blobs.note_fault(error)
+
+    async def _confirmed(self) -> Moment | None:
+        """Returns the newest block that is both indexed and confirmed, with its time."""
+        block = self.block
+        if not self.follower.status.ready:
+            return None
+        try:
+            if await self.depth.confirmations() > 1:
+                block = min(block, await self.depth.height())
+            return Moment(int(time.time()), (await get_header(self.rpc, block)).timestamp, block)
+        except ChainError:
+            return None
+
+    def _own_report(self) -> LeaderReport | None:
+        return None if self.leader is None else self.leader.report
+
+    def _on_catch_up(self, asked: CatchUp, _: Stamp) -> None:
+        if self.leader is not None:
+            self.leader.asked_to_catch_up.put_nowait(asked.request)
+
+    def _on_polled(self, polled: Polled, stamp: Stamp) -> None:
+        self.book.hear(polled, stamp)
+        if polled.is_new:
+            self.signals.send([(polled.model_id, polled.provider_id)])
+
+    async def _keep_house(self) -> None:
+        """What each process does for itself. The leader has chores of its own."""
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_SECS)
+            self.allowances.forget_full()
+            if self.escrow_keys is not None:
+                # The key in use serves on until another can be stored.
+                with suppress(OSError, DatabaseUnavailable):
+                    await self.escrow_keys.keep_up(int(time.time()))
+
+
+@asynccontextmanager
+async def open_node(
+    deployment: Deployment, keys: Wallet | Sequence[Wallet], folder: Path, settings: NodeSettings
+) -> AsyncIterator[Node]:
+    """A node with its state loaded from `folder`, and not yet running."""
+    wallets = [keys] if isinstance(keys, Wallet) else keys
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    in_use = StoreError(f"Another node is using {folder}. Stop it, or use another --dir.")
+    async with AsyncExitStack() as stack:
+        stack.enter_context(lock_folder(folder, if_held=in_use))
+        rpc = await stack.enter_async_context(Rpc.of(deployment))
+        contracts = Contracts(rpc, deployment)
+        await contracts.verify()
+        name, version, decimals = await asyncio.gather(
+            *map(contracts.usdc.read, ("name", "version", "decimals"))
+        )
+        at = deployment.contracts
+        registries = (at.job_registry, at.provider_registry, at.ask_registry)
+        domains = Domains(deployment.chain_id, *registries, at.usdc, name, version)
+
+        database = Database(settings.database or sqlite_url(folder / "node.db"))
+        stack.callback(database.close)
+        await database.open(deployment.chain_id, at.job_registry)
+        blobs = await open_blobs(settings, folder, database, decimals)
+
+        node = Node(deployment, wallets, settings, rpc, database, blobs, domains, decimals)
+        stack.push_async_callback(node.news.aclose)
+        await check_can_lead(node)
+        if settings.escrow:
+            node.escrow_keys = await open_escrow_keys(node, folder / "escrow-keys.json")
+        await node.news.load(replay=True)
+        if node.escrow_keys is not None:
+            await node.escrow_keys.keep_up(int(time.time()))
+        yield node

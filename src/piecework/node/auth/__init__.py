@@ -1,0 +1,1 @@
+"""Wallet logins and their sessions."""

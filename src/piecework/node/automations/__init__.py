@@ -1,0 +1,1 @@
+"""Automations and their runs, as the API serves them."""

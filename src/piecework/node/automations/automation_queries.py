@@ -1,0 +1,191 @@
+"""Automations in the index: their events, and the state that those fold to."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, and_, delete, exists, insert, or_, select, text
+
+from piecework.automation.state import (
+    AutomationState,
+    AutomationStatus,
+    EndCause,
+    RunRecord,
+    fold,
+    id_in,
+    runs_in,
+)
+from piecework.chain.registries.contracts import Event
+from piecework.conditions import decode_metadata
+from piecework.conditions.posting import posted_locations
+from piecework.node.blobs import blob_queries
+from piecework.node.db.bulk import chunks
+from piecework.node.db.schema import LISTS_COMPUTE, automations
+from piecework.node.db.schema import automation_events as events
+
+
+def apply(db: Connection, happened: Sequence[Event], retain_until: int) -> None:
+    """`happened` are the automation registry's events. Raises MissingHistory."""
+    own = [(job_id, event) for event in happened if (job_id := id_in(event)) is not None]
+    if not own:
+        return
+    jobs = by_id(db, {job_id for job_id, _ in own})
+    superseded = []
+    for job_id, event in own:
+        if event.name in ("Defined", "Ended") and job_id in jobs:
+            superseded.append(jobs[job_id])
+        jobs[job_id] = fold(jobs.get(job_id), event)
+    db.execute(insert(events), [_event_row(job_id, event) for job_id, event in own])
+    _save(db, jobs)
+    defined = [jobs[job_id] for job_id, event in own if event.name == "Defined"]
+    # A reorg may bring back what was superseded, so the retention of its containers starts now.
+    keep_containers(db, superseded + defined, retain_until)
+
+
+def roll_back(db: Connection, block: int) -> None:
+    """Forget everything above `block`, and fold again the jobs that it touched."""
+    touched = set(db.scalars(select(events.c.automation_id).where(events.c.block > block)))
+    db.execute(delete(events).where(events.c.block > block))
+    for job_id in touched:
+        job = None
+        for event in _events(db, job_id):
+            job = fold(job, event)
+        if job is None:
+            db.execute(delete(automations).filter_by(id=job_id))
+        else:
+            _save(db, {job_id: job})
+
+
+def locations_in(job: AutomationState) -> list[bytes]:
+    """Other bytes may look like a post, so no more are taken than the registry has listed."""
+    return posted_locations(job.definition)[: len(job.compute_jobs)]
+
+
+def keep_containers(db: Connection, jobs: Sequence[AutomationState], retain_until: int) -> None:
+    """Past `retain_until`, the collector keeps one for as long as its automation lists it."""
+    listed = [(cid, job) for job in jobs for cid in locations_in(job)]
+    blob_queries.name(
+        db, [blob_queries.Naming(cid, job.owner, retain_until) for cid, job in listed]
+    )
+    # The account is who posts the job.
+    blob_queries.share(db, [(cid, job.owner, job.account) for cid, job in listed])
+
+
+def unended(
+    db: Connection, owners: Collection[str] | None, since: int
+) -> Iterator[AutomationState]:
+    """Those with compute jobs that were pending at `since`, unless an event has ended them."""
+    computes = exists().where(events.c.automation_id == automations.c.id, text(LISTS_COMPUTE))
+    query = select(automations.c.state).where(computes, has_status(AutomationStatus.PENDING, since))
+    queries = [query.where(automations.c.owner.in_(some)) for some in chunks(owners or ())]
+    for each in [query] if owners is None else queries:
+        yield from map(_thawed, db.scalars(each))
+
+
+def get(db: Connection, job_id: int) -> AutomationState | None:
+    return by_id(db, [job_id]).get(job_id)
+
+
+def page(
+    db: Connection,
+    now: int,
+    *,
+    owner: str | None,
+    status: AutomationStatus | None,
+    newest_first: bool,
+    limit: int,
+    offset: int,
+) -> list[AutomationState]:
+    query = select(automations.c.state).limit(limit).offset(offset)
+    query = query.order_by(automations.c.id.desc() if newest_first else automations.c.id)
+    if owner is not None:
+        query = query.where(automations.c.owner == owner)
+    if status is not None:
+        query = query.where(has_status(status, now))
+    return [_thawed(state) for state in db.scalars(query)]
+
+
+def runs(db: Connection, job_id: int, limit: int, offset: int) -> list[RunRecord]:
+    """Newest first. A job runs at most once a block, so a page of runs is a range of blocks."""
+    ran = select(events.c.block).filter_by(automation_id=job_id, name="Ran")
+    blocks = db.scalars(ran.order_by(events.c.block.desc()).limit(limit).offset(offset)).all()
+    if not blocks:
+        return []
+    return runs_in(_events(db, job_id, events.c.block.between(blocks[-1], blocks[0])))[::-1]
+
+
+def has_status(status: AutomationStatus, now: int) -> ColumnElement[bool]:
+    """Expiry takes no transaction, so it is worked out on every read."""
+    pending = automations.c.status == AutomationStatus.PENDING
+    if status is AutomationStatus.PENDING:
+        return and_(pending, automations.c.expires_at >= now)
+    if status is AutomationStatus.EVICTED:
+        return or_(automations.c.status == status, and_(pending, automations.c.expires_at < now))
+    return automations.c.status == status
+
+
+def by_id(db: Connection, job_ids: Collection[int]) -> dict[int, AutomationState]:
+    return {
+        state["id"]: _thawed(state)
+        for chunk in chunks(job_ids)
+        for state in db.scalars(select(automations.c.state).where(automations.c.id.in_(chunk)))
+    }
+
+
+def _save(db: Connection, jobs: Mapping[int, AutomationState]) -> None:
+    for chunk in chunks(jobs):
+        db.execute(delete(automations).where(automations.c.id.in_(chunk)))
+    rows = [
+        {
+            "id": job.id,
+            "owner": job.owner,
+            "status": job.status,
+            "expires_at": job.expires_at,
+            "budget": job.budget,
+            "words": _words(job),
+            "state": asdict(job),
+        }
+        for job in jobs.values()
+    ]
+    db.execute(insert(automations), rows)
+
+
+def _words(job: AutomationState) -> str:
+    """What a search looks through."""
+    about = decode_metadata(job.metadata)
+    return "\n".join([about.name, *about.labels]).casefold()
+
+
+def _thawed(state: dict[str, Any]) -> AutomationState:
+    state |= {name: tuple(value) for name, value in state.items() if isinstance(value, list)}
+    state.update(status=AutomationStatus(state["status"]), cause=EndCause(state["cause"]))
+    return AutomationState(**state)
+
+
+def _event_row(job_id: int, event: Event) -> dict[str, Any]:
+    return {
+        "block": event.block,
+        "log_index": event.log_index,
+        "automation_id": job_id,
+        "name": event.name,
+        "args": event.args,
+        "tx_hash": event.tx_hash,
+        "at": event.timestamp,
+    }
+
+
+def _events(db: Connection, job_id: int, *conditions: ColumnElement[bool]) -> list[Event]:
+    query = select(events).where(events.c.automation_id == job_id, *conditions)
+    return [
+        Event(
+            name=row.name,
+            args=row.args,
+            address="",
+            block=row.block,
+            block_hash="",
+            log_index=row.log_index,
+            tx_hash=row.tx_hash,
+            timestamp=row.at,
+        )
+        for row in db.execute(query.order_by(events.c.block, events.c.log_index))
+    ]

@@ -1,0 +1,176 @@
+"""What the dashboard looks up. None of it reads more compute jobs as history grows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, tuple_
+
+from piecework.automation.state import AutomationState, AutomationStatus
+from piecework.node.automations import automation_queries as automation_store
+from piecework.node.dashboard.summary import Summary
+from piecework.node.db.schema import automations, jobs
+from piecework.node.market.job_queries import JobRow
+from piecework.protocol.jobs import Cause, State
+
+# More than a page has rows, so that one filter alone always fills its page.
+STRETCHES_AT_ONCE = 64
+_LAST_BLOCK = 2**63 - 1
+
+# Adding zero hides a column from its index, which would walk every job that has that value.
+_STATE = jobs.c.state + 0
+
+
+class Place(NamedTuple):
+    """A place in the order of posting."""
+
+    block: int = _LAST_BLOCK
+    job_id: str = ""
+
+
+class Found(NamedTuple):
+    rows: Sequence[JobRow]
+    next: Place | None
+    """Where to go on. A short page can have one: the search stopped, and the jobs did not."""
+
+
+@dataclass(frozen=True)
+class JobSearch:
+    outcome: str | None = None
+    model_ids: Sequence[int] | None = None
+    provider_id: int | None = None
+    owner: str | None = None
+    id_prefix: str | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether an index finds its few candidates outright, to be sorted afterwards."""
+        return self.id_prefix is not None or self.outcome == "open"
+
+
+@dataclass(frozen=True)
+class AutomationSearch:
+    status: AutomationStatus | None = None
+    owner: str | None = None
+    words: str | None = None
+    """Part of a name or a label, or an id."""
+
+
+def find_jobs(
+    db: Connection, search: JobSearch, summary: Summary, now: int, before: Place, limit: int
+) -> Found:
+    """Newest first."""
+    query = select(jobs).where(*_conditions(search, now)).limit(limit + 1)
+    if search.is_narrow:
+        block = jobs.c.posted_block + 0
+        query = query.where(tuple_(block, jobs.c.job_id) < before)
+        return _page(db.execute(query.order_by(block.desc(), jobs.c.job_id.desc())).all(), limit)
+
+    query = query.where(
+        jobs.c.posted_block.between(bindparam("first"), bindparam("last")),
+        tuple_(jobs.c.posted_block + 0, jobs.c.job_id) < before,
+    ).order_by(jobs.c.posted_block.desc(), jobs.c.job_id.desc())
+    rows: list[JobRow] = []
+    ranges = _ranges(search, summary, before.block if before.job_id else before.block - 1)
+    for first, last in islice(ranges, STRETCHES_AT_ONCE):
+        rows += db.execute(query, {"first": first, "last": last})
+        if len(rows) > limit:
+            return _page(rows, limit)
+    unsearched = next(ranges, None)
+    return Found(rows, None if unsearched is None else Place(unsearched[1] + 1))
+
+
+def open_by_period(db: Connection, now: int, step: int) -> dict[int, int]:
+    """The jobs that can still be claimed, by when they were posted."""
+    start = jobs.c.posted_at - jobs.c.posted_at % step
+    query = select(start, func.count()).where(jobs.c.state == State.OPEN, jobs.c.expires_at >= now)
+    return dict(db.execute(query.group_by(start)).all())
+
+
+def latest_settled(db: Connection, among: int) -> Sequence[JobRow]:
+    """The settled ones of the last `among` jobs to end, newest first."""
+    job = jobs.c
+    query = select(job.job_id, job.state, job.posted_at, job.ended_at, job.ended_tx)
+    query = query.where(job.ended_block >= 0).order_by(job.ended_block.desc()).limit(among)
+    return [row for row in db.execute(query) if row.state == State.SETTLED]
+
+
+def find_automations(
+    db: Connection, search: AutomationSearch, now: int, before: int | None, limit: int
+) -> list[AutomationState]:
+    """Newest first."""
+    row = automations.c
+    query = select(row.id).order_by(row.id.desc()).limit(limit)
+    if before is not None:
+        query = query.where(row.id < before)
+    if search.status is not None:
+        query = query.where(automation_store.has_status(search.status, now))
+    if search.owner is not None:
+        query = query.where(row.owner == search.owner)
+    if search.words is not None:
+        named = row.words.contains(search.words.casefold(), autoescape=True)
+        number = search.words.removeprefix("#")
+        is_id = number.isdecimal() and len(number) < 19
+        query = query.where(or_(named, row.id == int(number)) if is_id else named)
+    ids = db.scalars(query).all()
+    found = automation_store.by_id(db, ids)
+    return [found[job_id] for job_id in ids]
+
+
+def pending_automations(db: Connection, now: int) -> tuple[int, int]:
+    """How many there are, and the rewards that they hold in escrow."""
+    budget, pending = (
+        automations.c.budget,
+        automation_store.has_status(AutomationStatus.PENDING, now),
+    )
+    groups = db.execute(select(budget, func.count()).where(pending).group_by(budget)).all()
+    return sum(count for _, count in groups), sum(amount * count for amount, count in groups)
+
+
+def _page(rows: Sequence[JobRow], limit: int) -> Found:
+    if len(rows) <= limit:
+        return Found(rows, None)
+    return Found(rows[:limit], Place(rows[limit - 1].posted_block, rows[limit - 1].job_id))
+
+
+def _ranges(search: JobSearch, summary: Summary, upto: int) -> Iterator[tuple[int, int]]:
+    """The runs of blocks in which a match may have been posted, newest first."""
+    filters = []
+    if search.outcome is not None:
+        filters.append(["open" if search.outcome == "expired" else search.outcome])
+    if search.model_ids is not None:
+        filters.append([f"model:{model_id}" for model_id in search.model_ids])
+    if search.provider_id is not None:
+        filters.append([f"provider:{search.provider_id}"])
+    places = [
+        {at for facet in any_of for at in summary.places.get(facet, ())} for any_of in filters
+    ]
+    if not places:
+        yield 0, upto
+        return
+    bounds = [*summary.stretches, _LAST_BLOCK]
+    for stretch in sorted(set.intersection(*places), reverse=True):
+        if bounds[stretch] <= upto:
+            yield bounds[stretch], min(upto, bounds[stretch + 1] - 1)
+
+
+def _conditions(search: JobSearch, now: int) -> Iterator[ColumnElement[bool]]:
+    job = jobs.c
+    match search.outcome:
+        case "open":
+            yield from (job.state == State.OPEN, job.expires_at >= now)
+        case "expired":
+            yield from (_STATE == State.OPEN, job.expires_at < now)
+        case "claimed":
+            yield _STATE == State.CLAIMED
+        case str(outcome):
+            yield job.cause == Cause[outcome.upper()]
+    if search.model_ids is not None:
+        yield (job.model_id + 0 if search.is_narrow else job.model_id).in_(search.model_ids)
+    if search.provider_id is not None:
+        yield (job.provider_id + 0 if search.is_narrow else job.provider_id) == search.provider_id
+    if search.owner is not None:
+        yield (job.owner.concat("") if search.is_narrow else job.owner) == search.owner
+    if search.id_prefix is not None:
+        yield job.job_id.between(search.id_prefix.ljust(66, "0"), search.id_prefix.ljust(66, "f"))

@@ -1,0 +1,1 @@
+"""The node's database: SQLite or PostgreSQL, and its migrations."""

@@ -1,0 +1,1 @@
+"""What all of the node's routes share: requests, responses and the server."""

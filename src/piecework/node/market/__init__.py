@@ -1,0 +1,1 @@
+"""Compute jobs, providers, models and prices, as the API serves them."""

@@ -1,0 +1,164 @@
+"""Who is live, and which open jobs are leased to whom.
+
+None of this binds anybody on chain. It only keeps providers from racing for the same jobs, so it
+lives in memory and a restart loses nothing that the next polls do not bring back. Every process
+hears of every poll in the same order, and so grants the same leases.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from piecework.node.cluster.bus import Stamp
+from piecework.node.market.catalog import Catalog, ProviderEntry
+from piecework.node.market.job_queries import OpenJob
+from piecework.protocol.money import price
+from piecework.protocol.wire.orders import Candidate, Probe
+
+LIVE_SECS = 15
+LEASE_SECS = 20
+MAX_CANDIDATES = 3
+
+
+@dataclass(frozen=True)
+class Lease:
+    job: OpenJob
+    granted_at: float
+    cursor: int
+
+
+@dataclass(frozen=True)
+class Polled:
+    model_id: int
+    provider_id: int
+    poll: str
+    is_new: bool
+    """A new poll supersedes the provider's last."""
+    free: int
+    now: int = 0
+    wanted: Sequence[OpenJob] = ()
+
+
+@dataclass
+class ProviderSlots:
+    """One provider's standing for one model."""
+
+    polled_at: float = float("-inf")
+    free: int = 0
+    poll: str | None = None
+    leases: dict[str, Lease] = field(default_factory=dict)
+    lapsed: dict[str, Lease] = field(default_factory=dict)
+
+
+class OfferLeases:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._desks: dict[int, dict[int, ProviderSlots]] = {}
+        self._last_named: dict[int, int] = {}
+        self._turn = 0
+        self._cursor = 0
+
+    def desk(self, model_id: int, provider_id: int) -> ProviderSlots:
+        return self._desks.setdefault(model_id, {}).setdefault(provider_id, ProviderSlots())
+
+    def hear(self, polled: Polled, stamp: Stamp) -> None:
+        desk = self.desk(polled.model_id, polled.provider_id)
+        # An older poll's count of free slots is out of date, so it leases nothing more.
+        if polled.is_new or desk.poll in (None, polled.poll):
+            desk.poll, desk.free = polled.poll, polled.free
+            desk.polled_at = self._clock() - stamp.age_secs
+            # Going by the time keeps a cursor from before a restart below every new one.
+            self._cursor = max(self._cursor, stamp.micros)
+            self._lease(polled.model_id, desk, map(OpenJob._make, polled.wanted), polled.now)
+
+    def unleased(self, model_id: int, jobs: Iterable[OpenJob]) -> list[OpenJob]:
+        taken = {job_id for desk in self._current(model_id).values() for job_id in desk.leases}
+        return [job for job in jobs if job.job_id not in taken]
+
+    def lookahead(self, model_id: int, desk: ProviderSlots) -> int:
+        """How many of the oldest open jobs are sure to hold `desk.free` that it may be offered."""
+        leased = sum(len(other.leases) for other in self._current(model_id).values())
+        return desk.free + leased + len(desk.lapsed)
+
+    def _lease(
+        self, model_id: int, desk: ProviderSlots, matching: Iterable[OpenJob], now: int
+    ) -> None:
+        """Fill the desk from `matching`, which is oldest first."""
+        unleased = self.unleased(model_id, matching)
+        desk.lapsed = {k: lease for k, lease in desk.lapsed.items() if lease.job.expires_at >= now}
+
+        def turn(job: OpenJob) -> tuple[bool, int]:
+            # A provider may skip a job without saying so. Such jobs must not fill its leases.
+            lapsed = desk.lapsed.get(job.job_id)
+            return not job.has_container, 0 if lapsed is None else lapsed.cursor
+
+        available = sorted(unleased, key=turn)
+        for job in available[: max(0, desk.free - len(desk.leases))]:
+            self._cursor += 1
+            desk.leases[job.job_id] = Lease(job, desk.polled_at, self._cursor)
+
+    def release(self, job_ids: Iterable[str]) -> None:
+        """These jobs have left Open."""
+        gone = set(job_ids)
+        for desks in self._desks.values():
+            for desk in desks.values():
+                for leases in (desk.leases, desk.lapsed):
+                    for job_id in leases.keys() & gone:
+                        del leases[job_id]
+
+    def candidates(
+        self, catalog: Catalog, probe: Probe, *, takes_turn: bool = True
+    ) -> list[Candidate]:
+        """Cheapest first, and equals in turn. A quote follows a probe, so it takes no turn."""
+        ranked = []
+        for candidate in self.live_offers(catalog, probe):
+            provider_id = candidate.provider_id
+            desk = self.desk(probe.model_id, provider_id)
+            busy = desk.free <= len(desk.leases)
+            if probe.include_busy or not busy:
+                cost = price(candidate.rate_in, probe.units_in, candidate.rate_out, probe.units_out)
+                ranked.append(((busy, cost, self._last_named.get(provider_id, 0)), candidate))
+
+        best = [c for _, c in sorted(ranked, key=lambda pair: pair[0])[:MAX_CANDIDATES]]
+        if best and takes_turn:
+            self._turn += 1
+            self._last_named[best[0].provider_id] = self._turn
+        return best
+
+    def live_offers(self, catalog: Catalog, probe: Probe) -> list[Candidate]:
+        """Every live provider that fits the probe, with a free slot or not."""
+        return [
+            candidate
+            for provider_id, desk in self._current(probe.model_id).items()
+            if self._clock() - desk.polled_at <= LIVE_SECS
+            and (candidate := _offer_of(catalog.providers.get(provider_id), probe))
+        ]
+
+    def _current(self, model_id: int) -> dict[int, ProviderSlots]:
+        """The model's desks, with their old leases lapsed."""
+        oldest = self._clock() - LEASE_SECS
+        desks = self._desks.get(model_id, {})
+        for desk in desks.values():
+            for job_id in [k for k, lease in desk.leases.items() if lease.granted_at < oldest]:
+                desk.lapsed[job_id] = desk.leases.pop(job_id)
+        return desks
+
+
+def _offer_of(provider: ProviderEntry | None, probe: Probe) -> Candidate | None:
+    if provider is None or not provider.listed or not provider.may_serve(probe.model_id):
+        return None
+    ask = provider.asks.get((probe.model_id, probe.sla_secs))
+    # A provider with no capacity at all could never claim what a client sealed to it.
+    if ask is None or provider.box_key is None or provider.capacity == 0:
+        return None
+    if probe.designated not in (0, provider.id):
+        return None
+    ceilings = ((ask.rate_in, probe.max_rate_in), (ask.rate_out, probe.max_rate_out))
+    if any(ceiling is not None and rate > ceiling for rate, ceiling in ceilings):
+        return None
+    return Candidate(
+        provider_id=provider.id,
+        box_key=provider.box_key,
+        rate_in=ask.rate_in,
+        rate_out=ask.rate_out,
+    )

@@ -1,0 +1,47 @@
+"""What claimed jobs have cost the relayer in the last day, and the gas fees that they paid."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, delete, insert, select
+
+from piecework.node.db.schema import job_costs, jobs
+
+_HOUR = 3_600
+_HOURS_KEPT = 24
+
+_row = job_costs.c
+_SINCE = select(_row.gas, _row.wei, _row.gas_fees).where(_row.hour >= bindparam("hour"))
+_FEES = select(jobs.c.job_id, jobs.c.gas_fee).where(
+    jobs.c.job_id.in_(bindparam("ids", expanding=True))
+)
+
+
+class Costs(NamedTuple):
+    gas: int = 0
+    wei: int = 0
+    gas_fees: int = 0
+    """In atomic token units."""
+
+
+def total(costs: Iterable[Sequence[int]]) -> Costs:
+    return Costs(*map(sum, zip(*costs, strict=True)))
+
+
+def gas_fees(db: Connection, job_ids: Collection[str]) -> dict[str, int]:
+    """Returns the gas fee of each of these jobs that the index has."""
+    return dict(db.execute(_FEES, {"ids": list(job_ids)}).all())
+
+
+def add(db: Connection, spent: Costs, claimed: Collection[str], now: int) -> None:
+    """Record `spent` and the gas fees of the `claimed` jobs, and forget what is a day old."""
+    hour = now // _HOUR
+    earned = Costs(gas_fees=sum(gas_fees(db, claimed).values()) if claimed else 0)
+    so_far = total([*db.execute(_SINCE, {"hour": hour}), spent, earned])
+    db.execute(delete(job_costs).where((_row.hour >= hour) | (_row.hour < hour - _HOURS_KEPT)))
+    db.execute(insert(job_costs), {"hour": hour, **so_far._asdict()})
+
+
+def last_day(db: Connection, now: int) -> Costs:
+    """Returns the sum over the last 24 to 25 hours."""
+    return total(db.execute(_SINCE, {"hour": now // _HOUR - _HOURS_KEPT}).all())

@@ -1,0 +1,135 @@
+"""Operations that the node has accepted and the chain has not yet answered."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
+
+from piecework.node.db.schema import batch_lines, fail_reasons, outbox, sender_journal, unconfirmed
+
+_HAS_ID = outbox.c.id.in_(bindparam("ids", expanding=True))
+_HELD = select(outbox.c.id).where(_HAS_ID)
+_ADD = insert(outbox)
+_CHANGE = update(outbox).where(_HAS_ID)
+_POSTED_JOBS = select(outbox.c.job_id).where(_HAS_ID, outbox.c.kind == "post")
+_NOTE_SENT = update(batch_lines).where(batch_lines.c.job_id.in_(_POSTED_JOBS)).values(sent=True)
+_REMOVE = delete(outbox).where(_HAS_ID)
+_ADD_RECORD = insert(sender_journal)
+_DELETE_RECORD = delete(sender_journal).where(sender_journal.c.key == bindparam("key"))
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: str
+    """The contract function that takes it alone."""
+    args: Sequence[Any]
+    blob: str | None = None
+    """A blob that must outlive the operation."""
+    job_id: str | None = None
+    payer: str | None = None
+    prepaid: bool | None = None
+    escrow: int | None = None
+    subject: str | None = None
+    """The account that it changes, if it is not about a job."""
+
+
+_FIELDS = [field.name for field in fields(Operation)]
+
+
+@dataclass(frozen=True)
+class FailReason:
+    job_id: str
+    provider_id: int
+    fail_code: str | None
+    fail_detail: bytes | None
+
+
+class Entry(NamedTuple):
+    id: str
+    position: int
+    operation: Operation
+
+
+class Unconfirmed(NamedTuple):
+    """A batch whose callers were answered, and which a reorg may yet change."""
+
+    batch: str
+    lines: Sequence[Entry | None]
+    """None for a line that was skipped."""
+
+
+def row_of(entry: Entry) -> dict[str, Any]:
+    return {"id": entry.id, "position": entry.position, **vars(entry.operation)}
+
+
+def entry_of(row: Mapping[Any, Any]) -> Entry:
+    return Entry(row["id"], row["position"], Operation(*(row[name] for name in _FIELDS)))
+
+
+def add(db: Connection, entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """The rows of those that were not there already."""
+    new = {entry.id: entry for entry in entries}
+    for held in db.scalars(_HELD, {"ids": list(new)}):
+        del new[held]
+    if rows := [row_of(entry) for entry in new.values()]:
+        db.execute(_ADD, rows)
+    return rows
+
+
+def assign(db: Connection, entry_ids: Sequence[str], batch: str) -> None:
+    """Record a transaction's entries, and that the batch lines among them become public."""
+    db.execute(_CHANGE, {"ids": entry_ids, "batch": batch})
+    db.execute(_NOTE_SENT, {"ids": entry_ids})
+
+
+def remove(db: Connection, entry_ids: Sequence[str]) -> None:
+    db.execute(_REMOVE, {"ids": entry_ids})
+
+
+def load(db: Connection) -> list[tuple[Entry, str | None]]:
+    """Every entry in order, with the batch that it was last put in."""
+    rows = db.execute(select(outbox).order_by(outbox.c.position)).mappings()
+    return [(entry_of(row), row["batch"]) for row in rows]
+
+
+def assignments(db: Connection) -> dict[str, str]:
+    rows = db.execute(select(outbox.c.id, outbox.c.batch).where(outbox.c.batch.is_not(None)))
+    return {row.id: row.batch for row in rows}
+
+
+def add_unconfirmed(db: Connection, sent: Unconfirmed) -> None:
+    lines = [None if entry is None else row_of(entry) for entry in sent.lines]
+    db.execute(insert(unconfirmed), {"batch": sent.batch, "lines": lines})
+
+
+def remove_unconfirmed(db: Connection, batch: str) -> None:
+    db.execute(delete(unconfirmed).filter_by(batch=batch))
+
+
+def unconfirmed_batches(db: Connection) -> list[Unconfirmed]:
+    return [
+        Unconfirmed(batch, [None if row is None else entry_of(row) for row in lines])
+        for batch, lines in db.execute(select(unconfirmed))
+    ]
+
+
+def note_fail_reasons(db: Connection, reasons: Sequence[FailReason]) -> None:
+    for reason in reasons:
+        key = {"job_id": reason.job_id, "provider_id": reason.provider_id}
+        db.execute(delete(fail_reasons).filter_by(**key))
+        db.execute(insert(fail_reasons), vars(reason))
+
+
+def journal(db: Connection) -> dict[str, str]:
+    """The records of every key's sender."""
+    return {row.key: row.record for row in db.execute(select(sender_journal))}
+
+
+def save_record(db: Connection, key: str, record: str) -> None:
+    delete_record(db, key)
+    db.execute(_ADD_RECORD, {"key": key, "record": record})
+
+
+def delete_record(db: Connection, key: str) -> None:
+    db.execute(_DELETE_RECORD, {"key": key})

@@ -1,0 +1,306 @@
+"""The relayer's keys, each with its sender, and which of them sends the next batch."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from piecework.chain.registries.contracts import Call
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.tx.journal import Journal, TxRecord
+from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
+from piecework.chain.tx.sender import Rejected, Sender, TxReceipt
+from piecework.chain.tx.transactions import find_receipt
+from piecework.node.cluster.election import LeaderTerm
+from piecework.node.relay import outbox_queries
+from piecework.node.relay.balances import RelayerBalances
+from piecework.protocol.keys import Wallet
+from piecework.runtime.tasks import all_of
+
+log = logging.getLogger(__name__)
+
+_BALANCES_SECS = 5.0
+# While jobs are being claimed, the reserve reads them more often than this.
+_FRESH_BALANCES_SECS = 2.0
+_LOOK_SECS = 1.0
+# A sender has raised its fee twice by then.
+_JAMMED_SECS = 60.0
+_RESCUE_LOOK_SECS = 5.0
+# Two copies of a batch may be in one block, and each key's sender finds its own receipt.
+_OTHER_COPIES_SECS = 2.0
+# How long a transaction of a key that we lack is waited for, while the endpoint has it and after.
+_ORPHAN_PENDING_SECS, _ORPHAN_UNKNOWN_SECS = 120.0, 5.0
+
+
+class Standing(NamedTuple):
+    """The key whose standing sorts first sends."""
+
+    paused: bool
+    jammed: bool
+    shortfall: int
+    """The wei that it lacks to be sure of paying for one more full batch."""
+    overtaken: bool
+    """Another key has had a later batch mined, so this one may be jammed."""
+    unmined: int
+    last_turn: float
+
+
+@dataclass(eq=False)
+class _Key:
+    sender: Sender
+    turns: dict[str, float] = field(default_factory=dict)
+    """When it was given each batch that is not yet mined, oldest first."""
+    last_turn: float = -math.inf
+
+    @property
+    def oldest_turn(self) -> float:
+        return next(iter(self.turns.values()), math.inf)
+
+    @property
+    def is_jammed(self) -> bool:
+        return time.monotonic() > self.oldest_turn + _JAMMED_SECS
+
+    @property
+    def needs_rescue(self) -> bool:
+        """A base fee above the cap pauses a key too, but no other would do better."""
+        return self.sender.held_back is None if self.sender.paused else self.is_jammed
+
+
+LastWord = Callable[[TxReceipt], bool]
+"""Whether one copy's receipt answers a batch, whatever becomes of its other copies."""
+
+_Send = Callable[[Sender], Awaitable[TxReceipt]]
+
+
+class _KeyJournal:
+    """One key's share of the journal. Each record names the key that signed it."""
+
+    def __init__(self, term: LeaderTerm, records: Mapping[str, str]) -> None:
+        self._term = term
+        self._records = records
+
+    async def load(self) -> dict[str, str]:
+        return dict(self._records)
+
+    async def save(self, key: str, record: str) -> None:
+        await self._term.write(outbox_queries.save_record, key, record)
+
+    async def delete(self, key: str) -> None:
+        await self._term.write(outbox_queries.delete_record, key)
+
+
+class SenderPool:
+    def __init__(self, rpc: Rpc, term: LeaderTerm, balances: RelayerBalances) -> None:
+        self._rpc = rpc
+        self._term = term
+        self._balances = balances
+        self._keys: list[_Key] = []
+        self._keys_of: dict[str, list[_Key]] = {}
+        """By batch. It has several only while copies of it race."""
+        self._orphans: dict[str, tuple[str, TxRecord]] = {}
+        self._tasks = asyncio.TaskGroup()
+        self._last_mined_turn = -math.inf
+        self._full_batch_wei = 0
+        self._has_balances = False
+
+    async def load(
+        self, wallets: Sequence[Wallet], new_sender: Callable[[Wallet, Journal], Sender]
+    ) -> None:
+        # As a write, so that it comes after any that the last term left under way.
+        texts = await self._term.write(outbox_queries.journal)
+        records = {name: TxRecord.parse(text) for name, text in texts.items()}
+        for wallet in wallets:
+            own = {name: texts[name] for name, r in records.items() if r.sender == wallet.address}
+            key = _Key(new_sender(wallet, _KeyJournal(self._term, own)))
+            self._keys.append(key)
+            for batch in await key.sender.keys():
+                self._keys_of.setdefault(batch, []).append(key)
+        self._orphans = {
+            record.key: (name, record)
+            for name, record in records.items()
+            if record.key is not None and record.key not in self._keys_of
+        }
+
+    @property
+    def senders(self) -> list[Sender]:
+        return [key.sender for key in self._keys]
+
+    @property
+    def paused(self) -> str | None:
+        """Why nothing can be sent, if that is so for every key."""
+        reasons = [key.sender.paused for key in self._keys]
+        return " ".join(filter(None, reasons)) if reasons and all(reasons) else None
+
+    @property
+    def held_back(self) -> str | None:
+        """Why some transaction is not being mined, if the operator could help it."""
+        reasons = (key.sender.paused or key.sender.held_back for key in self._keys)
+        return next(filter(None, reasons), None)
+
+    @property
+    def batches(self) -> set[str]:
+        """Those that have a transaction in the journal, whichever key signed it."""
+        return self._keys_of.keys() | self._orphans.keys()
+
+    def tx_hash_of(self, batch: str) -> str | None:
+        hashes = (key.sender.tx_hash_of(batch) for key in reversed(self._keys_of.get(batch, [])))
+        return next(filter(None, hashes), None)
+
+    async def run(self) -> None:
+        async with self._tasks:
+            for key in self._keys:
+                self._tasks.create_task(key.sender.run())
+            while len(self._keys) > 1:
+                with suppress(ChainError):
+                    await self._read_balances()
+                await asyncio.sleep(_BALANCES_SECS)
+
+    async def send(
+        self,
+        call: Call,
+        batch: str,
+        on_recorded: Callable[[], None],
+        enough_gas: int | None,
+        last_word: LastWord | None,
+    ) -> TxReceipt | None:
+        """As `Sender.send`. None if a key that we lack signed the batch, and it was not mined.
+
+        If it has a `last_word` and its key is empty or jammed, another key sends a copy of it.
+        """
+
+        def send(sender: Sender) -> Awaitable[TxReceipt]:
+            return sender.send(call, batch, on_recorded=on_recorded, enough_gas=enough_gas)
+
+        if batch in self._orphans:
+            return await self._await_orphan(self._orphans[batch][1])
+        if batch not in self._keys_of:
+            if len(self._keys) > 1 and not self._has_balances:
+                await self._read_balances()
+            self._keys_of[batch] = [min(self._keys, key=self._standing)]
+        if last_word is not None and len(self._keys) > 1:
+            result = await self._race(batch, send, last_word)
+        else:
+            result = await self._attempt(self._keys_of[batch][0], batch, send)
+        if isinstance(result, ChainError):
+            raise result
+        return result
+
+    async def confirmed(self, batch: str) -> TxReceipt | None:
+        """The receipt of a batch that was mined, once it is deep. None if it no longer has one."""
+        if batch in self._orphans:
+            return await self._await_orphan(self._orphans[batch][1])
+        if batch in self._keys_of:
+            with suppress(Rejected):
+                return await self._keys_of[batch][0].sender.confirmed(batch)
+        return None
+
+    async def forget(self, batch: str) -> None:
+        if batch in self._orphans:
+            # Whoever has the key one day must not send what has been sent again, or answered.
+            await self._term.write(outbox_queries.delete_record, self._orphans.pop(batch)[0])
+        for key in self._keys_of.pop(batch, ()):
+            await key.sender.forget(batch)
+
+    async def _attempt(self, key: _Key, batch: str, send: _Send) -> TxReceipt | ChainError:
+        turn = key.last_turn = key.turns[batch] = time.monotonic()
+        try:
+            receipt = await send(key.sender)
+        except ChainError as error:
+            return error
+        finally:
+            del key.turns[batch]
+        self._last_mined_turn = max(self._last_mined_turn, turn)
+        return receipt
+
+    async def _race(self, batch: str, send: _Send, last_word: LastWord) -> TxReceipt | ChainError:
+        """The contracts apply each line once, so a copy costs only gas.
+
+        A copy that loses goes on being waited for, so that its key still counts as jammed.
+        """
+        keys = self._keys_of[batch]
+        copies = {key: self._tasks.create_task(self._attempt(key, batch, send)) for key in keys}
+
+        def under_way() -> dict[asyncio.Task[TxReceipt | ChainError], _Key]:
+            return {copy: key for key, copy in copies.items() if not copy.done()}
+
+        def receipts() -> dict[_Key, TxReceipt]:
+            results = {key: copy.result() for key, copy in copies.items() if copy.done()}
+            return {key: each for key, each in results.items() if isinstance(each, TxReceipt)}
+
+        while (waiting := under_way()) and not any(map(last_word, receipts().values())):
+            ended, _ = await asyncio.wait(
+                waiting, timeout=_RESCUE_LOOK_SECS, return_when=asyncio.FIRST_COMPLETED
+            )
+            is_stuck = not ended and all(key.needs_rescue for key in waiting.values())
+            if is_stuck and (spare := self._spare_for(batch, tried=receipts())):
+                log.warning(
+                    "A batch is stuck: %(key)s sends a copy.", {"key": spare.sender.address}
+                )
+                copies[spare] = self._tasks.create_task(self._attempt(spare, batch, send))
+                keys[:] = copies
+
+        if not receipts():
+            return copies[keys[0]].result()
+        if waiting:
+            await asyncio.wait(waiting, timeout=_OTHER_COPIES_SECS)
+        winner, receipt = min(
+            receipts().items(), key=lambda each: (not last_word(each[1]), _merit(each[1]))
+        )
+        for key in copies.keys() - {winner}:
+            await key.sender.forget(batch)
+        keys[:] = [winner]
+        return receipt
+
+    def _spare_for(self, batch: str, tried: Container[_Key]) -> _Key | None:
+        spares = [
+            key
+            for key in self._keys
+            if self._balances.coin.get(key.sender.address)
+            and not (key in tried or batch in key.turns or key.sender.paused or key.is_jammed)
+        ]
+        return min(spares, key=self._standing, default=None)
+
+    def _standing(self, key: _Key) -> Standing:
+        # An earlier term may have left it transactions that nobody waits for.
+        unmined = max(len(key.turns), key.sender.unmined)
+        coin = self._balances.coin.get(key.sender.address, 0)
+        return Standing(
+            paused=key.sender.paused is not None,
+            jammed=key.is_jammed,
+            shortfall=max(0, self._full_batch_wei * (unmined + 1) - coin),
+            overtaken=key.oldest_turn < self._last_mined_turn,
+            unmined=unmined,
+            last_turn=key.last_turn,
+        )
+
+    async def _read_balances(self) -> None:
+        reading: Awaitable[Any] = self._balances.read(max_age=_FRESH_BALANCES_SECS)
+        price, _ = await all_of([self._rpc.call("eth_gasPrice"), reading])
+        self._full_batch_wei = 2 * int(price, 16) * MAX_TRANSACTION_GAS
+        self._has_balances = True
+
+    async def _await_orphan(self, record: TxRecord) -> TxReceipt | None:
+        """Without its key it can be watched, but not sent again, priced higher or replaced."""
+        facts = {"address": record.sender, "nonce": record.nonce}
+        log.warning("This process lacks the key %(address)s: watching nonce %(nonce)d.", facts)
+        calls = tuple(version for version in record.versions if version.gives_up_because is None)
+        began = known_at = time.monotonic()
+        while True:
+            with suppress(ChainError):
+                if receipt := await find_receipt(self._rpc, calls):
+                    return receipt
+                asked = (self._rpc.call("eth_getTransactionByHash", v.tx_hash) for v in calls)
+                is_known, now = any(await all_of(asked)), time.monotonic()
+                known_at = now if is_known else known_at
+                if now > min(began + _ORPHAN_PENDING_SECS, known_at + _ORPHAN_UNKNOWN_SECS):
+                    return None
+            await asyncio.sleep(_LOOK_SECS)
+
+
+def _merit(receipt: TxReceipt) -> tuple[bool, int, int]:
+    """The copy that applied its lines sorts first: a later one reverts, or skips them cheaply."""
+    return not receipt.success, receipt.block, -receipt.gas_used

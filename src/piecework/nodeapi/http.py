@@ -1,0 +1,225 @@
+"""One HTTP exchange with a node, and the rule for trying it again."""
+
+import asyncio
+import base64
+import io
+import ipaddress
+import random
+import urllib.request
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import aiohttp
+from yarl import URL
+
+from piecework.nodeapi.errors import (
+    NodeError,
+    NodeUnreachable,
+    OutcomeUnknown,
+    ResponseTooLarge,
+    is_catching_up,
+    pause_asked_by,
+)
+from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, parse_json
+from piecework.protocol.errors import InvalidInput
+
+T = TypeVar("T")
+
+MAX_ANSWER_BYTES = 32 * 2**20
+ATTEMPTS = 4
+CONNECT_SECS = 10
+ANSWER_SECS = 60
+BRIEF_REQUESTS = 16
+SLOWEST_BYTES_A_SECOND = 20_000
+# Under the 5 s after which servers commonly drop an idle connection, so a write never races that.
+KEEPALIVE_SECS = 3
+_LONGEST_INDEX_PAUSE = 5
+_report_wait: ContextVar[Callable[[str], None] | None] = ContextVar("report_wait", default=None)
+_NOT_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
+
+
+@dataclass(frozen=True)
+class HttpResponse:
+    status: int
+    headers: Mapping[str, str]
+    content: bytes
+
+    @property
+    def retryable(self) -> bool:
+        return self.headers.get("x-vorq-retryable") == "true"
+
+    @property
+    def retry_after(self) -> float:
+        seconds = self.headers.get("retry-after", "")
+        return float(seconds) if seconds.isdecimal() else 0
+
+    def json(self) -> Any:
+        """None if it is not JSON, or has far more values than any page of a listing."""
+        try:
+            return parse_json(self.content, TASK_LIMITS)
+        except BadJson:
+            return None
+
+
+class Http:
+    def __init__(self, url: str) -> None:
+        self._base = _parse_url(url)
+        self.url = str(self._base.with_user(None).with_query(None)).rstrip("/")
+        self._brief = asyncio.Semaphore(BRIEF_REQUESTS)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def exchange(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, str | int | float] | None = None,
+        headers: Mapping[str, str] | None = None,
+        content: bytes = b"",
+        write: bool = False,
+        held_secs: float = 0,
+        max_bytes: int = MAX_ANSWER_BYTES,
+    ) -> HttpResponse:
+        """A request that the node may hold for `held_secs` takes no other request's turn."""
+        # A session belongs to a running loop, which the constructor may not have.
+        session = self._session = self._session or session_for(self._base)
+        until_answer = ANSWER_SECS + held_secs + len(content) / SLOWEST_BYTES_A_SECOND
+        try:
+            async with nullcontext() if held_secs else self._brief:
+                if session.closed:
+                    raise NodeUnreachable(f"The connection to {self.url} was closed.")
+                async with asyncio.timeout(until_answer):
+                    response = await session.request(
+                        method,
+                        self.url + path,
+                        params=params,
+                        headers=headers,
+                        data=body_of(content),
+                        allow_redirects=False,
+                    )
+                async with response:
+                    return await _read(response, max_bytes)
+        except _NOT_SENT as error:
+            cause = getattr(error, "os_error", error)
+            raise NodeUnreachable(
+                f"No node answers at {self.url} ({type(cause).__name__}). "
+                "Check the URL, or start one with `piecework dev` or `piecework node`."
+            ) from None
+        except (aiohttp.ClientError, OSError) as error:
+            lost = OutcomeUnknown if write else NodeUnreachable
+            raise lost(f"The node at {self.url} did not answer ({type(error).__name__}).") from None
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+
+def backoff(first: float = 0.1, most: float = 5.0) -> Iterator[float]:
+    """Pauses that double, with jitter so that callers who failed together return apart."""
+    pause = first
+    while True:
+        yield pause * random.uniform(0.75, 1.25)
+        pause = min(2 * pause, most)
+
+
+@contextmanager
+def waiting_for_index(report: Callable[[str], None]) -> Iterator[None]:
+    """Within this, requests wait for as long as the node is catching up, and `report` says why."""
+    token = _report_wait.set(report)
+    try:
+        yield
+    finally:
+        _report_wait.reset(token)
+
+
+async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Try again only after failures that are known to have changed nothing."""
+    pauses, reported = backoff(most=_LONGEST_INDEX_PAUSE), None
+    while True:
+        try:
+            return await _retrying_briefly(attempt)
+        except NodeError as error:
+            if (report := _report_wait.get()) is None or not is_catching_up(error):
+                raise
+            if str(error) != reported:
+                report(f"Waiting for the node. {(reported := str(error))}")
+        await asyncio.sleep(next(pauses))
+
+
+async def _retrying_briefly(attempt: Callable[[], Awaitable[T]]) -> T:
+    pauses = backoff()
+    for _ in range(ATTEMPTS - 1):
+        asked = 0.0
+        try:
+            return await attempt()
+        except NodeUnreachable:
+            pass
+        except NodeError as error:
+            # A longer wait is the caller's decision.
+            if not error.retryable or (asked := pause_asked_by(error)) > 1:
+                raise
+        await asyncio.sleep(asked * random.uniform(1, 2) + next(pauses))
+    return await attempt()
+
+
+def session_for(base: URL) -> aiohttp.ClientSession:
+    """For one server, with no limit on connections or on the time that an answer takes."""
+    headers = {"accept-encoding": "identity"}
+    if base.user or base.password:
+        login = f"{base.user or ''}:{base.password or ''}".encode()
+        headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+    # Looked up once. aiohttp's `trust_env` would do it in a thread for each request.
+    host, proxies = base.host or "", urllib.request.getproxies()
+    direct = _is_loopback(host) or urllib.request.proxy_bypass(host)
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECS),
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_SECS),
+        headers=headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        proxy=None if direct else proxies.get(base.scheme) or proxies.get("all"),
+    )
+
+
+def body_of(content: bytes | None) -> io.BytesIO | bytes | None:
+    """A large body is sent in pieces, so that it does not hold up the event loop."""
+    return io.BytesIO(content) if content and len(content) > 2**20 else content or None
+
+
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> HttpResponse:
+    content = bytearray()
+    while not response.content.at_eof():
+        async with asyncio.timeout(ANSWER_SECS):
+            content += await response.content.readany()
+        if len(content) > max_bytes:
+            raise ResponseTooLarge(f"The node's answer is longer than {max_bytes:,} bytes.")
+    return HttpResponse(response.status, response.headers, bytes(content))
+
+
+def _parse_url(text: str) -> URL:
+    problem = InvalidInput("A node's URL looks like https://node.example or http://127.0.0.1:8402.")
+    try:
+        url = URL(text.strip())
+    except ValueError:
+        raise problem from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise problem
+    return url
+
+
+def is_loopback_url(url: str) -> bool:
+    return _is_loopback(_parse_url(url).host or "")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""An operator's tools: deploy, doctor, backup, purge and admin."""

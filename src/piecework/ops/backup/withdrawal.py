@@ -1,0 +1,36 @@
+"""Takes out of a restored database the intentions that may have been withdrawn since.
+
+After the backup, a caller may have been told that a queued order was refused, or have cancelled a
+batch, and then have ordered the same work again. To carry on from the backup would charge twice.
+"""
+
+from typing import NamedTuple
+
+from sqlalchemy import Connection, delete, inspect, update
+
+from piecework.node.batches.batch_queries import RESTORED
+from piecework.node.db.database import revision_of
+from piecework.node.db.schema import batches, lease, news, outbox, sender_journal, unconfirmed
+
+# These only end a job, which the contracts allow once.
+_ENDINGS = ("submitAndSettle", "fail", "cancel", "reclaim")
+
+
+class Withdrawn(NamedTuple):
+    operations: int
+    batches: int
+
+
+def withdraw_intentions(db: Connection) -> Withdrawn:
+    """Works on every revision and migrates none, so the release that wrote it can still open it."""
+    revision_of(db)
+    # Its nonces were used long ago, perhaps by versions that it does not know.
+    db.execute(delete(sender_journal))
+    for of_the_moment in (unconfirmed, lease, news):
+        if inspect(db).has_table(of_the_moment.name):
+            db.execute(delete(of_the_moment))
+    dropped = db.execute(delete(outbox).where(outbox.c.kind.not_in(_ENDINGS)))
+    db.execute(update(outbox), {"batch": None})
+    posting = (batches.c.finished_at.is_(None), batches.c.lines_done < batches.c.total)
+    stopped = db.execute(update(batches).where(*posting), {"cut_short": RESTORED})
+    return Withdrawn(dropped.rowcount, stopped.rowcount)

@@ -1,0 +1,124 @@
+"""A deployment from its checks to its files.
+
+deployment.json     written last, and never replaced
+verification/       for a block explorer
+deploy/terms.json   what it was started with
+deploy/journal/     the signed transactions
+
+Nothing here is secret.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from piecework.chain.deployment import FILE_NAME, Deployment, DeploymentError
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.folder_journal import FolderJournal
+from piecework.chain.tx.policy import Policy
+from piecework.chain.tx.sender import Sender
+from piecework.ops.deploy.explorer import write_verification
+from piecework.ops.deploy.plan import (
+    Line,
+    check_fee_limits,
+    check_funds,
+    make_plan,
+    measure_fee_limits,
+)
+from piecework.ops.deploy.sending import Rollout, Taken, names_sent
+from piecework.ops.deploy.terms import Terms
+from piecework.ops.doctor.code import check_contracts
+from piecework.ops.doctor.endpoint import check_clock, check_endpoints
+from piecework.ops.doctor.findings import Finding, Findings, faults_in, run_check
+from piecework.ops.doctor.money import check_holder
+from piecework.ops.doctor.token import check_token
+from piecework.protocol.keys import Wallet
+from piecework.runtime.files import write_atomically
+from piecework.runtime.state import lock_folder
+
+VERIFICATION = "verification"
+_STATE = "deploy"
+
+
+def refuse_finished(folder: Path) -> None:
+    if os.path.lexists(folder / FILE_NAME):
+        raise DeploymentError(
+            f"{folder / FILE_NAME} exists, and a deployment is never replaced. `piecework doctor` "
+            "checks it. For a new one, use another --dir."
+        )
+
+
+class Deployer:
+    """`prepare()` spends and writes nothing. `deploy()` follows it, with the folder held."""
+
+    def __init__(
+        self, folder: Path, rpc: Rpc, wallet: Wallet, terms: Terms, policy: Policy
+    ) -> None:
+        self.plan: list[Line] = []
+        self.taken: list[Taken] = []
+        self._folder = folder
+        self._rpc = rpc
+        self._terms = terms
+        self._terms_path = folder / _STATE / "terms.json"
+        self._policy = policy
+        journal = FolderJournal(folder / _STATE / "journal")
+        self._sender = Sender(rpc, wallet, terms.chain_id, journal, policy)
+
+    def holding_folder(self) -> AbstractContextManager[None]:
+        in_use = DeploymentError(f"Another `piecework deploy` is using {self._folder}.")
+        return lock_folder(self._folder / _STATE, if_held=in_use)
+
+    async def prepare(self, rpc_url: str) -> list[Finding]:
+        rpc, terms = self._rpc, self._terms
+        refuse_finished(self._folder)
+        if any((self._folder / _STATE / "journal").glob("*.json")):
+            terms.refuse_if_not_those_in(self._terms_path)
+
+        chain = (rpc, terms.chain_id)
+        findings = await check_endpoints(rpc_url, terms.chain_id, self._policy)
+        if faults_in(findings):
+            return findings
+        findings += await run_check("clock", check_clock(*chain))
+        findings += await run_check("token", check_token(*chain, terms.token, new=True))
+        for role, address in (("curation", terms.curation), ("treasury", terms.treasury)):
+            findings += await run_check(role, check_holder(*chain, terms.token, role, address))
+        if faults_in(findings):
+            return findings
+        return findings + await run_check("cost", self._check_cost())
+
+    async def deploy(
+        self, node_url: str, public_rpc_url: str, say: Callable[[str], None]
+    ) -> Deployment:
+        terms = self._terms
+        if not await self._sender.keys():
+            write_atomically(self._terms_path, terms.model_dump_json(indent=2) + "\n")
+        rollout = Rollout(self._sender, terms, self.plan, say)
+        async with self._sender:
+            addresses = await rollout.run()
+        self.taken = rollout.taken
+
+        checked = await run_check(
+            "contracts", check_contracts(self._rpc, terms.chain_id, addresses)
+        )
+        if faults := faults_in(checked):
+            raise DeploymentError(f"What was deployed does not check out. {faults[0].message}")
+        write_verification(self._folder / VERIFICATION, terms.chain_id, self.taken)
+        deployment = Deployment(
+            rpc_url=public_rpc_url,
+            node_url=node_url,
+            chain_id=terms.chain_id,
+            contracts=addresses,
+            deployed_block=min(taken.receipt.block for taken in self.taken),
+        )
+        deployment.publish(self._folder / FILE_NAME)
+        return deployment
+
+    async def _check_cost(self) -> Findings:
+        sent, limits = await names_sent(self._sender), self._sender.limits
+        await measure_fee_limits(self._rpc, limits)
+        self.plan = await make_plan(self._rpc, self._terms, limits.policy, sent)
+        async for finding in check_fee_limits(self._rpc, limits.policy, self.plan):
+            yield finding
+        async for finding in check_funds(self._rpc, self._terms.deployer, self.plan):
+            yield finding

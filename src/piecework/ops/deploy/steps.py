@@ -1,0 +1,118 @@
+"""The transactions that put the contracts on a chain, in order."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import rlp
+
+from piecework.chain.deployment import Addresses
+from piecework.chain.registries.contracts import Call, Contract, creation
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.tx.sender import Sender, TxReceipt
+from piecework.protocol.ids import from_hex, keccak, to_hex
+
+CONTRACTS = (
+    "ProviderRegistry",
+    "AskRegistry",
+    "JobRegistry",
+    "Launcher",
+    "AutomationInterpreter",
+    "AutomationAccount",
+    "AutomationRegistry",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    """The contract that it creates, or else the function that it calls."""
+    call: Call
+    code: bytes = b""
+    """The creation code, with its constructor's arguments, if it creates a contract."""
+
+    def address_from(self, receipt: TxReceipt) -> str:
+        """The contract that it created, or else the one that it called."""
+        if self.call.to is not None:
+            return created_address(self.call.to, 1) if self.code else self.call.to
+        if receipt.contract_address is None:
+            raise ChainError(f"The receipt of {receipt.tx_hash} does not name the new {self.name}.")
+        return receipt.contract_address
+
+
+Take = Callable[[Step], Awaitable[str]]
+
+
+async def lay_out(
+    rpc: Rpc, take: Take, deployer: str, token: str, curation: str, treasury: str
+) -> Addresses:
+    """Hand each step to `take`, which answers with its address. No step depends on a nonce.
+
+    The deployer starts as curation and offers the role on, so a wrong address loses nothing.
+    """
+
+    async def create(contract: str, *args: object) -> str:
+        return await take(_creating(contract, *args))
+
+    async def call(contract: str, address: str, function: str, *args: object) -> None:
+        made = Contract(rpc, contract, address).call(function, *args)
+        await take(Step(f"{contract}.{function}", made))
+
+    providers = await create("ProviderRegistry", deployer)
+    asks = await create("AskRegistry", providers)
+    jobs = await create("JobRegistry", providers, token, deployer, treasury)
+
+    launcher = await create("Launcher")
+    automations = created_address(launcher, 1)
+    interpreter = await create("AutomationInterpreter", automations)
+    account = await create("AutomationAccount", automations, interpreter)
+    code = creation(
+        "AutomationRegistry", interpreter, account, token, jobs, deployer, treasury
+    ).data
+    launch = Contract(rpc, "Launcher", launcher).call("launch", code)
+    await take(Step("AutomationRegistry", launch, code))
+
+    await call("ProviderRegistry", providers, "setJobRegistry", jobs, True)
+    if curation.lower() != deployer:
+        await call("ProviderRegistry", providers, "transferCuration", curation)
+        await call("JobRegistry", jobs, "transferCuration", curation)
+        await call("AutomationRegistry", automations, "transferCuration", curation)
+    return Addresses(
+        job_registry=jobs,
+        provider_registry=providers,
+        ask_registry=asks,
+        automation_registry=automations,
+        usdc=token,
+    )
+
+
+async def deploy_registries(sender: Sender, token: str, curation: str, treasury: str) -> Addresses:
+    """In one go, for a chain that mines at once and forgets nothing."""
+
+    async def take(step: Step) -> str:
+        return step.address_from(await transact(sender, step.call))
+
+    return await lay_out(sender.rpc, take, sender.address, token, curation, treasury)
+
+
+async def deploy_dev_token(sender: Sender) -> str:
+    """The development token's address. The sender is its admin."""
+    step = _creating("DevToken")
+    return step.address_from(await transact(sender, step.call))
+
+
+def created_address(deployer: str, nonce: int) -> str:
+    """Where the deployer's transaction with this nonce puts a contract."""
+    return to_hex(keccak(rlp.encode([from_hex(deployer), nonce]))[12:])
+
+
+async def transact(sender: Sender, call: Call) -> TxReceipt:
+    """Send `call`, and raise if it fails in its block."""
+    receipt = await sender.send(call)
+    if not receipt.success:
+        raise ChainError(f"The transaction {receipt.tx_hash} was mined, but it reverted.")
+    return receipt
+
+
+def _creating(contract: str, *args: object) -> Step:
+    call = creation(contract, *args)
+    return Step(contract, call, call.data)

@@ -1,0 +1,77 @@
+"""What `piecework purge` does. It is safe beside a running node."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from piecework.chain.deployment import Deployment
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.confirmations import Confirmations
+from piecework.chain.settings import ChainSettings
+from piecework.node.blobs import retention
+from piecework.node.blobs.collector import NOT_THE_COLLECTOR
+from piecework.node.blobs.evicting import Evicted
+from piecework.node.blobs.eviction_queries import Rule
+from piecework.node.blobs.opening import open_blobs
+from piecework.node.blobs.retention import Moment
+from piecework.node.db.database import Database, StoreError, known_revisions, revision_of
+from piecework.node.settings import NodeSettings
+from piecework.ops.doctor.storage import existing_database
+
+INDEX_WAIT_SECS = 20
+
+
+async def purge(
+    deployment: Deployment,
+    settings: NodeSettings,
+    folder: Path,
+    advance: Callable[[int], None],
+    *,
+    wallet: str | None,
+    tasks: bool,
+    dry_run: bool,
+) -> list[Evicted]:
+    """Deletes the unpaid blobs that nothing needs, and returns how much each wallet has lost."""
+    if (url := existing_database(settings, folder)) is None:
+        raise StoreError(f"There is no database in {folder}. Give the node's --dir or --database.")
+    with closing(Database(url)) as database:
+        if await database.read(revision_of) != known_revisions()[0]:
+            raise StoreError("Start a node of this release on the database first, to migrate it.")
+        await database.open(deployment.chain_id, deployment.contracts.job_registry)
+        async with Rpc.of(deployment) as rpc:
+            decimals = await Contracts(rpc, deployment).usdc.read("decimals")
+            depth = Confirmations(
+                rpc, deployment.chain_id, ChainSettings.from_environment().confirmations
+            )
+            confirmed = await get_header(rpc, await depth.height())
+        await _wait_for_index(database, confirmed.number)
+        as_paired = settings.model_copy(update={"adopt_blobs": False})
+        blobs = await open_blobs(as_paired, folder, database, decimals)
+        if not await blobs.collector.may_delete():
+            raise StoreError(NOT_THE_COLLECTOR.format(store=blobs.files.name))
+
+        now = Moment(int(time.time()), confirmed.timestamp, confirmed.number)
+        rule = Rule(now.wall, takes_tasks=tasks, breaks_promises=True)
+        purged: dict[str, Evicted] = {}
+        async for some in blobs.evictor.evict(rule, now, wallet=wallet, dry_run=dry_run):
+            owner, count, size = purged.get(some.wallet, (some.wallet, 0, 0))
+            purged[owner] = Evicted(owner, count + some.blobs, size + some.size)
+            advance(some.blobs)
+        if not dry_run:
+            await blobs.empty_trash(now.wall)
+    return list(purged.values())
+
+
+async def _wait_for_index(database: Database, block: int) -> None:
+    deadline = time.monotonic() + INDEX_WAIT_SECS
+    while not await database.read(retention.has_reached, block):
+        if time.monotonic() >= deadline:
+            raise StoreError(
+                f"The index has not reached block {block}, so it may not know of a job that needs "
+                "a blob. Start the node, and let it catch up."
+            )
+        await asyncio.sleep(0.2)

@@ -1,0 +1,141 @@
+"""The gas budget's arithmetic, on a real database and a clock that the test gives."""
+
+from contextlib import closing
+
+import pytest
+from sqlalchemy import func, insert, select
+
+from piecework.node.admission import sponsored_gas_queries
+from piecework.node.admission.sponsored_gas_queries import (
+    CREDIT_FOR_A_JOB,
+    DAY,
+    Advance,
+    Budget,
+    Denial,
+)
+from piecework.node.db.database import Database, sqlite_url
+from piecework.node.db.schema import gas_advances, owner_totals
+from piecework.node.relay import outbox_queries
+from piecework.node.relay.gas_estimates import GAS, ORDER_GAS, overruns
+from piecework.node.relay.outbox_queries import Entry, Operation
+
+NOW = 10 * DAY
+# Nine orders in all, and three for a wallet.
+BUDGET = Budget(in_all=10 * ORDER_GAS, for_a_wallet=3 * ORDER_GAS)
+
+
+@pytest.fixture
+async def database(database_url, tmp_path):
+    with closing(Database(database_url or sqlite_url(tmp_path / "node.db"))) as database:
+        await database.open(1, "0xa")
+        yield database
+
+
+def orders(wallet, count, first=0):
+    return [Advance(wallet, ORDER_GAS, f"{wallet} {n}") for n in range(first, first + count)]
+
+
+async def denials(database, wanted, now=NOW):
+    answers = await database.write(sponsored_gas_queries.draw, wanted, BUDGET, now)
+    return [answer if isinstance(answer, Denial) else None for answer in answers]
+
+
+async def exhaust(database, now=NOW):
+    await denials(database, [order for n in range(9) for order in orders(f"sybil {n}", 1)], now)
+    assert await denials(database, orders("newcomer", 1), now) == [Denial.COMMON]
+
+
+async def settle(database, wallet, jobs):
+    totals = {"owner": wallet, "model_id": 1, "jobs": jobs, "completed": jobs, "escrowed": 0}
+    await database.write(lambda db: db.execute(insert(owner_totals), totals))
+
+
+async def test_a_wallet_has_its_share_and_all_wallets_the_budget_for_a_day(database):
+    assert await denials(database, orders("a", 4)) == [None] * 3 + [Denial.WALLET]
+    assert await denials(database, orders("b", 3) + orders("c", 3)) == [None] * 6
+    assert await denials(database, orders("d", 1), NOW + DAY - 1) == [Denial.COMMON]
+    assert await denials(database, orders("a", 3, 10), NOW + DAY) == [None] * 3
+
+
+async def test_a_claim_repays_its_order(database):
+    await denials(database, orders("a", 3))
+    await database.write(sponsored_gas_queries.repay, ["a 0", "no such job"])
+    assert await denials(database, orders("a", 2, 3)) == [None, Denial.WALLET]
+
+
+@pytest.mark.both_databases
+async def test_credit_serves_past_the_budget_and_what_is_lost_of_it_never_returns(database):
+    assert CREDIT_FOR_A_JOB == ORDER_GAS
+    await settle(database, "regular", 2)
+    await exhaust(database)
+    assert await denials(database, orders("regular", 3)) == [None, None, Denial.COMMON]
+    await database.write(sponsored_gas_queries.repay, ["regular 0"])
+    for later in (NOW + 3 * DAY, NOW + 6 * DAY):
+        await database.write(sponsored_gas_queries.tidy, later)
+    assert await database.read(lambda db: db.scalar(select(func.count(gas_advances.c.id)))) == 1
+    await exhaust(database, later)
+    assert await denials(database, orders("regular", 2, 5), later) == [None, Denial.COMMON]
+
+
+@pytest.mark.both_databases
+async def test_an_exemption_serves_once(database):
+    await exhaust(database)
+    cancels = [Advance("a", GAS["cancel"], exemption=job) for job in ("job", "job", None)]
+    assert await denials(database, cancels) == [None, Denial.COMMON, Denial.COMMON]
+    assert await denials(database, cancels[:1]) == [Denial.COMMON]
+
+
+@pytest.mark.both_databases
+async def test_a_partial_withdrawals_exemption_is_saved_for_need_and_time_does_not_renew_it(
+    database,
+):
+    part = [Advance("a", 1, exemption=sponsored_gas_queries.partial_withdrawal("a"))]
+    assert await denials(database, part) == [None]
+    await database.write(sponsored_gas_queries.charge, [Advance("b", BUDGET.in_all)], NOW)
+    assert await denials(database, part * 2) == [None, Denial.COMMON]
+    await database.write(sponsored_gas_queries.tidy, later := NOW + 3 * DAY)
+    await exhaust(database, later)
+    assert await denials(database, part, later) == [Denial.COMMON]
+
+
+@pytest.mark.both_databases
+async def test_an_overrun_takes_credit_first_and_then_the_common_budget(database):
+    await settle(database, "regular", 1)
+    await database.write(
+        sponsored_gas_queries.charge, [Advance("regular", CREDIT_FOR_A_JOB - 1)], NOW
+    )
+    assert await database.read(sponsored_gas_queries.without_credit, {"regular", "new"}) == {"new"}
+    await database.write(sponsored_gas_queries.charge, [Advance("regular", 8)], NOW)
+    assert await database.read(sponsored_gas_queries.without_credit, {"regular"}) == {"regular"}
+    assert await database.read(sponsored_gas_queries.spent, NOW) == 7
+
+
+@pytest.mark.both_databases
+async def test_a_refused_repeat_does_not_bring_back_the_advance_of_what_landed(database):
+    deposit = Advance("a", 7, operation="deposit")
+    for landed, refused in ((["deposit"], []), ([], ["deposit"])):
+        await denials(database, [deposit])
+        await database.write(sponsored_gas_queries.close, landed, refused)
+        assert await database.read(sponsored_gas_queries.spent, NOW) == 7
+
+
+@pytest.mark.both_databases
+async def test_an_advance_whose_operation_was_never_queued_comes_back_after_an_hour(database):
+    await denials(
+        database, [Advance("a", 1, operation="queued"), Advance("a", 2, operation="lost")]
+    )
+    await database.write(
+        outbox_queries.add, [Entry("queued", 0, Operation("reclaim", (bytes(32),)))]
+    )
+    for later, left in ((3_600, 3), (3_601, 1)):
+        await database.write(sponsored_gas_queries.tidy, NOW + later)
+        assert await database.read(sponsored_gas_queries.spent, NOW) == left
+
+
+def test_only_waste_and_what_a_payer_made_dear_is_an_overrun():
+    claims = [Operation("claim", (bytes([n]) * 32, 0, b"")) for n in range(2)]
+    second = "0x" + "01" * 32
+    assert overruns(claims, 2 * GAS["claim"], ()) == []
+    assert overruns(claims, 2_000, {1}) == [Advance("", 1_000, concerns=second)]
+    assert overruns(claims[1:], GAS["claim"] + 5, ()) == [Advance("", 5, concerns=second)]
+    assert overruns([Operation("submitAndSettle", (bytes(32),))], 10**7, ()) == []

@@ -1,0 +1,122 @@
+"""The node's index of automations, against the registry."""
+
+import base64
+import time
+
+import pytest
+from sqlalchemy import select
+
+from piecework import AsyncAutomations
+from piecework.node.db.schema import small_blobs
+from piecework.protocol.ids import cid_of
+from tests.support import eventually
+from tests.support.contracts import deploy
+from tests.support.node import DAY, refusal_of
+
+
+@pytest.fixture
+async def owner(node):
+    async with AsyncAutomations(node.deployment) as client:
+        yield client
+
+
+@pytest.fixture
+async def counter(chain):
+    return await deploy(chain, "Counter")
+
+
+def counting(counter, **keys):
+    call = {"to": counter.address, "function": "increment()"}
+    return {"duration": "1d", "reward": "0.01", "calls": [call]} | keys
+
+
+async def shown(node, path="", **filters):
+    await node.sync()
+    return await node.get(f"/v1/automations{path}", **filters)
+
+
+async def test_an_automation_and_its_runs_are_what_the_registry_says(node, chain, owner, counter):
+    tally = {"done": {"start": 0, "on_success": "done + 1"}}
+    job = counting(counter, name="<b>count</b>", labels=["a"], runs=5, when="done < 9", vars=tally)
+    created = await owner.create(job | {"on_failure": "fail"})
+    await owner.execute(created.id)
+    await counter.send("setBroken", True)
+    await owner.execute(created.id)
+
+    served = await shown(node, f"/{created.id}")
+    row = await chain.contracts.automation_registry.read("getJob", created.id)
+    fields = ("owner", "account", "revision", "created_at", "expires_at", "runs", "failures")
+    assert [served[name] for name in fields] == [*row[2:5], *row[6:8], *row[9:11]]
+    assert (served["status"], served["budget"], served["variables"]) == ("pending", "0.03", ["1"])
+    assert (served["name"], served["labels"]) == ("<b>count</b>", ["a"])
+
+    runs = (await shown(node, f"/{created.id}/runs"))["runs"]
+    assert [(r["number"], r["succeeded"], r["failed_call"], r["reason"]) for r in runs] == [
+        (2, False, 0, "broken"),
+        (1, True, None, None),
+    ]
+    assert (await shown(node, f"/{created.id}/runs", limit=1, offset=1))["runs"] == runs[1:]
+    assert (await node.http.get("/v1/automations/99/runs")).status_code == 404
+
+
+async def test_automations_are_listed_by_owner_and_status(node, chain, owner, counter):
+    async def listed(**filters):
+        return [job["id"] for job in (await shown(node, **filters))["automations"]]
+
+    for duration in ("1h", "1d", "1d"):
+        await owner.create(counting(counter, duration=duration))
+    await owner.delete(3)
+    assert await listed(status="pending") == [1, 2]
+    assert await listed(order="newest", limit=2) == [3, 2]
+    assert await listed(owner=chain.wallet("keeper").address) == []
+
+    await chain.advance(3_601)
+    await eventually(lambda: listed(status="evicted"))  # The node reads the clock only so often.
+    assert await listed(status="cancelled", owner=owner.address) == [3]
+    assert (await listed(status="evicted"), await listed(status="pending")) == ([1], [2])
+
+
+@pytest.mark.both_databases
+async def test_a_reorg_takes_back_runs_endings_and_creations(node, chain, owner, counter):
+    await owner.create(counting(counter))
+    before = await shown(node, "/1")
+    fork = await chain.snapshot()
+    await owner.execute(1)
+    await owner.create(counting(counter))
+    assert (await shown(node, "/1"))["ended_because"] == "runs_used_up"
+
+    await chain.revert(fork)
+    await chain.mine(8)
+    after = await shown(node, "/1")
+    assert after == before | {"as_of_block": after["as_of_block"]}
+    assert (await shown(node, "/1/runs"))["runs"] == []
+    assert len((await shown(node))["automations"]) == 1
+
+
+async def test_a_payload_is_kept_for_as_long_as_its_automation_may_need_it(node, owner, provider):
+    await owner.create(
+        {
+            "duration": "100d",
+            "reward": "0.01",
+            "fund": [{"token": node.deployment.contracts.usdc, "amount": "1"}],
+            "calls": [{"compute": {"model": "chat", "input": "Hello"}}],
+        }
+    )
+    await node.sync()
+    container = await node.inner.database.read(lambda db: db.scalar(select(small_blobs.c.content)))
+
+    async def held_after(days):
+        await node.inner.collect_blobs(int(time.time()) + days * DAY)
+        return (await node.http.get(f"/ipfs/{cid_of(container)}")).is_success
+
+    async def store(content):
+        body = {"container": base64.b64encode(content).decode()}
+        return await node.http.post("/v1/automations/1/containers", json=body)
+
+    assert refusal_of(await store(container + b"x")) == (400, "unknown_container")
+    assert (await store(container)).status_code == 200
+    assert await held_after(20)
+    await node.restart(unpaid_retention_days=100)
+    await owner.delete(1)
+    assert refusal_of(await store(container)) == (400, "automation_ended")
+    assert (await held_after(29), await held_after(31)) == (True, False)

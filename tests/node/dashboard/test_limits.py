@@ -1,0 +1,111 @@
+"""What visitors can and cannot make the node do, and what they see when the chain is away."""
+
+import asyncio
+
+import pytest
+
+from piecework.node.dashboard import limits, site
+from tests.node.dashboard.pages import Page, counting, post_directly, visit
+from tests.support import eventually
+from tests.support.proxy import API_KEY
+
+
+async def test_visitors_share_the_chains_answers_and_cannot_pass_the_ration(
+    node, chain, proxy, owner, counter, customer, monkeypatch
+):
+    await owner.create(counting(counter))
+    job_id = await post_directly(customer)
+    monkeypatch.setattr(limits, "RPC_PER_SECOND", 0)
+    monkeypatch.setattr(limits, "RPC_BURST", 75)
+    await node.restart(rpc_url=proxy.url)
+    await node.sync()
+    proxy.requests.clear()
+
+    await asyncio.gather(*(node.http.get(f"/jobs/{job_id}") for _ in range(10)))
+    assert proxy.count("eth_getTransactionReceipt") == 1
+
+    calls = []
+    for _ in range(8):
+        await chain.mine()
+        page = await visit(node, "/automations/1")
+        calls.append(proxy.count("eth_call"))
+    assert calls[0] < calls[1] <= calls[-2] == calls[-1]
+    assert "it can run now" in page["verdict"]
+    assert f"at block {await chain.head()}" not in page["condition-1"]
+
+    await owner.update(1, extend="1d")
+    assert "cannot be asked just now" in (await visit(node, "/automations/1"))["verdict"]
+
+
+async def test_pages_still_come_when_the_chain_hangs_or_is_away(node, proxy, customer, monkeypatch):
+    job_id = await post_directly(customer)
+    await node.restart(rpc_url=proxy.url)
+    monkeypatch.setattr(limits, "PATIENCE_SECS", 0.01)
+    proxy.on("eth_getTransactionReceipt", lambda _: asyncio.Future())
+    timeline = (await visit(node, f"/jobs/{job_id}"))["timeline"]
+    assert ("Posted" in timeline, "gas" in timeline) == (True, False)
+
+    proxy.down = True
+    await eventually(lambda: node.inner.follower.status.reason == "chain_unreachable", timeout=60)
+    page = Page((await node.http.get("/")).text)
+    assert "cannot reach the chain" in page["behind"]
+    assert "Chain unreachable" in page["indexer"]
+    assert page.ids("job-") == [job_id]
+    assert API_KEY not in page.html
+
+
+async def test_an_export_is_streamed_and_gives_its_place_back(node, monkeypatch):
+    finish = asyncio.Event()
+
+    async def slow(*_):
+        yield b"header"
+        await finish.wait()
+
+    async def status():
+        async with node.http.stream("GET", "/jobs.csv") as answer:
+            return answer.status_code
+
+    async def is_admitted():
+        return await status() == 200
+
+    monkeypatch.setattr("piecework.node.dashboard.export._jobs", slow)
+    monkeypatch.setattr(site, "EXPORTS_AT_ONCE", 1)
+    await node.restart()
+    async with node.http.stream("GET", "/jobs.csv") as download:
+        chunks = download.aiter_bytes()
+        assert await anext(chunks) == b"header"
+        assert await status() == 503
+    await eventually(is_admitted)
+    finish.set()
+
+
+async def test_after_a_burst_of_work_the_dashboard_rests():
+    now = 0.0
+    share = limits.TimeShare(lambda: now)
+    async with share.turn():
+        now += 2
+    assert share.rest_secs == 0
+    async with share.turn():
+        now += 3
+    assert share.rest_secs == 3
+    now += 3
+    assert share.rest_secs == 0
+
+
+async def test_a_gate_turns_away_only_whoever_finds_its_queue_full():
+    gate, inside, leave = limits.Gate(width=1, queue=1), [], asyncio.Event()
+
+    async def pass_through(name):
+        async with gate.passing():
+            inside.append(name)
+            await leave.wait()
+
+    both = asyncio.gather(pass_through("first"), pass_through("second"))
+    await eventually(lambda: inside)
+    with pytest.raises(limits.Busy):
+        await pass_through("third")
+    assert inside == ["first"]
+    leave.set()
+    await both
+    await pass_through("fourth")
+    assert inside == ["first", "second", "fourth"]

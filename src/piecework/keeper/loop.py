@@ -13,6 +13,7 @@ from piecework.chain.registries.contracts import Contract
 from piecework.chain.rpc.blocks import BlockRef
 from piecework.chain.rpc.client import ChainError, Rpc
 from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx.costs import current_prices
 from piecework.chain.tx.simulation import NextBlock, next_block
 from piecework.chain.tx.transactions import native_balance
@@ -24,7 +25,7 @@ from piecework.keeper.maintenance import Collector, Reclaimer
 from piecework.keeper.outbox import Outbox
 from piecework.keeper.scheduler import Scheduler
 from piecework.runtime.metrics import if_known
-from piecework.runtime.tasks import retry_delay, sleep_unless
+from piecework.runtime.tasks import sleep_unless
 
 log = logging.getLogger(__name__)
 

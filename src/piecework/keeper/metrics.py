@@ -6,10 +6,16 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
+from piecework.chain.metrics import (
+    balance_metric,
+    endpoint_metrics,
+    rollback_metrics,
+    sender_metrics,
+    sync_metrics,
+)
 from piecework.chain.registries.contracts import Contracts
 from piecework.keeper.loop import KeeperLoop
 from piecework.keeper.loss_budget import LossBudget
-from piecework.runtime import metrics as shared
 from piecework.runtime.metrics import counter, gauge, if_known
 
 
@@ -22,7 +28,7 @@ class Gauges:
     async def read(self) -> list[Metric]:
         rounds, address = self.rounds, self.rounds.outbox.address
         coin, in_wallet, in_registry = await asyncio.gather(
-            shared.coin_balances(rounds.rpc, [address]),
+            balance_metric(rounds.rpc, [address]),
             if_known(self.contracts.usdc.read("balanceOf", address)),
             if_known(rounds.registry.read("balanceOf", address)),
         )
@@ -35,10 +41,10 @@ class Gauges:
         age = None if rounds.finished_at is None else time.monotonic() - rounds.finished_at
         used = self.purse.used(rounds.now) if rounds.now else None
         return [
-            *shared.of_following(rounds.follower.status),
-            *shared.of_repairs(rounds.follower),
-            *shared.of_endpoints(rounds.rpc),
-            *shared.of_sending([rounds.outbox.sender]),
+            *sync_metrics(rounds.follower.status),
+            *rollback_metrics(rounds.follower),
+            *endpoint_metrics(rounds.rpc),
+            *sender_metrics([rounds.outbox.sender]),
             coin,
             gauge("token_balance", "Its tokens, in atomic units.", tokens, "held_in"),
             counter("keeper_lines", "What was sent, by its end.", outcomes, "action", "outcome"),

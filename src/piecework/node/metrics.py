@@ -7,11 +7,17 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
+from piecework.chain.metrics import (
+    balance_metric,
+    endpoint_metrics,
+    rollback_metrics,
+    sender_metrics,
+    sync_metrics,
+)
 from piecework.node.admission import loss_limit as losses
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.app import Node
 from piecework.node.blobs import usage as blob_usage
-from piecework.runtime import metrics as shared
 from piecework.runtime.metrics import counter, gauge, if_known
 
 
@@ -25,7 +31,7 @@ class Gauges:
     async def metrics(self) -> list[Metric]:
         node = self.node
         coin, usage, unpaid, loss, loss_limit = await asyncio.gather(
-            shared.coin_balances(node.rpc, node.relayer_addresses),
+            balance_metric(node.rpc, node.relayer_addresses),
             if_known(node.database.read(blob_usage.totals)),
             if_known(node.database.read(sponsored_gas_queries.spent, int(time.time()))),
             if_known(losses.daily_loss(node)),
@@ -41,8 +47,8 @@ class Gauges:
             gauge("not_ready", "1 for each cause that /readyz names.", causes, "cause"),
             gauge("daily_loss", "The last day's job gas, less gas fees, in tokens.", loss),
             gauge("daily_loss_limit", "The limit on that loss.", loss_limit),
-            *shared.of_following(node.follower.status),
-            *shared.of_endpoints(node.rpc),
+            *sync_metrics(node.follower.status),
+            *endpoint_metrics(node.rpc),
             *self._of_relaying(),
             *self._of_serving(),
         ]
@@ -57,8 +63,8 @@ class Gauges:
             "operations", "Relayed, by outcome.", node.relayer.outcomes, "kind", "outcome"
         )
         if (leader := node.leader) is not None:
-            yield from shared.of_repairs(leader.follower)
-            yield from shared.of_sending(leader.keyring.senders)
+            yield from rollback_metrics(leader.follower)
+            yield from sender_metrics(leader.keyring.senders)
 
     def _of_serving(self) -> Iterator[Metric]:
         node, limits = self.node, self.node.limits

@@ -1,42 +1,11 @@
-"""How the loops wait: between passes, for a task, and for several requests at once."""
+"""Waiting for events, tasks and groups of awaitables."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
-from piecework.chain.rpc.client import ChainError, RateLimited
-
 T = TypeVar("T")
-
-_RETRIES = 5
-_FIRST_RETRY = 0.05
-_FIRST_RETRY_WHEN_LIMITED = 0.25
-_LONGEST_RETRY = 2.0
-_LONGEST_RETRY_WHEN_LIMITED = 30.0
-
-
-def retry_delay(error: ChainError, failures: int) -> float:
-    """The rest after `failures` passes in a row have failed, the last with `error`."""
-    growth = 1 << min(failures - 1, 16)
-    if isinstance(error, RateLimited):
-        delay = max(error.retry_after or 0, _FIRST_RETRY_WHEN_LIMITED * growth)
-        return min(delay, _LONGEST_RETRY_WHEN_LIMITED)
-    return min(_FIRST_RETRY * growth, _LONGEST_RETRY)
-
-
-async def with_retries(
-    ask: Callable[[], Awaitable[T]], final: tuple[type[ChainError], ...] = ()
-) -> T:
-    """Repeat one failed request, so that long work does not start over. `final` is not repeated."""
-    for failures in range(1, _RETRIES + 1):
-        try:
-            return await ask()
-        except final:
-            raise
-        except ChainError as error:
-            await asyncio.sleep(retry_delay(error, failures))
-    return await ask()
 
 
 async def sleep_unless(seconds: float, unless: asyncio.Event) -> None:

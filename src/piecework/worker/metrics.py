@@ -4,7 +4,8 @@ import asyncio
 
 from prometheus_client import Metric
 
-from piecework.runtime.metrics import counter, gauge, if_known, of_endpoints
+from piecework.chain.metrics import endpoint_metrics
+from piecework.runtime.metrics import counter, gauge, if_known
 from piecework.worker.loop import WorkerLoop
 
 
@@ -24,7 +25,7 @@ async def metrics_of(shift: WorkerLoop, operator: str) -> list[Metric]:
     waiting = {intake.model.name: intake.waiting for intake in shift.intakes}
     paused = {intake.model.name: bool(intake.model.backend.paused) for intake in shift.intakes}
     return [
-        *of_endpoints(ledger.rpc),
+        *endpoint_metrics(ledger.rpc),
         counter("worker_jobs", "Jobs, by what happened to them.", outcomes, "outcome"),
         counter("worker_hand_backs", "Hand-backs, by their code.", tally.handed_back, "code"),
         counter("worker_charged_tokens", "Settled charges, in atomic units.", tally.charged),

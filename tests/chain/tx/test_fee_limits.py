@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+from piecework.chain.metrics import sender_metrics
 from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.fee_limits import FeeLimits
 from piecework.chain.tx.policy import GWEI, GasFees, Policy
 from piecework.chain.tx.sender import Rejected, Stuck
-from piecework.runtime.metrics import of_sending
 from tests.support import eventually
 from tests.support.clients import ETHER, GETH, through
 from tests.support.http import HANG_UP, Reply
@@ -102,7 +102,7 @@ async def test_a_command_pays_a_minimum_tip_up_to_its_cap_and_else_names_both(se
 @through("bor")
 async def test_a_server_reports_a_minimum_tip_above_its_cap_and_waits(sending, proxy, caplog):
     def held_up():
-        [metric] = [each for each in of_sending([sender]) if each.name.endswith("held_up")]
+        [metric] = [each for each in sender_metrics([sender]) if each.name.endswith("held_up")]
         return metric.samples[0].value
 
     async with sending.sender(max_priority_fee_per_gas=GWEI) as sender:

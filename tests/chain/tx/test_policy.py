@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from piecework.chain.rpc.client import RateLimited
+from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx.policy import (
     ChainView,
     GasFees,
@@ -18,7 +19,6 @@ from piecework.chain.tx.policy import (
     market_fees,
     next_step,
 )
-from piecework.runtime.tasks import retry_delay
 from tests.support.clients import CLIENTS
 
 POLICY = Policy(resend_after=5, bump_after=20, bump_after_blocks=3, max_fee_per_gas=1_000)

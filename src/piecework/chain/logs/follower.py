@@ -17,7 +17,8 @@ from piecework.chain.registries.contracts import Contracts, Event
 from piecework.chain.rpc.blocks import BlockHeader, BlockRef, find_header, get_header, head_height
 from piecework.chain.rpc.client import ChainError, RateLimited, Rpc
 from piecework.chain.rpc.idle import is_busy, is_syncing, makes_blocks_on_demand
-from piecework.runtime.tasks import all_of, retry_delay, sleep_unless
+from piecework.chain.rpc.retries import retry_delay
+from piecework.runtime.tasks import all_of, sleep_unless
 
 __all__ = ["BlockRef", "Follower", "FollowerStatus", "MissingHistory", "Reason", "Sink"]
 

@@ -14,8 +14,9 @@ from piecework.chain.registries.contracts import Contract, Contracts
 from piecework.chain.registries.reader import read_rows
 from piecework.chain.rpc.blocks import BlockRef, get_header, head_height
 from piecework.chain.rpc.client import ChainUnreachable, Rpc
+from piecework.chain.rpc.retries import with_retries
 from piecework.protocol.jobs import Cause, State
-from piecework.runtime.tasks import all_of, with_retries
+from piecework.runtime.tasks import all_of
 
 LONGEST_MINING_SECS = 2.0
 # Of each kind of record. The check must end while the endpoint still has the block's state.

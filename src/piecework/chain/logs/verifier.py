@@ -20,7 +20,7 @@ from piecework.chain.logs.reader import Forked, LogReader, RangeRefused
 from piecework.chain.registries.contracts import Contracts, Event
 from piecework.chain.rpc.blocks import BlockRef, find_header
 from piecework.chain.rpc.client import ChainError, Rpc, RpcCaller
-from piecework.runtime.tasks import with_retries
+from piecework.chain.rpc.retries import with_retries
 
 log = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from enum import Enum
 from typing import NamedTuple
 
 from piecework.chain.rpc.client import ChainError, ChainUnreachable, Reverted, Rpc, RpcError
+from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxRecord
 from piecework.chain.tx.policy import GWEI, GasFees, Policy, market_fees
 from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.protocol.keys import Wallet
-from piecework.runtime.tasks import retry_delay
 
 log = logging.getLogger(__name__)
 

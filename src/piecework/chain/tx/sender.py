@@ -12,6 +12,7 @@ from typing import Any, Self
 from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import ChainError, RateLimited, Rpc
+from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import Journal, MemoryJournal, TxReceipt
@@ -30,7 +31,7 @@ from piecework.chain.tx.policy import (
 from piecework.chain.tx.transactions import TooMuchGas
 from piecework.keys.development import reject_development_key
 from piecework.protocol.keys import Wallet
-from piecework.runtime.tasks import all_of, retry_delay, sleep_unless
+from piecework.runtime.tasks import all_of, sleep_unless
 
 __all__ = [
     "Journal",

@@ -12,8 +12,8 @@ from sqlalchemy import Connection, create_engine, text
 
 from piecework.node.db.copying import copy_tables
 from piecework.node.db.database import Database, migrate, sqlite_url
-from piecework.node.db.schema import jobs
 from piecework.node.market import totals
+from piecework.node.market.tables import jobs
 
 NEWEST_BLOCK = 20_000_000
 JOBS_IN_A_BLOCK = 10

@@ -21,8 +21,8 @@ from piecework.devnet.chain import dev_chain
 from piecework.node.app import Node, open_node
 from piecework.node.dashboard.site import Site
 from piecework.node.dashboard.sources import Sources
-from piecework.node.db.schema import checkpoints
 from piecework.node.http.app import create_app
+from piecework.node.indexer.tables import checkpoints
 from piecework.node.settings import NodeSettings
 from piecework.protocol.keys import Wallet
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import create_engine, select
 from sqlalchemy.exc import DatabaseError
 
-from piecework.node.db import schema
+from piecework.node.db.columns import metadata
 from piecework.protocol.ids import to_hex
 from tests.simulation.chain import KEEPERS
 from tests.simulation.workload import PLAINTEXT
@@ -151,7 +151,7 @@ def _node_tables(url):
     engine = create_engine(url)
     try:
         with engine.connect() as db:
-            tables = (getattr(schema, name) for name in (*INDEX, *QUEUES))
+            tables = (metadata.tables[name] for name in (*INDEX, *QUEUES))
             return {t.name: {repr(tuple(row)) for row in db.execute(select(t))} for t in tables}
     except DatabaseError:
         return {}

@@ -13,8 +13,9 @@ from piecework.node.admission.sponsored_gas_queries import (
     Budget,
     Denial,
 )
+from piecework.node.admission.tables import gas_advances
 from piecework.node.db.database import Database, sqlite_url
-from piecework.node.db.schema import gas_advances, owner_totals
+from piecework.node.market.tables import owner_totals
 from piecework.node.relay import outbox_queries
 from piecework.node.relay.gas_estimates import GAS, ORDER_GAS, overruns
 from piecework.node.relay.outbox_queries import Entry, Operation

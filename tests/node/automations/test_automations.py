@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import select
 
 from piecework import AsyncAutomations
-from piecework.node.db.schema import small_blobs
+from piecework.node.blobs.tables import small_blobs
 from piecework.protocol.ids import cid_of
 from tests.support import eventually
 from tests.support.contracts import deploy

@@ -10,12 +10,14 @@ from sqlalchemy import create_engine, select
 from bench import _history
 from piecework.automation.state import AutomationStatus
 from piecework.node.automations import automation_queries
+from piecework.node.automations.tables import automation_events, automations
 from piecework.node.batches import batch_queries
-from piecework.node.db import schema
 from piecework.node.db.database import sqlite_url
 from piecework.node.indexer import index_queries
+from piecework.node.indexer.tables import catalog_events
 from piecework.node.market import job_queries, totals
 from piecework.node.market.job_queries import JobFilter, SearchTooWide
+from piecework.node.market.tables import jobs, owner_totals
 from piecework.protocol.jobs import State
 
 NOW = 2_000_000_000
@@ -89,7 +91,7 @@ def page(matching, newest_first=False, limit=5, offset=0):
 
 
 def test_a_query_that_walks_an_owners_history_is_noticed(histories):
-    walk = select(schema.jobs.c.escrow).where(schema.jobs.c.owner == HEAVY)
+    walk = select(jobs.c.escrow).where(jobs.c.owner == HEAVY)
     assert grows(histories, lambda db: db.execute(walk).all())
 
 
@@ -139,9 +141,9 @@ def test_the_collector_reads_nothing_of_automations_that_have_ended(histories, o
     listed = {"log_index": 0, "name": "ComputeListed", "args": {}, "tx_hash": "0x", "at": 0}
     for db, count in zip(histories, (SHORT, LONG), strict=True):
         rows = [ended | {"id": n, "words": "", "state": {}} for n in range(count)]
-        db.execute(schema.automations.insert(), rows)
+        db.execute(automations.insert(), rows)
         events = [listed | {"block": n, "automation_id": n} for n in range(count)]
-        db.execute(schema.automation_events.insert(), events)
+        db.execute(automation_events.insert(), events)
     assert not grows(histories, lambda db: list(automation_queries.unended(db, owners, NOW)))
 
 
@@ -155,7 +157,7 @@ def test_the_funding_check_reads_nobody_elses_open_orders(histories):
 def test_a_receipt_reads_only_the_events_that_name_payees(histories):
     db = histories[0]
     prices = [{"block": n, "log_index": 0, "name": "AsksPublished", "args": {}} for n in range(500)]
-    db.execute(schema.catalog_events.insert(), prices)
+    db.execute(catalog_events.insert(), prices)
     assert steps(db, lambda db: index_queries.payee_history(db, 500, 0)) <= 200
 
 
@@ -177,7 +179,7 @@ def matches(row, m):
 def test_every_plan_gives_the_page_that_a_full_scan_would(histories, state, monkeypatch):
     monkeypatch.setattr(job_queries, "MAX_EXAMINED", SHORT)
     db = histories[0]
-    rows = sorted(db.execute(select(schema.jobs)), key=lambda row: (row.posted_block, row.job_id))
+    rows = sorted(db.execute(select(jobs)), key=lambda row: (row.posted_block, row.job_id))
     for matching in filters_in(state):
         expected = [row.job_id for row in rows if matches(row, matching)]
         for newest_first, ordered in ((False, expected), (True, expected[::-1])):
@@ -189,7 +191,7 @@ def test_every_plan_gives_the_page_that_a_full_scan_would(histories, state, monk
 def test_a_search_that_is_too_wide_can_be_made_in_the_parts_that_it_names(histories, newest_first):
     db, rest, found, refusals = histories[0], JobFilter(State.SETTLED, model_id=2), [], 0
     near, far = ("posted_before", "posted_after")[:: -1 if newest_first else 1]
-    everything = [row.job_id for row in db.execute(select(schema.jobs)) if matches(row, rest)]
+    everything = [row.job_id for row in db.execute(select(jobs)) if matches(row, rest)]
     while True:
         try:
             found += page(rest, newest_first, limit=1000)(db)
@@ -213,11 +215,11 @@ def test_after_a_reorg_the_totals_are_those_of_the_jobs_that_are_left(histories,
     db = histories[0]
     index_queries.roll_back(db, fork)
     counts, completed, escrowed = Counter(), Counter(), Counter()
-    for job in db.execute(select(schema.jobs)):
+    for job in db.execute(select(jobs)):
         key = job.owner, job.model_id
         counts[key] += 1
         completed[key] += job.state == State.SETTLED
         escrowed[key] += job.escrow
-    assert set(db.execute(select(schema.owner_totals))) == {
+    assert set(db.execute(select(owner_totals))) == {
         (*key, counts[key], completed[key], escrowed[key]) for key in counts
     }

@@ -8,7 +8,7 @@ from piecework.node.blobs import open_blobs
 from piecework.node.blobs.blob_queries import NewBlob
 from piecework.node.blobs.retention import Moment
 from piecework.node.db.database import Database, sqlite_url
-from piecework.node.db.schema import checkpoints
+from piecework.node.indexer.tables import checkpoints
 from piecework.node.settings import NodeSettings
 from piecework.protocol.ids import cid_of
 

@@ -12,7 +12,7 @@ import pytest
 
 from piecework.node.blobs.retention import SECOND_DELETE_SECS
 from piecework.node.blobs.s3 import S3
-from piecework.node.db.schema import blob_trash
+from piecework.node.blobs.tables import blob_trash
 from tests.support.http import Reply, Server
 from tests.support.node import DAY
 

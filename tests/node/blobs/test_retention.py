@@ -15,9 +15,9 @@ from piecework import AsyncAutomations
 from piecework.node.blobs import UNREFERENCED_SECS, blob_queries
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.retention import Moment, release_due
+from piecework.node.blobs.tables import blob_holders, small_blobs
 from piecework.node.db.bulk import execute_many
 from piecework.node.db.database import Database, sqlite_url
-from piecework.node.db.schema import blob_holders, small_blobs
 from piecework.node.indexer import index_queries
 from piecework.protocol.ids import cid_of
 from tests.node.batches.test_batches import Batch, create, jobs_on_chain

@@ -15,8 +15,9 @@ from piecework.node.blobs import blob_queries
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.blob_queries import RESULTS, Naming, NewBlob
 from piecework.node.blobs.quotas import Arrival, StorageQuotas
+from piecework.node.blobs.tables import blob_usage as blob_usage_table
+from piecework.node.blobs.tables import blobs, files, small_blobs
 from piecework.node.blobs.usage import ALL, UNFUNDED, Usage
-from piecework.node.db import schema
 from piecework.node.db.database import sqlite_url
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.settings import NodeSettings
@@ -174,9 +175,9 @@ async def test_an_upload_is_judged_before_its_body_and_leaves_nothing_if_cut_off
 def accounts(db):
     """As they are kept, and as the records add up."""
     kept, added = Counter(), Counter()
-    for row in db.execute(schema.blob_usage.select()):
+    for row in db.execute(blob_usage_table.select()):
         kept.update({(row.account, "stored"): row.stored, (row.account, "unnamed"): row.unnamed})
-    for row in db.execute(schema.blobs.select()):
+    for row in db.execute(blobs.select()):
         for account in [row.owner, ALL] + [UNFUNDED] * (not row.funded):
             added[account, "stored"] += max(row.size, K)
             added[account, "unnamed"] += 0 if row.named else max(row.size, K)
@@ -234,7 +235,7 @@ async def test_what_0_1_0_stored_is_counted(start, tmp_path):
             db.execute(
                 text("INSERT INTO blobs VALUES (:c, :t)"), {"c": cid.encode(), "t": now + secs}
             )
-        db.execute(schema.small_blobs.insert(), {"cid": small.encode(), "content": bytes(2 * K)})
+        db.execute(small_blobs.insert(), {"cid": small.encode(), "content": bytes(2 * K)})
         blob_queries.add_upload(
             db, blob_queries.Upload("file-1", "0xa", "result", "f", 7 * K, upload, None, 0, 0)
         )
@@ -251,7 +252,7 @@ async def test_the_same_bytes_again_add_no_rows_without_bound(node, customer, mo
     one, another = [await node.new_customer(tokens=0) for _ in range(2)]
     ids = {ok(await one.upload("result", b"same"))["id"] for _ in range(3)}
     ids |= {ok(await customer.upload("result", b"same"))["id"]}
-    rows = await node.inner.database.read(lambda db: db.execute(schema.files.select()).all())
+    rows = await node.inner.database.read(lambda db: db.execute(files.select()).all())
     assert len(ids) == len(rows) == 2
 
     assert refusal_of(await another.upload("result", b"same")) == (429, "too_many_uploaders")

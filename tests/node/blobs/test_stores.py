@@ -26,8 +26,8 @@ from piecework.node.blobs.blob_queries import Naming, NewBlob
 from piecework.node.blobs.downloads import BYTES, download
 from piecework.node.blobs.folder import ABANDONED_SECS
 from piecework.node.blobs.retention import SECOND_DELETE_SECS
+from piecework.node.blobs.tables import blob_trash
 from piecework.node.db.database import StoreError
-from piecework.node.db.schema import blob_trash
 from piecework.node.errors import ApiError
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import InvalidInput

@@ -9,10 +9,11 @@ from sqlalchemy import select
 
 from piecework import AsyncAutomations, PieceworkError
 from piecework.node.blobs.blob_queries import PROMISED
-from piecework.node.db import schema
+from piecework.node.blobs.tables import blobs
 from piecework.node.db.database import Database, migrate, sqlite_url
 from piecework.node.indexer import index_queries
 from piecework.node.market import payments
+from piecework.node.market.tables import payments as payments_table
 from piecework.protocol.ids import cid_of
 from tests.cli.invoke import Cli
 from tests.node.batches.test_batches import Batch, jobs_on_chain, orders
@@ -179,7 +180,7 @@ async def tasks(node, provider):
     async with AsyncAutomations(node.deployment) as owner:
         for text in ("small", "x" * 2**20):
             await owner.create(computing(node, text))
-    by_size = select(schema.blobs.c.cid).order_by(schema.blobs.c.size)
+    by_size = select(blobs.c.cid).order_by(blobs.c.size)
     return [
         cid.decode() for cid in await node.inner.database.read(lambda db: [*db.scalars(by_size)])
     ]
@@ -263,7 +264,7 @@ async def test_purge_deletes_nothing_by_an_index_that_is_behind(node, customer, 
 
 async def test_what_0_2_0_stored_keeps_its_retention_until_it_is_purged(node, customer, purge):
     sealed = await cancelled(customer, 60 * K)
-    promised = schema.blobs.update().values(used_until=PROMISED)
+    promised = blobs.update().values(used_until=PROMISED)
     await node.inner.database.write(lambda db: db.execute(promised))
     await node.restart(max_stored_bytes=100 * K)
     assert refusal_of(await customer.upload("input", task(60 * K))) == (503, "storage_full")
@@ -276,14 +277,14 @@ async def test_the_migration_promises_each_blob_its_life_and_counts_past_payment
         return db.execute(table.select().order_by(*table.primary_key)).all()
 
     def count_again(db):
-        db.execute(schema.payments.delete())
+        db.execute(payments_table.delete())
         payments.count_blocks(db, 0, 2**40, 1)
 
     unpack(Path(__file__).parents[2] / "upgrade" / "0.2.0", tmp_path / "old")
     with closing(Database(sqlite_url(tmp_path / "old" / "node" / "node.db"))) as database:
         await database.write(migrate)
-        named = [row for row in await database.read(read, schema.blobs) if row.named]
+        named = [row for row in await database.read(read, blobs) if row.named]
         assert {row.used_until for row in named} == {PROMISED}
-        migrated = await database.read(read, schema.payments)
+        migrated = await database.read(read, payments_table)
         await database.write(count_again)
-        assert await database.read(read, schema.payments) == migrated != []
+        assert await database.read(read, payments_table) == migrated != []

@@ -15,10 +15,10 @@ from piecework.chain.tx.transactions import nonce_of
 from piecework.node.cluster import bus_log, lease
 from piecework.node.cluster.election import Deposed
 from piecework.node.cluster.wakeups import Wake
-from piecework.node.db import schema
 from piecework.node.db.database import DatabaseUnavailable, StoreError
 from piecework.node.key_escrow import key_queries
 from piecework.node.key_escrow.keys import RETIRED_SECS, EscrowKeys
+from piecework.node.key_escrow.tables import escrow_keys
 from piecework.node.market import job_queries
 from piecework.node.relay import outbox_queries
 from piecework.protocol import container
@@ -484,7 +484,7 @@ async def test_escrow_keys_are_shared_and_open_only_with_a_relayer_key(cluster, 
         await cluster.add(keys=[new_key])
     second = await cluster.add(keys=[new_key, old_key])
     assert second.inner.escrow_keys.unwrap(wrap) == b"seed"
-    dump = await first.inner.database.read(lambda db: db.execute(select(schema.escrow_keys)).all())
+    dump = await first.inner.database.read(lambda db: db.execute(select(escrow_keys)).all())
     secret = from_sqlite._ring.keys[0].secret
     assert not any(secret.encode() in row.sealed for row in dump)
     assert not any(bytes.fromhex(secret) in row.sealed for row in dump)

@@ -13,9 +13,11 @@ from piecework.node.dashboard.formats import OUTCOMES
 from piecework.node.dashboard.pages.jobs import charge_of, outcome_of
 from piecework.node.dashboard.pages.overview import average_escrows
 from piecework.node.dashboard.search_queries import JobSearch, Place
-from piecework.node.db import schema
+from piecework.node.dashboard.tables import summaries
 from piecework.node.db.database import sqlite_url
 from piecework.node.indexer import index_queries
+from piecework.node.indexer.tables import checkpoints
+from piecework.node.market.tables import jobs
 from tests.node.dashboard.pages import counting, visit
 from tests.support.node import ok
 
@@ -35,7 +37,7 @@ def db(tmp_path, monkeypatch):
 
 
 def mark(db, block):
-    db.execute(insert(schema.checkpoints).values(block=block, hash=f"hash of {block}"))
+    db.execute(insert(checkpoints).values(block=block, hash=f"hash of {block}"))
 
 
 def counted(db):
@@ -47,15 +49,13 @@ def counted(db):
 
 
 def afresh(db):
-    db.execute(delete(schema.summaries))
+    db.execute(delete(summaries))
     return summary.advance(db).summary
 
 
 def newest_first(db):
-    job = schema.jobs.c
-    return db.execute(
-        select(schema.jobs).order_by(job.posted_block.desc(), job.job_id.desc())
-    ).all()
+    job = jobs.c
+    return db.execute(select(jobs).order_by(job.posted_block.desc(), job.job_id.desc())).all()
 
 
 def test_the_tallies_equal_a_count_of_every_row(db):

@@ -13,8 +13,9 @@ from sqlalchemy import bindparam, func, insert, select, update
 
 from piecework import AsyncAutomations
 from piecework.node.db.bulk import execute_many
+from piecework.node.db.columns import metadata
 from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url
-from piecework.node.db.schema import metadata, outbox, sender_journal
+from piecework.node.relay.tables import outbox, sender_journal
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import InvalidInput
 from tests.node.automations.test_automations import counting

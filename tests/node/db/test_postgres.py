@@ -19,8 +19,8 @@ from piecework.node.dashboard import search_queries, summary
 from piecework.node.dashboard.search_queries import JobSearch, Place
 from piecework.node.db import postgres as backend
 from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url
-from piecework.node.db.schema import checkpoints
 from piecework.node.indexer import index_queries
+from piecework.node.indexer.tables import checkpoints
 from piecework.node.market import job_queries, totals
 from piecework.node.market.job_queries import SearchTooWide
 from piecework.node.settings import NodeSettings

@@ -5,8 +5,9 @@ import secrets
 import pytest
 from sqlalchemy import select
 
-from piecework.node.db import schema
+from piecework.node.indexer.tables import catalog_events
 from piecework.node.market import job_queries
+from piecework.node.market.tables import jobs, owner_totals
 from piecework.protocol.ids import job_id_of
 from piecework.protocol.wire.jobs import Job
 from tests.support import eventually
@@ -15,7 +16,7 @@ from tests.support.proxy import answer
 
 
 def tables(db):
-    indexed = (schema.jobs, schema.owner_totals, schema.catalog_events)
+    indexed = (jobs, owner_totals, catalog_events)
     return [db.execute(select(table).order_by(*table.primary_key)).all() for table in indexed]
 
 

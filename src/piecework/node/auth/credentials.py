@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, bindparam, delete, exists, insert, select
 
-from piecework.node.db.schema import credentials, owner_totals
+from piecework.node.auth.tables import credentials
+from piecework.node.market.tables import owner_totals
 
 NONCE_SECS, SESSION_SECS = 300, 86_400
 SESSIONS_OF_A_WALLET = 32

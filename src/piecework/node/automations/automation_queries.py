@@ -18,10 +18,10 @@ from piecework.automation.state import (
 from piecework.chain.registries.contracts import Event
 from piecework.conditions import decode_metadata
 from piecework.conditions.posting import posted_locations
+from piecework.node.automations.tables import LISTS_COMPUTE, automations
+from piecework.node.automations.tables import automation_events as events
 from piecework.node.blobs import blob_queries
 from piecework.node.db.bulk import chunks
-from piecework.node.db.schema import LISTS_COMPUTE, automations
-from piecework.node.db.schema import automation_events as events
 
 
 def apply(db: Connection, happened: Sequence[Event], retain_until: int) -> None:

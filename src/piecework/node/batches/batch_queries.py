@@ -25,11 +25,13 @@ from sqlalchemy import (
     update,
 )
 
+from piecework.node.batches.tables import batch_lines as lines
+from piecework.node.batches.tables import batches
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs.blob_queries import Upload
-from piecework.node.db.schema import batch_lines as lines
-from piecework.node.db.schema import batches, jobs, outbox
+from piecework.node.market.tables import jobs
 from piecework.node.relay.outbox_queries import unconfirmed_batches
+from piecework.node.relay.tables import outbox
 from piecework.protocol.jobs import State
 from piecework.protocol.wire.batches import LineError
 from piecework.protocol.wire.orders import Submission

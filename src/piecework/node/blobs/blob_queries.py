@@ -22,9 +22,10 @@ from sqlalchemy import (
     update,
 )
 
+from piecework.node.blobs.tables import blob_holders, blob_trash, blobs, files, small_blobs
 from piecework.node.blobs.usage import Charge, Ledger, Usage
 from piecework.node.db.bulk import chunks, execute_many
-from piecework.node.db.schema import blob_holders, blob_trash, blobs, files, jobs, small_blobs
+from piecework.node.market.tables import jobs
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 
 # Owners that are not wallets: of settled results (see `results_of`), and of blobs that were found

@@ -11,14 +11,18 @@ from typing import NamedTuple
 from sqlalchemy import Connection, or_, select, tuple_
 
 from piecework.node.automations import automation_queries
+from piecework.node.automations.tables import automation_events
+from piecework.node.batches.tables import batches
 from piecework.node.blobs import blob_queries, retention
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.blob_queries import PROMISED, BlobRecord, results_of
 from piecework.node.blobs.retention import Moment
+from piecework.node.blobs.tables import blob_usage as blob_usage_table
+from piecework.node.blobs.tables import blobs as blobs_table
+from piecework.node.blobs.tables import files
 from piecework.node.blobs.usage import LEAST_BYTES
-from piecework.node.db import schema
-from piecework.node.db.schema import automation_events, batches, files, jobs
 from piecework.node.market import payments
+from piecework.node.market.tables import jobs
 from piecework.node.relay.outbox_queries import unconfirmed_batches
 
 # Not even a purge takes a task of this size: its automation cost more gas than it costs to keep.
@@ -66,8 +70,8 @@ class Page(NamedTuple):
 
 def unpaid_bytes(db: Connection, pricing: Pricing, now: int, wallet: str | None) -> dict[str, int]:
     """Returns the wallets that have any, those with most first. `wallet` limits it to one."""
-    account = schema.blob_usage.c.account
-    query = select(account, schema.blob_usage.c.stored)
+    account = blob_usage_table.c.account
+    query = select(account, blob_usage_table.c.stored)
     query = query.where(account.startswith("0x") if wallet is None else account == wallet)
     stored = dict(db.execute(query).all())
     credit = pricing.credit(db, stored, now)
@@ -90,7 +94,7 @@ def find(
     """
     if not retention.has_reached(db, now.block):
         return Page({}, 0, None)
-    table = schema.blobs.c
+    table = blobs_table.c
     is_idle = table.used_until <= rule.used_before
     query = select(table.used_until, table.cid).where(
         table.owner == wallet,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, text, update
 
-from piecework.node.db.schema import blob_store
+from piecework.node.blobs.tables import blob_store
 
 _POSTGRES_IDS = text(
     "SELECT system_identifier, pg_database.oid FROM pg_control_system(), pg_database "

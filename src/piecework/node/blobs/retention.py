@@ -11,10 +11,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from piecework.node.automations import automation_queries
+from piecework.node.batches.tables import batches
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs.blob_queries import NOBODY, RESULTS, Naming
-from piecework.node.db.schema import batches, blob_trash, checkpoints, files, jobs, outbox
-from piecework.node.db.schema import blobs as blob_records
+from piecework.node.blobs.tables import blob_trash, files
+from piecework.node.blobs.tables import blobs as blob_records
+from piecework.node.indexer.tables import checkpoints
+from piecework.node.market.tables import jobs
+from piecework.node.relay.tables import outbox
 from piecework.protocol.jobs import State
 
 _DAY = 86_400

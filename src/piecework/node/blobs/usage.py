@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, select, update
 
+from piecework.node.blobs.tables import blob_usage
 from piecework.node.db.bulk import chunks
-from piecework.node.db.schema import blob_usage
 
 ALL, UNFUNDED = "all", "unfunded"
 # A blob's rows take room too, so a million one-byte blobs are not a megabyte.

@@ -17,7 +17,7 @@ from sqlalchemy import (
     select,
 )
 
-from piecework.node.db.schema import news
+from piecework.node.cluster.tables import news
 
 CHANNEL = "piecework"
 # Every process goes by the database's clock, so theirs need not agree.

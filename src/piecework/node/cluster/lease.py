@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, insert, select, text, update
 
 from piecework.node.cluster.bus_log import MICROS_NOW
+from piecework.node.cluster.tables import lease
 from piecework.node.db.database import Database, DatabaseUnavailable
-from piecework.node.db.schema import lease
 
 _TAKE = text(
     f"UPDATE lease SET term = term + 1, holder = :holder, report = NULL,"

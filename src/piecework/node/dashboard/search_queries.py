@@ -9,9 +9,10 @@ from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, 
 
 from piecework.automation.state import AutomationState, AutomationStatus
 from piecework.node.automations import automation_queries as automation_store
+from piecework.node.automations.tables import automations
 from piecework.node.dashboard.summary import Summary
-from piecework.node.db.schema import automations, jobs
 from piecework.node.market.job_queries import JobRow
+from piecework.node.market.tables import jobs
 from piecework.protocol.jobs import Cause, State
 
 # More than a page has rows, so that one filter alone always fills its page.

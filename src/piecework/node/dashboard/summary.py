@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from sqlalchemy import Column, Connection, delete, insert, select
 
-from piecework.node.db.schema import automation_events, checkpoints, jobs, summaries
+from piecework.node.automations.tables import automation_events
+from piecework.node.dashboard.tables import summaries
+from piecework.node.indexer.tables import checkpoints
+from piecework.node.market.tables import jobs
 from piecework.protocol.jobs import Cause
 from piecework.protocol.money import price
 

@@ -16,9 +16,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, insert, select
 from sqlalchemy.exc import DatabaseError, DBAPIError
 
-from piecework.node.db import schema
 from piecework.node.db.backend import DatabaseBackend, DatabaseUnavailable, StoreError
 from piecework.node.db.sqlite import Sqlite
+from piecework.node.db.tables import deployment
 
 if TYPE_CHECKING:
     import psycopg
@@ -207,9 +207,9 @@ def migrate(db: Connection, revision: str = "head") -> None:
 
 
 def _bind(db: Connection, chain_id: int, job_registry: str) -> None:
-    bound = db.execute(select(schema.deployment)).first()
+    bound = db.execute(select(deployment)).first()
     if bound is None:
-        db.execute(insert(schema.deployment).values(chain_id=chain_id, job_registry=job_registry))
+        db.execute(insert(deployment).values(chain_id=chain_id, job_registry=job_registry))
     else:
         refuse_foreign_database((bound.chain_id, bound.job_registry), chain_id, job_registry)
 

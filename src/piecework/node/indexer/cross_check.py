@@ -14,11 +14,12 @@ from piecework.chain.registries.reader import MAX_ROWS
 from piecework.chain.rpc.blocks import BlockRef
 from piecework.chain.rpc.client import Rpc
 from piecework.node.automations import automation_queries
-from piecework.node.db import schema
+from piecework.node.automations.tables import automations
 from piecework.node.db.database import Database
 from piecework.node.indexer import index_queries
 from piecework.node.market import job_queries
 from piecework.node.market.catalog import Catalog, ProviderEntry
+from piecework.node.market.tables import jobs
 from piecework.protocol.ids import to_hex
 from piecework.protocol.jobs import State
 
@@ -83,7 +84,7 @@ def _of_provider(
 def _snapshot(db: Connection, thorough: bool) -> _Snapshot | None:
     if not (checkpoints := index_queries.recent_checkpoints(db)):
         return None
-    table = schema.automations
+    table = automations
     live = db.scalars(select(table.c.id).where(table.c.status == AutomationStatus.PENDING)).all()
     return _Snapshot(
         block=BlockRef(*checkpoints[0]),
@@ -97,7 +98,7 @@ def _snapshot(db: Connection, thorough: bool) -> _Snapshot | None:
 
 
 def _unended_jobs(db: Connection, thorough: bool) -> dict[str, int]:
-    job = schema.jobs.c
+    job = jobs.c
     claimed = job.state == State.CLAIMED
     claimable = (job.state == State.OPEN) & (job.expires_at > int(time.time()))
     order = job.job_id if thorough else func.random()

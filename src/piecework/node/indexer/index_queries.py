@@ -10,11 +10,13 @@ from piecework.chain.registries.contracts import Event
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.automations import automation_queries
 from piecework.node.blobs import blob_queries
-from piecework.node.db import schema
+from piecework.node.blobs.tables import blobs
+from piecework.node.dashboard.tables import summaries
 from piecework.node.db.bulk import execute_many
 from piecework.node.db.database import allow_long_statements
-from piecework.node.db.schema import audit_mark, catalog_events, checkpoints, jobs, summaries
+from piecework.node.indexer.tables import audit_mark, catalog_events, checkpoints
 from piecework.node.market import totals
+from piecework.node.market.tables import jobs
 from piecework.protocol.jobs import State
 
 # Enough to find the fork after any reorg that a working chain has. Past them, we start again.
@@ -29,7 +31,7 @@ _ONLY_POSTED = dict.fromkeys(_CLAIM_COLUMNS + _END_COLUMNS)
 _LAST_BLOCK = 2**63 - 1
 _POST = insert(jobs)
 _STEP = update(jobs).where(jobs.c.job_id == bindparam("id"))
-_ANY_BLOB = select(schema.blobs.c.keep_until).limit(1)
+_ANY_BLOB = select(blobs.c.keep_until).limit(1)
 _NEWEST_FIRST = select(checkpoints.c.block).order_by(checkpoints.c.block.desc())
 _DROP_OLD_CHECKPOINTS = delete(checkpoints).where(
     checkpoints.c.block <= _NEWEST_FIRST.offset(KEPT_CHECKPOINTS).limit(1).scalar_subquery()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, insert, select
 
-from piecework.node.db.schema import escrow_keys
+from piecework.node.key_escrow.tables import escrow_keys
 
 
 class Copy(NamedTuple):

@@ -26,14 +26,9 @@ from sqlalchemy import (
     select,
 )
 
-from piecework.node.db.schema import (
-    IS_OPEN,
-    IS_OPEN_OR_CANCELLED,
-    blobs,
-    fail_reasons,
-    jobs,
-    outbox,
-)
+from piecework.node.blobs.tables import blobs
+from piecework.node.market.tables import IS_OPEN, IS_OPEN_OR_CANCELLED, fail_reasons, jobs
+from piecework.node.relay.tables import outbox
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import State
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from sqlalchemy import BigInteger, Connection, bindparam, delete, insert, select
 
 from piecework.node.db.bulk import chunks, execute_many
-from piecework.node.db.schema import jobs, payments
+from piecework.node.market.tables import jobs, payments
 from piecework.protocol.jobs import Cause
 from piecework.protocol.money import Fees, price
 

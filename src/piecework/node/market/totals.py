@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, Row, bindparam, delete, func, insert, select
 
-from piecework.node.db.schema import jobs, owner_totals
 from piecework.node.market import payments
+from piecework.node.market.tables import jobs, owner_totals
 from piecework.protocol.jobs import Cause
 
 _OWNERS_AT_ONCE = 500

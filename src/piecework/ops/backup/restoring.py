@@ -15,9 +15,9 @@ from piecework.node.blobs.folder import FolderStore
 from piecework.node.blobs.marker import Marker, read_marker
 from piecework.node.blobs.opening import is_inside, open_store
 from piecework.node.blobs.stores import COLLECTOR, MARKER, Store, blob_at
-from piecework.node.db import schema
 from piecework.node.db.copying import copy_tables
 from piecework.node.db.database import Database, revision_of, sqlite_url
+from piecework.node.db.tables import deployment
 from piecework.node.key_escrow.keys import Ring, read_ring
 from piecework.node.settings import NodeSettings
 from piecework.ops.backup.layout import (
@@ -144,8 +144,8 @@ def _require_absent(file: Path) -> None:
 
 
 def _is_used(db: Connection) -> bool:
-    has_tables = inspect(db).has_table(schema.deployment.name)
-    return has_tables and db.execute(select(schema.deployment)).first() is not None
+    has_tables = inspect(db).has_table(deployment.name)
+    return has_tables and db.execute(select(deployment)).first() is not None
 
 
 def _require_unused(db: Connection) -> None:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, inspect, update
 
 from piecework.node.batches.batch_queries import RESTORED
+from piecework.node.batches.tables import batches
+from piecework.node.cluster.tables import lease, news
 from piecework.node.db.database import revision_of
-from piecework.node.db.schema import batches, lease, news, outbox, sender_journal, unconfirmed
+from piecework.node.relay.tables import outbox, sender_journal, unconfirmed
 
 # These only end a job, which the contracts allow once.
 _ENDINGS = ("submitAndSettle", "fail", "cancel", "reclaim")

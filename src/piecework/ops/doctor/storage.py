@@ -16,7 +16,7 @@ from piecework.node.blobs.marker import mismatch, read_marker
 from piecework.node.blobs.opening import collector_of, open_store
 from piecework.node.blobs.pairing_queries import Pairing
 from piecework.node.blobs.stores import INCOMING
-from piecework.node.db import schema
+from piecework.node.blobs.tables import blob_store
 from piecework.node.db.database import (
     Database,
     is_postgres,
@@ -25,6 +25,7 @@ from piecework.node.db.database import (
     revision_of,
     sqlite_url,
 )
+from piecework.node.db.tables import deployment as deployment_table
 from piecework.node.settings import NodeSettings
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
 
@@ -104,8 +105,8 @@ def existing_database(settings: NodeSettings, folder: Path) -> str | URL | None:
 
 
 def _pairing(db: Connection) -> Pairing:
-    has_table = inspect(db).has_table(schema.blob_store.name)
-    row = db.execute(select(*schema.blob_store.c[Pairing._fields])).first() if has_table else None
+    has_table = inspect(db).has_table(blob_store.name)
+    row = db.execute(select(*blob_store.c[Pairing._fields])).first() if has_table else None
     return Pairing(*row) if row else _UNPAIRED
 
 
@@ -123,7 +124,7 @@ def _nearest_to(path: Path) -> Path:
 
 def _revision_and_deployment(db: Connection) -> tuple[str | None, tuple[int, str] | None]:
     revision = MigrationContext.configure(db).get_current_revision()
-    if not inspect(db).has_table(schema.deployment.name):
+    if not inspect(db).has_table(deployment_table.name):
         return revision, None
-    row = db.execute(select(schema.deployment.c.chain_id, schema.deployment.c.job_registry)).first()
+    row = db.execute(select(deployment_table.c.chain_id, deployment_table.c.job_registry)).first()
     return revision, None if row is None else (row.chain_id, row.job_registry)

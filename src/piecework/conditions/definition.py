@@ -1,4 +1,4 @@
-"""A job as the contracts know it. The compiler makes one, and the decoder gets the same back."""
+"""A compiled job and its limits: what the compiler builds, and what the decoder returns."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -62,7 +62,7 @@ class ResolverKind(IntEnum):
 
 
 class Pick(NamedTuple):
-    """One value in an answer: follow the offsets at `hops`, then take `word`."""
+    """The position of a value in return data: follow the offsets at `hops`, then take `word`."""
 
     shape: Shape = Shape.NONE
     hops: tuple[int, ...] = ()
@@ -70,6 +70,8 @@ class Pick(NamedTuple):
 
 
 class Template(NamedTuple):
+    """Calldata with an empty word at each offset in `holes`, which a run fills in."""
+
     data: bytes = b""
     holes: tuple[int, ...] = ()
 
@@ -82,7 +84,7 @@ class Template(NamedTuple):
         return bytes(filled)
 
 
-# `job(id)` is a read of the job registry. These are its fields' places in the row that it answers.
+# `job(id)` is a read of the job registry. These are its fields' indexes in the returned struct.
 GET_JOB = Template(keccak(b"getJob(bytes32)")[:4] + bytes(32), (4,))
 JOB_FIELDS = {"state": 4, "provider": 6, "completion_tok": 13}
 
@@ -138,7 +140,7 @@ class Resolver:
 
 @dataclass(frozen=True, slots=True)
 class Metadata:
-    """What the owner says about a job. Any text at all: escape it before showing it."""
+    """The owner's description of a job. It is untrusted text: escape it before showing it."""
 
     name: str = ""
     description: str = ""
@@ -170,7 +172,7 @@ class Definition:
 
     @property
     def outcomes(self) -> tuple[bool, ...]:
-        """Whether the calls succeeded, for each way in which a run can be recorded."""
+        """The outcomes that a run can be recorded with: True for success, False for failure."""
         return (True,) if self.retry else (True, False)
 
     @property

@@ -1,4 +1,4 @@
-"""What can be wrong with a job file, and with a definition found on chain."""
+"""Errors in a job file, in a definition found on chain, and in evaluating one."""
 
 from piecework.protocol.errors import InvalidInput, PieceworkError
 
@@ -17,7 +17,7 @@ class BadDefinition(PieceworkError):
 
 
 class Fault(PieceworkError):
-    """A program cannot be computed now. `name` is the contract's error for the same."""
+    """A program cannot be evaluated now. `name` is the error that the contract reverts with."""
 
     def __init__(self, name: str, reason: str):
         super().__init__(reason)

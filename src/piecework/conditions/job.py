@@ -1,4 +1,4 @@
-"""A job that has been read and checked, and that waits only for facts from the chain."""
+"""A parsed and type-checked job file: the compiler's input."""
 
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -17,7 +17,7 @@ NATIVE_DECIMALS = 18
 
 @dataclass(frozen=True, slots=True)
 class Amount:
-    """Whole tokens."""
+    """An amount in whole tokens."""
 
     tokens: Fraction
     place: Place
@@ -135,7 +135,7 @@ class Resolver:
     checker: Expr
     check: Calldata
     target: Expr
-    selector: bytes | None  # None while only the checker's answer can tell
+    selector: bytes | None  # None if only the checker's return data can tell
     gas: int | None
     place: Place
 

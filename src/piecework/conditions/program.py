@@ -1,4 +1,4 @@
-"""The contract's instructions, and a program as a tree of them."""
+"""The interpreter's opcodes, and programs as trees of them."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -79,12 +79,12 @@ class Term(NamedTuple):
     operand: Any = None  # bytes for TEXT, else a number or None
 
 
-# The words that it leaves on the stack, first to last.
+# One term for each word that the program leaves on the stack, first to last.
 Program = tuple[Term, ...]
 
 
 def folded(op: Op, args: Program) -> Term:
-    """Join `args` with `op`, in order. Halved, so that a long chain stays shallow."""
+    """Join `args` with `op`, in order, as a balanced tree, so that a long chain stays shallow."""
     if len(args) == 1:
         return args[0]
     half = len(args) // 2
@@ -96,7 +96,7 @@ def signed(word: int) -> int:
 
 
 def text_word(text: bytes) -> int:
-    """A short string is its own word. A long one is known by its hash."""
+    """Return a string's word: a short string inline, and a long one as its hash."""
     if len(text) < 32:
         return int.from_bytes(text.ljust(32, b"\0")) | len(text)
     return int.from_bytes(keccak(text)) | 0xFF

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from piecework.client.automations.errors import TransactionUnknown as TransactionUnknown
     from piecework.client.automations.errors import UnknownAutomation as UnknownAutomation
     from piecework.client.automations.estimates import Estimate as Estimate
+    from piecework.client.automations.plan_sender import Sent as Sent
     from piecework.client.automations.plans import Plan as Plan
-    from piecework.client.automations.sending import Sent as Sent
     from piecework.client.automations.views import Automation as Automation
     from piecework.client.automations.views import AutomationRun as AutomationRun
     from piecework.client.batch.reports import BatchCancellation as BatchCancellation
@@ -81,7 +81,7 @@ _NAMES_IN = {
     ],
     "client.automations.estimates": ["Estimate"],
     "client.automations.plans": ["Plan"],
-    "client.automations.sending": ["Sent"],
+    "client.automations.plan_sender": ["Sent"],
     "client.automations.views": ["Automation", "AutomationRun"],
     "conditions": ["JobFileError", "build_job", "read_job"],
     "client.batch.reports": ["BatchCancellation", "BatchPlan", "BatchSummary", "LineError"],

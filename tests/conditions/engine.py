@@ -5,7 +5,7 @@ from dataclasses import replace
 import boa
 from eth_utils import keccak
 
-from piecework.conditions import Context, Facts, Missing, Mode, Run, compile_job, decode
+from piecework.conditions import Context, Evaluator, Facts, Missing, Mode, compile_job, decode
 from piecework.conditions.encoding.encoder import encode
 from tests.contracts.evm import PLENTY, Contract
 from tests.contracts.market import CURATION, TREASURY, Market, deploy
@@ -41,7 +41,7 @@ def answer_to(request):
 def locally(definition, context, act):
     """`act(run)`, with each read made when the run asks for it, as a keeper does."""
     answers = {}
-    run = Run(definition, context, answers)
+    run = Evaluator(definition, context, answers)
     while True:
         try:
             return act(run)

@@ -6,9 +6,9 @@ import pytest
 
 from piecework.conditions import (
     Context,
+    Evaluator,
     Facts,
     JobFileError,
-    Run,
     build_job,
     compile_job,
     decode,
@@ -66,7 +66,7 @@ def definition(job, values=None, **facts):
     return decode(result.definition, result.metadata)
 
 
-def refusal(job, values=None, **facts):
+def error_of(job, values=None, **facts):
     with pytest.raises(JobFileError) as caught:
         compiled(job, values, **facts)
     return caught.value
@@ -95,4 +95,6 @@ class Always(dict):
 
 def run(job, answers=None, *, now=NOW, variables=(), outside=None, values=None):
     context = Context(now, 100, 0, OWNER, ACCOUNT, variables)
-    return Run(definition(job, values), context, {} if answers is None else answers, outside or {})
+    return Evaluator(
+        definition(job, values), context, {} if answers is None else answers, outside or {}
+    )

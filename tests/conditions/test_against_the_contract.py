@@ -9,7 +9,14 @@ import boa
 import eth_abi
 import pytest
 
-from piecework.conditions import Context, Fault, SealedOrder, build_job, decode, resolver_answer
+from piecework.conditions import (
+    Context,
+    Fault,
+    SealedOrder,
+    build_job,
+    decode,
+    decode_resolver_result,
+)
 from piecework.conditions.arithmetic import BINARY, COMPARISONS, UNARY
 from piecework.conditions.definition import Pick, Shape
 from piecework.conditions.encoding.encoder import encode
@@ -272,7 +279,7 @@ def test_a_resolvers_answer_is_read_as_the_contract_reads_it(engine, answer, ver
     job = engine.create(build_job(BASE, calls=None, resolver=keys | {"selector": b"data"}))
     try:
         check = locally(job.definition, job.context, lambda run: run.resolver_check())
-        local = resolver_answer(answer_to(check)) or "ConditionFalse"
+        local = decode_resolver_result(answer_to(check)) or "ConditionFalse"
     except Fault as fault:
         local = fault.name
     try:

@@ -11,9 +11,9 @@ import pytest
 from piecework.conditions import (
     BadDefinition,
     Context,
+    Evaluator,
     Fault,
     Metadata,
-    Run,
     decode,
     decode_metadata,
     describe_schedule,
@@ -73,7 +73,7 @@ def test_decoding_and_encoding_undo_each_other():
 
 def use_in_every_way(job):
     context = Context(NOW, 1, 0, OWNER, ACCOUNT, [1] * len(job.variables))
-    run = Run(job, context, Always(word(32) + word(1) + word(2)), Always(word(1)))
+    run = Evaluator(job, context, Always(word(32) + word(1) + word(2)), Always(word(1)))
     describe_schedule(job.schedule)
     due_time(job.schedule, NOW - 10**6, 0, NOW)
     next_due(job.schedule, NOW, 0, NOW)
@@ -162,7 +162,7 @@ def test_a_hostile_definition_is_refused_with_its_cause(cause, data):
 def test_the_most_that_is_accepted_can_be_evaluated_and_explained(data):
     job = decode(data)
     job = replace(job, stop_when=job.until)
-    run = Run(job, Context(NOW, 1, 0, OWNER, ACCOUNT), Always(word(0)))
+    run = Evaluator(job, Context(NOW, 1, 0, OWNER, ACCOUNT), Always(word(0)))
 
     assert explain(run)[1].holds is False
 

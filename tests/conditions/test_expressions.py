@@ -5,7 +5,16 @@ from random import Random
 import eth_abi
 import pytest
 
-from piecework.conditions import Fault, Missing, Mode, Request, Run, describe, explain, format_value
+from piecework.conditions import (
+    Evaluator,
+    Fault,
+    Missing,
+    Mode,
+    ReadRequest,
+    describe,
+    explain,
+    format_value,
+)
 from piecework.protocol.ids import keccak
 from tests.conditions.jobs import (
     ACCOUNT,
@@ -15,8 +24,8 @@ from tests.conditions.jobs import (
     WALLET,
     Always,
     definition,
+    error_of,
     reading,
-    refusal,
     run,
     word,
 )
@@ -153,7 +162,7 @@ def test_what_cannot_be_computed_is_a_fault_and_never_a_value(text, answer, faul
     ids=lambda text: text[:40],
 )
 def test_a_wrong_expression_is_refused_with_its_cause(text, cause):
-    error = refusal({"vars": VARS, "when": text})
+    error = error_of({"vars": VARS, "when": text})
 
     assert (error.path, cause in error.cause) == ("when", True), error
 
@@ -161,13 +170,13 @@ def test_a_wrong_expression_is_refused_with_its_cause(text, cause):
 def test_names_that_double_each_other_are_stopped():
     variables = {"v0": "=now"} | {f"v{n}": f"=v{n - 1} + v{n - 1}" for n in range(1, 100)}
 
-    assert "500 terms" in refusal({"vars": variables}).cause
+    assert "500 terms" in error_of({"vars": variables}).cause
 
 
 def test_nesting_through_variables_further_down_is_stopped():
     variables = {f"v{n}": f"={'abs(' * 90}v{n + 1}{')' * 90}" for n in range(100)}
 
-    assert "nested more than" in refusal({"vars": variables | {"v100": 1}}).cause
+    assert "nested more than" in error_of({"vars": variables | {"v100": 1}}).cause
 
 
 def test_a_variable_may_share_its_name_with_a_function():
@@ -203,8 +212,8 @@ def test_a_run_asks_for_each_read_when_it_comes_to_it_and_for_no_other():
         "quote": {"read": "=pool", "function": "quote()(uint256)", "simulate": True},
         "never": reading("bool", function="never()(bool)"),
     }
-    first = Request(Mode.STATIC, OTHER, keccak(b"get()")[:4], 300_000)
-    second = Request(Mode.SIMULATE, OWNER, keccak(b"quote()")[:4], 1_000_000, ACCOUNT)
+    first = ReadRequest(Mode.STATIC, OTHER, keccak(b"get()")[:4], 300_000)
+    second = ReadRequest(Mode.SIMULATE, OWNER, keccak(b"quote()")[:4], 1_000_000, ACCOUNT)
     answers = {}
     made = run({"vars": variables, "when": "quote > 0 or never"}, answers)
 
@@ -273,7 +282,7 @@ def test_nothing_changes_before_the_time_to_look_again():
         first = run({"vars": {"u": reading()}, "when": when}, Always(word(25)), now=10)
         before, wake_at = verdict(first), min(first.wake_at or 70, 70)
         for now in range(11, wake_at):
-            later = Run(first.definition, first.context._replace(now=now), Always(word(25)))
+            later = Evaluator(first.definition, first.context._replace(now=now), Always(word(25)))
             assert verdict(later) == before, (when, now)
         slept += 11 < wake_at < 70
     assert slept > 20

@@ -18,8 +18,8 @@ from tests.conditions.jobs import (
     Always,
     compiled,
     definition,
+    error_of,
     file,
-    refusal,
     run,
     word,
 )
@@ -107,18 +107,18 @@ def test_text_that_yaml_would_turn_into_something_else_stays_text():
     ],
 )
 def test_what_yaml_would_misread_is_refused_with_its_line(text, line, cause):
-    error = refusal(file(text))
+    error = error_of(file(text))
 
     assert (error.line, cause in error.cause) == (line, True), error
 
 
 @pytest.mark.parametrize(("text", "cause"), [("# nothing\n", "empty"), ("- a", "not a list")])
 def test_a_file_that_is_no_job_is_refused(text, cause):
-    assert cause in refusal(text).cause
+    assert cause in error_of(text).cause
 
 
 def test_a_file_of_a_newer_version_is_refused_for_that_and_not_for_its_keys():
-    assert "up to version 1" in refusal(file("on_log: Transfer\nversion: 2")).cause
+    assert "up to version 1" in error_of(file("on_log: Transfer\nversion: 2")).cause
 
 
 def test_an_error_names_the_file_the_line_and_the_path():
@@ -127,9 +127,9 @@ def test_an_error_names_the_file_the_line_and_the_path():
 
 
 def test_an_error_repeats_neither_a_pasted_key_nor_a_control_character():
-    assert "ab" * 8 not in str(refusal(file(f"runs: x{'ab' * 32}")))
-    assert "ab" * 8 not in str(refusal(file(f"0x{'ab' * 32}: 1")))
-    assert str(refusal(file('"\\e[2J": 1'))).isprintable()
+    assert "ab" * 8 not in str(error_of(file(f"runs: x{'ab' * 32}")))
+    assert "ab" * 8 not in str(error_of(file(f"0x{'ab' * 32}: 1")))
+    assert str(error_of(file('"\\e[2J": 1'))).isprintable()
 
 
 def laughs(levels):
@@ -149,7 +149,7 @@ PAST_A_LIMIT = {
 
 @pytest.mark.parametrize(("cause", "text"), PAST_A_LIMIT.items(), ids=PAST_A_LIMIT)
 def test_a_file_past_a_limit_is_refused(cause, text):
-    assert cause in refusal(file(text)).cause
+    assert cause in error_of(file(text)).cause
 
 
 TEMPLATE = file("""
@@ -190,15 +190,15 @@ def test_a_parameter_stays_text_whatever_it_looks_like(note):
     ],
 )
 def test_a_missing_unknown_or_wrong_parameter_is_refused(values, line, cause):
-    error = refusal(TEMPLATE, values)
+    error = error_of(TEMPLATE, values)
 
     assert (error.line, cause in str(error)) == (line, True), error
 
 
 def test_a_dollar_sign_is_special_only_in_a_template():
     assert read_job(file("name: $USD and $$")).name == "$USD and $$"
-    assert "$USD is not in `params`" in refusal(file("params: {a: 1}\nname: in $USD")).cause
-    assert "$n is not in `params`" in refusal(file("runs: $n")).cause
+    assert "$USD is not in `params`" in error_of(file("params: {a: 1}\nname: in $USD")).cause
+    assert "$n is not in `params`" in error_of(file("runs: $n")).cause
     assert read_job(file("params: [a, b: 2]\nname: $a$b"), {"a": "1"}).name == "12"
 
 
@@ -215,8 +215,8 @@ def test_python_values_are_refused_by_their_path():
     endless.append(endless)
     call = {"to": OTHER, "function": "f(uint8)"}
 
-    assert str(refusal({"reward": 0.05})).startswith("reward: A float is not exact")
-    assert str(refusal({"calls": [call | {"args": [256]}]})).startswith("calls[0].args[0]: '256'")
-    assert "levels deep" in refusal({"labels": endless}).cause
-    assert "cannot hold this set" in refusal({"labels": {"a"}}).cause
-    assert "256 bits" in refusal({"runs": 10**5_000}).cause
+    assert str(error_of({"reward": 0.05})).startswith("reward: A float is not exact")
+    assert str(error_of({"calls": [call | {"args": [256]}]})).startswith("calls[0].args[0]: '256'")
+    assert "levels deep" in error_of({"labels": endless}).cause
+    assert "cannot hold this set" in error_of({"labels": {"a"}}).cause
+    assert "256 bits" in error_of({"runs": 10**5_000}).cause

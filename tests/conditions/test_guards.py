@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from piecework.conditions import Context, Fault, Run, decode, describe
+from piecework.conditions import Context, Evaluator, Fault, decode, describe
 from piecework.conditions.definition import MAX_DEFINITION, MAX_GAS
-from piecework.conditions.encoding.code import assemble
+from piecework.conditions.encoding.bytecode import assemble
 from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.guards import guard_of, with_guard
 from piecework.conditions.program import Op, Term
@@ -21,8 +21,8 @@ from tests.conditions.jobs import (
     Always,
     compiled,
     definition,
+    error_of,
     reading,
-    refusal,
     run,
     word,
 )
@@ -71,7 +71,7 @@ def test_a_job_in_which_nothing_can_fail_gets_no_guard():
 
 def test_a_job_without_a_guard_is_evaluated_as_the_contract_runs_it():
     old = decode(encode(replace(definition(GUARDED), guarded=False)))
-    stopping = Run(old, Context(NOW, 1, 0, OWNER, ACCOUNT, [0]), Always(word(7)))
+    stopping = Evaluator(old, Context(NOW, 1, 0, OWNER, ACCOUNT, [0]), Always(word(7)))
 
     assert (old.guarded, stopping.should_stop(), stopping.choose()) == (False, True, 0)
 
@@ -152,7 +152,7 @@ def test_a_job_with_no_room_for_its_guard_compiles_with_a_warning():
 def test_an_update_never_drops_a_guard_for_want_of_room():
     guarded, tight = definition(GUARDED), padded(0)
 
-    assert "to hold its guard" in str(refusal(tight, previous=guarded))
+    assert "to hold its guard" in str(error_of(tight, previous=guarded))
     assert not definition(tight, previous=replace(guarded, guarded=False)).guarded
 
 

@@ -29,9 +29,9 @@ from tests.conditions.jobs import (
     Always,
     compiled,
     definition,
+    error_of,
     file,
     reading,
-    refusal,
     run,
     word,
 )
@@ -169,14 +169,14 @@ REFUSED = [
     ("keys", "path", "cause"), REFUSED, ids=[f"{p}: {c}" for _, p, c in REFUSED]
 )
 def test_a_wrong_value_is_refused_with_its_place_and_cause(keys, path, cause):
-    error = refusal(keys)
+    error = error_of(keys)
 
     assert (error.path, cause in error.cause) == (path, True), error
 
 
 @pytest.mark.parametrize("key", ["when", "keepers", "until", "stop_when", "gas", "every", "runs"])
 def test_a_key_that_restricts_a_job_is_never_dropped_for_being_empty(key):
-    assert "value is missing" in refusal(file(f"{key}:")).cause
+    assert "value is missing" in error_of(file(f"{key}:")).cause
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_a_key_that_restricts_a_job_is_never_dropped_for_being_empty(key):
 def test_each_count_has_a_limit(most, keys):
     definition(keys(most))
 
-    assert str(most) in refusal(keys(most + 1)).cause
+    assert str(most) in error_of(keys(most + 1)).cause
 
 
 def test_every_read_can_be_used_at_once_with_the_default_gas():
@@ -234,7 +234,7 @@ def test_the_default_gas_is_three_estimates_between_its_floor_and_what_fits():
     assert [job.gas for job in gas[:2]] == [500_000, 600_000]
     assert MAX_GAS - 20 < gas[2].gas + gas[2].check_gas <= MAX_GAS
     assert definition({"gas": 90_000}, estimate=200_000).gas == 90_000
-    assert "limited to" in refusal({}, estimate=12_900_000).cause
+    assert "limited to" in error_of({}, estimate=12_900_000).cause
 
 
 def test_the_policy_keys_reach_the_definition():
@@ -340,7 +340,7 @@ def test_an_upkeep_checks_with_its_data_and_performs():
 
     assert run(keys).resolver_check() == (Mode.SIMULATE, OTHER, check, 2_000_000, ACCOUNT)
     assert run(keys).calls(0) == [(OTHER, 0, keccak(b"performUpkeep(bytes)")[:4])]
-    assert "`keepers`" in refusal(keys, resolver_off_chain=True).cause
+    assert "`keepers`" in error_of(keys, resolver_off_chain=True).cause
     assert definition(keys | {"keepers": [WALLET]}, resolver_off_chain=True).off_chain
 
 
@@ -372,7 +372,7 @@ def test_a_compute_call_keeps_its_input_as_json_and_off_the_chain():
     made = compiled(text, orders=orders(50_000))
     assert b"secret" not in made.definition + made.metadata
     assert len(decode(made.definition).executions[0].calls) == 3
-    assert "may cost 0.050001" in refusal(text, orders=orders(50_001)).cause
+    assert "may cost 0.050001" in error_of(text, orders=orders(50_001)).cause
 
 
 def test_a_direct_call_is_written_like_a_jobs():

@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 
 from piecework.conditions import read_job, schema
 from piecework.conditions.parsing import calls, money, reader, variables
-from tests.conditions.jobs import BASE, TOP_UP, compiled, file, refusal
+from tests.conditions.jobs import BASE, TOP_UP, compiled, error_of, file
 from tests.conditions.test_decoding import EVERYTHING
 from tests.contracts.evm import ROOT
 
@@ -67,7 +67,7 @@ def test_the_schema_accepts_what_the_reader_accepts():
     ids=lambda keys: str(keys)[:40],
 )
 def test_the_schema_refuses_what_the_reader_refuses(keys):
-    assert refusal(keys).path
+    assert error_of(keys).path
     assert not VALIDATOR.is_valid(BASE | keys)
 
 

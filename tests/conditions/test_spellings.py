@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from piecework.conditions import decode_results, encode_call, parse_path
-from tests.conditions.jobs import OTHER, WALLET, compiled, definition, file, refusal, word
+from tests.conditions.jobs import OTHER, WALLET, compiled, definition, error_of, file, word
 from tests.conditions.test_reference import VALIDATOR
 
 BALANCE_OF = {
@@ -121,7 +121,7 @@ def test_structs_and_arrays_mean_the_same_in_every_form():
     ids=lambda value: str(value)[:40],
 )
 def test_what_is_not_one_callable_function_is_refused_with_the_cause(function, cause):
-    error = refusal({"calls": [{"to": OTHER, "function": function}]})
+    error = error_of({"calls": [{"to": OTHER, "function": function}]})
 
     assert (error.path, cause in error.cause) == ("calls[0].function", True), error
 
@@ -165,7 +165,7 @@ def test_a_cron_line_means_what_it_does_on_a_chainlink_node(line, unix, zone):
     ids=str,
 )
 def test_a_cron_line_that_cannot_be_kept_to_is_refused_with_the_cause(keys, cause):
-    error = refusal(keys)
+    error = error_of(keys)
 
     assert (error.path, cause in error.cause) == ("cron", True), error
 
@@ -208,7 +208,7 @@ def test_a_path_with_commas_is_stored_as_every_keeper_reads_it(path, steps):
     ],
 )
 def test_a_path_that_would_find_nothing_is_refused_with_the_cause(path, cause):
-    error = refusal(outside(path))
+    error = error_of(outside(path))
 
     assert (error.path, cause in error.cause) == ("vars.price.path", True), error
 
@@ -216,4 +216,4 @@ def test_a_path_that_would_find_nothing_is_refused_with_the_cause(path, cause):
 def test_a_path_that_yaml_cuts_at_its_commas_is_told_to_be_quoted():
     text = "vars: {p: {url: 'https://a.example', path: RAW,ETH, type: uint}}"
 
-    assert "a comma ends a value" in refusal(file(text)).cause
+    assert "a comma ends a value" in error_of(file(text)).cause

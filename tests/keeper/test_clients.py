@@ -14,7 +14,7 @@ from piecework.chain.rpc.client import Rpc, RpcError
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.policy import GWEI
 from piecework.chain.tx.simulation import next_block
-from piecework.conditions import Mode, Request
+from piecework.conditions import Mode, ReadRequest
 from piecework.protocol.ids import keccak
 from tests.keeper.scene import HERE, soon
 from tests.support.clients import each_client, through
@@ -43,7 +43,7 @@ async def reader_of(scene, block):
 
 def long_reads(environment, count):
     calls = (environment.call("long", seed) for seed in range(count))
-    return [Request(Mode.STATIC, call.to, call.data, 50_000) for call in calls]
+    return [ReadRequest(Mode.STATIC, call.to, call.data, 50_000) for call in calls]
 
 
 async def set_base_fee(chain, wei):
@@ -101,7 +101,7 @@ async def test_a_call_from_an_empty_wallet_sees_what_a_transaction_would(
 @through("geth")
 async def test_a_read_of_the_keepers_own_balance_is_exact(scene, chain, proxy):
     await chain.set_coin(scene.wallet.address, 123)
-    read = Request(Mode.BALANCE, scene.wallet.address, b"", 0)
+    read = ReadRequest(Mode.BALANCE, scene.wallet.address, b"", 0)
     async with viewed(scene, proxy) as block:
         answers = await (await reader_of(scene, block)).read([read])
     assert int.from_bytes(answers[read].data) == 123

@@ -7,7 +7,7 @@ from piecework.automation.inspection import Inspector, NotRunnable
 from piecework.automation.reads import MAX_READS, OffChain, Reader
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.simulation import next_block
-from piecework.conditions import Mode, Request
+from piecework.conditions import Mode, ReadRequest
 from tests.keeper.scene import DAY, HERE, TREACHEROUS
 from tests.support.contracts import deploy
 from tests.support.proxy import rpc_error
@@ -19,7 +19,7 @@ async def reader_on(scene, rpc):
 
 
 def static(call, gas=100_000):
-    return Request(Mode.STATIC, call.to, call.data, gas)
+    return ReadRequest(Mode.STATIC, call.to, call.data, gas)
 
 
 async def test_many_reads_take_few_requests_and_each_gets_its_own_answer(scene, chain, proxy):
@@ -39,9 +39,9 @@ async def test_reads_that_burn_gas_or_answer_at_length_spoil_no_others(scene, ch
     oversized = static(hostile.call("echo", bytes(4_000)))
     account = (await scene.job(await scene.create())).account
     echo = hostile.call("echo", b"\x01" * 4_000)
-    long = Request(Mode.SIMULATE, echo.to, echo.data, 100_000, account)
+    long = ReadRequest(Mode.SIMULATE, echo.to, echo.data, 100_000, account)
     price = static(scene.feed.call("latestAnswer"))
-    coin = Request(Mode.BALANCE, scene.wallet.address, b"", 0)
+    coin = ReadRequest(Mode.BALANCE, scene.wallet.address, b"", 0)
     answers = await (await reader_on(scene, chain.rpc)).read(
         [*burners, oversized, long, price, coin]
     )
@@ -55,7 +55,7 @@ async def test_reads_that_burn_gas_or_answer_at_length_spoil_no_others(scene, ch
 async def test_a_simulated_read_leaves_nothing_for_the_next_to_see(scene, chain):
     account = (await scene.job(await scene.create())).account
     call = (await deploy(chain, TREACHEROUS)).call("scribble", scene.feed.address)
-    scribble = Request(Mode.SIMULATE, call.to, call.data, 500_000, account)
+    scribble = ReadRequest(Mode.SIMULATE, call.to, call.data, 500_000, account)
     price = static(scene.feed.call("latestAnswer"))
     answers = await (await reader_on(scene, chain.rpc)).read([scribble, price])
     assert answers[scribble].data == bytes(32)
@@ -124,7 +124,7 @@ async def test_the_folded_state_is_the_registrys_through_a_narrow_endpoint(scene
 async def test_an_off_chain_checks_long_answer_is_bounded_and_counts_as_costly(scene, chain):
     account = (await scene.job(await scene.create())).account
     call = (await deploy(chain, HERE / "Verbose.vy")).call("checkUpkeep", b"")
-    check = OffChain(Request(Mode.SIMULATE, call.to, call.data, 5_000_000, account))
+    check = OffChain(ReadRequest(Mode.SIMULATE, call.to, call.data, 5_000_000, account))
     answer = (await (await reader_on(scene, chain.rpc)).read([check]))[check]
     assert len(answer.data) == 4_096
     assert answer.gas_used > 5_000_000

@@ -24,7 +24,7 @@ TESTS = [
     "tests/contracts",
     "tests/automation_contracts",
     "tests/conditions/test_against_the_contract.py",
-    "tests/conditions/test_allowance.py::test_a_job_at_the_limits_runs",
+    "tests/conditions/test_check_gas.py::test_a_job_at_the_limits_runs",
     "tests/conditions/test_schedules.py",
 ]
 # These notice any change to the bytecode, whatever it does.

@@ -16,7 +16,13 @@ from piecework.client.errors import InputTooLarge
 from piecework.client.inputs import envelope_of, request_of
 from piecework.node.batches.lines import Line, order_in
 from piecework.nodeapi.http import HttpResponse
-from piecework.protocol.bounded_json import BadJson, Limits, TooManyValues, ValueCounter, parse_json
+from piecework.protocol.bounded_json import (
+    BadJson,
+    JsonLimits,
+    TooManyValues,
+    ValueCounter,
+    parse_json,
+)
 from piecework.protocol.container import seal
 from piecework.protocol.payloads import RESULT_VERSION, BadResult, Task, open_result, seal_result
 
@@ -45,7 +51,7 @@ def values_in(document):
 @settings(derandomize=True, deadline=None)
 @given(DOCUMENTS, st.integers(1, 9))
 def test_only_what_is_outside_strings_counts_however_the_bytes_arrive(document, step):
-    data, counter = json.dumps(document).encode(), ValueCounter(Limits(1000, 1000))
+    data, counter = json.dumps(document).encode(), ValueCounter(JsonLimits(1000, 1000))
     for start in range(0, len(data), step):
         counter.feed(data[start : start + step])
     assert counter.values == values_in(document)
@@ -60,9 +66,9 @@ def test_only_what_is_outside_strings_counts_however_the_bytes_arrive(document, 
     ],
 )
 def test_a_document_is_parsed_up_to_each_limit(within, past, said):
-    assert parse_json(within, Limits(4, 2)) == json.loads(within)
+    assert parse_json(within, JsonLimits(4, 2)) == json.loads(within)
     with pytest.raises(TooManyValues, match=said):
-        parse_json(past, Limits(4, 2))
+        parse_json(past, JsonLimits(4, 2))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from piecework.protocol.openai import (
     RESPONSES,
     BadRequest,
     WrongShape,
-    answer_of,
-    call_of,
+    build_response,
+    parse_request,
 )
 
 JOB = "0x" + "ab" * 32
@@ -21,7 +21,7 @@ BODIES = {CHAT: {"messages": HI}, RESPONSES: {"input": "Hi"}, EMBEDDINGS: {"inpu
 
 
 def call(endpoint, **changes):
-    return call_of(endpoint, {"model": "m"} | BODIES[endpoint] | changes)
+    return parse_request(endpoint, {"model": "m"} | BODIES[endpoint] | changes)
 
 
 @pytest.mark.parametrize(
@@ -116,9 +116,12 @@ def test_an_answer_survives_the_way_to_the_responses_shape_and_back(finish_reaso
         "choices": [{"message": message, "finish_reason": finish_reason}],
         "usage": {"prompt_tokens": 3, "completion_tokens": 4},
     }
-    direct = answer_of(call(CHAT), result, JOB, 1)
+    direct = build_response(call(CHAT), result, JOB, 1)
     assert direct["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == '{"x":1}'
-    assert answer_of(call(CHAT), answer_of(call(RESPONSES), result, JOB, 1), JOB, 1) == direct
+    assert (
+        build_response(call(CHAT), build_response(call(RESPONSES), result, JOB, 1), JOB, 1)
+        == direct
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,7 @@ def test_an_answer_survives_the_way_to_the_responses_shape_and_back(finish_reaso
 )
 def test_a_result_of_another_shape_is_no_answer(endpoint, result):
     with pytest.raises(WrongShape, match=JOB):
-        answer_of(call(endpoint), result, JOB, 1)
+        build_response(call(endpoint), result, JOB, 1)
 
 
 NAMES = (
@@ -155,7 +158,7 @@ def test_no_json_raises_anything_but_the_two_errors(endpoint, fields):
     with contextlib.suppress(BadRequest):
         assert call(endpoint, **fields).model == "m"
     with contextlib.suppress(WrongShape):
-        assert answer_of(call(endpoint), fields, JOB, 1)["model"] == "m"
+        assert build_response(call(endpoint), fields, JOB, 1)["model"] == "m"
 
 
 def test_a_number_too_large_for_json_is_in_no_answer():
@@ -165,6 +168,6 @@ def test_a_number_too_large_for_json_is_in_no_answer():
     usage = {"usage": {"cost": math.inf}}
     results = {CHAT: {"choices": [{"message": {}}]}, EMBEDDINGS: {"data": [{"embedding": [1]}]}}
     for endpoint, result in results.items():
-        assert answer_of(call(endpoint), result, JOB, 0)
+        assert build_response(call(endpoint), result, JOB, 0)
         with pytest.raises(WrongShape):
-            answer_of(call(endpoint), result | usage, JOB, 0)
+            build_response(call(endpoint), result | usage, JOB, 0)

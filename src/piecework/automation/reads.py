@@ -8,8 +8,8 @@ from piecework.chain.abi.codec import Codec
 from piecework.chain.registries.contracts import Call, creation
 from piecework.chain.rpc.client import ChainError, Reverted, RpcError
 from piecework.chain.tx.simulation import NextBlock, bisecting
-from piecework.conditions.definition import MAX_ANSWER, MAX_GAS, MAX_RESOLVER_DATA, Mode
-from piecework.conditions.evaluator import Request
+from piecework.conditions.definition import MAX_GAS, MAX_RESOLVER_DATA, MAX_RETURN_DATA, Mode
+from piecework.conditions.evaluator import ReadRequest
 from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.runtime.tasks import all_of
 
@@ -27,10 +27,10 @@ _ANSWERS = Codec([{"name": "", "type": "tuple[]", "components": _FIELDS}])
 class OffChain:
     """A resolver's check that is only ever simulated, with a `tx.origin` of zero."""
 
-    request: Request
+    request: ReadRequest
 
 
-Question = Request | OffChain
+Question = ReadRequest | OffChain
 
 
 class ReadResult(NamedTuple):
@@ -79,7 +79,7 @@ class Reader:
 
         answers = []
         for question, (ok, gas_used, data) in zip(group, results, strict=False):
-            if isinstance(question, OffChain) and len(data) == MAX_ANSWER:
+            if isinstance(question, OffChain) and len(data) == MAX_RETURN_DATA:
                 # The second call cannot be measured, so it counts as all that it may use.
                 request = question.request
                 answers.append(ReadResult(await self._in_full(request), gas_used + request.gas))
@@ -88,7 +88,7 @@ class Reader:
         # If even the first needs more gas than the endpoint allows a call, it is as if it reverted.
         return answers or [ReadResult(None, 0)]
 
-    async def _in_full(self, request: Request) -> bytes | None:
+    async def _in_full(self, request: ReadRequest) -> bytes | None:
         """An account cuts an answer short, and a resolver's may be longer."""
         call, gas = Call(request.target, request.data), min(request.gas, MAX_GAS) + 100_000
         try:
@@ -121,7 +121,7 @@ class Reader:
             yield group
 
 
-def _request_in(question: Question) -> Request:
+def _request_in(question: Question) -> ReadRequest:
     return question.request if isinstance(question, OffChain) else question
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 from piecework.automation.outside import Gathered
 from piecework.automation.reads import OffChain, Question
 from piecework.automation.state import AutomationState
-from piecework.conditions.answers import resolver_answer
 from piecework.conditions.definition import Definition
 from piecework.conditions.errors import Fault
-from piecework.conditions.evaluator import Context, Missing, Request, Run
+from piecework.conditions.evaluator import Context, Evaluator, Missing, ReadRequest
+from piecework.conditions.return_data import decode_resolver_result
 from piecework.conditions.schedule import due_time, next_due
 
 CONDITION_FALSE = "its condition is false"
@@ -58,10 +58,10 @@ def run_of(
     at: BlockTime,
     answers: Answers,
     outside: Gathered | None,
-) -> Run:
+) -> Evaluator:
     context = Context(at.now, at.block, job.runs, job.owner, job.account, job.variables)
-    known = cast("Mapping[Request, bytes | None]", answers)
-    return Run(definition, context, known, {} if outside is None else outside.values)
+    known = cast("Mapping[ReadRequest, bytes | None]", answers)
+    return Evaluator(definition, context, known, {} if outside is None else outside.values)
 
 
 def judge(
@@ -112,7 +112,7 @@ class _Unanswered(Exception):
         self.question = question
 
 
-def _should_stop(run: Run) -> bool:
+def _should_stop(run: Evaluator) -> bool:
     try:
         return run.should_stop()
     except Fault:
@@ -141,7 +141,7 @@ def _obstacle(
     return None
 
 
-def _resolver_agrees(run: Run, answers: Answers, verdict: Verdict) -> bool:
+def _resolver_agrees(run: Evaluator, answers: Answers, verdict: Verdict) -> bool:
     request = run.resolver_check()
     question = OffChain(request) if run.definition.off_chain else request
     verdict.questions.add(question)
@@ -150,5 +150,5 @@ def _resolver_agrees(run: Run, answers: Answers, verdict: Verdict) -> bool:
     answer = answers[question]
     if not run.definition.off_chain and answer is not None and any(answer[:32]):
         return True  # Its data may have been cut short here, and the run asks for it again.
-    verdict.resolver_data = resolver_answer(answer)
+    verdict.resolver_data = decode_resolver_result(answer)
     return verdict.resolver_data is not None

@@ -121,7 +121,7 @@ async def update(
     max_job_cost
         The largest escrow of a `compute:` call. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
-    from piecework.client.automations.settings import UpdateOptions
+    from piecework.client.automations.options import UpdateOptions
 
     if settings and file is None:
         raise InvalidInput("--set fills in a job file's params. Name the file.")
@@ -288,7 +288,7 @@ async def call(
     automation_id
         Use this automation's account.
     """
-    from piecework.client.automations.settings import CallOptions
+    from piecework.client.automations.options import CallOptions
     from piecework.conditions.language.literals import parse_bytes, parse_integer
 
     options = CallOptions(

@@ -79,14 +79,14 @@ async def automation_fees(
 
     A setting that is not given stays.
     """
-    from piecework.client.automations.registry import Registry
+    from piecework.client.automations.registry import AutomationRegistry
     from piecework.ops.admin import Curator
 
     given = {k: v for k, v in asdict(changes or Changes()).items() if v is not None}
     if (multisig := signing.checked_owner()) and not given:
         raise InvalidInput("Name a setting to change. Without --unsigned, this shows them.")
     async with Curator.connect(signing=bool(given), multisig=multisig) as curator:
-        registry = Registry(curator.rpc, curator.deployment)
+        registry = AutomationRegistry(curator.rpc, curator.deployment)
         await registry.verify()
         fees = await registry.fee_settings()
         if given:

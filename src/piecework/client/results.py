@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, field
 
 from piecework.client.spending_limit import cost_of
-from piecework.protocol.openai.answers import vector_of
+from piecework.protocol.openai.results import vector_of
 from piecework.protocol.payloads import JsonObject
 from piecework.protocol.wire.jobs import Job
 

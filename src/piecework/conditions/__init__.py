@@ -3,20 +3,20 @@
 text --read_job--> Job --compile_job--> bytes --decode--> Definition --Run--> what would happen
 """
 
-from piecework.conditions.answers import resolver_answer
+from piecework.conditions.calldata import decode_results, encode_call
 from piecework.conditions.compiler import Compiled, Facts, compile_job
 from piecework.conditions.definition import Definition, Metadata, Mode, ResolverKind
-from piecework.conditions.direct import decode_results, encode_call
 from piecework.conditions.encoding.decoder import decode
 from piecework.conditions.encoding.encoder import with_reward
 from piecework.conditions.encoding.metadata import decode_metadata
 from piecework.conditions.errors import BadDefinition, Fault, JobFileError
-from piecework.conditions.evaluator import Context, Missing, Request, Run
+from piecework.conditions.evaluator import Context, Evaluator, Missing, ReadRequest
 from piecework.conditions.explanation import Clause, Condition, describe, describe_schedule, explain
 from piecework.conditions.job import NATIVE, Compute, Job
 from piecework.conditions.language.json_path import parse_path
 from piecework.conditions.parsing.reader import build_job, read_job, schema
 from piecework.conditions.posting import SealedOrder
+from piecework.conditions.return_data import decode_resolver_result
 from piecework.conditions.schedule import Schedule, due_time, next_due
 from piecework.conditions.source.yaml_text import MAX_FILE_BYTES
 from piecework.conditions.values import Type, format_value
@@ -31,6 +31,7 @@ __all__ = [
     "Condition",
     "Context",
     "Definition",
+    "Evaluator",
     "Facts",
     "Fault",
     "Job",
@@ -38,9 +39,8 @@ __all__ = [
     "Metadata",
     "Missing",
     "Mode",
-    "Request",
+    "ReadRequest",
     "ResolverKind",
-    "Run",
     "Schedule",
     "SealedOrder",
     "Type",
@@ -48,6 +48,7 @@ __all__ = [
     "compile_job",
     "decode",
     "decode_metadata",
+    "decode_resolver_result",
     "decode_results",
     "describe",
     "describe_schedule",
@@ -58,7 +59,6 @@ __all__ = [
     "next_due",
     "parse_path",
     "read_job",
-    "resolver_answer",
     "schema",
     "with_reward",
 ]

@@ -3,21 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from piecework.conditions import allowance, warnings
+from piecework.conditions import check_gas, warnings
 from piecework.conditions import job as written
 from piecework.conditions.definition import (
     MAX_CALLS,
     MAX_ESCROW,
     MAX_GAS,
     MAX_METADATA,
-    Call,
+    CompiledCall,
     Definition,
+    DefinitionTooLarge,
     Execution,
     Metadata,
     Pick,
     Resolver,
     ResolverKind,
-    TooLarge,
     Variable,
 )
 from piecework.conditions.encoding.decoder import decode
@@ -121,7 +121,7 @@ def _definition(job: Job, facts: Facts) -> Definition:
     resolver = _resolver(job, facts, lowering)
     executions = tuple(_execution(e, job, facts, lowering, resolver) for e in job.executions)
     until = lowering.optional(job.until, job.place_of("until"))
-    early = allowance.before_the_updates(until, lowering.reads)
+    early = check_gas.before_the_updates(until, lowering.reads)
     executions = tuple(replace(e, preload=e.preload | early) for e in executions)
     stop_when = lowering.optional(job.stop_when, job.place_of("stop_when"))
     return Definition(
@@ -154,7 +154,7 @@ def _retries(job: Job, previous: Definition | None) -> bool:
     return previous.retry if previous else not job.keepers
 
 
-def _variable(state: written.State, lowering: Lowering) -> Variable:
+def _variable(state: written.StateSpec, lowering: Lowering) -> Variable:
     return Variable(
         key=keccak(f"{state.name}:{state.type}".encode())[:8],
         start=lowering.term(state.start, state.place),
@@ -179,7 +179,11 @@ def _resolver(job: Job, facts: Facts, lowering: Lowering) -> Resolver | None:
 
 
 def _execution(
-    source: written.Execution, job: Job, facts: Facts, lowering: Lowering, resolver: Resolver | None
+    source: written.ExecutionSpec,
+    job: Job,
+    facts: Facts,
+    lowering: Lowering,
+    resolver: Resolver | None,
 ) -> Execution:
     when = lowering.optional(source.when, source.place)
     steps = _steps(source, job, facts)
@@ -188,18 +192,18 @@ def _execution(
         raise steps[MAX_CALLS].place.error(cause)
     lowering.saved = {step.save: index for index, step in enumerate(steps) if step.save}
     calls = tuple(
-        Call(
+        CompiledCall(
             *lowering.filled((step.to, step.value), step.data, step.place),
             pick=step.result.pick if step.result else Pick(),
             expect=lowering.optional(step.expect, step.place),
         )
         for step in steps
     )
-    preload = allowance.preload(allowance.among_the_calls(calls, resolver), lowering.reads)
+    preload = check_gas.preload(check_gas.among_the_calls(calls, resolver), lowering.reads)
     return Execution(when, preload, calls)
 
 
-def _steps(source: written.Execution, job: Job, facts: Facts) -> list[written.Call]:
+def _steps(source: written.ExecutionSpec, job: Job, facts: Facts) -> list[written.CallSpec]:
     if resolver := job.resolver:
         if (selector := resolver.selector or facts.resolver_selector) is None:
             raise resolver.place.error(
@@ -207,13 +211,13 @@ def _steps(source: written.Execution, job: Job, facts: Facts) -> list[written.Ca
                 "`selector: harvest(uint256)`."
             )
         return [
-            written.Call(resolver.target, number(0), written.Calldata(selector), resolver.place)
+            written.CallSpec(resolver.target, number(0), written.Calldata(selector), resolver.place)
         ]
     orders = dict(zip(job.computes, facts.orders, strict=True))
-    steps: list[written.Call] = []
+    steps: list[written.CallSpec] = []
     escrow = 0
     for call in source.calls:
-        if isinstance(call, written.Call):
+        if isinstance(call, written.CallSpec):
             steps.append(call)
             continue
         steps += posting_calls(orders[call], facts.usdc, facts.job_registry, call.place)
@@ -231,7 +235,7 @@ def _funded(job: Job, facts: Facts) -> dict[str, int]:
     return {fund.token: fund.amount.atomic(decimals[fund.token]) for fund in job.fund}
 
 
-def _schedule(timing: written.Timing, facts: Facts) -> Schedule | None:
+def _schedule(timing: written.TimingSpec, facts: Facts) -> Schedule | None:
     start = facts.now + timing.delay if timing.delay else timing.start or 0
     if not (start or timing.every or timing.cron):
         return None
@@ -257,7 +261,7 @@ def _guarded(definition: Definition, job: Job, facts: Facts) -> tuple[Definition
             return plain, ()
         guarded = _with_gas(replace(definition, guarded=True), job, facts)
         decode(encode(guarded))  # Checks the limits on the stack and on nesting.
-    except (TooLarge, JobFileError, BadDefinition):
+    except (DefinitionTooLarge, JobFileError, BadDefinition):
         warning = job.place_of("").error(
             "The job is too near the limits on size, nesting or gas to hold its guard. Without "
             "it, the job can run while `stop_when` holds, and whoever makes an update or `until` "
@@ -272,9 +276,9 @@ def _guarded(definition: Definition, job: Job, facts: Facts) -> tuple[Definition
 def _with_gas(definition: Definition, job: Job, facts: Facts) -> Definition:
     try:
         size = len(encode(definition))
-    except TooLarge as error:
+    except DefinitionTooLarge as error:
         raise job.place_of("calls").error(str(error)) from None
-    overhead = allowance.check_gas(with_guard(definition), size)
+    overhead = check_gas.check_gas(with_guard(definition), size)
     room = (MAX_GAS - overhead) * 16 // 17
     least = job.gas or max(DEFAULT_GAS, facts.estimate)
     if least > room:

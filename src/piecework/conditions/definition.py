@@ -15,7 +15,7 @@ MAX_DEFINITION = 8_192
 MAX_METADATA = 8_192
 MAX_CALLDATA = 4_096
 MAX_READ_CALLDATA = 1_024
-MAX_ANSWER = 1_024
+MAX_RETURN_DATA = 1_024
 MAX_RESOLVER_DATA = 4_000
 MAX_STATE = 16
 MAX_READS = 32
@@ -29,7 +29,7 @@ MAX_ESCROW = 2**96 - 1
 MAX_DURATION = 3_660 * 86_400
 
 
-class TooLarge(InvalidInput):
+class DefinitionTooLarge(InvalidInput):
     def __init__(self) -> None:
         super().__init__(
             f"The compiled job is over the size limit of {MAX_DEFINITION:,} bytes. "
@@ -116,7 +116,7 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CompiledCall:
     program: Program  # the target, the value, then the holes
     template: Template
     pick: Pick
@@ -127,7 +127,7 @@ class Call:
 class Execution:
     when: Term | None
     preload: int
-    calls: tuple[Call, ...]
+    calls: tuple[CompiledCall, ...]
 
 
 @dataclass(frozen=True, slots=True)

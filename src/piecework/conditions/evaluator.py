@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from piecework.conditions.answers import picked, supplied
 from piecework.conditions.arithmetic import BINARY, COMPARISONS, ON_TEXT, UNARY, fit, signed_fit
 from piecework.conditions.definition import Definition, Mode, Read, Template
 from piecework.conditions.errors import Fault
 from piecework.conditions.program import Op, Program, Term, short_text, signed, text_word
+from piecework.conditions.return_data import outside_value, pick_value
 from piecework.conditions.values import MAX_INT, MAX_UINT, MIN_INT
 
 _NOW, _BLOCK, _RUNS = range(3)
@@ -25,7 +25,7 @@ class Context(NamedTuple):
     variables: Sequence[int] = ()
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """A read. Jobs that would get the same answer make equal requests."""
 
     mode: Mode
@@ -38,12 +38,12 @@ class Request(NamedTuple):
 class Missing(Exception):
     """The run needs the answer to `request`, or else the outside value that is read `outside`."""
 
-    def __init__(self, request: Request | None, outside: int | None = None):
+    def __init__(self, request: ReadRequest | None, outside: int | None = None):
         super().__init__(request, outside)
         self.request, self.outside = request, outside
 
 
-class Run:
+class Evaluator:
     """One job at one moment. An answer of None stands for a revert.
 
     Every method raises `Missing` when it needs more, and may be called again once that is there.
@@ -54,7 +54,7 @@ class Run:
         self,
         definition: Definition,
         context: Context,
-        answers: Mapping[Request, bytes | None],
+        answers: Mapping[ReadRequest, bytes | None],
         outside: Mapping[int, bytes | None] = MappingProxyType({}),
     ):
         self.definition, self.context = definition, context
@@ -64,7 +64,7 @@ class Run:
         self._faults: dict[int, tuple[str, str]] = {}
         self._texts: dict[int, bytes] = {}
         # What the results so far rest on. Until one of these changes, they stand.
-        self.requests: set[Request] = set()
+        self.requests: set[ReadRequest] = set()
         self.wake_at: int | None = None
         self.uses_block = False
 
@@ -92,7 +92,7 @@ class Run:
             made.append((_address(target), value, call.template.fill(words)))
         return made
 
-    def resolver_check(self) -> Request:
+    def resolver_check(self) -> ReadRequest:
         resolver = self.definition.resolver
         assert resolver is not None
         return self._request(Mode.SIMULATE, resolver.program, resolver.template, resolver.gas)
@@ -202,7 +202,7 @@ class Run:
             if index not in self._outside:
                 raise Missing(None, index)
             given = self._outside[index]
-            if given is None or (value := supplied(given, read.pick.shape)) is None:
+            if given is None or (value := outside_value(given, read.pick.shape)) is None:
                 raise Fault("InputRefused", f"there is no usable outside value for {read.name}")
             return value
         request = self._request(read.mode, read.program, read.template, read.gas)
@@ -212,19 +212,19 @@ class Run:
         answer = self._answers[request]
         if answer is None:
             raise Fault("ReadFailed", f"the read {read.name} reverts or runs out of gas")
-        if (value := picked(answer, read.pick)) is None:
+        if (value := pick_value(answer, read.pick)) is None:
             problem = f"no {read.type}" if answer else f"nothing: is {request.target} a contract?"
             raise Fault("ReadFailed", f"the read {read.name} returns {problem}")
         return value
 
-    def _request(self, mode: Mode, program: Program, template: Template, gas: int) -> Request:
+    def _request(self, mode: Mode, program: Program, template: Template, gas: int) -> ReadRequest:
         context, self.context = self.context, self._before or self.context
         try:
             target, *words = map(self.value, program)
         finally:
             self.context = context
         account = self.context.account if mode is Mode.SIMULATE else ""
-        return Request(mode, _address(target), template.fill(words), gas, account)
+        return ReadRequest(mode, _address(target), template.fill(words), gas, account)
 
     def _note(self, text: bytes) -> int:
         word = text_word(text)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from piecework.conditions.definition import Definition
-from piecework.conditions.encoding.code import walk
+from piecework.conditions.encoding.bytecode import walk
 from piecework.conditions.errors import Fault
-from piecework.conditions.evaluator import Run
+from piecework.conditions.evaluator import Evaluator
 from piecework.conditions.language.literals import format_duration, format_time
 from piecework.conditions.program import Op, Term
 from piecework.conditions.rendering import Renderer
@@ -40,7 +40,7 @@ def describe(definition: Definition) -> list[Condition]:
     ]
 
 
-def explain(run: Run) -> list[Condition]:
+def explain(run: Evaluator) -> list[Condition]:
     """Every clause is computed, even one that the contract would stop before. Raises `Missing`."""
     renderer = Renderer(run.definition)
     return [
@@ -72,14 +72,14 @@ def _clauses(term: Term) -> list[Term]:
     return [part for arg in term.args for part in (_clauses(arg) if arg.op is term.op else [arg])]
 
 
-def _verdict(run: Run, term: Term) -> tuple[bool | None, str | None]:
+def _verdict(run: Evaluator, term: Term) -> tuple[bool | None, str | None]:
     try:
         return bool(run.value(term)), None
     except Fault as fault:
         return None, str(fault)
 
 
-def _values(run: Run, renderer: Renderer, clause: Term) -> dict[str, str]:
+def _values(run: Evaluator, renderer: Renderer, clause: Term) -> dict[str, str]:
     named = (term for term in walk(clause) if term.op in (Op.VAR, Op.READ, Op.ENV))
     values = {}
     for term in dict.fromkeys(reversed(list(named))):

@@ -10,8 +10,8 @@ it out only if it is exactly the one built here, so what this module builds is p
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from piecework.conditions.definition import MAX_DEFINITION, Definition, TooLarge
-from piecework.conditions.encoding.code import walk
+from piecework.conditions.definition import MAX_DEFINITION, Definition, DefinitionTooLarge
+from piecework.conditions.encoding.bytecode import walk
 from piecework.conditions.program import ENVIRONMENT, Op, Term, folded
 
 _ZERO, _ONE = Term(Op.PUSH, (), 0), Term(Op.PUSH, (), 1)
@@ -27,7 +27,7 @@ _NEVER_FAIL = frozenset(
 def guard_of(definition: Definition) -> Term | None:
     """Return a term that is false while `stop_when` holds, and fails where an outcome would.
 
-    None if the job needs no guard. Raises `TooLarge` if no definition could hold it.
+    None if the job needs no guard. Raises `DefinitionTooLarge` if no definition could hold it.
     """
     checks = [Term(Op.NOT, (definition.stop_when,))] if definition.stop_when else []
     parts = (part for outcome in definition.outcomes for part in _of_outcome(definition, outcome))
@@ -61,7 +61,7 @@ def without_guard(definition: Definition) -> Definition:
         try:
             if with_guard(candidate) == definition:
                 return candidate
-        except TooLarge:
+        except DefinitionTooLarge:
             break
     return definition
 
@@ -87,7 +87,7 @@ def _of_outcome(definition: Definition, succeeded: bool) -> Iterator[Term]:
     parts = _fallible_parts(definition.until) if definition.until else []
     sizes = {name: sum(1 for _ in walk(value)) for name, value in after.items()}
     if sum(1 if term.args else sizes.get(term, 1) for term in walk(*parts)) > MAX_DEFINITION:
-        raise TooLarge
+        raise DefinitionTooLarge
     for part in parts:
         yield _substituted(part, after)
 

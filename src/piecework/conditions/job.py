@@ -59,7 +59,7 @@ class Calldata:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ReturnValue:
     """One value in what a function returns."""
 
     pick: Pick
@@ -67,10 +67,10 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
-class Read:
+class ReadSpec:
     target: Expr
     data: Calldata
-    result: Result
+    result: ReturnValue
     simulate: bool
     fresh: bool
     gas: int | None
@@ -79,7 +79,7 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
-class State:
+class StateSpec:
     name: str
     type: Type
     start: Expr
@@ -100,12 +100,12 @@ class OutsideValue:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallSpec:
     to: Expr
     value: Expr
     data: Calldata
     place: Place
-    result: Result | None = None
+    result: ReturnValue | None = None
     save: str | None = None
     expect: Expr | None = None
 
@@ -121,14 +121,14 @@ class Compute:
 
 
 @dataclass(frozen=True, slots=True)
-class Execution:
+class ExecutionSpec:
     when: Expr | None
-    calls: tuple[Call | Compute, ...]
+    calls: tuple[CallSpec | Compute, ...]
     place: Place
 
 
 @dataclass(frozen=True, slots=True)
-class Resolver:
+class ResolverSpec:
     """A Chainlink upkeep, or a Gelato resolver."""
 
     upkeep: bool
@@ -141,7 +141,7 @@ class Resolver:
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
+class TimingSpec:
     every: int | None
     cron: Cron | None
     zone: ZoneInfo
@@ -159,18 +159,18 @@ class Job:
     reward: Reward
     runs: int | None  # None is unlimited
     budget: Amount | None
-    timing: Timing
+    timing: TimingSpec
     fund: tuple[Fund, ...]
     sweep: tuple[str, ...]
     gas: int | None
     retry: bool | None  # None if the file does not state `on_failure`
     max_failures: int
     keepers: tuple[str, ...]
-    state: tuple[State, ...]
+    state: tuple[StateSpec, ...]
     outside: tuple[OutsideValue, ...]
-    reads: tuple[Read, ...]
-    executions: tuple[Execution, ...]
-    resolver: Resolver | None
+    reads: tuple[ReadSpec, ...]
+    executions: tuple[ExecutionSpec, ...]
+    resolver: ResolverSpec | None
     until: Expr | None
     stop_when: Expr | None
     warnings: tuple[str, ...]

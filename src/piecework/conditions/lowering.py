@@ -16,7 +16,7 @@ from piecework.conditions.definition import (
     Shape,
     Template,
 )
-from piecework.conditions.encoding.code import Demands, walk
+from piecework.conditions.encoding.bytecode import StackChecker, walk
 from piecework.conditions.errors import BadDefinition, JobFileError
 from piecework.conditions.language.types import Expr
 from piecework.conditions.program import ENVIRONMENT, MAX_TEXT, Op, Program, Term, folded, signed
@@ -93,7 +93,7 @@ class Lowering:
     def _program(self, exprs: Iterable[Expr], place: Place) -> Program:
         try:
             program = tuple(self._lower(expr, place) for expr in exprs)
-            Demands([read.program for read in self.reads]).check(program)
+            StackChecker([read.program for read in self.reads]).check(program)
         except JobFileError:
             raise
         except (InvalidInput, BadDefinition) as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from eth_abi.abi import decode, encode
 
 from piecework.conditions.definition import Definition
-from piecework.conditions.job import Call, Calldata
+from piecework.conditions.job import Calldata, CallSpec
 from piecework.conditions.language.expressions import BUILT_IN
 from piecework.conditions.language.operators import arithmetic
 from piecework.conditions.language.signatures import parse_function
@@ -40,7 +40,9 @@ class SealedOrder:
     lifetime: int
 
 
-def posting_calls(sealed: SealedOrder, usdc: str, job_registry: str, place: Place) -> list[Call]:
+def posting_calls(
+    sealed: SealedOrder, usdc: str, job_registry: str, place: Place
+) -> list[CallSpec]:
     order = (*sealed.order.values[:-1], 0, sealed.task_cid.encode())
     expiry = arithmetic("+", BUILT_IN["now"], number(sealed.lifetime))
     steps = [
@@ -51,7 +53,7 @@ def posting_calls(sealed: SealedOrder, usdc: str, job_registry: str, place: Plac
             Calldata(_encoded(_POST, order, sealed.max_escrow), ((_EXPIRES_AT, expiry),)),
         ),
     ]
-    return [Call(address(to), number(0), data, place) for to, data in steps]
+    return [CallSpec(address(to), number(0), data, place) for to, data in steps]
 
 
 def sealed_orders(definition: Definition) -> list[SealedOrder]:

@@ -15,7 +15,7 @@ from piecework.gateway.retries import attempt_of
 from piecework.gateway.streams import stream_of
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.openai import ENDPOINTS, BadRequest, answer_of, call_of
+from piecework.protocol.openai import ENDPOINTS, BadRequest, build_response, parse_request
 from piecework.protocol.payloads import JsonObject, compact_json
 from piecework.runtime.http.server import bounded_body, while_connected
 
@@ -79,14 +79,14 @@ class App:
             raise Problem(413, "request_too_large", f"The body {error.cause}.") from None
         except BadJson as error:
             raise BadRequest(None, f"The body {error.cause}.", "invalid_json") from None
-        call = call_of(endpoint, body)
+        call = parse_request(endpoint, body)
         attempt = attempt_of(self._secret, endpoint, content, request.headers)
 
         # Even a stream sends nothing before its result, so that an error still has its status.
         result = await while_connected(request, self._calls.result(call, attempt))
         if result.miscount:
             log.warning("%s", result.miscount)
-        answer = answer_of(call, result.body, result.job_id, result.job.posted_at)
+        answer = build_response(call, result.body, result.job_id, result.job.posted_at)
         answer["piecework"] = {
             "job_id": result.job_id,
             "cost": result.cost,

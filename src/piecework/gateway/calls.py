@@ -19,7 +19,7 @@ from piecework.gateway.retries import (
     grace_after,
 )
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.openai import BadRequest, Call
+from piecework.protocol.openai import BadRequest, OpenAiRequest
 
 LAST_CANCEL_SECS = 10
 
@@ -36,7 +36,7 @@ class Calls:
             errand.update(seen_at=time.time())
             self._mind(errand, grace_after(DOUBLINGS))
 
-    async def result(self, call: Call, attempt: Attempt) -> Result:
+    async def result(self, call: OpenAiRequest, attempt: Attempt) -> Result:
         """Cancel it when the caller hangs up."""
         if self._stopping.done():
             raise Stopping

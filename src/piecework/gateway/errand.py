@@ -21,7 +21,7 @@ from piecework.nodeapi import backoff
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import format_amount
-from piecework.protocol.openai import Call
+from piecework.protocol.openai import OpenAiRequest
 from piecework.protocol.wire.jobs import Job
 
 log = logging.getLogger("piecework.gateway")
@@ -59,7 +59,7 @@ class Errand:
         self._client = purse.client
         self._placing: asyncio.Task[None] | None = None
 
-    async def result(self, call: Call) -> Result:
+    async def result(self, call: OpenAiRequest) -> Result:
         """Safe to cancel at any point."""
         inherited = self.record.job_id
         while True:
@@ -112,7 +112,7 @@ class Errand:
             self._placing.cancel()
             await asyncio.wait([self._placing])
 
-    async def _placed(self, call: Call) -> str:
+    async def _placed(self, call: OpenAiRequest) -> str:
         """A hang-up does not cut a post short, which would leave its outcome in doubt."""
         while self.record.job_id is None or self.record.draft is not None:
             if self._placing is None or self._placing.done():
@@ -125,7 +125,7 @@ class Errand:
             task.result()
         return self.record.job_id
 
-    async def _order(self, call: Call) -> None:
+    async def _order(self, call: OpenAiRequest) -> None:
         draft = await self._client.prepare(
             call.model, call.input, units_out=call.units_out, expires_in=ORDER_LIFETIME_SECS
         )

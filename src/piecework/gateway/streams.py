@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from piecework.protocol.openai import CHAT, Call
+from piecework.protocol.openai import CHAT, OpenAiRequest
 from piecework.protocol.payloads import JsonObject, compact_json
 
 
-def stream_of(call: Call, answer: JsonObject) -> bytes:
+def stream_of(call: OpenAiRequest, answer: JsonObject) -> bytes:
     if call.endpoint == CHAT:
         with_usage = bool(call.body.get("stream_options", {}).get("include_usage"))
         lines = [compact_json(chunk) for chunk in _chunks(answer, with_usage)]

@@ -12,7 +12,7 @@ from piecework.chain.rpc.client import Reverted, Rpc
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Sender
 from piecework.cli.output import progress
-from piecework.client.automations.safe import batch_file
+from piecework.client.automations.safe_batch import batch_file
 from piecework.client.verification import model_names
 from piecework.keys.development import reject_development_address
 from piecework.keys.keystore import find_wallet

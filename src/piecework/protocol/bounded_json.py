@@ -14,18 +14,18 @@ from pydantic_core import from_json
 from piecework.protocol.errors import InvalidInput
 
 
-class Limits(NamedTuple):
+class JsonLimits(NamedTuple):
     values: int
     """Counted as the commas and opening brackets outside strings."""
     collections: int
     """Arrays and objects, which take the most memory."""
 
 
-REQUEST_LIMITS = Limits(values=100_000, collections=100_000)
+REQUEST_LIMITS = JsonLimits(values=100_000, collections=100_000)
 # A model's input may be a long list of numbers.
-TASK_LIMITS = Limits(values=1_000_000, collections=100_000)
+TASK_LIMITS = JsonLimits(values=1_000_000, collections=100_000)
 # Above the most embeddings, or log probabilities, that fit in a result's bytes.
-RESULT_LIMITS = Limits(values=10_000_000, collections=1_000_000)
+RESULT_LIMITS = JsonLimits(values=10_000_000, collections=1_000_000)
 
 _CHUNK_BYTES = 2**18
 _LONGEST_PATH = 200
@@ -64,7 +64,7 @@ class TooManyValues(BadJson):
 class ValueCounter:
     """Counts a document's values as its bytes arrive, and raises `TooManyValues` past `limits`."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: JsonLimits) -> None:
         self.values = 0
         self._limits = limits
         self._collections = self._quotes = 0
@@ -92,13 +92,13 @@ class ValueCounter:
             raise TooManyValues(f"has more than the limit of {most:,} JSON arrays and objects")
 
 
-def check_limits(data: bytes | bytearray, limits: Limits) -> None:
+def check_limits(data: bytes | bytearray, limits: JsonLimits) -> None:
     """Raise `TooManyValues` if `data` passes `limits`."""
     if len(data) > min(limits):
         ValueCounter(limits).feed(data)
 
 
-def parse_json(data: bytes | bytearray | str, limits: Limits = REQUEST_LIMITS) -> Any:
+def parse_json(data: bytes | bytearray | str, limits: JsonLimits = REQUEST_LIMITS) -> Any:
     """Return the value of a UTF-8 document, or raise `BadJson` with the cause."""
     if isinstance(data, str):
         data = data.encode(errors="surrogatepass")

@@ -26,11 +26,11 @@ WRAP_SIZE = 80  # the sealed seed
 HEADER_SIZE = len(VERSION) + WRAP_SIZE
 OVERHEAD = 121
 
-Fault = Literal["too_short", "bad_version", "commitment_mismatch"]
+ContainerFault = Literal["too_short", "bad_version", "commitment_mismatch"]
 
 
 class BadContainer(PieceworkError):
-    def __init__(self, code: Fault, message: str) -> None:
+    def __init__(self, code: ContainerFault, message: str) -> None:
         super().__init__(message)
         self.code = code
 

@@ -17,7 +17,7 @@ from piecework.protocol.bounded_json import (
     RESULT_LIMITS,
     TASK_LIMITS,
     BadJson,
-    Limits,
+    JsonLimits,
     TooManyValues,
     check_limits,
     parse_json,
@@ -169,7 +169,7 @@ def open_fail_detail(sealed: bytes, job_id: str, key: PrivateKey) -> str:
     return text.removeprefix(job_id)
 
 
-def _json_object(data: bytes, limits: Limits) -> JsonObject | None:
+def _json_object(data: bytes, limits: JsonLimits) -> JsonObject | None:
     try:
         value = parse_json(data, limits)
     except TooManyValues:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from piecework.chain.registries.contracts import Call
-from piecework.client.automations.safe import checksum_of
+from piecework.client.automations.safe_batch import checksum_of
 from piecework.protocol.ids import checksummed, from_hex, keccak, to_hex
 from tests.client.automations.world import ALICE, BOB, COIN, DAY, USDC, calling
 from tests.support.commands import ROOT

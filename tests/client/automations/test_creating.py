@@ -13,7 +13,7 @@ from piecework import (
     TransactionUnknown,
 )
 from piecework.chain.deployment import DeploymentError
-from piecework.client.automations.rehearsal import GAS_OF_UNKNOWN_CALL
+from piecework.client.automations.dry_run import GAS_OF_UNKNOWN_CALL
 from piecework.conditions import encode_call
 from piecework.protocol.ids import to_hex
 from tests.client.automations.world import ALICE, BOB, COIN, USDC, calling, template

@@ -8,7 +8,7 @@ from piecework import (
     InvalidInput,
     UnknownAutomation,
 )
-from piecework.client.automations.reasons import reason_in
+from piecework.client.automations.revert_reasons import reason_in
 from piecework.protocol.ids import keccak
 from tests.client.automations.world import ALICE, BOB, COIN, DAY, HOUR, USDC, calling
 from tests.support.contracts import deploy

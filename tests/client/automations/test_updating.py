@@ -7,7 +7,7 @@ import pytest
 from eth_abi import decode as decode_abi
 
 from piecework import AutomationRefused, InvalidInput, JobFileError
-from piecework.client.automations.terms import Terms
+from piecework.client.automations.create_update_plans import RegistryTerms
 from piecework.conditions import decode
 from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.encoding.metadata import encode_metadata
@@ -41,7 +41,7 @@ async def as_0_2_0_created(world, owner, job, *, after=0):
     plan = await owner.plan_create(job)
     types = ["(bytes,bytes,uint256,uint256,(address,uint256)[],bytes32[],uint256)", "bytes32"]
     fields, salt = decode_abi(types, plan.calls[0].data[4:])
-    terms = Terms(*fields)
+    terms = RegistryTerms(*fields)
     old = replace(decode(terms.definition, terms.metadata), guarded=False, retry=False)
     terms = terms._replace(definition=encode(old), metadata=encode_metadata(old))
     await world.chain.advance(after)

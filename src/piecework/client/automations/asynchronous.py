@@ -11,28 +11,28 @@ from typing import Any, Self, Unpack
 
 from piecework.automation.history import load_all
 from piecework.automation.inspection import Diagnosis, Inspector, NotRunnable
-from piecework.automation.state import AutomationState as Folded
+from piecework.automation.state import AutomationState
 from piecework.chain.deployment import find_deployment
 from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.client.automations import following
+from piecework.client.automations import waiting
+from piecework.client.automations.compute_tasks import TaskClient
 from piecework.client.automations.errors import AutomationRefused
 from piecework.client.automations.estimates import DEFAULT_COIN_PRICE, Estimate, estimate_of
-from piecework.client.automations.planning import Planner, history_of, job_of, salt_for
-from piecework.client.automations.plans import Plan, approvals_for, shortfall_of
-from piecework.client.automations.registry import Registry, salt_of
-from piecework.client.automations.safe import batch_file
-from piecework.client.automations.sending import Sending, Sent, try_out
-from piecework.client.automations.settings import (
+from piecework.client.automations.options import (
     AutomationsOptions,
     CallOptions,
     CreateOptions,
     JobSource,
     UpdateOptions,
 )
-from piecework.client.automations.tasks import Tasks
-from piecework.client.automations.views import Automation, Wanted, view_of
+from piecework.client.automations.plan_sender import PlanSender, Sent, simulate_plan
+from piecework.client.automations.planner import AutomationPlanner, history_of, job_of, salt_for
+from piecework.client.automations.plans import Plan, approvals_for, shortfall_of
+from piecework.client.automations.registry import AutomationRegistry, salt_of
+from piecework.client.automations.safe_batch import batch_file
+from piecework.client.automations.views import Automation, AutomationFilter, view_of
 from piecework.client.inputs import Tokens, atomic
 from piecework.client.settings import DEFAULT_PATIENCE, DeploymentSource, refuse_unknown
 from piecework.keys.keystore import NoWallet, find_wallet
@@ -56,8 +56,8 @@ class AsyncAutomations:
         self._owner = None if (owner := options.get("owner")) is None else parse_address(owner)
         self._patience = options.get("patience", DEFAULT_PATIENCE)
         self._report = options.get("report", _log)
-        self._registry = Registry(Rpc.of(found), found)
-        self._task_clients: dict[str, Tasks] = {}
+        self._registry = AutomationRegistry(Rpc.of(found), found)
+        self._task_clients: dict[str, TaskClient] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -86,7 +86,9 @@ class AsyncAutomations:
         """`coin_price` is what keepers pay for a whole native coin, in whole tokens."""
         job, registry, wallet = job_of(job), await self._connected(), self._any_wallet
         price = atomic(coin_price or DEFAULT_COIN_PRICE, registry.decimals, "coin_price")
-        planner = Planner(registry, self._owner or wallet.address, lambda: self._tasks_of(wallet))
+        planner = AutomationPlanner(
+            registry, self._owner or wallet.address, lambda: self._tasks_of(wallet)
+        )
         _, rehearsed = await planner.rehearse(job, salt_for(job, None))
         return await estimate_of(registry, job, rehearsed, price)
 
@@ -94,7 +96,7 @@ class AsyncAutomations:
         """Approve, pay and create. Returns the automation as it was created."""
         plan = await self.plan_create(job, **options)
         sent = await self.send(plan)
-        return _with_outcome(following.as_created(sent), plan, sent)
+        return _with_outcome(waiting.as_created(sent), plan, sent)
 
     async def update(
         self, automation_id: int, job: JobSource | None = None, **options: Unpack[UpdateOptions]
@@ -174,7 +176,7 @@ class AsyncAutomations:
         if plan.tasks:
             raise _needs_own_key()
         if (shortfall := await shortfall_of(registry, plan)) is None:
-            await try_out(registry, plan)
+            await simulate_plan(registry, plan)
         for warning in filter(None, (*plan.warnings, shortfall)):
             self._report(f"warning: {warning}")
         return batch_file(
@@ -228,7 +230,10 @@ class AsyncAutomations:
         everyones: bool = False,
     ) -> builtins.list[Automation]:
         """The owner's automations, newest first. Texts match in part, in either letter case."""
-        wanted, registry = Wanted(name, description, labels, status), await self._connected()
+        wanted, registry = (
+            AutomationFilter(name, description, labels, status),
+            await self._connected(),
+        )
         owner = None if everyones else self.address
         histories = await load_all(registry.rpc, registry.deployment, owner)
         now = await next_block_time(registry.rpc)
@@ -245,9 +250,9 @@ class AsyncAutomations:
     ) -> Automation:
         """Returns once it has ended, or once it has run `runs` times in all."""
         await self.get(automation_id)
-        return await following.wait(self._registry, automation_id, runs, timeout, self._patience)
+        return await waiting.wait(self._registry, automation_id, runs, timeout, self._patience)
 
-    async def _connected(self) -> Registry:
+    async def _connected(self) -> AutomationRegistry:
         await self._registry.verify()
         return self._registry
 
@@ -266,20 +271,22 @@ class AsyncAutomations:
         return Wallet(secrets.token_bytes(32))
 
     @cached_property
-    def _sending(self) -> Sending:
-        return Sending(self._registry, self._wallet, self._own_tasks, self._patience, self._report)
+    def _sending(self) -> PlanSender:
+        return PlanSender(
+            self._registry, self._wallet, self._own_tasks, self._patience, self._report
+        )
 
-    async def _planner(self) -> Planner:
-        return Planner(await self._connected(), self.address, self._own_tasks)
+    async def _planner(self) -> AutomationPlanner:
+        return AutomationPlanner(await self._connected(), self.address, self._own_tasks)
 
-    def _own_tasks(self) -> Tasks:
+    def _own_tasks(self) -> TaskClient:
         if self._owner is not None:
             raise _needs_own_key()
         return self._tasks_of(self._wallet)
 
-    def _tasks_of(self, wallet: Wallet) -> Tasks:
+    def _tasks_of(self, wallet: Wallet) -> TaskClient:
         if wallet.address not in self._task_clients:
-            self._task_clients[wallet.address] = Tasks(
+            self._task_clients[wallet.address] = TaskClient(
                 self._registry.deployment,
                 key=wallet,
                 node_url=self._options.get("node_url"),
@@ -293,7 +300,7 @@ class AsyncAutomations:
         registry, hosts = self._registry, self._options.get("allow_hosts", ())
         return Inspector(registry.rpc, registry.deployment, wallet.address, wallet, hosts)
 
-    async def _errand(self, verb: str, job: Folded, call: Call) -> Automation:
+    async def _errand(self, verb: str, job: AutomationState, call: Call) -> Automation:
         purpose = f"{verb} automation {job.id}"
         return await self._changed(Plan(purpose, self._wallet.address, (call,), None, job.id))
 
@@ -302,9 +309,7 @@ class AsyncAutomations:
         if plan.changes_nothing:
             assert plan.automation_id is not None
             return _with_outcome(await self.get(plan.automation_id), plan, sent)
-        return _with_outcome(
-            await following.after(self._registry, sent, self._patience), plan, sent
-        )
+        return _with_outcome(await waiting.after(self._registry, sent, self._patience), plan, sent)
 
 
 def _with_outcome(automation: Automation, plan: Plan, sent: Sent) -> Automation:

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from piecework.client.automations.asynchronous import AsyncAutomations
-from piecework.client.automations.settings import AutomationsOptions
+from piecework.client.automations.options import AutomationsOptions
 from piecework.client.background import Blocking, blocking
 from piecework.client.settings import DeploymentSource
 

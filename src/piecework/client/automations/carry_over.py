@@ -10,7 +10,7 @@ from fractions import Fraction
 
 from piecework.automation.history import History
 from piecework.chain.rpc.blocks import get_header
-from piecework.client.automations.registry import Registry
+from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.automations.source_record import record_in
 from piecework.conditions import BadDefinition, Facts, Schedule, decode
 from piecework.conditions.compiler import DEFAULT_GAS
@@ -32,7 +32,7 @@ def same_program(a: Definition, b: Definition) -> bool:
 
 @dataclass(frozen=True)
 class CarryOver:
-    registry: Registry
+    registry: AutomationRegistry
     history: History
     previous: Definition
 

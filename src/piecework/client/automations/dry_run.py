@@ -1,243 +1,253 @@
-"""One execution's calls, simulated in order on today's chain: their gas, or why they fail."""
+"""A definition tried against today's chain, before it exists there."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeVar
 
+from piecework.chain.registries.compiled import revert_reason
 from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.client import Reverted, Rpc, RpcError
 from piecework.chain.rpc.errors import printable
 from piecework.chain.tx.simulation import NextBlock
 from piecework.chain.tx.transactions import native_balance
-from piecework.client.automations.reasons import answers_false, reason_in
-from piecework.conditions.answers import picked
-from piecework.conditions.definition import Call as Step
-from piecework.conditions.definition import Mode, Shape
-from piecework.conditions.direct import encode_call
+from piecework.client.automations.call_simulation import (
+    TRANSACTION_GAS,
+    CallSimulator,
+    SimulatedCalls,
+)
+from piecework.client.automations.revert_reasons import reason_in
+from piecework.conditions.calldata import encode_call
+from piecework.conditions.definition import Definition, Mode, ResolverKind
+from piecework.conditions.encoding.bytecode import walk
 from piecework.conditions.errors import Fault
-from piecework.conditions.evaluator import Missing, Request, Run
-from piecework.conditions.program import Op, Term, text_word
-from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
+from piecework.conditions.evaluator import Context, Evaluator, Missing, ReadRequest
+from piecework.conditions.program import Op
+from piecework.conditions.return_data import decode_resolver_result
+from piecework.conditions.values import MAX_UINT
+from piecework.protocol.ids import ZERO_ADDRESS, to_hex
+from piecework.runtime.tasks import all_of
 
-TRANSACTION_GAS = 21_000
-_GAS_FOR_TARGET = 2_600
-_GAS_FOR_COIN = 34_000
-# Static-calls an address with its own calldata, and returns whether that succeeded.
-_STATIC_PROBE = "0x365f5f375f5f365f73{target}5afa5f5260205ff3"
-# Returns an address's native balance.
-_BALANCE_PROBE = "0x73{target}315f5260205ff3"
+T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Outcome:
-    gas: int = 0
-    """What the calls used, up to the first that could not be measured."""
-    unmeasured: int = 0
-    """How many calls that leaves out."""
-    failure: str | None = None
-    """Why a call fails, as a sentence without its end."""
-    fault: Fault | None = None
-    """Why a call's arguments cannot be computed."""
-    idle: bool = False
-    """A call succeeds but changes nothing, so its gas says little about a real run."""
+# What a call counts as if it cannot be made today: about a swap.
+GAS_OF_UNKNOWN_CALL = 150_000
+_GAS_FOR_BYTE = 40
+_STARTS_AS_TEXT = re.compile(rb"[ -~\s]{4}")
 
 
-class _Result(NamedTuple):
-    ok: bool
-    data: bytes
-    gas: int = 0
-    logged: bool = False
+class ResolverFacts(NamedTuple):
+    off_chain: bool
+    """Its check reverts unless `tx.origin` is zero."""
+    selector: bytes | None
+    """That of the calldata that it answers with, if it gave any."""
+    says_yes: bool = False
 
 
-class _AmongCalls(Run):
-    """A run at one of its calls, which sees earlier calls' results and takes fresh reads anew."""
-
-    def __init__(
-        self, before: Run, saved: Mapping[int, int], answers: Mapping[Request, bytes | None]
-    ) -> None:
-        super().__init__(before.definition, before.context, answers)
-        self._first, self._saved = before, saved
-
-    def read(self, index: int) -> int:
-        fresh = self.definition.reads[index].fresh
-        return super().read(index) if fresh else self._first.read(index)
-
-    def value(self, term: Term) -> int:
-        return self._saved[term.operand] if term.op is Op.SAVED else super().value(term)
+class CallsEstimate(NamedTuple):
+    gas: int
+    """What the costliest execution uses, with an assumption for each unmeasured call."""
+    measured: bool
+    idle: bool
+    """Some execution has no work to do."""
+    failures: list[str]
 
 
 class DryRun:
-    """`run` has taken its reads. `funds` is what the account is about to get, by token."""
+    """`funds` are what the account is about to get, by token. The zero address is the coin."""
 
-    def __init__(self, rpc: Rpc, block: NextBlock, run: Run, funds: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        rpc: Rpc,
+        block: NextBlock,
+        definition: Definition,
+        context: Context,
+        funds: Mapping[str, int],
+    ) -> None:
+        self._funds = funds
         self._rpc = rpc
         self._block = block
-        self._run = run
-        self._funds = funds
-        self._account = run.context.account
-        self._made: list[Call] = []
-        self._saved: dict[int, int] = {}
-        self._coin = 0
-        self._in_sequence = True
-        self._is_funded = True
+        self._definition = definition
+        self._answers: dict[ReadRequest, bytes | None] = {}
+        self._reverts: dict[ReadRequest, bytes] = {}
+        self._warned_of: set[str] = set()
+        self.start_fault: str | None = None
+        # Outside values are the keeper's to fetch.
+        self._run = Evaluator(definition, context, self._answers, dict.fromkeys(definition.outside))
 
-    async def of(self, steps: Sequence[Step], data: bytes | None = None) -> Outcome:
-        """Simulate `steps`, up to the first that fails. `data` is a resolver's calldata."""
-        self._coin = await native_balance(self._rpc, self._account) + self._funds.get(
-            ZERO_ADDRESS, 0
-        )
-        gas, idle = 0, False
-        for index, step in enumerate(steps):
-            left = len(steps) - index
+    async def start(self, kept: dict[bytes, int]) -> None:
+        """Give the variables their first values, or those that an update keeps, by key."""
+        variables, context = self._definition.variables, self._run.context
+        values = [kept.get(variable.key, 0) for variable in variables]
+        self._run.context = context._replace(variables=values)
+        for index, variable in enumerate(variables):
+            if variable.key not in kept:
+                try:
+                    values[index] = await self._computed(self._run.value, variable.start)
+                except Fault as fault:
+                    self.start_fault = (
+                        f"The `start` of {variable.name} is computed at once, and {fault}."
+                    )
+                    return
+
+    async def warnings(self) -> list[str]:
+        """Return one for each read, resolver's check or update that fails today."""
+        found = []
+        for index, read in enumerate(self._definition.reads):
+            # It is taken among the calls, which may be what makes it work.
+            if read.fresh and any(term.op is Op.SAVED for term in walk(*read.program)):
+                continue
+            reverts = len(self._reverts)
             try:
-                to, value, *words = [await self._value(term) for term in step.program]
-                expected = None if step.expect is None else await self._value(step.expect)
-                call = Call(f"0x{to:040x}", data or step.template.fill(words), value)
-                result = await self._result_of(call)
+                await self._computed(self._run.read, index)
             except Fault as fault:
-                return Outcome(gas, left, fault=fault, idle=idle)
-            except RpcError as error:
-                failure = f"cannot be simulated ({printable(error.message)})"
-                return Outcome(gas, left, _failure(index, call, failure), idle=idle)
-            if cause := await self._failure_in(call, result) or self._keep(step, result, expected):
-                return Outcome(gas, left, _failure(index, call, cause) + self._caveat(), idle=idle)
-            # An earlier call whose result is used may be there only to read.
-            is_work = left == 1 or step.pick.shape is Shape.NONE
-            if is_work and call.data and not (idle or call.value or result.logged):
-                idle = await self._changes_nothing(call)
-            # A transaction's base pays for reaching its target and for sending value.
-            gas += result.gas - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_COIN * bool(value)
-            self._made.append(call)
-        return Outcome(gas, idle=idle)
+                if fault.name != "InputRefused":
+                    self._warned_of.add(str(fault))
+                    cause = self._with_reason(fault, reverts)
+                    found.append(f"Today {cause}. The automation cannot run while it needs that.")
+        if self._definition.resolver is not None:
+            reverts = len(self._reverts)
+            try:
+                decode_resolver_result(await self._check())
+            except Fault as fault:
+                cause = self._with_reason(fault, reverts)
+                found.append(f"Today {cause}. The automation cannot run while that is so.")
+        checks: list[Callable[[], object]] = [self._run.should_stop]
+        checks += [partial(self._run.outcome, each) for each in self._definition.outcomes]
+        for check in checks:
+            try:
+                await self._computed(check)
+            except Fault as fault:
+                # A failing read has its warning above.
+                if fault.name not in ("InputRefused", "ReadFailed"):
+                    found.append(f"Today {fault}. The automation cannot run while that is so.")
+        return list(dict.fromkeys(found))
 
-    async def _value(self, term: Term) -> int:
-        answers: dict[Request, bytes | None] = {}
-        run = _AmongCalls(self._run, self._saved, answers)
+    def _with_reason(self, fault: Fault, earlier_reverts: int) -> str:
+        data = b"".join(list(self._reverts.values())[earlier_reverts:][:1])
+        return f"{fault} ({printable(reason_in(data))})" if data else str(fault)
+
+    async def resolver_facts(self) -> ResolverFacts:
+        try:
+            request = await self._computed(self._run.resolver_check)
+        except Fault:
+            return ResolverFacts(False, None)
+        on_chain = await self._answer(request, request.account)
+        answer = await self._answer(request, ZERO_ADDRESS) if on_chain is None else on_chain
+        off_chain, says_yes = on_chain is None and answer is not None, any((answer or b"")[:32])
+        return ResolverFacts(off_chain, _selector_in(answer), says_yes)
+
+    async def calls(self) -> CallsEstimate:
+        """Simulate every execution's calls, whether or not its condition holds."""
+        executions = self._definition.executions
+        for index in range(len(self._definition.reads)):
+            with suppress(Fault):
+                await self._computed(self._run.read, index)
+        outcomes = await all_of(map(self._outcome, range(len(executions))))
+        failures = [await self._failure(*each) for each in enumerate(outcomes)]
+        return CallsEstimate(
+            max(outcome.gas + outcome.unmeasured * GAS_OF_UNKNOWN_CALL for outcome in outcomes),
+            measured=not any(outcome.unmeasured for outcome in outcomes),
+            idle=any(outcome.idle for outcome in outcomes),
+            failures=list(filter(None, failures)),
+        )
+
+    async def _outcome(self, execution: int) -> SimulatedCalls:
+        steps, resolver = self._definition.executions[execution].calls, self._definition.resolver
+        dry_run = CallSimulator(self._rpc, self._block, self._run, self._funds)
+        if resolver is None:
+            return await dry_run.of(steps)
+        try:
+            data = decode_resolver_result(await self._check())
+        except Fault:
+            return SimulatedCalls(unmeasured=1)
+        if data is None:
+            return SimulatedCalls(unmeasured=1, idle=True)
+        selector = steps[0].template.data[:4]
+        if resolver.kind is ResolverKind.UPKEEP:
+            padded = data + bytes(-len(data) % 32)
+            data = selector + (32).to_bytes(32) + len(data).to_bytes(32) + padded
+        elif data[:4] != selector:
+            failure = (
+                f"the checker asks for the function {to_hex(data[:4])}, and the automation may "
+                f"call only {to_hex(selector)}. Give `selector` to change that"
+            )
+            return SimulatedCalls(unmeasured=1, failure=failure)
+        return await dry_run.of(steps, data)
+
+    async def _failure(self, execution: int, outcome: SimulatedCalls) -> str | None:
+        executions, fault = self._definition.executions, outcome.fault
+        today = f"Today, in execution {execution + 1}," if len(executions) > 1 else "Today"
+        is_false = False
+        if (outcome.failure or fault) and (when := executions[execution].when):
+            with suppress(Fault):
+                is_false = not await self._computed(self._run.value, when)
+        if outcome.failure:
+            hint = " Its condition is false today, which may be why." if is_false else ""
+            return f"{today} {outcome.failure}.{hint}"
+        # Arguments such as `low - held` need to be computable only while the condition holds.
+        if not fault or is_false or fault.name == "InputRefused" or str(fault) in self._warned_of:
+            return None
+        return f"{today} a call's arguments cannot be computed: {fault}."
+
+    def _with_funds(self, request: ReadRequest, answer: bytes | None) -> bytes | None:
+        """The account's balances as they will be, since calls often spend just those."""
+        account = self._run.context.account
+        if request.mode is Mode.BALANCE:
+            token = ZERO_ADDRESS if request.target == account else ""
+        else:
+            is_balance = request.data == encode_call("balanceOf(address)", [account])
+            token = request.target if is_balance else ""
+        if token not in self._funds or answer is None or len(answer) != 32:
+            return answer
+        return min(int.from_bytes(answer) + self._funds[token], MAX_UINT).to_bytes(32)
+
+    async def _check(self) -> bytes | None:
+        request = await self._computed(self._run.resolver_check)
+        return await self._answer(
+            request, ZERO_ADDRESS if self._definition.off_chain else request.account
+        )
+
+    async def _computed(self, compute: Callable[..., T], *args: object) -> T:
         while True:
             try:
-                return run.value(term)
+                return compute(*args)
             except Missing as missing:
                 request = missing.request
-                if request is None or request in answers:
-                    raise Fault("InputRefused", "a value is not known before the run") from None
-                answers[request] = await self._fresh_answer(request)
+                assert request is not None
+                sender = request.account or self._run.context.account
+                self._answers[request] = self._with_funds(
+                    request, await self._answer(request, sender)
+                )
 
-    async def _fresh_answer(self, request: Request) -> bytes | None:
+    async def _answer(self, request: ReadRequest, sender: str) -> bytes | None:
+        """Not through the account, as a run would ask: it may not be deployed yet."""
+        if request.mode is Mode.BALANCE:
+            return (await native_balance(self._rpc, request.target)).to_bytes(32)
+        gas = request.gas + TRANSACTION_GAS + _GAS_FOR_BYTE * len(request.data)
         try:
-            if request.mode is Mode.BALANCE:
-                result = await self._probe(_BALANCE_PROBE, request.target)
-            else:
-                result = await self._result_of(Call(request.target, request.data))
-        except RpcError:
-            raise Fault("InputRefused", "a fresh read cannot be simulated") from None
-        return result.data if result.ok else None
-
-    async def _failure_in(self, call: Call, result: _Result) -> str | None:
-        """Judge a call as the account contract does."""
-        if not result.ok:
-            if not result.data and self._overdraws(call):
-                return f"fails: it sends {call.value} wei, more than {self._account} holds"
-            if result.data or not call.data:
-                return f"reverts: {printable(reason_in(result.data))}"
-            return (
-                "reverts with no reason, as a call to a function that the contract lacks does. "
-                "Check the function's name and argument types"
-            )
-        if answers_false(call.data, result.data):
-            return "fails: the token answers false"
-        is_silent = call.data and not result.data
-        if is_silent and await self._rpc.call("eth_getCode", call.to, "latest") == "0x":
-            return f"fails: there is no contract at {call.to}"
-        return None
-
-    def _keep(self, step: Step, result: _Result, expected: int | None) -> str | None:
-        """Save the call's result, or return what is wrong with it."""
-        if step.pick.shape is Shape.NONE:
+            return await self._block.call(Call(request.target, request.data), gas, sender)
+        except Reverted as revert:
+            self._reverts[request] = revert.data
             return None
-        if (value := picked(result.data, step.pick)) is None:
-            return "fails: it does not return what its `function` says"
-        word = self._saved[len(self._made)] = value if isinstance(value, int) else text_word(value)
-        return None if expected in (None, word) else "fails: its result is not the `expect`ed one"
-
-    def _overdraws(self, call: Call) -> bool:
-        return call.value > max(0, self._coin - sum(made.value for made in self._made))
-
-    def _caveat(self) -> str:
-        if not self._in_sequence and (self._made or self._funds):
-            return ". This endpoint simulated it alone, without `fund` or the calls before it"
-        if not self._is_funded:
-            return f". It was simulated without `fund`, which {self._run.context.owner} cannot pay"
-        return ""
-
-    async def _changes_nothing(self, call: Call) -> bool:
-        """Return whether the call would succeed as a static call too."""
-        try:
-            result = await self._probe(_STATIC_PROBE, call.to or "", call.data)
         except RpcError:
-            return False
-        return result.ok and any(result.data)
-
-    async def _probe(self, code: str, target: str, data: bytes = b"") -> _Result:
-        """Run `code` as the account, after the calls so far."""
-        request = Call(self._account, data).as_request(self._run.context.owner)
-        overrides = {self._account: {"code": code.format(target=target[2:])}}
-        return await self._after([], {"stateOverrides": overrides, "calls": [request]})
-
-    async def _result_of(self, call: Call) -> _Result:
-        if self._in_sequence:
-            try:
-                return await self._after([call])
-            except RpcError:
-                # geth rejects the whole request for an overdraft. Others lack eth_simulateV1.
-                self._in_sequence = self._overdraws(call)
-        if self._overdraws(call):
-            return _Result(False, b"")
-        request = call.as_request(self._account)
-        try:
-            data = await self._block.call(call)
-            return _Result(True, data, int(await self._rpc.call("eth_estimateGas", request), 16))
-        except Reverted as revert:
-            return _Result(False, revert.data)
-
-    async def _after(self, calls: Sequence[Call], *later_blocks: Mapping[str, Any]) -> _Result:
-        """Return the last result of: the funding, the calls so far, `calls`, `later_blocks`."""
-        context = self._run.context
-        funding = [
-            Call(token, encode_call("transfer(address,uint256)", [self._account, amount]))
-            for token, amount in self._funds.items()
-            if token != ZERO_ADDRESS
-        ]
-        block = {
-            "blockOverrides": {"time": hex(context.now)},
-            "stateOverrides": {self._account: {"balance": hex(self._coin)}},
-            "calls": [call.as_request(context.owner) for call in funding]
-            + [call.as_request(self._account) for call in (*self._made, *calls)],
-        }
-        try:
-            blocks = await self._simulate(block, *later_blocks)
-        except RpcError as error:
-            # A block may have been mined since `now` was read, and time must go forward.
-            if "time" not in error.message.lower():
-                raise
-            blocks = await self._simulate(block | {"blockOverrides": {}}, *later_blocks)
-        self._is_funded = all(result.ok for result in blocks[0][: len(funding)])
-        return blocks[-1][-1]
-
-    async def _simulate(self, *blocks: Mapping[str, Any]) -> list[list[_Result]]:
-        try:
-            answer = await self._rpc.call("eth_simulateV1", {"blockStateCalls": blocks}, "latest")
-        except Reverted as revert:
-            raise RpcError(3, revert.message) from None
-        return [list(map(_result_in, block["calls"])) for block in answer]
+            return None
 
 
-def _result_in(call: Mapping[str, Any]) -> _Result:
-    """geth puts revert data in `error`, and anvil in `returnData`."""
-    data = (call.get("error") or {}).get("data") or call["returnData"]
-    ok, gas = bool(int(call["status"], 16)), int(call["gasUsed"], 16)
-    return _Result(ok, from_hex(data), gas, bool(call.get("logs")))
+def _selector_in(answer: bytes | None) -> bytes | None:
+    """A checker that says no may give its calldata all the same, or a message in its place."""
+    if not answer:
+        return None
+    try:
+        data = decode_resolver_result((1).to_bytes(32) + answer[32:]) or b""
+    except Fault:
+        return None
+    is_calldata = any(answer[:32]) or (len(data) % 32 == 4 and not _may_be_message(data))
+    return data[:4] if len(data) >= 4 and is_calldata else None
 
 
-def _failure(index: int, call: Call, cause: str) -> str:
-    function = f"{to_hex(call.data[:4])} at " if call.data else "to "
-    return f"call {index + 1} ({function}{call.to}) {cause}"
+def _may_be_message(data: bytes) -> bool:
+    """Plain text, text with a number packed after it, or an encoded `Error(string)`."""
+    is_text = b"\0" not in data and data.decode(errors="ignore").encode() == data
+    return is_text or bool(_STARTS_AS_TEXT.match(data)) or revert_reason(data) is not None

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from piecework.chain.tx.costs import WEI_PER_COIN, current_prices
-from piecework.client.automations.compiling import Rehearsed
-from piecework.client.automations.registry import Registry
-from piecework.client.automations.terms import quote_for
+from piecework.client.automations.compilation import CheckedJob
+from piecework.client.automations.create_update_plans import quote_for
+from piecework.client.automations.registry import AutomationRegistry
 from piecework.conditions.job import Job
 
 DEFAULT_COIN_PRICE = "3000"
@@ -57,7 +57,7 @@ class Estimate:
 
 
 async def estimate_of(
-    registry: Registry, job: Job, rehearsed: Rehearsed, coin_price: int
+    registry: AutomationRegistry, job: Job, rehearsed: CheckedJob, coin_price: int
 ) -> Estimate:
     compiled, definition, calls = rehearsed.compiled, rehearsed.definition, rehearsed.calls
     quote = await quote_for(registry, job, rehearsed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from piecework.chain.registries.contracts import Call
 from piecework.chain.tx.transactions import native_balance
-from piecework.client.automations.registry import COIN_DECIMALS, Registry
+from piecework.client.automations.registry import COIN_DECIMALS, AutomationRegistry
 from piecework.client.orders import Draft
 from piecework.protocol.money import format_amount
 
@@ -52,7 +52,9 @@ def spends_of(pulls: list[tuple[str, str, int]]) -> tuple[Spend, ...]:
     return tuple(Spend(*parties, amount) for parties, amount in totals.items() if amount)
 
 
-async def approvals_for(registry: Registry, plan: Plan, *, later: bool = False) -> list[Call]:
+async def approvals_for(
+    registry: AutomationRegistry, plan: Plan, *, later: bool = False
+) -> list[Call]:
     """Each is for the exact amount. A plan for `later` cannot count on today's allowance."""
     calls = []
     for spend in plan.spends:
@@ -67,7 +69,7 @@ async def approvals_for(registry: Registry, plan: Plan, *, later: bool = False) 
     return calls
 
 
-async def shortfall_of(registry: Registry, plan: Plan, gas_money: int = 0) -> str | None:
+async def shortfall_of(registry: AutomationRegistry, plan: Plan, gas_money: int = 0) -> str | None:
     """What the owner's wallet lacks, as a sentence."""
     for spend in plan.spends:
         held = await registry.ask_token(spend.token, "balanceOf", plan.owner)

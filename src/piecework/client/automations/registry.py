@@ -37,7 +37,7 @@ class FeeSettings(NamedTuple):
         return self.creation_min + rise // (self.queue_high - self.queue_low)
 
 
-class Row(NamedTuple):
+class AutomationRow(NamedTuple):
     """What `getJob` returns."""
 
     status: int
@@ -68,7 +68,7 @@ def salt_of(text: str | None) -> bytes:
     return keccak(text.encode(errors="surrogateescape"))
 
 
-class Registry:
+class AutomationRegistry:
     def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
         self.rpc = rpc
         self.deployment = deployment
@@ -98,8 +98,8 @@ class Registry:
         """Those that it was created under."""
         return await self.fee_settings((await self.row(automation_id)).fee_version)
 
-    async def row(self, automation_id: int) -> Row:
-        return Row(*await self.contract.read("getJob", automation_id))
+    async def row(self, automation_id: int) -> AutomationRow:
+        return AutomationRow(*await self.contract.read("getJob", automation_id))
 
     async def account_of(self, owner: str, salt: bytes) -> str:
         account: str = await self.contract.read("accountOf", owner, salt)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from piecework.automation import state
 from piecework.automation.history import History
 from piecework.chain.registries.contracts import Event
-from piecework.client.automations.reasons import reason_in
+from piecework.client.automations.revert_reasons import reason_in
 from piecework.conditions import decode, decode_metadata, format_value, next_due
-from piecework.conditions.definition import Definition, TooLarge
+from piecework.conditions.definition import Definition, DefinitionTooLarge
 from piecework.conditions.errors import BadDefinition
 from piecework.conditions.guards import guard_of
 from piecework.protocol.errors import InvalidInput
@@ -75,7 +75,7 @@ class Automation:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class AutomationFilter:
     """A filter. An automation must have every label."""
 
     name: str
@@ -131,15 +131,15 @@ def view_of(history: History, now: int) -> Automation:
         unreturned=_unreturned(history.events),
         history=tuple(map(_run_of, history.runs)),
         definition=definition,
-        warnings=weaknesses_of(job.id, definition)
+        warnings=guard_warnings(job.id, definition)
         if status is state.AutomationStatus.PENDING
         else (),
     )
 
 
-def weaknesses_of(automation_id: int, definition: Definition | None) -> tuple[str, ...]:
+def guard_warnings(automation_id: int, definition: Definition | None) -> tuple[str, ...]:
     """Return a warning if the definition needs a guard and has none, as 0.2.0 compiled them."""
-    with suppress(TooLarge):
+    with suppress(DefinitionTooLarge):
         if definition is None or definition.guarded or guard_of(definition) is None:
             return ()
     return (

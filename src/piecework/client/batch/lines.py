@@ -16,7 +16,13 @@ from piecework.protocol.bounded_json import (
     parse_json,
 )
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.openai import ENDPOINTS, BadRequest, Call, call_of, endpoint_of
+from piecework.protocol.openai import (
+    ENDPOINTS,
+    BadRequest,
+    OpenAiRequest,
+    endpoint_of,
+    parse_request,
+)
 from piecework.protocol.payloads import units_in_of
 
 MAX_LINES = 50_000
@@ -31,7 +37,7 @@ _ARRAY_START = re.compile(r"\[\s*(\{|$)")
 @dataclass(frozen=True)
 class Request:
     custom_id: str
-    call: Call
+    call: OpenAiRequest
     units_in: int
 
     @property
@@ -85,7 +91,7 @@ def parse_line(text: str) -> Request | BadLine:
         message = f"`url` must be one of {', '.join(ENDPOINTS)}."
         return BadLine(Problem("invalid_url", message), custom_id)
     try:
-        call = call_of(endpoint, fields.get("body"))
+        call = parse_request(endpoint, fields.get("body"))
         if call.stream:
             raise BadRequest("stream", "has no use in a batch. Leave it out.")
         return Request(custom_id, call, units_in_of(call.input))

@@ -36,7 +36,7 @@ from piecework.client.spending_limit import cost_of
 from piecework.nodeapi import NotFound
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import MAX_BATCH_LINES, Cause, Order
-from piecework.protocol.openai import WrongShape, answer_of
+from piecework.protocol.openai import WrongShape, build_response
 from piecework.protocol.wire.jobs import Job
 
 PER_PROVIDER = 4 * MAX_BATCH_LINES
@@ -269,7 +269,7 @@ class Stream:
         self._served += 1
         call = self._sheet.request(line).call
         try:
-            answer = answer_of(call, result.body, result.job_id, result.job.posted_at)
+            answer = build_response(call, result.body, result.job_id, result.job.posted_at)
         except WrongShape as error:
             self._tally.fail(line, Problem("invalid_result", str(error)), result.cost)
         else:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from piecework.conditions import definition as limits
 from piecework.conditions.definition import (
-    Call,
+    CompiledCall,
     Definition,
     Execution,
     Mode,
@@ -18,9 +18,9 @@ from piecework.conditions.definition import (
     Template,
     Variable,
 )
-from piecework.conditions.encoding.code import Demands, disassemble, walk
+from piecework.conditions.encoding.bytecode import StackChecker, disassemble, walk
 from piecework.conditions.encoding.cursor import Cursor
-from piecework.conditions.encoding.metadata import Notes
+from piecework.conditions.encoding.metadata import MetadataReader
 from piecework.conditions.errors import BadDefinition
 from piecework.conditions.guards import without_guard
 from piecework.conditions.program import Op, Program, Term
@@ -36,11 +36,11 @@ def decode(definition: bytes, metadata: bytes = b"") -> Definition:
     """Raises `BadDefinition` and nothing else."""
     if len(definition) > limits.MAX_DEFINITION:
         raise BadDefinition(f"The definition is over {limits.MAX_DEFINITION:,} bytes.")
-    return _Decoder(Notes(metadata)).definition(Cursor(bytes(definition)))
+    return _Decoder(MetadataReader(metadata)).definition(Cursor(bytes(definition)))
 
 
 class _Decoder:
-    def __init__(self, notes: Notes):
+    def __init__(self, notes: MetadataReader):
         self._notes = notes
         self._programs: list[Program] = []
 
@@ -81,7 +81,7 @@ class _Decoder:
         return without_guard(decoded) if flags & 4 else decoded
 
     def _check(self, decoded: Definition) -> None:
-        demands = Demands([read.program for read in decoded.reads])
+        demands = StackChecker([read.program for read in decoded.reads])
         for program in self._programs:
             demands.check(program)
             if any(t.op is Op.VAR and t.operand >= len(decoded.variables) for t in walk(*program)):
@@ -141,9 +141,9 @@ class _Decoder:
             for _ in cursor.count(limits.MAX_EXECUTIONS, "executions")
         )
 
-    def _calls(self, cursor: Cursor) -> tuple[Call, ...]:
+    def _calls(self, cursor: Cursor) -> tuple[CompiledCall, ...]:
         return tuple(
-            Call(*self._filled(cursor, 2), _pick(cursor), self._term(cursor))
+            CompiledCall(*self._filled(cursor, 2), _pick(cursor), self._term(cursor))
             for _ in cursor.count(limits.MAX_CALLS, "calls in an execution")
         )
 

@@ -4,18 +4,18 @@ from piecework.conditions.definition import (
     MAX_DEFINITION,
     MAX_ESCROW,
     VERSION,
-    Call,
+    CompiledCall,
     Definition,
+    DefinitionTooLarge,
     Execution,
     Mode,
     Pick,
     Read,
     Resolver,
     Template,
-    TooLarge,
     Variable,
 )
-from piecework.conditions.encoding.code import assemble
+from piecework.conditions.encoding.bytecode import assemble
 from piecework.conditions.encoding.decoder import NO_HOP
 from piecework.conditions.guards import with_guard
 from piecework.conditions.program import Program, Term
@@ -66,7 +66,7 @@ class _Parts:
     def add(self, part: bytes) -> bytes:
         pointer = _HEADER + len(self.body)
         if pointer + len(part) > MAX_DEFINITION:
-            raise TooLarge
+            raise DefinitionTooLarge
         self.body += part
         return pointer.to_bytes(2) if part else _NONE
 
@@ -77,7 +77,7 @@ class _Parts:
         try:
             return self.add(assemble(program))
         except OverflowError:  # a branch too long to skip
-            raise TooLarge from None
+            raise DefinitionTooLarge from None
 
     def term(self, term: Term | None) -> bytes:
         return self.program((term,)) if term else _NONE
@@ -104,7 +104,7 @@ class _Parts:
         calls = self.listed([self.call(call) for call in execution.calls])
         return self.term(execution.when) + execution.preload.to_bytes(4) + calls
 
-    def call(self, call: Call) -> bytes:
+    def call(self, call: CompiledCall) -> bytes:
         source = self.program(call.program) + self.template(call.template)
         return source + _pick(call.pick) + self.term(call.expect)
 

@@ -29,10 +29,10 @@ def encode_metadata(definition: Definition) -> bytes:
 
 
 def decode_metadata(data: bytes) -> Metadata:
-    return Notes(data).metadata
+    return MetadataReader(data).metadata
 
 
-class Notes:
+class MetadataReader:
     """Whatever can be made of some metadata. A job runs the same without it, so nothing raises."""
 
     def __init__(self, data: bytes):

@@ -23,7 +23,7 @@ from piecework.conditions.language.types import (
     number,
     string,
 )
-from piecework.conditions.source.document import PLACEHOLDER, Node, quote, suggestion
+from piecework.conditions.source.document import PLACEHOLDER, DocNode, quote, suggestion
 from piecework.conditions.values import Type
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import State
@@ -82,7 +82,7 @@ class Scope(Protocol):
     def knows(self, name: str) -> bool: ...
 
 
-def parse_expression(node: Node, scope: Scope, wanted: Type | None = None) -> Expr:
+def parse_expression(node: DocNode, scope: Scope, wanted: Type | None = None) -> Expr:
     """The expression in `node`, with or without its leading `=`."""
     source = node.source()
     try:
@@ -97,7 +97,7 @@ def parse_expression(node: Node, scope: Scope, wanted: Type | None = None) -> Ex
 
 
 class _Checker:
-    def __init__(self, node: Node, scope: Scope):
+    def __init__(self, node: DocNode, scope: Scope):
         self._node, self._scope = node, scope
         self._depth = 0
         self._lines: list[bytes] = []

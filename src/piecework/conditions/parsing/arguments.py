@@ -11,7 +11,7 @@ from piecework.conditions.language.literals import parse_bytes, parse_flag, pars
 from piecework.conditions.language.signatures import WORD, AbiType, Function
 from piecework.conditions.language.types import Expr, convert
 from piecework.conditions.parsing.functions import function_of
-from piecework.conditions.source.document import Node
+from piecework.conditions.source.document import DocNode
 from piecework.conditions.values import MAX_UINT, Type
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import from_hex, parse_address
@@ -20,7 +20,7 @@ ADDRESS = AbiType("address", 160)
 UINT256 = AbiType("uint", 256)
 
 
-def function_call(keys: dict[str, Node], scope: Scope) -> tuple[Function, Calldata]:
+def function_call(keys: dict[str, DocNode], scope: Scope) -> tuple[Function, Calldata]:
     """The `function` and `args` among `keys`."""
     function = function_of(keys["function"])
     args = keys.get("args")
@@ -29,7 +29,7 @@ def function_call(keys: dict[str, Node], scope: Scope) -> tuple[Function, Callda
     return function, Calldata(function.selector) + _sequence(given, function.inputs.members, scope)
 
 
-def word(node: Node, abi: AbiType, scope: Scope) -> Expr:
+def word(node: DocNode, abi: AbiType, scope: Scope) -> Expr:
     """A literal or an `=expression` of a one-word type."""
     if not node.is_formula:
         try:
@@ -74,7 +74,7 @@ def _fitted(expr: Expr, abi: AbiType) -> Expr:
     return expr if abi.bits == 256 else Expr("fit", wanted, (expr,), abi.bits)
 
 
-def _encode(node: Node, abi: AbiType, scope: Scope) -> Calldata:
+def _encode(node: DocNode, abi: AbiType, scope: Scope) -> Calldata:
     if abi.bits:
         expr = word(node, abi, scope)
         return _word(expr.word) if expr.is_literal else Calldata(bytes(WORD), ((0, expr),))
@@ -94,7 +94,7 @@ def _encode(node: Node, abi: AbiType, scope: Scope) -> Calldata:
     return encoded if abi.length else _word(len(items)) + encoded
 
 
-def _content(node: Node, abi: AbiType, scope: Scope) -> Calldata:
+def _content(node: DocNode, abi: AbiType, scope: Scope) -> Calldata:
     if abi.kind == "bytes" and isinstance(node.value, dict):
         return function_call(node.fields(("function", "args"), ("function",)), scope)[1]
     if not node.is_formula:
@@ -105,7 +105,7 @@ def _content(node: Node, abi: AbiType, scope: Scope) -> Calldata:
     raise node.error(f"A computed value is a single word, so it cannot be of type {abi}.")
 
 
-def _sequence(nodes: Sequence[Node], types: Sequence[AbiType], scope: Scope) -> Calldata:
+def _sequence(nodes: Sequence[DocNode], types: Sequence[AbiType], scope: Scope) -> Calldata:
     head_size = sum(abi.head_size for abi in types)
     head = tail = Calldata()
     for node, abi in zip(nodes, types, strict=True):
@@ -123,7 +123,7 @@ def _word(value: int) -> Calldata:
     return Calldata((value & MAX_UINT).to_bytes(WORD))
 
 
-def _count(node: Node, given: Sequence[Node], wanted: int, what: str) -> None:
+def _count(node: DocNode, given: Sequence[DocNode], wanted: int, what: str) -> None:
     if len(given) != wanted:
         hint = " Inside [ ], a comma ends a value unless you quote it." * (len(given) > wanted)
         raise node.error(

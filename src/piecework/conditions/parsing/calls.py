@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from piecework.conditions.definition import MAX_CALLS
-from piecework.conditions.job import Call, Calldata, Compute, Execution, Resolver
+from piecework.conditions.job import Calldata, CallSpec, Compute, ExecutionSpec, ResolverSpec
 from piecework.conditions.language.expressions import parse_expression
 from piecework.conditions.language.literals import parse_bytes, parse_integer, parse_seconds
 from piecework.conditions.language.signatures import Function, parse_function
@@ -18,7 +18,7 @@ from piecework.conditions.parsing.arguments import ADDRESS, UINT256, function_ca
 from piecework.conditions.parsing.functions import function_of
 from piecework.conditions.parsing.results import result_of
 from piecework.conditions.parsing.variables import CallScope, Variables, check_name, parse_gas
-from piecework.conditions.source.document import Node
+from piecework.conditions.source.document import DocNode
 from piecework.conditions.values import Type
 
 CALL_KEYS = ("to", "function", "args", "data", "value", "save", "expect", "field", "compute")
@@ -36,7 +36,7 @@ COMPUTE_OPTIONS: dict[str, Callable[[str], int | str]] = {
 _JSON_SCALAR = r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 
 
-def condition(node: Node | None, variables: Variables) -> Expr | None:
+def condition(node: DocNode | None, variables: Variables) -> Expr | None:
     if node is None:
         return None
     if isinstance(node.value, str) and node.value.strip().lower() in ("true", "false"):
@@ -44,23 +44,23 @@ def condition(node: Node | None, variables: Variables) -> Expr | None:
     return parse_expression(node, variables, Type.BOOL)
 
 
-def execution(keys: dict[str, Node], variables: Variables) -> Execution:
+def execution(keys: dict[str, DocNode], variables: Variables) -> ExecutionSpec:
     when = condition(keys.get("when"), variables)
     scope = CallScope(variables, variables.zone, {})
-    calls: list[Call | Compute] = []
+    calls: list[CallSpec | Compute] = []
     for item in keys["calls"].items():
         if len(calls) == MAX_CALLS:
             raise item.error(f"More than {MAX_CALLS} calls, which is the limit.")
         call = _compute(item) if "compute" in item.fields(CALL_KEYS) else _call(item, scope)
-        if isinstance(call, Call) and call.save and call.result:
+        if isinstance(call, CallSpec) and call.save and call.result:
             scope = scope.saving(call.save, Expr("saved", call.result.type, value=call.save))
         calls.append(call)
     if not calls:
         raise keys["calls"].error("There must be at least one call.")
-    return Execution(when, tuple(calls), keys.get("when", keys["calls"]).place)
+    return ExecutionSpec(when, tuple(calls), keys.get("when", keys["calls"]).place)
 
 
-def _call(node: Node, scope: CallScope) -> Call:
+def _call(node: DocNode, scope: CallScope) -> CallSpec:
     keys = node.fields(CALL_KEYS, required=("to",))
     to = word(keys["to"], ADDRESS, scope)
     value = word(keys["value"], UINT256, scope) if "value" in keys else number(0)
@@ -70,11 +70,11 @@ def _call(node: Node, scope: CallScope) -> Call:
         if not keys.keys() & {"data", "value"}:
             raise node.error("A call needs `function` or `data`, or only sends a `value`.")
         data = keys["data"].parse(lambda text: parse_bytes(text or "0x")) if "data" in keys else b""
-        return Call(to, value, Calldata(data), node.place)
+        return CallSpec(to, value, Calldata(data), node.place)
     if "data" in keys:
         raise keys["data"].error("Give `function` or `data`, not both.")
     function, calldata = function_call(keys, scope)
-    call = Call(to, value, calldata, node.place)
+    call = CallSpec(to, value, calldata, node.place)
     if keys.keys() & {"save", "expect"}:
         return _with_result(call, function, keys, scope)
     if "field" in keys:
@@ -82,7 +82,9 @@ def _call(node: Node, scope: CallScope) -> Call:
     return call
 
 
-def _with_result(call: Call, function: Function, keys: dict[str, Node], scope: CallScope) -> Call:
+def _with_result(
+    call: CallSpec, function: Function, keys: dict[str, DocNode], scope: CallScope
+) -> CallSpec:
     expected = keys["expect"].text().strip().lower() if "expect" in keys else ""
     if not function.outputs.members and expected in ("true", "false"):
         function = parse_function(f"{function}(bool)")
@@ -98,7 +100,7 @@ def _with_result(call: Call, function: Function, keys: dict[str, Node], scope: C
     return replace(call, result=result, save=save, expect=expect)
 
 
-def _compute(node: Node) -> Compute:
+def _compute(node: DocNode) -> Compute:
     section = node.fields(("compute",))["compute"]
     keys = section.fields(("model", "input", *COMPUTE_OPTIONS), required=("model", "input"))
     options = {key: keys[key].parse(parse) for key, parse in COMPUTE_OPTIONS.items() if key in keys}
@@ -112,7 +114,7 @@ def _compute(node: Node) -> Compute:
     return Compute(keys["model"].text().strip(), model_input, options, section.place)
 
 
-def _json(node: Node) -> Any:
+def _json(node: DocNode) -> Any:
     if isinstance(node.value, dict):
         return {key: _json(item) for key, item in node.value.items()}
     if isinstance(node.value, list):
@@ -125,23 +127,23 @@ def _json(node: Node) -> Any:
     return value if math.isfinite(value) else node.value
 
 
-def upkeep(node: Node, variables: Variables) -> Resolver:
+def upkeep(node: DocNode, variables: Variables) -> ResolverSpec:
     keys = node.fields(UPKEEP_KEYS, required=("target",))
     target = word(keys["target"], ADDRESS, variables)
     data = keys.get("check_data")
-    args = Node([data if data and data.value else Node("0x", node.place)], node.place)
-    check = {"function": Node("checkUpkeep(bytes)", node.place), "args": args}
+    args = DocNode([data if data and data.value else DocNode("0x", node.place)], node.place)
+    check = {"function": DocNode("checkUpkeep(bytes)", node.place), "args": args}
     selector = parse_function("performUpkeep(bytes)").selector
     _, calldata = function_call(check, variables)
-    return Resolver(True, target, calldata, target, selector, _check_gas(keys), node.place)
+    return ResolverSpec(True, target, calldata, target, selector, _check_gas(keys), node.place)
 
 
-def resolver(node: Node, variables: Variables) -> Resolver:
+def resolver(node: DocNode, variables: Variables) -> ResolverSpec:
     keys = node.fields(RESOLVER_KEYS, required=("checker", "function", "target"))
     function, check = function_call(keys, variables)
     if str(function.outputs) not in ("()", "(bool,bytes)"):
         raise keys["function"].error("This is the checker's function, which returns (bool,bytes).")
-    return Resolver(
+    return ResolverSpec(
         upkeep=False,
         checker=word(keys["checker"], ADDRESS, variables),
         check=check,
@@ -152,11 +154,11 @@ def resolver(node: Node, variables: Variables) -> Resolver:
     )
 
 
-def _check_gas(keys: dict[str, Node]) -> int | None:
+def _check_gas(keys: dict[str, DocNode]) -> int | None:
     return keys["check_gas"].parse(parse_gas) if "check_gas" in keys else None
 
 
-def _selector(node: Node) -> bytes:
+def _selector(node: DocNode) -> bytes:
     if isinstance(node.value, str) and not re.search(r"[({]", node.text()):
         return node.parse(lambda text: parse_bytes(text, 4))
     return function_of(node).selector

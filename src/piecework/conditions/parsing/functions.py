@@ -2,11 +2,11 @@
 
 from piecework.conditions.errors import JobFileError
 from piecework.conditions.language.signatures import Function, parse_function
-from piecework.conditions.source.document import Node, quote
+from piecework.conditions.source.document import DocNode, quote
 from piecework.conditions.source.yaml_text import read_yaml
 
 
-def function_of(node: Node) -> Function:
+def function_of(node: DocNode) -> Function:
     """Return the function that `node` names, or raise an error at its place."""
     if isinstance(node.value, str) and node.text().lstrip().startswith(("{", "[")):
         try:
@@ -16,7 +16,7 @@ def function_of(node: Node) -> Function:
     return _from_abi(node) if isinstance(node.value, dict | list) else node.parse(parse_function)
 
 
-def _from_abi(node: Node) -> Function:
+def _from_abi(node: DocNode) -> Function:
     entries = node.one_or_more()
     if len(entries) != 1:
         raise node.error(f"This ABI has {len(entries)} entries. Give only the one function's.")
@@ -31,10 +31,10 @@ def _from_abi(node: Node) -> Function:
             "and `inputs`."
         )
     signature = _text(keys, "name") + _members(keys["inputs"]) + _members(keys.get("outputs"))
-    return Node(signature, node.place, verbatim=True).parse(parse_function)
+    return DocNode(signature, node.place, verbatim=True).parse(parse_function)
 
 
-def _members(node: Node | None) -> str:
+def _members(node: DocNode | None) -> str:
     members = []
     for item in node.items() if node else ():
         keys = item.entries()
@@ -46,5 +46,5 @@ def _members(node: Node | None) -> str:
     return f"({', '.join(members)})"
 
 
-def _text(keys: dict[str, Node], key: str) -> str:
+def _text(keys: dict[str, DocNode], key: str) -> str:
     return keys[key].text().strip() if key in keys and keys[key].value is not None else ""

@@ -5,8 +5,8 @@ import re
 from piecework.conditions.definition import MAX_TOKENS
 from piecework.conditions.job import NATIVE, Amount, Fund, Reward
 from piecework.conditions.language.literals import parse_integer, parse_number, parse_tokens
-from piecework.conditions.parsing.variables import parse_someone
-from piecework.conditions.source.document import Node, quote
+from piecework.conditions.parsing.variables import parse_nonzero_address
+from piecework.conditions.source.document import DocNode, quote
 from piecework.protocol.errors import InvalidInput
 
 REWARD_KEYS = ("min", "max", "at_basefee")
@@ -14,14 +14,14 @@ FUND_KEYS = ("token", "amount", NATIVE)
 MAX_RUNS = 2**32 - 1
 
 
-def amount(node: Node) -> Amount:
+def amount(node: DocNode) -> Amount:
     tokens = node.parse(parse_tokens)
     if not tokens:
         raise node.error("The amount must be more than 0.")
     return Amount(tokens, node.place)
 
 
-def reward(node: Node) -> Reward:
+def reward(node: DocNode) -> Reward:
     if not isinstance(node.value, dict):
         return Reward(amount(node), amount(node), 0)
     keys = node.fields(REWARD_KEYS, required=REWARD_KEYS)
@@ -39,7 +39,7 @@ def _basefee(text: str) -> int:
     return int(wei)
 
 
-def runs_and_budget(keys: dict[str, Node]) -> tuple[int | None, Amount | None]:
+def runs_and_budget(keys: dict[str, DocNode]) -> tuple[int | None, Amount | None]:
     runs = keys["runs"].parse(_runs) if "runs" in keys else 1
     if runs is None and "budget" not in keys:
         raise keys["runs"].error("`runs: unlimited` needs a `budget` to pay the rewards from.")
@@ -58,7 +58,7 @@ def _runs(text: str) -> int | None:
     return parse_integer(text, 1, MAX_RUNS)
 
 
-def holdings(fund: list[Node], sweep: list[Node]) -> tuple[tuple[Fund, ...], tuple[str, ...]]:
+def holdings(fund: list[DocNode], sweep: list[DocNode]) -> tuple[tuple[Fund, ...], tuple[str, ...]]:
     funds: dict[str, Fund] = {}
     for node in fund:
         entry = _fund(node)
@@ -71,7 +71,7 @@ def holdings(fund: list[Node], sweep: list[Node]) -> tuple[tuple[Fund, ...], tup
     return tuple(funds.values()), swept
 
 
-def _fund(node: Node) -> Fund:
+def _fund(node: DocNode) -> Fund:
     if NATIVE in node.fields(FUND_KEYS):
         return Fund(NATIVE, amount(node.fields((NATIVE,))[NATIVE]))
     keys = node.fields(FUND_KEYS, required=("token", "amount"))
@@ -83,4 +83,4 @@ def _token(text: str) -> str:
         return NATIVE
     if not text.lower().startswith("0x"):
         raise InvalidInput(f"Expected a token's address or `native`, not {quote(text)}.")
-    return parse_someone(text)
+    return parse_nonzero_address(text)

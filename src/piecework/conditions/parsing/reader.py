@@ -6,13 +6,13 @@ from importlib.resources import files
 from typing import Any
 
 from piecework.conditions.definition import MAX_COMPUTE_JOBS, MAX_EXECUTIONS, MAX_KEEPERS
-from piecework.conditions.job import NATIVE, Execution, Job, Resolver
+from piecework.conditions.job import NATIVE, ExecutionSpec, Job, ResolverSpec
 from piecework.conditions.language.cron import may_be_quartz
 from piecework.conditions.language.literals import parse_duration, parse_integer
 from piecework.conditions.parsing import calls, money
 from piecework.conditions.parsing.timing import timing
-from piecework.conditions.parsing.variables import Variables, parse_gas, parse_someone
-from piecework.conditions.source.document import Node, quote
+from piecework.conditions.parsing.variables import Variables, parse_gas, parse_nonzero_address
+from piecework.conditions.source.document import DocNode, quote
 from piecework.conditions.source.params import fill_params
 from piecework.conditions.source.python_values import read_python
 from piecework.conditions.source.yaml_text import read_yaml
@@ -50,7 +50,7 @@ def schema() -> dict[str, Any]:
     return dict(json.loads((files("piecework.conditions") / "job.schema.json").read_bytes()))
 
 
-def _job(root: Node, values: Mapping[str, object]) -> Job:
+def _job(root: DocNode, values: Mapping[str, object]) -> Job:
     # First, since a newer file's keys would otherwise be reported as misspelt.
     if version := root.entries().get("version"):
         version.parse(_require_known_version)
@@ -92,7 +92,9 @@ def _job(root: Node, values: Mapping[str, object]) -> Job:
     return job
 
 
-def _actions(root: Node, variables: Variables) -> tuple[tuple[Execution, ...], Resolver | None]:
+def _actions(
+    root: DocNode, variables: Variables
+) -> tuple[tuple[ExecutionSpec, ...], ResolverSpec | None]:
     keys = root.entries()
     given = [key for key in keys if key in _ACTIONS]
     if not given:
@@ -112,10 +114,10 @@ def _actions(root: Node, variables: Variables) -> tuple[tuple[Execution, ...], R
         raise node.error("An upkeep must state `gas`: what its performUpkeep may use.")
     resolver = (calls.upkeep if key == "upkeep" else calls.resolver)(node, variables)
     when = calls.condition(keys.get("when"), variables)
-    return (Execution(when, (), keys.get("when", node).place),), resolver
+    return (ExecutionSpec(when, (), keys.get("when", node).place),), resolver
 
 
-def _executions(node: Node, variables: Variables) -> tuple[Execution, ...]:
+def _executions(node: DocNode, variables: Variables) -> tuple[ExecutionSpec, ...]:
     items = node.items()
     if not 0 < len(items) <= MAX_EXECUTIONS:
         raise node.error(f"There are from 1 to {MAX_EXECUTIONS} executions, which is the limit.")
@@ -125,11 +127,11 @@ def _executions(node: Node, variables: Variables) -> tuple[Execution, ...]:
     )
 
 
-def _listed(keys: dict[str, Node], key: str) -> list[Node]:
+def _listed(keys: dict[str, DocNode], key: str) -> list[DocNode]:
     return keys[key].one_or_more() if key in keys and keys[key].value is not None else []
 
 
-def _prose(keys: dict[str, Node], key: str) -> str:
+def _prose(keys: dict[str, DocNode], key: str) -> str:
     return keys[key].text().strip() if key in keys and keys[key].value is not None else ""
 
 
@@ -144,12 +146,12 @@ def _require_known_version(text: str) -> None:
         raise InvalidInput(f"This piecework reads job files up to version {VERSION}. Upgrade it.")
 
 
-def _max_failures(node: Node | None) -> int:
+def _max_failures(node: DocNode | None) -> int:
     return node.parse(lambda text: parse_integer(text, 1, 255)) if node else DEFAULT_MAX_FAILURES
 
 
-def _keepers(node: Node) -> tuple[str, ...]:
-    keepers = tuple(dict.fromkeys(item.parse(parse_someone) for item in node.one_or_more()))
+def _keepers(node: DocNode) -> tuple[str, ...]:
+    keepers = tuple(dict.fromkeys(item.parse(parse_nonzero_address) for item in node.one_or_more()))
     if not 0 < len(keepers) <= MAX_KEEPERS:
         raise node.error(
             f"List from 1 to {MAX_KEEPERS} keepers, which is the limit, or leave the key out to "
@@ -180,7 +182,7 @@ def _check_computes(job: Job) -> None:
         raise place.error(f"More than {MAX_COMPUTE_JOBS} compute jobs, which is the limit.")
 
 
-def _warnings(keys: dict[str, Node]) -> tuple[str, ...]:
+def _warnings(keys: dict[str, DocNode]) -> tuple[str, ...]:
     """Keys that are allowed together, but that hardly do what was meant."""
     found = [
         keys[key].error("The job runs only once, because it has no `runs`.")

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from piecework.conditions.definition import MAX_ANSWER, Pick, Shape
-from piecework.conditions.job import Result
+from piecework.conditions.definition import MAX_RETURN_DATA, Pick, Shape
+from piecework.conditions.job import ReturnValue
 from piecework.conditions.language.signatures import WORD, AbiType, Function
 from piecework.conditions.parsing.arguments import type_of
-from piecework.conditions.source.document import Node, quote, suggestion
+from piecework.conditions.source.document import DocNode, quote, suggestion
 
-_WORDS = MAX_ANSWER // WORD
+_WORDS = MAX_RETURN_DATA // WORD
 _MAX_HOPS = 2
 
 
-def result_of(function: Function, keys: dict[str, Node]) -> tuple[Result, AbiType]:
+def result_of(function: Function, keys: dict[str, DocNode]) -> tuple[ReturnValue, AbiType]:
     """`field` is an index or a name, with dots to go inside a tuple or an array."""
     node, abi = keys.get("field", keys["function"]), function.outputs
     if not abi.members:
@@ -47,14 +47,14 @@ def result_of(function: Function, keys: dict[str, Node]) -> tuple[Result, AbiTyp
         raise node.error("A result is a number, an address, a bool, bytes1 to bytes32 or a string.")
     if len(hops) > _MAX_HOPS or max([word, *hops]) >= _WORDS:
         raise node.error(
-            f"That value is out of reach: the limits are the first {MAX_ANSWER:,} bytes of an "
+            f"That value is out of reach: the limits are the first {MAX_RETURN_DATA:,} bytes of an "
             f"answer, and {_MAX_HOPS} levels of tuples and arrays of varying size."
         )
     kind = type_of(abi)
-    return Result(Pick(Shape.of(kind), tuple(hops), word), kind), abi
+    return ReturnValue(Pick(Shape.of(kind), tuple(hops), word), kind), abi
 
 
-def _index(node: Node, step: str, members: Sequence[AbiType]) -> int:
+def _index(node: DocNode, step: str, members: Sequence[AbiType]) -> int:
     names = [member.name for member in members]
     if step and step in names:
         return names.index(step)

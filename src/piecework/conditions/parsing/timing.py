@@ -3,7 +3,7 @@
 import re
 from zoneinfo import ZoneInfo
 
-from piecework.conditions.job import Timing
+from piecework.conditions.job import TimingSpec
 from piecework.conditions.language.cron import parse_cron, parse_zone, split_zone
 from piecework.conditions.language.literals import (
     LAST_TIME,
@@ -11,13 +11,13 @@ from piecework.conditions.language.literals import (
     parse_integer,
     parse_time,
 )
-from piecework.conditions.source.document import Node
+from piecework.conditions.source.document import DocNode
 
 # Anything smaller is no Unix time that was meant: 20270131 would be a day in 1970.
 _EARLIEST_START = 1_000_000_000
 
 
-def timing(keys: dict[str, Node]) -> Timing:
+def timing(keys: dict[str, DocNode]) -> TimingSpec:
     if "every" in keys and "cron" in keys:
         raise keys["cron"].error("Give `every` or `cron`, not both.")
     if "window" in keys and not keys.keys() & {"every", "cron", "start"}:
@@ -32,10 +32,10 @@ def timing(keys: dict[str, Node]) -> Timing:
     cron = (
         keys["cron"].parse(lambda text: parse_cron(split_zone(text)[1])) if "cron" in keys else None
     )
-    return Timing(every, cron, zone, start, delay, window)
+    return TimingSpec(every, cron, zone, start, delay, window)
 
 
-def _zone(keys: dict[str, Node]) -> ZoneInfo:
+def _zone(keys: dict[str, DocNode]) -> ZoneInfo:
     stated = keys["timezone"].parse(parse_zone) if "timezone" in keys else None
     in_cron = keys["cron"].parse(split_zone)[0] if "cron" in keys else None
     if stated and in_cron and stated.key != in_cron.key:

@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 
 from piecework.conditions.definition import MAX_GAS, MAX_READS, MAX_STATE
 from piecework.conditions.errors import JobFileError
-from piecework.conditions.job import OutsideValue, Read, State
+from piecework.conditions.job import OutsideValue, ReadSpec, StateSpec
 from piecework.conditions.language.expressions import BUILT_IN, parse_expression
 from piecework.conditions.language.json_path import normalize_path
 from piecework.conditions.language.literals import parse_flag, parse_integer, parse_seconds
 from piecework.conditions.language.types import NUMERIC, Expr, constant, convert, in_range
 from piecework.conditions.parsing.arguments import ADDRESS, function_call, word
 from piecework.conditions.parsing.results import result_of
-from piecework.conditions.source.document import NAME, Node, quote, suggestion
+from piecework.conditions.source.document import NAME, DocNode, quote, suggestion
 from piecework.conditions.values import Type
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import ZERO_ADDRESS, parse_address
@@ -33,18 +33,18 @@ MAX_CHAIN = 16
 
 
 class Variables:
-    def __init__(self, nodes: Mapping[str, Node], zone: tzinfo, widened: Mapping[str, Type]):
+    def __init__(self, nodes: Mapping[str, DocNode], zone: tzinfo, widened: Mapping[str, Type]):
         self.zone = zone
         self._nodes, self._widened = nodes, widened
         self._known: dict[str, Expr] = {}
         self._resolving: list[str] = []
         self._starts: dict[str, Expr] = {}
         # Each read comes after the reads that its arguments use.
-        self.reads: list[Read] = []
+        self.reads: list[ReadSpec] = []
         self.outside: list[OutsideValue] = []
 
     @classmethod
-    def read(cls, section: Node | None, zone: tzinfo) -> "Variables":
+    def read(cls, section: DocNode | None, zone: tzinfo) -> "Variables":
         nodes = section.entries() if section and section.value is not None else {}
         for count, (name, node) in enumerate(nodes.items(), 1):
             check_name(name, node)
@@ -87,18 +87,18 @@ class Variables:
         self._resolving.pop()
         return self._known[name]
 
-    def state(self) -> tuple[State, ...]:
+    def state(self) -> tuple[StateSpec, ...]:
         return tuple(self.state_of(name) for name in self._starts)
 
-    def state_of(self, name: str) -> State:
+    def state_of(self, name: str) -> StateSpec:
         kind, node = self.lookup(name).type, self._nodes[name]
         on_success, on_error = (
             parse_expression(update, self, kind) if update else None
             for update in map(node.entries().get, ("on_success", "on_error"))
         )
-        return State(name, kind, self._starts[name], on_success, on_error, node.place)
+        return StateSpec(name, kind, self._starts[name], on_success, on_error, node.place)
 
-    def _define(self, name: str, node: Node) -> Expr:
+    def _define(self, name: str, node: DocNode) -> Expr:
         keys = _keys_for(node)
         if keys is READ_KEYS:
             return self._read(name, node)
@@ -111,7 +111,7 @@ class Variables:
         text = node.text()
         return node.parse(lambda _: in_range(constant(text)))
 
-    def _read(self, name: str, node: Node) -> Expr:
+    def _read(self, name: str, node: DocNode) -> Expr:
         keys = node.fields(READ_KEYS, required=("read", "function"))
         target = word(keys["read"], ADDRESS, self)
         function, data = function_call(keys, self)
@@ -120,10 +120,10 @@ class Variables:
         gas = keys["gas"].parse(parse_gas) if "gas" in keys else None
         if len(self.reads) == MAX_READS:
             raise node.error(f"More than {MAX_READS} reads, which is the limit.")
-        self.reads.append(Read(target, data, result, simulate, fresh, gas, name, node.place))
+        self.reads.append(ReadSpec(target, data, result, simulate, fresh, gas, name, node.place))
         return Expr("read", result.type, value=len(self.reads) - 1)
 
-    def _state(self, name: str, node: Node) -> Expr:
+    def _state(self, name: str, node: DocNode) -> Expr:
         written = node.fields(STATE_KEYS, required=("start",))["start"]
         text = written.source()
         if not written.bare and re.fullmatch(r"[^\W\d]\w*|", text) and not self.knows(text):
@@ -137,14 +137,14 @@ class Variables:
         self._starts[name] = start
         return Expr("state", start.type, value=len(self._starts) - 1)
 
-    def _outside(self, name: str, node: Node) -> Expr:
+    def _outside(self, name: str, node: DocNode) -> Expr:
         keys = node.fields(OUTSIDE_KEYS, required=OUTSIDE_KEYS)
         value = OutsideValue(
             name=name,
             type=keys["type"].parse(_outside_type),
             url=keys["url"].parse(_url),
             path=keys["path"].parse(normalize_path),
-            signer=keys["signer"].parse(parse_someone),
+            signer=keys["signer"].parse(parse_nonzero_address),
             max_age=keys["max_age"].parse(parse_seconds),
             place=node.place,
         )
@@ -181,7 +181,7 @@ class CallScope:
         return replace(self, saved={**self.saved, name: expr})
 
 
-def check_name(name: str, node: Node) -> None:
+def check_name(name: str, node: DocNode) -> None:
     if not re.fullmatch(NAME, name) or len(name) > MAX_NAME_LENGTH:
         raise node.error(
             f"{quote(name)} is not a name, which is up to {MAX_NAME_LENGTH} letters, digits and _."
@@ -194,13 +194,13 @@ def parse_gas(text: str) -> int:
     return parse_integer(text, 1, MAX_GAS)
 
 
-def parse_someone(text: str) -> str:
+def parse_nonzero_address(text: str) -> str:
     if (someone := parse_address(text)) == ZERO_ADDRESS:
         raise InvalidInput("The zero address is nobody.")
     return someone
 
 
-def _keys_for(node: Node) -> tuple[str, ...] | None:
+def _keys_for(node: DocNode) -> tuple[str, ...] | None:
     """Which kind of variable this is. None for a constant."""
     if not isinstance(node.value, dict):
         return None
@@ -212,7 +212,7 @@ def _keys_for(node: Node) -> tuple[str, ...] | None:
 
 
 def _widening(
-    state: list[str], nodes: Mapping[str, Node], zone: tzinfo, widened: dict[str, Type]
+    state: list[str], nodes: Mapping[str, DocNode], zone: tzinfo, widened: dict[str, Type]
 ) -> dict[str, Type]:
     """`start: 0` is a uint, unless its updates only make sense for an int or a decimal.
 

@@ -34,15 +34,15 @@ class Place:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node] | None"
+class DocNode:
+    value: "str | list[DocNode] | dict[str, DocNode] | None"
     place: Place
     # Written with no quotes. This matters only in a model's input, which is free-form JSON.
     bare: bool = False
     # A parameter's value: never an expression, whatever it looks like.
     verbatim: bool = False
     # What `$name` stands for in this text. None where `$` means nothing special.
-    params: "Mapping[str, Node] | None" = field(default=None, repr=False)
+    params: "Mapping[str, DocNode] | None" = field(default=None, repr=False)
 
     def error(self, cause: str) -> JobFileError:
         return self.place.error(cause)
@@ -67,7 +67,7 @@ class Node:
             lambda found: self.param(name).text() if (name := found[1] or found[2]) else "$", text
         )
 
-    def param(self, name: str) -> "Node":
+    def param(self, name: str) -> "DocNode":
         if not self.params or name not in self.params:
             hint = suggestion(name, self.params or ())
             raise self.error(f"${name} is not in `params`.{hint} For a dollar sign, write $$.")
@@ -83,20 +83,22 @@ class Node:
                 self.param(found[1] or found[2] or "$")
             raise self.error(str(error)) from None
 
-    def items(self) -> "list[Node]":
+    def items(self) -> "list[DocNode]":
         if not isinstance(self.value, list):
             raise self._expected("a list, like [a, b]")
         return self.value
 
-    def one_or_more(self) -> "list[Node]":
+    def one_or_more(self) -> "list[DocNode]":
         return self.value if isinstance(self.value, list) else [self]
 
-    def entries(self) -> "dict[str, Node]":
+    def entries(self) -> "dict[str, DocNode]":
         if not isinstance(self.value, dict):
             raise self._expected("keys with values, like {key: value}")
         return self.value
 
-    def fields(self, known: Collection[str], required: Collection[str] = ()) -> "dict[str, Node]":
+    def fields(
+        self, known: Collection[str], required: Collection[str] = ()
+    ) -> "dict[str, DocNode]":
         entries = self.entries()
         for key, node in entries.items():
             if key not in known:
@@ -130,7 +132,7 @@ def suggestion(word: str, known: Collection[str]) -> str:
     return f" Did you mean `{by_lower[close[0]]}`?" if close else ""
 
 
-class Allowance:
+class SizeLimit:
     """Stops a document that is too deep or too large while it is still being built."""
 
     def __init__(self) -> None:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from piecework.conditions.source.document import (
     NAME,
     PLACEHOLDER,
-    Allowance,
-    Node,
+    DocNode,
     Place,
+    SizeLimit,
     quote,
     suggestion,
 )
@@ -18,7 +18,7 @@ from piecework.conditions.source.python_values import read_python
 MAX_FILLED = 2_000_000
 
 
-def fill_params(root: Node, given: Mapping[str, object]) -> Node:
+def fill_params(root: DocNode, given: Mapping[str, object]) -> DocNode:
     """`root` without its `params` key, and with each `$name` ready to be read."""
     entries = dict(root.entries())
     section = entries.pop("params", None)
@@ -40,10 +40,10 @@ def fill_params(root: Node, given: Mapping[str, object]) -> Node:
     return _Filler(values).fill(root, 0)
 
 
-def _declared(section: Node) -> dict[str, Node]:
-    declared: dict[str, Node] = {}
+def _declared(section: DocNode) -> dict[str, DocNode]:
+    declared: dict[str, DocNode] = {}
     for item in section.one_or_more():
-        entries = {item.value: Node(None, item.place)} if isinstance(item.value, str) else None
+        entries = {item.value: DocNode(None, item.place)} if isinstance(item.value, str) else None
         for name, default in (entries or item.entries()).items():
             if not re.fullmatch(NAME, name):
                 raise default.error("A parameter's name is letters, digits and _, with no $.")
@@ -54,12 +54,12 @@ def _declared(section: Node) -> dict[str, Node]:
 
 
 class _Filler:
-    def __init__(self, params: Mapping[str, Node]):
+    def __init__(self, params: Mapping[str, DocNode]):
         self._params = params
-        self._allowance = Allowance()
+        self._allowance = SizeLimit()
         self._filled = 0
 
-    def fill(self, node: Node, depth: int, use: Place | None = None) -> Node:
+    def fill(self, node: DocNode, depth: int, use: Place | None = None) -> DocNode:
         """`use` is set inside a parameter's value, and is where that parameter is used."""
         self._allowance.spend(use or node.place, depth)
         if use:
@@ -81,7 +81,7 @@ class _Filler:
             return self.fill(node.param(name), depth, place)
         return node
 
-    def _measure(self, node: Node) -> None:
+    def _measure(self, node: DocNode) -> None:
         """A long value that is used many times must not fill the memory."""
         if node.verbatim:
             self._filled += len(node.source())

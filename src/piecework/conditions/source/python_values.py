@@ -4,36 +4,36 @@ from collections.abc import Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 
-from piecework.conditions.source.document import Allowance, Node, Place
+from piecework.conditions.source.document import DocNode, Place, SizeLimit
 from piecework.protocol.ids import to_hex
 
 # Under these keys, None and floats are a user's own data.
 _FREE_FORM = ("input", "params")
 
 
-def read_python(value: object, path: str = "") -> Node:
-    return _node(value, Place(path=path), 0, Allowance(), free=False)
+def read_python(value: object, path: str = "") -> DocNode:
+    return _node(value, Place(path=path), 0, SizeLimit(), free=False)
 
 
-def _node(value: object, place: Place, depth: int, allowance: Allowance, *, free: bool) -> Node:
+def _node(value: object, place: Place, depth: int, allowance: SizeLimit, *, free: bool) -> DocNode:
     allowance.spend(place, depth)
 
-    def child(step: str | int, item: object) -> Node:
+    def child(step: str | int, item: object) -> DocNode:
         here = Place(path=place.path_to(step))
         is_free = free or (step in _FREE_FORM and not place.path.startswith("vars"))
         return _node(item, here, depth + 1, allowance, free=is_free)
 
     if value is None:
-        return Node(None, place)
+        return DocNode(None, place)
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
             raise place.error("Every key must be a str.")
-        return Node({k: child(k, v) for k, v in value.items() if free or v is not None}, place)
+        return DocNode({k: child(k, v) for k, v in value.items() if free or v is not None}, place)
     if isinstance(value, list | tuple):
-        return Node([child(index, item) for index, item in enumerate(value)], place)
+        return DocNode([child(index, item) for index, item in enumerate(value)], place)
     if isinstance(value, float) and free and not place.path.startswith("params"):
-        return Node(repr(value), place, bare=True)
-    return Node(_text(value, place), place, bare=isinstance(value, int | Decimal))
+        return DocNode(repr(value), place, bare=True)
+    return DocNode(_text(value, place), place, bare=isinstance(value, int | Decimal))
 
 
 def _text(value: object, place: Place) -> str:

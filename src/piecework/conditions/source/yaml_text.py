@@ -10,7 +10,7 @@ from dataclasses import replace
 import yaml
 
 from piecework.conditions.errors import JobFileError
-from piecework.conditions.source.document import Allowance, Node, Place, quote
+from piecework.conditions.source.document import DocNode, Place, SizeLimit, quote
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_ALIASES = 100
@@ -24,7 +24,7 @@ _PASTED = {
 }
 
 
-def read_yaml(text: str, file: str = "") -> Node:
+def read_yaml(text: str, file: str = "") -> DocNode:
     if len(text) > MAX_FILE_BYTES or len(text.encode(errors="replace")) > MAX_FILE_BYTES:
         raise Place(file).error(f"The job file is over the size limit of {MAX_FILE_BYTES:,} bytes.")
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
@@ -62,12 +62,12 @@ class _Reader:
     def __init__(self, text: str, file: str):
         self._parser = _Parser(text, file)
         self._file = file
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, DocNode] = {}
         self._aliases = 0
-        self._allowance = Allowance()
+        self._allowance = SizeLimit()
 
-    def document(self) -> Node:
-        documents: list[Node] = []
+    def document(self) -> DocNode:
+        documents: list[DocNode] = []
         while not isinstance(event := self._next(), yaml.StreamEndEvent):
             if isinstance(event, yaml.NodeEvent):
                 node = self._node(event, self._place(event), 0, in_flow=False)
@@ -87,7 +87,7 @@ class _Reader:
         assert event.start_mark is not None
         return Place(self._file, event.start_mark.line + 1, path)
 
-    def _node(self, event: yaml.Event, place: Place, depth: int, *, in_flow: bool) -> Node:
+    def _node(self, event: yaml.Event, place: Place, depth: int, *, in_flow: bool) -> DocNode:
         self._allowance.spend(place, depth)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), place, depth)
@@ -97,23 +97,23 @@ class _Reader:
         if isinstance(event, yaml.ScalarEvent):
             node = _scalar(event, place, in_flow)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(self._sequence(place, depth + 1, bool(event.flow_style)), place)
+            node = DocNode(self._sequence(place, depth + 1, bool(event.flow_style)), place)
         else:
-            node = Node(self._mapping(place, depth + 1, bool(event.flow_style)), place)
+            node = DocNode(self._mapping(place, depth + 1, bool(event.flow_style)), place)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _sequence(self, place: Place, depth: int, in_flow: bool) -> list[Node]:
-        items: list[Node] = []
+    def _sequence(self, place: Place, depth: int, in_flow: bool) -> list[DocNode]:
+        items: list[DocNode] = []
         while not isinstance(event := self._next(), yaml.SequenceEndEvent):
             here = self._place(event, place.path_to(len(items)))
             items.append(self._node(event, here, depth, in_flow=in_flow))
         return items
 
-    def _mapping(self, place: Place, depth: int, in_flow: bool) -> dict[str, Node]:
-        entries: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+    def _mapping(self, place: Place, depth: int, in_flow: bool) -> dict[str, DocNode]:
+        entries: dict[str, DocNode] = {}
+        merged: dict[str, DocNode] = {}
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             key = self._node(event, self._place(event, place.path), depth, in_flow=in_flow)
             if not isinstance(key.value, str):
@@ -130,7 +130,7 @@ class _Reader:
                 entries[key.value] = node
         return merged | entries
 
-    def _alias(self, anchor: str, place: Place, depth: int) -> Node:
+    def _alias(self, anchor: str, place: Place, depth: int) -> DocNode:
         self._aliases += 1
         if self._aliases > MAX_ALIASES:
             raise place.error(f"More than {MAX_ALIASES} aliases, which is the limit.")
@@ -150,10 +150,10 @@ class _Reader:
         return replace(self._anchors[anchor], place=place)
 
 
-def _scalar(event: yaml.ScalarEvent, place: Place, in_flow: bool) -> Node:
+def _scalar(event: yaml.ScalarEvent, place: Place, in_flow: bool) -> DocNode:
     text, bare = event.value, not event.style and event.tag is None
     if bare and text in _NULLS:
-        return Node(None, place)
+        return DocNode(None, place)
     if bare and in_flow and text.count("(") > text.count(")"):
         raise place.error(
             f"YAML ends {quote(text)} at the comma, because it is inside [ ] or {{ }}. "
@@ -164,7 +164,7 @@ def _scalar(event: yaml.ScalarEvent, place: Place, in_flow: bool) -> Node:
         text = text.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError:
         raise place.error("This holds half of a \\u surrogate pair, which is not text.") from None
-    return Node(text, place, bare=bare)
+    return DocNode(text, place, bare=bare)
 
 
 def _explained(error: yaml.MarkedYAMLError, lines: list[str], file: str) -> JobFileError:

@@ -5,7 +5,7 @@ from typing import Any
 
 from piecework.node.market.catalog import Catalog, ModelEntry, ProviderEntry
 from piecework.node.market.job_queries import JobRow
-from piecework.protocol.bounded_json import BadJson, Limits, parse_json
+from piecework.protocol.bounded_json import BadJson, JsonLimits, parse_json
 from piecework.protocol.ids import to_hex
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import Fees, price
@@ -13,7 +13,7 @@ from piecework.protocol.wire import discovery
 from piecework.protocol.wire.jobs import Job, JobStatus, JobTerms
 
 # A page of 1,000 such entries must stay within what a client parses.
-_LOGGED_LIMITS = Limits(values=800, collections=80)
+_LOGGED_LIMITS = JsonLimits(values=800, collections=80)
 
 
 def state_of(row: JobRow, now: int) -> tuple[State, Cause]:

@@ -1,16 +1,16 @@
 """OpenAI's requests as jobs, and jobs' results as OpenAI's answers."""
 
-from piecework.protocol.openai.answers import answer_of
-from piecework.protocol.openai.calls import (
+from piecework.protocol.openai.errors import BadRequest, WrongShape
+from piecework.protocol.openai.requests import (
     CHAT,
     EMBEDDINGS,
     ENDPOINTS,
     RESPONSES,
-    Call,
-    call_of,
+    OpenAiRequest,
     endpoint_of,
+    parse_request,
 )
-from piecework.protocol.openai.errors import BadRequest, WrongShape
+from piecework.protocol.openai.results import build_response
 
 __all__ = [
     "CHAT",
@@ -18,9 +18,9 @@ __all__ = [
     "ENDPOINTS",
     "RESPONSES",
     "BadRequest",
-    "Call",
+    "OpenAiRequest",
     "WrongShape",
-    "answer_of",
-    "call_of",
+    "build_response",
     "endpoint_of",
+    "parse_request",
 ]

@@ -25,7 +25,7 @@ def unsupported(param: str, way_out: str = "Leave it out.") -> BadRequest:
     return BadRequest(param, f"is not supported. {way_out}", "unsupported_parameter")
 
 
-def refuse_unless_neutral(
+def require_neutral(
     body: Mapping[str, Any], rules: Mapping[str, tuple[tuple[Any, ...], str]]
 ) -> None:
     """`rules` gives, for each parameter, the values that ask for nothing, and the way out."""

@@ -6,7 +6,7 @@ import re
 from typing import Any, Literal
 
 from piecework.nodeapi import backoff
-from piecework.protocol.openai.calls import OVERRIDES
+from piecework.protocol.openai.requests import OVERRIDES
 from piecework.protocol.payloads import TOKEN_CEILINGS, JsonObject, compact_json
 from piecework.runtime.coalesce import Coalescer
 from piecework.worker.backends.base import Backend, Refusal, Reply, Request

@@ -8,9 +8,9 @@ from piecework.automation.history import History
 from piecework.automation.state import fold, id_in
 from piecework.chain.rpc.clock import next_block_time
 from piecework.client.automations.errors import AutomationError, AutomationTimeout
-from piecework.client.automations.planning import history_of
-from piecework.client.automations.registry import Registry
-from piecework.client.automations.sending import Sent
+from piecework.client.automations.plan_sender import Sent
+from piecework.client.automations.planner import history_of
+from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.automations.views import Automation, view_of
 from piecework.client.patience import Patience, patiently
 from piecework.nodeapi import backoff
@@ -24,7 +24,7 @@ def as_created(sent: Sent) -> Automation:
     return view_of(History(job, [], events), job.created_at)
 
 
-async def after(registry: Registry, sent: Sent, seconds: float) -> Automation:
+async def after(registry: AutomationRegistry, sent: Sent, seconds: float) -> Automation:
     """The endpoint that serves logs may be behind the one that gave the receipt."""
     automation_id, tx_hash, patience = sent.automation_id, sent.transactions[-1], Patience(seconds)
     assert automation_id is not None
@@ -42,7 +42,11 @@ async def after(registry: Registry, sent: Sent, seconds: float) -> Automation:
 
 
 async def wait(
-    registry: Registry, automation_id: int, runs: int | None, timeout: float | None, seconds: float
+    registry: AutomationRegistry,
+    automation_id: int,
+    runs: int | None,
+    timeout: float | None,
+    seconds: float,
 ) -> Automation:
     async def look() -> Automation | None:
         """Logs are searched only once the row says that there is something to find."""

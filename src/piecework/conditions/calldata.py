@@ -11,7 +11,7 @@ from piecework.conditions.language.signatures import AbiType
 from piecework.conditions.parsing.arguments import function_call
 from piecework.conditions.parsing.functions import function_of
 from piecework.conditions.parsing.variables import Variables
-from piecework.conditions.source.document import Node, Place
+from piecework.conditions.source.document import DocNode, Place
 from piecework.conditions.source.python_values import read_python
 from piecework.conditions.source.yaml_text import read_yaml
 from piecework.protocol.errors import InvalidInput
@@ -23,18 +23,18 @@ def encode_call(function: str, args: Sequence[object] = ()) -> bytes:
     inputs = function_of(signature).inputs.members
     types = [*inputs, *[None] * len(args)]
     nodes = [_argument(arg, types[i], f"args[{i}]") for i, arg in enumerate(args)]
-    keys = {"function": signature, "args": Node(nodes, Place(path="args"))}
+    keys = {"function": signature, "args": DocNode(nodes, Place(path="args"))}
     _, calldata = function_call(keys, Variables.read(None, UTC))
     if calldata.holes:
         raise InvalidInput("Only a job can compute an argument on chain. Give the value itself.")
     return calldata.template
 
 
-def _argument(arg: object, abi: AbiType | None, path: str) -> Node:
+def _argument(arg: object, abi: AbiType | None, path: str) -> DocNode:
     if isinstance(arg, str) and abi and abi.members:
         return read_yaml(arg, path)
     node = read_python(arg, path)
-    return Node(node.value, node.place, verbatim=True)
+    return DocNode(node.value, node.place, verbatim=True)
 
 
 def decode_results(function: str, data: bytes) -> list[Any]:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from functools import cache
 
-from piecework.conditions.definition import Call, Definition, Mode, Read, Resolver
-from piecework.conditions.encoding.code import walk
+from piecework.conditions.definition import CompiledCall, Definition, Mode, Read, Resolver
+from piecework.conditions.encoding.bytecode import walk
 from piecework.conditions.program import ENVIRONMENT, Op, Term
 
 _INSTRUCTION_GAS = 3_000
 _SEARCH_GAS = {Op.CONTAINS: 400_000, Op.STARTS: 40_000, Op.ENDS: 40_000}
 
 
-def among_the_calls(calls: Sequence[Call], resolver: Resolver | None) -> list[Term]:
+def among_the_calls(calls: Sequence[CompiledCall], resolver: Resolver | None) -> list[Term]:
     terms = [term for call in calls for term in (*call.program, call.expect) if term]
     return [*terms, *(resolver.program if resolver else ())]
 

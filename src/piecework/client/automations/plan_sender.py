@@ -13,15 +13,15 @@ from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.policy import DEFAULT_POLICY, market_fees
 from piecework.chain.tx.sender import Sender
+from piecework.client.automations.compute_tasks import TaskClient
 from piecework.client.automations.errors import (
     AutomationRefused,
     PayloadUnconfirmed,
     TransactionUnknown,
 )
 from piecework.client.automations.plans import Plan, approvals_for, shortfall_of
-from piecework.client.automations.refusals import is_the_registrys, refused
-from piecework.client.automations.registry import Registry
-from piecework.client.automations.tasks import Tasks
+from piecework.client.automations.registry import AutomationRegistry
+from piecework.client.automations.registry_errors import error_for_revert, is_registry_error
 from piecework.client.errors import InsufficientFunds
 from piecework.client.orders import Draft
 from piecework.protocol.errors import InvalidInput, PieceworkError
@@ -44,7 +44,7 @@ class Sent:
     """What the registry logged in the last."""
 
 
-async def try_out(registry: Registry, plan: Plan) -> None:
+async def simulate_plan(registry: AutomationRegistry, plan: Plan) -> None:
     """Raise a refusal that no approval would cure."""
     # With an earlier call, the account that the last one goes to is not there yet.
     if len(plan.calls) != 1:
@@ -52,16 +52,16 @@ async def try_out(registry: Registry, plan: Plan) -> None:
     try:
         await simulate(registry.rpc, plan.calls[0], plan.owner)
     except Reverted as refusal:
-        if is_the_registrys(refusal) or not plan.spends:
-            raise refused(plan.purpose, refusal) from None
+        if is_registry_error(refusal) or not plan.spends:
+            raise error_for_revert(plan.purpose, refusal) from None
 
 
-class Sending:
+class PlanSender:
     def __init__(
         self,
-        registry: Registry,
+        registry: AutomationRegistry,
         wallet: Wallet,
-        tasks: Callable[[], Tasks],
+        tasks: Callable[[], TaskClient],
         patience: float,
         report: Report,
     ) -> None:
@@ -110,7 +110,7 @@ class Sending:
         registry = self._registry
         approvals = await approvals_for(registry, plan)
         await self._require_funds(plan, 0)
-        await try_out(registry, plan)
+        await simulate_plan(registry, plan)
         # The sender refuses a lone call that the wallet cannot pay for, with nothing spent.
         if approvals:
             gas = len(approvals) * _GAS_FOR_APPROVAL + _GAS_FOR_CALL
@@ -167,7 +167,7 @@ class Sending:
                 finally:
                     cause = sender.paused or sender.held_back
         except Reverted as refusal:
-            raise refused(purpose, refusal) from None
+            raise error_for_revert(purpose, refusal) from None
         except TimeoutError:
             raise TransactionUnknown(purpose, sender.tx_hash_of(key) or "", cause) from None
         except asyncio.CancelledError:
@@ -200,5 +200,5 @@ class Sending:
         try:
             await simulate(self._registry.rpc, call, self._wallet.address)
         except Reverted as refusal:
-            return AutomationRefused(f"{refused(purpose, refusal)} {cost}", refusal.name)
+            return AutomationRefused(f"{error_for_revert(purpose, refusal)} {cost}", refusal.name)
         return AutomationRefused(f"Cannot {purpose}. {cost} Try again.")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from piecework.automation.history import History
 from piecework.automation.state import AutomationState
 from piecework.client.automations.carry_over import same_program
-from piecework.client.automations.compiling import Rehearsed, funded_so_far
+from piecework.client.automations.compilation import CheckedJob, funded_so_far
 from piecework.client.automations.errors import AutomationRefused
 from piecework.client.automations.plans import Plan, Spend, spends_of
-from piecework.client.automations.registry import FeeSettings, Registry
-from piecework.client.automations.views import weaknesses_of
+from piecework.client.automations.registry import AutomationRegistry, FeeSettings
+from piecework.client.automations.views import guard_warnings
 from piecework.client.orders import Draft
 from piecework.conditions import decode, with_reward
 from piecework.conditions.job import Job
@@ -22,7 +22,7 @@ from piecework.protocol.ids import ZERO_ADDRESS
 QUEUE_ALLOWANCE = 100
 
 
-class Terms(NamedTuple):
+class RegistryTerms(NamedTuple):
     """The contract's tuple."""
 
     definition: bytes
@@ -34,14 +34,14 @@ class Terms(NamedTuple):
     max_fee: int
 
 
-class Quote(NamedTuple):
+class FeeQuote(NamedTuple):
     creation: int
     maintenance: int
     protocol: int
 
 
 @dataclass(frozen=True)
-class Changes:
+class UpdateChanges:
     """What an update asks for beside a new definition, in atomic units and seconds."""
 
     reward: int | None = None
@@ -50,23 +50,28 @@ class Changes:
     recompile: bool = False
 
 
-async def quote_for(registry: Registry, job: Job, rehearsed: Rehearsed) -> Quote:
+async def quote_for(registry: AutomationRegistry, job: Job, rehearsed: CheckedJob) -> FeeQuote:
     fees, compiled = await registry.fee_settings(), rehearsed.compiled
     if rehearsed.definition.reward_min < fees.min_reward:
         least = registry.tokens(fees.min_reward)
         raise job.place_of("reward").error(f"The reward is under the registry's minimum, {least}.")
     if compiled.duration > fees.max_duration:
         raise job.place_of("duration").error(_too_long(fees))
-    return Quote(*await registry.contract.read("quote", compiled.duration, compiled.escrow))
+    return FeeQuote(*await registry.contract.read("quote", compiled.duration, compiled.escrow))
 
 
 async def creation_plan(
-    registry: Registry, job: Job, rehearsed: Rehearsed, base: Plan, salt: bytes, max_fee: int | None
+    registry: AutomationRegistry,
+    job: Job,
+    rehearsed: CheckedJob,
+    base: Plan,
+    salt: bytes,
+    max_fee: int | None,
 ) -> Plan:
     compiled, fee = rehearsed.compiled, sum(await quote_for(registry, job, rehearsed))
     fees, queue = await registry.fee_settings(), await registry.contract.read("queueLength")
     allowance = fees.creation_fee(queue + QUEUE_ALLOWANCE) - fees.creation_fee(queue)
-    terms = Terms(
+    terms = RegistryTerms(
         compiled.definition,
         compiled.metadata,
         compiled.duration,
@@ -81,15 +86,15 @@ async def creation_plan(
 
 
 async def update_plan(
-    registry: Registry,
+    registry: AutomationRegistry,
     history: History,
-    replacement: Rehearsed | None,
-    changes: Changes,
+    replacement: CheckedJob | None,
+    changes: UpdateChanges,
     base: Plan,
 ) -> Plan:
     present = history.job
     before = decode(present.definition, present.metadata)
-    terms, coin = Terms(present.definition, present.metadata, 0, 0, (), (), 0), 0
+    terms, coin = RegistryTerms(present.definition, present.metadata, 0, 0, (), (), 0), 0
     if replacement is not None:
         terms, coin = _growth(history, replacement, base.tasks)
         base = replace(base, warnings=replacement.warnings)
@@ -120,7 +125,7 @@ async def update_plan(
             f"{registry.tokens(least)}, so the automation will wait for --add-budget."
         )
         base = replace(base, warnings=(*base.warnings, warning))
-    notes = weaknesses_of(present.id, definition)
+    notes = guard_warnings(present.id, definition)
     if definition.guarded and not before.guarded:
         notes = ("This update also adds the guard that the automation was compiled without.",)
     base = replace(base, warnings=(*base.warnings, *notes))
@@ -133,7 +138,7 @@ async def update_plan(
     return replace(base, calls=(replace(call, value=coin),), fee=fee, spends=spends)
 
 
-def _changes_nothing(present: AutomationState, terms: Terms, coin: int) -> bool:
+def _changes_nothing(present: AutomationState, terms: RegistryTerms, coin: int) -> bool:
     """Return whether an update with these terms would leave the automation as it is."""
     adds = coin or terms.duration or terms.budget or terms.funds or terms.compute_jobs
     # Decoded, since metadata may differ in its source record alone.
@@ -143,7 +148,9 @@ def _changes_nothing(present: AutomationState, terms: Terms, coin: int) -> bool:
     return same and not adds
 
 
-def _growth(history: History, rehearsed: Rehearsed, tasks: tuple[Draft, ...]) -> tuple[Terms, int]:
+def _growth(
+    history: History, rehearsed: CheckedJob, tasks: tuple[Draft, ...]
+) -> tuple[RegistryTerms, int]:
     """A file states totals since creation, so only what it adds to them is paid for.
 
     Returns the terms, and the native coin to send with them.
@@ -155,7 +162,7 @@ def _growth(history: History, rehearsed: Rehearsed, tasks: tuple[Draft, ...]) ->
         if token not in funded or amount > funded[token]
     )
     escrowed = present.budget + sum(run.reward for run in history.runs)
-    terms = Terms(
+    terms = RegistryTerms(
         compiled.definition,
         compiled.metadata,
         max(0, compiled.duration - (present.expires_at - present.created_at)),
@@ -167,7 +174,9 @@ def _growth(history: History, rehearsed: Rehearsed, tasks: tuple[Draft, ...]) ->
     return terms, max(0, compiled.native - funded[ZERO_ADDRESS])
 
 
-def _spends(registry: Registry, plan: Plan, terms: Terms, escrow: int) -> tuple[Spend, ...]:
+def _spends(
+    registry: AutomationRegistry, plan: Plan, terms: RegistryTerms, escrow: int
+) -> tuple[Spend, ...]:
     """The registry pulls the payment token, and the account pulls any other."""
     payment, address = registry.payment_token, registry.contract.address
     pulls = [(payment, address, terms.max_fee + escrow)]
@@ -176,7 +185,7 @@ def _spends(registry: Registry, plan: Plan, terms: Terms, escrow: int) -> tuple[
     return spends_of(pulls)
 
 
-def _most(registry: Registry, fee: int, max_fee: int) -> int:
+def _most(registry: AutomationRegistry, fee: int, max_fee: int) -> int:
     if fee > max_fee:
         raise AutomationRefused(
             f"The fees are {registry.tokens(fee)}, and you allow {registry.tokens(max_fee)}. "

@@ -49,7 +49,7 @@ def reason_in(data: bytes) -> str:
     return _OUR_REASONS.get(reason, reason) if len(data) == 4 else reason
 
 
-def answers_false(calldata: bytes, answer: bytes) -> bool:
+def returns_false(calldata: bytes, answer: bytes) -> bool:
     """Return whether a token's transfer or approval reports failure without reverting."""
     is_false = bool(answer) and (len(answer) < 32 or not any(answer[:32]))
     return is_false and calldata[:4] in _TOKEN_FUNCTIONS

@@ -23,7 +23,7 @@ from piecework.protocol.wire.automations import AutomationContainer, ContainerKe
 from piecework.protocol.wire.base import MAX_INLINE_BYTES
 
 
-class Tasks(AsyncClient):
+class TaskClient(AsyncClient):
     """The only part of the owner's side that needs a node."""
 
     async def seal(self, compute: Compute, account: str) -> Draft:
@@ -80,7 +80,7 @@ class Tasks(AsyncClient):
 
 
 @dataclass
-class Orders:
+class ComputeOrders:
     """A job's compute orders."""
 
     sealed: list[SealedOrder] = field(default_factory=list)
@@ -93,12 +93,12 @@ class Orders:
 async def orders_for(
     job: Job,
     account: str,
-    tasks: Callable[[], Tasks],
+    tasks: Callable[[], TaskClient],
     present: AutomationState | None = None,
     reseal: bool | None = None,
-) -> Orders:
+) -> ComputeOrders:
     """Seal the job's tasks, except those that `present` already has, unless `reseal`."""
-    orders, unused, recorded = Orders(), [], {}
+    orders, unused, recorded = ComputeOrders(), [], {}
     if job.computes and present and not reseal:
         unused = sealed_orders(decode(present.definition))
         recorded = record.tasks if (record := record_in(present.metadata)) else {}

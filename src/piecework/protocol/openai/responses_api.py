@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from piecework.protocol.openai.errors import BadRequest, refuse_unless_neutral, unsupported
+from piecework.protocol.openai.errors import BadRequest, require_neutral, unsupported
 from piecework.protocol.payloads import JsonObject
 
 _STATELESS = "No conversation is kept, so send the earlier items in `input`."
@@ -23,7 +23,7 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 def chat_request_of(request: JsonObject) -> JsonObject:
-    refuse_unless_neutral(request, _NEUTRAL)
+    require_neutral(request, _NEUTRAL)
     if unknown := request.keys() - {*_NEUTRAL, *_SAME_IN_CHAT, *_TRANSLATED}:
         raise unsupported(min(unknown))
 

@@ -11,13 +11,13 @@ import eth_abi
 import pytest
 
 from piecework.conditions import build_job
-from piecework.conditions.allowance import check_gas
 from piecework.conditions.arithmetic import BINARY, COMPARISONS, ON_TEXT, UNARY
+from piecework.conditions.check_gas import check_gas
 from piecework.conditions.definition import (
-    MAX_ANSWER,
     MAX_CALLDATA,
     MAX_CALLS,
     MAX_KEEPERS,
+    MAX_RETURN_DATA,
     MAX_STATE,
 )
 from piecework.conditions.encoding.encoder import encode
@@ -91,7 +91,7 @@ def test_an_instruction_costs_no_more_than_it_adds_to_the_allowance(engine, name
 
 @pytest.mark.parametrize("simulate", [False, True])
 def test_a_read_costs_no_more_than_it_adds_to_the_allowance(engine, simulate):
-    longest = answering(eth_abi.encode(["string"], ["a" * MAX_TEXT]).ljust(MAX_ANSWER, b"\0"))
+    longest = answering(eth_abi.encode(["string"], ["a" * MAX_TEXT]).ljust(MAX_RETURN_DATA, b"\0"))
     source = {"read": longest, "function": "get(uint256)(string)", "args": ["=now"], "gas": 1_000}
     job = definition({"vars": {"s": source | {"simulate": simulate}}})
     account = engine.registry.openAccount(OWNER, bytes(32))

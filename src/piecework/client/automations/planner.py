@@ -11,20 +11,24 @@ from piecework.chain.registries.contracts import Call, Contract, simulate
 from piecework.chain.rpc.client import Reverted
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.transactions import native_balance
-from piecework.client.automations.compiling import Compiling, Rehearsed
+from piecework.client.automations.compilation import CheckedJob, Compilation
+from piecework.client.automations.compute_tasks import TaskClient, orders_for
+from piecework.client.automations.create_update_plans import (
+    UpdateChanges,
+    creation_plan,
+    update_plan,
+)
 from piecework.client.automations.errors import AutomationRefused, UnknownAutomation
-from piecework.client.automations.plans import Plan
-from piecework.client.automations.reasons import answers_false, reason_in
-from piecework.client.automations.refusals import refused_with
-from piecework.client.automations.registry import DEFAULT_SALT, Registry, salt_of
-from piecework.client.automations.settings import (
+from piecework.client.automations.options import (
     CallOptions,
     CreateOptions,
     JobSource,
     UpdateOptions,
 )
-from piecework.client.automations.tasks import Tasks, orders_for
-from piecework.client.automations.terms import Changes, creation_plan, update_plan
+from piecework.client.automations.plans import Plan
+from piecework.client.automations.registry import DEFAULT_SALT, AutomationRegistry, salt_of
+from piecework.client.automations.registry_errors import error_for_code
+from piecework.client.automations.revert_reasons import reason_in, returns_false
 from piecework.client.inputs import Tokens, atomic, whole_number
 from piecework.conditions import build_job, encode_call
 from piecework.conditions.job import Job
@@ -40,7 +44,7 @@ def job_of(source: JobSource) -> Job:
     return source if isinstance(source, Job) else build_job(source)
 
 
-async def history_of(registry: Registry, automation_id: int) -> History:
+async def history_of(registry: AutomationRegistry, automation_id: int) -> History:
     whole_number(automation_id, "An automation's id", 1, MAX_ID)
     history = await load(registry.rpc, registry.deployment, automation_id)
     if history is None:
@@ -49,13 +53,15 @@ async def history_of(registry: Registry, automation_id: int) -> History:
     return history
 
 
-class Planner:
-    def __init__(self, registry: Registry, owner: str, tasks: Callable[[], Tasks]) -> None:
+class AutomationPlanner:
+    def __init__(
+        self, registry: AutomationRegistry, owner: str, tasks: Callable[[], TaskClient]
+    ) -> None:
         self._registry = registry
         self._owner = owner
         self._tasks = tasks
 
-    async def rehearse(self, job: Job, salt: bytes) -> tuple[Plan, Rehearsed]:
+    async def rehearse(self, job: Job, salt: bytes) -> tuple[Plan, CheckedJob]:
         account = await self._registry.account_of(self._owner, salt)
         return await self._rehearse(Plan("create the automation", self._owner, (), account), job)
 
@@ -68,11 +74,11 @@ class Planner:
         if earlier := any(salt) and await self._registry.contract.read(
             "jobOfAccount", base.account
         ):
-            raise refused_with(base.purpose, "AccountInUse", automation=earlier)
+            raise error_for_code(base.purpose, "AccountInUse", automation=earlier)
         return await creation_plan(self._registry, job, rehearsed, base, salt, max_fee)
 
     async def update(self, automation_id: int, job: Job | None, options: UpdateOptions) -> Plan:
-        changes = Changes(
+        changes = UpdateChanges(
             self._amount(options.get("reward"), "reward"),
             self._amount(options.get("add_budget"), "add_budget") or 0,
             _seconds(options.get("extend")),
@@ -80,7 +86,7 @@ class Planner:
         )
         if job is None and (changes.recompile or options.get("reseal") is not None):
             raise InvalidInput("Recompiling and resealing need the job file. Name it.")
-        if job is None and changes == Changes():
+        if job is None and changes == UpdateChanges():
             raise InvalidInput("Give a job file, a reward, a budget to add or an extension.")
         history = await history_of(self._registry, automation_id)
         base, replacement = await self._on_pending("update", history.job), None
@@ -126,22 +132,22 @@ class Planner:
 
     async def _rehearse(
         self, base: Plan, job: Job, history: History | None = None, reseal: bool | None = None
-    ) -> tuple[Plan, Rehearsed]:
+    ) -> tuple[Plan, CheckedJob]:
         assert base.account is not None
         present = history.job if history else None
         orders = await orders_for(job, base.account, self._tasks, present, reseal)
-        compiling = Compiling(self._registry, job, self._owner, base.account, orders, history)
+        compiling = Compilation(self._registry, job, self._owner, base.account, orders, history)
         return replace(base, tasks=tuple(orders.new)), await compiling.run()
 
     async def _on_pending(self, verb: str, present: AutomationState) -> Plan:
         purpose = f"{verb} automation {present.id}"
         if present.owner != self._owner:
-            raise refused_with(purpose, "NotTheOwner")
+            raise error_for_code(purpose, "NotTheOwner")
         if (
             present.status_at(await next_block_time(self._registry.rpc))
             is not AutomationStatus.PENDING
         ):
-            raise refused_with(purpose, "NotPending" if present.ended else "AlreadyExpired")
+            raise error_for_code(purpose, "NotPending" if present.ended else "AlreadyExpired")
         return Plan(purpose, self._owner, (), present.account, present.id)
 
     async def _try_call(self, account: str, call: Call) -> None:
@@ -151,7 +157,7 @@ class Planner:
         except Reverted as refusal:
             message = f"Cannot call {call.to}. It reverts: {reason_in(refusal.data)}"
             raise AutomationRefused(message, refusal.name) from None
-        if answers_false(call.data, answer):
+        if returns_false(call.data, answer):
             raise AutomationRefused(f"Cannot call {call.to}. The token answers false.")
 
     async def _salt_in(self, options: CallOptions) -> bytes:
@@ -162,7 +168,7 @@ class Planner:
             raise InvalidInput("Name the account by a salt or by an automation, not by both.")
         history = await history_of(self._registry, automation_id)
         if history.job.owner != self._owner:
-            raise refused_with(f"use the account of automation {automation_id}", "NotTheOwner")
+            raise error_for_code(f"use the account of automation {automation_id}", "NotTheOwner")
         salt: bytes = history.events[0].args["salt"]
         return salt
 

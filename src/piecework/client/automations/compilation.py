@@ -7,10 +7,10 @@ from piecework.automation.history import History
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.simulation import next_block
 from piecework.client.automations.carry_over import CarryOver
-from piecework.client.automations.registry import Registry
-from piecework.client.automations.rehearsal import CallsToday, Rehearsal
+from piecework.client.automations.compute_tasks import ComputeOrders
+from piecework.client.automations.dry_run import CallsEstimate, DryRun
+from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.automations.source_record import SourceRecord, with_record
-from piecework.client.automations.tasks import Orders
 from piecework.conditions import Compiled, Facts, compile_job, decode
 from piecework.conditions.definition import Definition
 from piecework.conditions.evaluator import Context
@@ -23,10 +23,10 @@ _ANY_SELECTOR = bytes(4)
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class CheckedJob:
     compiled: Compiled
     definition: Definition
-    calls: CallsToday
+    calls: CallsEstimate
     warnings: tuple[str, ...]
 
 
@@ -40,16 +40,16 @@ def funded_so_far(history: History | None) -> Counter[str]:
 
 
 @dataclass(frozen=True)
-class Compiling:
-    registry: Registry
+class Compilation:
+    registry: AutomationRegistry
     job: Job
     owner: str
     account: str
-    orders: Orders = field(repr=False)
+    orders: ComputeOrders = field(repr=False)
     history: History | None = None
     """That of the automation that the job will replace."""
 
-    async def run(self) -> Rehearsed:
+    async def run(self) -> CheckedJob:
         job, facts, kept = self.job, await self._facts(), None
         notes: list[str] = []
         if self.history and facts.previous:
@@ -77,7 +77,7 @@ class Compiling:
         definition = decode(compiled.definition, compiled.metadata)
         notes += [*calls.failures, *await self._missing_tokens()]
         notes += _gas_warnings(definition.gas, calls, is_default=job.gas is None)
-        return Rehearsed(compiled, definition, calls, (*compiled.warnings, *notes))
+        return CheckedJob(compiled, definition, calls, (*compiled.warnings, *notes))
 
     async def _ask_checker(
         self, job: Job, facts: Facts, kept: CarryOver | None
@@ -115,7 +115,7 @@ class Compiling:
             previous=decode(present.definition, present.metadata) if present else None,
         )
 
-    async def _rehearsal(self, compiled: Compiled, facts: Facts) -> Rehearsal:
+    async def _rehearsal(self, compiled: Compiled, facts: Facts) -> DryRun:
         rpc, present = self.registry.rpc, self.history and self.history.job
         block = await next_block(rpc, self.account, facts.now)
         context = Context(
@@ -123,7 +123,7 @@ class Compiling:
         )
         totals = Counter(dict(compiled.funds) | {ZERO_ADDRESS: compiled.native})
         funds = totals - funded_so_far(self.history)
-        rehearsal = Rehearsal(
+        rehearsal = DryRun(
             rpc, block, decode(compiled.definition, compiled.metadata), context, funds
         )
         keys = [variable.key for variable in facts.previous.variables] if facts.previous else []
@@ -147,7 +147,7 @@ def _definition(job: Job, facts: Facts) -> Definition:
     return decode(compiled.definition, compiled.metadata)
 
 
-def _gas_warnings(gas: int, calls: CallsToday, *, is_default: bool) -> list[str]:
+def _gas_warnings(gas: int, calls: CallsEstimate, *, is_default: bool) -> list[str]:
     # A call needs more gas than it is charged for, since refunds come at the end.
     if calls.measured and calls.gas * 5 // 4 > gas:
         return [

@@ -8,15 +8,17 @@ import math
 import struct
 from typing import Any
 
-from piecework.protocol.openai.calls import CHAT, EMBEDDINGS, Call
 from piecework.protocol.openai.errors import WrongShape
-from piecework.protocol.openai.responses import completion_of, response_of
+from piecework.protocol.openai.requests import CHAT, EMBEDDINGS, OpenAiRequest
+from piecework.protocol.openai.responses_api import completion_of, response_of
 from piecework.protocol.payloads import JsonObject, compact_json
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error)
 
 
-def answer_of(call: Call, result: JsonObject, job_id: str, created: int) -> JsonObject:
+def build_response(
+    call: OpenAiRequest, result: JsonObject, job_id: str, created: int
+) -> JsonObject:
     """`created` is in Unix seconds. Raises `WrongShape` if `result` does not answer `call`."""
     try:
         if call.endpoint == EMBEDDINGS:
@@ -64,7 +66,7 @@ def _tool_call(call: JsonObject, n: int, job_id: str) -> JsonObject:
     return call | {"function": {"name": name, "arguments": arguments}}
 
 
-def _embeddings(call: Call, result: JsonObject, job_id: str) -> JsonObject:
+def _embeddings(call: OpenAiRequest, result: JsonObject, job_id: str) -> JsonObject:
     texts = 1 if isinstance(call.input["input"], str) else len(call.input["input"])
     rows = sorted(result["data"], key=lambda row: row.get("index", 0))
     vectors = [vector_of(row["embedding"]) for row in rows]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.openai.errors import BadRequest, refuse_unless_neutral, unsupported
-from piecework.protocol.openai.responses import chat_request_of
+from piecework.protocol.openai.errors import BadRequest, require_neutral, unsupported
+from piecework.protocol.openai.responses_api import chat_request_of
 from piecework.protocol.payloads import (
     DEFAULT_UNITS_OUT,
     TOKEN_CEILINGS,
@@ -49,7 +49,7 @@ _NEUTRAL: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 @dataclass(frozen=True)
-class Call:
+class OpenAiRequest:
     endpoint: str
     model: str
     input: JsonObject = field(repr=False)
@@ -65,7 +65,7 @@ def endpoint_of(url: Any) -> str | None:
     return next((each for each in ENDPOINTS if url in (each, each.removeprefix("/v1"))), None)
 
 
-def call_of(endpoint: str, body: Any) -> Call:
+def parse_request(endpoint: str, body: Any) -> OpenAiRequest:
     """Raises `BadRequest` for whatever could not be honoured."""
     if endpoint not in ENDPOINTS:
         raise BadRequest("url", f"must be one of {', '.join(ENDPOINTS)}.")
@@ -82,7 +82,7 @@ def call_of(endpoint: str, body: Any) -> Call:
     for name in ("stream_options", "metadata"):
         if not isinstance(body.get(name, {}), dict):
             raise BadRequest(name, "must be an object.")
-    refuse_unless_neutral(body, _NEUTRAL)
+    require_neutral(body, _NEUTRAL)
     # These are not sealed, but an answer may repeat them, and by then it has been paid for.
     for name in sorted(_KEPT_BACK & body.keys()):
         try:
@@ -95,14 +95,14 @@ def call_of(endpoint: str, body: Any) -> Call:
         if stream:
             raise unsupported("stream", "Embeddings come whole, so leave it out.")
         _check_embedding(request)
-        return Call(endpoint, model, request, 0, False, body)
+        return OpenAiRequest(endpoint, model, request, 0, False, body)
 
     ceiling = _ceiling_of(request)
     request = {name: value for name, value in request.items() if name not in TOKEN_CEILINGS}
     if endpoint == RESPONSES:
         request = chat_request_of(request)
     _check_chat(request)
-    return Call(endpoint, model, request | {"max_tokens": ceiling}, ceiling, stream, body)
+    return OpenAiRequest(endpoint, model, request | {"max_tokens": ceiling}, ceiling, stream, body)
 
 
 def _ceiling_of(request: JsonObject) -> int:

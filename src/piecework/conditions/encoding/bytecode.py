@@ -95,7 +95,7 @@ def walk(*terms: Term) -> Iterator[Term]:
         pending += term.args
 
 
-class Demands:
+class StackChecker:
     """Checks that programs fit the contract's stack, with the reads that they lead to."""
 
     def __init__(self, reads: Sequence[Program]):

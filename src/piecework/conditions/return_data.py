@@ -1,15 +1,15 @@
 """Taking a value out of what a contract answered, as strictly as the interpreter does."""
 
-from piecework.conditions.definition import MAX_ANSWER, MAX_RESOLVER_DATA, Pick, Shape
+from piecework.conditions.definition import MAX_RESOLVER_DATA, MAX_RETURN_DATA, Pick, Shape
 from piecework.conditions.errors import Fault
 from piecework.conditions.program import MAX_TEXT
 
 _BITS = {Shape.BOOL: 1, Shape.ADDRESS: 160}
 
 
-def picked(answer: bytes, pick: Pick) -> int | bytes | None:
+def pick_value(answer: bytes, pick: Pick) -> int | bytes | None:
     """A word, a string's bytes, or None if the answer has no such value."""
-    answer, base = answer[:MAX_ANSWER], 0
+    answer, base = answer[:MAX_RETURN_DATA], 0
     for hop in pick.hops:
         offset = _word_at(answer, base + 32 * hop)
         if offset is None:
@@ -23,14 +23,14 @@ def picked(answer: bytes, pick: Pick) -> int | bytes | None:
     return None if word >> _BITS.get(pick.shape, 256) else word
 
 
-def supplied(value: bytes, shape: Shape) -> int | bytes | None:
+def outside_value(value: bytes, shape: Shape) -> int | bytes | None:
     """The same for an outside value, which comes bare."""
     if shape is Shape.STRING:
         return value if len(value) <= MAX_TEXT else None
-    return picked(value, Pick(shape)) if len(value) == 32 else None
+    return pick_value(value, Pick(shape)) if len(value) == 32 else None
 
 
-def resolver_answer(answer: bytes | None) -> bytes | None:
+def decode_resolver_result(answer: bytes | None) -> bytes | None:
     """The data in a check's `(bool, bytes)`, or None if it says no."""
     if answer is None or len(answer) < 96:
         raise Fault("CheckFailed", "the resolver's check reverts, or answers too little")

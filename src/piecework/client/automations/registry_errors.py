@@ -35,18 +35,18 @@ _SENTENCES = {
 }
 
 
-def is_the_registrys(refusal: Reverted) -> bool:
+def is_registry_error(refusal: Reverted) -> bool:
     """As opposed to a token's, which an approval may cure."""
     return refusal.name in _SENTENCES
 
 
-def refused(purpose: str, refusal: Reverted) -> AutomationRefused:
+def error_for_revert(purpose: str, refusal: Reverted) -> AutomationRefused:
     if refusal.name in _SENTENCES:
-        return refused_with(purpose, refusal.name)
+        return error_for_code(purpose, refusal.name)
     return AutomationRefused(f"Cannot {purpose}. It reverts: {refusal.message}", refusal.name)
 
 
-def refused_with(purpose: str, code: str, automation: int | None = None) -> AutomationRefused:
+def error_for_code(purpose: str, code: str, automation: int | None = None) -> AutomationRefused:
     """`automation` is another one, which stands in the way."""
     detail = code if automation is None else f"{code}: automation {automation}"
     return AutomationRefused(f"Cannot {purpose}. {_SENTENCES[code]} ({detail}).", code)

@@ -13,7 +13,7 @@ unexport FILE QUERY
 export DEMO_FILE := $(value FILE)
 export DEMO_QUERY := $(value QUERY)
 
-.PHONY: install demo test check check-wheel format bench mutants soak constraints
+.PHONY: install demo test check check-wheel format docs bench mutants soak constraints
 
 install: .venv/installed
 
@@ -38,6 +38,9 @@ format: .venv/installed-dev $(FORMATTER)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(FORMAT_VYPER) contracts tests/contracts
+
+docs: .venv/installed-dev
+	$(BIN)/python scripts/generate_reference.py
 
 bench: .venv/installed-dev
 	@for benchmark in bench/[!_]*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done

@@ -1,6 +1,7 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links and paths exist, and its generated pages are current."""
 
 import re
+import runpy
 import shlex
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from piecework.cli import app
 from tests.support.commands import ROOT, dev, require_model, run
 
+PACKAGE = ROOT / "src" / "piecework"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = {path.read_text().strip() for path in (ROOT / "examples").glob("*.py")}
 # These run until they are stopped or need a node's folder, and have tests of their own. Here they
@@ -75,12 +77,39 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("page", [ROOT / "SECURITY.md", ROOT / "docs" / "faults.md"], ids=name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "SECURITY.md", ROOT / "docs/internals/faults.md"], ids=name
+)
 def test_a_test_that_is_cited_exists(page):
     cited = re.findall(r"\[([^]]+)\]\(([./]*tests/[^)]+\.py)\)", page.read_text())
     assert cited
     for words, path in cited:
         assert f"def test_{words.replace(' ', '_')}(" in (page.parent / path).read_text(), words
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "SECURITY.md"], ids=name)
+def test_a_source_path_that_is_named_exists(page):
+    bases = (ROOT, ROOT / "src", PACKAGE)
+    folders = {path.name for base in bases for path in base.iterdir() if path.is_dir()}
+    # A name such as `blobs/` or `keys/relayer.json` is a user's, and no source path.
+    named = re.findall(
+        r"(?<![\w/.-])((\w+)/(?:[\w./-]*(?:/|\.py|\.vy|\.toml))?)`", page.read_text()
+    )
+    paths = [path for path, first in named if first in folders or path.endswith((".py", ".vy"))]
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
+
+
+def test_a_page_that_the_source_names_exists():
+    files = [path for top in ("src", "bench", "scripts") for path in (ROOT / top).rglob("*.py")]
+    named = {page for path in files for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_generated_pages_are_current(deployment):
+    generator = runpy.run_path(ROOT / "scripts/generate_reference.py")
+    pages = generator["pages"](generator["openapi_of"](deployment))
+    stale = [name(page) for page, text in pages.items() if page.read_text() != text]
+    assert stale == [], "run `make docs`"
 
 
 def test_the_index_lists_every_page():

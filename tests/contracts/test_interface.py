@@ -208,12 +208,12 @@ def test_a_new_registry_logs_every_starting_setting(market):
 
 @pytest.mark.parametrize("name", ["JobRegistry", "ProviderRegistry", "AskRegistry"])
 def test_the_reference_names_everything_in_the_abi(name):
-    words = set(re.findall(r"\w+", (ROOT / "docs/contracts.md").read_text(encoding="utf-8")))
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference/abi.md").read_text(encoding="utf-8")))
     names = {entry["name"] for entry in artifact(name)["abi"] if "name" in entry}
     assert names - words == set()
 
 
 def test_the_reference_spells_each_signed_type_exactly():
-    reference = (ROOT / "docs/contracts.md").read_text(encoding="utf-8")
+    reference = (ROOT / "docs/reference/contracts.md").read_text(encoding="utf-8")
     not_ours = {"EIP712Domain", "TransferWithAuthorization", "CancelAuthorization"}
     assert {kind for kind in FIELDS if type_string(kind) not in reference} == not_ours

@@ -167,7 +167,7 @@ async def test_a_copy_that_is_started_as_it_is_sends_no_mined_operation_again(no
 async def test_the_manuals_recipe_restores_postgresql_beside_a_bucket(
     postgres, postgres_url, s3, node, cli, tmp_path, monkeypatch
 ):
-    manual = (ROOT / "docs" / "operations.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "storage.md").read_text()
 
     async def follow(program, url):
         (line,) = re.findall(rf"^{program} .*", manual, re.MULTILINE)

@@ -9,7 +9,7 @@ from piecework.runtime.monitoring import monitored
 from tests.support.commands import ROOT, free_port
 from tests.support.waiting import eventually
 
-MANUAL = (ROOT / "docs" / "operations.md").read_text()
+MANUAL = (ROOT / "docs" / "reference" / "metrics.md").read_text()
 
 
 def is_in_the_manual(family):

@@ -1,1 +1,1 @@
-"""A seeded simulation of the whole system under faults. docs/operations.md describes it."""
+"""A seeded simulation of the whole system under faults. See docs/internals/testing.md."""

@@ -213,5 +213,5 @@ async def test_the_openapi_document_is_whole_and_the_manual_names_each_route(nod
     def shape(text):
         return re.sub(r"{\w+}", "{}", text)
 
-    manual = shape((Path(__file__).parents[3] / "docs" / "api.md").read_text())
+    manual = shape((Path(__file__).parents[3] / "docs" / "reference" / "routes.md").read_text())
     assert [path for path in document["paths"] if shape(path) not in manual] == []

@@ -1,1 +1,1 @@
-"""The bytes that the contracts read, as docs/automation-contracts.md lays them out."""
+"""The bytes that the contracts read, as docs/internals/formats.md lays them out."""

@@ -32,7 +32,7 @@ def back_up(settings: NodeSettings, folder: Path, target: Path, advance: Advance
     database = database_file(settings, folder)
     if database is None:
         raise BackupError(
-            "A database on PostgreSQL is backed up with pg_dump. See docs/operations.md."
+            "A database on PostgreSQL is backed up with pg_dump. See docs/reference/storage.md."
         )
     if not database.is_file():
         raise BackupError(

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 
 from piecework.cli import main
+from piecework.runtime import signals
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Cli:
     def __init__(self, deployment, folder, monkeypatch, capsys):
         self._monkeypatch = monkeypatch
         self._capsys = capsys
+        # A command runs in a thread here, and only the main one can take signals.
+        monkeypatch.setattr(signals, "call_on_signals", lambda stop: None)
         deployment.save(folder / "deployment.json")
         monkeypatch.setenv("PIECEWORK_DEPLOYMENT", str(folder / "deployment.json"))
 

@@ -74,8 +74,6 @@ async def test_a_batch_run_skips_no_line_for_a_model_that_only_the_node_lacks(
         return sum(received.path == "/v1/models" for received in market.proxy.received)
 
     cli = Cli(market.deployment, desk.folder, monkeypatch, capsys)
-    # The command has a thread here, and only the main one can take signals.
-    monkeypatch.setattr("piecework.cli.batch.stop_on_signals", asyncio.Event)
     desk.write(*lines(1))
     misstate(market.proxy, *NO_MODELS)
     running = asyncio.create_task(cli("batch", "run", desk.file, "--output", desk.output))

@@ -7,7 +7,7 @@ from tests.support.commands import run
 
 PROGRAM = """
 import logging
-from piecework.monitoring.logs import log_to_stderr
+from piecework.runtime.logs import log_to_stderr
 log_to_stderr()
 log = logging.getLogger("piecework.part")
 log.debug("Detail.")
@@ -36,12 +36,12 @@ def test_a_json_line_has_the_messages_fields_and_its_traceback():
     assert "\x1b" not in written
 
 
-def test_a_strangers_text_cannot_start_a_line_of_the_text_log():
+def test_untrusted_text_cannot_start_a_line_of_the_text_log():
     skipped, bug, *traceback = log_of().splitlines()
     assert skipped.endswith(r"INFO Skipped job 0x01: bad\n2030-01-01 ERROR forged\x1b[2J.")
     assert bug.endswith("ERROR A bug.")
     assert traceback[0] == "Traceback (most recent call last):"
 
 
-def test_an_unknown_format_is_refused_with_the_choices():
+def test_an_unknown_format_is_rejected_with_the_choices():
     assert "PIECEWORK_LOG_FORMAT must be one of text, json." in log_of(PIECEWORK_LOG_FORMAT="xml")

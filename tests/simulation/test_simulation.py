@@ -31,6 +31,7 @@ def test_three_seeds_have_every_setup_and_every_fault_between_them(first):
 
 
 # One test, because the seeds must run once however the tests are shared out.
+@pytest.mark.soak
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and prlimit")
 @pytest.mark.timeout(900)
 def test_nothing_is_lost_under_every_fault(tmp_path, subtests):

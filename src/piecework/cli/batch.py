@@ -1,13 +1,12 @@
 """`piecework batch`: OpenAI's batch files, as one paid job for each line."""
 
-import asyncio
 import logging
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
@@ -16,7 +15,7 @@ from piecework.cli import INTERRUPTED
 from piecework.cli.options import FileName, Json
 from piecework.cli.output import note, print_json, progress, say
 from piecework.protocol.money import format_amount
-from piecework.runtime.signals import let_next_signal_kill, stop_on_signals
+from piecework.runtime.signals import let_next_signal_kill, until_signalled
 
 if TYPE_CHECKING:
     from piecework import BatchCancellation, BatchPlan, BatchSummary, LineError
@@ -85,7 +84,7 @@ async def run(
                     on_plan=display.planned,
                     on_progress=display.advanced,
                 )
-                summary = await _unless_signalled(running)
+                summary = await until_signalled(running, _on_signal)
         except piecework.PieceworkError:
             if display.last and display.last.stopped:
                 display.conclude(display.last, output, json=json)
@@ -219,17 +218,10 @@ def _telling_of_waits() -> Iterator[None]:
         waits.setLevel(level)
 
 
-async def _unless_signalled(work: "Coroutine[Any, Any, BatchSummary]") -> "BatchSummary | None":
-    """The first signal cancels the work, which cleans up. A second ends the process."""
-    signalled, task = asyncio.create_task(stop_on_signals().wait()), asyncio.create_task(work)
-    await asyncio.wait([signalled, task], return_when=asyncio.FIRST_COMPLETED)
-    signalled.cancel()
-    if task.cancel():
-        let_next_signal_kill()
-        with suppress(OSError):  # The terminal may be what has gone.
-            note("Stopping, and cancelling the open jobs. Ctrl-C again leaves them open.")
-    await asyncio.wait([task])
-    return None if task.cancelled() else task.result()
+def _on_signal() -> None:
+    let_next_signal_kill()
+    with suppress(OSError):  # The terminal may be what has gone.
+        note("Stopping, and cancelling the open jobs. Ctrl-C again leaves them open.")
 
 
 def _print_plan(plan: "BatchPlan", decimals: int, tell: Callable[[str], None]) -> None:

@@ -102,13 +102,14 @@ async def demo(
         await run(find_deployment(), None, _PATIENCE_FOR_ANY_KEEPER)
         return
 
-    async def run_on_own(own: "Deployment") -> None:
+    async def run_on_own(own: "Deployment") -> bool:
         await run(own, own.accounts["client"].key, _PATIENCE_FOR_OUR_KEEPER)
+        return True
 
     note("Starting a chain, a node, a worker and a keeper")
     with tempfile.TemporaryDirectory(prefix="piecework-demo-") as folder:
         stack = Stack(Path(folder), models=[embedder_model()], keeps_chain=False, progress=note)
-        if await until_signalled(stack.run(run_on_own)):
+        if not await until_signalled(stack.run(run_on_own)):
             raise KeyboardInterrupt
 
 

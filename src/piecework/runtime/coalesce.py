@@ -1,6 +1,7 @@
-"""Many concurrent calls, carried by few requests."""
+"""Request coalescing: many concurrent calls share a few batched requests."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Reply = TypeVar("Reply")
 
-# For reads that are answered at once: enough that one slow answer holds up few others.
+# Concurrent requests for quick reads: enough that one slow response holds up few others.
 READ_LANES = 4
 
 
@@ -21,7 +22,7 @@ class _Call(Generic[Item, Reply]):
 
 
 class Coalescer(Generic[Item, Reply]):
-    """Sends whatever has queued as soon as a lane is free, and never waits for more.
+    """Batches concurrent calls into at most `lanes` requests at once, and never waits for more.
 
     `send` returns one reply for each item, in order. If it raises, all of its callers do.
     """
@@ -30,9 +31,9 @@ class Coalescer(Generic[Item, Reply]):
         self,
         send: Callable[[list[Item]], Awaitable[Sequence[Reply]]],
         *,
-        lanes: int,
-        max_items: int,
-        max_size: int | None = None,
+        lanes: int = 1,
+        max_items: float = math.inf,
+        max_size: float = math.inf,
     ) -> None:
         self._send = send
         self._max_lanes = lanes
@@ -57,9 +58,9 @@ class Coalescer(Generic[Item, Reply]):
 
     def _open_lane(self) -> None:
         if self._queue and not self._lane_is_starting and len(self._lanes) < self._max_lanes:
-            # The task starts on the loop's next turn, so this turn's calls all travel together.
+            # The task starts on the loop's next turn, so this turn's calls share a request.
             self._lane_is_starting = True
-            lane = asyncio.create_task(self._carry())
+            lane = asyncio.create_task(self._send_batch())
             self._lanes.add(lane)
             lane.add_done_callback(self._lane_ended)
 
@@ -67,7 +68,7 @@ class Coalescer(Generic[Item, Reply]):
         self._lanes.discard(lane)
         self._open_lane()
 
-    async def _carry(self) -> None:
+    async def _send_batch(self) -> None:
         self._lane_is_starting = False
         calls = self._take()
         self._open_lane()
@@ -91,7 +92,7 @@ class Coalescer(Generic[Item, Reply]):
         size = 0
         while self._queue and len(calls) < self._max_items:
             size += self._queue[0].size
-            if calls and self._max_size is not None and size > self._max_size:
+            if calls and size > self._max_size:
                 break
             call = self._queue.popleft()
             if not call.reply.cancelled():

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves either the old contents or the new."""
+"""Atomic file writes: a crash leaves either the old contents or the new."""
 
 import errno
 import os
@@ -10,31 +10,31 @@ from pathlib import Path
 
 def write_atomically(path: Path, data: bytes | str) -> None:
     """Replace `path` with `data`, readable by its owner alone and on disk by the time of return."""
-    with _draft_of(path, data) as draft:
-        move_durably(draft, path)
+    with _temporary_file(path, data) as temporary:
+        move_durably(temporary, path)
 
 
 def write_new(path: Path, data: bytes | str, mode: int = 0o600) -> None:
-    """As `write_atomically`, but raises FileExistsError and replaces nothing."""
-    with _draft_of(path, data) as draft:
-        draft.chmod(mode)
-        sync(draft)
-        place_new(draft, path)
+    """Write as `write_atomically` does, but raise FileExistsError if `path` exists."""
+    with _temporary_file(path, data) as temporary:
+        temporary.chmod(mode)
+        sync(temporary)
+        place_new(temporary, path)
     sync(path.parent)
 
 
-def place_new(draft: Path, path: Path) -> None:
-    """Give a finished file this name, or raise FileExistsError. `draft` may be left."""
+def place_new(temporary: Path, path: Path) -> None:
+    """Give a finished file this name, or raise FileExistsError. `temporary` may remain."""
     try:
-        os.link(draft, path)
+        os.link(temporary, path)
     except OSError:  # It is taken, or the file system has no hard links.
         if os.path.lexists(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
-        draft.replace(path)
+        temporary.replace(path)
 
 
 @contextmanager
-def _draft_of(path: Path, data: bytes | str) -> Iterator[Path]:
+def _temporary_file(path: Path, data: bytes | str) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
     try:
@@ -53,6 +53,7 @@ def move_durably(source: Path, target: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

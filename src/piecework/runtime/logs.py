@@ -6,26 +6,35 @@ A record's fields are the mapping that its message is formatted with, so one cal
 
 import json
 import logging
-import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TypeVar
+
+from pydantic import ValidationInfo, field_validator
 
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.text import safe
+from piecework.runtime.settings import Settings, variable_of
 
-T = TypeVar("T")
+_CHOICES = {"log_level": ("info", "debug", "warning", "error"), "log_format": ("text", "json")}
 
-_LEVELS = {
-    "info": logging.INFO,
-    "debug": logging.DEBUG,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-}
+
+class LogSettings(Settings):
+    log_level: str = "info"
+    """`debug`, `info`, `warning` or `error`. At `debug` the node logs each response."""
+    log_format: str = "text"
+    """`text`, or `json` for one object on each line."""
+
+    @field_validator(*_CHOICES)
+    @classmethod
+    def _is_a_choice(cls, value: str, field: ValidationInfo) -> str:
+        name = str(field.field_name)
+        if value.lower() not in _CHOICES[name]:
+            raise InvalidInput(f"{variable_of(name)} must be one of {', '.join(_CHOICES[name])}.")
+        return value.lower()
 
 
 def log_to_stderr() -> None:
-    """Our own records from the chosen level up, and other libraries' warnings.
+    """Log piecework's records from the chosen level up, and other libraries' warnings.
 
     Their debug records stay off at every level, since they hold URLs and payloads.
     """
@@ -33,28 +42,22 @@ def log_to_stderr() -> None:
     logging.getLogger("piecework").setLevel(chosen_level())
 
 
-def chosen_level() -> int:
-    return _chosen("PIECEWORK_LOG_LEVEL", _LEVELS)
+def chosen_level() -> str:
+    """Return the level in PIECEWORK_LOG_LEVEL. For entry points only."""
+    return LogSettings.from_environment().log_level.upper()
 
 
 def stderr_handler() -> logging.Handler:
-    formats = {"text": _Text("%(asctime)s %(levelname)s %(message)s"), "json": _Json()}
+    """Return a handler for the format in PIECEWORK_LOG_FORMAT. For entry points only."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_chosen("PIECEWORK_LOG_FORMAT", formats))
+    is_json = LogSettings.from_environment().log_format == "json"
+    handler.setFormatter(_Json() if is_json else _Text("%(asctime)s %(levelname)s %(message)s"))
     return handler
-
-
-def _chosen(variable: str, choices: Mapping[str, T]) -> T:
-    """The first choice is the default."""
-    name = os.environ.get(variable, "").strip().lower() or next(iter(choices))
-    if name not in choices:
-        raise InvalidInput(f"{variable} must be one of {', '.join(choices)}.")
-    return choices[name]
 
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        # A message may quote a stranger, who must not be able to start a line of the log.
+        # A message may quote untrusted text, which must not be able to forge a line of the log.
         return safe(super().formatMessage(record), keep="")
 
     def format(self, record: logging.LogRecord) -> str:

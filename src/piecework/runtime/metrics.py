@@ -17,22 +17,22 @@ T = TypeVar("T")
 # One number, or one for each label or tuple of labels. None is a value that is not known now.
 Values = float | None | Mapping[Any, float | None]
 
-# Prometheus gives up on a scrape after 10 s, and an outage is when the other figures matter most.
-_PATIENCE = 3
+# Prometheus gives up on a scrape after 10 s, and an outage is when the other metrics matter most.
+_READ_TIMEOUT_SECS = 3
 
 
-def gauge(name: str, meaning: str, values: Values, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"piecework_{name}", meaning, labels=labels), values)
+def gauge(name: str, help_text: str, values: Values, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"piecework_{name}", help_text, labels=labels), values)
 
 
-def counter(name: str, meaning: str, values: Values, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"piecework_{name}", meaning, labels=labels), values)
+def counter(name: str, help_text: str, values: Values, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"piecework_{name}", help_text, labels=labels), values)
 
 
 async def if_known(reading: Awaitable[T]) -> T | None:
-    """A figure that cannot be read is left out, since an old one would hide the fault."""
+    """Return a reading, or None if it fails or is slow: a stale value would hide the fault."""
     try:
-        return await asyncio.wait_for(reading, _PATIENCE)
+        return await asyncio.wait_for(reading, _READ_TIMEOUT_SECS)
     except (PieceworkError, TimeoutError) as error:
         log.debug("A metric is left out: %r", error)
         return None

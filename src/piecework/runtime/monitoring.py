@@ -1,4 +1,4 @@
-"""The metrics port: `/metrics`, `/readyz` and `/healthz`, apart from what the public can reach."""
+"""The metrics port: `/metrics`, `/readyz` and `/healthz`, separate from the public API."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -15,9 +15,9 @@ from piecework.runtime.metrics import gauge
 LOOPBACK = "127.0.0.1"
 
 
-class Watched(Protocol):
+class Monitored(Protocol):
     async def readiness(self) -> str:
-        """`ready`, or a word for why it cannot do its work now."""
+        """Return `ready`, or a code for why it cannot do its work now."""
 
     async def metrics(self) -> Iterable[Metric]: ...
 
@@ -31,8 +31,8 @@ class _Scrape:
 
 
 @asynccontextmanager
-async def monitored(part: Watched, port: int | None, host: str = LOOPBACK) -> AsyncIterator[None]:
-    """Serves for the length of the block. With no port, nothing is served."""
+async def monitored(part: Monitored, port: int | None, host: str = LOOPBACK) -> AsyncIterator[None]:
+    """Serve the metrics port until the block ends. With no port, nothing is served."""
     if port is None:
         yield
         return
@@ -53,13 +53,15 @@ async def monitored(part: Watched, port: int | None, host: str = LOOPBACK) -> As
         await runner.cleanup()
 
 
-def _app_for(part: Watched) -> web.Application:
+def _app_for(part: Monitored) -> web.Application:
     process = ProcessCollector(registry=None)
-    release = gauge("release", "The version that runs.", {version("piecework"): 1}, "version")
+    release = gauge(
+        "release", "The running version of piecework.", {version("piecework"): 1}, "version"
+    )
 
     async def metrics(_: web.Request) -> web.Response:
         reason = await part.readiness()
-        ready = gauge("ready", "1 while /readyz answers 200.", int(reason == "ready"))
+        ready = gauge("ready", "1 while /readyz returns 200.", int(reason == "ready"))
         families = [release, ready, *await part.metrics(), *process.collect()]
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(_Scrape(families)), headers=headers)

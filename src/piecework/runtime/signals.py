@@ -1,14 +1,15 @@
-"""Signals, for the programs that run until they are stopped."""
+"""Graceful shutdown on signals, for the programs that run until they are stopped."""
 
 import asyncio
 import signal
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def call_on_signals(stop: Callable[[], None]) -> None:
-    """Answer SIGTERM, SIGINT and SIGHUP with `stop`, so that the caller can end in good order."""
+    """Call `stop` on SIGTERM, SIGINT and SIGHUP."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # A signal that was ignored for us, as `nohup` does, stays ignored.
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -22,13 +23,13 @@ def stop_on_signals() -> asyncio.Event:
 
 
 def let_next_signal_kill() -> None:
-    """For a clean-up that the user may cut short. A terminal that closes does not ask for that."""
+    """Let SIGTERM or SIGINT cut a clean-up short. Not SIGHUP, which a closing terminal sends."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
 
 
 def drain_on_signal(stop: Callable[[], None]) -> None:
-    """The first signal calls `stop`, and a second ends the process at once."""
+    """Call `stop` on the first signal, and let a second end the process at once."""
 
     def on_signal() -> None:
         let_next_signal_kill()
@@ -37,12 +38,14 @@ def drain_on_signal(stop: Callable[[], None]) -> None:
     call_on_signals(on_signal)
 
 
-async def until_signalled(work: Coroutine[Any, Any, None]) -> bool:
-    """Run `work`. A signal cancels it once, so that it can clean up, and the answer is True."""
+async def until_signalled(
+    work: Coroutine[Any, Any, T], on_signal: Callable[[], None] = lambda: None
+) -> T | None:
+    """Return the result of `work`, or None after a signal has cancelled it and it has ended."""
     signalled, task = asyncio.create_task(stop_on_signals().wait()), asyncio.create_task(work)
     await asyncio.wait([signalled, task], return_when=asyncio.FIRST_COMPLETED)
     signalled.cancel()
-    task.cancel()
-    with suppress(asyncio.CancelledError):
-        await task
-    return task.cancelled()
+    if task.cancel():
+        on_signal()
+    await asyncio.wait([task])
+    return None if task.cancelled() else task.result()

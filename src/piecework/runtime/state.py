@@ -1,6 +1,6 @@
-"""The rules that saved state keeps: one process, a known format, and one chain and registry.
+"""Checks on saved state: one process at a time, a known format, and the right deployment.
 
-Each part has its own class of error and its own way out, and so passes them in.
+Each part has its own error class and advice, and so passes them in.
 """
 
 import json
@@ -15,13 +15,13 @@ from piecework.protocol.errors import PieceworkError
 
 
 class Stored(BaseModel):
-    """A JSON document. A subclass whose layout changes overrides the default of `format`."""
+    """A versioned JSON document. A subclass with a new layout raises the default `format`."""
 
     format: int = 1
 
     @classmethod
     def parse(cls, text: bytes | str, path: Path, error: type[PieceworkError]) -> Self | None:
-        """None if it is damaged. A newer format raises `error`, since it must not be replaced."""
+        """Return the document, or None if it is damaged. A newer format raises `error`."""
         try:
             fields = json.loads(text)
         except ValueError:
@@ -38,6 +38,7 @@ class Stored(BaseModel):
 
 
 def check_format(what: Path | str, found: int, known: int, error: type[PieceworkError]) -> None:
+    """Raise `error` if a newer release wrote the state, which must then not be replaced."""
     if found > known:
         raise error(
             f"{what} has format {found}, which is newer than the {known} that this piecework "
@@ -50,13 +51,13 @@ def check_deployment(
     saved: tuple[int, str],
     ours: tuple[int, str],
     error: type[PieceworkError],
-    way_out: str,
+    advice: str,
 ) -> None:
-    """`saved` and `ours` are each a chain's id and a registry's address."""
+    """Raise `error` if the state belongs to another pair of chain id and registry address."""
     if saved != ours:
         raise error(
             f"{what} belongs to registry {saved[1]} on chain {saved[0]}, "
-            f"not {ours[1]} on chain {ours[0]}. {way_out}"
+            f"not {ours[1]} on chain {ours[0]}. {advice}"
         )
 
 

@@ -26,7 +26,7 @@ async def wait_or_cancel(task: asyncio.Task[object], when: asyncio.Event) -> Non
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but nothing is still running when the first failure in order is raised."""
+    """Await all of `work`, and only then raise the first failure in order, if there is one."""
     tasks = [asyncio.ensure_future(each) for each in work]
     await asyncio.gather(*tasks, return_exceptions=True)
     return [task.result() for task in tasks]

@@ -108,8 +108,6 @@ async def test_a_run_says_once_what_it_is_waiting_for(
     cli = Cli(
         node.deployment.model_copy(update={"rpc_url": proxy.url}), desk.folder, monkeypatch, capsys
     )
-    # The command has a thread here, and only the main one can take signals.
-    monkeypatch.setattr("piecework.cli.batch.stop_on_signals", asyncio.Event)
     desk.write(*lines(2))
     running = asyncio.create_task(cli("batch", "run", desk.file, "--output", desk.output))
     await desk.until(open=2)

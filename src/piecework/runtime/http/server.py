@@ -1,4 +1,4 @@
-"""The serving side of HTTP, which the node and the gateway share."""
+"""An HTTP server and request helpers, shared by the node and the gateway."""
 
 import asyncio
 import errno
@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp
 
 from piecework.protocol.errors import PieceworkError
-from piecework.runtime.http.connections import Connection, Connections
+from piecework.runtime.http.connections import Connections, LimitedConnection, counting_responses
 
 T = TypeVar("T")
 
@@ -21,11 +21,11 @@ _DRAIN_SECS = 5
 
 
 class CannotListen(PieceworkError):
-    pass
+    """The address or the port cannot be bound."""
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Take the port before anything else starts, so that a busy one costs nothing."""
+    """Bind the port. Call it before anything else starts, so that a busy port fails early."""
     if not 0 <= port <= 65535:
         raise CannotListen(f"{port} is not a port. Choose one from 1 to 65535 with --port.")
     try:
@@ -33,12 +33,11 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            message = (
+            raise CannotListen(
                 f"Port {port} is in use. Stop what is using it, or choose another with --port."
-            )
-            raise CannotListen(message) from None
+            ) from None
         raise CannotListen(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
-    # Connections inherit this. Without it, an answer sent in two writes waits 40 ms for an ACK.
+    # Connections inherit this. Without it, a response in two writes waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -49,16 +48,16 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer(uvicorn.Server):
-    """`serve([listener])` runs until `should_exit` is set."""
+    """uvicorn, with limits on `connections`. `serve([listener])` runs until `should_exit`."""
 
     def __init__(self, app: ASGIApp, connections: Connections | None = None) -> None:
-        bounded: Any = (
-            "httptools" if connections is None else partial(Connection, among=connections)
-        )
+        protocol: Any = "httptools"
+        if connections is not None:
+            app, protocol = counting_responses(app), partial(LimitedConnection, connections)
         super().__init__(
             uvicorn.Config(
                 app,
-                http=bounded,
+                http=protocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -70,7 +69,7 @@ class HttpServer(uvicorn.Server):
         )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn tells its connections once, and misses one that it was just accepting."""
+        """Close connections until none is left: uvicorn misses one that it was just accepting."""
         stopping = asyncio.create_task(super().shutdown(sockets))
         while not (await asyncio.wait([stopping], timeout=0.1))[0]:
             for connection in list(self.server_state.connections):
@@ -79,13 +78,14 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to whoever runs the server, who may have other parts to stop first."""
+        """Leave signals to the caller, which may have other parts to stop first."""
         yield
 
 
 async def bounded_stream(
     request: Request, limit: int, too_much: Exception
 ) -> AsyncGenerator[bytes]:
+    """Yield a request's body, and raise `too_much` once it is known to exceed `limit` bytes."""
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise too_much
@@ -102,18 +102,18 @@ async def bounded_body(request: Request, limit: int, too_much: Exception) -> byt
 
 
 async def while_connected(request: Request, waiting: Coroutine[Any, Any, T]) -> T:
-    """Cancel `waiting`, and raise `ClientDisconnect`, if the caller hangs up."""
+    """Await `waiting`. If the client disconnects first, cancel it and raise `ClientDisconnect`."""
 
-    async def hung_up() -> None:
+    async def disconnected() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    answer, hang_up = asyncio.create_task(waiting), asyncio.create_task(hung_up())
+    task, disconnect = asyncio.create_task(waiting), asyncio.create_task(disconnected())
     try:
-        await asyncio.wait((answer, hang_up), return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
+        await asyncio.wait((task, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
             raise ClientDisconnect
-        return answer.result()
+        return task.result()
     finally:
-        answer.cancel()
-        hang_up.cancel()
+        task.cancel()
+        disconnect.cancel()

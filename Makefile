@@ -13,7 +13,7 @@ unexport FILE QUERY
 export DEMO_FILE := $(value FILE)
 export DEMO_QUERY := $(value QUERY)
 
-.PHONY: install demo test check check-wheel format docs bench mutants soak constraints
+.PHONY: install demo test test-soak check check-wheel format docs bench mutants soak constraints
 
 install: .venv/installed
 
@@ -21,7 +21,11 @@ demo: .venv/installed
 	@$(BIN)/piecework demo $${DEMO_QUERY:+"--query=$$DEMO_QUERY"} $${DEMO_FILE:+-- "$$DEMO_FILE"}
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not soak"
+
+# The soak's first three seeds. Their timing is not reproducible, so `make test` leaves them out.
+test-soak: .venv/installed-dev
+	$(BIN)/pytest -m soak tests/simulation
 
 check: .venv/installed-dev $(FORMATTER)
 	$(BIN)/ruff check .

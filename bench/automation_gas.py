@@ -12,11 +12,14 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.sender import Sender, TxReceipt
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.policy import DEFAULT_POLICY
+from piecework.chain.tx.sender import Sender
 from piecework.conditions import Compiled, Facts, build_job, compile_job
 from piecework.devnet.chain import dev_chain
 from piecework.ops.deploy.steps import deploy_dev_token, transact
@@ -102,7 +105,7 @@ class Meter:
 
     async def _send(self, role: str, call: Call) -> TxReceipt:
         wallet, chain_id = self._wallets[role], self._deployment.chain_id
-        async with Sender.one_shot(self._rpc, wallet, chain_id) as sender:
+        async with Sender.one_shot(self._rpc, wallet, chain_id, DEFAULT_POLICY) as sender:
             return await transact(sender, call)
 
 
@@ -111,7 +114,7 @@ async def open_meter(deployment: Deployment, *, warm: bool = True) -> AsyncItera
     """If `warm`, the registry already holds tokens and the keeper has earned before."""
     admin = Wallet(deployment.accounts["curation"].key)
     async with Rpc(deployment.rpc_url) as rpc:
-        async with Sender.one_shot(rpc, admin, deployment.chain_id) as sender:
+        async with Sender.one_shot(rpc, admin, deployment.chain_id, DEFAULT_POLICY) as sender:
             meter = Meter(deployment, rpc, await deploy_dev_token(sender))
         if warm:
             await meter.creation(new_owner=True)

@@ -18,6 +18,7 @@ from piecework import AsyncClient
 from piecework.chain.deployment import Deployment
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.ops.deploy.steps import transact
 from piecework.protocol.keys import Wallet
@@ -30,7 +31,7 @@ TOKENS = 100 * 10**6
 async def funded_wallets(rpc: Rpc, deployment: Deployment, count: int) -> list[Wallet]:
     wallets = [Wallet(secrets.token_bytes(32)) for _ in range(count)]
     token, curation = Contracts(rpc, deployment).usdc, Wallet(deployment.accounts["curation"].key)
-    async with Sender.one_shot(rpc, curation, deployment.chain_id) as minter:
+    async with Sender.one_shot(rpc, curation, deployment.chain_id, DEFAULT_POLICY) as minter:
         mints = (token.call("mint", wallet.address, TOKENS) for wallet in wallets)
         await asyncio.gather(*(transact(minter, mint) for mint in mints))
     return wallets

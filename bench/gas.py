@@ -16,11 +16,14 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.sender import Sender, TxReceipt
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.policy import DEFAULT_POLICY
+from piecework.chain.tx.sender import Sender
 from piecework.devnet.chain import dev_chain
 from piecework.node.relay.calls import call_for
 from piecework.node.relay.outbox_queries import Operation
@@ -176,7 +179,7 @@ async def open_meter(deployment: Deployment) -> AsyncIterator[Meter]:
     wallet = Wallet(deployment.accounts["relayer"].key)
     async with (
         Rpc(deployment.rpc_url) as rpc,
-        Sender.one_shot(rpc, wallet, deployment.chain_id) as relayer,
+        Sender.one_shot(rpc, wallet, deployment.chain_id, DEFAULT_POLICY) as relayer,
     ):
         meter = Meter(deployment, relayer)
         await meter.warm_up()

@@ -21,8 +21,9 @@ import aiohttp
 from aiohttp import web
 
 from piecework.automation.history import load
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.conditions import Facts, build_job, compile_job
 from piecework.devnet.chain import dev_chain

@@ -13,9 +13,10 @@ from collections.abc import Awaitable, Callable
 from _stack import PIECEWORK, piecework_dev
 
 from piecework import AsyncClient
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment, find_deployment
-from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.protocol.keys import Wallet
 from piecework.worker import Request, embedder_model
@@ -47,7 +48,7 @@ async def time_the_chain(deployment: Deployment) -> list[float]:
     wallet = Wallet(deployment.accounts["keeper"].key)
     async with (
         Rpc(deployment.rpc_url) as rpc,
-        Sender.one_shot(rpc, wallet, deployment.chain_id) as sender,
+        Sender.one_shot(rpc, wallet, deployment.chain_id, DEFAULT_POLICY) as sender,
     ):
 
         async def three_transactions() -> None:

@@ -24,8 +24,9 @@ from _stack import MODEL, RATES, new_chain
 from block_latency import funded_wallets
 
 from piecework import AsyncClient
+from piecework.chain.abi.events import Event
 from piecework.chain.deployment import Deployment, find_deployment
-from piecework.chain.registries.contracts import Contracts, Event
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.transactions import nonce_of
 from piecework.nodeapi import NodeClient

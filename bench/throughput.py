@@ -19,8 +19,9 @@ from _stack import MODEL, Parts, new_chain
 from eth_account import Account
 
 from piecework import AsyncClient
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.transactions import nonce_of

@@ -33,7 +33,7 @@ def follow(chain, proxy):
     async def follow(sink, url=proxy.url, **options):
         options = {"start_block": chain.deployment.deployed_block, "poll_interval": 0.01} | options
         async with Rpc(url, timing=Timing(survey_every=0.05, probe_timeout=30)) as rpc:
-            follower = Follower(rpc, chain.contracts, sink, **options)
+            follower = Follower(rpc, chain.contracts.log_filter, sink, **options)
             async with running(follower.run()):
                 yield follower
 

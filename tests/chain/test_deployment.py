@@ -5,7 +5,8 @@ import json
 import pytest
 from eth_account import Account
 
-from piecework.chain.deployment import Deployment, DeploymentError, default_dev_dir, find_deployment
+from piecework.chain.deployment import Deployment, default_dev_dir, find_deployment
+from piecework.chain.errors import DeploymentError
 from piecework.keys.keystore import NoWallet, find_wallet
 from piecework.protocol.ids import checksummed
 from piecework.protocol.keys import Wallet

@@ -8,8 +8,9 @@ import pytest
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.journal import MemoryJournal
 from piecework.chain.tx.policy import GWEI, GasFees, Policy, bumped, market_fees
-from piecework.chain.tx.sender import MemoryJournal, Rejected, Sender
+from piecework.chain.tx.sender import Rejected, Sender
 from piecework.protocol.errors import InvalidInput
 from tests.support import eventually
 from tests.support.clients import through
@@ -113,7 +114,12 @@ async def test_a_send_is_confirmed_in_the_block_that_it_has_after_a_reorg(sendin
 async def test_a_command_waits_for_the_confirmations_that_are_set(sending, chain, monkeypatch):
     monkeypatch.setenv(CONFIRMATIONS, "2")
     told = []
-    async with Sender.one_shot(chain.rpc, sending.wallet, chain.deployment.chain_id) as sender:
+    async with Sender.one_shot(
+        chain.rpc,
+        sending.wallet,
+        chain.deployment.chain_id,
+        ChainSettings.from_environment().policy(),
+    ) as sender:
         send = asyncio.create_task(sender.send(sending.mint(), on_mined=told.append))
         assert (await eventually(lambda: told), send.done()) == ([2], False)
         await chain.mine()
@@ -141,7 +147,13 @@ async def test_a_server_waits_above_the_cap_says_so_and_keeps_to_both_caps(
     monkeypatch.setenv(TIP, "7wei")
     await set_base_fee(chain, 20 * GWEI)
     chain_id = chain.deployment.chain_id
-    async with Sender(chain.rpc, sending.wallet, chain_id, MemoryJournal()) as sender:
+    async with Sender(
+        chain.rpc,
+        sending.wallet,
+        chain_id,
+        MemoryJournal(),
+        ChainSettings.from_environment().policy(),
+    ) as sender:
         send = await sending.start(sender, "key")
         assert "above the fee cap of 10 gwei" in await eventually(lambda: sender.paused)
         assert (sender.held_back, sender.unmined) == (sender.paused, 1)

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from piecework.chain.deployment import DeploymentError
+from piecework.chain.errors import DeploymentError
 from piecework.chain.rpc.client import Rpc
 from piecework.devnet.chain import dev_chain
 from tests.support.chain import Chain, isolated

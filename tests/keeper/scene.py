@@ -9,6 +9,7 @@ from pathlib import Path
 from piecework.automation.history import load
 from piecework.automation.inspection import Inspector
 from piecework.automation.state import AutomationStatus
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.conditions import Facts, build_job, compile_job
 from piecework.keeper import Keeper, KeeperSettings
@@ -65,7 +66,9 @@ class Scene:
     async def submit(self, *calls):
         """The ids of the jobs that the calls create."""
         chain = self.chain
-        async with Sender.one_shot(chain.rpc, self.owner, chain.deployment.chain_id) as sender:
+        async with Sender.one_shot(
+            chain.rpc, self.owner, chain.deployment.chain_id, DEFAULT_POLICY
+        ) as sender:
             receipts = [await sender.send(call) for call in calls]
         events = (chain.contracts.decode(log) for receipt in receipts for log in receipt.logs)
         return [event.args["id"] for event in events if event and event.name == "Created"]

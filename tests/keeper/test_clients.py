@@ -9,11 +9,12 @@ import pytest
 from piecework.automation.inspection import Inspector
 from piecework.automation.reads import MAX_READS, Reader
 from piecework.automation.state import AutomationStatus
+from piecework.chain.errors import RpcError
 from piecework.chain.logs.follower import Follower
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.policy import GWEI
-from piecework.chain.tx.simulation import next_block
+from piecework.chain.tx.next_block import next_block
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.conditions import Mode, ReadRequest
 from piecework.protocol.ids import keccak
 from tests.keeper.scene import HERE, soon
@@ -34,7 +35,9 @@ async def environment(chain):
 @asynccontextmanager
 async def viewed(scene, proxy, sender=None):
     async with Rpc(proxy.url) as rpc:
-        yield await next_block(rpc, sender or scene.wallet.address, await next_block_time(rpc))
+        yield await next_block(
+            rpc, sender or scene.wallet.address, await next_block_time(rpc), DEFAULT_POLICY
+        )
 
 
 async def reader_of(scene, block):

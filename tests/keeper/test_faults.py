@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from piecework.chain.logs import state_diff
+from piecework.chain.registries import state_diff
 from piecework.keeper import Keeper
 from piecework.keeper.state import BadState, open_folder
 from tests.keeper.scene import REWARD, soon

@@ -6,6 +6,7 @@ import pytest
 
 from piecework.automation.state import AutomationStatus, EndCause
 from piecework.chain.tx.costs import ARBITRUM_GAS_INFO, OP_GAS_PRICE_ORACLE, current_prices
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.conditions import SealedOrder
 from piecework.keeper import Keeper
 from piecework.protocol import jobs
@@ -73,7 +74,7 @@ async def test_a_rollups_charge_for_data_is_counted(scene, chain, address):
     oracle = await deploy(chain, HERE / "RollupPrices.vy")
     code = await chain.rpc.call("eth_getCode", oracle.address, "latest")
     await chain.rpc.call("anvil_setCode", address, code)
-    prices = await current_prices(chain.rpc)
+    prices = await current_prices(chain.rpc, DEFAULT_POLICY)
     assert (prices.per_transaction, prices.per_byte) == (10**15, 10**13)
 
     enough_without_it = await scene.create(reward="1")

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 from piecework.chain.rpc.blocks import BlockRef
 from piecework.keeper.deadlines import ComputeJob
 from piecework.keeper.index import EventIndex

@@ -6,7 +6,8 @@ from piecework.automation.history import load, load_all
 from piecework.automation.inspection import Inspector, NotRunnable
 from piecework.automation.reads import MAX_READS, OffChain, Reader
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.tx.simulation import next_block
+from piecework.chain.tx.next_block import next_block
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.conditions import Mode, ReadRequest
 from tests.keeper.scene import DAY, HERE, TREACHEROUS
 from tests.support.contracts import deploy
@@ -14,7 +15,7 @@ from tests.support.proxy import rpc_error
 
 
 async def reader_on(scene, rpc):
-    block = await next_block(rpc, scene.wallet.address, await scene.chain.now())
+    block = await next_block(rpc, scene.wallet.address, await scene.chain.now(), DEFAULT_POLICY)
     return Reader(block, await scene.registry.read("interpreter"))
 
 

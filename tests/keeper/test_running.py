@@ -3,7 +3,7 @@
 import pytest
 
 from piecework.automation.state import AutomationStatus, EndCause
-from piecework.chain.registries.compiled import bytecode_of
+from piecework.chain.abi.artifacts import bytecode_of
 from piecework.protocol.ids import to_hex
 from tests.keeper.scene import DAY, REWARD, soon
 from tests.support.contracts import deploy

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 
 from piecework import AsyncAutomations
-from piecework.chain.logs import follower, state_diff
+from piecework.chain.logs import follower
+from piecework.chain.registries import state_diff
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.costs import OP_GAS_PRICE_ORACLE

@@ -4,6 +4,7 @@ import json
 import secrets
 
 from piecework.chain.deployment import Deployment
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.chain.tx.transactions import nonce_of
 from piecework.ops.deploy.steps import transact
@@ -71,5 +72,5 @@ class Site:
         return await nonce_of(self.chain.rpc, self.deployer.address)
 
     async def send(self, wallet, call):
-        async with Sender.one_shot(self.chain.rpc, wallet, CHAIN_ID) as sender:
+        async with Sender.one_shot(self.chain.rpc, wallet, CHAIN_ID, DEFAULT_POLICY) as sender:
             return await transact(sender, call)

@@ -4,10 +4,13 @@ import json
 
 import pytest
 
-from piecework.chain.deployment import DeploymentError, find_deployment
-from piecework.chain.registries.compiled import bytecode_of
-from piecework.chain.registries.contracts import Call, Contract, simulate
-from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.abi.artifacts import bytecode_of
+from piecework.chain.abi.calls import Call
+from piecework.chain.deployment import find_deployment
+from piecework.chain.errors import DeploymentError, Reverted
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.rpc.simulation import simulate
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.ops.doctor.endpoint import check_endpoints
 from piecework.ops.doctor.findings import faults_in, run_check

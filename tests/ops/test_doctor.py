@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from piecework.chain.registries.compiled import runtime_of
-from piecework.chain.registries.contracts import creation
+from piecework.chain.abi.artifacts import runtime_of
+from piecework.chain.abi.calls import creation
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.policy import GWEI
 from piecework.node.blobs.opening import open_blobs

@@ -10,6 +10,7 @@ from Crypto.Cipher import AES
 
 from piecework import AsyncClient
 from piecework.chain.deployment import Account, default_dev_dir, find_deployment
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.keys.development import (
     DevelopmentKey,
@@ -163,7 +164,7 @@ def test_a_key_of_piecework_dev_is_known_by_its_mark_or_by_a_file_at_hand(deploy
     accounts = {"client": Account(address=unmarked.address, key=unmarked.secret.hex())}
     deployed.model_copy(update={"accounts": accounts}).save(default_dev_dir() / "deployment.json")
     with pytest.raises(DevelopmentKey, match="`piecework dev` made it"):
-        Sender.one_shot(None, unmarked, 1)
+        Sender.one_shot(None, unmarked, 1, DEFAULT_POLICY)
 
 
 async def test_a_file_that_claims_the_development_chain_is_not_believed(site):

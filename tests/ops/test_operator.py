@@ -7,8 +7,9 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 import pytest
 
-from piecework.chain.registries.contracts import Contract
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.chain.tx.transactions import nonce_of
 from piecework.devnet.anvil import run_anvil
@@ -79,7 +80,7 @@ async def test_from_new_keys_to_a_paid_job_and_an_automation(
         issuer = new_wallet()
         for address in (issuer.address, *(at[role] for role in ROLES if role != "provider")):
             await rpc.call("hardhat_setBalance", address, hex(2 * 10**18))
-        async with Sender.one_shot(rpc, issuer, CHAIN_ID) as sender:
+        async with Sender.one_shot(rpc, issuer, CHAIN_ID, DEFAULT_POLICY) as sender:
             token = Contract(rpc, "DevToken", await deploy_token(sender))
             await transact(sender, token.call("mint", at["client"], 100 * 10**6))
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import DeploymentError
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.chain.tx.policy import Policy

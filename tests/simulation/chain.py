@@ -9,10 +9,12 @@ from pathlib import Path
 
 from eth_account import Account
 
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Call, Contracts
-from piecework.chain.rpc.client import Rpc, RpcError
-from piecework.chain.tx.policy import GWEI
+from piecework.chain.errors import RpcError
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import _process, find_anvil
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
@@ -65,11 +67,11 @@ async def make_genesis(folder):
             await rpc.call("anvil_setBalance", wallets[name].address, hex(COIN))
 
         async def send(name, *calls):
-            async with Sender.one_shot(rpc, wallets[name], CHAIN_ID) as sender:
+            async with Sender.one_shot(rpc, wallets[name], CHAIN_ID, DEFAULT_POLICY) as sender:
                 for call in calls:
                     await transact(sender, call)
 
-        async with Sender.one_shot(rpc, wallets["curation"], CHAIN_ID) as curation:
+        async with Sender.one_shot(rpc, wallets["curation"], CHAIN_ID, DEFAULT_POLICY) as curation:
             token = await deploy_dev_token(curation)
             treasury = wallets["treasury"].address
             addresses = await deploy_registries(curation, token, curation.address, treasury)

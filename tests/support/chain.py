@@ -8,7 +8,7 @@ import time
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.policy import GWEI
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.ops.deploy.steps import transact
 from piecework.protocol.keys import Wallet
@@ -44,7 +44,9 @@ class Chain:
 
     async def send(self, wallet, call):
         """The receipt of `call`, which must succeed. Raises Reverted."""
-        async with Sender.one_shot(self.rpc, wallet, self.deployment.chain_id) as sender:
+        async with Sender.one_shot(
+            self.rpc, wallet, self.deployment.chain_id, DEFAULT_POLICY
+        ) as sender:
             return await transact(sender, call)
 
     async def curate(self, call):

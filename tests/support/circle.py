@@ -6,7 +6,7 @@ import re
 
 import eth_abi
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
 from piecework.ops.deploy.steps import transact
 from piecework.protocol.ids import from_hex, keccak
 from tests.support.npm import npm_package

@@ -6,7 +6,7 @@ from functools import partial
 import rlp
 from eth_account import Account
 
-from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.abi.artifacts import revert_reason
 from piecework.protocol.ids import from_hex, keccak, to_hex
 from tests.support.clients import ETHER, HARDHAT
 from tests.support.http import Reply

@@ -8,8 +8,9 @@ from dataclasses import replace
 from eth_account import Account
 
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.journal import MemoryJournal
 from piecework.chain.tx.policy import GWEI, Policy
-from piecework.chain.tx.sender import MemoryJournal, Sender
+from piecework.chain.tx.sender import Sender
 from piecework.protocol.ids import to_hex
 from tests.support.waiting import eventually
 

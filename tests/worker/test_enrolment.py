@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from nacl.public import PrivateKey
 
-from piecework.chain.deployment import DeploymentError
+from piecework.chain.errors import DeploymentError
 from piecework.nodeapi import NodeUnreachable
 from piecework.protocol.container import box_key_of
 from piecework.worker import CannotServe

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from piecework.automation.state import AutomationState, RunRecord, fold, id_in, runs_in
+from piecework.chain.abi.events import Event
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Contracts, Event
+from piecework.chain.errors import ChainUnreachable, RateLimited, RpcError
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.blocks import head_height
-from piecework.chain.rpc.client import ChainUnreachable, RateLimited, Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.protocol.ids import to_hex
 
 _IDS_AT_ONCE = 200

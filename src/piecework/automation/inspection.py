@@ -13,12 +13,15 @@ from piecework.automation.outside import Gathered, Outside
 from piecework.automation.reads import Question, Reader
 from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import Action, BlockTime, format_time, judge, run_of
+from piecework.chain.abi.artifacts import revert_reason
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.compiled import revert_reason
-from piecework.chain.registries.contracts import Call, Contracts
-from piecework.chain.rpc.client import Reverted, Rpc, RpcError
+from piecework.chain.errors import Reverted, RpcError
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.simulation import NextBlock, next_block
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.next_block import NextBlock, next_block
 from piecework.conditions import Condition, decode, explain
 from piecework.conditions.definition import Definition
 from piecework.conditions.errors import BadDefinition
@@ -97,7 +100,7 @@ class Inspector:
 
         allowed = for_sender or self._sender in definition.keepers or not definition.keepers
         keeper = self._sender if allowed else definition.keepers[0]
-        block = await next_block(self._rpc, keeper, now)
+        block = await next_block(self._rpc, keeper, now, ChainSettings.from_environment().policy())
         at = BlockTime(now, block.number)
         signers = {definition.reads[index].signer for index in definition.outside}
         signer = self._signer if self._signer and self._signer.address in signers else None

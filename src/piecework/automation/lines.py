@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import CONDITION_FALSE, Action, Verdict
-from piecework.chain.registries.compiled import error_name
-from piecework.chain.registries.contracts import Call, Contract
-from piecework.chain.rpc.client import ChainError, Reverted, RpcError
-from piecework.chain.tx.simulation import NextBlock, bisecting
+from piecework.chain.abi.artifacts import error_name
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError, Reverted, RpcError
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.tx.next_block import NextBlock, bisecting
 from piecework.conditions import BadDefinition, Definition
 from piecework.protocol.ids import to_hex
 

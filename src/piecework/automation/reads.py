@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from piecework.chain.abi.calls import Call, creation
 from piecework.chain.abi.codec import Codec
-from piecework.chain.registries.contracts import Call, creation
-from piecework.chain.rpc.client import ChainError, Reverted, RpcError
-from piecework.chain.tx.simulation import NextBlock, bisecting
+from piecework.chain.errors import ChainError, Reverted, RpcError
+from piecework.chain.tx.next_block import NextBlock, bisecting
 from piecework.conditions.definition import MAX_GAS, MAX_RESOLVER_DATA, MAX_RETURN_DATA, Mode
 from piecework.conditions.evaluator import ReadRequest
 from piecework.protocol.ids import ZERO_ADDRESS

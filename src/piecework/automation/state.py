@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from piecework.chain.abi.events import Event
 from piecework.chain.logs.follower import MissingHistory
-from piecework.chain.registries.contracts import Event
 from piecework.conditions.posting import posted_jobs
 from piecework.protocol.ids import to_hex
 

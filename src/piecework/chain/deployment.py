@@ -5,26 +5,20 @@ import os
 from pathlib import Path
 from typing import Annotated, Self
 
-import platformdirs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
-from piecework.protocol.errors import PieceworkError
+from piecework.chain.errors import DeploymentError
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, FILE_NAME, default_dev_dir, file_at
 from piecework.protocol.ids import checksummed, parse_address
 from piecework.runtime.files import write_atomically, write_new
 from piecework.runtime.state import check_format
 
 # Format 2 may leave out `rpc_url`. A file that has one stays format 1, which every version reads.
 FORMAT = 2
-FILE_NAME = "deployment.json"
-DEVELOPMENT_CHAIN_ID = 31337
 
 Address = Annotated[
     str, AfterValidator(parse_address), PlainSerializer(checksummed, when_used="json")
 ]
-
-
-class DeploymentError(PieceworkError):
-    """No deployment was found, or the one that was cannot be used."""
 
 
 class _Model(BaseModel):
@@ -84,10 +78,6 @@ class Deployment(_Model):
         write_new(path, public.model_dump_json(indent=2, exclude=left_out) + "\n", mode=0o644)
 
 
-def default_dev_dir() -> Path:
-    return platformdirs.user_data_path("piecework", appauthor=False) / "dev"
-
-
 def find_deployment(
     source: Deployment | Path | str | None = None,
     *,
@@ -114,12 +104,6 @@ def find_deployment(
 def given_rpc_url(option: str | None = None) -> str:
     """Empty if neither the option nor PIECEWORK_RPC_URL gives one."""
     return (option or os.environ.get("PIECEWORK_RPC_URL", "")).strip()
-
-
-def file_at(place: Path | str) -> Path:
-    """A deployment is named by its file or by its folder."""
-    path = Path(place).expanduser()
-    return path / FILE_NAME if path.is_dir() else path
 
 
 def _find_file(path: Path | str | None, state_dir: Path | None) -> Deployment:
@@ -151,3 +135,11 @@ def _read_object(path: Path) -> dict[str, object]:
         f"Cannot read the deployment {path}: {fault}. "
         f"Name a {FILE_NAME} such as the one that `piecework dev` or `piecework deploy` writes."
     )
+
+
+__all__ = [
+    "DEVELOPMENT_CHAIN_ID",
+    "FILE_NAME",
+    "DeploymentError",
+    "default_dev_dir",
+]  # MOVED

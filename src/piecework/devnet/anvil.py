@@ -10,10 +10,11 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 
-from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.errors import ChainError
+from piecework.chain.rpc.client import Rpc
 from piecework.devnet.binary import AnvilError, Progress, find_anvil
 from piecework.devnet.saved import SavedChain
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 
 __all__ = ["Anvil", "AnvilError", "Progress", "find_anvil", "run_anvil"]
 

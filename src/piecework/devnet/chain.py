@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID, Account, Deployment, DeploymentError
+from piecework.chain.deployment import Account, Deployment
+from piecework.chain.errors import DeploymentError, Reverted
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Reverted
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import Anvil, Progress, check_block_time, run_anvil
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.development import new_development_wallet
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
 from piecework.protocol.errors import InvalidInput
@@ -77,7 +79,12 @@ async def _deploy(anvil: Anvil, node_url: str) -> Deployment:
         await anvil.rpc.call("anvil_setBalance", wallet.address, hex(COIN_FOR_EACH))
     first_block = (await get_header(anvil.rpc)).number + 1
 
-    async with Sender.one_shot(anvil.rpc, wallets["curation"], DEVELOPMENT_CHAIN_ID) as curation:
+    async with Sender.one_shot(
+        anvil.rpc,
+        wallets["curation"],
+        DEVELOPMENT_CHAIN_ID,
+        ChainSettings.from_environment().policy(),
+    ) as curation:
         token = await deploy_dev_token(curation)
         deployment = Deployment(
             rpc_url=anvil.url,
@@ -108,7 +115,9 @@ async def _register_models(anvil: Anvil, deployment: Deployment) -> None:
     logs = await anvil.rpc.call("eth_getLogs", {**query, "fromBlock": "0x0"})
     known = {event.args["name"] for event in filter(None, map(contracts.decode, logs))}
     wallet = Wallet(deployment.accounts["curation"].key)
-    async with Sender.one_shot(anvil.rpc, wallet, deployment.chain_id) as curation:
+    async with Sender.one_shot(
+        anvil.rpc, wallet, deployment.chain_id, ChainSettings.from_environment().policy()
+    ) as curation:
         for name in dict.fromkeys(deployment.models):
             if name in known:
                 continue

@@ -15,8 +15,9 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from piecework.chain.errors import ChainError
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
 from piecework.devnet.binary import AnvilError
 from piecework.protocol.ids import from_hex

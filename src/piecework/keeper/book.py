@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 
 from piecework.automation import state
 from piecework.automation.state import AutomationState
+from piecework.chain.abi.events import Event
 from piecework.chain.logs.checksums import VerifiedBlock, checksum_of
-from piecework.chain.logs.follower import BlockRef
-from piecework.chain.registries.contracts import Contracts, Event
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.blocks import BlockRef
 from piecework.keeper import deadlines
 from piecework.keeper.deadlines import ComputeJob
 from piecework.keeper.index import EventIndex

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from piecework.automation.lines import LENGTH_BYTES, MAX_BYTES, MAX_LINES, most_gas
 from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import Action
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
 from piecework.chain.tx.costs import Prices, in_wei
 from piecework.conditions import Definition
 

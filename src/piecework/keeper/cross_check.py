@@ -2,9 +2,9 @@
 
 from itertools import islice
 
-from piecework.chain.logs.state_diff import difference_at, expected_of_automations, sample
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.registries.reader import MAX_ROWS
+from piecework.chain.registries.reader import MAX_JOBS_PER_READ
+from piecework.chain.registries.state_diff import difference_at, expected_of_automations, sample
 from piecework.chain.rpc.client import Rpc
 from piecework.keeper.book import Book
 from piecework.protocol.jobs import State
@@ -19,6 +19,6 @@ async def difference(book: Book, rpc: Rpc, contracts: Contracts, thorough: bool)
     expected = expected_of_automations(contracts, len(live), some_live)
     job_states = {
         job_id: State.OPEN if job.claimed_at is None else State.CLAIMED
-        for job_id, job in islice(book.compute_jobs.items(), MAX_ROWS)
+        for job_id, job in islice(book.compute_jobs.items(), MAX_JOBS_PER_READ)
     }
     return await difference_at(rpc, contracts, book.cursor, expected, job_states)

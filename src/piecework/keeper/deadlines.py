@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 
 EVENTS = ("Posted", "Claimed", "Settled", "Ended")
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from piecework.automation import lines
 from piecework.automation.verdicts import Action
+from piecework.chain.errors import ChainError, ChainUnreachable
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.rpc.client import ChainError, ChainUnreachable
-from piecework.chain.tx.sender import TxReceipt
-from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.next_block import NextBlock
 from piecework.keeper.book import Book
 from piecework.keeper.candidates import Candidate, Market, gas_for, pack
 from piecework.keeper.loss_budget import LossBudget, coin

@@ -6,10 +6,10 @@ no block is made without a transaction.
 
 import logging
 
-from piecework.chain.registries.contracts import Call
-from piecework.chain.rpc.client import ChainError
-from piecework.chain.tx.sender import TxReceipt
-from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.next_block import NextBlock
 from piecework.keeper.candidates import Market
 from piecework.keeper.loss_budget import LossBudget
 from piecework.keeper.outbox import Outbox

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from pathlib import Path
 
+from piecework.chain.abi.events import Event
 from piecework.chain.logs.checksums import VerifiedBlock
-from piecework.chain.registries.contracts import Event
 from piecework.chain.rpc.blocks import BlockRef
 from piecework.keeper.state import BadState
 

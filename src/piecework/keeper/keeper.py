@@ -15,6 +15,7 @@ from piecework.chain.deployment import Deployment
 from piecework.chain.logs.follower import Follower
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.sender import Sender
 from piecework.keeper import cross_check
 from piecework.keeper.book import Book
@@ -106,10 +107,14 @@ class Keeper:
             wake = asyncio.Event()
             index = held.enter_context(closing(EventIndex(folder.index_path)))
             book = Book(contracts, index, wake.set)
-            sender = await held.enter_async_context(Sender(rpc, wallet, chain_id, folder.journal))
+            sender = await held.enter_async_context(
+                Sender(
+                    rpc, wallet, chain_id, folder.journal, ChainSettings.from_environment().policy()
+                )
+            )
             follower = Follower(
                 rpc,
-                contracts,
+                contracts.log_filter,
                 book,
                 start_block=deployment.deployed_block,
                 poll_interval=settings.poll_interval or (0.25 if development else 1.0),

@@ -7,15 +7,15 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from piecework.chain.deployment import DeploymentError
+from piecework.chain.errors import ChainError, DeploymentError
 from piecework.chain.logs.follower import Follower
-from piecework.chain.registries.contracts import Contract
 from piecework.chain.rpc.blocks import BlockRef
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.rpc.contract import Contract
 from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx.costs import current_prices
-from piecework.chain.tx.simulation import NextBlock, next_block
+from piecework.chain.tx.next_block import NextBlock, next_block
 from piecework.chain.tx.transactions import native_balance
 from piecework.keeper.book import Book
 from piecework.keeper.candidates import LEAST_USEFUL_GAS, Market

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from piecework.chain.registries.contracts import Contracts, simulate
-from piecework.chain.rpc.client import ChainError, Rpc
-from piecework.chain.tx.sender import TxReceipt
-from piecework.chain.tx.simulation import bisecting
+from piecework.chain.errors import ChainError
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.simulation import simulate
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.next_block import bisecting
 from piecework.chain.tx.transactions import estimate_gas
 from piecework.keeper.book import Book
 from piecework.keeper.candidates import Market

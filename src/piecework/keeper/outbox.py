@@ -5,10 +5,11 @@ import contextlib
 import uuid
 from collections.abc import Callable
 
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError
 from piecework.chain.logs.follower import Follower
-from piecework.chain.registries.contracts import Call
-from piecework.chain.rpc.client import ChainError
-from piecework.chain.tx.sender import Rejected, Sender, TxReceipt
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.sender import Rejected, Sender
 
 Settle = Callable[[TxReceipt | ChainError, int], None]
 """Takes the receipt, or why there will be none, and the chain's time."""

@@ -3,7 +3,7 @@
 from itertools import chain, islice
 
 from piecework.automation.reads import MAX_READS, Question, Reader, ReadResult
-from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.tx.next_block import NextBlock
 
 # A read whose gas moves by less than this has not become a different kind of read.
 _GAS_NOISE = 200_000

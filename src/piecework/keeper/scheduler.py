@@ -22,8 +22,8 @@ from piecework.automation.verdicts import (
     format_time,
     judge,
 )
-from piecework.chain.registries.contracts import Contract
-from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.tx.next_block import NextBlock
 from piecework.conditions import BadDefinition, Definition, decode, describe
 from piecework.keeper.book import Book
 from piecework.keeper.candidates import Candidate

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from piecework.chain.tx.costs import WEI_PER_COIN
+from piecework.chain.tx.costs import WEI_PER_ETH
 from piecework.protocol.errors import InvalidInput
 
-DEFAULT_LIMIT = WEI_PER_COIN // 100
-DEVELOPMENT_LIMIT = 100 * WEI_PER_COIN
+DEFAULT_LIMIT = WEI_PER_ETH // 100
+DEVELOPMENT_LIMIT = 100 * WEI_PER_ETH
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,22 +2,12 @@
 
 import hashlib
 import hmac
-import os
 import secrets
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import coincurve
 
-from piecework.chain.deployment import (
-    DEVELOPMENT_CHAIN_ID,
-    FILE_NAME,
-    Deployment,
-    DeploymentError,
-    default_dev_dir,
-    file_at,
-)
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, ChainAccounts, development_addresses
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import CURVE_ORDER, Wallet
 
@@ -44,7 +34,7 @@ def new_development_wallet() -> Wallet:
 
 
 def reject_development_key(
-    wallet: Wallet, chain_id: int, deployment: Deployment | None = None
+    wallet: Wallet, chain_id: int, deployment: ChainAccounts | None = None
 ) -> None:
     if chain_id != DEVELOPMENT_CHAIN_ID and (why := flaw_in_key(wallet, deployment)):
         raise DevelopmentKey(
@@ -54,7 +44,7 @@ def reject_development_key(
 
 
 def reject_development_address(
-    address: str, chain_id: int, deployment: Deployment | None = None
+    address: str, chain_id: int, deployment: ChainAccounts | None = None
 ) -> None:
     if chain_id != DEVELOPMENT_CHAIN_ID and (why := _flaw_in_address(address, deployment)):
         raise DevelopmentKey(
@@ -63,7 +53,7 @@ def reject_development_address(
         )
 
 
-def flaw_in_key(wallet: Wallet, deployment: Deployment | None = None) -> str | None:
+def flaw_in_key(wallet: Wallet, deployment: ChainAccounts | None = None) -> str | None:
     secret, number = wallet.secret, int.from_bytes(wallet.secret)
     if secret.startswith(_MARK):
         return _OF_DEV
@@ -72,21 +62,11 @@ def flaw_in_key(wallet: Wallet, deployment: Deployment | None = None) -> str | N
     return _flaw_in_address(wallet.address, deployment)
 
 
-def _flaw_in_address(address: str, deployment: Deployment | None) -> str | None:
+def _flaw_in_address(address: str, deployment: ChainAccounts | None) -> str | None:
     # An address shows no mark, and neither does a key that version 0.1.0 made.
-    for each in filter(None, (deployment, *_deployments_at_hand())):
-        if any(account.address == address for account in each.accounts.values()):
-            return _OF_DEV
+    if address in development_addresses(deployment):
+        return _OF_DEV
     return _known_addresses().get(address)
-
-
-def _deployments_at_hand() -> list[Deployment]:
-    places = [default_dev_dir(), Path(FILE_NAME), os.environ.get("PIECEWORK_DEPLOYMENT")]
-    found = []
-    for place in filter(None, places):
-        with suppress(DeploymentError, OSError):
-            found.append(Deployment.load(file_at(place)))
-    return found
 
 
 @cache

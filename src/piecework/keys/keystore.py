@@ -9,7 +9,7 @@ import unicodedata
 from pathlib import Path
 from typing import Literal
 
-from piecework.chain.deployment import Deployment
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, ChainAccounts
 from piecework.keys.development import reject_development_key
 from piecework.keys.keystore_formats import BadKeystore, Keystore, decrypter
 from piecework.protocol.errors import InvalidInput, PieceworkError
@@ -27,14 +27,16 @@ class NoWallet(PieceworkError):
     """No key was given, or the one that was cannot be opened."""
 
 
-def find_wallet(deployment: Deployment | None, role: str, key: str | bytes | None = None) -> Wallet:
+def find_wallet(
+    deployment: ChainAccounts | None, role: str, key: str | bytes | None = None
+) -> Wallet:
     """`key`, else PIECEWORK_KEY, else PIECEWORK_KEYSTORE, else the development account `role`."""
     wallet = given_wallet() if key is None else Wallet(key)
     if wallet is not None:
         if deployment is not None:
             reject_development_key(wallet, deployment.chain_id, deployment)
         return wallet
-    if deployment is not None and deployment.is_development and role in deployment.accounts:
+    if deployment and deployment.chain_id == DEVELOPMENT_CHAIN_ID and role in deployment.accounts:
         return Wallet(deployment.accounts[role].key)
     raise NoWallet(
         f"There is no key for the {role}. Set PIECEWORK_KEY to one, "
@@ -42,7 +44,7 @@ def find_wallet(deployment: Deployment | None, role: str, key: str | bytes | Non
     )
 
 
-def find_relayer_wallets(deployment: Deployment) -> list[Wallet]:
+def find_relayer_wallets(deployment: ChainAccounts) -> list[Wallet]:
     """The usual key if one is set, then PIECEWORK_RELAYER_KEYS and PIECEWORK_RELAYER_KEYSTORES."""
     wallets = [given_wallet()]
     keys = os.environ.get("PIECEWORK_RELAYER_KEYS", "").replace(",", " ").split()

@@ -6,9 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment, find_deployment
-from piecework.chain.registries.contracts import Call, Contract, Contracts, simulate
-from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.errors import Reverted
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.rpc.simulation import simulate
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Sender
 from piecework.cli.output import progress
@@ -70,7 +75,9 @@ class Curator:
             if wallet is None:
                 yield curator
                 return
-            async with Sender.one_shot(rpc, wallet, deployment.chain_id) as curator._sender:
+            async with Sender.one_shot(
+                rpc, wallet, deployment.chain_id, ChainSettings.from_environment().policy()
+            ) as curator._sender:
                 yield curator
 
     @property

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from piecework.chain.deployment import Deployment, DeploymentError
+from piecework.chain.deployment import Deployment
+from piecework.chain.errors import ChainError, DeploymentError
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.registries.reader import MAX_ROWS, read_confirmed_rows, read_rows
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.registries.reader import MAX_JOBS_PER_READ, read_confirmed_rows, read_jobs
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
 from piecework.protocol.jobs import Order, State
@@ -48,12 +49,12 @@ class Ledger:
         self.rpc = rpc
         self._deployment = deployment
         self.contracts = Contracts(rpc, deployment)
-        read = partial(read_rows, rpc, self.contracts.job_registry)
-        self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_ROWS)
+        read = partial(read_jobs, rpc, self.contracts.job_registry)
+        self._rows = Coalescer(read, lanes=READ_LANES, max_items=MAX_JOBS_PER_READ)
         confirmations = ChainSettings.from_environment().confirmations
         self._depth = Confirmations(rpc, deployment.chain_id, confirmations)
         deep = partial(read_confirmed_rows, rpc, self.contracts.job_registry, self._depth)
-        self._confirmed_rows = Coalescer(deep, lanes=1, max_items=MAX_ROWS)
+        self._confirmed_rows = Coalescer(deep, lanes=1, max_items=MAX_JOBS_PER_READ)
 
     async def close(self) -> None:
         await self._confirmed_rows.close()

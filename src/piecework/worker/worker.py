@@ -14,15 +14,10 @@ from typing import TypeVar
 from nacl.public import PrivateKey
 from prometheus_client import Metric
 
-from piecework.chain.deployment import (
-    FILE_NAME,
-    Deployment,
-    DeploymentError,
-    default_dev_dir,
-    find_deployment,
-)
+from piecework.chain.deployment import FILE_NAME, Deployment, default_dev_dir, find_deployment
+from piecework.chain.errors import DeploymentError
+from piecework.chain.errors import is_transient as may_pass
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.rpc.errors import may_pass
 from piecework.keys.keystore import find_wallet
 from piecework.nodeapi import NodeClient, NodeError, backoff, is_transient
 from piecework.protocol.container import box_key_of

@@ -5,8 +5,8 @@ from eth_abi import abi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from piecework.chain.abi.artifacts import type_of
 from piecework.chain.abi.codec import Codec
-from piecework.chain.registries.compiled import type_of
 from piecework.protocol.errors import InvalidInput
 
 LEAVES = {

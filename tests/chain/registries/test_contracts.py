@@ -1,9 +1,13 @@
 import pytest
 from eth_abi import abi
 
-from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.contracts import Call, Contract, Contracts, error_name, simulate
-from piecework.chain.rpc.client import Reverted
+from piecework.chain.abi.artifacts import error_name
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import DeploymentError, Reverted
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.rpc.simulation import simulate
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.ops.deploy.steps import deploy_registries
 from piecework.protocol.errors import InvalidInput
@@ -81,7 +85,9 @@ async def test_a_deployment_for_another_chain_or_without_code_is_refused(chain):
 async def test_a_deployer_who_is_not_curation_hands_the_role_over(chain):
     curation, token = chain.wallet("curation"), chain.contracts.usdc.address
     deployer = await chain.new_wallet(coin=True)
-    async with Sender.one_shot(chain.rpc, deployer, chain.deployment.chain_id) as sender:
+    async with Sender.one_shot(
+        chain.rpc, deployer, chain.deployment.chain_id, DEFAULT_POLICY
+    ) as sender:
         addresses = await deploy_registries(sender, token, curation.address, NOBODY)
 
     providers = Contract(chain.rpc, "ProviderRegistry", addresses.provider_registry)

@@ -1,7 +1,7 @@
 import pytest
 
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.registries.reader import MAX_ROWS, read_rows
+from piecework.chain.registries.reader import MAX_JOBS_PER_READ, read_jobs
 from piecework.chain.rpc.client import Rpc
 from tests.support.http import Reply
 from tests.support.proxy import FaultyProxy, answer, rpc_error
@@ -21,7 +21,7 @@ async def job_ids(customer, provider):
 async def read_through(proxy, chain, job_ids):
     async with Rpc(proxy.url) as rpc:
         registry = Contracts(rpc, chain.deployment).job_registry
-        rows = await read_rows(rpc, registry, job_ids)
+        rows = await read_jobs(rpc, registry, job_ids)
     assert rows == [await chain.contracts.job_registry.read("getJob", each) for each in job_ids]
 
 
@@ -29,7 +29,7 @@ async def test_many_rows_take_one_call_and_an_endpoint_that_refuses_it_is_asked_
     chain, job_ids
 ):
     async with FaultyProxy(chain.deployment.rpc_url) as proxy:
-        await read_through(proxy, chain, job_ids * (MAX_ROWS // len(job_ids)))
+        await read_through(proxy, chain, job_ids * (MAX_JOBS_PER_READ // len(job_ids)))
         assert proxy.count("eth_call") == 1
 
         errors = map(rpc_error, ("execution reverted", "contract creation is not allowed"))

@@ -5,14 +5,8 @@ import sys
 
 import pytest
 
-from piecework.chain.rpc.client import (
-    ChainError,
-    ChainUnreachable,
-    RateLimited,
-    Reverted,
-    Rpc,
-    RpcError,
-)
+from piecework.chain.errors import ChainError, ChainUnreachable, RateLimited, Reverted, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.protocol.errors import InvalidInput
 from tests.support.http import HANG_UP, Reply
 from tests.support.proxy import API_KEY, answer, rpc_error

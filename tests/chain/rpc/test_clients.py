@@ -2,8 +2,9 @@
 
 import pytest
 
+from piecework.chain.errors import Reverted, RpcError
 from piecework.chain.rpc.blocks import get_header, head_height
-from piecework.chain.rpc.client import Reverted, Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from tests.support.clients import GWEI, each_client, through
 
 # Creation code that returns BASEFEE, GASPRICE, NUMBER and TIMESTAMP.

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from piecework.chain.registries.contracts import Call, simulate
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import Reverted
 from piecework.chain.rpc import clock
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import ChainClock, check_pending
+from piecework.chain.rpc.simulation import simulate
 from piecework.chain.tx.transactions import estimate_gas
 from tests.support.clients import through
 from tests.support.proxy import rpc_error

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from piecework.chain.rpc.client import ChainUnreachable, RateLimited, Reverted, Rpc, RpcError
+from piecework.chain.errors import ChainUnreachable, RateLimited, Reverted, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.failover import Head, Health, Timing, choose, judge
 from piecework.protocol.errors import InvalidInput
 from tests.chain.logs.following import BLOCK, LOGS, becomes, set_fee

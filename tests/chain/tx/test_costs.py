@@ -2,10 +2,10 @@
 
 import pytest
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.costs import current_prices
-from piecework.chain.tx.policy import GWEI, Policy
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI, Policy
 from piecework.chain.tx.sender import Sender
 from tests.support.proxy import answer
 
@@ -25,9 +25,9 @@ async def test_gas_is_priced_within_the_senders_caps(
     wallet = chain.wallet("keeper")
     async with (
         Rpc(proxy.url) as rpc,
-        Sender.one_shot(rpc, wallet, chain.deployment.chain_id) as sender,
+        Sender.one_shot(rpc, wallet, chain.deployment.chain_id, DEFAULT_POLICY) as sender,
     ):
-        prices = await current_prices(rpc)
+        prices = await current_prices(rpc, DEFAULT_POLICY)
         receipt = await sender.send(Call(wallet.address, b""))
     assert prices.per_gas == paid * GWEI
     assert prices.of_mined(receipt.gas_used, 0) == receipt.fee

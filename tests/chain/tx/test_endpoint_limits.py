@@ -6,8 +6,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc import endpoint
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 
 
 async def call_answered_with(result):

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from piecework.chain.abi.calls import Call
 from piecework.chain.metrics import sender_metrics
-from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.fee_limits import FeeLimits
 from piecework.chain.tx.policy import GWEI, GasFees, Policy

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from piecework.chain.rpc.client import RateLimited
+from piecework.chain.errors import RateLimited
 from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx.policy import (
     ChainView,

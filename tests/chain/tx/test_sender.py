@@ -5,11 +5,12 @@ import json
 
 import pytest
 
-from piecework.chain.registries.contracts import Call
-from piecework.chain.rpc.client import ChainUnreachable, Reverted
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainUnreachable, Reverted
 from piecework.chain.tx.journal import JournalError
-from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
-from piecework.chain.tx.sender import Rejected, Sender, TooMuchGas
+from piecework.chain.tx.policy import DEFAULT_POLICY, MAX_TRANSACTION_GAS
+from piecework.chain.tx.sender import Rejected, Sender
+from piecework.chain.tx.transactions import TooMuchGas
 from tests.support import eventually
 from tests.support.clients import each_client
 from tests.support.http import HANG_UP
@@ -292,7 +293,9 @@ async def test_records_of_an_earlier_key_are_left_alone(sending, chain):
 
 async def test_a_one_shot_sender_refuses_at_once_when_the_wallet_is_empty(chain):
     wallet = await chain.new_wallet()
-    async with Sender.one_shot(chain.rpc, wallet, chain.deployment.chain_id) as sender:
+    async with Sender.one_shot(
+        chain.rpc, wallet, chain.deployment.chain_id, DEFAULT_POLICY
+    ) as sender:
         with pytest.raises(Rejected, match=f"{wallet.address} has too little"):
             await sender.send(Call(TARGET, b""))
 

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 import yaml
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
 from piecework.client.automations.safe_batch import checksum_of
 from piecework.protocol.ids import checksummed, from_hex, keccak, to_hex
 from tests.client.automations.world import ALICE, BOB, COIN, DAY, USDC, calling

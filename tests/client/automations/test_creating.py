@@ -12,7 +12,7 @@ from piecework import (
     JobFileError,
     TransactionUnknown,
 )
-from piecework.chain.deployment import DeploymentError
+from piecework.chain.errors import DeploymentError
 from piecework.client.automations.dry_run import GAS_OF_UNKNOWN_CALL
 from piecework.conditions import encode_call
 from piecework.protocol.ids import to_hex

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from piecework.chain.tx.costs import WEI_PER_COIN
+from piecework.chain.tx.costs import WEI_PER_ETH
 from piecework.chain.tx.transactions import native_balance
 from piecework.node.admission import loss_limit
 from piecework.node.relay import job_costs
@@ -38,7 +38,7 @@ async def test_jobs_that_lose_money_stop_at_the_limit_until_the_fee_covers_them(
     before = await native_balance(chain.rpc, relayer)
     await run_job(customer, provider)
     paid = before - await native_balance(chain.rpc, relayer)
-    loss = -(-paid * 3000 * TOKEN // WEI_PER_COIN) - GAS_FEE
+    loss = -(-paid * 3000 * TOKEN // WEI_PER_ETH) - GAS_FEE
     assert await loss_limit.daily_loss(node.inner) == loss
 
     await node.restart(coin_price=3000, max_daily_loss=Decimal(loss + 1) / TOKEN)

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from sqlalchemy import select, text
 
-from piecework.chain.logs.follower import BlockRef
+from piecework.chain.rpc.blocks import BlockRef
 from piecework.chain.tx.transactions import nonce_of
 from piecework.node.cluster import bus_log, lease
 from piecework.node.cluster.election import Deposed

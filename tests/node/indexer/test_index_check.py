@@ -3,7 +3,7 @@
 import pytest
 
 from piecework import AsyncAutomations
-from piecework.chain.logs import state_diff
+from piecework.chain.registries import state_diff
 from tests.node.automations.test_automations import counting
 from tests.node.cluster.test_cluster import cluster  # noqa: F401
 from tests.node.test_chain_faults import LOGS, readiness

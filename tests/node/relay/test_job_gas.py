@@ -7,7 +7,7 @@ import pytest
 from piecework.chain.deployment import Deployment
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.tx.costs import JOB_GAS
-from piecework.chain.tx.policy import GWEI
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import run_anvil
 from piecework.node.metrics import Gauges
@@ -30,7 +30,7 @@ async def market(chain_id, tmp_path, monkeypatch):
         await anvil.rpc.call("anvil_setChainId", chain_id)
         for wallet in (admin, relayer):
             await anvil.rpc.call("anvil_setBalance", wallet.address, hex(10**21))
-        async with Sender.one_shot(anvil.rpc, admin, chain_id) as sender:
+        async with Sender.one_shot(anvil.rpc, admin, chain_id, DEFAULT_POLICY) as sender:
             token = await deploy_usdc(sender)
             addresses = await deploy_registries(sender, token, admin.address, treasury.address)
             deployment = Deployment(

@@ -7,9 +7,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from piecework.chain.abi.codec import Codec
-from piecework.chain.registries.compiled import signature_hash
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
+from piecework.chain.abi.codec import Codec, signature_hash
 from piecework.protocol.ids import from_hex, to_hex
 
 FOLDER = Path(__file__).parent

@@ -9,9 +9,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from piecework.chain.registries.compiled import AbiEntry
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import from_hex, to_hex
+from piecework.protocol.ids import from_hex, keccak, to_hex
+
+AbiEntry = dict[str, Any]
 
 _WORD = 32
 _UNSIGNED_LAYOUTS = {8: "31xB", 16: "30xH", 32: "28xI", 64: "24xQ"}
@@ -54,6 +55,20 @@ class Codec:
     def decode(self, data: bytes) -> tuple[Any, ...]:
         """Raises ValueError for data of another shape."""
         return self._whole.read(data)
+
+
+def _canonical_type(parameter: AbiEntry) -> str:
+    """The canonical type, with tuples spelled out."""
+    name: str = parameter["type"]
+    if not name.startswith("tuple"):
+        return name
+    return (
+        f"({','.join(map(_canonical_type, parameter['components']))}){name.removeprefix('tuple')}"
+    )
+
+
+def signature_hash(entry: AbiEntry) -> bytes:
+    return keccak(f"{entry['name']}({','.join(map(_canonical_type, entry['inputs']))})".encode())
 
 
 class _Tuple:

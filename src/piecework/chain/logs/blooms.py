@@ -2,10 +2,12 @@
 
 from functools import cache
 
-from piecework.chain.registries.contracts import Contract, Contracts, Event
+from piecework.chain.abi.events import Event
+from piecework.chain.errors import ChainError, parsing
+from piecework.chain.logs.filter import LogFilter
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError, RpcCaller
-from piecework.chain.rpc.errors import taken_apart
+from piecework.chain.rpc.client import RpcCaller
+from piecework.chain.rpc.contract import Contract
 from piecework.protocol.ids import from_hex, keccak
 
 _BITS = 2048
@@ -13,18 +15,16 @@ _BITS = 2048
 _FULLEST = _BITS // 3
 
 
-async def events_by_receipts(rpc: RpcCaller, contracts: Contracts, number: int) -> list[Event]:
+async def events_by_receipts(rpc: RpcCaller, log_filter: LogFilter, number: int) -> list[Event]:
     """Nothing unless the header points to a registry, and the endpoint gives a block's receipts."""
     header = await get_header(rpc, number)
-    if not any(points_to(each, header.bloom) for each in contracts.registries):
+    if not any(points_to(each, header.bloom) for each in log_filter.contracts):
         return []
     try:
         receipts = await rpc.call("eth_getBlockReceipts", header.hash)
-        with taken_apart("receipts"):
+        with parsing("receipts"):
             logs = (log for receipt in receipts or () for log in receipt["logs"])
-            events = filter(None, map(contracts.decode, logs))
-            # The token's events decode too, and no follower asks for them.
-            return [event for event in events if event.address != contracts.usdc.address]
+            return list(filter(None, map(log_filter.decode, logs)))
     except ChainError:
         return []
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 
 _LARGEST_WEIGHT = 1 << 20
 

@@ -8,19 +8,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from piecework.chain.abi.events import Event
+from piecework.chain.errors import ChainError, RateLimited
 from piecework.chain.logs.index_check import IndexCheck
 from piecework.chain.logs.reader import Forked, LogReader, RangeRefused
 from piecework.chain.logs.verifier import ChecksumStore, CrossCheck, LogVerifier, Reading
-from piecework.chain.registries.contracts import Contracts, Event
 from piecework.chain.rpc.blocks import BlockHeader, BlockRef, find_header, get_header, head_height
-from piecework.chain.rpc.client import ChainError, RateLimited, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.idle import is_busy, is_syncing, makes_blocks_on_demand
 from piecework.chain.rpc.retries import retry_delay
 from piecework.runtime.tasks import all_of, sleep_unless
-
-__all__ = ["BlockRef", "Follower", "FollowerStatus", "MissingHistory", "Reason", "Sink"]
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ class Follower:
     def __init__(
         self,
         rpc: Rpc,
-        contracts: Contracts,
+        log_filter: Any,
         sink: Sink,
         *,
         start_block: int = 0,
@@ -89,6 +88,7 @@ class Follower:
         cross_check: CrossCheck | None = None,
         awaits_block: Callable[[], bool] = lambda: False,
     ) -> None:
+        log_filter = getattr(log_filter, "log_filter", log_filter)  # MOVED
         self.reorgs = 0
         self.repairs = 0
         self._rpc = rpc
@@ -102,10 +102,10 @@ class Follower:
         self._idle_after = idle_after
         self._last_event_at = time.monotonic()
         self._glances = 0
-        self._reader = LogReader(rpc, contracts)
+        self._reader = LogReader(rpc, log_filter)
         self._audit = LogVerifier(
             rpc,
-            contracts,
+            log_filter,
             sink,
             self._repair,
             start_block=start_block,
@@ -406,3 +406,8 @@ class Follower:
             await asyncio.sleep(retry_delay(error, failures))
         else:
             await sleep_unless(retry_delay(error, failures), unless=self._wake)
+
+
+__all__ = [
+    "BlockRef",
+]  # MOVED

@@ -4,18 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from piecework.chain.abi.events import Event
+from piecework.chain.errors import ChainError, ChainUnreachable, RateLimited, RpcError, parsing
 from piecework.chain.logs.checksums import fullest
-from piecework.chain.registries.contracts import Contracts, Event
+from piecework.chain.logs.filter import LogFilter
 from piecework.chain.rpc.blocks import BlockHeader, BlockRef, get_header
-from piecework.chain.rpc.client import (
-    ChainError,
-    ChainUnreachable,
-    RateLimited,
-    Rpc,
-    RpcCaller,
-    RpcError,
-)
-from piecework.chain.rpc.errors import taken_apart
+from piecework.chain.rpc.client import Rpc, RpcCaller
 from piecework.runtime.tasks import all_of
 
 _FIRST_SPAN = 64
@@ -44,10 +38,10 @@ class _Run(NamedTuple):
 
 
 class LogReader:
-    def __init__(self, rpc: RpcCaller, contracts: Contracts) -> None:
+    def __init__(self, rpc: RpcCaller, log_filter: LogFilter) -> None:
         self._rpc = rpc
-        self._contracts = contracts
-        self._addresses = [registry.address for registry in contracts.registries]
+        self._filter = log_filter
+        self._addresses = log_filter.addresses
         self._ahead: _Run | None = None
         self._recovered: list[Event] = []
         self._second: tuple[RpcCaller, range] | None = None
@@ -144,10 +138,10 @@ class LogReader:
         elif size >= self.span:
             self.span = min(_WIDEST_SPAN, self.span * 5 // 4 + 1)
 
-        with taken_apart("logs"):
+        with parsing("logs"):
             if any(log.get("removed") for log in (*logs, *more)):
                 raise Forked(f"Blocks {first} to {last} came with logs that a reorg has removed.")
-            readings = [list(filter(None, map(self._contracts.decode, x))) for x in (logs, more)]
+            readings = [list(filter(None, map(self._filter.decode, x))) for x in (logs, more)]
         added = (event for event in self._recovered if first <= event.block <= last)
         return [event for event in fullest(*readings, added) if first <= event.block <= last]
 

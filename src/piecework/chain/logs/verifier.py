@@ -14,12 +14,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from piecework.chain.abi.events import Event
+from piecework.chain.errors import ChainError
 from piecework.chain.logs.blooms import events_by_receipts
 from piecework.chain.logs.checksums import VerifiedBlock, checksum_of, fullest
+from piecework.chain.logs.filter import LogFilter
 from piecework.chain.logs.reader import Forked, LogReader, RangeRefused
-from piecework.chain.registries.contracts import Contracts, Event
 from piecework.chain.rpc.blocks import BlockRef, find_header
-from piecework.chain.rpc.client import ChainError, Rpc, RpcCaller
+from piecework.chain.rpc.client import Rpc, RpcCaller
 from piecework.chain.rpc.retries import with_retries
 
 log = logging.getLogger(__name__)
@@ -79,7 +81,7 @@ class LogVerifier:
     def __init__(
         self,
         rpc: Rpc,
-        contracts: Contracts,
+        log_filter: LogFilter,
         sink: ChecksumStore,
         on_missed: Callable[[Reading], None],
         *,
@@ -90,7 +92,7 @@ class LogVerifier:
         self.caught_up = asyncio.Event()
         """Set by the follower, whose own reading comes first."""
         self._rpc = rpc
-        self._contracts = contracts
+        self._filter = log_filter
         self._sink = sink
         self._on_missed = on_missed
         self._start_block = start_block
@@ -214,7 +216,7 @@ class LogVerifier:
         """The last `by_bloom` blocks are read by their receipts too."""
         spare = self._rpc.spare() if stretch.attempts % 2 == 0 else None
         source = spare or self._rpc.current
-        reader = self._readers.setdefault(source, LogReader(source, self._contracts))
+        reader = self._readers.setdefault(source, LogReader(source, self._filter))
         first = self._start_block if stretch.start is None else stretch.start.block + 1
         blocks = range(first, upto.number + 1)
         await _require(source, upto)
@@ -235,7 +237,7 @@ class LogVerifier:
         oldest = kept[0].block + 1 if len(kept) == _MOST_KEPT else blocks.start
         found = []
         for number in range(max(oldest, blocks.stop - by_bloom), blocks.stop):
-            found += await events_by_receipts(source, self._contracts, number)
+            found += await events_by_receipts(source, self._filter, number)
         events = fullest(kept, found)
         await _require(source, upto)
         return Reading(source, blocks, tally + checksum_of(events) - checksum_of(kept), events)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from piecework.chain.rpc.client import ChainUnreachable, RpcCaller, RpcError
-from piecework.chain.rpc.errors import taken_apart
+from piecework.chain.errors import ChainUnreachable, RpcError, parsing
+from piecework.chain.rpc.client import RpcCaller
 
 
 class BlockRef(NamedTuple):
@@ -36,7 +36,7 @@ async def find_header(rpc: RpcCaller, block: int | str) -> BlockHeader | None:
     fields = await rpc.call("eth_getBlockByNumber", tag, False)
     if fields is None:
         return None
-    with taken_apart("a block"):
+    with parsing("a block"):
         return BlockHeader(
             number=int(fields["number"], 16),
             hash=fields["hash"],

@@ -3,24 +3,11 @@
 import asyncio
 import logging
 import time
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
+from piecework.chain.errors import ChainError, ChainUnreachable, RateLimited, Reverted, RpcError
 from piecework.chain.rpc.endpoint import Endpoint, parse_urls
-from piecework.chain.rpc.errors import ChainError, ChainUnreachable, RateLimited, Reverted, RpcError
 from piecework.chain.rpc.failover import DEFAULT_TIMING, Head, Timing, Trouble, choose, judge
-
-if TYPE_CHECKING:
-    from piecework.chain.deployment import Deployment
-
-__all__ = [
-    "ChainError",
-    "ChainUnreachable",
-    "RateLimited",
-    "Reverted",
-    "Rpc",
-    "RpcCaller",
-    "RpcError",
-]
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +26,11 @@ _TROUBLES: dict[Trouble | None, str] = {
 
 class RpcCaller(Protocol):
     async def call(self, method: str, *params: object) -> Any: ...
+
+
+class Network(Protocol):
+    rpc_url: str
+    chain_id: int
 
 
 class Rpc:
@@ -68,8 +60,8 @@ class Rpc:
         self._closed = False
 
     @classmethod
-    def of(cls, deployment: "Deployment") -> Self:
-        return cls(deployment.rpc_url, chain_id=deployment.chain_id)
+    def of(cls, network: Network) -> Self:
+        return cls(network.rpc_url, chain_id=network.chain_id)
 
     async def __aenter__(self) -> Self:
         return self
@@ -205,3 +197,12 @@ class Rpc:
                 self.current.leave(now, self._timing)
             self.current, self.switches = chosen, self.switches + 1
             log.info("Using RPC endpoint %(endpoint)d.", {"endpoint": chosen.number})
+
+
+__all__ = [
+    "ChainError",
+    "ChainUnreachable",
+    "RateLimited",
+    "Reverted",
+    "RpcError",
+]  # MOVED

@@ -5,8 +5,9 @@ import math
 import time
 from weakref import WeakKeyDictionary
 
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 
 _DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
 _client_versions: WeakKeyDictionary[Rpc, str] = WeakKeyDictionary()

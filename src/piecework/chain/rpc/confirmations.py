@@ -3,10 +3,11 @@
 import math
 import time
 
-from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc.blocks import finalized_height, find_header, head_height
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.idle import is_idle, makes_blocks_on_demand
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 
 DEFAULT_CONFIRMATIONS = 12
 # What a wait for confirmations allows for each, before it takes the chain to have stopped.

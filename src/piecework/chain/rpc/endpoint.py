@@ -8,7 +8,7 @@ import aiohttp
 from pydantic_core import to_json
 from yarl import URL
 
-from piecework.chain.rpc.errors import (
+from piecework.chain.errors import (
     ChainError,
     ChainUnreachable,
     RateLimited,

@@ -1,7 +1,8 @@
 """Tells an idle chain from a stuck endpoint, where blocks are made only for transactions."""
 
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc.blocks import BlockHeader, find_header
-from piecework.chain.rpc.client import RpcCaller, RpcError
+from piecework.chain.rpc.client import RpcCaller
 
 # A chain that has made this many blocks within as many seconds is taken never to be idle.
 BUSY_BLOCKS = 86_400

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from piecework.chain.rpc.errors import ChainError, RateLimited
+from piecework.chain.errors import ChainError, RateLimited
 from piecework.runtime.retry import Backoff, retry
 
 T = TypeVar("T")

@@ -8,9 +8,10 @@ import logging
 import time
 from contextlib import suppress
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import Reverted, RpcError
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Reverted, Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx import transactions
 from piecework.chain.tx.fee_limits import FeeLimits, wording_of
 from piecework.chain.tx.journal import TxRecord, Version

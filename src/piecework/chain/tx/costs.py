@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
-from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
+from piecework.chain.errors import Reverted
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, GasFees, Policy, market_fees, max_gas
 from piecework.chain.tx.transactions import suggested_tip
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.protocol.ids import from_hex, keccak, to_hex
 from piecework.protocol.money import format_amount
 from piecework.runtime.tasks import all_of
 
-WEI_PER_COIN = 10**18
+WEI_PER_ETH = 10**18
 OP_GAS_PRICE_ORACLE = "0x420000000000000000000000000000000000000f"
 ARBITRUM_GAS_INFO = "0x000000000000000000000000000000000000006c"
 
@@ -66,10 +67,10 @@ class Prices:
 
 def in_wei(reward: int, coin_price: int) -> int:
     """What `reward` buys, if a whole coin costs `coin_price`. Both are atomic token units."""
-    return reward * WEI_PER_COIN // coin_price
+    return reward * WEI_PER_ETH // coin_price
 
 
-def assumed_coin_price(chain_id: int, decimals: int) -> int:
+def assumed_native_price(chain_id: int, decimals: int) -> int:
     """Returns a high price for one native coin, in atomic units of a token worth a dollar."""
     if chain_id == DEVELOPMENT_CHAIN_ID:
         return 1
@@ -138,3 +139,7 @@ async def _words(rpc: Rpc, address: str, signature: str, *arguments: int) -> lis
     except Reverted:
         return []
     return [int.from_bytes(answer[at : at + 32]) for at in range(0, len(answer), 32)]
+
+
+WEI_PER_COIN = WEI_PER_ETH  # MOVED
+assumed_coin_price = assumed_native_price  # MOVED

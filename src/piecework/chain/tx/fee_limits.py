@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
-from piecework.chain.rpc.client import ChainError, ChainUnreachable, Reverted, Rpc, RpcError
+from piecework.chain.errors import ChainError, ChainUnreachable, Reverted, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxRecord

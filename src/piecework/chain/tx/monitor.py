@@ -4,7 +4,8 @@ import logging
 import time
 from contextlib import suppress
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc.blocks import (
     BlockHeader,
     BlockRef,
@@ -12,7 +13,7 @@ from piecework.chain.rpc.blocks import (
     find_header,
     get_header,
 )
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import DEFAULT_CONFIRMATIONS, Confirmations
 from piecework.chain.tx import transactions
 from piecework.chain.tx.broadcaster import NO_OP, Broadcaster

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc.blocks import BlockRef
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 
 _BLOCKS_AT_ONCE = 32
 

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError, RateLimited
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError, RateLimited, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx import transactions
@@ -32,17 +33,6 @@ from piecework.chain.tx.transactions import TooMuchGas
 from piecework.keys.development import reject_development_key
 from piecework.protocol.keys import Wallet
 from piecework.runtime.tasks import all_of, sleep_unless
-
-__all__ = [
-    "Journal",
-    "MemoryJournal",
-    "Policy",
-    "Rejected",
-    "Sender",
-    "Stuck",
-    "TooMuchGas",
-    "TxReceipt",
-]
 
 log = logging.getLogger(__name__)
 
@@ -86,13 +76,15 @@ class Sender:
         self._reported: str | None = None
 
     @classmethod
-    def one_shot(cls, rpc: Rpc, wallet: Wallet, chain_id: int) -> Self:
+    def one_shot(
+        cls, rpc: Rpc, wallet: Wallet, chain_id: int, policy: Policy | None = None
+    ) -> Self:
         """For a command that someone waits on. An empty wallet or too high a fee is `Rejected`.
 
         It keeps no files, so nothing would repair a later reorg: a send waits for confirmations.
         It raises `Stuck` if its transaction is not mined in `Policy.stuck_after`.
         """
-        policy = ChainSettings.from_environment().policy()
+        policy = policy or ChainSettings.from_environment().policy()
         policy = replace(policy, wait_for_funds=False, wait_for_confirmations=True)
         return cls(rpc, wallet, chain_id, MemoryJournal(), policy)
 
@@ -371,3 +363,12 @@ class Sender:
         await self._courier.review()
         if any(flight.due and flight not in already_due for flight in self._flights):
             self._wake.set()
+
+
+__all__ = [
+    "Journal",
+    "MemoryJournal",
+    "Policy",
+    "TooMuchGas",
+    "TxReceipt",
+]  # MOVED

@@ -6,10 +6,12 @@ from typing import Any
 
 import rlp
 
-from piecework.chain.registries.contracts import Call, in_next_block
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError, Reverted, RpcError
 from piecework.chain.rpc.blocks import BlockRef, get_header
-from piecework.chain.rpc.client import ChainError, Reverted, Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import time_override
+from piecework.chain.rpc.simulation import in_next_block
 from piecework.chain.tx.journal import TxReceipt, TxRecord, Version
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, GasFees
 from piecework.protocol.ids import from_hex, keccak, to_hex

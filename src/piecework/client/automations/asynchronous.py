@@ -12,8 +12,8 @@ from typing import Any, Self, Unpack
 from piecework.automation.history import load_all
 from piecework.automation.inspection import Diagnosis, Inspector, NotRunnable
 from piecework.automation.state import AutomationState
+from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import find_deployment
-from piecework.chain.registries.contracts import Call
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
 from piecework.client.automations import waiting

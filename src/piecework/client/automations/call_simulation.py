@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from piecework.chain.registries.contracts import Call
-from piecework.chain.rpc.client import Reverted, Rpc, RpcError
-from piecework.chain.rpc.errors import printable
-from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import Reverted, RpcError, printable
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.next_block import NextBlock
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.revert_reasons import reason_in, returns_false
 from piecework.conditions.calldata import encode_call

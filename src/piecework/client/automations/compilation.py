@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from piecework.automation.history import History
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.simulation import next_block
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.next_block import next_block
 from piecework.client.automations.carry_over import CarryOver
 from piecework.client.automations.compute_tasks import ComputeOrders
 from piecework.client.automations.dry_run import CallsEstimate, DryRun
@@ -117,7 +118,9 @@ class Compilation:
 
     async def _rehearsal(self, compiled: Compiled, facts: Facts) -> DryRun:
         rpc, present = self.registry.rpc, self.history and self.history.job
-        block = await next_block(rpc, self.account, facts.now)
+        block = await next_block(
+            rpc, self.account, facts.now, ChainSettings.from_environment().policy()
+        )
         context = Context(
             facts.now, block.number, present.runs if present else 0, self.owner, self.account
         )

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from piecework.chain.registries.compiled import revert_reason
-from piecework.chain.registries.contracts import Call
-from piecework.chain.rpc.client import Reverted, Rpc, RpcError
-from piecework.chain.rpc.errors import printable
-from piecework.chain.tx.simulation import NextBlock
+from piecework.chain.abi.artifacts import revert_reason
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import Reverted, RpcError, printable
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.next_block import NextBlock
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.call_simulation import (
     TRANSACTION_GAS,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from piecework.chain.tx.costs import WEI_PER_COIN, current_prices
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.costs import WEI_PER_ETH, current_prices
 from piecework.client.automations.compilation import CheckedJob
 from piecework.client.automations.create_update_plans import quote_for
 from piecework.client.automations.registry import AutomationRegistry
@@ -63,9 +64,9 @@ async def estimate_of(
     quote = await quote_for(registry, job, rehearsed)
     gas = _GAS_FOR_RUN + _GAS_FOR_READ * len(definition.reads) + calls.gas
     gas += _GAS_FOR_SWEEP * (len(compiled.funds) + job.has_own_account)
-    prices = await current_prices(registry.rpc)
+    prices = await current_prices(registry.rpc, ChainSettings.from_environment().policy())
     wei = prices.of_mined(gas, len(compiled.definition) + _BYTES_FOR_RUN)
-    run_cost = -(-wei * coin_price // WEI_PER_COIN)
+    run_cost = -(-wei * coin_price // WEI_PER_ETH)
     least = max(_rounded_up(_MARGIN * run_cost), (await registry.fee_settings()).min_reward)
     funds = {token: amount for token, amount in compiled.funds if amount}
     return Estimate(

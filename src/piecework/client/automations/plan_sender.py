@@ -5,10 +5,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from piecework.chain.registries.contracts import Call, Event, simulate
+from piecework.chain.abi.calls import Call
+from piecework.chain.abi.events import Event
+from piecework.chain.errors import Reverted
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Reverted
 from piecework.chain.rpc.confirmations import SLOWEST_BLOCK_SECS
+from piecework.chain.rpc.simulation import simulate
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.policy import DEFAULT_POLICY, market_fees
@@ -147,7 +150,12 @@ class PlanSender:
     async def _send(self, purpose: str, call: Call) -> TxReceipt:
         """The hash is reported at once, so that no interruption leaves its outcome a riddle."""
         registry, key = self._registry, "the only one"
-        sender = Sender.one_shot(registry.rpc, self._wallet, registry.deployment.chain_id)
+        sender = Sender.one_shot(
+            registry.rpc,
+            self._wallet,
+            registry.deployment.chain_id,
+            ChainSettings.from_environment().policy(),
+        )
         waiting = asyncio.timeout(None)
 
         def recorded() -> None:

@@ -7,9 +7,11 @@ from datetime import timedelta
 
 from piecework.automation.history import History, load
 from piecework.automation.state import AutomationState, AutomationStatus
-from piecework.chain.registries.contracts import Call, Contract, simulate
-from piecework.chain.rpc.client import Reverted
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import Reverted
 from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.rpc.simulation import simulate
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.compilation import CheckedJob, Compilation
 from piecework.client.automations.compute_tasks import TaskClient, orders_for

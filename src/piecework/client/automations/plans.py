@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.registry import COIN_DECIMALS, AutomationRegistry
 from piecework.client.orders import Draft

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from piecework.chain.deployment import Deployment, DeploymentError
-from piecework.chain.registries.contracts import Contract, Contracts
-from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.deployment import Deployment
+from piecework.chain.errors import DeploymentError, Reverted
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import from_hex, keccak
 from piecework.protocol.money import format_amount

@@ -1,6 +1,6 @@
 """The registry's refusals of what an owner asks, in words."""
 
-from piecework.chain.rpc.client import Reverted
+from piecework.chain.errors import Reverted
 from piecework.client.automations.errors import AutomationRefused
 
 _AT_CREATION = "A variable's `start` is computed at once, and"

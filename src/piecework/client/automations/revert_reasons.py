@@ -1,6 +1,6 @@
 """Why a call failed, in words. No I/O."""
 
-from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.abi.artifacts import revert_reason
 from piecework.protocol.ids import keccak, to_hex
 
 

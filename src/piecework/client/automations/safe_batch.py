@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from piecework.chain.registries.contracts import Call
+from piecework.chain.abi.calls import Call
 from piecework.protocol.ids import checksummed, keccak, to_hex
 
 FILE_VERSION = "1.0"

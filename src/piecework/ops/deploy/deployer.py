@@ -13,7 +13,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from piecework.chain.deployment import FILE_NAME, Deployment, DeploymentError
+from piecework.chain.deployment import FILE_NAME, Deployment
+from piecework.chain.errors import DeploymentError
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.chain.tx.policy import Policy

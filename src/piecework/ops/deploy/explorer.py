@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from piecework.chain.registries.compiled import bytecode_of, standard_input_of
+from piecework.chain.abi.artifacts import bytecode_of, standard_input_of
 from piecework.ops.deploy.sending import Taken
 from piecework.protocol.ids import checksummed
 from piecework.runtime.files import write_atomically

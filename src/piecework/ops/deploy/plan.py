@@ -3,8 +3,9 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
+from piecework.chain.errors import ChainError, Reverted, RpcError
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError, Reverted, Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.costs import current_prices, format_native
 from piecework.chain.tx.fee_limits import FeeLimits
 from piecework.chain.tx.policy import (

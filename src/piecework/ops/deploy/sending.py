@@ -9,9 +9,10 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from piecework.chain.deployment import Addresses, DeploymentError
-from piecework.chain.rpc.client import ChainError
-from piecework.chain.tx.sender import Rejected, Sender, TxReceipt
+from piecework.chain.deployment import Addresses
+from piecework.chain.errors import ChainError, DeploymentError
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.sender import Rejected, Sender
 from piecework.ops.deploy.plan import Line
 from piecework.ops.deploy.steps import Step, lay_out
 from piecework.ops.deploy.terms import Terms

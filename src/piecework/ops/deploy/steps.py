@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import rlp
 
+from piecework.chain.abi.calls import Call, creation
 from piecework.chain.deployment import Addresses
-from piecework.chain.registries.contracts import Call, Contract, creation
-from piecework.chain.rpc.client import ChainError, Rpc
-from piecework.chain.tx.sender import Sender, TxReceipt
+from piecework.chain.errors import ChainError
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.sender import Sender
 from piecework.protocol.ids import from_hex, keccak, to_hex
 
 CONTRACTS = (

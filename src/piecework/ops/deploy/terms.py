@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.compiled import bytecode_of
+from piecework.chain.abi.artifacts import bytecode_of
+from piecework.chain.errors import DeploymentError
 from piecework.ops.deploy.steps import CONTRACTS
 from piecework.protocol.ids import keccak, to_hex
 from piecework.runtime.state import Stored

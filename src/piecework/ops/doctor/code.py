@@ -1,10 +1,12 @@
 """Whether the contracts on a chain are ours, and are wired to each other."""
 
+from piecework.chain.abi.artifacts import runtime_of
+from piecework.chain.abi.events import Log
 from piecework.chain.deployment import Addresses
-from piecework.chain.registries.compiled import runtime_of
-from piecework.chain.registries.contracts import Contract, Log
+from piecework.chain.errors import RpcError
 from piecework.chain.rpc.blocks import head_height
-from piecework.chain.rpc.client import Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
 from piecework.protocol.ids import from_hex, keccak
 from piecework.protocol.signing import contract_separator

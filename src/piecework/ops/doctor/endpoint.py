@@ -4,13 +4,15 @@ import re
 import secrets
 import time
 
-from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID
-from piecework.chain.registries.contracts import Call, in_next_block
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainUnreachable, RateLimited, Reverted, RpcError
 from piecework.chain.rpc.blocks import find_header, get_header
-from piecework.chain.rpc.client import ChainUnreachable, RateLimited, Reverted, Rpc, RpcError
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.idle import is_idle
+from piecework.chain.rpc.simulation import in_next_block
 from piecework.chain.tx.policy import GWEI, MAX_TRANSACTION_GAS, Policy
 from piecework.chain.tx.transactions import suggested_tip
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.ops.deploy.steps import created_address
 from piecework.ops.doctor.findings import (
     Finding,

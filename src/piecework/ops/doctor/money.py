@@ -3,12 +3,14 @@
 from typing import Literal
 
 from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Contract, Contracts
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.costs import (
     JOB_GAS,
-    WEI_PER_COIN,
-    assumed_coin_price,
+    WEI_PER_ETH,
+    assumed_native_price,
     cost_of_batched_job,
     cost_of_job,
     current_prices,
@@ -89,7 +91,7 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
     contracts = Contracts(rpc, deployment)
     gas_fee = await contracts.job_registry.read("gasFee")
     decimals = await contracts.usdc.read("decimals")
-    prices = await current_prices(rpc)
+    prices = await current_prices(rpc, ChainSettings.from_environment().policy())
     alone, batched = cost_of_job(prices), cost_of_batched_job(prices)
 
     def tokens(atomic: int) -> str:
@@ -104,8 +106,8 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
         elif gas_fee == 0:
             yield fault(f"{fee} leaves the relayer unpaid. Set one: `piecework admin fees`.")
         else:
-            even = tokens(gas_fee * WEI_PER_COIN // alone)
-            assumed = tokens(assumed_coin_price(deployment.chain_id, decimals))
+            even = tokens(gas_fee * WEI_PER_ETH // alone)
+            assumed = tokens(assumed_native_price(deployment.chain_id, decimals))
             yield warning(
                 f"{fee} covers a job's gas only while one native coin is worth at most {even} "
                 "tokens. Give --coin-price to have that checked. Without PIECEWORK_COIN_PRICE, a "
@@ -113,7 +115,7 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
             )
         return
     price = parse_amount(coin_price.strip(), decimals)
-    alone, batched = (-(-wei * price // WEI_PER_COIN) for wei in (alone, batched))
+    alone, batched = (-(-wei * price // WEI_PER_ETH) for wei in (alone, batched))
     costs = (
         f"a job's {JOB_GAS:,} gas now costs {tokens(alone)}, and a job in a full batch at least "
         f"{tokens(batched)}"
@@ -155,7 +157,10 @@ async def check_key(rpc: Rpc, deployment: Deployment, address: str, role: Role |
 
 
 async def _check_coin(rpc: Rpc, address: str, role: str) -> Findings:
-    coin, cost = await native_balance(rpc, address), max(1, cost_of_job(await current_prices(rpc)))
+    coin, cost = (
+        await native_balance(rpc, address),
+        max(1, cost_of_job(await current_prices(rpc, ChainSettings.from_environment().policy()))),
+    )
     holds = f"The {role} {address} holds {format_native(coin)} of the native coin"
     if coin < cost:
         yield fault(f"{holds}, too little for gas. Send it some.")

@@ -2,10 +2,12 @@
 
 import secrets
 
-from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.contracts import Call, Contract, simulate
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import DeploymentError, Reverted
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import Reverted, Rpc
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
+from piecework.chain.rpc.simulation import simulate
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
 from piecework.protocol.ids import from_hex, to_hex
 from piecework.protocol.keys import Wallet

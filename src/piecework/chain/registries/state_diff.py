@@ -5,15 +5,15 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from piecework.automation.state import AutomationState
-from piecework.chain.deployment import DeploymentError
+from piecework.chain.errors import ChainUnreachable, DeploymentError
 from piecework.chain.logs.reader import Forked
-from piecework.chain.registries.contracts import Contract, Contracts
-from piecework.chain.registries.reader import read_rows
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.registries.reader import read_jobs
 from piecework.chain.rpc.blocks import BlockRef, get_header, head_height
-from piecework.chain.rpc.client import ChainUnreachable, Rpc
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.contract import Contract
 from piecework.chain.rpc.retries import with_retries
 from piecework.protocol.jobs import Cause, State
 from piecework.runtime.tasks import all_of
@@ -36,6 +36,15 @@ class Expected(NamedTuple):
     """Takes from the result the part that `value` is compared with."""
 
 
+class _Automation(Protocol):
+    @property
+    def id(self) -> int: ...
+    @property
+    def revision(self) -> int: ...
+    @property
+    def runs(self) -> int: ...
+
+
 def sample(ids: Collection[int], *, thorough: bool) -> list[int]:
     """Returns the ids to compare. A thorough check takes the same each time."""
     if thorough:
@@ -44,7 +53,7 @@ def sample(ids: Collection[int], *, thorough: bool) -> list[int]:
 
 
 def expected_of_automations(
-    contracts: Contracts, live_count: int, some_live: Iterable[AutomationState]
+    contracts: Contracts, live_count: int, some_live: Iterable[_Automation]
 ) -> list[Expected]:
     def progress(row: Sequence[Any]) -> dict[str, object]:
         return {"ended": row[1], "revision": row[4], "runs": row[9]}
@@ -114,10 +123,9 @@ async def _compare(
                 view = f"{each.contract.name}.{each.function}({', '.join(map(str, each.args))})"
                 return f"{view} is {theirs}, and the logs give {each.value}."
 
-    read_jobs = partial(read_rows, rpc, contracts.job_registry, list(job_states), block)
-    for (job_id, ours), row in zip(job_states.items(), await with_retries(read_jobs), strict=True):
-        state, cause = row[4:6]
+    read = partial(read_jobs, rpc, contracts.job_registry, list(job_states), block)
+    for (job_id, ours), row in zip(job_states.items(), await with_retries(read), strict=True):
         # An order expires without a log.
-        if ours != (State.OPEN if cause == Cause.EXPIRED else state):
+        if ours != (State.OPEN if row.ended_because == Cause.EXPIRED else row.state):
             return f"Job {job_id} has gone further on chain than in the logs."
     return None

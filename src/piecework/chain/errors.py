@@ -1,0 +1,77 @@
+"""The ways in which a request to the chain fails. None of them holds a URL."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from piecework.chain.abi.artifacts import error_name, revert_reason
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.ids import to_hex
+
+_LONGEST_MESSAGE = 300
+# JSON-RPC's codes for an invalid request, an unknown method and invalid parameters.
+_NEVER_ANSWERED = (-32600, -32601, -32602)
+
+
+class DeploymentError(PieceworkError):
+    """No deployment was found, or the one that was cannot be used."""
+
+
+class ChainError(PieceworkError):
+    """The chain did not do what was asked."""
+
+
+class ChainUnreachable(ChainError):
+    """No answer came. The request may or may not have been carried out."""
+
+
+class RateLimited(ChainUnreachable):
+    def __init__(self, retry_after: float | None = None) -> None:
+        super().__init__("The chain's RPC endpoint is limiting our requests: try again shortly.")
+        self.retry_after = retry_after
+
+
+class RpcError(ChainError):
+    """The endpoint refused the request."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(f"The chain's RPC endpoint refused a request: {message} (code {code})")
+        self.code = code
+        self.message = message
+
+
+class Reverted(ChainError):
+    """The call ran, and a contract refused it."""
+
+    def __init__(self, data: bytes, message: str | None = None) -> None:
+        self.data = data
+        self.name = error_name(data)
+        unnamed = f"unknown error {to_hex(data[:4])}" if data else message or "no reason given"
+        self.message = printable(revert_reason(data) or unnamed)
+        super().__init__(f"The contract refused the call: {self.message}")
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether a read is worth repeating. Endpoints report their own troubles as refusals too."""
+    if isinstance(error, RpcError):
+        return error.code not in _NEVER_ANSWERED
+    return isinstance(error, ChainUnreachable)
+
+
+def unreachable(cause: str) -> ChainUnreachable:
+    return ChainUnreachable(
+        f"The chain's RPC endpoint cannot be reached ({cause.rstrip('.')}). Check that it is "
+        "running and that its URL is right; `piecework dev` starts a local one."
+    )
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """An answer of the wrong shape is the endpoint's fault, and must not pass for a bug."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ChainUnreachable(f"The chain's RPC endpoint gave {what} in a wrong form.") from None
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text[:_LONGEST_MESSAGE])

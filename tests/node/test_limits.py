@@ -17,7 +17,7 @@ from piecework.node.auth import credentials
 from piecework.node.batches import routes as batch_routes
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.http import body_timeout
-from piecework.node.limits import ANYBODY, LOOKUPS_AT_ONCE, Caller, Ration, Room
+from piecework.node.limits import ANONYMOUS, LOOKUPS_AT_ONCE, Caller, TieredLimit, TieredRate
 from piecework.node.relay.gas_estimates import GAS, MOST_FOR_A_DEPOSIT, ORDER_GAS
 from piecework.node.relay.reserve import PRICE_MARGIN
 from piecework.nodeapi import NodeError
@@ -54,14 +54,14 @@ async def pay_for_a_job(customer, provider):
 
 def use_up(node, name):
     """Leaves strangers nothing for the length of any test, and paying wallets their part."""
-    ration = Ration(1e-9, 1_000, name, {"rpc_calls": "rpc_rate", "logins": "login_rate"}[name])
+    ration = TieredRate(1e-9, 1_000, name, {"rpc_calls": "rpc_rate", "logins": "login_rate"}[name])
     ration.take(1_000)
     setattr(node.inner.limits, name, ration)
 
 
 def crowd(stack, *rooms):
     for room in rooms:
-        stack.enter_context(room.place(room.size - room.size // 4 - room.used))
+        stack.enter_context(room.hold(room.size - room.size // 4 - room.used))
 
 
 def codes(answers):
@@ -69,29 +69,29 @@ def codes(answers):
 
 
 def test_a_rooms_last_quarter_is_for_paying_wallets_and_no_limit_for_providers():
-    room = Room(16, "chairs", "full", share=3)
+    room = TieredLimit(16, "chairs", "full", share=3)
     with ExitStack() as held:
         for amount, caller, limit in (
-            (12, ANYBODY, "node is at its limit of 12 chairs"),
+            (12, ANONYMOUS, "node is at its limit of 12 chairs"),
             (3, REGULAR, "wallet is at its limit of 3 chairs"),
             (1, Caller("0xc", has_paid=True), "node is at its limit of 16 chairs"),
         ):
-            held.enter_context(room.place(amount, caller))
+            held.enter_context(room.hold(amount, caller))
             with pytest.raises(ApiError) as refused:
-                held.enter_context(room.place(1, caller))
+                held.enter_context(room.hold(1, caller))
             assert limit in problem_in(refused.value).message
-        held.enter_context(room.place(100, PROVIDER))
+        held.enter_context(room.hold(100, PROVIDER))
     assert room.used == 0
 
 
 def test_a_ration_that_strangers_have_used_up_serves_each_paying_wallet_its_part():
-    ration = Ration(1e-9, 500, "calls", "rate")
-    for amount, caller in ((500, ANYBODY), (10, REGULAR), (10, Caller("0xc", has_paid=True))):
+    ration = TieredRate(1e-9, 500, "calls", "rate")
+    for amount, caller in ((500, ANONYMOUS), (10, REGULAR), (10, Caller("0xc", has_paid=True))):
         ration.take(amount, caller)
         with pytest.raises(ApiError):
             ration.take(1, caller)
     ration.take(10**6, PROVIDER)
-    ration.give_back(4, REGULAR)
+    ration.refund(4, REGULAR)
     ration.take(4, REGULAR)
     assert ration.left < 1
 
@@ -288,7 +288,7 @@ async def test_a_wallet_that_waits_for_gas_does_not_use_up_the_reads_of_the_chai
 ):
     monkeypatch.setattr(sponsored_gas, "DENIAL_SECS", 10**12)
     tighten(node, max_wallet_unpaid_gas=ORDER_GAS)
-    node.inner.limits.rpc_calls = Ration(1e-9, 8, "calls", "rpc_rate")
+    node.inner.limits.rpc_calls = TieredRate(1e-9, 8, "calls", "rpc_rate")
     job_id, order = await customer.post(), await customer.order()
     for _ in range(3):
         assert refusal_of(await customer.submit(order)) == (429, "wallet_gas_budget")
@@ -339,7 +339,7 @@ async def test_the_relayer_keeps_the_coin_for_what_it_let_be_claimed(
 async def test_strangers_reads_of_the_chain_are_rationed_and_paid_work_is_not(
     node, customer, provider
 ):
-    node.inner.limits.rpc_calls = ration = Ration(1e-9, 8, "calls", "rpc_rate")
+    node.inner.limits.rpc_calls = ration = TieredRate(1e-9, 8, "calls", "rpc_rate")
     await pay_for_a_job(customer, provider)
     job_id, stranger = await customer.post(), await node.new_customer(0)
     assert ration.left == 8

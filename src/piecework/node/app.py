@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from piecework.chain.deployment import Deployment
-from piecework.chain.logs.follower import MISMATCH_ADVICE
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import ChainError, Rpc
@@ -18,18 +17,20 @@ from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.rate_limits import Allowances
-from piecework.node.auth import credentials
+from piecework.node.auth.callers import Callers
+from piecework.node.auth.sessions import Sessions
 from piecework.node.blobs import Blobs, BlobsUnavailable, open_blobs
 from piecework.node.blobs.health import StoreHealth
 from piecework.node.blobs.retention import Moment
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import Election, LeaderTerm
-from piecework.node.cluster.sync_status import DETAILS, CatchUp, LeaderReport, SyncStatus
+from piecework.node.cluster.sync_status import CatchUp, LeaderReport, SyncStatus
 from piecework.node.cluster.wakeups import Wake, Wakeups
 from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url
-from piecework.node.errors import api_error, chain_unreachable
 from piecework.node.health import HealthChecks
+from piecework.node.http.codec import Codec
 from piecework.node.http.traffic import Traffic
+from piecework.node.index_view import IndexView
 from piecework.node.indexer.indexer import Applied, Indexer
 from piecework.node.key_escrow.keys import Keys
 from piecework.node.key_escrow.shared_keys import open_escrow_keys
@@ -37,13 +38,14 @@ from piecework.node.leader import Leader, check_can_lead
 from piecework.node.limits import Caller, Limits
 from piecework.node.market.catalog import Catalog
 from piecework.node.market.leases import OfferLeases, Polled
+from piecework.node.readiness import ReadinessProbe
 from piecework.node.relay.balances import RelayerBalances
 from piecework.node.relay.outbox import Outbox
 from piecework.node.relay.reserve import Reserve
 from piecework.node.settings import NodeSettings
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
-from piecework.protocol.wire.discovery import Cause, Readiness
+from piecework.protocol.wire.discovery import Readiness
 from piecework.runtime.state import lock_folder
 
 Duty = Callable[["Node", LeaderTerm], Coroutine[Any, Any, None]]
@@ -52,13 +54,6 @@ _HOUSEKEEPING_SECS = 60
 # A run of blocks makes tens of thousands of objects and no cycles. At Python's usual threshold,
 # looking for cycles took a quarter of the indexer's time.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_CATCHING_UP = "The node's index is catching up with the chain."
-_CAUSES = DETAILS | {
-    "chain_unreachable": "The node cannot read the chain. Check its RPC endpoint.",
-    "trailing": "The node's index or its RPC endpoint is behind the chain.",
-    "index_mismatch": f"The node's index differs from the contracts. {MISMATCH_ADVICE}",
-}
-_HEAD_STUCK = "A block is overdue. Check the RPC endpoint, or give the node a second one."
 
 
 class Node:
@@ -94,10 +89,8 @@ class Node:
         self.allowances = Allowances()
         self.limits = Limits(settings)
         self.traffic = Traffic()
-        self._nonce_key: bytes | None = None
         self.admitting_orders = asyncio.Lock()
         self.orders_waiting: dict[Any, None] = {}
-        self.stopping = False
         # Asking a local chain is free, and its clock and state are moved from outside.
         max_age = 0 if deployment.is_development else 1.0
         self.clock = ChainClock(rpc, max_age=max_age)
@@ -111,12 +104,17 @@ class Node:
         self.election = Election(database, news, rpc, settings.lease_secs)
         self.leader: Leader | None = None
         """Set while this process leads."""
-        news.on(Applied, lambda applied, _: self.book.release(applied.moved), replay=True)
-        news.on(Polled, self._on_polled, replay=True)
-        news.on(Wake, lambda wake, _: self.signals.send([wake.topic]))
-        news.on(CatchUp, self._on_catch_up)
-        self.indexer = Indexer(database, news, self.signals)
+        news.subscribe(Applied, lambda applied, _: self.book.release(applied.moved), replay=True)
+        news.subscribe(Polled, self._on_polled, replay=True)
+        news.subscribe(Wake, lambda wake, _: self.signals.send([wake.topic]))
+        news.subscribe(CatchUp, self._on_catch_up)
         self.follower = SyncStatus(database, news, self.election, self._own_report)
+        self.index = self.indexer = IndexView(self.follower)
+        Indexer(database, news, self.signals, self.index)
+        self.codec = Codec(decimals)
+        self.sessions = Sessions(database)
+        self.callers = Callers(database, self.index, self.limits, sponsored_gas_queries.has_record)
+        self.probe = ReadinessProbe(self.follower, self.election, self.health)
         self.relayer = Outbox(news, self.follower, rpc, self.contracts, self.relayer_address)
 
     @property
@@ -128,51 +126,13 @@ class Node:
         return self.indexer.block
 
     async def caller(self, wallet: str) -> Caller:
-        """What the limits grant a wallet that has proved itself."""
-        if self.catalog.provider_of(wallet) is not None:
-            return Caller(wallet, is_provider=True)
-        return Caller(wallet, await self.database.read(sponsored_gas_queries.has_record, wallet))
-
-    async def nonce_key(self) -> bytes:
-        self._nonce_key = self._nonce_key or await self.database.write(credentials.nonce_key)
-        return self._nonce_key
+        return await self.callers.of_wallet(wallet)
 
     def require_ready(self) -> None:
-        status = self.follower.status
-        if status.reason == "chain_unreachable":
-            raise chain_unreachable()
-        if not status.ready:
-            message = f"{_CAUSES.get(status.reason, _CATCHING_UP)} Try again shortly."
-            raise api_error(503, "not_ready", message, status.reason)
+        self.index.require_ready()
 
     def readiness(self) -> Readiness:
-        """Returns every reason why this process cannot do all its work, the gravest first."""
-        report = self.follower.report
-        status = report.status
-        causes = []
-        if self.stopping:
-            causes.append(Cause(code="stopping", message="This process is stopping."))
-        if not status.ready:
-            # The status's own detail may quote the RPC endpoint, and this answer is public.
-            message = _CAUSES.get(status.reason, _CATCHING_UP)
-            causes.append(Cause(code=status.reason, message=message))
-        serving = not causes
-        if status.head_stuck:
-            causes.append(Cause(code="head_stuck", message=_HEAD_STUCK))
-        for problem in dict.fromkeys(self.health.problems + report.problems):
-            causes.append(Cause(code=problem.code, message=problem.message))
-        return Readiness(
-            ready=not causes,
-            serving=serving,
-            reason=causes[0].code if causes else "ready",
-            causes=causes,
-            cursor=status.cursor,
-            head_block=status.head_block,
-            lag=status.lag,
-            leads=self.election.leads,
-            relayer_paused=report.paused,
-            held_back=report.held_back,
-        )
+        return self.probe.check()
 
     async def run(self, *duties: Duty) -> None:
         """Runs until it is cancelled, with `duties` while it leads. Only a bug stops it sooner."""

@@ -44,7 +44,7 @@ class Leader:
         """For the checks of parts that last one term."""
         self.asked_to_catch_up: asyncio.Queue[str] = asyncio.Queue()
         deployment, local = node.deployment, node.deployment.is_development
-        self.index = IndexWriter(term, node.indexer, node.settings, deployment.contracts)
+        self.index = IndexWriter(term, node.index, node.settings, deployment.contracts)
         self.follower = Follower(
             node.rpc,
             node.contracts,
@@ -86,7 +86,7 @@ class Leader:
             for loop in (self.follower.run, self.keyring.run, dispatcher.run, self._keep_house):
                 tasks.create_task(loop())
             tasks.create_task(self._relayer_health.run())
-            await node.news.tell(Leading())
+            await node.news.publish(Leading())
             while True:
                 tasks.create_task(self._catch_up(await self.asked_to_catch_up.get()))
 
@@ -100,9 +100,9 @@ class Leader:
         try:
             await self.follower.catch_up()
         except ChainError:
-            await self._node.news.tell(CaughtUp(request, reached=False))
+            await self._node.news.publish(CaughtUp(request, reached=False))
         else:
-            await self._node.news.tell(CaughtUp(request, reached=True))
+            await self._node.news.publish(CaughtUp(request, reached=True))
 
     async def _keep_house(self) -> None:
         while True:

@@ -1,20 +1,20 @@
-"""What callers may take of this process: its connections, its memory and its RPC calls.
+"""Backpressure: the limits on what callers may use of this process's connections, memory and RPC.
 
-Wallets are free, so every limit has a total. Part of each is kept for wallets that have paid for a
-job, and none applies to a provider's own session: curation admitted it, and it may have a settle.
+Wallets are free (Sybil), so every limit has a total. Part of each is reserved for wallets that have
+paid for a job. None applies to a provider: curation admitted it, and it may have a job to settle.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
-from piecework.node.admission.rate_limits import Allowance
-from piecework.node.admission.sponsored_gas_queries import Denial
-from piecework.node.errors import busy
+from piecework.node.errors import ApiError, busy, problem_in
 from piecework.node.settings import NodeSettings
 from piecework.runtime.http.connections import Connections, connections_that_fit
+from piecework.runtime.limits import ConcurrencyLimit, Exceeded, TokenBucket
 
 MAX_BODY_BYTES_HELD = 256 * 2**20
 # Some clients log in for each call.
@@ -25,129 +25,126 @@ LOOKUPS_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Caller:
-    """A wallet that has proved itself, or nobody."""
+    """An authenticated wallet and its tier, or an anonymous caller."""
 
     wallet: str | None = None
     has_paid: bool = False
     is_provider: bool = False
 
 
-ANYBODY = Caller()
+ANONYMOUS = ANYBODY = Caller()
 
 
-class Room:
-    """So much of something at once. The last quarter is for paying wallets, a `share` each."""
+class TieredLimit:
+    """A concurrency limit whose last quarter is reserved for paying wallets, a `share` each."""
 
     def __init__(self, size: int, what: str, code: str, share: int | None = None) -> None:
+        def error(exceeded: Exceeded) -> ApiError:
+            who = "wallet" if exceeded.per_key else "node"
+            message = f"This {who} is at its limit of {exceeded.limit:,} {what} at once."
+            return busy(f"{message} Try again shortly.", code)
+
         self.size = size
-        self._share = share or size // 64
-        self.used = 0
-        self._what = what
-        self._code = code
-        self._held: Counter[str] = Counter()
+        self._limit = ConcurrencyLimit(size, error, per_key=share or size // 64)
+
+    @property
+    def used(self) -> int:
+        return self._limit.used
 
     def fits(self, amount: int) -> bool:
-        return self._limit_passed(amount, ANYBODY) is None
+        """Return whether even an anonymous caller could hold `amount` now."""
+        return not self._limit.exceeded(amount, reserved=self.size // 4)
 
-    @contextmanager
-    def place(self, amount: int = 1, caller: Caller = ANYBODY) -> Iterator[None]:
+    def hold(self, amount: int = 1, caller: Caller = ANONYMOUS) -> AbstractContextManager[None]:
+        """Hold `amount` until the block ends, or raise a 429."""
         if caller.is_provider:
-            yield
-            return
-        if limit := self._limit_passed(amount, caller):
-            raise busy(f"{limit} {self._what} at once. Try again shortly.", self._code)
-        self._adjust(amount, caller)
-        try:
-            yield
-        finally:
-            self._adjust(-amount, caller)
+            return nullcontext()
+        return self._limit.hold(amount, caller.wallet, 0 if caller.has_paid else self.size // 4)
 
-    def _limit_passed(self, amount: int, caller: Caller) -> str | None:
-        most = self.size if caller.has_paid else self.size - self.size // 4
-        if self.used + amount > most:
-            return f"This node is at its limit of {most:,}"
-        share = max(self._share, amount)
-        if caller.wallet is not None and self._held[caller.wallet] + amount > share:
-            return f"This wallet is at its limit of {share:,}"
-        return None
-
-    def _adjust(self, amount: int, caller: Caller) -> None:
-        self.used += amount
-        if caller.wallet is not None:
-            self._held[caller.wallet] += amount
-            if not self._held[caller.wallet]:
-                del self._held[caller.wallet]
+    place = hold
 
 
-class Ration:
-    """So much of something a second for anybody, and as much again for wallets that have paid."""
+class TieredRate:
+    """A rate limit for everyone, and as much again that is reserved for paying wallets."""
 
     def __init__(self, per_second: float, burst: int, what: str, code: str) -> None:
-        self._pools = Allowance(per_second, burst)
-        self._wallets = Allowance(per_second / 100, max(burst // 50, 8))
+        self._common = TokenBucket(per_second, burst)
+        self._reserved = TokenBucket(per_second, burst)
+        self._shares = TokenBucket(per_second / 100, max(burst // 50, 8))
         self._message = f"This node is at its limit of {per_second:g} {what} a second."
         self._code = code
 
     @property
     def left(self) -> float:
-        return self._pools.left("anybody")
+        """The tokens that even an anonymous caller could take now."""
+        return self._common.left()
 
-    def take(self, amount: int, caller: Caller = ANYBODY) -> None:
-        if caller.is_provider:
+    def take(self, amount: int, caller: Caller = ANONYMOUS) -> None:
+        """Take `amount` tokens, or raise a 429."""
+        if caller.is_provider or self._common.take(tokens=amount):
             return
-        if self.left >= amount:
-            self._pools.adjust("anybody", -amount)
-        elif caller.has_paid and self._kept_for(caller) >= amount:
-            self._pools.adjust("paying", -amount)
-            self._wallets.adjust(caller.wallet, -amount)
-        else:
+        has_share = caller.has_paid and self._shares.left(caller.wallet) >= amount
+        if not (has_share and self._reserved.take(tokens=amount)):
             raise busy(f"{self._message} Try again shortly.", self._code)
+        self._shares.adjust(caller.wallet, -amount)
 
-    def give_back(self, amount: int, caller: Caller) -> None:
-        """What `take` was given, once it has turned out to be for work."""
-        if self._wallets.is_full(caller.wallet):
-            self._pools.adjust("anybody", amount)
+    def refund(self, amount: int, caller: Caller) -> None:
+        """Return tokens whose use turned out to be for accepted work."""
+        if self._shares.is_full(caller.wallet):
+            self._common.adjust(None, amount)
         else:
-            self._pools.adjust("paying", amount)
-            self._wallets.adjust(caller.wallet, amount)
+            self._reserved.adjust(None, amount)
+            self._shares.adjust(caller.wallet, amount)
 
-    def _kept_for(self, caller: Caller) -> float:
-        return min(self._pools.left("paying"), self._wallets.left(caller.wallet))
+    give_back = refund
 
 
 class Limits:
-    """The rooms add up to less than the connections, so some connection can always give way."""
+    """All of the limits. They add up to fewer than the connections, so one can always be closed."""
 
     def __init__(self, settings: NodeSettings) -> None:
         most = connections_that_fit(settings.max_connections)
         self.connections = Connections(most)
-        self.waits = Room(most // 2, "places for waits", "too_many_waits")
-        self.writes = Room(most // 4, "requests that wait for a block", "too_many_writes")
-        self.lookups = Room(most // 8, "requests that wait for the chain", "too_many_lookups")
-        self.searches = Room(max(most // 32, 2), "searches", "too_many_searches")
-        self.early_orders = Room(most // 8, "orders that are held until they fit", "order_early")
-        self.body_bytes = Room(
+        self.waits = TieredLimit(most // 2, "places for waits", "too_many_waits")
+        self.writes = TieredLimit(most // 4, "requests that wait for a block", "too_many_writes")
+        self.lookups = TieredLimit(
+            most // 8, "requests that wait for the chain", "too_many_lookups"
+        )
+        self.searches = TieredLimit(max(most // 32, 2), "searches", "too_many_searches")
+        self.early_orders = TieredLimit(
+            most // 8, "orders that are held until they fit", "order_early"
+        )
+        self.body_bytes = TieredLimit(
             MAX_BODY_BYTES_HELD, "bytes of bodies", "too_many_bodies", 24 * 2**20
         )
         rate = settings.max_rpc_rate
-        self.rpc_calls = Ration(
+        self.rpc_calls = TieredRate(
             rate, round(rate * RPC_BURST_SECS), "reads of the chain for callers", "rpc_rate"
         )
-        self.logins = Ration(LOGINS_PER_SECOND, LOGIN_BURST, "logins", "login_rate")
+        self.logins = TieredRate(LOGINS_PER_SECOND, LOGIN_BURST, "logins", "login_rate")
         self.refusals: Counter[str] = Counter()
         """Of requests and of operations, by code."""
-        self.denials: dict[Hashable, dict[str, Denial]] = {}
+        self.denials: dict[Hashable, dict[str, Any]] = {}
         """Under the latest moment alone, the wallets whose orders the gas budget has refused."""
         self._looking_up = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+
+    def count_rejection(self, error: ApiError) -> None:
+        """Count an error for the metrics, if a limit or an outage caused it."""
+        if error.status in (408, 413, 429, 503):
+            problem = problem_in(error)
+            self.refusals[problem.code or problem.type] += 1
 
     @asynccontextmanager
     async def reading_chain(
         self, calls: int, who: Callable[[], Awaitable[Caller]] | None = None
     ) -> AsyncIterator[Caller]:
-        """Callers' reads go a few at a time, so that the relayer's never queue behind them."""
+        """Charge `calls` RPC calls, or raise a 429. `who` is called only near the limit.
+
+        Callers' reads run a few at a time, so that the relayer's never queue behind them.
+        """
         plenty = self.lookups.fits(1) and self.rpc_calls.left >= calls
-        caller = ANYBODY if plenty or who is None else await who()
-        with self.lookups.place(1, caller):
+        caller = ANONYMOUS if plenty or who is None else await who()
+        with self.lookups.hold(1, caller):
             self.rpc_calls.take(calls, caller)
             async with self._looking_up:
                 yield caller

@@ -12,7 +12,7 @@ from sqlalchemy import select
 from piecework.node.auth import credentials
 from piecework.node.blobs import UNREFERENCED_SECS
 from piecework.node.db import schema
-from piecework.node.http import responses
+from piecework.node.http import codec
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_INLINE_BYTES
 from tests.support.node import DAY, HOUR, ok, refusal_of
@@ -194,7 +194,7 @@ async def test_a_page_that_is_cut_short_says_where_to_go_on(node, customer, monk
     whole = await node.http.get("/evm/jobs")
     assert whole.headers["x-vorq-page-truncated"] == "false"
 
-    monkeypatch.setattr(responses, "MAX_PAGE_BYTES", len(whole.content) * 5 // 8)
+    monkeypatch.setattr(codec, "MAX_PAGE_BYTES", len(whole.content) * 5 // 8)
     cut = await node.http.get("/evm/jobs", params={"offset": 1})
     assert [job["job_id"] for job in cut.json()["jobs"]] == job_ids[1:3]
     assert (cut.headers["x-vorq-page-truncated"], cut.headers["x-vorq-next-offset"]) == (

@@ -57,7 +57,7 @@ class EventBus:
         self._tasks: set[asyncio.Task[None]] = set()
         self._notified = asyncio.Event()
 
-    def on(
+    def subscribe(
         self,
         kind: type[M],
         listener: Callable[[M, Stamp], Awaitable[None] | None],
@@ -69,7 +69,7 @@ class EventBus:
         if replay:
             self._replayed[kind].append(listener)
 
-    def mirror(self, query: Callable[[Connection], T], adopt: Callable[[T], None]) -> None:
+    def snapshot(self, query: Callable[[Connection], T], adopt: Callable[[T], None]) -> None:
         """State that messages keep current. It is read at the start, and if any were missed."""
         self._mirrors.append((query, adopt))
 
@@ -82,7 +82,7 @@ class EventBus:
         # A caller who is cancelled must not come between a commit and its message.
         await asyncio.shield(self._start(self._write(change)))
 
-    async def tell(self, message: object) -> None:
+    async def publish(self, message: object) -> None:
         """For a message that goes with no change. Those who tell at once share one commit."""
         if self.shared:
             self._untold.append(message)
@@ -91,11 +91,13 @@ class EventBus:
         else:
             await self._hear_own(message)
 
-    async def hear(self) -> None:
+    async def sync(self) -> None:
         """Return once all that was committed before now is heard. Callers share one query."""
         if self.shared:
             self._next_look = self._next_look or self._start(self._look())
             await asyncio.shield(self._next_look)
+
+    on, mirror, tell, hear = subscribe, snapshot, publish, sync
 
     async def load(self, *, replay: bool = False) -> None:
         if self.shared:
@@ -115,7 +117,7 @@ class EventBus:
             while True:
                 self._notified.clear()
                 with suppress(DatabaseUnavailable):
-                    await self.hear()
+                    await self.sync()
                 await sleep_unless(_POLL_SECS, unless=self._notified)
 
     async def aclose(self) -> None:
@@ -130,7 +132,7 @@ class EventBus:
 
         if self.shared:
             await self._database.write(with_its_message)
-            await self.hear()
+            await self.sync()
         elif (message := await self._database.write(change)) is not None:
             await self._hear_own(message)
 
@@ -144,7 +146,7 @@ class EventBus:
         async with self._telling:
             messages, self._untold, self._next_telling = self._untold, [], None
             await self._database.write(add_all)
-        await self.hear()
+        await self.sync()
 
     async def _hear_own(self, message: object) -> None:
         async with self._hearing:
@@ -163,11 +165,11 @@ class EventBus:
                 self._place = stored.Place(item.number, item.at)
 
     async def _load(self, *, replay: bool) -> None:
-        def snapshot(db: Connection) -> tuple[list[Any], stored.Place, list[stored.Item]]:
-            topics = [kind.__name__ for kind in self._replayed if replay]
+        def read(db: Connection) -> tuple[list[Any], stored.Place, list[stored.Item]]:
+            topics = [_topic(kind) for kind in self._replayed if replay]
             return self._states(db), stored.end(db), stored.recent(db, topics, _REPLAYED_SECS)
 
-        states, self._place, recent = await self._database.read(snapshot)
+        states, self._place, recent = await self._database.read(read)
         self._adopt(states)
         for item in recent:
             await _call_with(self._replayed, item)
@@ -206,11 +208,11 @@ class EventBus:
 
 
 def _add(db: Connection, message: object) -> None:
-    stored.add(db, type(message).__name__, vars(message))
+    stored.add(db, _topic(type(message)), vars(message))
 
 
 async def _call_with(listeners: dict[type, list[Listener]], item: stored.Item) -> None:
-    if kind := next((kind for kind in listeners if kind.__name__ == item.topic), None):
+    if kind := next((kind for kind in listeners if _topic(kind) == item.topic), None):
         stamp = Stamp(item.number, item.at, max(0, item.age_micros) / 10**6)
         await _call(listeners, kind(**item.body), stamp)
 
@@ -219,3 +221,7 @@ async def _call(listeners: dict[type, list[Listener]], message: object, stamp: S
     for listener in listeners.get(type(message), ()):
         if (pending := listener(message, stamp)) is not None:
             await pending
+
+
+def _topic(kind: type) -> str:
+    return getattr(kind, "TOPIC", kind.__name__)

@@ -127,9 +127,9 @@ class Election:
         self._look_now = asyncio.Event()
         self._vacant = asyncio.Event()
         self._beaten = asyncio.Event()
-        news.on(Elected, self._on_elected)
-        news.on(Resigned, lambda *_: self._look_now.set())
-        news.mirror(lambda db: None, lambda _: self._end_term("Its state was loaded again."))
+        news.subscribe(Elected, self._on_elected)
+        news.subscribe(Resigned, lambda *_: self._look_now.set())
+        news.snapshot(lambda db: None, lambda _: self._end_term("Its state was loaded again."))
 
     @property
     def leads(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from piecework.chain.logs.follower import FollowerStatus
+from piecework.chain.logs.follower import MISMATCH_ADVICE, FollowerStatus
 from piecework.chain.rpc.client import ChainError, ChainUnreachable, Rpc
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import Election
@@ -23,11 +23,21 @@ _HANDOVER_SECS = 3.0
 _PATIENCE_SECS = 5.0
 _PROBE_SECS = 2.0
 _PROBES_TO_BE_SURE = 3
-DETAILS = {
+_LEADERLESS = {
     "no_leader": "No process of this node follows the chain just now.",
     "database_unavailable": "The node cannot use its database.",
 }
+_PUBLIC_MESSAGES = _LEADERLESS | {
+    "chain_unreachable": "The node cannot read the chain. Check its RPC endpoint.",
+    "trailing": "The node's index or its RPC endpoint is behind the chain.",
+    "index_mismatch": f"The node's index differs from the contracts. {MISMATCH_ADVICE}",
+}
 _CUT_OFF = "This process cannot reach the chain."
+
+
+def public_message(reason: str) -> str:
+    """Return why the index is not ready. A status's own detail may quote the RPC endpoint."""
+    return _PUBLIC_MESSAGES.get(reason, "The node's index is catching up with the chain.")
 
 
 @dataclass(frozen=True)
@@ -86,10 +96,10 @@ class SyncStatus:
         self._parsed = ("", self._last_ready)
         self._asking: dict[str, asyncio.Future[bool | None]] = {}
         self._failed_probes = 0
-        news.on(Volunteer, self._on_volunteer)
-        news.on(CaughtUp, self._on_caught_up)
-        news.on(Leading, lambda *_: self._ask_again())
-        news.mirror(lambda db: None, lambda _: self._ask_again())
+        news.subscribe(Volunteer, self._on_volunteer)
+        news.subscribe(CaughtUp, self._on_caught_up)
+        news.subscribe(Leading, lambda *_: self._ask_again())
+        news.snapshot(lambda db: None, lambda _: self._ask_again())
 
     @property
     def report(self) -> LeaderReport:
@@ -136,7 +146,7 @@ class SyncStatus:
             better_placed = better_placed + 1 if is_cut_off else 0
             if better_placed >= _PROBES_TO_BE_SURE and (holding := self._election.holding):
                 with suppress(DatabaseUnavailable):
-                    await self._news.tell(Volunteer(holding.term))
+                    await self._news.publish(Volunteer(holding.term))
 
     async def catch_up(self) -> None:
         """Return once the block that is the head now is indexed. Raises ChainUnreachable."""
@@ -150,9 +160,9 @@ class SyncStatus:
         request = uuid.uuid4().hex
         answer = self._asking[request] = asyncio.Future()
         try:
-            await self._news.tell(CatchUp(request))
+            await self._news.publish(CatchUp(request))
             while not (await asyncio.wait([answer], timeout=_PATIENCE_SECS))[0]:
-                if self.status.reason in DETAILS:
+                if self.status.reason in _LEADERLESS:
                     raise DatabaseUnavailable("no process can lead")
             return answer.result()
         finally:
@@ -182,6 +192,6 @@ class SyncStatus:
 
     def _lacking(self, reason: Any) -> LeaderReport:
         status = replace(
-            self._last_ready.status, reason=reason, detail=DETAILS.get(reason, _CUT_OFF)
+            self._last_ready.status, reason=reason, detail=_LEADERLESS.get(reason, _CUT_OFF)
         )
         return LeaderReport(status, self._last_ready.block_time_ms)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -17,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from piecework.chain.rpc.client import ChainError
+from piecework.node import readiness
 from piecework.node.admission import routes as ops
 from piecework.node.app import Node
 from piecework.node.auth import routes as sessions
@@ -44,6 +45,22 @@ from piecework.protocol.wire.base import ErrorBody
 _DRAIN_SECS = 10
 
 
+def feature_routes(node: Node) -> list[APIRouter]:
+    probes = ("/healthz", "/readyz", "/servingz")
+    catalog = catalog_routes.router.routes
+    catalog[:] = [route for route in catalog if getattr(route, "path", "") not in probes]
+    return [
+        sessions.routes(node.database, node.index, node.domains, node.callers, node.codec),
+        catalog_routes.router,
+        job_routes.router,
+        ops.router,
+        files.router,
+        batches.router,
+        escrow.router,
+        routes.router,
+    ]
+
+
 def create_app(node: Node, pages: Sequence[Route] = ()) -> ASGIApp:
     app = FastAPI(
         title="piecework node",
@@ -54,8 +71,16 @@ def create_app(node: Node, pages: Sequence[Route] = ()) -> ASGIApp:
         responses={code: {"model": ErrorBody} for code in ("4XX", "5XX")},
     )
     app.state.node = node
-    for part in (sessions, catalog_routes, job_routes, ops, files, batches, escrow, routes):
-        app.include_router(part.router)
+
+    async def sync() -> None:
+        # A write that another process has confirmed must show here. In an outage the route says so.
+        if node.election.in_touch:
+            with suppress(DatabaseUnavailable):
+                await node.news.sync()
+
+    app.include_router(readiness.routes(node.probe, node.codec))
+    for router in feature_routes(node):
+        app.include_router(router, dependencies=[Depends(sync)] if node.news.shared else [])
     app.router.routes.extend(pages)
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
 

@@ -1,37 +1,22 @@
-"""Who a request is from, as far as the limits care. It is looked up only when room is short."""
-
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
+from contextlib import AbstractAsyncContextManager
 
 from fastapi import Request
-from fastapi.security.utils import get_authorization_scheme_param
 
 from piecework.node.app import Node
-from piecework.node.auth import credentials
-from piecework.node.limits import ANYBODY, Caller, Room
+from piecework.node.limits import Caller, TieredLimit
 
 
 async def caller_of(request: Request) -> Caller:
-    if not hasattr(request.state, "caller"):
-        request.state.caller = await _look_up(request.app.state.node, request)
-    caller: Caller = request.state.caller
-    return caller
+    node: Node = request.app.state.node
+    return await node.callers.of_request(request)
 
 
-async def _look_up(node: Node, request: Request) -> Caller:
-    scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
-    if scheme.lower() != "bearer":
-        return ANYBODY
-    session = await node.database.read(credentials.holder_of, token)
-    return ANYBODY if session is None else await node.caller(session.address)
-
-
-@asynccontextmanager
-async def place_in(room: Room, request: Request, amount: int = 1) -> AsyncIterator[None]:
-    with room.place(amount, ANYBODY if room.fits(amount) else await caller_of(request)):
-        yield
+def place_in(
+    room: TieredLimit, request: Request, amount: int = 1
+) -> AbstractAsyncContextManager[None]:
+    node: Node = request.app.state.node
+    return node.callers.hold(room, request, amount)
 
 
 def reading_chain(node: Node, request: Request, calls: int) -> AbstractAsyncContextManager[Caller]:
-    return node.limits.reading_chain(calls, partial(caller_of, request))
+    return node.callers.reading_chain(request, calls)

@@ -43,7 +43,7 @@ async def serve(
 
         await stop.wait()
         tallies.cancel()
-        node.stopping = True
+        node.probe.stopping = True
         # A load balancer needs time to see /servingz fail, and sends requests until then.
         await asyncio.sleep(node.settings.drain_delay_secs)
         server.should_exit = True

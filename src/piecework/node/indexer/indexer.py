@@ -17,6 +17,7 @@ from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.cluster.wakeups import Wakeups
 from piecework.node.db.database import Database
+from piecework.node.index_view import BEFORE_GENESIS, IndexView, new_jobs_topic
 from piecework.node.indexer import index_queries
 from piecework.node.indexer.index_queries import Changes, Values
 from piecework.node.market.catalog import Catalog
@@ -25,15 +26,12 @@ from piecework.protocol.ids import to_hex
 from piecework.protocol.jobs import MAX_EXPIRY, Cause, State
 from piecework.protocol.money import price
 
-_BEFORE_GENESIS = -1
 # As plain numbers, which the database's driver takes much sooner than an enum's members.
 _OPEN, _CLAIMED, _SETTLED, _CANCELLED = map(int, State)
 _BY_SETTLING = int(Cause.SETTLED)
 
 
-def book_of(model_id: int) -> tuple[str, int]:
-    """The topic that is signalled when a model has new jobs. A job's own topic is its id."""
-    return ("book", model_id)
+book_of = new_jobs_topic
 
 
 @dataclass(frozen=True)
@@ -54,20 +52,20 @@ class RolledBack:
 class Indexer:
     """What every process holds of the index in memory."""
 
-    def __init__(self, database: Database, news: EventBus, signals: Wakeups) -> None:
+    def __init__(
+        self, database: Database, news: EventBus, signals: Wakeups, index: IndexView
+    ) -> None:
         self._database = database
         self._news = news
         self._signals = signals
         self._loaded_upto = 0
-        self.catalog = Catalog()
-        self.block = _BEFORE_GENESIS
-        self.rollbacks = 0
-        news.mirror(self._read, self._adopt)
-        news.on(Applied, self._on_applied)
-        news.on(RolledBack, self._on_rolled_back)
+        self._index = index
+        news.snapshot(self._read, self._adopt)
+        news.subscribe(Applied, self._on_applied)
+        news.subscribe(RolledBack, self._on_rolled_back)
 
     def _read(self, db: Connection) -> tuple[Catalog, int, int]:
-        block = next((block for block, _ in index_queries.recent_checkpoints(db)), _BEFORE_GENESIS)
+        block = next((block for block, _ in index_queries.recent_checkpoints(db)), BEFORE_GENESIS)
         return (
             Catalog.from_history(index_queries.catalog_history(db)),
             block,
@@ -75,17 +73,17 @@ class Indexer:
         )
 
     def _adopt(self, state: tuple[Catalog, int, int]) -> None:
-        self.rollbacks += self.block != _BEFORE_GENESIS
-        self.catalog, self.block, self._loaded_upto = state
+        self._index.rollbacks += self._index.block != BEFORE_GENESIS
+        self._index.catalog, self._index.block, self._loaded_upto = state
         self._signals.send_all()
 
     def _on_applied(self, applied: Applied, stamp: Stamp) -> None:
         # What was read after a rollback may already hold the blocks that followed it.
         if stamp.number > self._loaded_upto:
-            catalog = self.catalog.copy() if applied.catalog_events else self.catalog
+            catalog = self._index.catalog.copy() if applied.catalog_events else self._index.catalog
             for name, args in applied.catalog_events:
                 catalog.apply(name, args)
-            self.catalog, self.block = catalog, applied.block
+            self._index.catalog, self._index.block = catalog, applied.block
         self._signals.send(applied.moved)
         self._signals.send(map(book_of, applied.models))
 
@@ -97,7 +95,7 @@ class IndexWriter:
     """The sink of the leader's follower."""
 
     def __init__(
-        self, term: LeaderTerm, indexer: Indexer, settings: NodeSettings, addresses: Addresses
+        self, term: LeaderTerm, index: IndexView, settings: NodeSettings, addresses: Addresses
     ) -> None:
         self._compute = {
             addresses.job_registry,
@@ -105,7 +103,7 @@ class IndexWriter:
             addresses.ask_registry,
         }
         self._term = term
-        self._indexer = indexer
+        self._index = index
         self._settings = settings
 
     async def checkpoints(self) -> list[BlockRef]:
@@ -122,7 +120,7 @@ class IndexWriter:
 
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         # Readers keep the old catalog until the database has the new one's events.
-        catalog = self._indexer.catalog.copy()
+        catalog = self._index.catalog.copy()
         # The two kinds of job use some of the same names for their events.
         compute = [event for event in events if event.address in self._compute]
         try:
@@ -147,7 +145,7 @@ class IndexWriter:
 
     async def rollback(self, to: BlockRef | None) -> None:
         def write(db: Connection) -> RolledBack:
-            index_queries.roll_back(db, _BEFORE_GENESIS if to is None else to.number)
+            index_queries.roll_back(db, BEFORE_GENESIS if to is None else to.number)
             return RolledBack()
 
         await self._term.announce(write)

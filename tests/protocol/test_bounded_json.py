@@ -14,7 +14,7 @@ from nacl.public import PrivateKey
 from piecework.automation.fetching import parse_exactly
 from piecework.client.errors import InputTooLarge
 from piecework.client.inputs import envelope_of, request_of
-from piecework.node.batches.lines import Line, order_in
+from piecework.node.batches.lines import InputLine, order_in
 from piecework.nodeapi.http import HttpResponse
 from piecework.protocol.bounded_json import (
     BadJson,
@@ -105,7 +105,7 @@ def test_nested_arrays_are_refused_before_they_take_memory():
     data = nested_arrays(15 * 10**6)
     tracemalloc.start()
     try:
-        error = order_in(Line(data, 0), "/v1/responses", 3600, 6)
+        error = order_in(InputLine(data, 0), "/v1/responses", 3600, 6)
         assert HttpResponse(200, {}, data).json() is None
         for parse in (parse_exactly, lambda data: Task.decode(data, "0xowner")):
             with pytest.raises(TooManyValues):

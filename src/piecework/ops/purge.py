@@ -13,10 +13,10 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
 from piecework.node.blobs import retention
-from piecework.node.blobs.collector import NOT_THE_COLLECTOR
-from piecework.node.blobs.evicting import Evicted
-from piecework.node.blobs.eviction_queries import Rule
+from piecework.node.blobs.cleanup.eviction_queries import EvictionRule
+from piecework.node.blobs.cleanup.evictor import Evicted
 from piecework.node.blobs.opening import open_blobs
+from piecework.node.blobs.pairing.deletion_claim import MAY_BE_A_COPY
 from piecework.node.blobs.retention import Moment
 from piecework.node.db.database import Database, StoreError, known_revisions, revision_of
 from piecework.node.settings import NodeSettings
@@ -52,10 +52,10 @@ async def purge(
         as_paired = settings.model_copy(update={"adopt_blobs": False})
         blobs = await open_blobs(as_paired, folder, database, decimals)
         if not await blobs.collector.may_delete():
-            raise StoreError(NOT_THE_COLLECTOR.format(store=blobs.files.name))
+            raise StoreError(MAY_BE_A_COPY.format(store=blobs.files.name))
 
         now = Moment(int(time.time()), confirmed.timestamp, confirmed.number)
-        rule = Rule(now.wall, takes_tasks=tasks, breaks_promises=True)
+        rule = EvictionRule(now.wall, takes_tasks=tasks, breaks_promises=True)
         purged: dict[str, Evicted] = {}
         async for some in blobs.evictor.evict(rule, now, wallet=wallet, dry_run=dry_run):
             owner, count, size = purged.get(some.wallet, (some.wallet, 0, 0))

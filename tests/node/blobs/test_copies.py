@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from piecework.node.blobs import pairing_queries
+from piecework.node.blobs.pairing import pairing_queries
 from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
 from piecework.ops.backup import back_up, restore

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from piecework.node.blobs.retention import SECOND_DELETE_SECS
-from piecework.node.blobs.s3 import S3
+from piecework.node.blobs.store.s3 import BucketStore
 from piecework.node.blobs.tables import blob_trash
 from tests.support.http import Reply, Server
 from tests.support.node import DAY
@@ -56,7 +56,7 @@ async def test_a_node_starts_stores_and_collects(start, bucket):
 
 
 async def test_a_key_that_is_taken_is_not_created_again(bucket):
-    store = S3(bucket, timeout=60)
+    store = BucketStore(bucket, timeout=60)
     await store.create("key", b"first")
     await store.create("key", b"other")
     assert [chunk async for chunk in store.read("key", 0, 5)] == [b"first"]

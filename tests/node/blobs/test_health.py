@@ -43,7 +43,7 @@ async def test_a_store_that_is_full_of_unpaid_blobs_is_ready_once_they_can_go(no
 async def test_a_bucket_that_hangs_or_takes_no_write_is_not_ready_until_it_heals(
     node, s3, customer, monkeypatch
 ):
-    monkeypatch.setattr("piecework.node.blobs.s3.REST_SECS", 0)
+    monkeypatch.setattr("piecework.node.blobs.store.s3.FAIL_FAST_SECS", 0)
     await node.restart(blobs=s3.new_bucket(), adopt_blobs=True, s3_timeout_secs=2)
     s3.fail(None)
     await until(node, "storage_unavailable")

@@ -14,7 +14,7 @@ from sqlalchemy import create_engine, text
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.blob_queries import RESULTS, Naming, NewBlob
-from piecework.node.blobs.quotas import Arrival, StorageQuotas
+from piecework.node.blobs.quota.limits import PendingUpload, StorageQuotas
 from piecework.node.blobs.tables import blob_usage as blob_usage_table
 from piecework.node.blobs.tables import blobs, files, small_blobs
 from piecework.node.blobs.usage import ALL, UNFUNDED, Usage
@@ -93,14 +93,16 @@ def test_a_small_unpaid_order_may_use_half_of_the_reserve(tmp_path, stored, free
 )
 def test_a_third_upload_at_once_is_one_too_many(tmp_path, limit, wallets, funded):
     room = StorageQuotas(tmp_path, NodeSettings(**limit))
-    first, second, third = (Arrival(f"0x{wallet}", K, funded) for wallet in wallets)
+    first, second, third = (PendingUpload(f"0x{wallet}", K, funded) for wallet in wallets)
     with ExitStack() as under_way:
         for arrival in (first, second):
             under_way.enter_context(room.receiving(arrival, NOTHING))
         with pytest.raises(ApiError) as refused:
             under_way.enter_context(room.receiving(third, NOTHING))
         assert problem_in(refused.value).code == "too_many_uploads"
-        under_way.enter_context(room.receiving(Arrival("0xc", K, True, exempt=funded), NOTHING))
+        under_way.enter_context(
+            room.receiving(PendingUpload("0xc", K, True, exempt=funded), NOTHING)
+        )
     assert (room.uploads, room.scratch_bytes) == (0, 0)
 
 
@@ -278,7 +280,7 @@ async def test_settles_that_never_land_do_not_store_without_bound(
 
     cid = ok(await provider.upload("result", bytes(9 * K)))["vorq"]["cid"]
     later = int(time.time()) + 1000
-    monkeypatch.setattr("piecework.node.blobs.blobs._soon", lambda: later)
+    monkeypatch.setattr("piecework.node.blobs.service._soon", lambda: later)
     assert await settle(bytes(9 * K), result=None, result_cid=cid) == 409
     assert refusal_of(await provider.upload("result", b"x" * 9 * K))[0] == 429
 

@@ -21,11 +21,11 @@ from piecework.node.blobs import (
     check_blobs,
     usage,
 )
-from piecework.node.blobs import s3 as s3_module
+from piecework.node.blobs.api.downloads import BYTES, download
 from piecework.node.blobs.blob_queries import Naming, NewBlob
-from piecework.node.blobs.downloads import BYTES, download
-from piecework.node.blobs.folder import ABANDONED_SECS
 from piecework.node.blobs.retention import SECOND_DELETE_SECS
+from piecework.node.blobs.store import s3 as s3_module
+from piecework.node.blobs.store.folder import ABANDONED_SECS
 from piecework.node.blobs.tables import blob_trash
 from piecework.node.db.database import StoreError
 from piecework.node.errors import ApiError
@@ -246,7 +246,7 @@ async def test_a_silent_s3_is_given_up_on_and_then_left_to_rest(start, s3, monke
     bucket = s3.new_bucket()
     await (await start(bucket)).put(CONTENT)
     process = await start(bucket)
-    process.blobs.files = s3_module.S3(bucket, timeout=0.05)
+    process.blobs.files = s3_module.BucketStore(bucket, timeout=0.05)
     monkeypatch.setattr(s3_module, "REST_SECS", 600)
     s3.fail(None)
     with pytest.raises(ApiError, match="503"):
@@ -254,7 +254,7 @@ async def test_a_silent_s3_is_given_up_on_and_then_left_to_rest(start, s3, monke
     with pytest.raises(ApiError, match="503"):
         await process.put(CONTENT)
     with pytest.raises(BlobsUnavailable, match="did not answer in time"):
-        await s3_module.S3(bucket, timeout=0.05).write("key", io.BytesIO(CONTENT))
+        await s3_module.BucketStore(bucket, timeout=0.05).write("key", io.BytesIO(CONTENT))
     s3.heal()
     with pytest.raises(BlobsUnavailable, match="did not answer in time"):
         await process.blobs.files.find("store.json")
@@ -345,5 +345,5 @@ async def test_the_check_says_what_is_wrong_with_s3_and_no_secret(s3, tmp_path, 
     assert "access is denied (Staged)" in await fault(bucket)
     monkeypatch.setenv("AWS_SESSION_TOKEN", "made-up-token\r")
     assert "AWS_SESSION_TOKEN has a space, a line break" in await fault(bucket)
-    monkeypatch.setitem(sys.modules, "piecework.node.blobs.s3", None)
+    monkeypatch.setitem(sys.modules, "piecework.node.blobs.store.s3", None)
     assert "piecework[s3]" in await fault(bucket)

@@ -81,7 +81,7 @@ async def test_an_export_is_streamed_and_gives_its_place_back(node, monkeypatch)
 
 async def test_after_a_burst_of_work_the_dashboard_rests():
     now = 0.0
-    share = limits.TimeShare(lambda: now)
+    share = limits.CpuBudget(lambda: now)
     async with share.turn():
         now += 2
     assert share.rest_secs == 0
@@ -102,7 +102,7 @@ async def test_a_gate_turns_away_only_whoever_finds_its_queue_full():
 
     both = asyncio.gather(pass_through("first"), pass_through("second"))
     await eventually(lambda: inside)
-    with pytest.raises(limits.Busy):
+    with pytest.raises(limits.DashboardBusy):
         await pass_through("third")
     assert inside == ["first"]
     leave.set()

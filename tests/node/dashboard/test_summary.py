@@ -12,7 +12,7 @@ from piecework.node.dashboard import search_queries, sources, summary
 from piecework.node.dashboard.formats import OUTCOMES
 from piecework.node.dashboard.pages.jobs import charge_of, outcome_of
 from piecework.node.dashboard.pages.overview import average_escrows
-from piecework.node.dashboard.search_queries import JobSearch, Place
+from piecework.node.dashboard.search_queries import JobCursor, JobSearch
 from piecework.node.dashboard.tables import summaries
 from piecework.node.db.database import sqlite_url
 from piecework.node.indexer import index_queries
@@ -99,7 +99,7 @@ def test_a_search_finds_exactly_what_matches_however_it_is_cut_into_pages(db):
     stopped_short = 0
     choices = ([None, *OUTCOMES], [None, [3, 4]], [None, 2], [None, owner_number(1)])
     for outcome, models, provider, client in itertools.product(*choices):
-        search, found, before = JobSearch(outcome, models, provider, client), [], Place()
+        search, found, before = JobSearch(outcome, models, provider, client), [], JobCursor()
         while before is not None:
             page, before = search_queries.find_jobs(db, search, tallies, NOW, before, 47)
             found += page

@@ -16,7 +16,7 @@ from bench import _history
 from piecework.node.auth import credentials
 from piecework.node.auth.credentials import SessionOwner
 from piecework.node.dashboard import search_queries, summary
-from piecework.node.dashboard.search_queries import JobSearch, Place
+from piecework.node.dashboard.search_queries import JobCursor, JobSearch
 from piecework.node.db import postgres as backend
 from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url
 from piecework.node.indexer import index_queries
@@ -238,7 +238,7 @@ def answers(db):
         JobSearch(model_ids=[2], provider_id=1, owner=HEAVY),
         JobSearch(id_prefix="0xa"),
     ):
-        found.append(search_queries.find_jobs(db, search, tallies, NOW, Place(), 20))
+        found.append(search_queries.find_jobs(db, search, tallies, NOW, JobCursor(), 20))
     found += [tallies, search_queries.open_by_period(db, NOW, 60), job_queries.workloads(db, NOW)]
     index_queries.roll_back(db, RECENT_BLOCK)
     return [*found, job_queries.commitments(db, HEAVY, NOW, ()), totals.of_owner(db, HEAVY)]

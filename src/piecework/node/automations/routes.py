@@ -9,8 +9,8 @@ from piecework.chain.registries.compiled import revert_reason
 from piecework.conditions import decode_metadata
 from piecework.node.app import Node
 from piecework.node.automations import automation_queries
+from piecework.node.blobs.api.uploads import is_funded
 from piecework.node.blobs.blob_queries import NewBlob
-from piecework.node.blobs.uploads import is_funded
 from piecework.node.errors import invalid, not_found
 from piecework.node.http.callers import place_in, reading_chain
 from piecework.node.http.openapi import takes

@@ -53,7 +53,7 @@ _ALREADY_POSTED = LineError(code="DuplicateJob", message="The job was on chain b
 
 
 @dataclass(frozen=True)
-class Report:
+class BatchReport:
     output: Upload | None
     errors: Upload | None
     posted_any: bool
@@ -160,7 +160,7 @@ def note_outcomes(
         change(db, batch_id, lines_done=place[0], bytes_done=place[1])
 
 
-def has_lines_on_their_way(db: Connection, batch_id: str) -> bool:
+def has_lines_in_flight(db: Connection, batch_id: str) -> bool:
     """Whether a line past the batch's place is queued, or was posted in a block that has gone."""
     tried = _after(batch_id, by_id(db, batch_id).lines_done)
     query = select(lines.c.job_id).where(*tried, lines.c.job_id.is_not(None), ~_ON_CHAIN)
@@ -174,7 +174,7 @@ def has_lines_on_their_way(db: Connection, batch_id: str) -> bool:
 
 def skip_the_rest(db: Connection, batch_id: str, reason: LineError) -> None:
     """Give up on every line that is not a job. Does nothing while one is on its way."""
-    if has_lines_on_their_way(db, batch_id):
+    if has_lines_in_flight(db, batch_id):
         return
     batch = by_id(db, batch_id)
     tried = _after(batch_id, batch.lines_done)
@@ -223,7 +223,7 @@ def lines_after(db: Connection, batch_id: str, after: int, limit: int) -> Sequen
 
 
 def finish(
-    db: Connection, batch_id: str, outcome: str, report: Report, now: int, keep_until: int
+    db: Connection, batch_id: str, outcome: str, report: BatchReport, now: int, keep_until: int
 ) -> None:
     """The files and the final status appear together."""
     batch, output, errors = by_id(db, batch_id), report.output, report.errors

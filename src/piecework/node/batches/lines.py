@@ -25,14 +25,14 @@ _UPLOAD = re.compile(rb'"container_cid"\s*:\s*"([a-z2-7]{1,100})"')
 
 
 @dataclass(frozen=True)
-class Line:
+class InputLine:
     text: bytes | None = field(repr=False)
     """None if it is too long."""
     end: int
     """The offset from which to read on."""
 
 
-def lines_of(file: IO[bytes], offset: int = 0) -> Iterator[Line]:
+def lines_of(file: IO[bytes], offset: int = 0) -> Iterator[InputLine]:
     """The lines that are not blank."""
     file.seek(offset)
     if offset == 0 and file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
@@ -40,11 +40,11 @@ def lines_of(file: IO[bytes], offset: int = 0) -> Iterator[Line]:
     while _skip_blanks(file):
         text = file.readline(MAX_LINE_BYTES + 1)
         if len(text) <= MAX_LINE_BYTES or text.endswith(b"\n"):
-            yield Line(text, file.tell())
+            yield InputLine(text, file.tell())
             continue
         while text and not text.endswith(b"\n"):
             text = file.readline(_BYTES_AT_ONCE)
-        yield Line(None, file.tell())
+        yield InputLine(None, file.tell())
 
 
 def _skip_blanks(file: IO[bytes]) -> bool:
@@ -68,7 +68,7 @@ def count_lines(file: IO[bytes]) -> int:
     return sum(1 for _ in islice(lines_of(file), MAX_FILE_LINES + 1))
 
 
-def read_lines(file: IO[bytes], offset: int, most: int) -> list[Line]:
+def read_lines(file: IO[bytes], offset: int, most: int) -> list[InputLine]:
     """Fewer than `most` if they are large."""
     taken = []
     for line in islice(lines_of(file, offset), most):
@@ -83,7 +83,9 @@ def uploads_named(file: IO[bytes]) -> set[bytes]:
     return {found[1] for line in lines_of(file) if (found := _UPLOAD.search(line.text or b""))}
 
 
-def order_in(line: Line, endpoint: str, sla_limit: int, decimals: int) -> Submission | LineError:
+def order_in(
+    line: InputLine, endpoint: str, sla_limit: int, decimals: int
+) -> Submission | LineError:
     if line.text is None:
         message = f"The line passes {MAX_LINE_BYTES:,} bytes. Upload its container by itself."
         return LineError(code="invalid_line", message=message)

@@ -13,7 +13,7 @@ from piecework.node.app import Node
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.lines import order_in, read_lines, uploads_named
-from piecework.node.batches.scanning import InputLost, Scanner
+from piecework.node.batches.scanning import InputLost, InputReader
 from piecework.node.blobs import blob_queries
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.errors import ApiError, problem_in
@@ -27,7 +27,7 @@ _NOT_RESUMED = LineError(
 )
 
 
-async def keep_uploads(node: Node, scanner: Scanner, batch: BatchRow) -> None:
+async def keep_uploads(node: Node, scanner: InputReader, batch: BatchRow) -> None:
     """A line may wait for room far longer than an upload lasts by itself."""
     if named := await scanner.scan(batch, uploads_named):
         until = int(time.time()) + 2 * WINDOW_SECS[batch.completion_window]
@@ -35,7 +35,7 @@ async def keep_uploads(node: Node, scanner: Scanner, batch: BatchRow) -> None:
 
 
 async def post_next(
-    node: Node, term: LeaderTerm, scanner: Scanner, batch: BatchRow, most: int
+    node: Node, term: LeaderTerm, scanner: InputReader, batch: BatchRow, most: int
 ) -> bool:
     """Whether the batch moved on. If not, the node could not take some of the lines just now."""
     sla_limit = WINDOW_SECS[batch.completion_window]

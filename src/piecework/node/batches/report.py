@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from piecework.node.app import Node
 from piecework.node.batches import batch_queries
-from piecework.node.batches.batch_queries import BatchRow, Report
+from piecework.node.batches.batch_queries import BatchReport, BatchRow
 from piecework.node.blobs import cid_of_file
 from piecework.node.blobs.blob_queries import NewBlob, Upload
 from piecework.node.errors import ApiError, problem_in
@@ -49,7 +49,7 @@ class Confirmed(NamedTuple):
 
 async def write_report(
     node: Node, batch: BatchRow, confirmed: Confirmed, *, all_ended: bool
-) -> Report | None:
+) -> BatchReport | None:
     """The files are durable on return, and nobody's until the batch is finished with them.
 
     None if its jobs had `all_ended`, and one of those endings is undone or not yet confirmed.
@@ -80,7 +80,7 @@ async def write_report(
         output, errors = [
             await _store(node, batch, k, files[k], counts[k], posted_any) for k in files
         ]
-    return Report(output, errors, posted_any)
+    return BatchReport(output, errors, posted_any)
 
 
 def _if_ended(node: Node, row: JobRow | None, confirmed: Confirmed) -> Job | None:

@@ -14,7 +14,7 @@ from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.plan import plan_for
 from piecework.node.batches.runner import NEW_BATCH
-from piecework.node.batches.scanning import MAX_FAILED_READS, SET_ASIDE
+from piecework.node.batches.scanning import MAX_FAILED_READS, QUARANTINED
 from piecework.node.blobs import blob_queries
 from piecework.node.cluster.wakeups import Wake
 from piecework.node.db.database import DatabaseUnavailable
@@ -39,7 +39,7 @@ _OUTCOMES = ("completed", "failed", "expired", "cancelled")
 _UNREADABLE = wire.FileError(
     code="invalid_input_file", message="The node can no longer read the file. Upload it again."
 )
-_SET_ASIDE = wire.FileError(code="invalid_input_file", message=SET_ASIDE)
+_SET_ASIDE = wire.FileError(code="invalid_input_file", message=QUARANTINED)
 
 
 @router.post(

@@ -13,7 +13,7 @@ from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.posting import keep_uploads, post_next
 from piecework.node.batches.report import Confirmed, write_report
-from piecework.node.batches.scanning import InputLost, Scanner
+from piecework.node.batches.scanning import InputLost, InputReader
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.cluster.wakeups import Listener
 from piecework.node.db.database import DatabaseUnavailable
@@ -44,7 +44,7 @@ _TOO_LATE = LineError(code="order_expired", message="The window ended before thi
 
 async def run_batches(node: Node, term: LeaderTerm) -> None:
     """Until it is cancelled."""
-    posting, scanner = asyncio.Semaphore(_POSTING_AT_ONCE), Scanner(node, term)
+    posting, scanner = asyncio.Semaphore(_POSTING_AT_ONCE), InputReader(node, term)
     running: dict[str, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as tasks:
         with node.signals.listen([NEW_BATCH]) as listener:
@@ -74,7 +74,7 @@ class _Run:
         term: LeaderTerm,
         batch_id: str,
         posting: asyncio.Semaphore,
-        scanner: Scanner,
+        scanner: InputReader,
     ) -> None:
         self._node = node
         self._term = term
@@ -125,7 +125,7 @@ class _Run:
     async def _post_or_give_up(self, batch: BatchRow, now: int) -> bool:
         """Whether the batch moved on."""
         # What became of a line that an earlier try left with the relayer is not yet known.
-        if await self._read(batch_queries.has_lines_on_their_way, self._id):
+        if await self._read(batch_queries.has_lines_in_flight, self._id):
             return False
         if batch.cut_short == batch_queries.RESTORED:
             # Only the chain can say which lines became jobs, however the batch has ended since.

@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 # One may be chance, such as a power cut.
 MAX_FAILED_READS = 2
-SET_ASIDE = "The node failed twice while it read this file, and has set it aside."
+QUARANTINED = "The node failed twice while it read this file, and has set it aside."
 
 
 class InputLost(Exception):
     """The batch's file is no longer as it was uploaded, or is not safe to read."""
 
 
-class Scanner:
+class InputReader:
     """Lasts for one term of one leader."""
 
     def __init__(self, node: Node, term: LeaderTerm) -> None:
@@ -42,7 +42,7 @@ class Scanner:
         failed = (await self._term.read(batch_queries.by_id, batch.id)).failed_reads
         if failed >= MAX_FAILED_READS:
             log.error("Batch %s is set aside: reading its file failed twice.", batch.id)
-            raise InputLost(SET_ASIDE)
+            raise InputLost(QUARANTINED)
         # Files that were being read at one crash take turns, so that the next blames only one.
         async with self._one_suspect if failed else nullcontext():
             try:

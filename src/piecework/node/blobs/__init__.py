@@ -5,9 +5,9 @@ are files in a store: a folder or an S3 bucket.
 """
 
 from piecework.node.blobs.blob_queries import UNREFERENCED_SECS
-from piecework.node.blobs.blobs import Blobs, cid_of_file
 from piecework.node.blobs.opening import check_blobs, open_blobs
-from piecework.node.blobs.stores import BlobsUnavailable
+from piecework.node.blobs.service import Blobs, cid_of_file
+from piecework.node.blobs.store.base import BlobsUnavailable
 
 __all__ = [
     "UNREFERENCED_SECS",

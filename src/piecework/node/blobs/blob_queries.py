@@ -23,7 +23,7 @@ from sqlalchemy import (
 )
 
 from piecework.node.blobs.tables import blob_holders, blob_trash, blobs, files, small_blobs
-from piecework.node.blobs.usage import Charge, Ledger, Usage
+from piecework.node.blobs.usage import Charge, Usage, UsageAccounts
 from piecework.node.db.bulk import chunks, execute_many
 from piecework.node.market.tables import jobs
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
@@ -106,7 +106,7 @@ class BlobRecord:
         return Charge(self.owner, self.size, self.named, self.funded)
 
 
-class Gone(LookupError):
+class BlobGone(LookupError):
     """The blob was collected."""
 
 
@@ -131,7 +131,7 @@ class _Edit:
         self._db = db
         self._before = records(db, cids)
         self.records = dict(self._before)
-        self.ledger = Ledger(db, {*wallets, *(each.owner for each in self._before.values())})
+        self.ledger = UsageAccounts(db, {*wallets, *(each.owner for each in self._before.values())})
         self._holders: set[tuple[bytes, str]] = set()
 
     def put(self, cid: bytes, record: BlobRecord, holder: str | None = None) -> None:
@@ -169,7 +169,7 @@ def admit(
         cid = offer.cid.encode()
         old = edit.records.get(cid)
         if offer.content is None and not (old and old.written):
-            outcomes.append(Gone(offer.cid))
+            outcomes.append(BlobGone(offer.cid))
             continue
         record = _after(offer, old, until)
         record = replace(record, used_until=max(record.used_until, until))
@@ -305,7 +305,7 @@ def drop(db: Connection, due: Mapping[bytes, BlobRecord], now: int) -> None:
     cids = list(due)
     small = set(db.scalars(select(small_blobs.c.cid).where(small_blobs.c.cid.in_(cids))))
     uploaded = set(db.scalars(select(files.c.cid).where(files.c.cid.in_(cids))))
-    ledger = Ledger(db, {record.owner for record in due.values()})
+    ledger = UsageAccounts(db, {record.owner for record in due.values()})
     for record in due.values():
         ledger.move(record.charge, None)
     ledger.save()
@@ -319,7 +319,7 @@ def drop(db: Connection, due: Mapping[bytes, BlobRecord], now: int) -> None:
     execute_many(db, insert(blob_trash), trash)
 
 
-def take_stock(db: Connection, found: Mapping[tuple[bytes, int], int], until: int) -> None:
+def reconcile(db: Connection, found: Mapping[tuple[bytes, int], int], until: int) -> None:
     """`found` has the sizes of files, by CID and generation. A file with no record gets one."""
     cids = {cid for cid, _ in found}
     edit = _Edit(db, cids, [NOBODY])

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from piecework.node.blobs.blobs import Blobs
-from piecework.node.blobs.stores import BlobsUnavailable
+from piecework.node.blobs.service import Blobs
+from piecework.node.blobs.store.base import BlobsUnavailable
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.health import HealthProblem
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from piecework.node.blobs.blobs import Blobs
-from piecework.node.blobs.collector import Collector
-from piecework.node.blobs.evicting import Evictor
-from piecework.node.blobs.folder import FolderStore
-from piecework.node.blobs.marker import pair, read_marker
-from piecework.node.blobs.quotas import StorageQuotas
-from piecework.node.blobs.stores import INCOMING, BlobsUnavailable, Store, try_out
+from piecework.node.blobs.cleanup.evictor import Evictor
+from piecework.node.blobs.pairing.deletion_claim import DeletionGuard
+from piecework.node.blobs.pairing.marker import pair, read_marker
+from piecework.node.blobs.quota.limits import StorageQuotas
+from piecework.node.blobs.service import Blobs
+from piecework.node.blobs.store.base import INCOMING, BlobStore, BlobsUnavailable, check_round_trip
+from piecework.node.blobs.store.folder import FolderStore
 from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
 
@@ -19,27 +19,29 @@ async def open_blobs(
     """`folder` is the node's own, and `decimals` are the payment token's."""
     store, room = open_store(settings, folder)
     is_own = is_inside(store, folder)
-    collector = collector_of(store, database, settings, folder)
+    collector = deletion_guard_of(store, database, settings, folder)
     marker = await pair(store, database, collector, is_own=is_own, adopt=settings.adopt_blobs)
     # A node must start on a full disk, to serve what it has and to collect.
     if not isinstance(store, FolderStore):
-        await try_out(store)
+        await check_round_trip(store)
     evictor = Evictor(database, settings, decimals)
     return Blobs(store, marker, collector, evictor, room, database, settings)
 
 
-def collector_of(
-    store: Store, database: Database, settings: NodeSettings, folder: Path
-) -> Collector:
+def deletion_guard_of(
+    store: BlobStore, database: Database, settings: NodeSettings, folder: Path
+) -> DeletionGuard:
     is_own = is_inside(store, folder)
-    return Collector(store, database, is_own=is_own, is_alone=is_own and settings.database is None)
+    return DeletionGuard(
+        store, database, is_own=is_own, is_alone=is_own and settings.database is None
+    )
 
 
 async def check_blobs(settings: NodeSettings, folder: Path) -> str:
     """Says what works, or raises an error that says what to fix. Safe beside a running node."""
     store, room = open_store(settings, folder)
     await read_marker(store)
-    await try_out(store)
+    await check_round_trip(store)
     if (free := room.free_disk()) < settings.min_free_disk_bytes:
         raise BlobsUnavailable(
             f"The disk of {room.folder} has {free:,} bytes free, so the node takes no new "
@@ -48,19 +50,19 @@ async def check_blobs(settings: NodeSettings, folder: Path) -> str:
     return f"{store.name} can be written and read; {free / 2**30:,.1f} GiB of disk are free."
 
 
-def open_store(settings: NodeSettings, folder: Path) -> tuple[Store, StorageQuotas]:
+def open_store(settings: NodeSettings, folder: Path) -> tuple[BlobStore, StorageQuotas]:
     location = settings.blobs or str(folder / "blobs")
     if not location.startswith("s3://"):
         return FolderStore(Path(location)), _room_in(Path(location) / INCOMING, settings)
     try:
-        from piecework.node.blobs.s3 import S3
+        from piecework.node.blobs.store.s3 import BucketStore
     except ImportError:
         message = "S3 needs a library that is not installed: pip install 'piecework[s3]'."
         raise BlobsUnavailable(message) from None
-    return S3(location, settings.s3_timeout_secs), _room_in(folder / INCOMING, settings)
+    return BucketStore(location, settings.s3_timeout_secs), _room_in(folder / INCOMING, settings)
 
 
-def is_inside(store: Store, folder: Path) -> bool:
+def is_inside(store: BlobStore, folder: Path) -> bool:
     own = folder.resolve() / "blobs"
     return isinstance(store, FolderStore) and Path(store.name).resolve() == own
 

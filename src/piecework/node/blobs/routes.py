@@ -14,10 +14,10 @@ from starlette.formparsers import MultiPartException
 from piecework.node.app import Node
 from piecework.node.batches.lines import count_lines
 from piecework.node.blobs import blob_queries, cid_of_file
+from piecework.node.blobs.api.downloads import BYTES, download
+from piecework.node.blobs.api.uploads import FORM_OVERHEAD, FormOnDisk, arrival_of
 from piecework.node.blobs.blob_queries import Upload
-from piecework.node.blobs.downloads import BYTES, download
-from piecework.node.blobs.quotas import Arrival
-from piecework.node.blobs.uploads import FORM_OVERHEAD, FormOnDisk, arrival_of
+from piecework.node.blobs.quota.limits import PendingUpload
 from piecework.node.errors import api_error, invalid, not_found, too_large
 from piecework.node.http.openapi import takes
 from piecework.node.http.requests import KIB, MIB, AnyNode, Session, json_object, parse
@@ -105,7 +105,7 @@ async def _read_form(node: Node, request: Request) -> FormData:
         raise invalid(f"The form cannot be read: {error}") from None
 
 
-async def _store(node: Node, arrival: Arrival, form: FormData) -> str:
+async def _store(node: Node, arrival: PendingUpload, form: FormData) -> str:
     purpose, file = form.get("purpose"), form.get("file")
     if purpose not in _PURPOSES:
         raise invalid(f"purpose must be one of {_PURPOSES}.", "invalid_purpose", "purpose")

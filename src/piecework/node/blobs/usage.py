@@ -13,7 +13,7 @@ from piecework.node.db.bulk import chunks
 
 ALL, UNFUNDED = "all", "unfunded"
 # A blob's rows take room too, so a million one-byte blobs are not a megabyte.
-LEAST_BYTES = 1024
+MIN_CHARGED_BYTES = 1024
 
 _READ = select(blob_usage).where(blob_usage.c.account.in_(bindparam("accounts", expanding=True)))
 _ADD = insert(blob_usage).values(account=bindparam("name"))
@@ -36,7 +36,7 @@ class Charge(NamedTuple):
     funded: bool
 
 
-class Ledger:
+class UsageAccounts:
     """The accounts of these owners and the totals, read once and written once."""
 
     def __init__(self, db: Connection, owners: Collection[str]) -> None:
@@ -52,7 +52,7 @@ class Ledger:
     def move(self, old: Charge | None, new: Charge | None) -> None:
         for charge, sign in ((old, -1), (new, +1)):
             if charge is not None:
-                self._add(charge, sign * max(charge.size, LEAST_BYTES))
+                self._add(charge, sign * max(charge.size, MIN_CHARGED_BYTES))
 
     def save(self) -> None:
         changed = {name: now for name, now in self.usage.items() if now != self._before[name]}
@@ -72,8 +72,8 @@ class Ledger:
 
 def usage_of(db: Connection, wallet: str) -> dict[str, Usage]:
     """The wallet's account, `ALL` and `UNFUNDED`."""
-    return Ledger(db, [wallet]).usage
+    return UsageAccounts(db, [wallet]).usage
 
 
 def totals(db: Connection) -> Usage:
-    return Ledger(db, []).usage[ALL]
+    return UsageAccounts(db, []).usage[ALL]

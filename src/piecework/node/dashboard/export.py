@@ -14,8 +14,8 @@ from piecework.conditions import decode_metadata
 from piecework.node.dashboard import search_queries
 from piecework.node.dashboard.formats import iso, plain
 from piecework.node.dashboard.pages import automations, jobs
-from piecework.node.dashboard.search_queries import AutomationSearch, JobSearch, Place
-from piecework.node.dashboard.summary import Summary
+from piecework.node.dashboard.search_queries import AutomationSearch, JobCursor, JobSearch
+from piecework.node.dashboard.summary import IndexSummary
 from piecework.node.dashboard.visits import Visit
 from piecework.node.market.job_queries import JobRow
 from piecework.protocol.money import format_amount
@@ -66,9 +66,11 @@ async def automations_csv(visit: Visit) -> AsyncIterator[bytes]:
     return _automations(visit, automations.search_of(visit))
 
 
-async def _jobs(visit: Visit, search: JobSearch | None, summary: Summary) -> AsyncIterator[bytes]:
+async def _jobs(
+    visit: Visit, search: JobSearch | None, summary: IndexSummary
+) -> AsyncIterator[bytes]:
     yield codecs.BOM_UTF8 + _lines([_JOB_HEADER])
-    before: Place | None = Place()
+    before: JobCursor | None = JobCursor()
     while search is not None and before is not None:
         rows, before = await visit.sources.read(
             search_queries.find_jobs, search, summary, visit.now, before, ROWS_AT_ONCE

@@ -15,14 +15,14 @@ from piecework.protocol.errors import PieceworkError
 T = TypeVar("T")
 
 RPC_PER_SECOND, RPC_BURST = 5, 200
-PATIENCE_SECS = 3
+CHAIN_WAIT_SECS = 3
 _RPC_TIMEOUT_SECS = 5
 _WORK_TIMEOUT_SECS = 15
 _MOST_AT_ONCE = 128
 _WORK_MS_PER_SECOND, _WORK_BURST_MS = 500, 2_000
 
 
-class Busy(PieceworkError):
+class DashboardBusy(PieceworkError):
     """Too many visitors are waiting already."""
 
 
@@ -36,7 +36,7 @@ class Gate:
     @asynccontextmanager
     async def passing(self) -> AsyncIterator[None]:
         if not self._room:
-            raise Busy
+            raise DashboardBusy
         self._room -= 1
         try:
             async with self._turns:
@@ -45,7 +45,7 @@ class Gate:
             self._room += 1
 
 
-class TimeShare:
+class CpuBudget:
     """Work on other threads still takes the interpreter from the relayer. So it goes one piece at
     a time and, after a burst, rests for as long as it has worked."""
 
@@ -69,7 +69,7 @@ class TimeShare:
                 self._milliseconds.adjust(None, -round(1000 * (self._clock() - began)))
 
 
-class RationedRpc(Rpc):
+class RateLimitedRpc(Rpc):
     """Its connection is not the relayer's, and it makes one call at a time."""
 
     def __init__(self, url: str, *, chain_id: int | None = None) -> None:
@@ -94,7 +94,7 @@ class _Kept(Generic[T]):
     at: float
 
 
-class Memo(Generic[T]):
+class ReadCache(Generic[T]):
     """Answers from the chain. Visitors share one attempt, and none waits long for it."""
 
     def __init__(self, size: int, max_age: float = float("inf")) -> None:
@@ -112,7 +112,7 @@ class Memo(Generic[T]):
             if key not in self._attempts and len(self._attempts) < _MOST_AT_ONCE:
                 self._attempts[key] = asyncio.create_task(self._attempt(key, find, version))
             if key in self._attempts:
-                await asyncio.wait([self._attempts[key]], timeout=PATIENCE_SECS)
+                await asyncio.wait([self._attempts[key]], timeout=CHAIN_WAIT_SECS)
         kept = self._kept.get(key)
         return None if kept is None else kept.value
 

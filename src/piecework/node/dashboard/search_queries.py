@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, 
 from piecework.automation.state import AutomationState, AutomationStatus
 from piecework.node.automations import automation_queries as automation_store
 from piecework.node.automations.tables import automations
-from piecework.node.dashboard.summary import Summary
+from piecework.node.dashboard.summary import IndexSummary
 from piecework.node.market.job_queries import JobRow
 from piecework.node.market.tables import jobs
 from piecework.protocol.jobs import Cause, State
@@ -23,16 +23,16 @@ _LAST_BLOCK = 2**63 - 1
 _STATE = jobs.c.state + 0
 
 
-class Place(NamedTuple):
+class JobCursor(NamedTuple):
     """A place in the order of posting."""
 
     block: int = _LAST_BLOCK
     job_id: str = ""
 
 
-class Found(NamedTuple):
+class JobPage(NamedTuple):
     rows: Sequence[JobRow]
-    next: Place | None
+    next: JobCursor | None
     """Where to go on. A short page can have one: the search stopped, and the jobs did not."""
 
 
@@ -59,8 +59,13 @@ class AutomationSearch:
 
 
 def find_jobs(
-    db: Connection, search: JobSearch, summary: Summary, now: int, before: Place, limit: int
-) -> Found:
+    db: Connection,
+    search: JobSearch,
+    summary: IndexSummary,
+    now: int,
+    before: JobCursor,
+    limit: int,
+) -> JobPage:
     """Newest first."""
     query = select(jobs).where(*_conditions(search, now)).limit(limit + 1)
     if search.is_narrow:
@@ -79,7 +84,7 @@ def find_jobs(
         if len(rows) > limit:
             return _page(rows, limit)
     unsearched = next(ranges, None)
-    return Found(rows, None if unsearched is None else Place(unsearched[1] + 1))
+    return JobPage(rows, None if unsearched is None else JobCursor(unsearched[1] + 1))
 
 
 def open_by_period(db: Connection, now: int, step: int) -> dict[int, int]:
@@ -129,13 +134,13 @@ def pending_automations(db: Connection, now: int) -> tuple[int, int]:
     return sum(count for _, count in groups), sum(amount * count for amount, count in groups)
 
 
-def _page(rows: Sequence[JobRow], limit: int) -> Found:
+def _page(rows: Sequence[JobRow], limit: int) -> JobPage:
     if len(rows) <= limit:
-        return Found(rows, None)
-    return Found(rows[:limit], Place(rows[limit - 1].posted_block, rows[limit - 1].job_id))
+        return JobPage(rows, None)
+    return JobPage(rows[:limit], JobCursor(rows[limit - 1].posted_block, rows[limit - 1].job_id))
 
 
-def _ranges(search: JobSearch, summary: Summary, upto: int) -> Iterator[tuple[int, int]]:
+def _ranges(search: JobSearch, summary: IndexSummary, upto: int) -> Iterator[tuple[int, int]]:
     """The runs of blocks in which a match may have been posted, newest first."""
     filters = []
     if search.outcome is not None:

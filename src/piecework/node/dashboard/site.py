@@ -11,11 +11,11 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from piecework.node.dashboard import export
-from piecework.node.dashboard.limits import Busy, Gate
+from piecework.node.dashboard.limits import DashboardBusy, Gate
 from piecework.node.dashboard.pages import automations, jobs, market, overview
 from piecework.node.dashboard.rendering import ASSETS, Asset, templates_for
-from piecework.node.dashboard.sources import Sources, StillCounting
-from piecework.node.dashboard.visits import Page, Unshowable, Visit
+from piecework.node.dashboard.sources import Sources, SummaryNotReady
+from piecework.node.dashboard.visits import PageContent, PageError, Visit
 from piecework.node.db.database import DatabaseUnavailable
 
 POLICY = (
@@ -27,7 +27,7 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
-_PAGES: dict[str, Callable[..., Awaitable[Page]]] = {
+_PAGES: dict[str, Callable[..., Awaitable[PageContent]]] = {
     "/": overview.overview,
     "/jobs": jobs.job_list,
     "/jobs/{job_id}": jobs.one_job,
@@ -62,15 +62,17 @@ class Site:
         }
         return [Route(path, handler) for path, handler in handlers.items()]
 
-    async def _page(self, build: Callable[..., Awaitable[Page]], request: Request) -> Response:
+    async def _page(
+        self, build: Callable[..., Awaitable[PageContent]], request: Request
+    ) -> Response:
         try:
             async with self._pages.passing():
                 visit = await self._visit(request)
                 try:
                     return await self._render(visit, await build(visit, **request.path_params))
-                except (Unshowable, StillCounting) as error:
+                except (PageError, SummaryNotReady) as error:
                     return await self._refuse(visit, error)
-        except Busy:
+        except DashboardBusy:
             return _too_busy()
         except DatabaseUnavailable:
             return _try_again("The node cannot use its database.")
@@ -81,7 +83,7 @@ class Site:
         visit = await self._visit(request)
         try:
             return _Download(await rows(visit), request.url.path[1:], self._exports)
-        except (Unshowable, StillCounting) as error:
+        except (PageError, SummaryNotReady) as error:
             return await self._refuse(visit, error)
         except DatabaseUnavailable:
             return _try_again("The node cannot use its database.")
@@ -90,14 +92,14 @@ class Site:
         now = await self._sources.now()
         return Visit(self._sources, request.scope["path"], request.query_params, now)
 
-    async def _refuse(self, visit: Visit, error: Unshowable | StillCounting) -> Response:
-        if isinstance(error, StillCounting):
+    async def _refuse(self, visit: Visit, error: PageError | SummaryNotReady) -> Response:
+        if isinstance(error, SummaryNotReady):
             advice = "The node is tallying the chain's history. This page will appear by itself."
-            error = Unshowable(503, "Still counting", advice)
-        page = Page("problem.html", {"title": error.title, "advice": str(error)})
+            error = PageError(503, "Still counting", advice)
+        page = PageContent("problem.html", {"title": error.title, "advice": str(error)})
         return await self._render(visit, page, error.status)
 
-    async def _render(self, visit: Visit, page: Page, status: int = 200) -> Response:
+    async def _render(self, visit: Visit, page: PageContent, status: int = 200) -> Response:
         node = self._sources.node
         facts: dict[str, Any] = {"visit": visit, "now": visit.now, "index": node.follower.status}
 
@@ -117,7 +119,7 @@ class _Download(StreamingResponse):
         try:
             async with self._gate.passing(), asyncio.timeout(_LONGEST_EXPORT_SECS):
                 await super().__call__(scope, receive, send)
-        except Busy:
+        except DashboardBusy:
             await _too_busy()(scope, receive, send)
 
 

@@ -16,8 +16,8 @@ from piecework.chain.rpc.client import ChainError, RateLimited
 from piecework.chain.tx.transactions import native_balance
 from piecework.node.app import Node
 from piecework.node.dashboard import summary
-from piecework.node.dashboard.limits import PATIENCE_SECS, Memo, RationedRpc, TimeShare
-from piecework.node.dashboard.summary import Summary, Tip
+from piecework.node.dashboard.limits import CHAIN_WAIT_SECS, CpuBudget, RateLimitedRpc, ReadCache
+from piecework.node.dashboard.summary import IndexSummary, IndexTip
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.market import job_queries
 from piecework.node.market.job_queries import JobRow, Phase
@@ -26,7 +26,7 @@ from piecework.protocol.errors import PieceworkError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-PULSE_SECS, PULSES = 1, 300
+SAMPLE_EVERY_SECS, PULSES = 1, 300
 SAVE_AFTER_STEPS = 2_000
 _COUNTING_PATIENCE_SECS = 10
 _CALLS_FOR_A_DIAGNOSIS = 50
@@ -35,11 +35,11 @@ _PULSES_BETWEEN_COUNTS = 10
 _NOBODY = "0x000000000000000000000000000000000000dead"
 
 
-class StillCounting(PieceworkError):
+class SummaryNotReady(PieceworkError):
     """The summary is far behind the index, as it is after a first sync."""
 
 
-class Pulse(NamedTuple):
+class HealthSample(NamedTuple):
     lag: int
     queued: int
 
@@ -53,7 +53,7 @@ class Gas(NamedTuple):
         return -(-self.transaction // self.jobs)
 
 
-class Examined(NamedTuple):
+class BlockDiagnosis(NamedTuple):
     diagnosis: Diagnosis
     job: AutomationState
     block: int
@@ -62,19 +62,19 @@ class Examined(NamedTuple):
 class Sources:
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.pulses: deque[Pulse] = deque(maxlen=PULSES)
-        self._time = TimeShare()
-        self._summary, self._summarised = Summary(), (Tip(), 0)
+        self.pulses: deque[HealthSample] = deque(maxlen=PULSES)
+        self._time = CpuBudget()
+        self._summary, self._summarised = IndexSummary(), (IndexTip(), 0)
         self._counting: asyncio.Task[None] | None = None
         self._clock_offset = 0.0
 
         # Two rations, so that neither kind of page can starve the other.
-        self._for_gas = RationedRpc.of(node.deployment)
-        self._for_conditions = RationedRpc.of(node.deployment)
-        self._gas = Memo[Gas](size=4_096)
-        self._sample = Memo[list[str]](size=1, max_age=_SAMPLE_SECS)
-        self._coin = Memo[int](size=1, max_age=10)
-        self._examined = Memo[Examined](size=256, max_age=5)
+        self._for_gas = RateLimitedRpc.of(node.deployment)
+        self._for_conditions = RateLimitedRpc.of(node.deployment)
+        self._gas = ReadCache[Gas](size=4_096)
+        self._sample = ReadCache[list[str]](size=1, max_age=_SAMPLE_SECS)
+        self._coin = ReadCache[int](size=1, max_age=10)
+        self._examined = ReadCache[BlockDiagnosis](size=256, max_age=5)
 
     async def __aenter__(self) -> Self:
         return self
@@ -89,13 +89,13 @@ class Sources:
     async def run(self) -> None:
         """Keeps the summary near the tip, so that no visitor has to wait for it."""
         for beat in itertools.count(1):
-            await asyncio.sleep(PULSE_SECS)
+            await asyncio.sleep(SAMPLE_EVERY_SECS)
             self.pulses.append(self.pulse())
             if beat % _PULSES_BETWEEN_COUNTS == 0 and self.node.follower.status.ready:
                 self._count()
 
-    def pulse(self) -> Pulse:
-        return Pulse(self.node.follower.status.lag, self.node.relayer.queued)
+    def pulse(self) -> HealthSample:
+        return HealthSample(self.node.follower.status.lag, self.node.relayer.queued)
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -111,12 +111,12 @@ class Sources:
         """The chain's time. While the chain is away, it runs on from the last reading."""
         if self.node.follower.status.reason != "chain_unreachable":
             with suppress(ChainError, TimeoutError):
-                now = await asyncio.wait_for(self.node.clock.now(), PATIENCE_SECS)
+                now = await asyncio.wait_for(self.node.clock.now(), CHAIN_WAIT_SECS)
                 self._clock_offset = now - time.time()
                 return now
         return int(time.time() + self._clock_offset)
 
-    async def summary(self) -> Summary:
+    async def summary(self) -> IndexSummary:
         """As of the index's tip, or later. Raises StillCounting."""
         # A count that is under way may have begun before the last block, so another follows it.
         is_under_way = self._counting is not None and not self._counting.done()
@@ -124,7 +124,7 @@ class Sources:
             counting = self._count()
             await asyncio.wait([counting], timeout=_COUNTING_PATIENCE_SECS)
             if not counting.done():
-                raise StillCounting
+                raise SummaryNotReady
             counting.result()
         return self._summary
 
@@ -154,17 +154,17 @@ class Sources:
 
         return await self._coin.get(None, find)
 
-    async def examine(self, job: AutomationState) -> Examined | None:
+    async def examine(self, job: AutomationState) -> BlockDiagnosis | None:
         """It may be from an earlier block, but never from before the job last changed."""
         rpc, block = self._for_conditions, self.node.block
 
-        async def find() -> Examined:
+        async def find() -> BlockDiagnosis:
             # Half a diagnosis is worth nothing, and a crowd would spend the ration on halves.
             if not rpc.can_afford(_CALLS_FOR_A_DIAGNOSIS):
                 raise RateLimited
             # No host is listed, so no outside value is ever fetched.
             async with Inspector(rpc, self.node.deployment, _NOBODY, hosts=()) as inspector:
-                return Examined(await inspector.diagnose(job), job, block)
+                return BlockDiagnosis(await inspector.diagnose(job), job, block)
 
         examined = await self._examined.get(job.id, find, version=(job, block))
         return examined if examined and examined.job == job else None

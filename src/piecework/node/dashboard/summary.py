@@ -42,17 +42,17 @@ SPANS = {
     "30d": Span(86_400, 30),
 }
 
-Tally = dict[str, int]
+Counts = dict[str, int]
 
 
-class Tip(NamedTuple):
+class IndexTip(NamedTuple):
     """The last block in the index."""
 
     block: int = -1
     hash: str = ""
 
 
-class Summary(BaseModel):
+class IndexSummary(BaseModel):
     block: int = -1
     escrow: int = 0
     stretches: list[int] = []
@@ -61,32 +61,32 @@ class Summary(BaseModel):
     places: dict[str, dict[int, int]] = {}
     """For each outcome, model and provider, how many of its jobs each stretch has.
     An expired job counts as open, since no block says otherwise."""
-    periods: dict[int, dict[int, Tally]] = {}
+    periods: dict[int, dict[int, Counts]] = {}
     """By step and start. Outcomes count in the period in which the job was posted."""
-    providers: dict[int, Tally] = {}
-    keepers: dict[str, Tally] = {}
+    providers: dict[int, Counts] = {}
+    keepers: dict[str, Counts] = {}
 
     def count(self, facet: str) -> int:
         return sum(self.places.get(facet, {}).values())
 
 
-class Advance(NamedTuple):
-    summary: Summary
-    tip: Tip
+class FoldResult(NamedTuple):
+    summary: IndexSummary
+    tip: IndexTip
     steps: int
     """How many rows were folded in since it was last saved."""
 
 
-def tip(db: Connection) -> Tip:
+def tip(db: Connection) -> IndexTip:
     newest = select(checkpoints.c.block, checkpoints.c.hash).order_by(checkpoints.c.block.desc())
     row = db.execute(newest.limit(1)).first()
-    return Tip(*row) if row else Tip()
+    return IndexTip(*row) if row else IndexTip()
 
 
-def advance(db: Connection) -> Advance:
+def advance(db: Connection) -> FoldResult:
     """The saved summary, taken towards the tip by about STEPS_AT_ONCE rows of each kind."""
     saved = db.scalar(select(summaries.c.summary).order_by(summaries.c.block.desc()).limit(1))
-    summary = Summary.model_validate_json(saved) if saved else Summary()
+    summary = IndexSummary.model_validate_json(saved) if saved else IndexSummary()
     fold, end = _Fold(summary), tip(db)
     job, event = jobs.c, automation_events.c
     ended = (job.posted_block, job.posted_at, job.ended_at, job.cause, job.provider_id, job.escrow)
@@ -110,10 +110,10 @@ def advance(db: Connection) -> Advance:
             take(*row)
             steps += 1
     fold.finish(upto)
-    return Advance(summary, end, steps)
+    return FoldResult(summary, end, steps)
 
 
-def save(db: Connection, block: int, summary_json: str, read_at: Tip) -> None:
+def save(db: Connection, block: int, summary_json: str, read_at: IndexTip) -> None:
     """Does nothing if a reorg has come since the summary was read."""
     if db.scalar(select(checkpoints.c.hash).filter_by(block=read_at.block)) != read_at.hash:
         return
@@ -125,7 +125,7 @@ def save(db: Connection, block: int, summary_json: str, read_at: Tip) -> None:
 
 
 class _Fold:
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: IndexSummary) -> None:
         self._summary = summary
         self._places: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._minutes: defaultdict[int, Counter[str]] = defaultdict(Counter)

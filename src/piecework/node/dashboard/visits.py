@@ -18,14 +18,14 @@ NUMBER = re.compile("[0-9]{1,18}")
 _PARAMETERS = ("q", "outcome", "status", "model", "provider", "span", "before", "page")
 
 
-class Unshowable(PieceworkError):
+class PageError(PieceworkError):
     def __init__(self, status: int, title: str, advice: str) -> None:
         super().__init__(advice)
         self.status = status
         self.title = title
 
 
-class Page(NamedTuple):
+class PageContent(NamedTuple):
     template: str
     facts: dict[str, Any]
 
@@ -68,5 +68,5 @@ class Visit:
         return model.name if model else f"model {model_id}"
 
 
-def bad_parameter(name: str, expected: str) -> Unshowable:
-    return Unshowable(400, "That address is not right", f"Its “{name}” must be {expected}.")
+def bad_parameter(name: str, expected: str) -> PageError:
+    return PageError(400, "That address is not right", f"Its “{name}” must be {expected}.")

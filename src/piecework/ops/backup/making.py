@@ -10,7 +10,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from piecework.node.blobs.stores import MARKER, blob_at
+from piecework.node.blobs.store.base import MARKER, blob_at
 from piecework.node.settings import NodeSettings
 from piecework.ops.backup.layout import (
     BLOBS,

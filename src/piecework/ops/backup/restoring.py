@@ -9,12 +9,13 @@ from pathlib import Path
 
 from sqlalchemy import Connection, create_engine, inspect, select, text
 
-from piecework.node.blobs import cid_of_file, pairing_queries
-from piecework.node.blobs.collector import Claim, write_claim
-from piecework.node.blobs.folder import FolderStore
-from piecework.node.blobs.marker import Marker, read_marker
+from piecework.node.blobs import cid_of_file
 from piecework.node.blobs.opening import is_inside, open_store
-from piecework.node.blobs.stores import COLLECTOR, MARKER, Store, blob_at
+from piecework.node.blobs.pairing import pairing_queries
+from piecework.node.blobs.pairing.deletion_claim import DeletionClaim, write_claim
+from piecework.node.blobs.pairing.marker import Marker, read_marker
+from piecework.node.blobs.store.base import COLLECTOR, MARKER, BlobStore, blob_at
+from piecework.node.blobs.store.folder import FolderStore
 from piecework.node.db.copying import copy_tables
 from piecework.node.db.database import Database, revision_of, sqlite_url
 from piecework.node.db.tables import deployment
@@ -89,9 +90,9 @@ async def restore_in_place(settings: NodeSettings, folder: Path) -> Withdrawn:
         return withdrawn
 
 
-async def _claim(store: Store, database: Database) -> None:
+async def _claim(store: BlobStore, database: Database) -> None:
     location = await database.read(pairing_queries.location)
-    await write_claim(store, Claim(database=location, collections=0))
+    await write_claim(store, DeletionClaim(database=location, collections=0))
 
 
 @contextmanager
@@ -153,7 +154,7 @@ def _require_unused(db: Connection) -> None:
         raise BackupError("A node has used that database, so it is left alone. Name an empty one.")
 
 
-async def _put_blobs(source: Path, keys: list[str], store: Store, advance: Advance) -> None:
+async def _put_blobs(source: Path, keys: list[str], store: BlobStore, advance: Advance) -> None:
     """Those that the store still has, the newer ones too, stay."""
     if (source / MARKER).exists():
         content = (source / MARKER).read_bytes()

@@ -10,12 +10,12 @@ from sqlalchemy.exc import DatabaseError
 
 from piecework.chain.deployment import Deployment
 from piecework.node.blobs import check_blobs
-from piecework.node.blobs.collector import NOT_THE_COLLECTOR
-from piecework.node.blobs.folder import FolderStore
-from piecework.node.blobs.marker import mismatch, read_marker
-from piecework.node.blobs.opening import collector_of, open_store
-from piecework.node.blobs.pairing_queries import Pairing
-from piecework.node.blobs.stores import INCOMING
+from piecework.node.blobs.opening import deletion_guard_of, open_store
+from piecework.node.blobs.pairing.deletion_claim import MAY_BE_A_COPY
+from piecework.node.blobs.pairing.marker import mismatch, read_marker
+from piecework.node.blobs.pairing.pairing_queries import Pairing
+from piecework.node.blobs.store.base import INCOMING
+from piecework.node.blobs.store.folder import FolderStore
 from piecework.node.blobs.tables import blob_store
 from piecework.node.db.database import (
     Database,
@@ -93,9 +93,9 @@ async def check_pairing(settings: NodeSettings, folder: Path) -> Findings:
         elif url and pairing.store_id is not None:
             with closing(Database(url)) as database:
                 is_current = await database.read(revision_of) == known_revisions()[0]
-                collector = collector_of(store, database, settings, folder)
+                collector = deletion_guard_of(store, database, settings, folder)
                 if is_current and not await collector.may_delete():
-                    yield warning(NOT_THE_COLLECTOR.format(store=store.name))
+                    yield warning(MAY_BE_A_COPY.format(store=store.name))
 
 
 def existing_database(settings: NodeSettings, folder: Path) -> str | URL | None:

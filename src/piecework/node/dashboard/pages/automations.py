@@ -17,8 +17,15 @@ from piecework.conditions import (
 from piecework.node.automations import automation_queries
 from piecework.node.dashboard import search_queries
 from piecework.node.dashboard.search_queries import AutomationSearch
-from piecework.node.dashboard.sources import Examined
-from piecework.node.dashboard.visits import ADDRESS, NUMBER, PAGE_ROWS, Page, Unshowable, Visit
+from piecework.node.dashboard.sources import BlockDiagnosis
+from piecework.node.dashboard.visits import (
+    ADDRESS,
+    NUMBER,
+    PAGE_ROWS,
+    PageContent,
+    PageError,
+    Visit,
+)
 from piecework.protocol.ids import to_hex
 
 STATUSES = {status.name.lower(): status for status in AutomationStatus}
@@ -50,7 +57,7 @@ def search_of(visit: Visit) -> AutomationSearch:
     return AutomationSearch(status, words=text or None)
 
 
-async def automation_list(visit: Visit) -> Page:
+async def automation_list(visit: Visit) -> PageContent:
     found = await visit.sources.read(
         search_queries.find_automations,
         search_of(visit),
@@ -64,10 +71,10 @@ async def automation_list(visit: Visit) -> Page:
         "older": len(found) > PAGE_ROWS and rows[-1].id,
         "statuses": [(name, name.capitalize()) for name in STATUSES],
     }
-    return Page("automations.html", facts)
+    return PageContent("automations.html", facts)
 
 
-async def one_automation(visit: Visit, number: str) -> Page:
+async def one_automation(visit: Visit, number: str) -> PageContent:
     sources = visit.sources
     job = (
         await sources.read(automation_queries.get, int(number))
@@ -76,7 +83,7 @@ async def one_automation(visit: Visit, number: str) -> Page:
     )
     if job is None:
         advice = "If it was created a moment ago, it will appear here by itself."
-        raise Unshowable(404, "There is no such automation on this chain", advice)
+        raise PageError(404, "There is no such automation on this chain", advice)
 
     # Runs are numbered from one, so a page stays the same while new ones come.
     newest = max(0, min(job.runs, (visit.number("before") or job.runs + 1) - 1))
@@ -86,7 +93,7 @@ async def one_automation(visit: Visit, number: str) -> Page:
     )
     facts = await sources.compute(_explained, job, examined, visit.now)
     older = runs and runs[-1].number > 1 and runs[-1].number
-    return Page("automation.html", facts | {"job": job, "runs": runs, "older": older})
+    return PageContent("automation.html", facts | {"job": job, "runs": runs, "older": older})
 
 
 def failure_of(run: RunRecord) -> str:
@@ -97,7 +104,7 @@ def failure_of(run: RunRecord) -> str:
     return revert_reason(data) or (f"error {to_hex(data)}" if data else "no reason given")
 
 
-def _explained(job: AutomationState, examined: Examined | None, now: int) -> dict[str, Any]:
+def _explained(job: AutomationState, examined: BlockDiagnosis | None, now: int) -> dict[str, Any]:
     pending = job.status_at(now) is AutomationStatus.PENDING
     try:
         definition = decode(job.definition, job.metadata)
@@ -121,7 +128,7 @@ def _explained(job: AutomationState, examined: Examined | None, now: int) -> dic
     }
 
 
-def _reason(definition: Definition, examined: Examined | None) -> str:
+def _reason(definition: Definition, examined: BlockDiagnosis | None) -> str:
     if examined is None:
         return "the chain cannot be asked just now, so its present values are not known"
     if definition.outside and "outside value" in examined.diagnosis.reason:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from piecework.node.dashboard import search_queries
 from piecework.node.dashboard.formats import OUTCOMES
-from piecework.node.dashboard.search_queries import Found, JobSearch, Place
+from piecework.node.dashboard.search_queries import JobCursor, JobPage, JobSearch
 from piecework.node.dashboard.sources import Gas
 from piecework.node.dashboard.visits import (
     ADDRESS,
     PAGE_ROWS,
-    Page,
-    Unshowable,
+    PageContent,
+    PageError,
     Visit,
     bad_parameter,
 )
@@ -29,7 +29,7 @@ _ID_PREFIX = re.compile("(?:0x)?([0-9a-f]{4,64})(?:…[0-9a-f]*)?")
 _PLACE = re.compile("([0-9]{1,18})-(0x[0-9a-f]{64})?")
 
 
-class Step(NamedTuple):
+class TimelineStep(NamedTuple):
     outcome: str
     gas: Gas | None
     at: int
@@ -37,7 +37,7 @@ class Step(NamedTuple):
     tx_hash: str
 
 
-class Clock(NamedTuple):
+class Countdown(NamedTuple):
     name: str
     started: int
     ends: int
@@ -70,10 +70,10 @@ def search_of(visit: Visit) -> JobSearch | None:
     return None
 
 
-async def job_list(visit: Visit) -> Page:
+async def job_list(visit: Visit) -> PageContent:
     search, before = search_of(visit), _place_of(visit.text("before"))
     summary = await visit.sources.summary()
-    found = Found([], None)
+    found = JobPage([], None)
     if search is not None:
         found = await visit.sources.read(
             search_queries.find_jobs, search, summary, visit.now, before, PAGE_ROWS
@@ -85,22 +85,24 @@ async def job_list(visit: Visit) -> Page:
         "models": [(model.id, model.name) for model in visit.catalog.models.values()],
         "providers": [(number, f"Provider {number}") for number in visit.catalog.providers],
     }
-    return Page("jobs.html", facts)
+    return PageContent("jobs.html", facts)
 
 
-async def one_job(visit: Visit, job_id: str) -> Page:
+async def one_job(visit: Visit, job_id: str) -> PageContent:
     sources = visit.sources
     row = (await sources.read(job_queries.by_id, [job_id.lower()])).get(job_id.lower())
     if row is None:
         advice = "If it was posted a moment ago, it will appear here by itself."
-        raise Unshowable(404, "There is no such job on this chain", advice)
+        raise PageError(404, "There is no such job on this chain", advice)
 
     outcome = outcome_of(row, visit.now)
     reached = [phase for phase in PHASES if getattr(row, f"{phase}_tx")]
     spent = await asyncio.gather(*(sources.gas(row, phase) for phase in reached))
     names = {"posted": "open", "claimed": "claimed", "ended": outcome}
     steps = [
-        Step(names[phase], gas, *(getattr(row, f"{phase}_{p}") for p in ("at", "block", "tx")))
+        TimelineStep(
+            names[phase], gas, *(getattr(row, f"{phase}_{p}") for p in ("at", "block", "tx"))
+        )
         for phase, gas in zip(reached, spent, strict=True)
     ]
     payments = []
@@ -120,15 +122,15 @@ async def one_job(visit: Visit, job_id: str) -> Page:
         "payments": payments,
         "cap": price(row.rate_in, row.units_in, row.rate_out, row.units_out),
     }
-    return Page("job.html", facts)
+    return PageContent("job.html", facts)
 
 
-def _clocks(row: JobRow, outcome: str, now: int) -> list[Clock]:
+def _clocks(row: JobRow, outcome: str, now: int) -> list[Countdown]:
     if outcome == "open":
-        return [Clock("Expiry", row.posted_at, row.expires_at, "It can be claimed until then.")]
+        return [Countdown("Expiry", row.posted_at, row.expires_at, "It can be claimed until then.")]
     if outcome != "claimed":
         return []
-    deadline = Clock(
+    deadline = Countdown(
         "Deadline",
         row.claimed_at,
         row.claimed_at + row.sla_secs,
@@ -136,13 +138,13 @@ def _clocks(row: JobRow, outcome: str, now: int) -> list[Clock]:
         "It is overdue. Anyone may reclaim it, and the client is refunded.",
     )
     rule = "Until then, handing it back costs the provider no reputation."
-    grace = Clock("Grace", row.claimed_at, row.claimed_at + FAIL_GRACE, rule)
+    grace = Countdown("Grace", row.claimed_at, row.claimed_at + FAIL_GRACE, rule)
     return [deadline, grace] if now <= grace.ends else [deadline]
 
 
-def _place_of(text: str) -> Place:
+def _place_of(text: str) -> JobCursor:
     if not text:
-        return Place()
+        return JobCursor()
     if not (place := _PLACE.fullmatch(text)):
         raise bad_parameter("before", "taken from a link to older jobs")
-    return Place(int(place[1]), place[2] or "")
+    return JobCursor(int(place[1]), place[2] or "")

@@ -8,7 +8,7 @@ from piecework.node.dashboard.formats import counted
 from piecework.node.dashboard.pages.overview import fitting_span, period_title, time_labels
 from piecework.node.dashboard.plots import Column
 from piecework.node.dashboard.summary import SPANS
-from piecework.node.dashboard.visits import PAGE_ROWS, Page, Visit
+from piecework.node.dashboard.visits import PAGE_ROWS, PageContent, Visit
 from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.protocol.jobs import Ask
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 _CARDS = 24
 
 
-class Offer(NamedTuple):
+class ProviderAsk(NamedTuple):
     provider: ProviderEntry
     ask: Ask
 
@@ -26,29 +26,29 @@ class Offer(NamedTuple):
         return self.ask.rate_in + self.ask.rate_out
 
 
-async def providers(visit: Visit) -> Page:
+async def providers(visit: Visit) -> PageContent:
     summary, catalog = await visit.sources.summary(), visit.catalog
     ranked = sorted(catalog.providers.values(), key=lambda provider: provider.id)
     shown, paging = _paged(visit, ranked, _CARDS)
     rows = [(each, Counter(summary.providers.get(each.id)), _asks(each, catalog)) for each in shown]
-    return Page("providers.html", paging | {"rows": rows})
+    return PageContent("providers.html", paging | {"rows": rows})
 
 
-async def models(visit: Visit) -> Page:
+async def models(visit: Visit) -> PageContent:
     summary, catalog = await visit.sources.summary(), visit.catalog
-    offers: defaultdict[int, list[Offer]] = defaultdict(list)
+    offers: defaultdict[int, list[ProviderAsk]] = defaultdict(list)
     for provider in catalog.providers.values():
         for ask in _asks(provider, catalog) if provider.listed else ():
-            offers[ask.model_id].append(Offer(provider, ask))
+            offers[ask.model_id].append(ProviderAsk(provider, ask))
     shown, paging = _paged(visit, list(catalog.models.values()), _CARDS)
     rows = [
         (model, summary.count(f"model:{model.id}"), sorted(offers[model.id], key=_by_sla_and_price))
         for model in shown
     ]
-    return Page("models.html", paging | {"rows": rows})
+    return PageContent("models.html", paging | {"rows": rows})
 
 
-async def keepers(visit: Visit) -> Page:
+async def keepers(visit: Visit) -> PageContent:
     summary, now = await visit.sources.summary(), visit.now
     span_name = visit.choice("span", SPANS) or fitting_span(summary, now)
     span, columns = SPANS[span_name], []
@@ -66,7 +66,7 @@ async def keepers(visit: Visit) -> Page:
         "span": span_name,
         "plot": plots.stacked(columns, time_labels(span, now)),
     }
-    return Page("keepers.html", paging | facts)
+    return PageContent("keepers.html", paging | facts)
 
 
 def _asks(provider: ProviderEntry, catalog: Catalog) -> list[Ask]:
@@ -80,7 +80,7 @@ def _asks(provider: ProviderEntry, catalog: Catalog) -> list[Ask]:
     ]
 
 
-def _by_sla_and_price(offer: Offer) -> tuple[int, int, int]:
+def _by_sla_and_price(offer: ProviderAsk) -> tuple[int, int, int]:
     return offer.ask.sla, offer.price, offer.provider.id
 
 

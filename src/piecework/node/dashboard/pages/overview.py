@@ -16,10 +16,10 @@ from piecework.node.dashboard.formats import (
     moment,
 )
 from piecework.node.dashboard.plots import Column
-from piecework.node.dashboard.search_queries import JobSearch, Place
-from piecework.node.dashboard.sources import PULSE_SECS, Sources
-from piecework.node.dashboard.summary import SPANS, Span, Summary, Tally
-from piecework.node.dashboard.visits import Page, Visit
+from piecework.node.dashboard.search_queries import JobCursor, JobSearch
+from piecework.node.dashboard.sources import SAMPLE_EVERY_SECS, Sources
+from piecework.node.dashboard.summary import SPANS, Counts, IndexSummary, Span
+from piecework.node.dashboard.visits import PageContent, Visit
 from piecework.node.market import job_queries
 from piecework.node.market.job_queries import JobRow
 from piecework.node.market.receipts import PHASES
@@ -32,7 +32,7 @@ _TIME_BOUNDS = (1, 3, 10, 30, 60, 180, 600, 1_800, 3_600)
 _STEP_NAMES = ("post", "claim", "settle")
 
 
-async def overview(visit: Visit) -> Page:
+async def overview(visit: Visit) -> PageContent:
     sources, now = visit.sources, visit.now
     summary = await sources.summary()
     span_name = visit.choice("span", SPANS) or fitting_span(summary, now)
@@ -40,7 +40,7 @@ async def overview(visit: Visit) -> Page:
     claimable = await sources.read(search_queries.open_by_period, now, span.step)
     settled = await sources.read(search_queries.latest_settled, TIMED_JOBS)
     latest = await sources.read(
-        search_queries.find_jobs, JobSearch(), summary, now, Place(), _LATEST_JOBS
+        search_queries.find_jobs, JobSearch(), summary, now, JobCursor(), _LATEST_JOBS
     )
     pending, budgets = await sources.read(search_queries.pending_automations, now)
     gas, health = await asyncio.gather(_gas(sources, settled), _health(sources))
@@ -58,10 +58,10 @@ async def overview(visit: Visit) -> Page:
         "health": health,
         "latest": latest.rows,
     }
-    return Page("overview.html", facts)
+    return PageContent("overview.html", facts)
 
 
-def fitting_span(summary: Summary, now: int) -> str:
+def fitting_span(summary: IndexSummary, now: int) -> str:
     """An hour for a deployment that is younger than that, else a day."""
     hour_ago = SPANS["1h"].starts(now)[0]
     recent = {
@@ -71,7 +71,7 @@ def fitting_span(summary: Summary, now: int) -> str:
     return "1h" if _activity(recent) == _activity(ever) else "24h"
 
 
-def _activity(periods: Mapping[int, Tally]) -> int:
+def _activity(periods: Mapping[int, Counts]) -> int:
     kinds = (*OUTCOMES, "runs", "failed_runs")
     return sum(tally.get(kind, 0) for tally in periods.values() for kind in kinds)
 
@@ -86,7 +86,9 @@ def period_title(start: int, what: str) -> str:
     return f"{moment(start, '%d %b %H:%M UTC')}: {what}"
 
 
-def _outcomes(summary: Summary, span: Span, now: int, claimable: dict[int, int]) -> dict[str, Any]:
+def _outcomes(
+    summary: IndexSummary, span: Span, now: int, claimable: dict[int, int]
+) -> dict[str, Any]:
     columns, totals = [], Counter[str]()
     for start in span.starts(now):
         tally = summary.periods.get(span.step, {}).get(start, {})
@@ -100,7 +102,7 @@ def _outcomes(summary: Summary, span: Span, now: int, claimable: dict[int, int])
     return {"plot": plot, "totals": totals, "posted": totals.total()}
 
 
-def average_escrows(summary: Summary, span: Span, now: int) -> dict[int, int]:
+def average_escrows(summary: IndexSummary, span: Span, now: int) -> dict[int, int]:
     """By each period's start, worked back from what is held now."""
     periods, held, averages = summary.periods.get(span.step, {}), summary.escrow, {}
     for start in reversed(span.starts(now)):
@@ -111,7 +113,7 @@ def average_escrows(summary: Summary, span: Span, now: int) -> dict[int, int]:
     return dict(reversed(averages.items()))
 
 
-def _escrow_plot(summary: Summary, span: Span, now: int, decimals: int) -> plots.Plot:
+def _escrow_plot(summary: IndexSummary, span: Span, now: int, decimals: int) -> plots.Plot:
     columns = [
         Column(period_title(start, about_tokens(held, decimals)), {"money": held / 10**decimals})
         for start, held in average_escrows(summary, span, now).items()
@@ -162,7 +164,7 @@ async def _health(sources: Sources) -> dict[str, Any]:
     return {
         "lag_trace": plots.trace([pulse.lag for pulse in pulses]),
         "queue_trace": plots.trace([pulse.queued for pulse in pulses]),
-        "traced_secs": PULSE_SECS * max(1, len(pulses) - 1),
+        "traced_secs": SAMPLE_EVERY_SECS * max(1, len(pulses) - 1),
         "queued": pulses[-1].queued,
         "paused": sources.node.relayer.paused,
         "coin": await sources.relayer_coin(),

@@ -20,7 +20,7 @@ from piecework.node.blobs.retention import Moment
 from piecework.node.blobs.tables import blob_usage as blob_usage_table
 from piecework.node.blobs.tables import blobs as blobs_table
 from piecework.node.blobs.tables import files
-from piecework.node.blobs.usage import LEAST_BYTES
+from piecework.node.blobs.usage import MIN_CHARGED_BYTES
 from piecework.node.market import payments
 from piecework.node.market.tables import jobs
 from piecework.node.relay.outbox_queries import unconfirmed_batches
@@ -35,7 +35,7 @@ Cursor = tuple[int, bytes]
 
 
 @dataclass(frozen=True)
-class Pricing:
+class StoragePricing:
     bytes_per_token: int
     decimals: int
     retention_secs: int
@@ -43,7 +43,7 @@ class Pricing:
     def credit(self, db: Connection, wallets: Collection[str], now: int) -> dict[str, int]:
         """Returns the bytes that each has paid for, less its results. It may be negative."""
         paid = payments.paid_since(db, wallets, now - self.retention_secs - _LONGEST_JOB_SECS)
-        usage = blob_usage.Ledger(db, [results_of(wallet) for wallet in wallets]).usage
+        usage = blob_usage.UsageAccounts(db, [results_of(wallet) for wallet in wallets]).usage
         return {
             wallet: paid[wallet] * self.bytes_per_token // 10**self.decimals
             - usage[results_of(wallet)].stored
@@ -52,7 +52,7 @@ class Pricing:
 
 
 @dataclass(frozen=True)
-class Rule:
+class EvictionRule:
     """Which unpaid blobs an eviction may take, by when they were last used."""
 
     used_before: int
@@ -62,13 +62,15 @@ class Rule:
     """Whether it also takes what earlier releases stored."""
 
 
-class Page(NamedTuple):
+class EvictionPage(NamedTuple):
     blobs: dict[bytes, BlobRecord]
     size: int
     next: Cursor | None
 
 
-def unpaid_bytes(db: Connection, pricing: Pricing, now: int, wallet: str | None) -> dict[str, int]:
+def unpaid_bytes(
+    db: Connection, pricing: StoragePricing, now: int, wallet: str | None
+) -> dict[str, int]:
     """Returns the wallets that have any, those with most first. `wallet` limits it to one."""
     account = blob_usage_table.c.account
     query = select(account, blob_usage_table.c.stored)
@@ -81,19 +83,19 @@ def unpaid_bytes(db: Connection, pricing: Pricing, now: int, wallet: str | None)
 
 def find(
     db: Connection,
-    pricing: Pricing,
-    rule: Rule,
+    pricing: StoragePricing,
+    rule: EvictionRule,
     now: Moment,
     wallet: str,
     wanted: int,
     after: Cursor | None,
-) -> Page:
+) -> EvictionPage:
     """Returns the next of a wallet's blobs that may go, until they add up to `wanted` bytes.
 
     `now` is a confirmed block and its time, so no reorg revives a job that ended by then.
     """
     if not retention.has_reached(db, now.block):
-        return Page({}, 0, None)
+        return EvictionPage({}, 0, None)
     table = blobs_table.c
     is_idle = table.used_until <= rule.used_before
     query = select(table.used_until, table.cid).where(
@@ -104,7 +106,7 @@ def find(
     if after is not None:
         query = query.where(tuple_(table.used_until, table.cid) > after)
     if not (rows := db.execute(query.order_by(table.used_until, table.cid).limit(_PAGE)).all()):
-        return Page({}, 0, None)
+        return EvictionPage({}, 0, None)
 
     records = blob_queries.records(db, [row.cid for row in rows])
     needed = _needed(db, pricing, rule, now, records)
@@ -112,19 +114,19 @@ def find(
     for _, cid in rows:
         if cid not in needed and size < wanted:
             found[cid] = records[cid]
-            size += max(records[cid].size, LEAST_BYTES)
-    return Page(found, size, (rows[-1][0], rows[-1][1]) if len(rows) == _PAGE else None)
+            size += max(records[cid].size, MIN_CHARGED_BYTES)
+    return EvictionPage(found, size, (rows[-1][0], rows[-1][1]) if len(rows) == _PAGE else None)
 
 
 def evict(
     db: Connection,
-    pricing: Pricing,
-    rule: Rule,
+    pricing: StoragePricing,
+    rule: EvictionRule,
     now: Moment,
     wallet: str,
     wanted: int,
     after: Cursor | None,
-) -> Page:
+) -> EvictionPage:
     """Drops what `find` returns."""
     page = find(db, pricing, rule, now, wallet, wanted, after)
     blob_queries.drop(db, page.blobs, now.wall)
@@ -132,7 +134,11 @@ def evict(
 
 
 def _needed(
-    db: Connection, pricing: Pricing, rule: Rule, now: Moment, records: dict[bytes, BlobRecord]
+    db: Connection,
+    pricing: StoragePricing,
+    rule: EvictionRule,
+    now: Moment,
+    records: dict[bytes, BlobRecord],
 ) -> set[bytes]:
     cids = list(records)
     held = blob_queries.holders(db, cids) | {(cid, record.owner) for cid, record in records.items()}
@@ -173,7 +179,12 @@ def _needed(
 
 
 def _keeps_task(
-    db: Connection, pricing: Pricing, rule: Rule, now: Moment, task: BlobRecord, owner: str
+    db: Connection,
+    pricing: StoragePricing,
+    rule: EvictionRule,
+    now: Moment,
+    task: BlobRecord,
+    owner: str,
 ) -> bool:
     """Returns whether a pending automation of `owner` keeps this task, unpaid as it is."""
     if not rule.takes_tasks or task.size <= FREE_TASK_BYTES:

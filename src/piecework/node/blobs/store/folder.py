@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from piecework.node.blobs.stores import INCOMING, BlobsUnavailable, Stored
+from piecework.node.blobs.store.base import INCOMING, BlobsUnavailable, StoredFile
 from piecework.runtime.files import place_new, sync
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class FolderStore:
     async def create(self, key: str, content: bytes) -> None:
         await self._do(self._write, key, io.BytesIO(content), _place_if_absent)
 
-    async def find(self, key: str) -> Stored | None:
+    async def find(self, key: str) -> StoredFile | None:
         return await self._do(self._find, key)
 
     async def read(self, key: str, start: int, end: int) -> AsyncGenerator[bytes]:
@@ -43,13 +43,13 @@ class FolderStore:
                 start += len(chunk)
                 yield chunk
 
-    def open(self, stored: Stored) -> IO[bytes]:
+    def open(self, stored: StoredFile) -> IO[bytes]:
         return self._open(stored.key)
 
     async def delete(self, keys: Sequence[str]) -> None:
         await self._do(self._delete, keys)
 
-    async def listing(self) -> AsyncIterator[list[Stored]]:
+    async def listing(self) -> AsyncIterator[list[StoredFile]]:
         for part in await self._do(lambda: list(self._folder.glob("??"))):
             yield await self._do(self._list, part)
 
@@ -81,18 +81,18 @@ class FolderStore:
     def _open(self, key: str) -> IO[bytes]:
         return (self._folder / key).open("rb")
 
-    def _find(self, key: str) -> Stored | None:
+    def _find(self, key: str) -> StoredFile | None:
         try:
             facts = (self._folder / key).stat()
         except FileNotFoundError:
             return None
-        return Stored(key, facts.st_size, facts.st_mtime)
+        return StoredFile(key, facts.st_size, facts.st_mtime)
 
     def _delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             (self._folder / key).unlink(missing_ok=True)
 
-    def _list(self, part: Path) -> list[Stored]:
+    def _list(self, part: Path) -> list[StoredFile]:
         found = (self._find(f"{part.name}/{path.name}") for path in part.glob("*"))
         return [each for each in found if each is not None]
 

@@ -20,21 +20,21 @@ from typing import IO, TypeVar
 
 from piecework.node.blobs import blob_queries as records
 from piecework.node.blobs import retention
-from piecework.node.blobs.admission import Admission
 from piecework.node.blobs.blob_queries import UNREFERENCED_SECS, BlobRecord, NewBlob
-from piecework.node.blobs.collector import NOT_THE_COLLECTOR, Collector
-from piecework.node.blobs.evicting import Evictor
-from piecework.node.blobs.marker import Marker, read_marker
-from piecework.node.blobs.quotas import Arrival, StorageQuotas
+from piecework.node.blobs.cleanup.evictor import Evictor
+from piecework.node.blobs.pairing.deletion_claim import MAY_BE_A_COPY, DeletionGuard
+from piecework.node.blobs.pairing.marker import Marker, read_marker
+from piecework.node.blobs.quota.enforcer import QuotaEnforcer
+from piecework.node.blobs.quota.limits import PendingUpload, StorageQuotas
 from piecework.node.blobs.retention import Moment
-from piecework.node.blobs.stores import (
+from piecework.node.blobs.store.base import (
     MARKER,
+    BlobStore,
     BlobsUnavailable,
-    Store,
-    Stored,
+    StoredFile,
     blob_at,
+    check_round_trip,
     key_of,
-    try_out,
 )
 from piecework.node.blobs.usage import Usage
 from piecework.node.db.database import Database, DatabaseUnavailable
@@ -65,9 +65,9 @@ class Blobs:
 
     def __init__(
         self,
-        store: Store,
+        store: BlobStore,
         marker: Marker,
-        collector: Collector,
+        collector: DeletionGuard,
         evictor: Evictor,
         room: StorageQuotas,
         database: Database,
@@ -77,7 +77,7 @@ class Blobs:
         self.room = room
         self.collector = collector
         self.evictor = evictor
-        self.admission = Admission(room, evictor, database, self._try_to_empty_trash)
+        self.admission = QuotaEnforcer(room, evictor, database, self._try_to_empty_trash)
         self.collected = 0
         self.faults = 0
         self._marker = marker
@@ -90,7 +90,7 @@ class Blobs:
         """The bytes of those that are in the database."""
         return await self._database.read(records.small_contents, list(filter(is_cid, cids)))
 
-    async def find(self, cid: str) -> Stored | None:
+    async def find(self, cid: str) -> StoredFile | None:
         """The blob's file. None only if the store is in order and does not have it."""
         if not is_cid(cid):
             return None
@@ -102,7 +102,7 @@ class Blobs:
                 await self._require_own_store()
             return found
 
-    async def read(self, stored: Stored, start: int, end: int) -> AsyncGenerator[bytes]:
+    async def read(self, stored: StoredFile, start: int, end: int) -> AsyncGenerator[bytes]:
         with self.refusing_on_fault():
             async with aclosing(self.files.read(stored.key, start, end)) as chunks:
                 async for chunk in chunks:
@@ -132,7 +132,7 @@ class Blobs:
             raise refused
 
     @asynccontextmanager
-    async def receiving(self, arrival: Arrival) -> AsyncIterator[None]:
+    async def receiving(self, arrival: PendingUpload) -> AsyncIterator[None]:
         """Holds a place for an upload, or raises a `ApiError` before a byte of it is read."""
         offer = arrival.offer("", None, arrival.size)
         account = await self.admission.account_for(offer, partial(self.room.objection_to, arrival))
@@ -191,7 +191,7 @@ class Blobs:
         if await self.files.find(MARKER) is None:
             await self._require_own_store()
         if self._write_failed:
-            await try_out(self.files)
+            await check_round_trip(self.files)
             self._write_failed = False
 
     def note_fault(self, error: Exception) -> None:
@@ -216,7 +216,7 @@ class Blobs:
                 raise
         elif time.monotonic() >= self._told_at + _SECS_BETWEEN_REMINDERS:
             self._told_at = time.monotonic()
-            log.warning(NOT_THE_COLLECTOR.format(store=self.files.name))
+            log.warning(MAY_BE_A_COPY.format(store=self.files.name))
 
     async def _write(
         self, cid: str, generation: int, content: bytes | IO[bytes]
@@ -254,7 +254,7 @@ class Blobs:
             found = [(blob, each.size) for each in page if (blob := blob_at(each.key))]
             for at in range(0, len(found), _AT_ONCE):
                 await self._database.write(
-                    records.take_stock, dict(found[at : at + _AT_ONCE]), until
+                    records.reconcile, dict(found[at : at + _AT_ONCE]), until
                 )
 
     async def _require_own_store(self) -> None:

@@ -11,7 +11,7 @@ from starlette.formparsers import MultiPartParser
 from piecework.chain.rpc.client import ChainError
 from piecework.node.app import Node
 from piecework.node.blobs import usage
-from piecework.node.blobs.quotas import Arrival
+from piecework.node.blobs.quota.limits import PendingUpload
 from piecework.node.market import job_queries
 
 FORM_OVERHEAD = 64 * 2**10
@@ -35,11 +35,11 @@ async def is_funded(node: Node, wallet: str) -> bool:
     return False
 
 
-async def arrival_of(node: Node, wallet: str, size: int) -> Arrival:
+async def arrival_of(node: Node, wallet: str, size: int) -> PendingUpload:
     caller = await node.caller(wallet)
     has_paid = caller.has_paid or caller.is_provider
     funded = await is_funded(node, wallet)
-    return Arrival(wallet, size, funded, await _may_be_a_result(node, wallet), has_paid)
+    return PendingUpload(wallet, size, funded, await _may_be_a_result(node, wallet), has_paid)
 
 
 async def _may_be_a_result(node: Node, wallet: str) -> bool:

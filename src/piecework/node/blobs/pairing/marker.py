@@ -11,9 +11,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from piecework.node.blobs import pairing_queries
-from piecework.node.blobs.collector import Collector
-from piecework.node.blobs.stores import MARKER, BlobsUnavailable, Store, read_json
+from piecework.node.blobs.pairing import pairing_queries
+from piecework.node.blobs.pairing.deletion_claim import DeletionGuard
+from piecework.node.blobs.store.base import MARKER, BlobStore, BlobsUnavailable, read_json
 from piecework.node.db.database import Database, StoreError
 
 _OVERRIDE = "start once with PIECEWORK_ADOPT_BLOBS=true."
@@ -25,12 +25,12 @@ class Marker(BaseModel, frozen=True):
     database_id: str
 
 
-async def read_marker(store: Store) -> Marker | None:
+async def read_marker(store: BlobStore) -> Marker | None:
     return await read_json(store, MARKER, Marker)
 
 
 def mismatch(
-    store: Store, marker: Marker | None, pairing: pairing_queries.Pairing, *, is_own: bool
+    store: BlobStore, marker: Marker | None, pairing: pairing_queries.Pairing, *, is_own: bool
 ) -> StoreError | None:
     """`is_own` says that the store is inside the node's folder, where nobody else uses it."""
     if pairing.store_id is not None and (marker is None or marker.store_id != pairing.store_id):
@@ -46,7 +46,7 @@ def mismatch(
     return None
 
 
-def _new_store_id(store: Store, pairing: pairing_queries.Pairing) -> str:
+def _new_store_id(store: BlobStore, pairing: pairing_queries.Pairing) -> str:
     """Processes that start at once may each write a bucket's marker, so all write the same."""
     if store.name.startswith("s3://"):
         return uuid.uuid5(uuid.NAMESPACE_URL, f"{store.name}#{pairing.database_id}").hex
@@ -54,7 +54,7 @@ def _new_store_id(store: Store, pairing: pairing_queries.Pairing) -> str:
 
 
 async def pair(
-    store: Store, database: Database, collector: Collector, *, is_own: bool, adopt: bool
+    store: BlobStore, database: Database, collector: DeletionGuard, *, is_own: bool, adopt: bool
 ) -> Marker:
     """A crash at any step, or a second process that starts at the same time, does no harm."""
     pairing = await database.write(pairing_queries.read_or_start, uuid.uuid4().hex)

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from piecework.node.blobs import Blobs
-from piecework.node.blobs.stores import Stored
+from piecework.node.blobs.store.base import StoredFile
 from piecework.node.errors import ApiError
 
 BYTES = "application/octet-stream"
@@ -21,7 +21,7 @@ _RANGE = re.compile(r"([0-9]{0,20}) *- *([0-9]{0,20})")
 Span = tuple[int, int]
 
 
-async def download(blobs: Blobs, cid: str, stored: Stored, asked: Headers) -> Response:
+async def download(blobs: Blobs, cid: str, stored: StoredFile, asked: Headers) -> Response:
     size, modified, tag = stored.size, formatdate(stored.modified, usegmt=True), f'"{cid}"'
     headers = {"accept-ranges": "bytes", "last-modified": modified, "etag": tag}
     wanted = asked.get("range")
@@ -76,7 +76,11 @@ def _content_range(span: Span, size: int) -> str:
 
 
 async def _respond(
-    blobs: Blobs, stored: Stored, parts: list[bytes | Span], status: int, headers: dict[str, str]
+    blobs: Blobs,
+    stored: StoredFile,
+    parts: list[bytes | Span],
+    status: int,
+    headers: dict[str, str],
 ) -> Response:
     async def body() -> AsyncGenerator[bytes]:
         text = b""

@@ -10,11 +10,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from piecework.node.blobs import pairing_queries
-from piecework.node.blobs.stores import COLLECTOR, Store, read_json
+from piecework.node.blobs.pairing import pairing_queries
+from piecework.node.blobs.store.base import COLLECTOR, BlobStore, read_json
 from piecework.node.db.database import Database
 
-NOT_THE_COLLECTOR = (
+MAY_BE_A_COPY = (
     "This database may be a copy of the one that uses {store}, so it deletes no file there. If no "
     "other database uses that store, start the node once with PIECEWORK_ADOPT_BLOBS=true."
 )
@@ -22,19 +22,21 @@ NOT_THE_COLLECTOR = (
 _HEAD_START = 2**20
 
 
-class Claim(BaseModel, frozen=True):
+class DeletionClaim(BaseModel, frozen=True):
     version: Literal[1] = 1
     database: str
     """See `blob_pairing.location`."""
     collections: int
 
 
-async def write_claim(store: Store, claim: Claim) -> None:
+async def write_claim(store: BlobStore, claim: DeletionClaim) -> None:
     await store.write(COLLECTOR, io.BytesIO(claim.model_dump_json().encode()))
 
 
-class Collector:
-    def __init__(self, store: Store, database: Database, *, is_own: bool, is_alone: bool) -> None:
+class DeletionGuard:
+    def __init__(
+        self, store: BlobStore, database: Database, *, is_own: bool, is_alone: bool
+    ) -> None:
         """`is_own`: the store is in the node's folder. `is_alone`: the database is there too."""
         self._store = store
         self._database = database
@@ -45,7 +47,7 @@ class Collector:
         if self._is_alone:
             return True
         # The claim first: the database counts a collection before the claim does.
-        if (claim := await read_json(self._store, COLLECTOR, Claim)) is None:
+        if (claim := await read_json(self._store, COLLECTOR, DeletionClaim)) is None:
             return self._is_own
         location = await self._database.read(pairing_queries.location)
         counted = await self._database.read(pairing_queries.collections)
@@ -54,8 +56,8 @@ class Collector:
     async def renew(self, at_least: int = 0) -> None:
         counted = await self._database.write(pairing_queries.count_collection, at_least)
         location = await self._database.read(pairing_queries.location)
-        await write_claim(self._store, Claim(database=location, collections=counted))
+        await write_claim(self._store, DeletionClaim(database=location, collections=counted))
 
     async def take_over(self) -> None:
-        claim = await read_json(self._store, COLLECTOR, Claim)
+        claim = await read_json(self._store, COLLECTOR, DeletionClaim)
         await self.renew(0 if claim is None else claim.collections + _HEAD_START)

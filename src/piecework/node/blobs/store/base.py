@@ -24,13 +24,13 @@ class BlobsUnavailable(PieceworkError):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFile:
     key: str
     size: int
     modified: float
 
 
-class Store(Protocol):
+class BlobStore(Protocol):
     """Every fault is a `BlobsUnavailable`."""
 
     name: str
@@ -41,23 +41,23 @@ class Store(Protocol):
     async def create(self, key: str, content: bytes) -> None:
         """Does nothing if the key is taken. In a bucket, the later of two calls at once may win."""
 
-    async def find(self, key: str) -> Stored | None: ...
+    async def find(self, key: str) -> StoredFile | None: ...
 
     def read(self, key: str, start: int, end: int) -> AsyncGenerator[bytes]: ...
 
-    def open(self, stored: Stored) -> IO[bytes]:
+    def open(self, stored: StoredFile) -> IO[bytes]:
         """A file that can seek. It blocks, so use it in a thread."""
 
     async def delete(self, keys: Sequence[str]) -> None:
         """A key that is not there is no fault."""
 
-    def listing(self) -> AsyncIterator[list[Stored]]: ...
+    def listing(self) -> AsyncIterator[list[StoredFile]]: ...
 
     async def tidy(self) -> None:
         """Remove what the writes of a process that died have left."""
 
 
-async def read_json(store: Store, key: str, model: type[M]) -> M | None:
+async def read_json(store: BlobStore, key: str, model: type[M]) -> M | None:
     if (found := await store.find(key)) is None:
         return None
     chunks = store.read(key, 0, min(found.size, _LONGEST_JSON))
@@ -70,7 +70,7 @@ async def read_json(store: Store, key: str, model: type[M]) -> M | None:
         ) from None
 
 
-async def try_out(store: Store) -> None:
+async def check_round_trip(store: BlobStore) -> None:
     """Writes, reads and deletes a trial object."""
     key, content = f"{INCOMING}/probe-{uuid.uuid4().hex}", b"piecework"
     await store.write(key, io.BytesIO(content))

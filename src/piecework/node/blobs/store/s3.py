@@ -15,7 +15,7 @@ from obstore import exceptions
 from obstore.store import S3Store
 from pydantic import HttpUrl, ValidationError
 
-from piecework.node.blobs.stores import BlobsUnavailable, Stored
+from piecework.node.blobs.store.base import BlobsUnavailable, StoredFile
 from piecework.protocol.errors import InvalidInput
 
 T = TypeVar("T")
@@ -28,14 +28,14 @@ _DELETES_AT_ONCE = 16
 _CHUNK = 256 * 2**10
 _READ_AHEAD = 4 * 2**20
 # After a request has had no answer, the next ones fail at once for this long.
-REST_SECS = 2.0
+FAIL_FAST_SECS = 2.0
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
 # S3's name for a fault. The rest of its answer may quote the request, with its credentials.
 _FAULT_CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 
 
-class S3:
+class BucketStore:
     def __init__(self, url: str, timeout: float) -> None:
         self.name = url
         self._timeout = timeout
@@ -64,10 +64,10 @@ class S3:
             with self._faults():
                 await self._timed(self._client.put_async(key, content))
 
-    async def find(self, key: str) -> Stored | None:
+    async def find(self, key: str) -> StoredFile | None:
         with self._faults(), suppress(FileNotFoundError, exceptions.NotFoundError):
             facts = await self._timed(self._client.head_async(key))
-            return Stored(key, facts["size"], facts["last_modified"].timestamp())
+            return StoredFile(key, facts["size"], facts["last_modified"].timestamp())
         return None
 
     async def read(self, key: str, start: int, end: int) -> AsyncGenerator[bytes]:
@@ -81,7 +81,7 @@ class S3:
                 return
             yield bytes(chunk)
 
-    def open(self, stored: Stored) -> IO[bytes]:
+    def open(self, stored: StoredFile) -> IO[bytes]:
         def read(start: int, end: int) -> bytes:
             with self._faults():
                 return bytes(self._client.get_range(stored.key, start=start, end=end))
@@ -92,14 +92,14 @@ class S3:
         for at in range(0, len(keys), _DELETES_AT_ONCE):
             await asyncio.gather(*map(self._delete, keys[at : at + _DELETES_AT_ONCE]))
 
-    async def listing(self) -> AsyncIterator[list[Stored]]:
+    async def listing(self) -> AsyncIterator[list[StoredFile]]:
         pages = self._client.list(chunk_size=1000)
         while True:
             with self._faults():
                 page = await anext(pages, None)
             if page is None:
                 return
-            yield [Stored(f["path"], f["size"], f["last_modified"].timestamp()) for f in page]
+            yield [StoredFile(f["path"], f["size"], f["last_modified"].timestamp()) for f in page]
 
     async def tidy(self) -> None:
         """The parts of an unfinished upload are for the bucket's lifecycle rule to remove."""
@@ -123,7 +123,7 @@ class S3:
         except (exceptions.BaseError, OSError) as error:
             message = f"{self.name} cannot be used: {_cause_of(error)}"
             if _is_silence(error):
-                self._resting = (time.monotonic() + REST_SECS, message)
+                self._resting = (time.monotonic() + FAIL_FAST_SECS, message)
             raise BlobsUnavailable(message) from None
 
 

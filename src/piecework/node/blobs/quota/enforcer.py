@@ -10,10 +10,10 @@ from sqlalchemy import Connection
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.blob_queries import BlobRecord, NewBlob
-from piecework.node.blobs.evicting import Evictor
-from piecework.node.blobs.eviction_queries import Rule
-from piecework.node.blobs.quotas import StorageQuotas
-from piecework.node.blobs.usage import LEAST_BYTES, Usage
+from piecework.node.blobs.cleanup.eviction_queries import EvictionRule
+from piecework.node.blobs.cleanup.evictor import Evictor
+from piecework.node.blobs.quota.limits import StorageQuotas
+from piecework.node.blobs.usage import MIN_CHARGED_BYTES, Usage
 from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, problem_in
 
@@ -24,7 +24,7 @@ Account = tuple[Mapping[str, Usage], int]
 """A wallet's usage with the totals, and its credit."""
 
 
-class Admission:
+class QuotaEnforcer:
     def __init__(
         self,
         room: StorageQuotas,
@@ -69,7 +69,7 @@ class Admission:
             everyone = await self._database.read(blob_usage.totals)
             if not self._room.is_full(everyone, await asyncio.to_thread(self._room.free_disk)):
                 break
-            if not await self._evict(None, LEAST_BYTES << attempt):
+            if not await self._evict(None, MIN_CHARGED_BYTES << attempt):
                 return True
         return False
 
@@ -94,7 +94,7 @@ class Admission:
         wanted: dict[str | None, int] = {}
         for offer, outcome in outcomes:
             code = problem_in(outcome).code if isinstance(outcome, ApiError) else None
-            size = max(offer.size, LEAST_BYTES)
+            size = max(offer.size, MIN_CHARGED_BYTES)
             if code == "wallet_storage_full":
                 wanted[offer.wallet] = wanted.get(offer.wallet, 0) + size
             elif code == "storage_full" and offer.funded:
@@ -114,7 +114,7 @@ class Admission:
                 self._in_vain = {key: at for key, at in self._in_vain.items() if at == moment}
                 if wallet in self._in_vain:
                     return False
-                if await self._evictor.evict_and_log(Rule(now.wall), now, wallet, size):
+                if await self._evictor.evict_and_log(EvictionRule(now.wall), now, wallet, size):
                     await self._delete_files(now.wall)
                     self._evictions += 1
                 else:

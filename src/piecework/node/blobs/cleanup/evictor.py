@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from piecework.node.blobs import eviction_queries
-from piecework.node.blobs.eviction_queries import Pricing, Rule
+from piecework.node.blobs.cleanup import eviction_queries
+from piecework.node.blobs.cleanup.eviction_queries import EvictionRule, StoragePricing
 from piecework.node.blobs.retention import Moment
 from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
@@ -28,7 +28,7 @@ class Evictor:
 
     def __init__(self, database: Database, settings: NodeSettings, decimals: int) -> None:
         retention = settings.retention_days * _DAY
-        self.pricing = Pricing(settings.stored_bytes_per_token, decimals, retention)
+        self.pricing = StoragePricing(settings.stored_bytes_per_token, decimals, retention)
         self.confirmed: Callable[[], Awaitable[Moment | None]] = _no_block
         """Reads the newest confirmed block. None while the index cannot say what jobs need."""
         self._grace = settings.unpaid_retention_days * _DAY
@@ -38,9 +38,11 @@ class Evictor:
         """Drops the unpaid blobs whose grace is over."""
         if confirmed := await self.confirmed():
             now = replace(confirmed, wall=wall)
-            await self.evict_and_log(Rule(wall - self._grace), now, None, _ALL)
+            await self.evict_and_log(EvictionRule(wall - self._grace), now, None, _ALL)
 
-    async def evict_and_log(self, rule: Rule, now: Moment, wallet: str | None, enough: int) -> bool:
+    async def evict_and_log(
+        self, rule: EvictionRule, now: Moment, wallet: str | None, enough: int
+    ) -> bool:
         """Returns whether any went."""
         evicted = [some async for some in self.evict(rule, now, wallet=wallet, enough=enough)]
         for owner, count, size in evicted:
@@ -49,7 +51,7 @@ class Evictor:
 
     async def evict(
         self,
-        rule: Rule,
+        rule: EvictionRule,
         now: Moment,
         *,
         wallet: str | None = None,

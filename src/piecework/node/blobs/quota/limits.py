@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from piecework.node.blobs.blob_queries import UNSETTLED, NewBlob
-from piecework.node.blobs.usage import ALL, LEAST_BYTES, UNFUNDED, Usage
+from piecework.node.blobs.usage import ALL, MIN_CHARGED_BYTES, UNFUNDED, Usage
 from piecework.node.errors import ApiError, api_error
 from piecework.node.settings import NodeSettings
 
@@ -25,7 +25,7 @@ _FUND_IT = " Wallets without tokens get less room: fund this one."
 
 
 @dataclass(frozen=True, eq=False)
-class Arrival:
+class PendingUpload:
     """An upload that is under way."""
 
     wallet: str
@@ -44,7 +44,7 @@ class StorageQuotas:
     def __init__(self, folder: Path, settings: NodeSettings) -> None:
         self.folder = folder
         self._settings = settings
-        self._arrivals: set[Arrival] = set()
+        self._arrivals: set[PendingUpload] = set()
 
     @property
     def uploads(self) -> int:
@@ -64,12 +64,12 @@ class StorageQuotas:
         """A file that vanishes when it is closed, or when the process dies."""
         return tempfile.TemporaryFile(dir=self.folder)
 
-    def arrivals_of(self, wallet: str) -> list[Arrival]:
+    def arrivals_of(self, wallet: str) -> list[PendingUpload]:
         return [arrival for arrival in self._arrivals if arrival.wallet == wallet]
 
     @contextmanager
     def receiving(
-        self, arrival: Arrival, usage: Mapping[str, Usage], credit: int = 0
+        self, arrival: PendingUpload, usage: Mapping[str, Usage], credit: int = 0
     ) -> Iterator[None]:
         """Raises a `ApiError` before a byte is read."""
         if refused := self.objection_to(arrival, usage, credit):
@@ -81,7 +81,7 @@ class StorageQuotas:
             self._arrivals.remove(arrival)
 
     def objection_to(
-        self, arrival: Arrival, usage: Mapping[str, Usage], credit: int
+        self, arrival: PendingUpload, usage: Mapping[str, Usage], credit: int
     ) -> ApiError | None:
         if arrival.exempt:
             return None
@@ -92,13 +92,13 @@ class StorageQuotas:
 
     def is_full(self, everyone: Usage, free: int) -> bool:
         """Returns whether even the smallest order of a paying wallet would be refused."""
-        return not self._fits(everyone.stored + LEAST_BYTES, free - LEAST_BYTES, _PAID)
+        return not self._fits(everyone.stored + MIN_CHARGED_BYTES, free - MIN_CHARGED_BYTES, _PAID)
 
     def objection(
         self, offer: NewBlob, usage: Mapping[str, Usage], free: int, credit: int
     ) -> ApiError | None:
         """`credit` is how many bytes the wallet has paid for, beside its results."""
-        limits, size = self._settings, max(offer.size, LEAST_BYTES)
+        limits, size = self._settings, max(offer.size, MIN_CHARGED_BYTES)
         own, everyone = usage[offer.wallet], usage[ALL]
         if offer.wallet.startswith(UNSETTLED):
             is_hoarding = own.unnamed > limits.max_wallet_unused_bytes + limits.max_file_bytes
@@ -141,7 +141,7 @@ class StorageQuotas:
         most, least = self._settings.max_stored_bytes, self._settings.min_free_disk_bytes
         return stored <= most - most * eighths // 8 and free >= least + least * eighths // 2
 
-    def _crowding(self, new: Arrival) -> ApiError | None:
+    def _crowding(self, new: PendingUpload) -> ApiError | None:
         limits = self._settings
         if len(self.arrivals_of(new.wallet)) >= limits.max_wallet_uploads:
             return _crowded(f"A wallet may have {limits.max_wallet_uploads} uploads under way.")
@@ -152,7 +152,7 @@ class StorageQuotas:
             return _crowded(f"The node has too many uploads under way.{_FUND_IT}")
         return None
 
-    def _overflows(self, others: set[Arrival], new: Arrival, share: int) -> bool:
+    def _overflows(self, others: set[PendingUpload], new: PendingUpload, share: int) -> bool:
         size = sum(arrival.size for arrival in others) + new.size
         most, room = (
             min(limit // share, _open_part(limit, new.has_paid))

@@ -1,0 +1,1 @@
+"""Removes blobs: when their retention ends, or earlier if they are unpaid."""

@@ -1,0 +1,1 @@
+"""Storage quotas: the limits, and their enforcement."""

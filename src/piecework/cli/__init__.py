@@ -1,21 +1,19 @@
 """The `piecework` command.
 
 Every command is registered by name and imports what is heavy inside its function, so that `--help`
-answers at once.
+is quick.
 """
 
 import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Literal
 
 from cyclopts import App, Parameter
 
-from piecework.cli.output import note
+from piecework.cli.output import INTERRUPTED, PIPE_CLOSED, note
 from piecework.protocol.errors import PieceworkError
-
-INTERRUPTED = 130
-PIPE_CLOSED = 141
 
 _KEY_SOURCES = "comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE"
 
@@ -32,7 +30,7 @@ _COMMANDS = {
         "dev:dev",
         "Run a chain, a node, a worker and a keeper on this machine.\n\n"
         "It writes DIR/deployment.json when it is ready, and runs until Ctrl-C. Started again, it "
-        "goes on where it was.",
+        "resumes where it stopped.",
     ),
     "compute": ("compute:app", "Submit compute jobs, and read or cancel them."),
     "batch": ("batch:app", "Run a file of OpenAI requests, as one paid job for each line."),
@@ -70,8 +68,8 @@ _COMMANDS = {
     ),
     "deploy": (
         "deploy:deploy",
-        "Put the contracts on a chain that has a token such as USDC.\n\n"
-        "It checks everything before it spends, and goes on where it was if it is run again. The "
+        "Deploy the contracts on a chain that has a token such as USDC.\n\n"
+        "It checks everything before it spends, and resumes if it is run again. The "
         f"endpoint is PIECEWORK_RPC_URL, and the key that pays for gas {_KEY_SOURCES}.",
     ),
     "doctor": (
@@ -88,21 +86,16 @@ _COMMANDS = {
     ),
     "restore": (
         "backups:restore",
-        "Put a node's backup in place, so that nothing is paid for twice.\n\n"
+        "Restore a node's backup, so that nothing is paid for twice.\n\n"
         "It overwrites nothing. With --database or --blobs it can also move a node to PostgreSQL "
         "or S3.",
     ),
     "purge": (
         "purge:purge",
         "Delete a node's blobs that nobody has paid for, while it runs.\n\n"
-        "It spares results, and whatever a job or a batch still needs.",
+        "It keeps results, and whatever a job or a batch still needs.",
     ),
     "admin": ("admin:app", "Curate providers, models and fees, straight on the chain."),
-    "completion": (
-        "completion:completion",
-        "Print a completion script for bash, zsh or fish.\n\n"
-        "Save it where the shell looks for it, and again after an upgrade.",
-    ),
 }
 
 app = App(
@@ -119,6 +112,23 @@ for _place, (_name, (_target, _help)) in enumerate(_COMMANDS.items()):
     app.command(f"piecework.cli.{_target}", name=_name, help=_help, sort_key=_place)
 
 
+@app.command(sort_key=len(_COMMANDS))
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a completion script for bash, zsh or fish.
+
+    Save it where the shell looks for it, and again after an upgrade.
+
+    Parameters
+    ----------
+    shell
+        bash looks for `~/.local/share/bash-completion/completions/piecework`, zsh for `_piecework`
+        in a folder of `$fpath`, and fish for `~/.config/fish/completions/piecework.fish`.
+    """
+    script = app.generate_completion(shell=shell)
+    # zsh runs only a function that is named as its file is, and by custom that is `_piecework`.
+    print(script.replace("_cyclopts_piecework", "_piecework"))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -130,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes again on its way out, and would complain of the same pipe.
+        # Python flushes again on its way out, and would fail on the same pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except (PieceworkError, OSError) as error:

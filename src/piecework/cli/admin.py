@@ -9,9 +9,9 @@ from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
 from piecework.cli.automation_fees import automation_fees
-from piecework.cli.automation_options import BY_KEY, Signing
 from piecework.cli.options import Json
 from piecework.cli.output import note, print_fields, print_json, print_table, say
+from piecework.cli.signing import BY_KEY, Signing
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import ZERO_ADDRESS, parse_address
 from piecework.protocol.money import MAX_FEE_BPS, format_amount, parse_amount
@@ -39,19 +39,19 @@ Seconds = Annotated[
 Address = Annotated[str, Parameter(help="0x and 40 hex digits.")]
 
 app = App(name="admin", help="Curate providers, models and fees, straight on the chain.")
-provider = app.command(App(name="provider", help="Register providers, and set their standing."))
+provider = app.command(App(name="provider", help="Register providers, and manage their listings."))
 model = app.command(App(name="model", help="Register, enable and disable models."))
 sla = app.command(App(name="sla", help="Choose the SLAs that orders may name."))
 registry = app.command(App(name="job-registry", help="Choose the job registries that take claims."))
-curation = app.command(App(name="curation", help="Hand curation over, in two steps."))
+curation = app.command(App(name="curation", help="Transfer curation, in two steps."))
 app.command(automation_fees)
 
 
 @asynccontextmanager
-async def _curating(
+async def _transacting(
     signing: Signing, json: bool, report: dict[str, Any] | None = None
 ) -> AsyncIterator["Curator"]:
-    """Prints the transactions that the block made, after whatever it put in `report`."""
+    """Yield an admin client, then print `report` and the transactions that the block made."""
     from piecework.ops.admin import Curator
 
     async with Curator.connect(signing=True, multisig=signing.checked_owner()) as curator:
@@ -112,7 +112,7 @@ async def fees(
     """
     if fee_bps is None and gas_fee is None:
         raise InvalidInput("Give --fee-bps, --gas-fee or both. `piecework admin show` has today's.")
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         if fee_bps is None:
             fee_bps = await curator.jobs.read("feeBps")
         if gas_fee is None:
@@ -125,7 +125,7 @@ async def fees(
 @app.command
 async def treasury(address: Address, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Set where the fees go, of compute jobs and of automations."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         payee = curator.wallet_address(address)
         for charging in filter(None, (curator.jobs, curator.automations)):
             await curator.send(charging, "setTreasury", payee)
@@ -153,7 +153,7 @@ async def allowlist(
     if not re.fullmatch("0x[0-9a-fA-F]{64}", key):
         raise InvalidInput("An allowlist key is 0x and 64 hex digits.")
     data = _encoded(entry, MAX_ENTRY_BYTES, "An entry")
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         code = 1 if status == "active" else 2
         await curator.send(curator.providers, "setAllowlistEntry", key, code, data)
 
@@ -171,7 +171,7 @@ async def register_provider(
 ) -> None:
     """Register a provider under its operator's address, and print its id."""
     report: dict[str, Any] = {}
-    async with _curating(signing, json, report) as curator:
+    async with _transacting(signing, json, report) as curator:
         terms = (curator.wallet_address(operator), ceiling, not unlisted, reputation)
         logged = await curator.send(curator.providers, "register", *terms)
         report["provider_id"] = logged.get("providerId")
@@ -182,7 +182,7 @@ async def set_operator(
     provider_id: ProviderId, address: Address, /, *, signing: Signing = BY_KEY, json: Json = False
 ) -> None:
     """Move a provider to another key. The old key stops working at once."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         operator = curator.wallet_address(address)
         await curator.send(curator.providers, "setOperator", provider_id, operator)
 
@@ -197,7 +197,7 @@ async def set_listing(
     json: Json = False,
 ) -> None:
     """Let a provider claim jobs, or stop it. It can always end those that it holds."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.providers, "setListed", provider_id, listing == "listed")
 
 
@@ -206,7 +206,7 @@ async def set_ceiling(
     provider_id: ProviderId, ceiling: Ceiling, /, *, signing: Signing = BY_KEY, json: Json = False
 ) -> None:
     """Set how many jobs a provider may hold at once."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.providers, "setCapacityCeiling", provider_id, ceiling)
 
 
@@ -220,7 +220,7 @@ async def set_reputation(
     json: Json = False,
 ) -> None:
     """Set a provider's reputation, which scales its capacity."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.providers, "setReputation", provider_id, reputation)
 
 
@@ -240,8 +240,8 @@ async def set_models(
     model_ids = sorted(set(map(int, re.findall("[0-9]+", models))))
     if len(model_ids) > MAX_ALLOWED_MODELS:
         raise InvalidInput(f"Name at most {MAX_ALLOWED_MODELS} models, or `all`.")
-    async with _curating(signing, json) as curator:
-        # The contract takes any id, so a slip here would silently shut the provider out.
+    async with _transacting(signing, json) as curator:
+        # The contract takes any id, so a typo here would silently lock the provider out.
         known = range(1, await curator.providers.read("nextModelId"))
         if unknown := [model_id for model_id in model_ids if model_id not in known]:
             raise InvalidInput(f"There is no model {unknown[0]}. See `piecework admin show`.")
@@ -256,10 +256,12 @@ async def register_model(name: str, /, *, signing: Signing = BY_KEY, json: Json 
         raise InvalidInput("A model's name is printable text, with no space at either end.")
     _encoded(name, MAX_NAME_BYTES, "A model's name")
     report: dict[str, Any] = {}
-    async with _curating(signing, json, report) as curator:
+    async with _transacting(signing, json, report) as curator:
         names = await curator.model_names()
         if len(names) + 1 < await curator.providers.read("nextModelId"):
-            note("warning: The endpoint does not serve every model's name, so this may be a twin.")
+            note(
+                "warning: The endpoint does not serve every model's name, so it may be a duplicate."
+            )
         for model_id, taken in names.items():
             if taken == name:
                 raise InvalidInput(f"{name!r} is model {model_id} already. Choose another name.")
@@ -270,28 +272,28 @@ async def register_model(name: str, /, *, signing: Signing = BY_KEY, json: Json 
 @model.command
 async def enable(model_id: ModelId, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Let a model take orders."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.providers, "setModelEnabled", model_id, True)
 
 
 @model.command
 async def disable(model_id: ModelId, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Stop new orders for a model. Those that are posted go on."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.providers, "setModelEnabled", model_id, False)
 
 
 @sla.command
 async def allow(seconds: Seconds, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Let orders name this SLA."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.jobs, "setSlaAllowed", seconds, True)
 
 
 @sla.command
 async def disallow(seconds: Seconds, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Stop new orders at this SLA."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send(curator.jobs, "setSlaAllowed", seconds, False)
 
 
@@ -299,7 +301,7 @@ async def disallow(seconds: Seconds, /, *, signing: Signing = BY_KEY, json: Json
 async def authorize(address: Address, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Let a job registry take claims and change reputations."""
     address = parse_address(address)
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         if await curator.rpc.call("eth_getCode", address, "latest") == "0x":
             raise InvalidInput(f"There is no contract at {address}. Name a job registry.")
         await curator.send(curator.providers, "setJobRegistry", address, True)
@@ -309,7 +311,7 @@ async def authorize(address: Address, /, *, signing: Signing = BY_KEY, json: Jso
 async def revoke(address: Address, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Stop a job registry's claims. It can still end the jobs that it holds."""
     address = parse_address(address)
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         if not await curator.providers.read("isJobRegistry", address):
             raise InvalidInput(f"{address} is not an authorised job registry. Check the address.")
         await curator.send(curator.providers, "setJobRegistry", address, False)
@@ -318,21 +320,21 @@ async def revoke(address: Address, /, *, signing: Signing = BY_KEY, json: Json =
 @curation.command
 async def offer(address: Address, /, *, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Offer curation of every registry. Nothing changes until that address accepts."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send_to_each("curation", "transferCuration", curator.wallet_address(address))
 
 
 @curation.command
 async def withdraw_offer(*, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Take back an offer that has not been accepted."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send_to_each("curation", "transferCuration", ZERO_ADDRESS)
 
 
 @curation.command
 async def accept(*, signing: Signing = BY_KEY, json: Json = False) -> None:
     """Become curation, with the key that it was offered to."""
-    async with _curating(signing, json) as curator:
+    async with _transacting(signing, json) as curator:
         await curator.send_to_each("pendingCuration", "acceptCuration")
 
 

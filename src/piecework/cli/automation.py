@@ -6,19 +6,18 @@ from cyclopts import App, Parameter
 
 from piecework.cli import automation_views as views
 from piecework.cli.automation_options import (
-    BY_KEY,
     AutomationId,
     File,
     Hosts,
     Owner,
+    Params,
     Salt,
-    Settings,
-    Signing,
     connect,
-    job_in,
+    read_job_file,
 )
-from piecework.cli.options import Json
+from piecework.cli.options import Json, MaxJobCost
 from piecework.cli.output import note, print_fields, print_json, print_table, progress, say
+from piecework.cli.signing import BY_KEY, Signing
 from piecework.cli.templates import template_names, template_summary, template_text
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.money import format_amount
@@ -36,10 +35,10 @@ async def create(
     file: File,
     /,
     *,
-    settings: Settings = (),
+    params: Params = (),
     salt: Salt = None,
     max_fee: str | None = None,
-    max_job_cost: str | None = None,
+    max_job_cost: MaxJobCost = None,
     signing: Signing = BY_KEY,
     json: Json = False,
 ) -> None:
@@ -50,14 +49,12 @@ async def create(
     max_fee
         The most to pay in fees, in whole tokens. The default is what `estimate` shows, with room
         for a fee that rises meanwhile.
-    max_job_cost
-        The largest escrow of a `compute:` call. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
-    job = job_in(file, settings)
+    job = read_job_file(file, params)
     async with connect(owner=signing.checked_owner(), max_job_cost=max_job_cost) as client:
         if signing.unsigned:
             plan = await client.plan_create(job, salt=salt, max_fee=max_fee)
-            await signing.write(client, plan, json)
+            await signing.write_plan(client, plan, json)
         else:
             await _print(client, await client.create(job, salt=salt, max_fee=max_fee), json)
 
@@ -67,7 +64,7 @@ async def estimate(
     file: File,
     /,
     *,
-    settings: Settings = (),
+    params: Params = (),
     coin_price: str | None = None,
     owner: Owner = None,
     json: Json = False,
@@ -77,9 +74,9 @@ async def estimate(
     Parameters
     ----------
     coin_price
-        What a whole native coin costs, in whole tokens. The default assumes 3000.
+        The price of the native currency (1 ETH), in whole tokens. The default assumes 3000.
     """
-    job = job_in(file, settings)
+    job = read_job_file(file, params)
     async with connect(owner=owner) as client:
         found = await client.estimate(job, coin_price=coin_price)
         views.print_estimate(found, await client.decimals(), json=json)
@@ -91,13 +88,13 @@ async def update(
     file: Annotated[File | None, Parameter(name="FILE")] = None,
     /,
     *,
-    settings: Settings = (),
+    params: Params = (),
     reward: str | None = None,
     add_budget: str | None = None,
     extend: str | None = None,
     recompile: bool = False,
     reseal: Annotated[bool | None, Parameter(negative="--no-reseal")] = None,
-    max_job_cost: str | None = None,
+    max_job_cost: MaxJobCost = None,
     signing: Signing = BY_KEY,
     json: Json = False,
 ) -> None:
@@ -118,21 +115,19 @@ async def update(
     reseal
         Seal unchanged `compute:` tasks anew, at today's prices and with new ids. --no-reseal keeps
         a task that an earlier piecework sealed, which cannot be compared with the file.
-    max_job_cost
-        The largest escrow of a `compute:` call. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
     from piecework.client.automations.options import UpdateOptions
 
-    if settings and file is None:
+    if params and file is None:
         raise InvalidInput("--set fills in a job file's params. Name the file.")
-    job = None if file is None else job_in(file, settings)
+    job = None if file is None else read_job_file(file, params)
     changes = UpdateOptions(
         reward=reward, add_budget=add_budget, extend=extend, recompile=recompile, reseal=reseal
     )
     async with connect(owner=signing.checked_owner(), max_job_cost=max_job_cost) as client:
         if signing.unsigned:
             plan = await client.plan_update(automation_id, job, **changes)
-            await signing.write(client, plan, json)
+            await signing.write_plan(client, plan, json)
         else:
             await _print(client, await client.update(automation_id, job, **changes), json)
 
@@ -144,7 +139,7 @@ async def delete(
     """Cancel a pending automation. Its funds and rewards come back, less the cancellation fee."""
     async with connect(owner=signing.checked_owner()) as client:
         if signing.unsigned:
-            await signing.write(client, await client.plan_delete(automation_id), json)
+            await signing.write_plan(client, await client.plan_delete(automation_id), json)
         else:
             await _print(client, await client.delete(automation_id), json)
 
@@ -300,7 +295,7 @@ async def call(
     async with connect(owner=signing.checked_owner()) as client:
         plan = await client.plan_call(to, function, args, **options)
         if signing.unsigned:
-            await signing.write(client, plan, json)
+            await signing.write_plan(client, plan, json)
             return
         sent = await client.send(plan)
     if json:
@@ -320,7 +315,7 @@ async def withdraw(*, to: str | None = None, signing: Signing = BY_KEY, json: Js
     """
     async with connect(owner=signing.checked_owner()) as client:
         if signing.unsigned:
-            await signing.write(client, await client.plan_withdraw(to=to), json)
+            await signing.write_plan(client, await client.plan_withdraw(to=to), json)
             return
         amount = await client.withdraw(to=to)
         if json:

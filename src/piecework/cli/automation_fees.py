@@ -1,14 +1,15 @@
 """`piecework admin automation-fees`."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from piecework.cli.automation_options import BY_KEY, Signing
-from piecework.cli.options import Json
+from piecework.cli.options import Json, given, parsing_option
 from piecework.cli.output import print_fields, print_json
+from piecework.cli.signing import BY_KEY, Signing
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.money import MAX_FEE_BPS, format_amount, parse_amount
 
@@ -21,8 +22,8 @@ Share = Annotated[int | None, Parameter(validator=Number(gte=0, lte=MAX_FEE_BPS)
 
 @Parameter(name="*")
 @dataclass(frozen=True)
-class Changes:
-    """Amounts are whole tokens.
+class FeeOptions:
+    """The fee settings to change.
 
     Parameters
     ----------
@@ -73,7 +74,7 @@ class Changes:
 
 
 async def automation_fees(
-    *, changes: Changes | None = None, signing: Signing = BY_KEY, json: Json = False
+    *, changes: FeeOptions | None = None, signing: Signing = BY_KEY, json: Json = False
 ) -> None:
     """Show the fees of automations, or set those of the ones that are created from now on.
 
@@ -82,15 +83,15 @@ async def automation_fees(
     from piecework.client.automations.registry import AutomationRegistry
     from piecework.ops.admin import Curator
 
-    given = {k: v for k, v in asdict(changes or Changes()).items() if v is not None}
-    if (multisig := signing.checked_owner()) and not given:
+    new = given(**asdict(changes or FeeOptions()))
+    if (multisig := signing.checked_owner()) and not new:
         raise InvalidInput("Name a setting to change. Without --unsigned, this shows them.")
-    async with Curator.connect(signing=bool(given), multisig=multisig) as curator:
+    async with Curator.connect(signing=bool(new), multisig=multisig) as curator:
         registry = AutomationRegistry(curator.rpc, curator.deployment)
         await registry.verify()
         fees = await registry.fee_settings()
-        if given:
-            fees = fees._replace(**{k: _parsed(k, v, registry.decimals) for k, v in given.items()})
+        if new:
+            fees = fees._replace(**{k: _parsed(k, v, registry.decimals) for k, v in new.items()})
             await curator.send(registry.contract, "setFees", fees)
     if multisig:
         signing.write_batch(curator.safe_batch(), json)
@@ -99,7 +100,7 @@ async def automation_fees(
     if json:
         print_json(fees._asdict() | {"transactions": hashes})
     else:
-        print_fields(_in_words(fees, registry.decimals) | {"transaction": next(iter(hashes), None)})
+        print_fields(_describe(fees, registry.decimals) | {"transaction": next(iter(hashes), None)})
 
 
 def _parsed(name: str, value: int | str, decimals: int) -> int:
@@ -107,18 +108,14 @@ def _parsed(name: str, value: int | str, decimals: int) -> int:
 
     if isinstance(value, int):
         return value
-    try:
+    with parsing_option(name):
         return parse_duration(value) if name == "max_duration" else parse_amount(value, decimals)
-    except InvalidInput as error:
-        raise InvalidInput(f"--{name.replace('_', '-')}: {error}") from None
 
 
-def _in_words(fees: "FeeSettings", decimals: int) -> dict[str, Any]:
+def _describe(fees: "FeeSettings", decimals: int) -> dict[str, Any]:
     from piecework.conditions.language.literals import format_duration
 
-    def tokens(atomic: int) -> str:
-        return format_amount(atomic, decimals)
-
+    tokens = partial(format_amount, decimals=decimals)
     return {
         "creation": f"{tokens(fees.creation_min)} up to {fees.queue_low:,} pending, rising to "
         f"{tokens(fees.creation_max)} at {fees.queue_high:,}",

@@ -1,6 +1,7 @@
 """Automations, estimates and diagnoses, as the commands print them."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from piecework.cli.output import note, print_fields, print_json, print_table, say
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from piecework import Automation, AutomationRun, Diagnosis, Estimate
     from piecework.conditions import Clause, Condition, Definition
 
-_ENDINGS = {
+_END_REASONS = {
     "runs_used_up": "its runs are used up",
     "until_held": "its `until` held",
     "calls_failed": "its calls failed",
@@ -23,7 +24,7 @@ _ENDINGS = {
 
 
 def automation_json(automation: "Automation") -> dict[str, Any]:
-    """Amounts are atomic units."""
+    """Return an automation as `--json` prints it, with amounts in atomic units."""
     fields, definition = dict(vars(automation)), automation.definition
     del fields["definition"]
     fields["history"] = [
@@ -84,9 +85,7 @@ def print_warnings(warnings: tuple[str, ...]) -> None:
 
 
 def print_estimate(estimate: "Estimate", decimals: int, *, json: bool) -> None:
-    def tokens(atomic: int) -> str:
-        return format_amount(atomic, decimals)
-
+    tokens = partial(format_amount, decimals=decimals)
     print_warnings(estimate.warnings)
     if json:
         print_json(asdict(estimate))
@@ -105,7 +104,7 @@ def print_estimate(estimate: "Estimate", decimals: int, *, json: bool) -> None:
             f"{tokens(estimate.protocol_fee)} protocol",
             "escrow": f"{tokens(estimate.escrow)} of rewards. What no run earns comes back.",
             "gas": f"{estimate.gas:,} for the calls, which {use}",
-            "a run costs": f"{tokens(estimate.run_cost)} today, if the native coin costs "
+            "a run costs": f"{tokens(estimate.run_cost)} today, if the native currency costs "
             f"{tokens(estimate.coin_price)} (--coin-price){assumption}",
             "a run pays": tokens(estimate.reward)
             + (", which is too little" if estimate.reward < estimate.run_cost else ""),
@@ -161,13 +160,13 @@ def _status(automation: "Automation") -> str:
     if automation.ended_because is None:
         return f"evicted. `piecework automation evict {automation.id}` returns its money."
     waiting = ". Its funds stay until its compute job ends." if automation.awaits_sweep else ""
-    return f"{automation.status}: {_ENDINGS[automation.ended_because]}{waiting}"
+    return f"{automation.status}: {_END_REASONS[automation.ended_because]}{waiting}"
 
 
 def _unreturned(automation: "Automation") -> str | None:
     if not automation.unreturned:
         return None
-    tokens = ("the native coin" if t == ZERO_ADDRESS else t for t in automation.unreturned)
+    tokens = ("the native currency" if t == ZERO_ADDRESS else t for t in automation.unreturned)
     return f"{', '.join(tokens)}. `piecework automation sweep {automation.id}` tries again."
 
 
@@ -181,11 +180,10 @@ def _unspent(automation: "Automation", decimals: int) -> str:
 
 
 def _run_row(run: "AutomationRun", decimals: int) -> tuple[object, ...]:
-    failure = (
-        None if run.failed_call is None else f"call {run.failed_call + 1} failed: {run.reason}"
-    )
+    failed = run.failed_call
+    outcome = "succeeded" if failed is None else f"call {failed + 1} failed: {run.reason}"
     reward = format_amount(run.reward, decimals)
-    return run.number, _time(run.at), reward, run.keeper, run.tx_hash, failure or "succeeded"
+    return run.number, _time(run.at), reward, run.keeper, run.tx_hash, outcome
 
 
 def _time(seconds: int) -> str:

@@ -55,14 +55,14 @@ async def restore(
     in_place: bool = False,
     json: Json = False,
 ) -> None:
-    """Put a backup in place for a node that is stopped.
+    """Restore a backup for a node that is stopped.
 
     Parameters
     ----------
     source
         A folder that `piecework backup` made.
     in_place
-        Take no backup: make safe a database that was put back by other means, such as pg_restore.
+        Take no backup: make a database safe that was restored by other means, such as pg_restore.
     """
     from piecework.node.settings import NodeSettings
     from piecework.ops import backup as backups

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 import piecework
-from piecework.cli import INTERRUPTED
-from piecework.cli.options import FileName, Json
-from piecework.cli.output import note, print_json, progress, say
+from piecework.cli.options import FileName, Json, MaxJobCost, Prepaid, Sla
+from piecework.cli.output import INTERRUPTED, note, print_json, progress, say
 from piecework.protocol.money import format_amount
 from piecework.runtime.signals import let_next_signal_kill, until_signalled
 
@@ -30,11 +29,6 @@ RetryFailed = Annotated[bool, Parameter(help="Order again the lines whose jobs f
 Premium = Annotated[
     int, Parameter(help="Also use providers that ask up to this many per cent over the cheapest.")
 ]
-Sla = Annotated[int, Parameter(help="The seconds that a provider has for a line, from its claim.")]
-MaxJobCost = Annotated[
-    str | None,
-    Parameter(help="The limit for one line, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1."),
-]
 
 app = App(name="batch", help="Run a file of OpenAI requests, as one paid job for each line.")
 
@@ -46,7 +40,7 @@ async def run(
     *,
     output: Annotated[str, Parameter(alias="-o")],
     retry_failed: RetryFailed = False,
-    prepaid: bool = False,
+    prepaid: Prepaid = False,
     premium: Premium = 0,
     sla: Sla = 3600,
     max_job_cost: MaxJobCost = None,
@@ -59,8 +53,6 @@ async def run(
     ----------
     output
         Gets a row for each line. The batch's state is kept beside it, in OUTPUT.state.
-    prepaid
-        Pay from the prepaid balance and not from the wallet.
     max_total_cost
         The limit for this run, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10, or 1,000
         on the development chain.
@@ -75,22 +67,22 @@ async def run(
             decimals = (await client.connect()).decimals
         display = _Display(decimals)
         try:
-            with display.showing, _telling_of_waits(), waiting_for_index(waits.debug):
+            with display.progress_bar, _reporting_waits(), waiting_for_index(waits.debug):
                 running = client.run_batch(
                     file,
                     output,
                     retry_failed=retry_failed,
                     premium=premium,
-                    on_plan=display.planned,
-                    on_progress=display.advanced,
+                    on_plan=display.on_plan,
+                    on_progress=display.on_progress,
                 )
                 summary = await until_signalled(running, _on_signal)
         except piecework.PieceworkError:
             if display.last and display.last.stopped:
-                display.conclude(display.last, output, json=json)
+                display.print_summary(display.last, output, json=json)
             raise
     if last := summary or display.last:
-        display.conclude(last, output, json=json)
+        display.print_summary(last, output, json=json)
     if summary is None:
         return INTERRUPTED
     return 0 if summary.completed == summary.lines else INCOMPLETE
@@ -133,7 +125,7 @@ async def cancel(*, output: Annotated[str, Parameter(alias="-o")], json: Json = 
         The output that the batch was run with.
     """
     async with piecework.AsyncClient() as client:
-        with progress("Cancelling"), _telling_of_waits():
+        with progress("Cancelling"), _reporting_waits():
             cancellation = await client.cancel_batch(output)
     if json:
         print_json(asdict(cancellation))
@@ -144,19 +136,21 @@ async def cancel(*, output: Annotated[str, Parameter(alias="-o")], json: Json = 
 
 
 class _Display:
+    """Prints a run's plan, progress and summary."""
+
     def __init__(self, decimals: int) -> None:
-        self.showing = ExitStack()
+        self.progress_bar = ExitStack()
         self.last: BatchSummary | None = None
         self._decimals = decimals
 
-    def planned(self, plan: "BatchPlan") -> None:
+    def on_plan(self, plan: "BatchPlan") -> None:
         self._plan, self._ended = plan, 0
         self._total = plan.to_order + plan.under_way
         _print_plan(plan, self._decimals, note)
         if self._total and sys.stderr.isatty():
-            self._advance = self.showing.enter_context(progress("Running", self._total))
+            self._advance = self.progress_bar.enter_context(progress("Running", self._total))
 
-    def advanced(self, summary: "BatchSummary") -> None:
+    def on_progress(self, summary: "BatchSummary") -> None:
         self.last = summary
         before, ended = self._ended, self._total - summary.unfinished
         if summary.stopped or ended <= before:
@@ -167,12 +161,12 @@ class _Display:
         elif ended * STEPS // self._total > before * STEPS // self._total:
             note(f"{ended:,} of {self._total:,} done")
 
-    def conclude(self, summary: "BatchSummary", output: str, *, json: bool) -> None:
+    def print_summary(self, summary: "BatchSummary", output: str, *, json: bool) -> None:
         if summary.stopped:
             _print_cancellation(summary.stopped, note)
         else:
-            told = {error.line for error in self._plan.errors}
-            _print_errors([error for error in summary.errors if error.line not in told], note)
+            printed = {error.line for error in self._plan.errors}
+            _print_errors([error for error in summary.errors if error.line not in printed], note)
         if json:
             extras = {"highest_cost": self._plan.highest_cost, "output": output}
             print_json(asdict(summary) | extras)
@@ -188,27 +182,27 @@ class _Display:
             note("Correct bad lines and run it again. Add --retry-failed for jobs that failed.")
 
 
-class _Waits(logging.Handler):
-    """A thousand lines may wait for the same thing, so each cause is told seldom."""
+class _WaitReporter(logging.Handler):
+    """Prints each cause of a wait at most once a minute, since every line may report it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._told_at: dict[str, float] = {}
+        self._shown_at: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         text, now = " ".join(record.getMessage().split()), time.monotonic()
-        self._told_at = {k: at for k, at in self._told_at.items() if now - at < REPEAT_WAIT_SECS}
-        if text not in self._told_at:
-            self._told_at[text] = now
+        self._shown_at = {k: at for k, at in self._shown_at.items() if now - at < REPEAT_WAIT_SECS}
+        if text not in self._shown_at:
+            self._shown_at[text] = now
             with suppress(OSError):  # The terminal may have gone.
                 note(text)
 
 
 @contextmanager
-def _telling_of_waits() -> Iterator[None]:
+def _reporting_waits() -> Iterator[None]:
     from piecework.client.patience import waits
 
-    handler, level = _Waits(), waits.level
+    handler, level = _WaitReporter(), waits.level
     waits.setLevel(logging.DEBUG)
     waits.addHandler(handler)
     try:
@@ -224,30 +218,29 @@ def _on_signal() -> None:
         note("Stopping, and cancelling the open jobs. Ctrl-C again leaves them open.")
 
 
-def _print_plan(plan: "BatchPlan", decimals: int, tell: Callable[[str], None]) -> None:
-    stand = _counts(plan, "to_order", "under_way", "completed", "failed", "skipped")
-    tell(
-        f"{_lines(plan.lines)}: {stand}. Highest cost: {format_amount(plan.highest_cost, decimals)}"
-    )
-    _print_errors(plan.errors, tell)
+def _print_plan(plan: "BatchPlan", decimals: int, write: Callable[[str], None]) -> None:
+    counts = _counts(plan, "to_order", "under_way", "completed", "failed", "skipped")
+    cost = format_amount(plan.highest_cost, decimals)
+    write(f"{_lines(plan.lines)}: {counts}. Highest cost: {cost}")
+    _print_errors(plan.errors, write)
     if more := plan.skipped - len(plan.errors):
-        tell(f"And {more:,} more. The output lists them all.")
+        write(f"And {more:,} more. The output lists them all.")
     if plan.left_out:
-        tell(f"The output leaves out {_lines(plan.left_out)} from before the file was edited.")
+        write(f"The output leaves out {_lines(plan.left_out)} from before the file was edited.")
 
 
-def _print_errors(errors: "list[LineError]", tell: Callable[[str], None]) -> None:
+def _print_errors(errors: "list[LineError]", write: Callable[[str], None]) -> None:
     for error in errors:
-        # A provider's sentence must not pass for a line of ours.
-        tell(f"line {error.line}: {' '.join(error.message.split())}")
+        # A provider's message must not be able to forge a line of output.
+        write(f"line {error.line}: {' '.join(error.message.split())}")
 
 
-def _print_cancellation(jobs: "BatchCancellation", tell: Callable[[str], None]) -> None:
-    tell(f"Jobs cancelled at no cost: {jobs.cancelled:,}.")
+def _print_cancellation(jobs: "BatchCancellation", write: Callable[[str], None]) -> None:
+    write(f"Jobs cancelled at no cost: {jobs.cancelled:,}.")
     if jobs.claimed:
-        tell(f"Jobs already claimed, which the next run collects: {jobs.claimed:,}.")
+        write(f"Jobs already claimed, which the next run collects: {jobs.claimed:,}.")
     if unsure := jobs.not_on_chain + jobs.unreached:
-        tell(f"Orders that may be open, now or later: {unsure:,}. Try `piecework batch cancel`.")
+        write(f"Orders that may be open, now or later: {unsure:,}. Try `piecework batch cancel`.")
 
 
 def _counts(report: object, *names: str) -> str:

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 import piecework
 from piecework.cli.job_views import job_json, print_job, print_jobs, print_result
-from piecework.cli.options import Direct, FileName, Json
+from piecework.cli.options import Direct, FileName, Json, MaxJobCost, Prepaid, Sla, given
 from piecework.cli.output import note, print_json, print_table, progress, say
 from piecework.cli.textfile import read_text
 from piecework.protocol.errors import InvalidInput
@@ -16,9 +16,8 @@ from piecework.protocol.money import format_amount
 
 if TYPE_CHECKING:
     from piecework import AsyncClient
-    from piecework.client.settings import JobOptions
 
-# Far past any model's context, and small enough to refuse a wrong file at once.
+# Far past any model's context, and small enough to reject a wrong file at once.
 MAX_FILE_BYTES = 32 * 2**20
 _REQUEST_KEY = re.compile(r'"(messages|input)"\s*:')
 
@@ -41,13 +40,13 @@ async def submit(
     no_wait: bool = False,
     timeout: Timeout = None,
     max_tokens: int | None = None,
-    sla: int = 3600,
+    sla: Sla = 3600,
     provider: int | None = None,
     open_order: bool = False,
     rate_in: str | None = None,
     rate_out: str | None = None,
-    prepaid: bool = False,
-    max_job_cost: str | None = None,
+    prepaid: Prepaid = False,
+    max_job_cost: MaxJobCost = None,
     json: Json = False,
 ) -> None:
     """Run a model on a file, as one paid job, and print the result.
@@ -64,8 +63,6 @@ async def submit(
         Print the job's id once it is on chain, and stop.
     max_tokens
         The most output tokens to pay for, if not the request's own ceiling or 4,096.
-    sla
-        The seconds that the provider has, from its claim.
     provider
         This provider's id, and no other.
     open_order
@@ -74,21 +71,13 @@ async def submit(
         What an open order pays for a million input units, in whole tokens. Else the best price.
     rate_out
         The same for output units.
-    prepaid
-        Pay from the prepaid balance and not from the wallet.
-    max_job_cost
-        The largest escrow to sign for, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1.
     """
-    request = _request_in(file, file_format)
-    options: JobOptions = {"provider": provider or 0, "open_order": open_order}
-    if rate_in is not None:
-        options["rate_in"] = rate_in
-    if rate_out is not None:
-        options["rate_out"] = rate_out
-    if max_tokens is not None:
-        options["units_out"] = max_tokens
+    request = _read_request(file, file_format)
+    options = given(rate_in=rate_in, rate_out=rate_out, units_out=max_tokens)
     async with piecework.AsyncClient(sla=sla, prepaid=prepaid, max_job_cost=max_job_cost) as client:
-        draft = await client.prepare(model, request, **options)
+        draft = await client.prepare(
+            model, request, provider=provider or 0, open_order=open_order, **options
+        )
         escrow = format_amount(draft.escrow, (await client.connect()).decimals)
         taker = f"provider {draft.order.designated}"
         if open_order:
@@ -189,10 +178,10 @@ async def _print_outcome(
     try:
         with progress("Waiting for the result. Ctrl-C leaves the job running."):
             outcome = await client.result(job_id, timeout=timeout)
-    except (piecework.JobFailed, piecework.JobCancelled) as ending:
-        reason = client.reason_for(ending.job)
+    except (piecework.JobFailed, piecework.JobCancelled) as error:
+        reason = client.reason_for(error.job)
         if json:
-            print_json(job_json(ending.job) | {"fail_reason": reason})
+            print_json(job_json(error.job) | {"fail_reason": reason})
         if reason:
             note(f"The provider says: {reason}")
         raise
@@ -209,8 +198,8 @@ async def _print_outcome(
         note(f"Paid {format_amount(outcome.cost, (await client.connect()).decimals)}")
 
 
-def _request_in(file: str, file_format: Format | None) -> str | dict[str, Any]:
-    """Without `--format`, the file's name and its content must agree on what it is."""
+def _read_request(file: str, file_format: Format | None) -> str | dict[str, Any]:
+    """Return the file's text or JSON request. Without `--format`, name and content must agree."""
     from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, parse_json
 
     text = read_text(file, max_bytes=MAX_FILE_BYTES)
@@ -224,7 +213,7 @@ def _request_in(file: str, file_format: Format | None) -> str | dict[str, Any]:
     if isinstance(value, dict):
         is_request = bool(value.keys() & {"messages", "input"})
     else:
-        # A request with a fault in it must not be paid for as a text.
+        # A malformed request must not be paid for as a text.
         is_request = text.lstrip().startswith("{") and bool(_REQUEST_KEY.search(text))
     named_json = Path(file).suffix.lower() == ".json"
     if not (file_format or is_request or named_json):

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from piecework.protocol.wire.jobs import Receipt
 
 _ANY_TEXT_QUERY = "What is this about?"
-# Seconds. A deployment that is named may have no keeper at all.
-_PATIENCE_FOR_ANY_KEEPER = 6
-_PATIENCE_FOR_OUR_KEEPER = 60
+# A deployment that is named may have no keeper at all.
+_ANY_KEEPER_WAIT_SECS = 6
+_OWN_KEEPER_WAIT_SECS = 60
 
 
 async def demo(
@@ -74,7 +74,7 @@ async def demo(
         raise InvalidInput("The query is longer than the model reads at once. Shorten it.")
     passages = search.passages_of(text)
 
-    async def run(deployment: "Deployment", key: str | None, keeper_patience: float) -> None:
+    async def run(deployment: "Deployment", key: str | None, keeper_wait: float) -> None:
         # Found once, so that a keystore's password is asked for once.
         wallet = find_wallet(deployment, "client", key)
         async with AsyncExitStack() as stack:
@@ -87,7 +87,7 @@ async def demo(
             with progress(f"Embedding {len(passages):,} passages", len(passages)) as advance:
                 before_first = tipping.wait_for if tipping else None
                 findings = await search.search(client, passages, question, advance, before_first)
-            automation = await tipping.outcome(keeper_patience) if tipping else None
+            automation = await tipping.outcome(keeper_wait) if tipping else None
             tip, decimals = tipping.tip if tipping else None, (await client.connect()).decimals
         if json:
             tipped = _tip_json(tip, automation) if tip and automation else None
@@ -99,11 +99,11 @@ async def demo(
                 _print_tip(tip, automation, decimals)
 
     if os.environ.get("PIECEWORK_DEPLOYMENT"):
-        await run(find_deployment(), None, _PATIENCE_FOR_ANY_KEEPER)
+        await run(find_deployment(), None, _ANY_KEEPER_WAIT_SECS)
         return
 
     async def run_on_own(own: "Deployment") -> bool:
-        await run(own, own.accounts["client"].key, _PATIENCE_FOR_OUR_KEEPER)
+        await run(own, own.accounts["client"].key, _OWN_KEEPER_WAIT_SECS)
         return True
 
     note("Starting a chain, a node, a worker and a keeper")

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from piecework.cli.findings import findings_json, print_findings
-from piecework.cli.options import Json
+from piecework.cli.options import Json, parsing_option
 from piecework.cli.output import note, print_fields, print_json, print_table, say
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.ids import parse_address
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from piecework.ops.doctor.findings import Finding
 
 _LOCAL_NODE = "http://127.0.0.1:8402"
-_GO_ON = "Nothing is lost: the same command goes on from here."
+_RESUME_HINT = "Nothing is lost: the same command goes on from here."
 
 
 async def deploy(
@@ -35,14 +35,14 @@ async def deploy(
     dry_run: bool = False,
     json: Json = False,
 ) -> None:
-    """Put the contracts on a chain.
+    """Deploy the contracts on a chain.
 
     Parameters
     ----------
     folder
         Where deployment.json, the files for an explorer and the progress are written.
     chain_id
-        The chain that you mean. An endpoint that serves another is refused.
+        The chain that you mean. An endpoint that serves another is rejected.
     token
         The payment token's address. It needs EIP-3009, as USDC has.
     curation
@@ -71,8 +71,8 @@ async def deploy(
         name: _address(name, text)
         for name, text in (("token", token), ("curation", curation), ("treasury", treasury))
     }
-    node_url = _for_anyone("--node-url", node_url)
-    public_rpc_url = " ".join(_for_anyone("--public-rpc-url", u) for u in public_rpc_url.split())
+    node_url = _public_url("--node-url", node_url)
+    public_rpc_url = " ".join(_public_url("--public-rpc-url", u) for u in public_rpc_url.split())
     if not (rpc_url := given_rpc_url() or public_rpc_url):
         raise InvalidInput("Set PIECEWORK_RPC_URL to the chain's RPC endpoint.")
     refuse_finished(folder)
@@ -105,7 +105,7 @@ async def deploy(
             try:
                 deployment = await deployer.deploy(node_url, public_rpc_url, note)
             except PieceworkError as error:
-                raise PieceworkError(f"{error} {_GO_ON}") from None
+                raise PieceworkError(f"{error} {_RESUME_HINT}") from None
 
     files = {"deployment": str(folder / FILE_NAME), "verification": str(folder / VERIFICATION)}
     steps = _next_steps(terms, files["deployment"])
@@ -125,13 +125,11 @@ async def deploy(
 
 
 def _address(name: str, text: str) -> str:
-    try:
+    with parsing_option(name):
         return parse_address(text)
-    except InvalidInput as error:
-        raise InvalidInput(f"--{name}: {error}") from None
 
 
-def _for_anyone(option: str, text: str) -> str:
+def _public_url(option: str, text: str) -> str:
     from yarl import URL
 
     try:
@@ -165,7 +163,8 @@ def _print_plan(findings: list["Finding"], plan: list["Line"]) -> None:
         gas, cost = sum(line.gas for line in left), sum(line.cost for line in left)
         say()
         print_table(
-            ("step", "gas", "native coin"), [*rows, ("to send", f"{gas:,}", format_native(cost))]
+            ("step", "gas", "native currency"),
+            [*rows, ("to send", f"{gas:,}", format_native(cost))],
         )
     say()
 

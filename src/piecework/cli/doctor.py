@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from piecework.cli.findings import findings_json, print_findings
-from piecework.cli.options import Json
+from piecework.cli.options import Json, RpcUrl
 from piecework.cli.output import note, print_json, say
 
 
@@ -16,7 +16,7 @@ async def doctor(
     folder: Annotated[Path | None, Parameter(name="--dir")] = None,
     database: str | None = None,
     blobs: str | None = None,
-    rpc_url: str | None = None,
+    rpc_url: RpcUrl = None,
     coin_price: Annotated[str | None, Parameter(env_var="PIECEWORK_COIN_PRICE")] = None,
     no_node: bool = False,
     json: Json = False,
@@ -26,7 +26,7 @@ async def doctor(
     Parameters
     ----------
     role
-        What the key at hand is for. The chain tells curation and providers by itself.
+        What the key is for. Curation and providers are recognised from the chain.
     folder
         A node's folder, to check its database and blobs. A deployment.json in DIR is used unless
         PIECEWORK_DEPLOYMENT names another.
@@ -34,10 +34,8 @@ async def doctor(
         As for `piecework node`.
     blobs
         As for `piecework node`.
-    rpc_url
-        The chain's RPC endpoint, in place of PIECEWORK_RPC_URL and the deployment's.
     coin_price
-        The payment tokens that one native coin is worth, to check the gas fee against.
+        The price of the native currency (1 ETH) in payment tokens, to check the gas fee against.
     no_node
         Do not expect a node to be running.
     """

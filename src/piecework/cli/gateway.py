@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from piecework.cli.options import MaxJobCost, Prepaid, Sla
 from piecework.cli.output import note
 
 if TYPE_CHECKING:
@@ -16,9 +17,9 @@ async def gateway(
     port: int = 8403,
     folder: Annotated[Path | None, Parameter(name="--dir")] = None,
     max_total_cost: str | None = None,
-    max_job_cost: str | None = None,
-    sla: int = 3600,
-    prepaid: bool = False,
+    max_job_cost: MaxJobCost = None,
+    sla: Sla = 3600,
+    prepaid: Prepaid = False,
 ) -> None:
     """Serve OpenAI's API on this machine, and pay for each request as a job.
 
@@ -32,12 +33,6 @@ async def gateway(
     max_total_cost
         The most to spend in any 24 hours, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10,
         or 1,000 on the development chain.
-    max_job_cost
-        The largest escrow of one request, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1.
-    sla
-        The seconds that a provider has, from its claim.
-    prepaid
-        Pay from the prepaid balance and not from the wallet.
     """
     from piecework.chain.deployment import find_deployment
     from piecework.gateway.access import TOKEN_VARIABLE

@@ -36,7 +36,7 @@ _JSON_FIELDS = (
 
 
 def job_json(job: "Job") -> dict[str, Any]:
-    """Amounts are atomic units."""
+    """Return a job as `--json` prints it, with amounts in atomic units."""
     return {
         "id": job.job_id,
         "state": job.state.name.lower(),

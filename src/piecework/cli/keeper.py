@@ -5,17 +5,16 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from piecework.cli.options import MetricsHost, MetricsPort
-from piecework.protocol.errors import InvalidInput
+from piecework.cli.options import MetricsHost, MetricsPort, RpcUrl, parsing_option
 from piecework.protocol.money import parse_amount
 
-_COIN_DECIMALS = 18
+_NATIVE_DECIMALS = 18
 
 
 async def keeper(
     *,
     folder: Annotated[Path, Parameter(name="--dir")],
-    rpc_url: str | None = None,
+    rpc_url: RpcUrl = None,
     coin_price: Annotated[str | None, Parameter(env_var="PIECEWORK_COIN_PRICE")] = None,
     unpaid_limit: str | None = None,
     loss_limit: str | None = None,
@@ -31,21 +30,19 @@ async def keeper(
     folder
         Keep state in DIR/keeper. A deployment.json in DIR is used unless PIECEWORK_DEPLOYMENT
         names another.
-    rpc_url
-        The chain's RPC endpoint, in place of PIECEWORK_RPC_URL and the deployment's.
     coin_price
-        The payment tokens that one native coin is worth, such as 3000. Only the development chain
-        needs none.
+        The price of the native currency (1 ETH) in payment tokens, such as 3000. Only the
+        development chain needs none.
     unpaid_limit
-        Native coin in a day for work that does not pay for its gas. The default is 0.01, or 100
+        Native currency a day for work that does not pay for its gas. The default is 0.01, or 100
         on the development chain.
     loss_limit
-        Native coin in a day that runs may lose before the keeper takes fewer risks. It is a brake,
-        not a ceiling. The default is 0.01, or 100 on the development chain.
+        Native currency a day that runs may lose before the keeper takes fewer risks. It is not a
+        hard limit. The default is 0.01, or 100 on the development chain.
     allow_host
         A host, or host:port, that outside values may be fetched from. Repeat it for several.
     poll_interval
-        Seconds between looks for a new block. The default is 1, or 0.25 on the development chain.
+        Seconds between polls for a new block. The default is 1, or 0.25 on the development chain.
     """
     from piecework.chain.deployment import find_deployment
     from piecework.chain.registries.contracts import Contracts
@@ -62,11 +59,11 @@ async def keeper(
     if coin_price is not None:
         async with Rpc.of(deployment) as rpc:
             decimals = await Contracts(rpc, deployment).usdc.read("decimals")
-        price = _amount("--coin-price", coin_price, decimals)
+        price = _amount("coin_price", coin_price, decimals)
     settings = KeeperSettings(
         coin_price=price,
-        unpaid_limit=_amount("--unpaid-limit", unpaid_limit, _COIN_DECIMALS),
-        loss_limit=_amount("--loss-limit", loss_limit, _COIN_DECIMALS),
+        unpaid_limit=_amount("unpaid_limit", unpaid_limit, _NATIVE_DECIMALS),
+        loss_limit=_amount("loss_limit", loss_limit, _NATIVE_DECIMALS),
         hosts=allow_host or (),
         poll_interval=poll_interval,
     )
@@ -78,7 +75,5 @@ async def keeper(
 
 
 def _amount(option: str, text: str | None, decimals: int) -> int | None:
-    try:
+    with parsing_option(option):
         return None if text is None else parse_amount(text.strip(), decimals)
-    except InvalidInput as error:
-        raise InvalidInput(f"{option}: {error}") from None

@@ -9,7 +9,9 @@ from cyclopts import App, Parameter
 
 from piecework.cli.options import Json
 from piecework.cli.output import note, print_json, print_table, say
+from piecework.cli.textfile import STDIN, read_text
 from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import checksummed
 
 if TYPE_CHECKING:
     from piecework.protocol.keys import Wallet
@@ -46,7 +48,6 @@ def import_key(
     source
         Take the key from this keystore instead.
     """
-    from piecework.cli.textfile import STDIN, read_text
     from piecework.keys import keystore
     from piecework.keys.development import flaw_in_key
     from piecework.protocol.keys import Wallet
@@ -59,7 +60,7 @@ def import_key(
     else:
         wallet = Wallet(read_text(STDIN, max_bytes=_MAX_KEY_BYTES))
     if flaw := flaw_in_key(wallet):
-        note(f"warning: This is a development key: {flaw}. Any other chain will refuse it.")
+        note(f"warning: This is a development key: {flaw}. Any other chain will reject it.")
     _write(file, wallet, json)
 
 
@@ -73,7 +74,6 @@ def address(file: Path | None = None, /, *, json: Json = False) -> None:
         The default is the key in PIECEWORK_KEY or PIECEWORK_KEYSTORE.
     """
     from piecework.keys.keystore import given_wallet, open_keystore
-    from piecework.protocol.ids import checksummed
 
     wallet = given_wallet() if file is None else open_keystore(file)
     if wallet is None:
@@ -89,7 +89,6 @@ def list_keys(folder: Path = Path(), /, *, json: Json = False) -> None:
     """List a folder's keystores, with the address that each is labelled with. Needs no password."""
     from piecework.keys.keystore import NoWallet, read_keystore
     from piecework.keys.keystore_formats import label_of
-    from piecework.protocol.ids import checksummed
 
     labels: dict[str, str | None] = {}
     for file in sorted(filter(Path.is_file, folder.expanduser().iterdir())):
@@ -105,7 +104,6 @@ def list_keys(folder: Path = Path(), /, *, json: Json = False) -> None:
 
 def _write(file: Path, wallet: "Wallet", json: bool) -> None:
     from piecework.keys.keystore import write_keystore
-    from piecework.protocol.ids import checksummed
 
     write_keystore(file, wallet)
     note(f"Wrote {file}. Back it up, and its password: nothing recovers either.")

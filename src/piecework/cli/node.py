@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from piecework.cli.options import MetricsHost, MetricsPort
+from piecework.cli.options import MetricsHost, MetricsPort, RpcUrl
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ async def node(
     folder: Annotated[Path, Parameter(name="--dir")],
     port: int = 8402,
     host: str = "127.0.0.1",
-    rpc_url: str | None = None,
+    rpc_url: RpcUrl = None,
     database: str | None = None,
     blobs: str | None = None,
     no_escrow: bool = False,
@@ -35,8 +35,6 @@ async def node(
         The port to serve on.
     host
         The address to serve on. The node speaks plain HTTP.
-    rpc_url
-        The chain's RPC endpoint, in place of PIECEWORK_RPC_URL and the deployment's.
     database
         The database, as sqlite:///PATH or postgresql://USER@HOST/NAME. The default is in DIR/node.
         Give a URL that has a password in PIECEWORK_DATABASE, where other users cannot see it.

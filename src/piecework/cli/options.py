@@ -1,17 +1,29 @@
 """Options that many commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-Json = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else, on stdout.")]
+from piecework.protocol.errors import InvalidInput
 
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else, on stdout.")]
 Direct = Annotated[
     bool,
     Parameter(help="Send the transaction from your wallet, which pays its gas. It needs no node."),
 ]
-
+RpcUrl = Annotated[
+    str | None,
+    Parameter(help="The chain's RPC endpoint, in place of PIECEWORK_RPC_URL and the deployment's."),
+]
+MaxJobCost = Annotated[
+    str | None,
+    Parameter(help="A job's escrow limit, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1."),
+]
+Prepaid = Annotated[bool, Parameter(help="Pay from the prepaid balance and not from the wallet.")]
+Sla = Annotated[int, Parameter(help="The seconds that a provider has for a job, from its claim.")]
 MetricsPort = Annotated[
     int | None,
     Parameter(
@@ -29,3 +41,21 @@ if TYPE_CHECKING:
     FileName = str
 else:
     FileName = str | Path
+
+
+def given(**options: object) -> dict[str, Any]:
+    """Return the options that are not None."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@contextmanager
+def parsing_option(name: str) -> Iterator[None]:
+    """Put the option's flag in front of an `InvalidInput` that the block raises."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{flag_of(name)}: {error}") from None

@@ -12,6 +12,9 @@ from typing import Any
 
 from piecework.protocol.text import safe
 
+# Exit statuses, as a shell reports SIGINT and SIGPIPE.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
 
 def say(text: str = "") -> None:
     print(safe(text), flush=True)
@@ -26,12 +29,12 @@ def print_json(value: Any) -> None:
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """One name and value on each line. Values that are None are left out."""
+    """Print one name and value on each line, leaving out values that are None."""
     print_table((), [(name, value) for name, value in fields.items() if value is not None])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns. Nothing is cut or wrapped, so an id can always be copied whole."""
+    """Print aligned columns. Nothing is cut or wrapped, so an id can always be copied whole."""
     from rich.cells import cell_len
 
     lines = [[safe(str(cell), keep="") for cell in row] for row in (header, *rows) if row]
@@ -43,7 +46,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 @contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Shows that work goes on, and yields `advance(steps)`. Without a terminal it is one line."""
+    """Show a progress bar, or one line without a terminal, and yield `advance(steps)`."""
     if not sys.stderr.isatty():
         note(description)
         yield lambda steps: None

@@ -1,7 +1,7 @@
 """`piecework purge`."""
 
 from piecework.cli.backups import Blobs, DatabaseUrl, Folder
-from piecework.cli.options import Json
+from piecework.cli.options import Json, RpcUrl
 from piecework.cli.output import print_json, print_table, progress, say
 
 
@@ -10,7 +10,7 @@ async def purge(
     folder: Folder,
     database: DatabaseUrl = None,
     blobs: Blobs = None,
-    rpc_url: str | None = None,
+    rpc_url: RpcUrl = None,
     wallet: str | None = None,
     automations: bool = False,
     dry_run: bool = False,
@@ -20,8 +20,6 @@ async def purge(
 
     Parameters
     ----------
-    rpc_url
-        The chain's RPC endpoint, in place of PIECEWORK_RPC_URL and the deployment's.
     wallet
         Only this wallet's.
     automations

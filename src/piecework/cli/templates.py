@@ -23,7 +23,7 @@ def template_text(name: str) -> str:
 
 
 def template_summary(name: str) -> str:
-    """The first sentence of the comment at its top."""
+    """Return the first sentence of the comment at the top of a template."""
     comment = takewhile(lambda line: line.startswith("# "), template_text(name).splitlines())
     words = " ".join(line.removeprefix("# ") for line in comment)
     return words.partition(". ")[0].removesuffix(".") + "."

@@ -11,7 +11,7 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def read_text(path: str | Path, *, max_bytes: int) -> str:
-    """UTF-8 text from a file, or from standard input for `-`.
+    """Return the UTF-8 text of a file, or of standard input for `-`.
 
     A byte order mark, the kind of line ending and blank space at the very end make no difference.
     """

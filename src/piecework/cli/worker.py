@@ -1,11 +1,11 @@
 """`piecework worker`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from piecework.cli.options import MetricsHost, MetricsPort
+from piecework.cli.options import MetricsHost, MetricsPort, flag_of, given
 from piecework.protocol.errors import InvalidInput
 
 
@@ -60,22 +60,19 @@ def worker(
     from piecework.worker import EMBEDDER_NAME, Worker, embedder_model, server_model
     from piecework.worker.config import MAX_CONFIG_BYTES, models_in
 
-    shared = _given(rate_in=rate_in, slots=slots, timeout=timeout)
-    for_server = _given(kind=kind, backend_model=backend_model, rate_out=rate_out)
+    shared = given(rate_in=rate_in, slots=slots, timeout=timeout)
+    for_server = given(kind=kind, backend_model=backend_model, rate_out=rate_out)
     if config is not None:
-        if (
-            others := _given(backend=backend, model=model, model_dir=model_dir)
-            | shared
-            | for_server
-        ):
-            raise InvalidInput(f"{_first(others)} cannot go with --config. Set it in the file.")
+        others = given(backend=backend, model=model, model_dir=model_dir) | shared | for_server
+        if name := next(iter(others), None):
+            raise InvalidInput(f"{flag_of(name)} cannot go with --config. Set it in the file.")
         served = models_in(read_text(config, max_bytes=MAX_CONFIG_BYTES), config.expanduser())
     elif backend is None:
         if model not in (None, EMBEDDER_NAME):
             for_server["model"] = model
-        if for_server:
+        if name := next(iter(for_server), None):
             raise InvalidInput(
-                f"{_first(for_server)} describes a server. Name the server with --backend URL."
+                f"{flag_of(name)} describes a server. Name the server with --backend URL."
             )
         served = [embedder_model(model_dir, **shared)]
     elif model is None:
@@ -89,11 +86,3 @@ def worker(
     provider = Worker(deployment, folder=folder and folder / "worker", models=served)
     log_to_stderr()
     provider.main(metrics_port=metrics_port, metrics_host=metrics_host)
-
-
-def _first(options: dict[str, Any]) -> str:
-    return "--" + next(iter(options)).replace("_", "-")
-
-
-def _given(**options: object) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}

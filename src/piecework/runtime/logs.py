@@ -20,9 +20,10 @@ _CHOICES = {"log_level": ("info", "debug", "warning", "error"), "log_format": ("
 
 class LogSettings(Settings):
     log_level: str = "info"
-    """`debug`, `info`, `warning` or `error`. At `debug` the node logs each response."""
+    """`debug`, `info`, `warning` or `error`. At `debug` a node logs each response's request id."""
     log_format: str = "text"
-    """`text`, or `json` for one object on each line."""
+    """`text` or `json`. A JSON line has `time` in UTC, `level`, `logger`, `message`, and fields
+    such as `job_id`, `tx_hash`, `reason` and `traceback`. A command's final error is plain text."""
 
     @field_validator(*_CHOICES)
     @classmethod

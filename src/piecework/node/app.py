@@ -19,9 +19,11 @@ from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.rate_limits import Allowances
 from piecework.node.auth.callers import Callers
 from piecework.node.auth.sessions import Sessions
-from piecework.node.blobs import Blobs, BlobsUnavailable, open_blobs
+from piecework.node.blobs.cleanup.retention import Moment
 from piecework.node.blobs.health import StoreHealth
-from piecework.node.blobs.retention import Moment
+from piecework.node.blobs.opening import open_blobs
+from piecework.node.blobs.service import Blobs
+from piecework.node.blobs.store.base import BlobsUnavailable
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import Election, LeaderTerm
 from piecework.node.cluster.sync_status import CatchUp, LeaderReport, SyncStatus

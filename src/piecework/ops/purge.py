@@ -12,12 +12,12 @@ from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
-from piecework.node.blobs import retention
+from piecework.node.blobs.cleanup import retention
 from piecework.node.blobs.cleanup.eviction_queries import EvictionRule
 from piecework.node.blobs.cleanup.evictor import Evicted
+from piecework.node.blobs.cleanup.retention import Moment
 from piecework.node.blobs.opening import open_blobs
 from piecework.node.blobs.pairing.deletion_claim import MAY_BE_A_COPY
-from piecework.node.blobs.retention import Moment
 from piecework.node.db.database import Database, StoreError, known_revisions, revision_of
 from piecework.node.settings import NodeSettings
 from piecework.ops.doctor.storage import existing_database

@@ -4,9 +4,9 @@ import time
 import pytest
 from sqlalchemy import insert
 
-from piecework.node.blobs import open_blobs
 from piecework.node.blobs.blob_queries import NewBlob
-from piecework.node.blobs.retention import Moment
+from piecework.node.blobs.cleanup.retention import Moment
+from piecework.node.blobs.opening import open_blobs
 from piecework.node.db.database import Database, sqlite_url
 from piecework.node.indexer.tables import checkpoints
 from piecework.node.settings import NodeSettings

@@ -10,7 +10,7 @@ import asyncio
 import httpx
 import pytest
 
-from piecework.node.blobs.retention import SECOND_DELETE_SECS
+from piecework.node.blobs.cleanup.retention import SECOND_DELETE_SECS
 from piecework.node.blobs.store.s3 import BucketStore
 from piecework.node.blobs.tables import blob_trash
 from tests.support.http import Reply, Server

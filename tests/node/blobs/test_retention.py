@@ -12,9 +12,10 @@ import pytest
 from sqlalchemy import select
 
 from piecework import AsyncAutomations
-from piecework.node.blobs import UNREFERENCED_SECS, blob_queries
+from piecework.node.blobs import blob_queries
 from piecework.node.blobs import usage as blob_usage
-from piecework.node.blobs.retention import Moment, release_due
+from piecework.node.blobs.blob_queries import UNREFERENCED_SECS
+from piecework.node.blobs.cleanup.retention import Moment, release_due
 from piecework.node.blobs.tables import blob_holders, small_blobs
 from piecework.node.db.bulk import execute_many
 from piecework.node.db.database import Database, sqlite_url

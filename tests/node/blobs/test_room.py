@@ -250,7 +250,7 @@ async def test_what_0_1_0_stored_is_counted(start, tmp_path):
 
 
 async def test_the_same_bytes_again_add_no_rows_without_bound(node, customer, monkeypatch):
-    monkeypatch.setattr("piecework.node.blobs.routes.MOST_UPLOADERS", 2)
+    monkeypatch.setattr("piecework.node.blobs.api.routes.MOST_UPLOADERS", 2)
     one, another = [await node.new_customer(tokens=0) for _ in range(2)]
     ids = {ok(await one.upload("result", b"same"))["id"] for _ in range(3)}
     ids |= {ok(await customer.upload("result", b"same"))["id"]}

@@ -14,17 +14,13 @@ from starlette.applications import Starlette
 from starlette.responses import FileResponse
 from starlette.routing import Route
 
-from piecework.node.blobs import (
-    UNREFERENCED_SECS,
-    BlobsUnavailable,
-    blob_queries,
-    check_blobs,
-    usage,
-)
+from piecework.node.blobs import blob_queries, usage
 from piecework.node.blobs.api.downloads import BYTES, download
-from piecework.node.blobs.blob_queries import Naming, NewBlob
-from piecework.node.blobs.retention import SECOND_DELETE_SECS
+from piecework.node.blobs.blob_queries import UNREFERENCED_SECS, Naming, NewBlob
+from piecework.node.blobs.cleanup.retention import SECOND_DELETE_SECS
+from piecework.node.blobs.opening import check_blobs
 from piecework.node.blobs.store import s3 as s3_module
+from piecework.node.blobs.store.base import BlobsUnavailable
 from piecework.node.blobs.store.folder import ABANDONED_SECS
 from piecework.node.blobs.tables import blob_trash
 from piecework.node.db.database import StoreError
@@ -247,7 +243,7 @@ async def test_a_silent_s3_is_given_up_on_and_then_left_to_rest(start, s3, monke
     await (await start(bucket)).put(CONTENT)
     process = await start(bucket)
     process.blobs.files = s3_module.BucketStore(bucket, timeout=0.05)
-    monkeypatch.setattr(s3_module, "REST_SECS", 600)
+    monkeypatch.setattr(s3_module, "FAIL_FAST_SECS", 600)
     s3.fail(None)
     with pytest.raises(ApiError, match="503"):
         await process.get(CONTENT)

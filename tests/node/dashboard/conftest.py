@@ -8,10 +8,10 @@ from tests.support.contracts import deploy
 @pytest.fixture(autouse=True)
 def _patient_with_a_slow_machine(monkeypatch):
     for module, name in [
-        (limits, "PATIENCE_SECS"),
+        (limits, "CHAIN_WAIT_SECS"),
         (limits, "_RPC_TIMEOUT_SECS"),
         (limits, "_WORK_TIMEOUT_SECS"),
-        (sources, "PATIENCE_SECS"),
+        (sources, "CHAIN_WAIT_SECS"),
         (sources, "_COUNTING_PATIENCE_SECS"),
     ]:
         monkeypatch.setattr(module, name, 60)

@@ -40,7 +40,7 @@ async def test_visitors_share_the_chains_answers_and_cannot_pass_the_ration(
 async def test_pages_still_come_when_the_chain_hangs_or_is_away(node, proxy, customer, monkeypatch):
     job_id = await post_directly(customer)
     await node.restart(rpc_url=proxy.url)
-    monkeypatch.setattr(limits, "PATIENCE_SECS", 0.01)
+    monkeypatch.setattr(limits, "CHAIN_WAIT_SECS", 0.01)
     proxy.on("eth_getTransactionReceipt", lambda _: asyncio.Future())
     timeline = (await visit(node, f"/jobs/{job_id}"))["timeline"]
     assert ("Posted" in timeline, "gas" in timeline) == (True, False)

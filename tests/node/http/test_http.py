@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import select
 
 from piecework.node.auth import credentials
-from piecework.node.blobs import UNREFERENCED_SECS
+from piecework.node.blobs.blob_queries import UNREFERENCED_SECS
 from piecework.node.db import schema
 from piecework.node.http import codec
 from piecework.protocol.ids import cid_of

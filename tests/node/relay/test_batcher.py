@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from piecework.node.blobs.retention import Moment
+from piecework.node.blobs.cleanup.retention import Moment
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.relay import outbox_queries
 from piecework.protocol.ids import from_hex

@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 from piecework.node.app import Node
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchReport, BatchRow
-from piecework.node.blobs import cid_of_file
 from piecework.node.blobs.blob_queries import NewBlob, Upload
+from piecework.node.blobs.service import cid_of_file
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.market import job_queries
 from piecework.node.market.job_queries import JobRow

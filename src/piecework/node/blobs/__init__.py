@@ -1,19 +1,13 @@
-"""Sealed payloads, each under its CID.
+"""Sealed payloads, each stored under its CID.
 
-Small ones live in the database, where many share one sync to disk. The others, and every upload,
-are files in a store: a folder or an S3 bucket.
+Small ones live in the database, where many share one fsync. The others, and every upload, are
+files in a store. From the top down:
+
+    api/          the upload and download routes
+    service.py    `Blobs`, which the rest of the node uses (opening.py builds it)
+    quota/        who may store how much
+    cleanup/      retention, and the eviction of unpaid blobs
+    pairing/      ties one store to one database
+    store/        a folder or an S3 bucket
+    blob_queries.py, usage.py, tables.py    the records
 """
-
-from piecework.node.blobs.blob_queries import UNREFERENCED_SECS
-from piecework.node.blobs.opening import check_blobs, open_blobs
-from piecework.node.blobs.service import Blobs, cid_of_file
-from piecework.node.blobs.store.base import BlobsUnavailable
-
-__all__ = [
-    "UNREFERENCED_SECS",
-    "Blobs",
-    "BlobsUnavailable",
-    "check_blobs",
-    "cid_of_file",
-    "open_blobs",
-]

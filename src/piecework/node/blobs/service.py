@@ -19,14 +19,14 @@ from functools import partial
 from typing import IO, TypeVar
 
 from piecework.node.blobs import blob_queries as records
-from piecework.node.blobs import retention
 from piecework.node.blobs.blob_queries import UNREFERENCED_SECS, BlobRecord, NewBlob
+from piecework.node.blobs.cleanup import retention
 from piecework.node.blobs.cleanup.evictor import Evictor
+from piecework.node.blobs.cleanup.retention import Moment
 from piecework.node.blobs.pairing.deletion_claim import MAY_BE_A_COPY, DeletionGuard
 from piecework.node.blobs.pairing.marker import Marker, read_marker
 from piecework.node.blobs.quota.enforcer import QuotaEnforcer
 from piecework.node.blobs.quota.limits import PendingUpload, StorageQuotas
-from piecework.node.blobs.retention import Moment
 from piecework.node.blobs.store.base import (
     MARKER,
     BlobStore,

@@ -23,7 +23,7 @@ from piecework.node.app import Node
 from piecework.node.auth import routes as sessions
 from piecework.node.automations import routes
 from piecework.node.batches import routes as batches
-from piecework.node.blobs import routes as files
+from piecework.node.blobs.api import routes as files
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.errors import (
     ApiError,

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from sqlalchemy import Connection, create_engine, inspect, select, text
 
-from piecework.node.blobs import cid_of_file
 from piecework.node.blobs.opening import is_inside, open_store
 from piecework.node.blobs.pairing import pairing_queries
 from piecework.node.blobs.pairing.deletion_claim import DeletionClaim, write_claim
 from piecework.node.blobs.pairing.marker import Marker, read_marker
+from piecework.node.blobs.service import cid_of_file
 from piecework.node.blobs.store.base import COLLECTOR, MARKER, BlobStore, blob_at
 from piecework.node.blobs.store.folder import FolderStore
 from piecework.node.db.copying import copy_tables

@@ -9,8 +9,7 @@ from sqlalchemy import URL, Connection, inspect, make_url, select
 from sqlalchemy.exc import DatabaseError
 
 from piecework.chain.deployment import Deployment
-from piecework.node.blobs import check_blobs
-from piecework.node.blobs.opening import deletion_guard_of, open_store
+from piecework.node.blobs.opening import check_blobs, deletion_guard_of, open_store
 from piecework.node.blobs.pairing.deletion_claim import MAY_BE_A_COPY
 from piecework.node.blobs.pairing.marker import mismatch, read_marker
 from piecework.node.blobs.pairing.pairing_queries import Pairing

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from piecework.node.blobs import Blobs
+from piecework.node.blobs.service import Blobs
 from piecework.node.blobs.store.base import StoredFile
 from piecework.node.errors import ApiError
 

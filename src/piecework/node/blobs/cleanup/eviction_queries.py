@@ -13,10 +13,11 @@ from sqlalchemy import Connection, or_, select, tuple_
 from piecework.node.automations import automation_queries
 from piecework.node.automations.tables import automation_events
 from piecework.node.batches.tables import batches
-from piecework.node.blobs import blob_queries, retention
+from piecework.node.blobs import blob_queries
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.blob_queries import PROMISED, BlobRecord, results_of
-from piecework.node.blobs.retention import Moment
+from piecework.node.blobs.cleanup import retention
+from piecework.node.blobs.cleanup.retention import Moment
 from piecework.node.blobs.tables import blob_usage as blob_usage_table
 from piecework.node.blobs.tables import blobs as blobs_table
 from piecework.node.blobs.tables import files

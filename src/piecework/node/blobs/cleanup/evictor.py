@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from piecework.node.blobs.cleanup import eviction_queries
 from piecework.node.blobs.cleanup.eviction_queries import EvictionRule, StoragePricing
-from piecework.node.blobs.retention import Moment
+from piecework.node.blobs.cleanup.retention import Moment
 from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
 

@@ -13,11 +13,12 @@ from starlette.formparsers import MultiPartException
 
 from piecework.node.app import Node
 from piecework.node.batches.lines import count_lines
-from piecework.node.blobs import blob_queries, cid_of_file
+from piecework.node.blobs import blob_queries
 from piecework.node.blobs.api.downloads import BYTES, download
 from piecework.node.blobs.api.uploads import FORM_OVERHEAD, FormOnDisk, arrival_of
 from piecework.node.blobs.blob_queries import Upload
 from piecework.node.blobs.quota.limits import PendingUpload
+from piecework.node.blobs.service import cid_of_file
 from piecework.node.errors import api_error, invalid, not_found, too_large
 from piecework.node.http.openapi import takes
 from piecework.node.http.requests import KIB, MIB, AnyNode, Session, json_object, parse

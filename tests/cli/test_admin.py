@@ -93,7 +93,7 @@ async def test_slas_the_treasury_and_the_allowlist_are_set(cli, chain):
     assert await providers.read("allowlistStatus", KEY) == 2
 
 
-async def test_automation_fees_that_are_not_given_stay_and_bad_ones_are_refused(cli, chain):
+async def test_automation_fees_that_are_not_given_stay_and_bad_ones_are_rejected(cli, chain):
     before = await cli.json("admin", "automation-fees")
     assert before["transactions"] == []
 
@@ -143,7 +143,7 @@ async def test_another_key_is_told_that_it_is_not_curation(cli, chain):
     assert "is not curation" in await cli.error("admin", "sla", "allow", 60)
 
 
-async def test_slips_are_refused_before_any_transaction(cli, chain):
+async def test_typos_are_rejected_before_any_transaction(cli, chain):
     operator, token = chain.wallet("provider").address, chain.contracts.usdc.address
     slips = {
         ("provider", "register", operator, "--ceiling", 1): "already operates a provider",

@@ -8,7 +8,7 @@ def cli(node, tmp_path, monkeypatch, capsys):
     return Cli(node.deployment, tmp_path, monkeypatch, capsys)
 
 
-async def test_a_wallet_with_no_coin_deposits_and_withdraws(cli, chain):
+async def test_a_wallet_with_no_eth_deposits_and_withdraws(cli, chain):
     cli.use_key(await chain.new_wallet(tokens=5_000_000))
     friend = (await chain.new_wallet()).address
 

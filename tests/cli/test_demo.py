@@ -77,7 +77,7 @@ def test_a_terminal_that_knows_only_ascii_still_gets_the_receipt():
     assert "posted \\u2192 claimed" in done.stdout
 
 
-def test_bad_input_is_refused_before_a_chain_starts(tmp_path):
+def test_bad_input_is_rejected_before_a_chain_starts(tmp_path):
     (tmp_path / "photo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
     for arguments, settings, cause in [
         ([tmp_path / "missing.txt"], {}, "There is no file"),
@@ -96,6 +96,6 @@ def test_paragraphs_are_parted_by_blank_lines_and_paid_for_once():
     assert [passage.text for passage in passages] == ["one\nline", "two"]
 
 
-def test_a_text_past_the_limit_is_refused():
+def test_a_text_past_the_limit_is_rejected():
     with pytest.raises(InvalidInput, match="more than 20,000 paragraphs"):
         passages_of("\n\n".join(map(str, range(MAX_PASSAGES + 1))))

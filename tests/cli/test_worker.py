@@ -114,7 +114,7 @@ async def test_killed_before_settling_it_settles_the_saved_result(
     assert len(model_server.received) == 1
 
 
-async def test_the_example_serves_and_refuses(market, folder):
+async def test_the_example_serves_and_rejects(market, folder):
     async with serving(sys.executable, EXAMPLE, PIECEWORK_DEPLOYMENT=str(folder)):
         result = await market.client.run("chat", "two words")
         with pytest.raises(JobFailed) as failed:

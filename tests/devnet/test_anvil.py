@@ -11,7 +11,8 @@ import pytest
 
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.clock import next_block_time
-from piecework.devnet.anvil import AnvilError, find_anvil, run_anvil
+from piecework.devnet.anvil import run_anvil
+from piecework.devnet.binary import AnvilError, find_anvil
 from tests.support import eventually
 
 PARENT = """

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from piecework.chain.rpc.client import Rpc
-from piecework.devnet.stack import Stack
+from piecework.devnet.stack import DevStack
 from tests.cli.invoke import Cli
 from tests.keeper.scene import Scene
 from tests.support.chain import Chain
@@ -36,7 +36,7 @@ async def test_the_stack_has_a_keeper_even_without_a_worker(tmp_path, caplog):
         async with Rpc(deployment.rpc_url) as rpc:
             await (await Scene(Chain(deployment, rpc), tmp_path, caplog).open()).turn()
 
-    await Stack(tmp_path, keeps_chain=False).run(body)
+    await DevStack(tmp_path, keeps_chain=False).run(body)
 
 
 @pytest.mark.parametrize("option", ["with_keeper", "with_node"])
@@ -44,4 +44,4 @@ async def test_the_stack_can_do_without_one(tmp_path, option):
     async def body(deployment):
         return (tmp_path / "keeper").exists()
 
-    assert not await Stack(tmp_path, keeps_chain=False, **{option: False}).run(body)
+    assert not await DevStack(tmp_path, keeps_chain=False, **{option: False}).run(body)

@@ -118,7 +118,7 @@ async def test_a_chunked_bodys_trailers_have_a_size(server):
     await eventually(lambda: server.limits.dropped == {"head_too_large": 1})
 
 
-async def test_a_late_head_and_an_unread_answer_are_cut_off_but_no_held_request(
+async def test_a_late_head_and_an_unread_response_are_cut_off_but_no_held_request(
     server, monkeypatch
 ):
     served, kept_alive = await server.call(get("/held")), await server.call(get())
@@ -141,7 +141,7 @@ async def test_a_late_head_and_an_unread_answer_are_cut_off_but_no_held_request(
     assert await is_answered(served)
 
 
-async def test_unread_answers_have_a_total(server, monkeypatch):
+async def test_unread_responses_have_a_total(server, monkeypatch):
     monkeypatch.setattr(connections, "MAX_UNREAD_BYTES", 2 * LARGE)
     for _ in range(2):
         assert await is_answered(await server.call(get("/large")))

@@ -18,7 +18,7 @@ def parse(kind, text):
     return kind.parse(text, Path("note.json"), PieceworkError)
 
 
-def test_a_document_is_read_by_its_own_format_and_refused_by_an_older_one():
+def test_a_document_is_read_by_its_own_format_and_rejected_by_an_older_one():
     saved = LaterNote(text="a").model_dump_json()
     assert parse(LaterNote, saved) == LaterNote(text="a")
     with pytest.raises(PieceworkError, match=r"note\.json has format 2, .* than the 1 "):

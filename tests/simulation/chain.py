@@ -16,7 +16,8 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
-from piecework.devnet.anvil import _process, find_anvil
+from piecework.devnet.anvil import anvil_process
+from piecework.devnet.binary import find_anvil
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
 from piecework.protocol.keys import Wallet
@@ -54,7 +55,7 @@ async def _anvil(*arguments):
     command += ["--no-cors", "--color", "never", "--accounts", "0", "--threads", "1"]
     command += ["--chain-id", str(CHAIN_ID), "--slots-in-an-epoch", str(FINAL_DEPTH // 2)]
     command += ["--prune-history", "64", *arguments]
-    async with _process(command, [], None, None) as (url, pid), Rpc(url, timeout=120) as rpc:
+    async with anvil_process(command, [], None, None) as (url, pid), Rpc(url, timeout=120) as rpc:
         await rpc.call("anvil_setLoggingEnabled", False)
         yield url, pid, rpc
 

@@ -20,7 +20,7 @@ from piecework.protocol.money import format_amount
 if TYPE_CHECKING:
     from piecework.chain.deployment import Deployment
     from piecework.client.automations.views import Automation
-    from piecework.devnet.search import Findings
+    from piecework.devnet.search import SearchResults
     from piecework.devnet.tip import Tip
     from piecework.protocol.wire.jobs import Receipt
 
@@ -55,8 +55,8 @@ async def demo(
     from piecework.client.asynchronous import AsyncClient
     from piecework.client.automations.asynchronous import AsyncAutomations
     from piecework.devnet import search
-    from piecework.devnet.stack import Stack
-    from piecework.devnet.tip import Tipping
+    from piecework.devnet.stack import DevStack
+    from piecework.devnet.tip import TipAutomation
     from piecework.keys.keystore import find_wallet
     from piecework.runtime.signals import until_signalled
     from piecework.worker import embedder_model, fetch_model, split_text
@@ -83,18 +83,19 @@ async def demo(
             if deployment.contracts.automation_registry is not None:
                 automations = AsyncAutomations(deployment, key=wallet)
                 await stack.enter_async_context(automations)
-                tipping = await stack.enter_async_context(Tipping(deployment, automations, note))
+                tipping = TipAutomation(deployment, automations, note)
+                await stack.enter_async_context(tipping)
             with progress(f"Embedding {len(passages):,} passages", len(passages)) as advance:
-                before_first = tipping.wait_for if tipping else None
-                findings = await search.search(client, passages, question, advance, before_first)
+                before_first = tipping.create_for if tipping else None
+                results = await search.search(client, passages, question, advance, before_first)
             automation = await tipping.outcome(keeper_wait) if tipping else None
             tip, decimals = tipping.tip if tipping else None, (await client.connect()).decimals
         if json:
             tipped = _tip_json(tip, automation) if tip and automation else None
-            print_json(_as_json(question, findings, top) | {"automation": tipped})
+            print_json(_as_json(question, results, top) | {"automation": tipped})
         else:
-            _print_matches(question, findings, top)
-            _print_receipt(findings.receipts, decimals)
+            _print_matches(question, results, top)
+            _print_receipt(results.receipts, decimals)
             if tip and automation:
                 _print_tip(tip, automation, decimals)
 
@@ -108,17 +109,17 @@ async def demo(
 
     note("Starting a chain, a node, a worker and a keeper")
     with tempfile.TemporaryDirectory(prefix="piecework-demo-") as folder:
-        stack = Stack(Path(folder), models=[embedder_model()], keeps_chain=False, progress=note)
+        stack = DevStack(Path(folder), models=[embedder_model()], keeps_chain=False, progress=note)
         if not await until_signalled(stack.run(run_on_own)):
             raise KeyboardInterrupt
 
 
-def _as_json(query: str, findings: "Findings", top: int) -> dict[str, Any]:
+def _as_json(query: str, results: "SearchResults", top: int) -> dict[str, Any]:
     return {
         "query": query,
         "matches": [
             {"text": match.passage.paragraph, "score": match.score, "passage": match.passage.text}
-            for match in findings.matches[:top]
+            for match in results.matches[:top]
         ],
         "jobs": [
             job_json(receipt.job)
@@ -126,14 +127,14 @@ def _as_json(query: str, findings: "Findings", top: int) -> dict[str, Any]:
                 "steps": [dict(step) for step in receipt.steps],
                 "payments": [dict(payment) for payment in receipt.payments],
             }
-            for receipt in findings.receipts
+            for receipt in results.receipts
         ],
     }
 
 
-def _print_matches(query: str, findings: "Findings", top: int) -> None:
+def _print_matches(query: str, results: "SearchResults", top: int) -> None:
     say(f"\nClosest to: {query}")
-    for match in findings.matches[:top]:
+    for match in results.matches[:top]:
         passage = match.passage
         words = passage.text if passage.text == passage.paragraph else f"… {passage.text} …"
         lines = textwrap.wrap(" ".join(words.split()), 88)

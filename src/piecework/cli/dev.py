@@ -48,7 +48,7 @@ async def dev(
     import asyncio
 
     from piecework.chain.deployment import FILE_NAME, default_dev_dir
-    from piecework.devnet.stack import Stack
+    from piecework.devnet.stack import DevStack
     from piecework.runtime.logs import log_to_stderr
     from piecework.runtime.signals import until_signalled
     from piecework.worker import embedder_model, fetch_model, server_model
@@ -76,7 +76,7 @@ async def dev(
         await asyncio.Future()
 
     log_to_stderr()
-    stack = Stack(
+    stack = DevStack(
         home, port, not no_node, models, model, block_time, progress=note, with_keeper=not no_keeper
     )
     await until_signalled(stack.run(announce_and_wait))

@@ -8,6 +8,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
 from pathlib import Path
 
 from piecework.chain.errors import ChainError
@@ -15,8 +16,6 @@ from piecework.chain.rpc.client import Rpc
 from piecework.devnet.binary import AnvilError, Progress, find_anvil
 from piecework.devnet.saved import SavedChain
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
-
-__all__ = ["Anvil", "AnvilError", "Progress", "find_anvil", "run_anvil"]
 
 log = logging.getLogger(__name__)
 
@@ -33,20 +32,15 @@ _ARGUMENTS = (
 _WATCHDOG = 'read _; kill "$0"'
 
 
+@dataclass
 class Anvil:
-    def __init__(
-        self,
-        url: str,
-        pid: int,
-        rpc: Rpc,
-        saved: SavedChain | None,
-        stack: contextlib.AsyncExitStack,
-    ) -> None:
-        self.url = url
-        self.pid = pid
-        self.rpc = rpc
-        self._saved = saved
-        self._stack = stack
+    """A running anvil."""
+
+    url: str
+    pid: int
+    rpc: Rpc
+    _saved: SavedChain | None
+    _stack: contextlib.AsyncExitStack
 
     async def save(self) -> None:
         """Write the state to the chain's folder now, if it has one."""
@@ -77,7 +71,7 @@ async def run_anvil(
     on_exit: Callable[[], None] | None = None,
     lock_wait: float = 5.0,
 ) -> AsyncIterator[Anvil]:
-    """A chain that is kept in `folder`, or nowhere. `on_exit` is called if anvil ends by itself."""
+    """Run a chain, saved in `folder` if there is one. `on_exit` is called if anvil crashes."""
     check_block_time(block_time)
     command = [str(await asyncio.to_thread(find_anvil, progress)), *_ARGUMENTS]
     saved = None if folder is None else SavedChain(folder)
@@ -90,11 +84,12 @@ async def run_anvil(
             port = saved.last_port_if_free()
         command += ["--port", str(port)]
 
-        url, pid = await stack.enter_async_context(_process(command, inherited, saved, on_exit))
+        process = anvil_process(command, inherited, saved, on_exit)
+        url, pid = await stack.enter_async_context(process)
         rpc = await stack.enter_async_context(Rpc(url, timeout=_STOP_TIMEOUT))
         await rpc.call("anvil_setLoggingEnabled", False)
         if saved is not None:
-            saved.note_port(int(url.rpartition(":")[2]))
+            saved.save_port(int(url.rpartition(":")[2]))
             await saved.restore_clock(rpc)
             stopping = asyncio.Event()
             saving = asyncio.create_task(saved.keep_saving(rpc, until=stopping))
@@ -113,12 +108,13 @@ def check_block_time(seconds: float | None) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _process(
+async def anvil_process(
     command: list[str],
     inherited: list[int],
     saved: SavedChain | None,
     on_exit: Callable[[], None] | None,
 ) -> AsyncIterator[tuple[str, int]]:
+    """Run `command` until the block ends, and yield its URL and process id once it listens."""
     # A file and not a pipe: anvil must still be able to print, and so to dump, with no parent.
     with tempfile.TemporaryFile() as output:
         anvil, watchdog = _spawn(command, inherited, output.fileno())
@@ -133,7 +129,7 @@ async def _process(
 def _spawn(
     command: list[str], inherited: list[int], output: int
 ) -> tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]:
-    """Each in a session of its own, so that Ctrl-C reaches the parent alone."""
+    """Start anvil and its watchdog, in their own sessions so that Ctrl-C reaches only us."""
     try:
         anvil = subprocess.Popen(
             command,
@@ -163,8 +159,8 @@ async def _listening_url(
         ended = anvil.poll() is not None
         printed = os.pread(output, 1 << 16, 0).decode(errors="replace")
         if ended:
-            complaint = re.search(r"(?im)^error.*", printed)
-            cause = complaint[0][:300] if complaint else f"exit status {anvil.returncode}"
+            error_line = re.search(r"(?im)^error.*", printed)
+            cause = error_line[0][:300] if error_line else f"exit status {anvil.returncode}"
             advice = f" If its saved state is damaged, delete {saved.folder}." if saved else ""
             raise AnvilError(f"anvil did not start ({cause}).{advice}")
         if listening := re.search(r"Listening on (127\.0\.0\.1:\d+)\s", printed):

@@ -29,7 +29,7 @@ class AnvilError(PieceworkError):
 
 
 def find_anvil(progress: Progress | None = None, *, cache: Path | None = None) -> Path:
-    """anvil from PATH, else from the user's cache, where it is fetched the first time."""
+    """Return anvil from PATH, else from the user's cache, fetching it the first time."""
     if on_path := shutil.which("anvil"):
         return Path(on_path)
     cache = cache or platformdirs.user_cache_path("piecework", appauthor=False)

@@ -9,9 +9,10 @@ from piecework.chain.deployment import Account, Deployment
 from piecework.chain.errors import DeploymentError, Reverted
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import DEFAULT_POLICY, Policy
 from piecework.chain.tx.sender import Sender
-from piecework.devnet.anvil import Anvil, Progress, check_block_time, run_anvil
+from piecework.devnet.anvil import Anvil, check_block_time, run_anvil
+from piecework.devnet.binary import Progress
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.development import new_development_wallet
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
@@ -21,7 +22,7 @@ from piecework.protocol.keys import Wallet
 
 EMBEDDING_MODEL = "all-MiniLM-L6-v2"
 ROLES = ("curation", "client", "provider", "keeper", "relayer", "treasury")
-COIN_FOR_EACH = 10_000 * 10**18
+WEI_FOR_EACH = 10_000 * 10**18
 CLIENT_TOKENS = 10_000 * 10**6
 PROVIDER_CEILING = 10_000
 PROVIDER_REPUTATION = 1_000
@@ -34,6 +35,7 @@ async def dev_chain(
     node_url: str,
     block_time: float | None = None,
     chat_model: str = "chat",
+    policy: Policy = DEFAULT_POLICY,
     progress: Progress | None = None,
     on_exit: Callable[[], None] | None = None,
 ) -> AsyncIterator[Deployment]:
@@ -41,19 +43,21 @@ async def dev_chain(
     check_block_time(block_time)
     folder = None if dir is None else dir / "chain"
     async with run_anvil(folder, progress=progress, on_exit=on_exit) as anvil:
-        deployment = await _resume_or_deploy(anvil, folder, node_url)
+        deployment = await _resume_or_deploy(anvil, folder, node_url, policy)
         deployment.models = [chat_model, EMBEDDING_MODEL]
-        await _register_models(anvil, deployment)
+        await _register_models(anvil, deployment, policy)
         # Only now, so that setting up never waits for a block.
         if block_time:
             await anvil.mine_every(block_time)
         yield deployment
 
 
-async def _resume_or_deploy(anvil: Anvil, folder: Path | None, node_url: str) -> Deployment:
+async def _resume_or_deploy(
+    anvil: Anvil, folder: Path | None, node_url: str, policy: Policy
+) -> Deployment:
     seed = None if folder is None else folder / "seed.json"
     if seed is None or not seed.exists():
-        deployment = await _deploy(anvil, node_url)
+        deployment = await _deploy(anvil, node_url, policy)
         if seed is not None:
             # The state first: a seed never names contracts that a crash has lost.
             await anvil.save()
@@ -72,19 +76,15 @@ async def _resume_or_deploy(anvil: Anvil, folder: Path | None, node_url: str) ->
     return deployment
 
 
-async def _deploy(anvil: Anvil, node_url: str) -> Deployment:
+async def _deploy(anvil: Anvil, node_url: str, policy: Policy) -> Deployment:
     # New keys give new contract addresses, so no state or signature fits two development chains.
     wallets = {role: new_development_wallet() for role in ROLES}
     for wallet in wallets.values():
-        await anvil.rpc.call("anvil_setBalance", wallet.address, hex(COIN_FOR_EACH))
+        await anvil.rpc.call("anvil_setBalance", wallet.address, hex(WEI_FOR_EACH))
     first_block = (await get_header(anvil.rpc)).number + 1
 
-    async with Sender.one_shot(
-        anvil.rpc,
-        wallets["curation"],
-        DEVELOPMENT_CHAIN_ID,
-        ChainSettings.from_environment().policy(),
-    ) as curation:
+    curation = Sender.one_shot(anvil.rpc, wallets["curation"], DEVELOPMENT_CHAIN_ID, policy)
+    async with curation:
         token = await deploy_dev_token(curation)
         deployment = Deployment(
             rpc_url=anvil.url,
@@ -108,16 +108,14 @@ async def _deploy(anvil: Anvil, node_url: str) -> Deployment:
     return deployment
 
 
-async def _register_models(anvil: Anvil, deployment: Deployment) -> None:
+async def _register_models(anvil: Anvil, deployment: Deployment, policy: Policy) -> None:
     contracts = Contracts(anvil.rpc, deployment)
     registry = contracts.provider_registry
     query = {"address": registry.address, "topics": [registry.topic("ModelRegistered")]}
     logs = await anvil.rpc.call("eth_getLogs", {**query, "fromBlock": "0x0"})
     known = {event.args["name"] for event in filter(None, map(contracts.decode, logs))}
     wallet = Wallet(deployment.accounts["curation"].key)
-    async with Sender.one_shot(
-        anvil.rpc, wallet, deployment.chain_id, ChainSettings.from_environment().policy()
-    ) as curation:
+    async with Sender.one_shot(anvil.rpc, wallet, deployment.chain_id, policy) as curation:
         for name in dict.fromkeys(deployment.models):
             if name in known:
                 continue

@@ -31,8 +31,8 @@ _SAVE_INTERVAL = 1.0
 # A dump holds all history, so it slows as the chain grows. It gets this share of the time.
 _SAVE_SHARE = 0.05
 _NEVER = str(10 * 365 * 86_400)
-# Block times are whole seconds, so the clock's lead seems to wobble by one.
-_CLOCK_WOBBLE = 1
+# Block times are whole seconds, so the clock's offset jitters by one.
+_CLOCK_JITTER = 1
 
 
 class _Clock(Stored):
@@ -47,12 +47,12 @@ class SavedChain:
         self._clock = folder / "clock.json"
         self._port = folder / "port"
         self._saved_head: str | None = None
-        self._lead = 0
+        self._offset = 0
         self._saving = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def locked(self, wait: float) -> AsyncIterator[int]:
-        """The lock's descriptor. anvil inherits it, so an orphan holds it until it has dumped."""
+        """Yield the lock's descriptor. anvil inherits it, so an orphan holds it until its dump."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             file = (self.folder / "lock").open("w")
@@ -74,7 +74,7 @@ class SavedChain:
         return [*arguments, "--load-state", str(self._state)] if self._state.exists() else arguments
 
     def last_port_if_free(self) -> int:
-        """Else 0. On the same port, a client that is still running finds the chain again."""
+        """Return the last run's port, so that running clients reconnect, or 0 if it is taken."""
         try:
             port = int(self._port.read_text())
             socket.create_server(("127.0.0.1", port)).close()
@@ -82,7 +82,7 @@ class SavedChain:
             return 0
         return port
 
-    def note_port(self, port: int) -> None:
+    def save_port(self, port: int) -> None:
         write_atomically(self._port, f"{port}\n")
 
     def adopt_exit_dump(self) -> None:
@@ -97,19 +97,19 @@ class SavedChain:
             move_durably(self._exit_dump, self._state)
 
     async def restore_clock(self, rpc: Rpc) -> None:
-        """anvil restarts on the wall's time, even when its last block is later than that."""
-        self._lead = self._read_lead()
+        """Restore the clock's offset: anvil restarts at wall time, even if its head is later."""
+        self._offset = self._read_offset()
         head = await get_header(rpc)
         now = int(time.time())
-        if (resumed := max(now + self._lead, head.timestamp)) > now:
+        if (resumed := max(now + self._offset, head.timestamp)) > now:
             await rpc.call("evm_setTime", resumed)
 
     async def save_clock(self, rpc: Rpc) -> None:
-        lead = max(0, await next_block_time(rpc) - int(time.time()))
-        if abs(lead - self._lead) > _CLOCK_WOBBLE:
-            record = _Clock(seconds_ahead=lead).model_dump_json()
+        offset = max(0, await next_block_time(rpc) - int(time.time()))
+        if abs(offset - self._offset) > _CLOCK_JITTER:
+            record = _Clock(seconds_ahead=offset).model_dump_json()
             await asyncio.to_thread(write_atomically, self._clock, record)
-            self._lead = lead
+            self._offset = offset
 
     async def save_state(self, rpc: Rpc) -> None:
         async with self._saving:
@@ -123,7 +123,7 @@ class SavedChain:
                 self._saved_head = head
 
     async def keep_saving(self, rpc: Rpc, until: asyncio.Event) -> None:
-        """Not cancelled but asked to end, so that no late write replaces the dump at exit."""
+        """Save until `until` is set. If cancelled, a late write could undo the exit dump."""
         interval = _SAVE_INTERVAL
         while not until.is_set():
             await sleep_unless(interval, unless=until)
@@ -141,7 +141,7 @@ class SavedChain:
     def _write_state(self, dump: str) -> None:
         write_atomically(self._state, gzip.decompress(from_hex(dump)))
 
-    def _read_lead(self) -> int:
+    def _read_offset(self) -> int:
         if not self._clock.exists():
             return 0
         if clock := _Clock.parse(self._clock.read_bytes(), self._clock, AnvilError):

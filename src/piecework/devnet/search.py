@@ -36,11 +36,11 @@ class Passage:
 class Match:
     passage: Passage
     score: float
-    """The cosine of the angle to the query."""
+    """The cosine similarity to the query."""
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchResults:
     matches: list[Match]
     """Each paragraph's best passage, best first."""
     receipts: list[Receipt]
@@ -51,7 +51,7 @@ def sample_text() -> str:
 
 
 def passages_of(text: str) -> list[Passage]:
-    """Blank lines part the paragraphs. One that is repeated is paid for once."""
+    """Split a text at blank lines, and to the model's length. Repeated paragraphs are dropped."""
     paragraphs = dict.fromkeys(filter(None, map(str.strip, re.split(r"\n\s*\n", text))))
     _require_at_most(len(paragraphs))
     passages = [
@@ -70,10 +70,10 @@ async def search(
     query: str,
     advance: Callable[[int], None],
     before_first: Callable[[Draft], Awaitable[None]] | None = None,
-) -> Findings:
-    """`before_first` is told of the first passages' job before that is posted."""
-    # The query goes first and alone: if it is refused, nothing else has been paid for.
-    asked = await client.embed(query, EMBEDDER_NAME)
+) -> SearchResults:
+    """Rank the passages. `before_first` gets the first passages' draft before it is posted."""
+    # The query goes first and alone: if it is rejected, nothing else has been paid for.
+    query_result = await client.embed(query, EMBEDDER_NAME)
     at_once = asyncio.Semaphore(_JOBS_AT_ONCE)
 
     async def draft_of(group: Sequence[Passage]) -> Draft:
@@ -87,7 +87,7 @@ async def search(
             message = f"Job {embedded.job_id} did not give a vector for each passage."
             raise ResultRejected(embedded.job_id, message)
         advance(len(group))
-        scores = (_cosine(vector, asked.vectors[0]) for vector in embedded.vectors)
+        scores = (_cosine(vector, query_result.vectors[0]) for vector in embedded.vectors)
         return list(map(Match, group, scores)), await client.receipt(embedded.job_id)
 
     size = min(math.ceil(len(passages) / _JOBS_AT_ONCE), _MOST_PASSAGES_IN_A_JOB)
@@ -107,8 +107,8 @@ async def search(
     matches = (match for task in scoring for match in task.result()[0])
     for match in sorted(matches, key=lambda match: -match.score):
         best.setdefault(match.passage.paragraph, match)
-    receipts = [await client.receipt(asked.job_id), *(task.result()[1] for task in scoring)]
-    return Findings(list(best.values()), receipts)
+    receipts = [await client.receipt(query_result.job_id), *(task.result()[1] for task in scoring)]
+    return SearchResults(list(best.values()), receipts)
 
 
 def _cosine(a: Sequence[float], b: Sequence[float]) -> float:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from piecework.chain.deployment import FILE_NAME, Deployment
-from piecework.devnet.anvil import Progress
+from piecework.chain.settings import ChainSettings
+from piecework.devnet.binary import Progress
 from piecework.devnet.chain import dev_chain
 from piecework.keeper import Keeper
 from piecework.node.app import open_node
@@ -17,15 +18,17 @@ from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import Wallet
 from piecework.runtime.http.server import listen, url_of
+from piecework.runtime.monitoring import LOOPBACK
+from piecework.runtime.tasks import wait_or_cancel
 from piecework.worker import ServedModel, Worker
 
 T = TypeVar("T")
 
-LOOPBACK = "127.0.0.1"
+_ANVIL_DIED = "The development chain, anvil, has died."
 
 
 def node_settings() -> NodeSettings:
-    """Gas and RPC calls are free here, so they are limited only if a variable asks for it."""
+    """Return the node's settings, with no default limit on gas or RPC calls, which are free."""
     settings = NodeSettings.from_environment()
     lifted = {"max_unpaid_gas": 10**18, "max_wallet_unpaid_gas": 10**18, "max_rpc_rate": 10**6}
     return settings.model_copy(
@@ -34,7 +37,9 @@ def node_settings() -> NodeSettings:
 
 
 @dataclass(frozen=True)
-class Stack:
+class DevStack:
+    """What `piecework dev` and `piecework demo` run."""
+
     folder: Path
     port: int = 0
     with_node: bool = True
@@ -50,11 +55,11 @@ class Stack:
     async def run(self, body: Callable[[Deployment], Coroutine[Any, Any, T]]) -> T:
         """Run `body` once every part is ready, and stop them all when it ends or is cancelled."""
         async with AsyncExitStack() as started:
-            parts = _Parts(started)
-            deployment = await self._start(started, parts)
-            return await parts.unless_one_fails(body(deployment))
+            supervisor = _Supervisor(started)
+            deployment = await self._start(started, supervisor)
+            return await supervisor.unless_one_fails(body(deployment))
 
-    async def _start(self, started: AsyncExitStack, parts: "_Parts") -> Deployment:
+    async def _start(self, started: AsyncExitStack, supervisor: "_Supervisor") -> Deployment:
         settings = node_settings()
         listener = started.enter_context(listen(LOOPBACK, self.port)) if self.with_node else None
         chain = dev_chain(
@@ -62,8 +67,9 @@ class Stack:
             node_url=url_of(listener) if listener else f"http://{LOOPBACK}:{self.port}",
             block_time=self.block_time,
             chat_model=self.chat_model,
+            policy=ChainSettings.from_environment().policy(),
             progress=self.progress,
-            on_exit=lambda: parts.fail(PieceworkError("The development chain, anvil, has died.")),
+            on_exit=lambda: supervisor.fail(PieceworkError(_ANVIL_DIED)),
         )
         deployment = await started.enter_async_context(chain)
         # The folder is ours now, and a file from the last run would say that we are ready.
@@ -76,28 +82,29 @@ class Stack:
             open_node(deployment, relayer, self.folder / "node", settings)
         )
         stop, serving = asyncio.Event(), asyncio.Event()
-        await parts.start(serve(node, listener, stop, serving.set), serving.wait, stop.set)
+        await supervisor.start(serve(node, listener, stop, serving.set), serving.wait, stop.set)
         if self.models:
             provider = Wallet(deployment.accounts["provider"].key)
             worker = Worker(deployment, provider, self.folder / "worker", self.models)
-            await parts.start(worker.run(), worker.ready, worker.stop)
+            await supervisor.start(worker.run(), worker.ready, worker.stop)
         if self.with_keeper:
             wallet = Wallet(deployment.accounts["keeper"].key)
             keeper = Keeper(deployment, wallet, self.folder / "keeper")
-            await parts.start(keeper.run(), keeper.ready, keeper.stop)
+            await supervisor.start(keeper.run(), keeper.ready, keeper.stop)
         return deployment
 
 
-class _Parts:
-    """Tasks that should run until they are told to stop. The last started stops first."""
+class _Supervisor:
+    """Runs the parts as tasks, reports the first failure, and stops them in reverse order."""
 
     def __init__(self, started: AsyncExitStack) -> None:
         self._started = started
-        self._failure: asyncio.Future[BaseException] = asyncio.Future()
+        self._errors: list[BaseException] = []
+        self._failed = asyncio.Event()
 
     def fail(self, error: BaseException) -> None:
-        if not self._failure.done():
-            self._failure.set_result(error)
+        self._errors.append(error)
+        self._failed.set()
 
     async def start(
         self,
@@ -117,12 +124,7 @@ class _Parts:
 
     async def unless_one_fails(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
-        either: list[asyncio.Future[Any]] = [task, self._failure]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
+        await wait_or_cancel(task, when=self._failed)
         if task.cancelled():
-            raise self._failure.result()
+            raise self._errors[0]
         return task.result()

@@ -30,8 +30,8 @@ class Tip:
     automation_id: int
 
 
-class Tipping:
-    """However the block ends, the automation does not stay pending with the wallet's money."""
+class TipAutomation:
+    """The demo's automation. It is deleted if it is still pending when the block ends."""
 
     def __init__(
         self, deployment: Deployment, automations: AsyncAutomations, report: Callable[[str], None]
@@ -55,7 +55,7 @@ class Tipping:
             command = f"piecework automation delete {self.tip.automation_id}"
             self._report(f"{error} `{command}` returns the automation's money.")
 
-    async def wait_for(self, draft: Draft) -> None:
+    async def create_for(self, draft: Draft) -> None:
         """Create the automation, for a job that is about to be posted."""
         automations, token = self._automations, self._deployment.contracts.usdc
         async with Rpc(self._deployment.rpc_url) as rpc:
@@ -76,23 +76,23 @@ class Tipping:
         try:
             plan = await automations.plan_create(job)
             sent = await automations.send(plan)
-        except (InsufficientFunds, AutomationRefused, JobFileError) as refusal:
-            # A compute client needs no native coin, so many have none.
-            self._report(f"The demo goes on without its automation. {refusal}")
+        except (InsufficientFunds, AutomationRefused, JobFileError) as error:
+            # A compute client needs no native currency, so many have none.
+            self._report(f"The demo goes on without its automation. {error}")
             return
         assert sent.automation_id is not None
         self.tip = Tip(draft.job_id, payee, amount, plan.fee, sent.automation_id)
 
-    async def outcome(self, patience: float) -> Automation | None:
-        """Call it once the job has settled. If no keeper comes, the wallet runs it itself."""
+    async def outcome(self, timeout: float) -> Automation | None:
+        """Wait for a keeper to run it after the job has settled, or else run it from the wallet."""
         if self.tip is None:
             return None
         automations, automation_id = self._automations, self.tip.automation_id
         try:
-            automation = await automations.wait(automation_id, timeout=patience)
+            automation = await automations.wait(automation_id, timeout=timeout)
         except AutomationTimeout:
-            self._report(f"No keeper ran the automation in {patience:g} s, so the demo runs it.")
-            with suppress(AutomationRefused):  # One came after all.
+            self._report(f"No keeper ran the automation in {timeout:g} s, so the demo runs it.")
+            with suppress(AutomationRefused):  # A keeper ran it after all.
                 await automations.execute(automation_id)
                 await automations.withdraw()
             automation = await automations.get(automation_id)

@@ -14,7 +14,7 @@ from piecework import (
     PayloadUnconfirmed,
     SpendingLimit,
 )
-from piecework.devnet.tip import Tipping
+from piecework.devnet.tip import TipAutomation
 from piecework.keeper import Keeper
 from piecework.protocol.ids import cid_of
 from tests.cli.invoke import Cli
@@ -133,10 +133,10 @@ async def test_an_unconfirmed_task_was_uploaded_first_and_does_not_hide_the_id(
 async def tipping_for_a_job(node, automations, reports, key=None):
     async with (
         AsyncClient(node.deployment, key=key) as client,
-        Tipping(node.deployment, automations, reports.append) as tipping,
+        TipAutomation(node.deployment, automations, reports.append) as tipping,
     ):
         draft = await client.prepare("chat", "Hello")
-        await tipping.wait_for(draft)
+        await tipping.create_for(draft)
         await client.post(draft)
         yield tipping, draft.job_id
 

@@ -61,7 +61,9 @@ async def started(
     seed(folder / "node.db", size, int(time.time()))
     trust_the_index()
     relayer = Wallet(deployment.accounts["relayer"].key)
-    node = await closing.enter_async_context(open_node(deployment, relayer, folder, NodeSettings()))
+    node = await closing.enter_async_context(
+        open_node(deployment, relayer, folder, NodeSettings.from_environment())
+    )
     following = asyncio.create_task(node.run())
     await node.follower.catch_up()
     following.cancel()

@@ -56,7 +56,9 @@ async def fetch_and_discard(deployment: Deployment) -> tuple[float, int]:
 async def index_from_empty(deployment: Deployment, expected: int) -> float:
     relayer = Wallet(deployment.accounts["relayer"].key)
     with tempfile.TemporaryDirectory() as folder:
-        async with open_node(deployment, relayer, Path(folder), NodeSettings()) as node:
+        async with open_node(
+            deployment, relayer, Path(folder), NodeSettings.from_environment()
+        ) as node:
             start = time.perf_counter()
             following = asyncio.create_task(node.run())
             await node.follower.catch_up()

@@ -462,7 +462,7 @@ async def test_strangers_evict_neither_nonces_nor_the_sessions_of_those_who_matt
 
     actors = [provider, customer, *[await node.new_customer(0) for _ in range(3)]]
     assert all([await is_logged_in(actor) for actor in actors])
-    monkeypatch.setattr(credentials, "SESSIONS_OF_STRANGERS", 2)
+    monkeypatch.setattr(credentials, "MAX_UNKNOWN_WALLET_SESSIONS", 2)
     await node.inner.database.write(credentials.remove_expired)
     assert [await is_logged_in(actor) for actor in actors] == [True, True, False, True, True]
 

@@ -74,7 +74,9 @@ class NodeUnderTest:
         async def run():
             relayer = keys or self.chain.wallet("relayer")
             with listener:
-                async with open_node(own, relayer, self.folder, NodeSettings(**settings)) as inner:
+                async with open_node(
+                    own, relayer, self.folder, NodeSettings.from_environment(**settings)
+                ) as inner:
                     self.inner = inner
                     await serve(inner, listener, self._stop, lambda: serving.set_result(None))
 

@@ -33,7 +33,7 @@ from piecework.node.health import HealthChecks
 from piecework.node.http.codec import Codec
 from piecework.node.http.traffic import Traffic
 from piecework.node.index_view import IndexView
-from piecework.node.indexer.indexer import Applied, Indexer
+from piecework.node.indexer.indexer import Applied, IndexUpdater
 from piecework.node.key_escrow.keys import Keys
 from piecework.node.key_escrow.shared_keys import open_escrow_keys
 from piecework.node.leader import Leader, check_can_lead
@@ -112,7 +112,7 @@ class Node:
         news.subscribe(CatchUp, self._on_catch_up)
         self.follower = SyncStatus(database, news, self.election, self._own_report)
         self.index = self.indexer = IndexView(self.follower)
-        Indexer(database, news, self.signals, self.index)
+        IndexUpdater(database, news, self.signals, self.index)
         self.codec = Codec(decimals)
         self.sessions = Sessions(database)
         self.callers = Callers(database, self.index, self.limits, sponsored_gas_queries.has_record)
@@ -150,7 +150,7 @@ class Node:
                 self.leader = None
 
         async with asyncio.TaskGroup() as loops:
-            loops.create_task(self.election.run(lead, self.follower.to_publish))
+            loops.create_task(self.election.run(lead, self.follower.own_report_json))
             loops.create_task(self.news.run())
             loops.create_task(self.follower.run(self.rpc))
             loops.create_task(self._keep_house())

@@ -1,4 +1,4 @@
-"""The refusals that the API sends."""
+"""The API's error responses."""
 
 from pydantic_core import ErrorDetails
 
@@ -8,7 +8,7 @@ _RETRYABLE = {"busy", "not_ready", "chain_unreachable", "relay_unavailable", "pi
 
 
 class ApiError(Exception):
-    """Ends a request, or one operation of a request, with this status and body."""
+    """An error that ends a request, or one of its operations, with this status and body."""
 
     def __init__(
         self, status: int, body: Wire, *, retryable: bool = False, retry_after: int = 1
@@ -38,7 +38,7 @@ def api_error(
 
 
 def busy(message: str, code: str, retry_after: int = 1) -> ApiError:
-    """A limit that has room again by itself."""
+    """Return a 429 for a limit that frees up by itself."""
     return api_error(429, "busy", message, code, retry_after=retry_after)
 
 
@@ -47,14 +47,15 @@ def invalid(message: str, code: str | None = None, param: str | None = None) -> 
 
 
 def bad_field(fault: ErrorDetails, skip: int = 0, code: str | None = None) -> ApiError:
+    """Return a 400 that names the invalid field, less the first `skip` parts of its path."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"][skip:])
     path = "".join(parts).removeprefix(".")
     return invalid(f"{path}: {fault['msg'].removeprefix('Value error, ')}", code, path)
 
 
-def problem_in(refused: ApiError) -> Problem:
-    assert isinstance(refused.body, ErrorBody)
-    return refused.body.error
+def problem_in(error: ApiError) -> Problem:
+    assert isinstance(error.body, ErrorBody)
+    return error.body.error
 
 
 def too_large(what: str, limit: int) -> ApiError:

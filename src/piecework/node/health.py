@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class HealthProblem:
+    """One cause that /readyz reports."""
+
     code: str
     """A stable word for alerts to match, such as `storage_full`."""
     message: str
-    """The cause and its cure. Anyone can read it, so it holds no URL, path or secret."""
+    """The cause and the remedy. Anyone can read it, so it holds no URL, path or secret."""
 
 
 Check = Callable[[], Iterable[HealthProblem]]
@@ -22,7 +24,7 @@ class HealthChecks:
         self._checks: list[Check] = []
 
     def watch(self, check: Check) -> None:
-        """Add a check. It runs several times a second, so it must answer from memory."""
+        """Add a check. It runs several times a second, so it must not do I/O."""
         self._checks.append(check)
 
     @property

@@ -44,8 +44,15 @@ class TieredLimit:
             message = f"This {who} is at its limit of {exceeded.limit:,} {what} at once."
             return busy(f"{message} Try again shortly.", code)
 
-        self.size = size
         self._limit = ConcurrencyLimit(size, error, per_key=share or size // 64)
+
+    @property
+    def size(self) -> int:
+        return self._limit.size
+
+    @size.setter
+    def size(self, size: int) -> None:
+        self._limit.size = size
 
     @property
     def used(self) -> int:
@@ -123,7 +130,7 @@ class Limits:
         )
         self.logins = TieredRate(LOGINS_PER_SECOND, LOGIN_BURST, "logins", "login_rate")
         self.refusals: Counter[str] = Counter()
-        """Of requests and of operations, by code."""
+        """The count of rejected requests and operations, by error code."""
         self.denials: dict[Hashable, dict[str, Any]] = {}
         """Under the latest moment alone, the wallets whose orders the gas budget has refused."""
         self._looking_up = asyncio.Semaphore(LOOKUPS_AT_ONCE)

@@ -4,67 +4,108 @@ import re
 import time
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from pydantic_core import from_json
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from piecework.protocol.errors import InvalidInput
 from piecework.protocol.wire.discovery import ModelHints
+from piecework.runtime.settings import Settings
 
 
-class NodeSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="PIECEWORK_", frozen=True)
+class NodeSettings(Settings):
+    # A blank PIECEWORK_DATABASE must be an error, and not a new, empty database.
+    verbatim = True
 
     database: str | None = Field(default=None, repr=False)
+    """The database, as `sqlite:///PATH` or a PostgreSQL URL in libpq's form. The default is
+    `DIR/node/node.db`."""
     blobs: str | None = None
+    """The store for uploads and for blobs over 32 KiB: a folder, or `s3://BUCKET/PREFIX`. The
+    default is `DIR/node/blobs`."""
     adopt_blobs: bool = False
+    """Set it for one start to pair this database with this blob store, and let it delete files
+    there."""
     s3_timeout_secs: PositiveFloat = 10
+    """How long one S3 request may take. Files are uploaded in parts of 5 MiB."""
     escrow: bool = True
+    """Whether to hold the escrow key, to which open orders are sealed. Without it the node can read
+    no task. It has no bearing on money."""
     escrow_key_days: PositiveInt = 30
-    model_hints: Annotated[dict[str, ModelHints], NoDecode] = {}
+    """The age at which the escrow key is replaced. A retired key is kept for 51 hours, which covers
+    a client's cache, an order's wait and its SLA, and is then destroyed."""
+    model_hints: dict[str, ModelHints] = Field(default={})
+    """JSON that gives a `modality` and a `params_schema` by model name, for VORQ's packages."""
     max_file_bytes: PositiveInt = 200 * 2**20
+    """The largest upload."""
     max_stored_bytes: PositiveInt = 2**40
+    """The limit on all blobs (`503 storage_full`). Each blob counts as at least 1 KiB."""
     max_wallet_stored_bytes: PositiveInt = 128 * 2**30
+    """The limit on one wallet's blobs (`429 wallet_storage_full`)."""
     max_wallet_unpaid_bytes: PositiveInt = 8 * 2**30
+    """What a wallet may store beyond what it has paid for, results included (`429
+    wallet_storage_full`)."""
     stored_bytes_per_token: PositiveInt = 2**30
+    """The storage that each whole token paid for settled jobs covers, for the retention."""
     max_unused_bytes: PositiveInt = 64 * 2**30
+    """The limit on blobs that no job names yet (`429 too_many_unused_uploads`). It does not stop
+    inline orders."""
     max_wallet_unused_bytes: PositiveInt = 8 * 2**30
+    """One wallet's limit on blobs that no job names yet."""
     max_uploads: PositiveInt = 256
+    """Concurrent uploads in each process (`429 too_many_uploads`)."""
     max_wallet_uploads: PositiveInt = 32
+    """One wallet's concurrent uploads in each process."""
     max_scratch_bytes: PositiveInt = 32 * 2**30
+    """The declared size of all concurrent uploads in each process."""
     min_free_disk_bytes: PositiveInt = 2**30
+    """The space that stays free on the disk of `DIR/node/incoming`, through which uploads pass."""
     max_open_orders: PositiveInt = 10_000
+    """One wallet's unclaimed orders (`429 too_many_open_orders`)."""
     max_queued_ops: PositiveInt = 50_000
+    """Operations that may wait to be relayed (`503 relay_queue_full`). Settles and hand-backs are
+    exempt."""
     max_unpaid_gas: PositiveInt = 1_000_000_000
+    """The sponsored gas of all wallets over 24 hours (`429 gas_budget`). It also limits the daily
+    loss on jobs, in gas."""
     max_wallet_unpaid_gas: PositiveInt = 300_000_000
-    # In whole tokens.
+    """One wallet's sponsored gas over 24 hours (`429 wallet_gas_budget`). The default admits 1,200
+    unclaimed orders, or about 2,000 in full batches."""
     coin_price: Annotated[Decimal, Field(gt=0, lt=10**30)] | None = None
+    """The price of the native currency, in whole tokens. Unset, the node assumes 5,000, or next to
+    nothing on chain 31337."""
     max_daily_loss: Annotated[Decimal, Field(ge=0, lt=10**30)] | None = None
+    """The most, in whole tokens, that jobs' gas may cost beyond their gas fees in a day (`503
+    gas_fee_too_low`). The default is 250 on Ethereum or with a price for the native currency.
+    Otherwise only the limit in gas applies."""
     max_connections: Annotated[int, Field(ge=32)] = 8192
+    """Connections to each process. One more closes the connection that has kept the node waiting
+    longest. The limits on waits, writes, lookups and listings are fractions of it. The node raises
+    its open-file limit to twice this plus 256, and takes fewer connections if it cannot: 384 under
+    a limit of 1,024."""
     max_rpc_rate: PositiveFloat = 20
+    """RPC calls a second that each process makes for callers (`429 rpc_rate`), in bursts of 500
+    seconds' worth. Paying wallets get as many again. Calls for operations that are mined do not
+    count."""
     retention_days: PositiveInt = 30
+    """How long blobs are kept after their last use, by the wall clock."""
     unpaid_retention_days: PositiveInt = 1
-    # Callers wait 900 s, and one who is told 504 does not learn the outcome, so this is long.
+    """How long an unpaid blob is kept after it was last stored or named."""
+    # Callers wait 900 s, and one who gets a 504 does not learn the outcome, so this is long.
     receipt_timeout_secs: PositiveFloat = 600
+    """How long a write waits for its block before the response is `504`."""
     lease_secs: Annotated[float, Field(ge=2, le=600)] = 6
+    """How long the leader may be silent before another process takes over, from 2 to 600. It renews
+    the lease twice a second, by the database's clock."""
     drain_delay_secs: Annotated[float, Field(ge=0, le=600)] = 0
+    """How long the node keeps serving after SIGTERM, so that a load balancer sees it turn
+    unready."""
     drain_secs: Annotated[float, Field(ge=0, le=600)] = 20
+    """How long a stopping node waits for writes to be mined. The rest get `504` and stay queued."""
 
     def retain_until(self) -> int:
-        """When the retention of something that is finished now ends, on the wall's clock."""
+        """Return the Unix time at which the retention of something that finishes now ends."""
         return int(time.time()) + self.retention_days * 86_400
-
-    @classmethod
-    def from_environment(cls, **given: Any) -> Self:
-        """Values that are given, and not None, win over the environment's."""
-        try:
-            return cls(**{name: value for name, value in given.items() if value is not None})
-        except ValidationError as error:
-            fault = error.errors()[0]
-            name, why = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-            raise InvalidInput(f"The setting PIECEWORK_{name.upper()} is wrong: {why}.") from None
 
     @field_validator("coin_price", mode="before")
     @classmethod

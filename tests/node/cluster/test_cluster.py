@@ -91,13 +91,13 @@ async def until_leading(node):
 
 def deafen(node):
     """It then hears the news only when a request makes it."""
-    hear = node.inner.news.hear
+    hear = node.inner.news.sync
 
     async def unless_in_the_background():
-        if asyncio.current_task().get_coro().__qualname__ != "News.run":
+        if asyncio.current_task().get_coro().__qualname__ != "EventBus.run":
             await hear()
 
-    node.inner.news.hear = unless_in_the_background
+    node.inner.news.sync = unless_in_the_background
 
 
 async def relayed_since(chain, block):
@@ -268,14 +268,14 @@ async def test_a_deposed_leader_posts_no_line_of_a_batch(cluster, postgres):
 
 async def test_a_batch_that_is_stored_is_not_refused_for_its_announcement(cluster):
     node = await cluster.add()
-    tell = node.inner.news.tell
+    tell = node.inner.news.publish
 
     async def failing_to_wake(message):
         if isinstance(message, Wake):
             raise DatabaseUnavailable("the connection was lost")
         await tell(message)
 
-    node.inner.news.tell = failing_to_wake
+    node.inner.news.publish = failing_to_wake
     batch = await Batch.of(customer_of(node), [await customer_of(node).order()])
     assert ok(await batch.cancel())["status"] in ("cancelling", "cancelled")
 
@@ -368,7 +368,7 @@ async def test_an_order_in_doubt_is_not_refused_if_its_message_was_missed(cluste
         if not node.inner.relayer._requests:
             return await write(change, *args, **kwargs)
         database.write = write
-        async with node.inner.news._hearing:
+        async with node.inner.news._sync_lock:
             await write(change)
             await write(bus_log.add, "Wake", {"topic": "anything"})
             await write(bus_log.prune, 0)
@@ -387,9 +387,9 @@ async def test_a_crowd_shares_one_commit_and_the_chores_tell_nothing(cluster):
     await inner.collect_blobs()
     assert await inner.database.read(bus_log.end) == before
 
-    inner.news.on(Wake, lambda wake, _: heard.append(wake.topic))
+    inner.news.subscribe(Wake, lambda wake, _: heard.append(wake.topic))
     topics = [str(number) for number in range(20)]
-    await asyncio.gather(*(inner.news.tell(Wake(topic)) for topic in topics))
+    await asyncio.gather(*(inner.news.publish(Wake(topic)) for topic in topics))
     assert heard == topics
     commits = text("SELECT count(DISTINCT xmin::text) FROM news WHERE topic = 'Wake'")
     assert await inner.database.read(lambda db: db.scalar(commits)) == 1
@@ -405,16 +405,16 @@ async def test_a_process_follows_a_reorg_and_recovers_from_news_that_it_missed(c
     await other.sync()
     assert other.inner.catalog.provider_of("0x" + "12" * 20) is None
 
-    async with other.inner.news._hearing:
+    async with other.inner.news._sync_lock:
         await leader.curate("provider_registry", "register", "0x" + "34" * 20, 1000, True, 1000)
         await leader.inner.database.write(bus_log.prune, 0)
-    await other.inner.news.hear()
+    await other.inner.news.sync()
     assert other.inner.catalog.provider_of("0x" + "34" * 20)
     assert (other.inner.catalog, other.inner.block) == (leader.inner.catalog, leader.inner.block)
 
 
 async def test_a_leader_that_has_lost_the_chain_makes_way(cluster, proxy, monkeypatch):
-    monkeypatch.setattr("piecework.node.cluster.sync_status._PROBE_SECS", 0.05)
+    monkeypatch.setattr("piecework.node.cluster.sync_status.PROBE_SECS", 0.05)
     cut_off, other = await cluster.add(rpc_url=proxy.url), await cluster.add()
     proxy.down = True
     await until_leading(other)
@@ -437,7 +437,7 @@ async def test_a_process_without_the_chain_takes_the_lease_only_if_no_other_does
     proxy.on("eth_blockNumber", never_answer)
     proxy.down = not silent
     await leader.stop()
-    await eventually(lambda: election.holding is None or election.leads)
+    await eventually(lambda: election.lease is None or election.leads)
     if silent:
         await eventually(lambda: election.leads, **PATIENCE)
     else:
@@ -458,10 +458,10 @@ async def test_a_write_that_stalls_does_not_keep_the_others_from_leading(cluster
     frozen = asyncio.create_task(stalled.inner.database.write(freeze))
     await eventually(holding.is_set)
     behind = asyncio.create_task(other.inner.database.write(outbox_queries.journal))
-    heart = lease.Heart(other.inner.database, "impatient", lease_secs=0.2)
+    heart = lease.LeaseRenewer(other.inner.database, "impatient", lease_secs=0.2)
 
     async def is_through():
-        await heart.beat(None, None)
+        await heart.renew(None, None)
         return behind.done()
 
     await eventually(is_through, **PATIENCE)

@@ -66,5 +66,5 @@ class Callers:
         scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
         if scheme.lower() != "bearer":
             return ANONYMOUS
-        session = await self._database.read(credentials.holder_of, token)
+        session = await self._database.read(credentials.session_owner, token)
         return ANONYMOUS if session is None else await self.of_wallet(session.address)

@@ -32,7 +32,7 @@ def routes(
 
     @router.get("/auth/nonce", response_model=Nonce)
     async def get_nonce(address: Annotated[Address, Query()]) -> Response:
-        """A nonce to sign. It lasts 300 s and is spent by its first use, good or bad."""
+        """Return a nonce to sign. It lasts 300 s and is spent by its first use, good or bad."""
         nonce, expires_at = credentials.new_nonce(await nonce_key(), address)
         return codec.response(Nonce(nonce=nonce, expires_at=expires_at, chain_id=domains.chain_id))
 
@@ -40,14 +40,14 @@ def routes(
     async def open_session(request: Request) -> Response:
         """Trade a signed nonce for a bearer token that lasts 24 hours."""
         login = codec.parse(SessionRequest, await callers.read_json(request))
-        asked_by = await database.read(credentials.asker_of, await nonce_key(), login.nonce)
-        if asked_by is None:
+        issued_to = await database.read(credentials.nonce_address, await nonce_key(), login.nonce)
+        if issued_to is None:
             raise _bad_nonce()
         signer = signer_of(domains.session(login.address, login.nonce), login.signature)
-        is_signed, logins = signer == login.address == asked_by, callers.limits.logins
+        is_signed, logins = signer == login.address == issued_to, callers.limits.logins
         # A bad login is stored too, so it is charged to the same rate limit.
         logins.take(
-            1, await callers.of_wallet(asked_by) if is_signed and logins.left < 1 else ANONYMOUS
+            1, await callers.of_wallet(issued_to) if is_signed and logins.left < 1 else ANONYMOUS
         )
         try:
             if not is_signed:
@@ -55,14 +55,14 @@ def routes(
                 raise api_error(
                     401, "authentication_error", message, "invalid_signature", "signature"
                 )
-            provider_id = provider_id_of(asked_by) if login.role == "provider" else None
+            provider_id = provider_id_of(issued_to) if login.role == "provider" else None
         except ApiError as error:
             if not error.retryable:
                 await database.write(credentials.spend, login.nonce)
             raise
 
-        holder = SessionOwner(login.address, is_provider=provider_id is not None)
-        if (opened := await database.write(credentials.open_session, login.nonce, holder)) is None:
+        owner = SessionOwner(login.address, is_provider=provider_id is not None)
+        if (opened := await database.write(credentials.open_session, login.nonce, owner)) is None:
             raise _bad_nonce()
         token, expires_at = opened
         grant = SessionGrant(token=token, expires_at=expires_at, provider_id=provider_id)

@@ -23,7 +23,7 @@ class Sessions:
         """Return the session, or None if the token is missing, unknown or expired."""
         if bearer is None:
             return None
-        return await self._database.read(credentials.holder_of, bearer.credentials)
+        return await self._database.read(credentials.session_owner, bearer.credentials)
 
     async def required(self, bearer: _Bearer) -> SessionOwner:
         """Return the session, or raise a 401."""

@@ -1,7 +1,7 @@
-"""Keeps what the processes hold in memory alike: each hears the same messages in the same order.
+"""The event bus: every process of a node receives the same messages in the same order.
 
-A message is a dataclass of plain values, and is committed with the change that it tells of. On
-SQLite there is nobody else to tell, so it goes to this process's listeners and is never stored.
+A message is a dataclass of plain values, and is committed with the change that it describes. On
+SQLite there is one process, so a message goes straight to its subscribers and is never stored.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection
 
-from piecework.node.cluster import bus_log as stored
+from piecework.node.cluster import bus_log
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.runtime.tasks import sleep_unless
 
@@ -31,85 +31,91 @@ _RECONNECT_SECS = 1.0
 
 
 class Stamp(NamedTuple):
+    """A message's position on the bus, and its time."""
+
     number: int
     micros: int
-    """When it was told, on a clock that every process shares."""
+    """When it was published, on a clock that every process shares."""
     age_secs: float = 0
 
 
-Listener = Callable[[Any, Stamp], Awaitable[None] | None]
+Subscriber = Callable[[Any, Stamp], Awaitable[None] | None]
 
 
 class EventBus:
+    """Publishes messages, and keeps this process's in-memory state in sync with them."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self.shared = database.shared
-        self._listeners: dict[type, list[Listener]] = defaultdict(list)
-        self._replayed: dict[type, list[Listener]] = defaultdict(list)
-        self._mirrors: list[tuple[Callable[[Connection], Any], Callable[[Any], None]]] = []
-        self._place = stored.Place()
+        self._subscribers: dict[type, list[Subscriber]] = defaultdict(list)
+        self._replayed: dict[type, list[Subscriber]] = defaultdict(list)
+        self._snapshots: list[tuple[Callable[[Connection], Any], Callable[[Any], None]]] = []
+        self._cursor = bus_log.Cursor()
         self._numbers = itertools.count(1)
-        self._hearing = asyncio.Lock()
-        self._next_look: asyncio.Task[None] | None = None
-        self._telling = asyncio.Lock()
-        self._untold: list[object] = []
-        self._next_telling: asyncio.Task[None] | None = None
+        self._sync_lock = asyncio.Lock()
+        self._next_sync: asyncio.Task[None] | None = None
+        self._publish_lock = asyncio.Lock()
+        self._unpublished: list[object] = []
+        self._next_publish: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._notified = asyncio.Event()
 
     def subscribe(
         self,
         kind: type[M],
-        listener: Callable[[M, Stamp], Awaitable[None] | None],
+        subscriber: Callable[[M, Stamp], Awaitable[None] | None],
         *,
         replay: bool = False,
     ) -> None:
-        """With `replay`, it also hears what was told shortly before this process started."""
-        self._listeners[kind].append(listener)
+        """Deliver each `kind` message. `replay` adds those from just before the process started."""
+        self._subscribers[kind].append(subscriber)
         if replay:
-            self._replayed[kind].append(listener)
+            self._replayed[kind].append(subscriber)
 
-    def snapshot(self, query: Callable[[Connection], T], adopt: Callable[[T], None]) -> None:
-        """State that messages keep current. It is read at the start, and if any were missed."""
-        self._mirrors.append((query, adopt))
+    def snapshot(self, query: Callable[[Connection], T], restore: Callable[[T], None]) -> None:
+        """Register state that messages keep current. It is loaded at start, and after a gap."""
+        self._snapshots.append((query, restore))
 
     def last_number(self, db: Connection) -> int:
-        """Of the messages whose changes `db` shows."""
-        return stored.end(db).number if self.shared else 0
+        """Return the number of the last message whose change `db` shows."""
+        return bus_log.end(db).number if self.shared else 0
 
     async def write(self, change: Callable[[Connection], object | None]) -> None:
-        """Commit `change` with the message that it returns. This process has then heard it."""
+        """Commit `change` with the message that it returns, and deliver that in this process."""
         # A caller who is cancelled must not come between a commit and its message.
         await asyncio.shield(self._start(self._write(change)))
 
     async def publish(self, message: object) -> None:
-        """For a message that goes with no change. Those who tell at once share one commit."""
+        """Publish a message that goes with no change. Concurrent calls share one commit."""
         if self.shared:
-            self._untold.append(message)
-            self._next_telling = self._next_telling or self._start(self._tell_together())
-            await asyncio.shield(self._next_telling)
+            self._unpublished.append(message)
+            self._next_publish = self._next_publish or self._start(self._publish_together())
+            await asyncio.shield(self._next_publish)
         else:
-            await self._hear_own(message)
+            await self._deliver_locally(message)
 
     async def sync(self) -> None:
-        """Return once all that was committed before now is heard. Callers share one query."""
+        """Deliver every message committed before now. Concurrent calls share one query."""
         if self.shared:
-            self._next_look = self._next_look or self._start(self._look())
-            await asyncio.shield(self._next_look)
+            self._next_sync = self._next_sync or self._start(self._sync())
+            await asyncio.shield(self._next_sync)
 
     on, mirror, tell, hear = subscribe, snapshot, publish, sync
 
     async def load(self, *, replay: bool = False) -> None:
+        """Restore every snapshot from the database."""
         if self.shared:
-            async with self._hearing:
+            async with self._sync_lock:
                 await self._load(replay=replay)
         else:
             # As any write, so that it comes after the messages of those before it.
-            states = await self._database.write(self._states)
-            async with self._hearing:
-                self._adopt(states)
+            states = await self._database.write(self._read_snapshots)
+            async with self._sync_lock:
+                self._restore(states)
 
     async def run(self) -> None:
+        """Sync in the background, until cancelled."""
         if not self.shared:
             return
         async with asyncio.TaskGroup() as tasks:
@@ -134,55 +140,59 @@ class EventBus:
             await self._database.write(with_its_message)
             await self.sync()
         elif (message := await self._database.write(change)) is not None:
-            await self._hear_own(message)
+            await self._deliver_locally(message)
 
-    async def _tell_together(self) -> None:
-        """One write at a time, so that a crowd of polls stands between no settle and the disk."""
+    async def _publish_together(self) -> None:
+        """Commit the waiting messages in one write, so that many polls cannot delay a settle."""
 
         def add_all(db: Connection) -> None:
             for message in messages:
                 _add(db, message)
 
-        async with self._telling:
-            messages, self._untold, self._next_telling = self._untold, [], None
+        async with self._publish_lock:
+            messages, self._unpublished, self._next_publish = self._unpublished, [], None
             await self._database.write(add_all)
         await self.sync()
 
-    async def _hear_own(self, message: object) -> None:
-        async with self._hearing:
+    async def _deliver_locally(self, message: object) -> None:
+        async with self._sync_lock:
             stamp = Stamp(next(self._numbers), time.time_ns() // 1000)
-            await _call(self._listeners, message, stamp)
+            await _deliver(self._subscribers, message, stamp)
 
-    async def _look(self) -> None:
-        async with self._hearing:
-            self._next_look = None
-            items = await self._database.read(stored.after, self._place)
-            if items is None:
-                log.warning("This process has missed what the others told it: loading again.")
+    async def _sync(self) -> None:
+        async with self._sync_lock:
+            self._next_sync = None
+            entries = await self._database.read(bus_log.after, self._cursor)
+            if entries is None:
+                log.warning("This process missed messages on the event bus. Reloading its state.")
                 await self._load(replay=False)
-            for item in items or ():
-                await _call_with(self._listeners, item)
-                self._place = stored.Place(item.number, item.at)
+            for entry in entries or ():
+                await _deliver_entry(self._subscribers, entry)
+                self._cursor = bus_log.Cursor(entry.number, entry.at)
 
     async def _load(self, *, replay: bool) -> None:
-        def read(db: Connection) -> tuple[list[Any], stored.Place, list[stored.Item]]:
+        def read(db: Connection) -> tuple[list[Any], bus_log.Cursor, list[bus_log.Entry]]:
             topics = [_topic(kind) for kind in self._replayed if replay]
-            return self._states(db), stored.end(db), stored.recent(db, topics, _REPLAYED_SECS)
+            return (
+                self._read_snapshots(db),
+                bus_log.end(db),
+                bus_log.recent(db, topics, _REPLAYED_SECS),
+            )
 
-        states, self._place, recent = await self._database.read(read)
-        self._adopt(states)
-        for item in recent:
-            await _call_with(self._replayed, item)
+        states, self._cursor, recent = await self._database.read(read)
+        self._restore(states)
+        for entry in recent:
+            await _deliver_entry(self._replayed, entry)
 
-    def _states(self, db: Connection) -> list[Any]:
-        return [query(db) for query, _ in self._mirrors]
+    def _read_snapshots(self, db: Connection) -> list[Any]:
+        return [query(db) for query, _ in self._snapshots]
 
-    def _adopt(self, states: list[Any]) -> None:
-        for (_, adopt), state in zip(self._mirrors, states, strict=True):
-            adopt(state)
+    def _restore(self, states: list[Any]) -> None:
+        for (_, restore), state in zip(self._snapshots, states, strict=True):
+            restore(state)
 
     async def _listen(self) -> None:
-        """Only saves time: where notifications do not come through, polling finds the same."""
+        """Wake `run` on each NOTIFY. This only cuts latency: polling finds the same messages."""
         import psycopg
 
         conninfo = self._database.conninfo
@@ -190,7 +200,7 @@ class EventBus:
             with suppress(psycopg.Error):
                 async with await psycopg.AsyncConnection.connect(**conninfo) as connection:
                     await connection.set_autocommit(True)
-                    await connection.execute(f"LISTEN {stored.CHANNEL}")
+                    await connection.execute(f"LISTEN {bus_log.CHANNEL}")
                     async for _ in connection.notifies():
                         self._notified.set()
             await asyncio.sleep(_RECONNECT_SECS)
@@ -208,18 +218,20 @@ class EventBus:
 
 
 def _add(db: Connection, message: object) -> None:
-    stored.add(db, _topic(type(message)), vars(message))
+    bus_log.add(db, _topic(type(message)), vars(message))
 
 
-async def _call_with(listeners: dict[type, list[Listener]], item: stored.Item) -> None:
-    if kind := next((kind for kind in listeners if _topic(kind) == item.topic), None):
-        stamp = Stamp(item.number, item.at, max(0, item.age_micros) / 10**6)
-        await _call(listeners, kind(**item.body), stamp)
+async def _deliver_entry(subscribers: dict[type, list[Subscriber]], entry: bus_log.Entry) -> None:
+    if kind := next((kind for kind in subscribers if _topic(kind) == entry.topic), None):
+        stamp = Stamp(entry.number, entry.at, max(0, entry.age_micros) / 10**6)
+        await _deliver(subscribers, kind(**entry.body), stamp)
 
 
-async def _call(listeners: dict[type, list[Listener]], message: object, stamp: Stamp) -> None:
-    for listener in listeners.get(type(message), ()):
-        if (pending := listener(message, stamp)) is not None:
+async def _deliver(
+    subscribers: dict[type, list[Subscriber]], message: object, stamp: Stamp
+) -> None:
+    for subscriber in subscribers.get(type(message), ()):
+        if (pending := subscriber(message, stamp)) is not None:
             await pending
 
 

@@ -1,4 +1,4 @@
-"""The log that the processes of one node tell each other things through. PostgreSQL only.
+"""The event bus's stored log. PostgreSQL only.
 
 Writes run one at a time, so the numbers have no gaps and rise in the order of their commits.
 """
@@ -25,21 +25,23 @@ MICROS_NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 
 _NOW = literal_column(MICROS_NOW, BigInteger)
 _LAST = select(func.coalesce(func.max(news.c.number), 0)).scalar_subquery()
-_PLACES = select(news.c.number, news.c.at)
-_AHEAD = _PLACES.where(news.c.number >= bindparam("number")).order_by(news.c.number).limit(2)
-_ITEMS = select(news.c.number, news.c.at, _NOW - news.c.at, news.c.topic, news.c.body)
-_AFTER = _ITEMS.where(news.c.number > bindparam("number")).order_by(news.c.number)
+_CURSORS = select(news.c.number, news.c.at)
+_AHEAD = _CURSORS.where(news.c.number >= bindparam("number")).order_by(news.c.number).limit(2)
+_ENTRIES = select(news.c.number, news.c.at, _NOW - news.c.at, news.c.topic, news.c.body)
+_AFTER = _ENTRIES.where(news.c.number > bindparam("number")).order_by(news.c.number)
 _ADD = insert(news).values(number=_LAST + 1, at=_NOW).returning(func.pg_notify(CHANNEL, ""))
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """How far a process has read."""
 
     number: int = 0
     at: int = 0
 
 
-class Item(NamedTuple):
+class Entry(NamedTuple):
+    """A stored message."""
+
     number: int
     at: int
     age_micros: int
@@ -51,28 +53,28 @@ def add(db: Connection, topic: str, body: Mapping[str, Any]) -> None:
     db.execute(_ADD, {"topic": topic, "body": body})
 
 
-def end(db: Connection) -> Place:
-    return Place(*db.execute(_PLACES.order_by(news.c.number.desc()).limit(1)).first() or ())
+def end(db: Connection) -> Cursor:
+    return Cursor(*db.execute(_CURSORS.order_by(news.c.number.desc()).limit(1)).first() or ())
 
 
-def after(db: Connection, place: Place) -> list[Item] | None:
-    """None if `place` is not in the log: it was pruned, or the database has gone back in time."""
-    found = [Place(*row) for row in db.execute(_AHEAD, {"number": place.number})]
-    if place.number == 0:
+def after(db: Connection, cursor: Cursor) -> list[Entry] | None:
+    """Return the later entries, or None if `cursor` was pruned or the database was restored."""
+    found = [Cursor(*row) for row in db.execute(_AHEAD, {"number": cursor.number})]
+    if cursor.number == 0:
         if found and found[0].number != 1:
             return None
-    elif found[:1] != [place]:
+    elif found[:1] != [cursor]:
         return None
-    if not found or found[-1] == place:
+    if not found or found[-1] == cursor:
         return []
-    return [Item(*row) for row in db.execute(_AFTER, {"number": place.number})]
+    return [Entry(*row) for row in db.execute(_AFTER, {"number": cursor.number})]
 
 
-def recent(db: Connection, topics: Collection[str], secs: int) -> list[Item]:
-    wanted = _ITEMS.where(news.c.topic.in_(topics), news.c.at > _NOW - secs * 10**6)
-    return [Item(*row) for row in db.execute(wanted.order_by(news.c.number))]
+def recent(db: Connection, topics: Collection[str], secs: int) -> list[Entry]:
+    wanted = _ENTRIES.where(news.c.topic.in_(topics), news.c.at > _NOW - secs * 10**6)
+    return [Entry(*row) for row in db.execute(wanted.order_by(news.c.number))]
 
 
 def prune(db: Connection, secs: int) -> None:
-    """The last one stays, because the next number follows from it."""
+    """Delete entries older than `secs`, except the last: the next number follows from it."""
     db.execute(delete(news).where(news.c.at < _NOW - secs * 10**6, news.c.number < _LAST))

@@ -1,7 +1,7 @@
-"""Decides which process leads, and keeps one that no longer does from writing as if it did.
+"""Leader election by a lease in the database, with fencing of a deposed leader's writes.
 
-A term is cheap to begin, since all that a leader knows is in the database. So whatever goes wrong
-with the database, the answer is the same: end the term, and stand again.
+A term is cheap to begin, since all of a leader's state is in the database. So any database failure
+is handled the same way: end the term, and campaign again.
 """
 
 import asyncio
@@ -14,13 +14,13 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 
 from piecework.chain.rpc.client import ChainError, Rpc
-from piecework.node.cluster import lease
 from piecework.node.cluster.bus import EventBus, Stamp
+from piecework.node.cluster.lease import Lease, LeaseRenewer, acquire, is_held, release
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.runtime.tasks import sleep_unless
 
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BEAT_SECS = 0.5
-# Longer than a beat and an answer from the chain, so that a process that has one comes first.
+_HEARTBEAT_SECS = 0.5
+# Longer than a heartbeat and an RPC call, so that a process that can reach the chain wins.
 _HEAD_START_SECS = 2.0
 _PAUSE_AFTER_FAULT_SECS = 1.0
 _RESIGN_SECS = 3.0
@@ -46,49 +46,50 @@ class Deposed(DatabaseUnavailable):
 
 
 class _FencedOff(Exception):
-    """Not an outage, so the database must not count it as one."""
+    """The lease was lost. Not a DatabaseUnavailable, which would be counted as an outage."""
 
 
 @dataclass(frozen=True)
 class Elected:
+    TOPIC: ClassVar[str] = "Elected"
     term: int
 
 
 @dataclass(frozen=True)
 class Resigned:
-    pass
+    TOPIC: ClassVar[str] = "Resigned"
 
 
 class LeaderTerm:
-    """A leader's way to the database. Once one write has failed, none other is tried."""
+    """One term's fenced access to the database. The first write that fails ends the term."""
 
-    def __init__(self, number: int, holder: str, database: Database, news: EventBus) -> None:
+    def __init__(self, number: int, holder: str, database: Database, bus: EventBus) -> None:
         self.number = number
         self.read = database.read
         self.over = asyncio.Event()
-        self.why_over = ""
+        self.end_reason = ""
         self._holder = holder
         self._database = database
-        self._news = news
+        self._bus = bus
 
     async def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        with self._ending_on_a_fault():
+        with self._ending_on_failure():
             return await self._database.write(self._fenced(lambda db: change(db, *args, **kwargs)))
 
     async def announce(self, change: Callable[[Connection], object]) -> None:
-        """A write whose function returns the message that tells of it."""
-        with self._ending_on_a_fault():
-            await self._news.write(self._fenced(change))
+        """Commit `change` with the bus message that it returns."""
+        with self._ending_on_failure():
+            await self._bus.write(self._fenced(change))
 
     def end(self, why: str) -> None:
-        self.why_over = self.why_over or why
+        self.end_reason = self.end_reason or why
         self.over.set()
 
     def stands(self, db: Connection) -> bool:
-        """Asked within a write, it holds until that is committed."""
-        return not self._news.shared or lease.is_held(db, self.number, self._holder)
+        """Return whether the term holds the lease. Within a write, that stays so until commit."""
+        return not self._bus.shared or is_held(db, self.number, self._holder)
 
     def _fenced(self, change: Callable[[Connection], T]) -> Callable[[Connection], T]:
         def fenced(db: Connection) -> T:
@@ -99,7 +100,7 @@ class LeaderTerm:
         return fenced
 
     @contextmanager
-    def _ending_on_a_fault(self) -> Iterator[None]:
+    def _ending_on_failure(self) -> Iterator[None]:
         if self.over.is_set():
             raise Deposed
         try:
@@ -113,100 +114,102 @@ class LeaderTerm:
 
 
 class Election:
-    def __init__(self, database: Database, news: EventBus, rpc: Rpc, lease_secs: float) -> None:
+    """Campaigns for the lease, and runs the leader's work while this process holds it."""
+
+    def __init__(self, database: Database, bus: EventBus, rpc: Rpc, lease_secs: float) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
         self.term: LeaderTerm | None = None
         self.terms_led = 0
-        self.holding: lease.Holding | None = None
+        self.lease: Lease | None = None
         """The lease as it was last read. None if it was free, and on SQLite."""
         self._database = database
-        self._news = news
+        self._bus = bus
         self._rpc = rpc
         self._lease_secs = lease_secs
         self._read_at = -math.inf
-        self._look_now = asyncio.Event()
+        self._check_now = asyncio.Event()
         self._vacant = asyncio.Event()
-        self._beaten = asyncio.Event()
-        news.subscribe(Elected, self._on_elected)
-        news.subscribe(Resigned, lambda *_: self._look_now.set())
-        news.snapshot(lambda db: None, lambda _: self._end_term("Its state was loaded again."))
+        self._heartbeat_done = asyncio.Event()
+        bus.subscribe(Elected, self._on_elected)
+        bus.subscribe(Resigned, lambda *_: self._check_now.set())
+        bus.snapshot(lambda db: None, lambda _: self._end_term("Its state was loaded again."))
 
     @property
     def leads(self) -> bool:
         return self.term is not None and not self.term.over.is_set()
 
     @property
-    def in_touch(self) -> bool:
-        """Whether what this process knows of the lease is recent enough to go by."""
-        return not self._news.shared or time.monotonic() - self._read_at < self._lease_secs
+    def is_current(self) -> bool:
+        """Whether this process has read the lease recently enough to rely on it."""
+        return not self._bus.shared or time.monotonic() - self._read_at < self._lease_secs
 
-    async def next_beat(self) -> None:
-        self._beaten.clear()
-        await self._beaten.wait()
+    async def next_heartbeat(self) -> None:
+        self._heartbeat_done.clear()
+        await self._heartbeat_done.wait()
 
     async def run(
         self,
         lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]],
         report: Callable[[], str | None],
     ) -> None:
-        """Until it is cancelled. `report` is asked at each beat, and the leader's is published."""
+        """Run until cancelled. `report` is called at each heartbeat, and the leader's is stored."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                if self._news.shared:
-                    tasks.create_task(self._beat(report))
-                tasks.create_task(self._stand(lead))
+                if self._bus.shared:
+                    tasks.create_task(self._heartbeat(report))
+                tasks.create_task(self._campaign(lead))
         finally:
             if self.terms_led:
                 await self._resign()
 
-    async def _stand(self, lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]]) -> None:
+    async def _campaign(self, lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]]) -> None:
         while True:
             try:
-                if (term := await self._win()) is None:
+                if (term := await self._try_to_win()) is None:
                     continue
                 why = await self._serve(term, lead)
             except DatabaseUnavailable as fault:
                 why = str(fault)
-            log.warning("This process does not lead for now. %s", why)
+            log.warning("This process is not the leader for now. %s", why)
             await self._resign()
             await asyncio.sleep(_PAUSE_AFTER_FAULT_SECS)
 
-    async def _win(self) -> LeaderTerm | None:
-        if not self._news.shared:
+    async def _try_to_win(self) -> LeaderTerm | None:
+        if not self._bus.shared:
             if self.terms_led:
-                await self._news.load()
-            return LeaderTerm(self.terms_led + 1, self.name, self._database, self._news)
+                await self._bus.load()
+            return LeaderTerm(self.terms_led + 1, self.name, self._database, self._bus)
 
         await self._vacant.wait()
-        await self._give_way()
+        await self._wait_for_chain()
         self._vacant.clear()
         number: int | None = None
 
         def take(db: Connection) -> Elected | None:
             nonlocal number
-            number = lease.take(db, self.name, self._lease_secs)
+            number = acquire(db, self.name, self._lease_secs)
             return None if number is None else Elected(number)
 
-        await self._news.write(take)
+        await self._bus.write(take)
         if number is None:
             return None
         log.info("This process leads, in term %(term)d.", {"term": number})
-        return LeaderTerm(number, self.name, self._database, self._news)
+        return LeaderTerm(number, self.name, self._database, self._bus)
 
-    async def _give_way(self) -> None:
-        """Until the chain answers, and not for long: there may be nobody better placed."""
+    async def _wait_for_chain(self) -> None:
+        """Wait until the chain responds, but briefly: no other process may be better placed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_HEAD_START_SECS):
                 while True:
                     with suppress(ChainError):
                         await self._rpc.call("eth_blockNumber")
                         return
-                    await asyncio.sleep(_BEAT_SECS)
+                    await asyncio.sleep(_HEARTBEAT_SECS)
 
     async def _serve(
         self, term: LeaderTerm, lead: Callable[[LeaderTerm], Coroutine[Any, Any, None]]
     ) -> str:
-        """Why the term ended. A failure that has nothing to do with the database is raised."""
+        """Lead, and return why the term ended. A failure that is not an outage is raised."""
         self.term, self.terms_led = term, self.terms_led + 1
         # Not in a task group, which drops our own cancellation if a task fails at that moment.
         leading = asyncio.create_task(lead(term))
@@ -218,46 +221,46 @@ class Election:
             leading.cancel()
             (error,) = await asyncio.gather(leading, return_exceptions=True)
             self.term = None
-        if term.why_over == _FAILED and not _is_outage(error):
+        if term.end_reason == _FAILED and not _is_outage(error):
             raise error or RuntimeError("The leader's work has ended.")
-        return term.why_over
+        return term.end_reason
 
-    async def _beat(self, report: Callable[[], str | None]) -> None:
-        heart = lease.Heart(self._database, self.name, self._lease_secs)
+    async def _heartbeat(self, report: Callable[[], str | None]) -> None:
+        renewer = LeaseRenewer(self._database, self.name, self._lease_secs)
         try:
             while True:
-                self._look_now.clear()
+                self._check_now.clear()
                 term, began = self.term if self.leads else None, time.monotonic()
                 try:
-                    self.holding = await heart.beat(term.number if term else None, report())
+                    self.lease = await renewer.renew(term.number if term else None, report())
                 except DatabaseUnavailable:
                     self._read_at = -math.inf
                 else:
                     self._read_at = began
                     # An outage may have kept us from giving up a lease that we no longer use.
-                    if self.holding is None or (self.holding.holder == self.name and not term):
+                    if self.lease is None or (self.lease.holder == self.name and not term):
                         self._vacant.set()
-                    if term and (self.holding or ())[:2] != (term.number, self.name):
+                    if term and (self.lease or ())[:2] != (term.number, self.name):
                         term.end(_TAKEN)
-                self._beaten.set()
-                await sleep_unless(_BEAT_SECS, unless=self._look_now)
+                self._heartbeat_done.set()
+                await sleep_unless(_HEARTBEAT_SECS, unless=self._check_now)
         finally:
-            heart.close()
+            renewer.close()
 
     async def _resign(self) -> None:
-        """Spares the others the wait for the lease to run out."""
+        """Release the lease, so that the others need not wait for it to expire."""
 
         def give_up(db: Connection) -> Resigned:
-            lease.give_up(db, self.name)
+            release(db, self.name)
             return Resigned()
 
-        if self._news.shared:
+        if self._bus.shared:
             with suppress(DatabaseUnavailable, TimeoutError):
                 async with asyncio.timeout(_RESIGN_SECS):
-                    await self._news.write(give_up)
+                    await self._bus.write(give_up)
 
     def _on_elected(self, elected: Elected, _: Stamp) -> None:
-        """An old leader so learns that it is one before it hears of anything that the new did."""
+        """End a superseded term, before any message of the new leader's is delivered."""
         if self.term is not None and self.term.number < elected.term:
             self.term.end(_TAKEN)
 

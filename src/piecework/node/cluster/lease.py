@@ -10,7 +10,7 @@ from piecework.node.cluster.bus_log import MICROS_NOW
 from piecework.node.cluster.tables import lease
 from piecework.node.db.database import Database, DatabaseUnavailable
 
-_TAKE = text(
+_ACQUIRE = text(
     f"UPDATE lease SET term = term + 1, holder = :holder, report = NULL,"
     f" expires_at = {MICROS_NOW} + :micros"
     f" WHERE expires_at <= {MICROS_NOW} OR holder = :holder RETURNING term"
@@ -35,17 +35,17 @@ _END_STALLED_WRITE = """
 """
 
 
-class Holding(NamedTuple):
+class Lease(NamedTuple):
     term: int
     holder: str
     report: str | None
 
 
-def take(db: Connection, holder: str, secs: float) -> int | None:
-    """The new term, if the lease was free or ours. No write of the old term can follow it."""
+def acquire(db: Connection, holder: str, secs: float) -> int | None:
+    """Start a new term and return it, if the lease is free or ours. This fences off the last."""
     if db.scalar(select(lease.c.term)) is None:
         db.execute(insert(lease).values(term=0, holder="", expires_at=0))
-    term: int | None = db.scalar(_TAKE, {"holder": holder, "micros": int(secs * 10**6)})
+    term: int | None = db.scalar(_ACQUIRE, {"holder": holder, "micros": int(secs * 10**6)})
     return term
 
 
@@ -53,12 +53,12 @@ def is_held(db: Connection, term: int, holder: str) -> bool:
     return db.scalar(select(lease.c.term).filter_by(term=term, holder=holder)) is not None
 
 
-def give_up(db: Connection, holder: str) -> None:
+def release(db: Connection, holder: str) -> None:
     db.execute(update(lease).filter_by(holder=holder).values(holder="", expires_at=0))
 
 
-class Heart:
-    """Beats on a connection and a thread of its own, so that no long write can starve it."""
+class LeaseRenewer:
+    """Renews the lease on its own connection and thread, so that no long write can starve it."""
 
     def __init__(self, database: Database, holder: str, lease_secs: float) -> None:
         self._database = database
@@ -67,16 +67,16 @@ class Heart:
         self._thread = ThreadPoolExecutor(1, "database-lease")
         self._connection: Any = None
 
-    async def beat(self, term: int | None, report: str | None) -> Holding | None:
-        """Renew `term` if it is still ours, and say who holds the lease now."""
+    async def renew(self, term: int | None, report: str | None) -> Lease | None:
+        """Renew `term` if it is still ours, and return the lease, or None if it is free."""
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._beat, term, report)
+        return await loop.run_in_executor(self._thread, self._renew, term, report)
 
     def close(self) -> None:
         self._thread.submit(self._disconnect)
         self._thread.shutdown(wait=False)
 
-    def _beat(self, term: int | None, report: str | None) -> Holding | None:
+    def _renew(self, term: int | None, report: str | None) -> Lease | None:
         import psycopg
 
         from piecework.node.db.postgres import LOCKS
@@ -90,7 +90,7 @@ class Heart:
         except psycopg.Error as error:
             self._disconnect()
             raise DatabaseUnavailable(type(error).__name__) from None
-        return None if row is None else Holding(*row)
+        return None if row is None else Lease(*row)
 
     def _disconnect(self) -> None:
         if self._connection is not None:

@@ -4,16 +4,20 @@ import asyncio
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
 class Wake:
-    """As news, it signals a topic in every process."""
+    """A bus message that signals a wake-up topic in every process."""
 
+    TOPIC: ClassVar[str] = "Wake"
     topic: str
 
 
 class Listener:
+    """One waiter's subscription to some topics."""
+
     def __init__(self) -> None:
         self._woken = asyncio.Event()
         self._topics: set[Hashable] = set()
@@ -23,7 +27,7 @@ class Listener:
         self._woken.set()
 
     async def wait(self, timeout: float) -> set[Hashable]:
-        """The topics that were signalled since the last call."""
+        """Wait for a signal, and return the topics signalled since the last call."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._woken.wait()
@@ -33,7 +37,7 @@ class Listener:
 
 
 class Wakeups:
-    """Listen first and read the state second, and no change can fall between the two."""
+    """In-process signals by topic. Listen before reading the state, and no change is missed."""
 
     def __init__(self) -> None:
         self._listeners: dict[Hashable, set[Listener]] = {}
@@ -64,6 +68,6 @@ class Wakeups:
         self.send(self._listeners)
 
     def close(self) -> None:
-        """Tell every waiting request to answer now, because the node is stopping."""
+        """Wake every waiting request so that it responds now, because the node is stopping."""
         self.closed = True
         self.send_all()

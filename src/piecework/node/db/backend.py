@@ -13,9 +13,9 @@ class StoreError(PieceworkError):
 
 
 class DatabaseUnavailable(StoreError):
-    """The database cannot be used now: it is away, too slow, read-only or out of disk.
+    """The database cannot be used now: it is down, too slow, read-only or out of disk.
 
-    A write that fails so was made whole or not at all, and the caller cannot tell which.
+    Such a write was committed whole or not at all, and the caller cannot tell which.
     """
 
     def __init__(self, reason: str) -> None:
@@ -24,21 +24,23 @@ class DatabaseUnavailable(StoreError):
 
 
 class DatabaseBackend(Protocol):
+    """What differs between the two databases."""
+
     engine: Engine
 
     def begin(self, db: Connection, *, writing: bool) -> None:
-        """A read sees one snapshot. A write sees every write before it, and runs alone."""
+        """Start a transaction. A read sees one snapshot, and writes are serialized."""
 
     def check_before_commit(self, db: Connection) -> None: ...
 
     def reason_for(self, error: DBAPIError) -> str:
-        """In one line, with no password and nothing that was being stored."""
+        """Return the cause in one line, with no password and no stored data."""
 
     def is_outage(self, error: DBAPIError) -> bool:
-        """Whether the cause is outside the node, and may pass."""
+        """Return whether the cause is outside the node, and may pass."""
 
-    def is_worth_repeating(self, error: DBAPIError) -> bool:
-        """Whether the same transaction is likely to succeed at once."""
+    def is_retryable(self, error: DBAPIError) -> bool:
+        """Return whether the same transaction is likely to succeed at once."""
 
-    def is_out_of_reach(self, error: DBAPIError) -> bool:
-        """Whether every other transaction would now wait, and fail, as this one did."""
+    def is_unreachable(self, error: DBAPIError) -> bool:
+        """Return whether every other transaction would now wait, and fail, as this one did."""

@@ -15,7 +15,7 @@ _VALUES_AT_ONCE = 5000
 
 
 def chunks(values: Collection[T]) -> list[list[T]]:
-    """Each is few enough for one `IN`."""
+    """Split `values` into lists that are short enough for one `IN`."""
     listed = list(values)
     return [listed[at : at + _VALUES_AT_ONCE] for at in range(0, len(listed), _VALUES_AT_ONCE)]
 
@@ -23,7 +23,7 @@ def chunks(values: Collection[T]) -> list[list[T]]:
 def execute_many(
     db: Connection, statement: Insert | Update, rows: Sequence[Mapping[str, Any]]
 ) -> None:
-    """The rows have the same keys, and give each parameter of the statement a hashable value.
+    """Execute `statement` for each row. The rows have the same keys, and hashable values.
 
     Each statement object is compiled once, so one that runs often should be a constant.
     """
@@ -45,7 +45,7 @@ def execute_many(
 def _compiled(
     statement: Insert | Update, dialect: Dialect, keys: tuple[str, ...]
 ) -> tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]:
-    """The SQL, and for each of its parameters the name and how the driver wants a value."""
+    """Return the SQL, and each parameter's name and converter."""
     compiled = statement.compile(dialect=dialect, column_keys=list(keys))
     assert isinstance(compiled, SQLCompiler)
     parameters: list[tuple[str, Callable[[Any], Any] | None]] = []

@@ -9,8 +9,8 @@ from piecework.node.db.database import allow_long_statements, migrate, revision_
 _ROWS_AT_ONCE = 1000
 
 
-def copy_tables(target: Connection, source: Connection, advance: Callable[[int], None]) -> None:
-    """Gives the empty `target` the schema and the rows of `source`, at the same revision."""
+def copy_tables(target: Connection, source: Connection, progress: Callable[[int], None]) -> None:
+    """Give the empty `target` the schema and the rows of `source`, at the same revision."""
     migrate(target, revision_of(source) or "base")
     allow_long_statements(target)
     originals, copies = MetaData(), MetaData()
@@ -21,7 +21,7 @@ def copy_tables(target: Connection, source: Connection, advance: Callable[[int],
         target.execute(delete(table))
         for rows in source.execute(select(original)).mappings().partitions(_ROWS_AT_ONCE):
             target.execute(insert(table), [dict(row) for row in rows])
-            advance(len(rows))
+            progress(len(rows))
         if target.dialect.name == "postgresql":
             if (serial := table.autoincrement_column) is not None:
                 sequence = func.pg_get_serial_sequence(table.name, serial.name)

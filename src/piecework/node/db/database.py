@@ -25,16 +25,7 @@ if TYPE_CHECKING:
 
     from piecework.node.db.postgres import Postgres
 
-__all__ = [
-    "Database",
-    "DatabaseUnavailable",
-    "StoreError",
-    "allow_long_statements",
-    "is_postgres",
-    "migrate",
-    "revision_of",
-    "sqlite_url",
-]
+__all__ = ["Database", "DatabaseUnavailable", "StoreError"]
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +40,7 @@ _SECS_BETWEEN_WARNINGS = 10
 
 
 class Database:
-    """Each call is one transaction, and raises DatabaseUnavailable in an outage.
+    """The node's database. A call is one transaction, and raises DatabaseUnavailable in an outage.
 
     A read sees one snapshot. Writes run one at a time, also across processes, and are on disk when
     they return. A function may be run again after its transaction was undone.
@@ -62,7 +53,7 @@ class Database:
         self._searchers = ThreadPoolExecutor(_SEARCHERS, "database-search")
         # A queue is fairer than SQLite's busy handler.
         self._writer = ThreadPoolExecutor(1, "database-write")
-        self._out_of_reach = (float("-inf"), "")
+        self._unreachable_since = (float("-inf"), "")
         self._warned_at = float("-inf")
 
         self.shared = self._postgres is not None
@@ -72,6 +63,7 @@ class Database:
         self.failures = 0
 
     async def open(self, chain_id: int, job_registry: str) -> None:
+        """Migrate the database, and check that it belongs to this deployment."""
         try:
             await self.write(migrate)
             await self.write(_bind, chain_id, job_registry)
@@ -87,7 +79,7 @@ class Database:
     async def search(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """A read that may be slow. These queue apart, so that they hold up no order or poll."""
+        """Run a read that may be slow, in a separate pool so that it delays no order or poll."""
         return await self._run(self._searchers, lambda db: query(db, *args, **kwargs))
 
     async def write(
@@ -108,7 +100,7 @@ class Database:
         return self._postgres.conninfo
 
     def connect(self) -> "psycopg.Connection[Any]":
-        """A connection of the caller's own to a shared database, in autocommit. This blocks."""
+        """Open a dedicated autocommit connection to a shared database. This blocks."""
         assert self._postgres is not None
         return self._postgres.connect()
 
@@ -132,7 +124,7 @@ class Database:
     def _transact(self, work: Callable[[Connection], T], writing: bool, queued_at: float) -> T:
         backend, attempts = self._backend, 0
         # Or each caller in the queue would wait out a time-out of its own, one after another.
-        given_up_at, reason = self._out_of_reach
+        given_up_at, reason = self._unreachable_since
         if queued_at < given_up_at:
             raise DatabaseUnavailable(reason)
 
@@ -149,10 +141,10 @@ class Database:
                 if not backend.is_outage(error):
                     raise
                 reason = backend.reason_for(error)
-                if backend.is_out_of_reach(error):
-                    self._out_of_reach = (time.monotonic(), reason)
+                if backend.is_unreachable(error):
+                    self._unreachable_since = (time.monotonic(), reason)
                 is_final = may_be_committed or attempts == _ATTEMPTS
-                if is_final or not backend.is_worth_repeating(error):
+                if is_final or not backend.is_retryable(error):
                     raise DatabaseUnavailable(reason) from None
 
 
@@ -172,7 +164,7 @@ def _postgres_at(url: str) -> "Postgres":
 
 
 def allow_long_statements(db: Connection) -> None:
-    """For the rest of this transaction, whose work grows with the whole history."""
+    """Raise the statement timeout for this transaction, whose work grows with all history."""
     if db.dialect.name == "postgresql":
         from piecework.node.db import postgres
 
@@ -180,7 +172,7 @@ def allow_long_statements(db: Connection) -> None:
 
 
 def known_revisions() -> list[str]:
-    """Newest first."""
+    """Return the ids of the migrations, newest first."""
     return [each.revision for each in ScriptDirectory.from_config(_alembic()).walk_revisions()]
 
 
@@ -191,7 +183,7 @@ def _alembic(db: Connection | None = None) -> Config:
 
 
 def revision_of(db: Connection) -> str | None:
-    """Returns None for an empty database, and raises for a revision that is newer than ours."""
+    """Return the stored revision, or None for an empty database. Raise if it is too new."""
     stored = MigrationContext.configure(db).get_current_revision()
     if stored is not None and stored not in known_revisions():
         raise StoreError(
@@ -211,10 +203,11 @@ def _bind(db: Connection, chain_id: int, job_registry: str) -> None:
     if bound is None:
         db.execute(insert(deployment).values(chain_id=chain_id, job_registry=job_registry))
     else:
-        refuse_foreign_database((bound.chain_id, bound.job_registry), chain_id, job_registry)
+        check_deployment((bound.chain_id, bound.job_registry), chain_id, job_registry)
 
 
-def refuse_foreign_database(bound: tuple[int, str], chain_id: int, job_registry: str) -> None:
+def check_deployment(bound: tuple[int, str], chain_id: int, job_registry: str) -> None:
+    """Raise unless `bound`, the stored chain id and registry, is this deployment."""
     if bound != (chain_id, job_registry):
         raise StoreError(
             f"The node's database belongs to registry {bound[1]} on chain "

@@ -9,10 +9,11 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 
 class _AnyText(String):
-    """PostgreSQL refuses NUL in text, so it is stored as 1 1, and 1 as 1 2. The order is kept."""
+    """Text that may hold NUL, which PostgreSQL rejects: 0 is stored as 1 1, and 1 as 1 2."""
 
     render_bind_cast = True
 
+    # The escaping keeps the sort order.
     def bind_processor(self, dialect: Dialect) -> Callable[[Any], Any]:
         return lambda text: text and text.replace("\1", "\1\2").replace("\0", "\1\1")
 
@@ -21,7 +22,7 @@ class _AnyText(String):
 
 
 class _AnyInteger(Integer):
-    """A parameter, such as an offset, is as wide as its value needs and is not cast to 32 bits."""
+    """An integer parameter, such as an offset, that is not cast to 32 bits."""
 
 
 class _Types(PGTypeCompiler):

@@ -60,19 +60,19 @@ _TOO_LARGE = "54"
 registry.register("postgresql.piecework", f"{__package__}.dialect", "LikeSqlite")
 
 
-class _Unanswered(psycopg.OperationalError):
+class _Unreachable(psycopg.OperationalError):
     """The server could not be reached, or has fallen silent."""
 
 
 class _Connection(psycopg.Connection[Any]):
-    """Gives up on a server that keeps the connection open and never answers."""
+    """A connection that times out if the server keeps it open and never responds."""
 
     statement_secs: float
 
     def wait(self, gen: Generator[Any, Any, Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return super().wait(self._in_time(gen), *args, **kwargs)
-        except _Unanswered:
+        except _Unreachable:
             self.pgconn.finish()
             raise
 
@@ -85,7 +85,7 @@ class _Connection(psycopg.Connection[Any]):
                 awaited = exchange.send((yield awaited))
         except StopIteration as end:
             return end.value
-        raise _Unanswered("the server does not answer")
+        raise _Unreachable("the server does not answer")
 
 
 class Postgres:
@@ -107,7 +107,7 @@ class Postgres:
                 **self.conninfo, autocommit=True, prepare_threshold=None
             )
         except psycopg.OperationalError as error:
-            raise _Unanswered(_one_line(error)) from None
+            raise _Unreachable(_one_line(error)) from None
         connection.statement_secs = STATEMENT_SECS
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
@@ -124,7 +124,7 @@ class Postgres:
         db.exec_driver_sql(begin.format(idle_ms=round(1000 * IDLE_WRITE_SECS), locks=LOCKS))
 
     def check_before_commit(self, db: Connection) -> None:
-        # The server would answer COMMIT by rolling back, and report no error.
+        # The server would respond to COMMIT by rolling back, and report no error.
         if _driver(db).info.transaction_status is TransactionStatus.INERROR:
             raise RuntimeError("A transaction went on after one of its statements had failed.")
 
@@ -137,13 +137,13 @@ class Postgres:
             return False
         return error.connection_invalidated or isinstance(error.orig, _OUTAGES)
 
-    def is_worth_repeating(self, error: DBAPIError) -> bool:
+    def is_retryable(self, error: DBAPIError) -> bool:
         # A connection that the server closed while it lay in the pool fails on its next use.
-        is_stale = error.connection_invalidated and not self.is_out_of_reach(error)
+        is_stale = error.connection_invalidated and not self.is_unreachable(error)
         return is_stale or isinstance(error.orig, _CONFLICTS)
 
-    def is_out_of_reach(self, error: DBAPIError) -> bool:
-        return isinstance(error.orig, _Unanswered)
+    def is_unreachable(self, error: DBAPIError) -> bool:
+        return isinstance(error.orig, _Unreachable)
 
 
 def allow_long_statements(db: Connection) -> None:
@@ -158,7 +158,10 @@ def _driver(db: Connection) -> _Connection:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """libpq quotes what it cannot parse, and takes the end of an unescaped password for a host."""
+    """Return the URL's parameters, or raise an error that cannot leak the password.
+
+    libpq quotes what it cannot parse, and takes the end of an unescaped password for a host.
+    """
     unusable = StoreError(
         "The database's URL must be postgresql://USER:PASSWORD@HOST:PORT/NAME, with any of "
         "libpq's parameters after it. In the password, write @ as %40, / as %2F and % as %25."

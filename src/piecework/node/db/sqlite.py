@@ -30,10 +30,10 @@ class Sqlite:
         # The higher bits only tell one kind of I/O error from another.
         return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in _OUTAGES
 
-    def is_worth_repeating(self, error: DBAPIError) -> bool:
+    def is_retryable(self, error: DBAPIError) -> bool:
         return False
 
-    def is_out_of_reach(self, error: DBAPIError) -> bool:
+    def is_unreachable(self, error: DBAPIError) -> bool:
         return False
 
 

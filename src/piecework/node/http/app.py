@@ -74,7 +74,7 @@ def create_app(node: Node, pages: Sequence[Route] = ()) -> ASGIApp:
 
     async def sync() -> None:
         # A write that another process has confirmed must show here. In an outage the route says so.
-        if node.election.in_touch:
+        if node.election.is_current:
             with suppress(DatabaseUnavailable):
                 await node.news.sync()
 

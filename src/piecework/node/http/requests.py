@@ -40,7 +40,7 @@ _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto
 async def _optional_session(node: AnyNode, bearer: _Bearer) -> SessionOwner | None:
     if bearer is None:
         return None
-    return await node.database.read(credentials.holder_of, bearer.credentials)
+    return await node.database.read(credentials.session_owner, bearer.credentials)
 
 
 OptionalSession = Annotated[SessionOwner | None, Depends(_optional_session)]

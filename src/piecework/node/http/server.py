@@ -59,7 +59,7 @@ async def _first_sync(node: Node) -> None:
     await node.follower.catch_up()
     # The leader's report, and the first word from the lease, may be a beat behind.
     while node.news.shared and not node.follower.status.ready:
-        await node.election.next_beat()
+        await node.election.next_heartbeat()
 
 
 def _answering_if_cut_short(node: Node, app: ASGIApp) -> ASGIApp:

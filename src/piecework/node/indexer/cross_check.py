@@ -40,7 +40,7 @@ class _Snapshot(NamedTuple):
 async def difference(
     database: Database, rpc: Rpc, contracts: Contracts, thorough: bool
 ) -> str | None:
-    """Returns the first difference. Raises ChainError if the index's block cannot be read."""
+    """Return the first difference. Raise ChainError if the index's block cannot be read."""
     if (ours := await database.read(_snapshot, thorough)) is None:
         return None
     expected = [*_of_catalog(contracts, ours.catalog, thorough)]

@@ -1,10 +1,11 @@
-"""Turns the follower's events into the index and the catalog, and wakes whoever waits on them.
+"""Turns the follower's events into the index, and wakes the requests that wait on them.
 
-The leader writes the index. Every process, the leader too, learns from the news what has changed.
+The leader writes the index. Every process, the leader too, learns from the bus what has changed.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from sqlalchemy import Connection
 
@@ -12,70 +13,68 @@ from piecework.chain.deployment import Addresses
 from piecework.chain.logs.checksums import VerifiedBlock, checksum_of
 from piecework.chain.logs.follower import BlockRef, MissingHistory
 from piecework.chain.registries.contracts import Event
-from piecework.node.blobs.blob_queries import RESULTS, Naming
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.cluster.wakeups import Wakeups
 from piecework.node.db.database import Database
 from piecework.node.index_view import BEFORE_GENESIS, IndexView, new_jobs_topic
 from piecework.node.indexer import index_queries
-from piecework.node.indexer.index_queries import Changes, Values
+from piecework.node.indexer.dispatch import EventRouter
+from piecework.node.indexer.handlers import HANDLERS
+from piecework.node.indexer.handlers.base import BlockRange, Values
 from piecework.node.market.catalog import Catalog
 from piecework.node.settings import NodeSettings
-from piecework.protocol.ids import to_hex
-from piecework.protocol.jobs import MAX_EXPIRY, Cause, State
-from piecework.protocol.money import price
-
-# As plain numbers, which the database's driver takes much sooner than an enum's members.
-_OPEN, _CLAIMED, _SETTLED, _CANCELLED = map(int, State)
-_BY_SETTLING = int(Cause.SETTLED)
-
 
 book_of = new_jobs_topic
 
 
 @dataclass(frozen=True)
 class Applied:
+    """The index has reached `block`."""
+
+    TOPIC: ClassVar[str] = "Applied"
     block: int
     catalog_events: Sequence[tuple[str, Values]]
     moved: Sequence[str]
     """The jobs that were claimed or ended."""
     models: Sequence[int]
-    """Those that have new jobs."""
+    """The models that have new jobs."""
 
 
 @dataclass(frozen=True)
 class RolledBack:
-    pass
+    """A reorg has removed blocks from the index."""
+
+    TOPIC: ClassVar[str] = "RolledBack"
 
 
-class Indexer:
-    """What every process holds of the index in memory."""
+class IndexUpdater:
+    """Keeps this process's IndexView current, from the bus."""
 
     def __init__(
-        self, database: Database, news: EventBus, signals: Wakeups, index: IndexView
+        self, database: Database, bus: EventBus, wakeups: Wakeups, index: IndexView
     ) -> None:
         self._database = database
-        self._news = news
-        self._signals = signals
+        self._bus = bus
+        self._wakeups = wakeups
         self._loaded_upto = 0
         self._index = index
-        news.snapshot(self._read, self._adopt)
-        news.subscribe(Applied, self._on_applied)
-        news.subscribe(RolledBack, self._on_rolled_back)
+        bus.snapshot(self._read, self._restore)
+        bus.subscribe(Applied, self._on_applied)
+        bus.subscribe(RolledBack, self._on_rolled_back)
 
     def _read(self, db: Connection) -> tuple[Catalog, int, int]:
         block = next((block for block, _ in index_queries.recent_checkpoints(db)), BEFORE_GENESIS)
         return (
             Catalog.from_history(index_queries.catalog_history(db)),
             block,
-            self._news.last_number(db),
+            self._bus.last_number(db),
         )
 
-    def _adopt(self, state: tuple[Catalog, int, int]) -> None:
+    def _restore(self, state: tuple[Catalog, int, int]) -> None:
         self._index.rollbacks += self._index.block != BEFORE_GENESIS
         self._index.catalog, self._index.block, self._loaded_upto = state
-        self._signals.send_all()
+        self._wakeups.send_all()
 
     def _on_applied(self, applied: Applied, stamp: Stamp) -> None:
         # What was read after a rollback may already hold the blocks that followed it.
@@ -84,24 +83,20 @@ class Indexer:
             for name, args in applied.catalog_events:
                 catalog.apply(name, args)
             self._index.catalog, self._index.block = catalog, applied.block
-        self._signals.send(applied.moved)
-        self._signals.send(map(book_of, applied.models))
+        self._wakeups.send(applied.moved)
+        self._wakeups.send(map(new_jobs_topic, applied.models))
 
     async def _on_rolled_back(self, *_: object) -> None:
-        self._adopt(await self._database.read(self._read))
+        self._restore(await self._database.read(self._read))
 
 
 class IndexWriter:
-    """The sink of the leader's follower."""
+    """The sink of the leader's log follower, which writes the index."""
 
     def __init__(
         self, term: LeaderTerm, index: IndexView, settings: NodeSettings, addresses: Addresses
     ) -> None:
-        self._compute = {
-            addresses.job_registry,
-            addresses.provider_registry,
-            addresses.ask_registry,
-        }
+        self._router = EventRouter(HANDLERS, addresses)
         self._term = term
         self._index = index
         self._settings = settings
@@ -120,26 +115,19 @@ class IndexWriter:
 
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         # Readers keep the old catalog until the database has the new one's events.
-        catalog = self._index.catalog.copy()
-        # The two kinds of job use some of the same names for their events.
-        compute = [event for event in events if event.address in self._compute]
+        blocks = BlockRange(upto.number, self._settings.retain_until(), self._index.catalog.copy())
         try:
-            changes = changes_for(compute, catalog, self._settings.retain_until())
+            handlers = self._router.dispatch(events, blocks)
         except LookupError:
             raise MissingHistory(
                 f"The RPC endpoint has left out logs that those up to block {upto.number} need."
             ) from None
-        changes.tally = checksum_of(events)
-        changes.automation_events = [e for e in events if e.address not in self._compute]
+        checksum = checksum_of(events)
 
         def write(db: Connection) -> Applied:
-            index_queries.apply(db, changes, upto.number, upto.hash)
-            return Applied(
-                upto.number,
-                [(event["name"], event["args"]) for event in changes.catalog_events],
-                [step["id"] for step in changes.claims + changes.ends],
-                list({post["model_id"] for post in changes.posts}),
-            )
+            index_queries.apply(db, handlers, upto, checksum)
+            models = list(blocks.models_with_new_jobs)
+            return Applied(upto.number, blocks.catalog_events, blocks.changed_jobs, models)
 
         await self._term.announce(write)
 
@@ -149,81 +137,3 @@ class IndexWriter:
             return RolledBack()
 
         await self._term.announce(write)
-
-
-def changes_for(events: Sequence[Event], catalog: Catalog, retain_until: int) -> Changes:
-    """Advances `catalog` as it goes, since a job takes the fees of its own moment."""
-    changes = Changes(retain_until)
-    for event in events:
-        args = event.args
-        match event.name:
-            case "Posted":
-                changes.posts.append(_post(event, catalog))
-                until = retain_until + MAX_EXPIRY + args["slaSecs"]
-                changes.namings.append(Naming(args["taskCid"], args["owner"], until))
-            case "Prepaid":
-                changes.posts[-1]["prepaid"] = True
-            case "Claimed":
-                changes.claims.append(_claim(event))
-            case "Settled":
-                changes.ends.append(_end(event, _SETTLED, _BY_SETTLING))
-                changes.namings.append(Naming(args["resultCid"], RESULTS, retain_until))
-            case "Ended":
-                changes.ends.append(_end(event, _CANCELLED, args["cause"]))
-            case name if catalog.apply(name, args):
-                changes.catalog_events.append(
-                    {"block": event.block, "log_index": event.log_index, "name": name, "args": args}
-                )
-    return changes
-
-
-def _post(event: Event, catalog: Catalog) -> Values:
-    args = event.args
-    cap = price(args["rateIn"], args["unitsIn"], args["rateOut"], args["unitsOut"])
-    return {
-        "job_id": to_hex(args["jobId"]),
-        "state": _OPEN,
-        "owner": args["owner"],
-        "c": args["c"],
-        "model_id": args["modelId"],
-        "sla_secs": args["slaSecs"],
-        "rate_in": args["rateIn"],
-        "rate_out": args["rateOut"],
-        "units_in": args["unitsIn"],
-        "units_out": args["unitsOut"],
-        "designated": args["designated"],
-        "expires_at": args["expiresAt"],
-        "task_cid": args["taskCid"],
-        "fee_bps": catalog.fees.fee_bps,
-        "gas_fee": args["gasFee"],
-        "escrow": catalog.fees.escrow_for(cap),
-        "prepaid": False,
-        "posted_block": event.block,
-        "posted_at": event.timestamp,
-        "posted_tx": event.tx_hash,
-    }
-
-
-def _claim(event: Event) -> Values:
-    return {
-        "id": to_hex(event.args["jobId"]),
-        "state": _CLAIMED,
-        "provider_id": event.args["provider"],
-        "claimed_block": event.block,
-        "claimed_at": event.args["claimedAt"],
-        "claimed_tx": event.tx_hash,
-    }
-
-
-def _end(event: Event, state: int, cause: int) -> Values:
-    return {
-        "id": to_hex(event.args["jobId"]),
-        "state": state,
-        "cause": cause,
-        "completion_tok": event.args.get("completionTok"),
-        "result_cid": event.args.get("resultCid"),
-        "ended_block": event.block,
-        "ended_log_index": event.log_index,
-        "ended_at": event.timestamp,
-        "ended_tx": event.tx_hash,
-    }

@@ -18,9 +18,9 @@ from piecework.node.blobs.store.folder import FolderStore
 from piecework.node.blobs.tables import blob_store
 from piecework.node.db.database import (
     Database,
+    check_deployment,
     is_postgres,
     known_revisions,
-    refuse_foreign_database,
     revision_of,
     sqlite_url,
 )
@@ -52,7 +52,7 @@ async def check_database(deployment: Deployment, settings: NodeSettings, folder:
         yield fault(f"It has format {revision}, from a newer piecework. Upgrade piecework.")
     else:
         if bound is not None:
-            refuse_foreign_database(bound, deployment.chain_id, deployment.contracts.job_registry)
+            check_deployment(bound, deployment.chain_id, deployment.contracts.job_registry)
         if revision == known[0]:
             yield ok(f"It is reachable, has format {revision}, and belongs to this deployment.")
         else:

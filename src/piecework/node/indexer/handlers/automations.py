@@ -1,0 +1,25 @@
+"""Indexes automations."""
+
+from sqlalchemy import Connection
+
+from piecework.chain.registries.contracts import Event
+from piecework.node.automations import automation_queries
+from piecework.node.indexer.handlers.base import ALL_OTHERS, BlockRange, Handler
+
+
+class AutomationHandler(Handler):
+    EVENTS = (("automation_registry", ALL_OTHERS),)
+
+    def __init__(self, blocks: BlockRange) -> None:
+        super().__init__(blocks)
+        self._events: list[Event] = []
+
+    def handle(self, event: Event) -> None:
+        self._events.append(event)
+
+    def write(self, db: Connection) -> None:
+        automation_queries.apply(db, self._events, self.blocks.retain_until)
+
+    @staticmethod
+    def roll_back(db: Connection, block: int) -> None:
+        automation_queries.roll_back(db, block)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from piecework.chain.deployment import Deployment
+from piecework.chain.errors import ChainError
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings

@@ -5,8 +5,8 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
+from piecework.chain.errors import ChainError
 from piecework.chain.logs.follower import Follower
-from piecework.chain.rpc.client import ChainError
 from piecework.chain.tx.journal import Journal, JournalError, TxRecord
 from piecework.chain.tx.sender import Sender
 from piecework.keys.development import reject_development_key

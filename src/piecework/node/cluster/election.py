@@ -18,7 +18,8 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.errors import ChainError
+from piecework.chain.rpc.client import Rpc
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.lease import Lease, LeaseRenewer, acquire, is_held, release
 from piecework.node.db.database import Database, DatabaseUnavailable

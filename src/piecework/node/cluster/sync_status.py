@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 
 from pydantic import TypeAdapter
 
+from piecework.chain.errors import ChainError, ChainUnreachable
 from piecework.chain.logs.follower import MISMATCH_ADVICE, FollowerStatus
-from piecework.chain.rpc.client import ChainError, ChainUnreachable, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import Election
 from piecework.node.db.database import Database, DatabaseUnavailable

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from piecework.chain.rpc.client import ChainError
+from piecework.chain.errors import ChainError
 from piecework.node import readiness
 from piecework.node.admission import routes as ops
 from piecework.node.app import Node

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from piecework.chain.rpc.client import ChainError
+from piecework.chain.errors import ChainError
 from piecework.node.app import Node
 from piecework.node.batches.runner import run_batches
 from piecework.node.dashboard.site import Site

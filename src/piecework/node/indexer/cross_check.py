@@ -8,9 +8,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from piecework.automation.state import AutomationState, AutomationStatus
-from piecework.chain.logs.state_diff import Expected, difference_at, expected_of_automations, sample
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.registries.reader import MAX_ROWS
+from piecework.chain.registries.reader import MAX_JOBS_PER_READ
+from piecework.chain.registries.state_diff import (
+    Expected,
+    difference_at,
+    expected_of_automations,
+    sample,
+)
 from piecework.chain.rpc.blocks import BlockRef
 from piecework.chain.rpc.client import Rpc
 from piecework.node.automations import automation_queries
@@ -105,5 +110,7 @@ def _unended_jobs(db: Connection, thorough: bool) -> dict[str, int]:
     states: dict[str, int] = {}
     for unended in (claimed, claimable):
         some = select(job.job_id, job.state).where(unended).order_by(order)
-        states |= {row.job_id: row.state for row in db.execute(some.limit(MAX_ROWS - len(states)))}
+        states |= {
+            row.job_id: row.state for row in db.execute(some.limit(MAX_JOBS_PER_READ - len(states)))
+        }
     return states

@@ -9,10 +9,11 @@ from typing import ClassVar
 
 from sqlalchemy import Connection
 
+from piecework.chain.abi.events import Event
 from piecework.chain.deployment import Addresses
 from piecework.chain.logs.checksums import VerifiedBlock, checksum_of
-from piecework.chain.logs.follower import BlockRef, MissingHistory
-from piecework.chain.registries.contracts import Event
+from piecework.chain.logs.follower import MissingHistory
+from piecework.chain.rpc.blocks import BlockRef
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.cluster.wakeups import Wakeups

@@ -11,9 +11,9 @@ from tests.contracts.evm import PLENTY, Contract
 from tests.contracts.market import CURATION, TREASURY, Market, deploy
 
 OWNER, KEEPER = "0x" + "0a" * 20, "0x" + "0b" * 20
-# Answers its calldata without the selector.
+# Returns its calldata without the selector.
 ECHO = bytes.fromhex("600436038060045f375ff3")
-# Logs its calldata, and answers it without the selector.
+# Logs its calldata, and returns it without the selector.
 RECORDER = bytes.fromhex("365f5f37365fa0600436036004f3")
 
 
@@ -23,14 +23,14 @@ def planted(code):
     return address
 
 
-def answering(answer):
-    """A contract that always gives `answer`, or reverts for None."""
-    if answer is None:
+def returning(returned):
+    """A contract that always returns these bytes, or reverts for None."""
+    if returned is None:
         return planted(bytes.fromhex("5f5ffd"))
-    return planted(b"\x61" + len(answer).to_bytes(2) + bytes.fromhex("80600a5f395ff3") + answer)
+    return planted(b"\x61" + len(returned).to_bytes(2) + bytes.fromhex("80600a5f395ff3") + returned)
 
 
-def answer_to(request):
+def return_data_of(request):
     if request.mode is Mode.BALANCE:
         return boa.env.get_balance(request.target).to_bytes(32)
     with boa.env.anchor():
@@ -40,15 +40,15 @@ def answer_to(request):
 
 def locally(definition, context, act):
     """`act(run)`, with each read made when the run asks for it, as a keeper does."""
-    answers = {}
-    run = Evaluator(definition, context, answers)
+    results = {}
+    run = Evaluator(definition, context, results)
     while True:
         try:
             return act(run)
         except Missing as missing:
             request = missing.request
-        assert request not in answers
-        answers[request] = answer_to(request)
+        assert request not in results
+        results[request] = return_data_of(request)
 
 
 class Engine:

@@ -5,7 +5,7 @@ import re
 
 import eth_abi
 
-from tests.conditions.engine import ECHO, answering, planted
+from tests.conditions.engine import ECHO, planted, returning
 from tests.conditions.jobs import word
 
 ONE = 10**18
@@ -83,9 +83,9 @@ class World:
         }
         self.names["uint"].append("echo")
 
-    def _read(self, kind, returns, answer):
+    def _read(self, kind, returns, returned):
         name = f"v{len(self.vars)}"
-        self.vars[name] = {"read": answering(answer), "function": f"get()({returns})"}
+        self.vars[name] = {"read": returning(returned), "function": f"get()({returns})"}
         self.names[kind].append(name)
 
     def expression(self, kind, depth):

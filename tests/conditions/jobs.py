@@ -81,20 +81,20 @@ def reading(returns="uint256", **more):
 
 
 class Always(dict):
-    """The same answer to every read."""
+    """The same return data for every read."""
 
-    def __init__(self, answer):
-        self.answer = answer
+    def __init__(self, returned):
+        self.returned = returned
 
     def __contains__(self, request):
         return True
 
     def __missing__(self, request):
-        return self.answer
+        return self.returned
 
 
-def run(job, answers=None, *, now=NOW, variables=(), outside=None, values=None):
+def run(job, results=None, *, now=NOW, variables=(), outside=None, values=None):
     context = Context(now, 100, 0, OWNER, ACCOUNT, variables)
     return Evaluator(
-        definition(job, values), context, {} if answers is None else answers, outside or {}
+        definition(job, values), context, {} if results is None else results, outside or {}
     )

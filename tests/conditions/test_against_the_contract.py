@@ -23,7 +23,15 @@ from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.program import Op, Term
 from piecework.protocol.ids import from_hex, job_id_of
 from piecework.protocol.jobs import Order
-from tests.conditions.engine import ECHO, OWNER, RECORDER, answer_to, answering, locally, planted
+from tests.conditions.engine import (
+    ECHO,
+    OWNER,
+    RECORDER,
+    locally,
+    planted,
+    return_data_of,
+    returning,
+)
 from tests.conditions.generator import INTS, UINTS, World
 from tests.conditions.jobs import ACCOUNT, BASE, NOW, definition, reading, word
 from tests.contracts.evm import Reverted, refused
@@ -85,17 +93,17 @@ def test_generated_expressions_agree(engine):
     assert seen["a value"] > seen.total() / 2
 
 
-def test_picks_from_malformed_answers_agree(engine):
+def test_picks_from_malformed_return_data_agree(engine):
     random, seen = Random(2), Counter()
     words = [0, 0, 1, 1, 2, 5, 32, 32, 64, 64, 96, 513, 2**160, 2**256 - 32]
     for _ in range(120):
-        answer = b"".join(map(word, random.choices(words, k=random.choice([2, 5, 8, 40]))))
+        returned = b"".join(map(word, random.choices(words, k=random.choice([2, 5, 8, 40]))))
         hops = tuple(random.choices(range(2), k=random.choice([0, 0, 1, 2])))
         pick = Pick(Shape(random.randint(1, 4)), hops, random.choice([0, 0, 1, 2, 31, 32]))
-        target = push(int(answering(answer[: len(answer) - random.randrange(2)]), 16))
+        target = push(int(returning(returned[: len(returned) - random.randrange(2)]), 16))
         read = replace(PLAIN.reads[0], program=(target,), pick=pick)
         local, theirs = both(engine, replace(PLAIN, reads=(read,), until=Term(Op.READ, (), 0)))
-        assert local == theirs, (pick, answer.hex())
+        assert local == theirs, (pick, returned.hex())
         seen[pick.shape, local == "ReadFailed"] += 1
     assert len(seen) == 8
 
@@ -139,7 +147,7 @@ def test_generated_jobs_make_the_predicted_calls_updates_and_endings(engine):
     assert seen.keys() == {"ConditionFalse", "an error", True, False}
 
 
-def test_the_guard_refuses_exactly_the_runs_that_the_evaluator_does(engine):
+def test_the_guard_reverts_exactly_the_runs_that_the_evaluator_does(engine):
     random, seen = Random(4), Counter()
     calls = [{"to": planted(RECORDER), "function": "f()"}]
     for _ in range(40):
@@ -222,7 +230,7 @@ def test_saved_expected_and_fresh_values_reach_the_calls_after_them(engine):
 def test_the_gas_for_checks_covers_reads_that_burn_all_of_theirs_and_the_longest_search(engine):
     burner = {"read": planted(b"\xfe"), "function": "get()(uint256)"}
     variables = {f"r{i}": burner for i in range(20)}
-    variables["text"] = {"read": answering(eth_abi.encode(["string"], ["a" * 512]))}
+    variables["text"] = {"read": returning(eth_abi.encode(["string"], ["a" * 512]))}
     variables["text"]["function"] = "get()(string)"
     never = " + ".join(f"r{i}" for i in range(20))
     call = {"to": planted(RECORDER), "function": "f(uint256)", "args": [f"=1 if True else {never}"]}
@@ -262,7 +270,7 @@ def test_the_fields_of_a_compute_job_are_where_the_registry_puts_them(engine):
 
 
 @pytest.mark.parametrize(
-    ("answer", "verdict"),
+    ("returned", "verdict"),
     [
         (eth_abi.encode(["bool", "bytes"], [True, b"data"]), b"data"),
         (eth_abi.encode(["bool", "bytes"], [False, b"data"]), "ConditionFalse"),
@@ -274,12 +282,12 @@ def test_the_fields_of_a_compute_job_are_where_the_registry_puts_them(engine):
     ],
     ids=["yes", "no", "too long", "not a bool", "offset outside", "short", "reverts"],
 )
-def test_a_resolvers_answer_is_read_as_the_contract_reads_it(engine, answer, verdict):
-    keys = {"checker": answering(answer), "function": "checker()", "target": planted(RECORDER)}
+def test_a_resolvers_result_is_read_as_the_contract_reads_it(engine, returned, verdict):
+    keys = {"checker": returning(returned), "function": "checker()", "target": planted(RECORDER)}
     job = engine.create(build_job(BASE, calls=None, resolver=keys | {"selector": b"data"}))
     try:
         check = locally(job.definition, job.context, lambda run: run.resolver_check())
-        local = decode_resolver_result(answer_to(check)) or "ConditionFalse"
+        local = decode_resolver_result(return_data_of(check)) or "ConditionFalse"
     except Fault as fault:
         local = fault.name
     try:

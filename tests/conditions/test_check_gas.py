@@ -12,7 +12,7 @@ import pytest
 
 from piecework.conditions import build_job
 from piecework.conditions.arithmetic import BINARY, COMPARISONS, ON_TEXT, UNARY
-from piecework.conditions.check_gas import check_gas
+from piecework.conditions.check_gas import gas_overhead
 from piecework.conditions.definition import (
     MAX_CALLDATA,
     MAX_CALLS,
@@ -22,7 +22,7 @@ from piecework.conditions.definition import (
 )
 from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.program import MAX_TEXT, Op, Term
-from tests.conditions.engine import KEEPER, OWNER, answering, planted
+from tests.conditions.engine import KEEPER, OWNER, planted, returning
 from tests.conditions.jobs import ACCOUNT, BASE, NOW, definition
 from tests.contracts.evm import Reverted
 
@@ -73,7 +73,7 @@ def used(engine, term, job=PLAIN, account=ACCOUNT):
 
 def allowed(term, job=PLAIN):
     job = replace(job, stop_when=term)
-    return check_gas(job, len(encode(job)))
+    return gas_overhead(job, len(encode(job)))
 
 
 @pytest.mark.parametrize("name", TERMS)
@@ -91,7 +91,7 @@ def test_an_instruction_costs_no_more_than_it_adds_to_the_allowance(engine, name
 
 @pytest.mark.parametrize("simulate", [False, True])
 def test_a_read_costs_no_more_than_it_adds_to_the_allowance(engine, simulate):
-    longest = answering(eth_abi.encode(["string"], ["a" * MAX_TEXT]).ljust(MAX_RETURN_DATA, b"\0"))
+    longest = returning(eth_abi.encode(["string"], ["a" * MAX_TEXT]).ljust(MAX_RETURN_DATA, b"\0"))
     source = {"read": longest, "function": "get(uint256)(string)", "args": ["=now"], "gas": 1_000}
     job = definition({"vars": {"s": source | {"simulate": simulate}}})
     account = engine.registry.openAccount(OWNER, bytes(32))
@@ -109,7 +109,7 @@ def many_products(sink):
 
 
 def many_searches(sink):
-    variables = {"s": {"read": answering(eth_abi.encode(["string"], ["a" * MAX_TEXT]))}}
+    variables = {"s": {"read": returning(eth_abi.encode(["string"], ["a" * MAX_TEXT]))}}
     variables["s"]["function"] = "get()(string)"
     return {"vars": variables, "when": " and ".join(["s.endswith(s)"] * 100)}
 
@@ -122,8 +122,8 @@ def the_longest_calldata(sink):
     return {"calls": [{"to": sink, "data": "0x" + "ff" * MAX_CALLDATA}]}
 
 
-def the_longest_answer_of_a_check(sink):
-    checker = answering(eth_abi.encode(["bool", "bytes"], [True, b"\xff" * 4_000]))
+def the_longest_result_of_a_check(sink):
+    checker = returning(eth_abi.encode(["bool", "bytes"], [True, b"\xff" * 4_000]))
     return {"calls": None, "upkeep": {"target": checker, "check_gas": 30_000}}
 
 
@@ -142,7 +142,7 @@ def the_most_keepers_and_variables_and_a_schedule(sink):
         many_searches,
         the_most_calls,
         the_longest_calldata,
-        the_longest_answer_of_a_check,
+        the_longest_result_of_a_check,
         the_most_keepers_and_variables_and_a_schedule,
     ],
     ids=lambda keys: keys.__name__,

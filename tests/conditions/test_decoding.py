@@ -1,4 +1,4 @@
-"""Definitions as strangers may put them on chain."""
+"""Definitions from untrusted owners."""
 
 import json
 from collections import Counter
@@ -85,7 +85,7 @@ def use_in_every_way(job):
             act()
 
 
-def test_a_damaged_definition_is_refused_or_else_safe_to_use():
+def test_a_damaged_definition_is_rejected_or_else_safe_to_use():
     made, random, seen = compiled(EVERYTHING), Random(5), Counter()
     for _ in range(1_500):
         data = bytearray(made.definition[: random.choice([None] * 9 + [random.randrange(500)])])
@@ -94,11 +94,11 @@ def test_a_damaged_definition_is_refused_or_else_safe_to_use():
         try:
             job = decode(bytes(data), made.metadata)
         except BadDefinition:
-            seen["refused"] += 1
+            seen["rejected"] += 1
         else:
             use_in_every_way(job)
             seen["used"] += 1
-    assert min(seen["refused"], seen["used"]) > 300
+    assert min(seen["rejected"], seen["used"]) > 300
 
 
 def with_until(code):
@@ -143,7 +143,7 @@ HOSTILE = {
 
 
 @pytest.mark.parametrize(("cause", "data"), HOSTILE.items(), ids=HOSTILE)
-def test_a_hostile_definition_is_refused_with_its_cause(cause, data):
+def test_a_hostile_definition_is_rejected_with_its_cause(cause, data):
     with pytest.raises(BadDefinition, match=cause):
         decode(data)
 

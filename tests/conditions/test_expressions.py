@@ -35,8 +35,8 @@ JOB = "0x" + "12" * 32
 VARS = {"u": reading(), "i": reading("int256"), "low": "100e6", "rate": "1.5", "symbol": "USDC"}
 
 
-def value(text, answer=7):
-    made = run({"vars": VARS | {"result": {"start": f"={text}"}}}, Always(word(answer)))
+def value(text, returned=7):
+    made = run({"vars": VARS | {"result": {"start": f"={text}"}}}, Always(word(returned)))
     return format_value(made.start_values()[0], made.definition.variables[0].type)
 
 
@@ -90,7 +90,7 @@ def test_an_expression_has_its_exact_value(text, expected):
 
 
 @pytest.mark.parametrize(
-    ("text", "answer", "fault"),
+    ("text", "returned", "fault"),
     [
         ("u + 1", MAX, "Overflow"),
         (f"{MAX} + 1", 0, "Overflow"),
@@ -106,9 +106,9 @@ def test_an_expression_has_its_exact_value(text, expected):
         ("1 % u > 0 or True", 0, "DivisionByZero"),
     ],
 )
-def test_what_cannot_be_computed_is_a_fault_and_never_a_value(text, answer, fault):
+def test_what_cannot_be_computed_is_a_fault_and_never_a_value(text, returned, fault):
     with pytest.raises(Fault) as caught:
-        value(text, answer)
+        value(text, returned)
     assert caught.value.name == fault
 
 
@@ -161,7 +161,7 @@ def test_what_cannot_be_computed_is_a_fault_and_never_a_value(text, answer, faul
     ],
     ids=lambda text: text[:40],
 )
-def test_a_wrong_expression_is_refused_with_its_cause(text, cause):
+def test_a_wrong_expression_is_rejected_with_its_cause(text, cause):
     error = error_of({"vars": VARS, "when": text})
 
     assert (error.path, cause in error.cause) == ("when", True), error
@@ -190,9 +190,9 @@ def test_a_computed_argument_that_is_too_wide_is_a_fault():
     keys = {"vars": VARS, "calls": [call]}
 
     assert run(keys, Always(word(128))).calls(0)[0][2][4:] == word(128) + word(-128)
-    for answer in (129, -1):
+    for returned in (129, -1):
         with pytest.raises(Fault, match="does not fit"):
-            run(keys, Always(word(answer))).calls(0)
+            run(keys, Always(word(returned))).calls(0)
 
 
 def test_a_fault_does_not_fall_through_to_a_later_execution():
@@ -201,9 +201,9 @@ def test_a_fault_does_not_fall_through_to_a_later_execution():
     keys = {"vars": VARS, "calls": None, "executions": executions}
 
     assert [run(keys, Always(word(u))).choose() for u in (8, 7)] == [0, 1]
-    for answer, reason in [(None, "reverts"), (b"", "a contract?"), (bytes(31), "no uint")]:
+    for returned, reason in [(None, "reverts"), (b"", "a contract?"), (bytes(31), "no uint")]:
         with pytest.raises(Fault, match=f"the read u .*{reason}"):
-            run(keys, Always(answer)).choose()
+            run(keys, Always(returned)).choose()
 
 
 def test_a_run_asks_for_each_read_when_it_comes_to_it_and_for_no_other():
@@ -214,14 +214,14 @@ def test_a_run_asks_for_each_read_when_it_comes_to_it_and_for_no_other():
     }
     first = ReadRequest(Mode.STATIC, OTHER, keccak(b"get()")[:4], 300_000)
     second = ReadRequest(Mode.SIMULATE, OWNER, keccak(b"quote()")[:4], 1_000_000, ACCOUNT)
-    answers = {}
-    made = run({"vars": variables, "when": "quote > 0 or never"}, answers)
+    results = {}
+    made = run({"vars": variables, "when": "quote > 0 or never"}, results)
 
-    for request, answer in [(first, int(OWNER, 16)), (second, 1)]:
+    for request, returned in [(first, int(OWNER, 16)), (second, 1)]:
         with pytest.raises(Missing) as missing:
             made.choose()
         assert missing.value.request == request
-        answers[request] = word(answer)
+        results[request] = word(returned)
     assert (made.choose(), made.requests) == (0, {first, second})
     assert (made.wake_at, made.uses_block) == (None, False)
 
@@ -329,7 +329,7 @@ def test_an_explanation_gives_each_clause_with_its_present_values():
 
 
 def test_a_string_from_the_chain_is_shown_whole_and_cannot_drive_a_terminal():
-    answer = Always(eth_abi.encode(["bytes"], [b"\x1b[2J\xc2\x9b\xff" + b"a" * 40]))
-    (when,) = explain(run({"vars": {"name": reading("string")}, "when": 'name == ""'}, answer))
+    returned = Always(eth_abi.encode(["bytes"], [b"\x1b[2J\xc2\x9b\xff" + b"a" * 40]))
+    (when,) = explain(run({"vars": {"name": reading("string")}, "when": 'name == ""'}, returned))
 
     assert when.clauses[0].values == {"name": '"\\u001b[2J\\x9b\ufffd' + "a" * 40 + '"'}

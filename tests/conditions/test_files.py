@@ -70,6 +70,12 @@ def test_the_way_that_a_file_is_saved_makes_no_difference(text):
     assert compiled(text) == compiled(TOP_UP)
 
 
+def test_a_tab_inside_a_value_is_kept():
+    job = read_job(file('name:\ta\tb\ndescription: |\n  a\n  \tb\nlabels:\n-\t"a\tb"'))
+
+    assert (job.name, job.description, job.labels) == ("a\tb", "a\n\tb", ("a\tb",))
+
+
 def test_text_that_yaml_would_turn_into_something_else_stays_text():
     job = read_job(file('name: no\ndescription: "\\ud83d\\ude00"\nlabels: [010, 1:30, 1.10, on]'))
 
@@ -106,18 +112,18 @@ def test_text_that_yaml_would_turn_into_something_else_stays_text():
         ("? [a]\n: b", 1, "plain name"),
     ],
 )
-def test_what_yaml_would_misread_is_refused_with_its_line(text, line, cause):
+def test_what_yaml_would_misread_is_rejected_with_its_line(text, line, cause):
     error = error_of(file(text))
 
     assert (error.line, cause in error.cause) == (line, True), error
 
 
 @pytest.mark.parametrize(("text", "cause"), [("# nothing\n", "empty"), ("- a", "not a list")])
-def test_a_file_that_is_no_job_is_refused(text, cause):
+def test_a_file_that_is_no_job_is_rejected(text, cause):
     assert cause in error_of(text).cause
 
 
-def test_a_file_of_a_newer_version_is_refused_for_that_and_not_for_its_keys():
+def test_a_file_of_a_newer_version_is_rejected_for_that_and_not_for_its_keys():
     assert "up to version 1" in error_of(file("on_log: Transfer\nversion: 2")).cause
 
 
@@ -148,7 +154,7 @@ PAST_A_LIMIT = {
 
 
 @pytest.mark.parametrize(("cause", "text"), PAST_A_LIMIT.items(), ids=PAST_A_LIMIT)
-def test_a_file_past_a_limit_is_refused(cause, text):
+def test_a_file_past_a_limit_is_rejected(cause, text):
     assert cause in error_of(file(text)).cause
 
 
@@ -189,7 +195,7 @@ def test_a_parameter_stays_text_whatever_it_looks_like(note):
         ({"who": WALLET, "low": "0 or True"}, 5, "not the string '0 or True'"),
     ],
 )
-def test_a_missing_unknown_or_wrong_parameter_is_refused(values, line, cause):
+def test_a_missing_unknown_or_wrong_parameter_is_rejected(values, line, cause):
     error = error_of(TEMPLATE, values)
 
     assert (error.line, cause in str(error)) == (line, True), error
@@ -210,7 +216,7 @@ def test_the_same_job_is_built_from_python_values():
     assert build_job(**BASE, start=datetime(2027, 1, 15, 8, tzinfo=UTC)).timing.start == 18 * 10**8
 
 
-def test_python_values_are_refused_by_their_path():
+def test_python_values_are_rejected_by_their_path():
     endless = []
     endless.append(endless)
     call = {"to": OTHER, "function": "f(uint8)"}

@@ -92,7 +92,7 @@ def test_a_guard_too_large_for_any_job_is_not_built_to_be_compared():
 
 
 @pytest.mark.parametrize(
-    ("answer", "n", "reason"),
+    ("returned", "n", "reason"),
     [
         (word(7), 0, "its `stop_when` holds"),
         (None, 0, "its `stop_when` cannot be computed: the read x reverts"),
@@ -101,9 +101,9 @@ def test_a_guard_too_large_for_any_job_is_not_built_to_be_compared():
     ],
     ids=["holds", "stop_when", "update", "until"],
 )
-def test_a_run_that_the_guard_refuses_is_explained_in_the_owners_terms(answer, n, reason):
+def test_a_run_that_the_guard_reverts_is_explained_in_the_owners_terms(returned, n, reason):
     with pytest.raises(Fault, match=reason):
-        run(GUARDED, Always(answer), variables=[n]).choose()
+        run(GUARDED, Always(returned), variables=[n]).choose()
 
 
 def test_the_guard_reads_nothing_while_the_condition_is_false():

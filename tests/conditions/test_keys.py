@@ -1,4 +1,4 @@
-"""What each key means, and how it is refused."""
+"""What each key means, and how it is rejected."""
 
 import eth_abi
 import pytest
@@ -8,7 +8,6 @@ from piecework.conditions import (
     ResolverKind,
     SealedOrder,
     decode,
-    decode_results,
     encode_call,
     parse_path,
     read_job,
@@ -16,8 +15,9 @@ from piecework.conditions import (
 )
 from piecework.conditions.definition import MAX_GAS
 from piecework.conditions.language.signatures import parse_function
+from piecework.conditions.posting import posted_jobs, posted_locations, posted_orders
 from piecework.protocol.errors import InvalidInput
-from piecework.protocol.ids import keccak
+from piecework.protocol.ids import cid_of, job_id_of, keccak
 from piecework.protocol.jobs import Order
 from tests.conditions.jobs import (
     ACCOUNT,
@@ -56,7 +56,7 @@ def addresses(count):
     return [f"0x{n:040x}" for n in range(1, count + 1)]
 
 
-REFUSED = [
+REJECTED = [
     ({"duration": None}, "", "`duration` is missing"),
     ({"duration": 30}, "duration", "not a duration"),
     ({"duration": "1M"}, "duration", "not a duration"),
@@ -151,7 +151,7 @@ REFUSED = [
     (var(**reading("bool a,bool b", field=2)), "vars.x.field", "from 0 to 1"),
     (var(**reading("bytes")), "vars.x.function", "A result is a number"),
     (var(**reading("uint256[40]", field=32)), "vars.x.field", "out of reach"),
-    (var(**reading("uint256[],string", field="0.1")), "vars.x.field", "end the answer"),
+    (var(**reading("uint256[],string", field="0.1")), "vars.x.field", "end the result"),
     (var(**reading(fresh="maybe")), "vars.x.fresh", "true or false"),
     (var(**OUTSIDE | {"url": "file:///etc/passwd"}), "vars.x.url", "http or https"),
     (var(**OUTSIDE | {"url": "https://me:secret@a.example"}), "vars.x.url", "published on chain"),
@@ -166,9 +166,9 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(
-    ("keys", "path", "cause"), REFUSED, ids=[f"{p}: {c}" for _, p, c in REFUSED]
+    ("keys", "path", "cause"), REJECTED, ids=[f"{p}: {c}" for _, p, c in REJECTED]
 )
-def test_a_wrong_value_is_refused_with_its_place_and_cause(keys, path, cause):
+def test_a_wrong_value_is_rejected_with_its_place_and_cause(keys, path, cause):
     error = error_of(keys)
 
     assert (error.path, cause in error.cause) == (path, True), error
@@ -281,7 +281,7 @@ def test_arguments_are_encoded_as_the_abi_says_with_computed_words_at_any_depth(
 
 
 @pytest.mark.parametrize(
-    ("returns", "field", "answer"),
+    ("returns", "field", "returned"),
     [
         ("uint80,int256 answer,uint256", "answer", [1, 7, 3]),
         ("uint256[2],string,uint256", 2, [[1, 2], "a", 7]),
@@ -292,11 +292,11 @@ def test_arguments_are_encoded_as_the_abi_says_with_computed_words_at_any_depth(
         ("(uint256,uint256)[]", "1.0", [[(1, 2), (7, 4)]]),
     ],
 )
-def test_a_field_picks_by_index_or_name(returns, field, answer):
+def test_a_field_picks_by_index_or_name(returns, field, returned):
     types = [str(member) for member in parse_function(f"f()({returns})").outputs.members]
     keys = var(**reading(returns, field=field))
 
-    assert run(keys, Always(eth_abi.encode(types, answer))).read(0) == 7
+    assert run(keys, Always(eth_abi.encode(types, returned))).read(0) == 7
 
 
 def test_state_takes_the_type_that_its_updates_need():
@@ -375,15 +375,28 @@ def test_a_compute_call_keeps_its_input_as_json_and_off_the_chain():
     assert "may cost 0.050001" in error_of(text, orders=orders(50_001)).cause
 
 
+def test_the_orders_that_a_definition_posts_are_decoded_and_look_alikes_are_not():
+    order = SealedOrder(Order(b"c" * 32, *range(1, 8), 0), cid_of(b"task"), 50_000, 60)
+    fund, compute = {"token": TOKEN, "amount": 1}, {"compute": {"model": "chat", "input": "x"}}
+    posting = compiled({"fund": fund, "calls": [compute]}, orders=[order]).definition
+
+    assert list(posted_orders(posting)) == [order]
+    assert posted_locations(posting) == [order.task_cid.encode()]
+    assert posted_jobs(posting, OTHER) == {job_id_of(OTHER, order.order.c)}
+
+    post = decode(posting).executions[0].calls[2].template.data
+    for data in (b"wrap" + post, post[:-64]):
+        other = compiled({"calls": [{"to": OTHER, "data": data}]}).definition
+        assert list(posted_orders(other)) == []
+    assert list(posted_orders(posting[:-1])) == []
+
+
 def test_a_direct_call_is_written_like_a_jobs():
     function = "f(uint256[],string)(bool,int8)"
     data = eth_abi.encode(["uint256[]", "string"], [[1, 2_000], "=[a]"])
 
     assert encode_call(function, ["[1, 2e3]", "=[a]"])[4:] == data
-    assert decode_results(function, word(1) + word(-1)) == [True, -1]
     with pytest.raises(InvalidInput, match="takes 2 values, not 3"):
         encode_call(function, ["[]", "a", "b"])
     with pytest.raises(InvalidInput, match="Only a job"):
         encode_call(function, ["[=now]", "a"])
-    with pytest.raises(InvalidInput, match=r"is not \(bool,int8\)"):
-        decode_results(function, b"")

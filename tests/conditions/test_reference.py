@@ -66,7 +66,7 @@ def test_the_schema_accepts_what_the_reader_accepts():
     ],
     ids=lambda keys: str(keys)[:40],
 )
-def test_the_schema_refuses_what_the_reader_refuses(keys):
+def test_the_schema_rejects_what_the_reader_rejects(keys):
     assert error_of(keys).path
     assert not VALIDATOR.is_valid(BASE | keys)
 

@@ -6,8 +6,8 @@ from textwrap import indent
 import pytest
 import yaml
 
-from piecework.conditions import decode_results, encode_call, parse_path
-from tests.conditions.jobs import OTHER, WALLET, compiled, definition, error_of, file, word
+from piecework.conditions import encode_call, parse_path
+from tests.conditions.jobs import OTHER, WALLET, compiled, definition, error_of, file
 from tests.conditions.test_reference import VALIDATOR
 
 BALANCE_OF = {
@@ -92,7 +92,6 @@ def test_structs_and_arrays_mean_the_same_in_every_form():
 
     assert len({encode_call(form, [[[OTHER, "0x01"]]]) for form in forms}) == 1
     assert encode_call("f(address payable[] to)", [[]]) == encode_call("f(address[])", [[]])
-    assert decode_results(json.dumps(BALANCE_OF), word(7)) == [7]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +119,7 @@ def test_structs_and_arrays_mean_the_same_in_every_form():
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_what_is_not_one_callable_function_is_refused_with_the_cause(function, cause):
+def test_what_is_not_one_callable_function_is_rejected_with_the_cause(function, cause):
     error = error_of({"calls": [{"to": OTHER, "function": function}]})
 
     assert (error.path, cause in error.cause) == ("calls[0].function", True), error
@@ -164,7 +163,7 @@ def test_a_cron_line_means_what_it_does_on_a_chainlink_node(line, unix, zone):
     ],
     ids=str,
 )
-def test_a_cron_line_that_cannot_be_kept_to_is_refused_with_the_cause(keys, cause):
+def test_a_cron_line_that_cannot_be_kept_to_is_rejected_with_the_cause(keys, cause):
     error = error_of(keys)
 
     assert (error.path, cause in error.cause) == ("cron", True), error
@@ -207,7 +206,7 @@ def test_a_path_with_commas_is_stored_as_every_keeper_reads_it(path, steps):
         ("/data/price", "JSON Pointer"),
     ],
 )
-def test_a_path_that_would_find_nothing_is_refused_with_the_cause(path, cause):
+def test_a_path_that_would_find_nothing_is_rejected_with_the_cause(path, cause):
     error = error_of(outside(path))
 
     assert (error.path, cause in error.cause) == ("vars.price.path", True), error

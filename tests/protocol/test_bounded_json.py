@@ -17,6 +17,7 @@ from piecework.client.inputs import envelope_of, request_of
 from piecework.node.batches.lines import InputLine, order_in
 from piecework.nodeapi.http import HttpResponse
 from piecework.protocol.bounded_json import (
+    RESULT_LIMITS,
     BadJson,
     JsonLimits,
     TooManyValues,
@@ -92,9 +93,9 @@ def test_a_document_is_parsed_up_to_each_limit(within, past, said):
     ids=lambda value: ascii(value)[:20],
 )
 def test_a_fault_is_named_by_its_cause_and_quotes_no_value(data, said):
-    with pytest.raises(BadJson, match=re.escape(said)) as refused:
+    with pytest.raises(BadJson, match=re.escape(said)) as caught:
         parse_json(data)
-    assert "secret" not in str(refused.value)
+    assert "secret" not in str(caught.value)
 
 
 def test_a_byte_order_mark_changes_nothing():
@@ -119,10 +120,10 @@ def test_nested_arrays_are_refused_before_they_take_memory():
 
 def test_a_result_of_nested_arrays_is_neither_sealed_nor_opened():
     with pytest.raises(TooManyValues):
-        seal_result({"data": [[]] * 10**6}, "0xjob", task_of("x"))
-    sealed = base64.b64encode(seal(bytes(KEY.public_key), nested_arrays(3 * 10**6))).decode()
+        seal_result({"data": [[]] * 5 * 10**6}, "0xjob", task_of("x"))
+    sealed = base64.b64encode(seal(bytes(KEY.public_key), nested_arrays(11 * 10**6))).decode()
     stored = json.dumps({"enc": RESULT_VERSION, "ciphertext": sealed}).encode()
-    with pytest.raises(BadResult, match="1,000,000 JSON arrays and objects"):
+    with pytest.raises(BadResult, match="5,000,000 JSON arrays and objects"):
         open_result(stored, "0xjob", KEY)
 
 
@@ -131,6 +132,14 @@ def test_long_texts_long_lists_of_numbers_and_many_embeddings_are_within_the_lim
     assert Task.decode(envelope_of(task), task.owner) == task
     body = {"data": [{"embedding": [1] * 1536}] * 2048}
     assert open_result(seal_result(body, "0xjob", task), "0xjob", KEY) == (body, None)
+
+
+def test_a_long_result_with_the_most_log_probabilities_is_within_the_limits():
+    entry = b'{"token":" word","logprob":-1.25,"bytes":[32,119,111,114,100]},'
+    counter = ValueCounter(RESULT_LIMITS)
+    tokens = 30_000
+    counter.feed(entry * (1 + 20) * tokens)
+    assert counter.values == 9 * 21 * tokens
 
 
 def test_a_client_does_not_pay_for_a_task_that_no_worker_would_read():

@@ -42,7 +42,7 @@ def test_an_amount_survives_being_written_and_read(atomic, decimals):
     assert parse_amount(format_amount(atomic, decimals), decimals) == atomic
 
 
-def test_an_amount_with_too_many_places_is_refused_not_rounded():
+def test_an_amount_with_too_many_places_is_rejected_not_rounded():
     assert parse_amount("0.000001", 6) == 1
     with pytest.raises(InvalidInput, match="6 decimal places"):
         parse_amount("0.0000001", 6)

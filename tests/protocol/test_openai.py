@@ -58,10 +58,10 @@ def call(endpoint, **changes):
         (EMBEDDINGS, {"stream": True}, "stream"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(endpoint, changes, param):
-    with pytest.raises(BadRequest) as refused:
+def test_what_cannot_be_honoured_is_rejected_by_name(endpoint, changes, param):
+    with pytest.raises(BadRequest) as caught:
         call(endpoint, **changes)
-    assert refused.value.param == param
+    assert caught.value.param == param
 
 
 def test_what_asks_for_nothing_or_names_the_caller_stays_behind_and_the_rest_passes():
@@ -109,7 +109,7 @@ def test_a_responses_request_becomes_the_chat_that_means_the_same():
 
 
 @pytest.mark.parametrize("finish_reason", ["tool_calls", "length", "content_filter"])
-def test_an_answer_survives_the_way_to_the_responses_shape_and_back(finish_reason):
+def test_a_response_survives_the_way_to_the_responses_shape_and_back(finish_reason):
     tool_call = {"function": {"name": "f", "arguments": {"x": 1}}}
     message = {"content": "So", "refusal": "No", "tool_calls": [tool_call]}
     result = {
@@ -135,7 +135,7 @@ def test_an_answer_survives_the_way_to_the_responses_shape_and_back(finish_reaso
         (EMBEDDINGS, {"data": [{"embedding": "AADAfw=="}]}),  # not a number
     ],
 )
-def test_a_result_of_another_shape_is_no_answer(endpoint, result):
+def test_a_result_of_another_shape_is_no_response(endpoint, result):
     with pytest.raises(WrongShape, match=JOB):
         build_response(call(endpoint), result, JOB, 1)
 
@@ -161,7 +161,7 @@ def test_no_json_raises_anything_but_the_two_errors(endpoint, fields):
         assert build_response(call(endpoint), fields, JOB, 1)["model"] == "m"
 
 
-def test_a_number_too_large_for_json_is_in_no_answer():
+def test_a_number_too_large_for_json_is_in_no_response():
     """1e999 is read as infinity, which cannot be written again."""
     with pytest.raises(BadRequest, match="`metadata` holds a number"):
         call(RESPONSES, metadata={"n": math.inf})

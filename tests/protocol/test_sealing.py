@@ -50,9 +50,9 @@ def test_nothing_is_sealed_to_a_key_that_anyone_could_open():
 def test_a_container_needs_its_whole_header_and_a_known_version():
     assert len(container.commitment_of(b"\x01" * 81)) == 32
     for bad, code in ((b"\x01" * 80, "too_short"), (b"\x02" * 81, "bad_version")):
-        with pytest.raises(BadContainer) as refusal:
+        with pytest.raises(BadContainer) as caught:
             container.commitment_of(bad)
-        assert refusal.value.code == code
+        assert caught.value.code == code
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,11 @@ def test_a_container_needs_its_whole_header_and_a_known_version():
         ({"input": json.loads("[" * 300 + "]" * 300)}, "not a vorq-env-v1"),
     ],
 )
-def test_a_bad_envelope_is_refused_without_being_quoted(change, reason):
+def test_a_bad_envelope_is_rejected_without_being_quoted(change, reason):
     envelope = json.loads(TASK.encode()) | change
-    with pytest.raises(BadEnvelope, match=reason) as refusal:
+    with pytest.raises(BadEnvelope, match=reason) as caught:
         Task.decode(json.dumps(envelope).encode(), CLIENT.address)
-    assert "secret" not in str(refusal.value) + repr(TASK)
+    assert "secret" not in str(caught.value) + repr(TASK)
 
 
 def test_a_result_opens_only_when_sealed_to_us_and_stamped_for_the_job():
@@ -105,6 +105,6 @@ def test_output_units_are_the_requests_own_ceiling():
 
 
 @pytest.mark.parametrize("value", [b"bytes", float("nan"), "\ud800"])
-def test_input_that_is_not_json_is_refused(value):
+def test_input_that_is_not_json_is_rejected(value):
     with pytest.raises(InvalidInput, match="cannot be written as JSON"):
         payloads.units_in_of({"input": value})

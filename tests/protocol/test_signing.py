@@ -109,10 +109,10 @@ def test_a_key_is_read_however_it_was_pasted():
 
 
 @pytest.mark.parametrize("key", [KEY[:-1], "0x" + "00" * 32, "0x" + "ff" * 32])
-def test_a_bad_key_is_refused_without_being_shown(key):
-    with pytest.raises(InvalidInput, match="not a wallet key") as refusal:
+def test_a_bad_key_is_rejected_without_being_shown(key):
+    with pytest.raises(InvalidInput, match="not a wallet key") as caught:
         Wallet(key)
-    assert key[2:10] not in str(refusal.value)
+    assert key[2:10] not in str(caught.value)
 
 
 def test_a_wallet_shows_only_its_address():
@@ -127,7 +127,7 @@ def test_a_mixed_case_address_must_carry_its_checksum():
         parse_address(good.replace("E", "e", 1))
 
 
-def test_a_job_id_is_read_in_any_case_and_refused_at_any_other_length():
+def test_a_job_id_is_read_in_any_case_and_rejected_at_any_other_length():
     assert parse_job_id(f" {JOB.upper()}\n") == JOB
     with pytest.raises(InvalidInput, match="not a job id"):
         parse_job_id(JOB[:-1])

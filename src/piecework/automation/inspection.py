@@ -4,9 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from eth_abi import abi
-from eth_abi.exceptions import DecodingError
-
 from piecework.automation import lines
 from piecework.automation.fetching import Fetcher
 from piecework.automation.outside import Gathered, Outside
@@ -15,6 +12,7 @@ from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import Action, BlockTime, format_time, judge, run_of
 from piecework.chain.abi.artifacts import revert_reason
 from piecework.chain.abi.calls import Call
+from piecework.chain.abi.codec import Codec
 from piecework.chain.deployment import Deployment
 from piecework.chain.errors import Reverted, RpcError
 from piecework.chain.registries.contracts import Contracts
@@ -30,6 +28,8 @@ from piecework.conditions.schedule import next_due
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import to_hex
 from piecework.protocol.keys import Wallet
+
+_CALL_FAILED = Codec([{"name": "index", "type": "uint256"}, {"name": "reason", "type": "bytes"}])
 
 
 class NotRunnable(PieceworkError):
@@ -171,8 +171,8 @@ def _failed_call(refusal: Reverted) -> str | None:
     if refusal.name != "CallFailed":
         return None
     try:
-        index, data = abi.decode(["uint256", "bytes"], refusal.data[4:])
-    except DecodingError:
+        index, data = _CALL_FAILED.decode(refusal.data[4:])
+    except ValueError:
         return None
     cause = ascii(revert_reason(data) or to_hex(data[:36])) if data else "no reason"
     return f"its call {index + 1} would fail with {cause}, and it waits until that succeeds"

@@ -1,9 +1,9 @@
-"""Automations' job files: their reader, their compiler and the local evaluator. No I/O.
+"""The job-file language of automations: its parser, compiler and local evaluator. No I/O.
 
-text --read_job--> Job --compile_job--> bytes --decode--> Definition --Run--> what would happen
+text --read_job--> Job --compile_job--> bytes --decode--> Definition --Evaluator--> outcome
 """
 
-from piecework.conditions.calldata import decode_results, encode_call
+from piecework.conditions.calldata import encode_call
 from piecework.conditions.compiler import Compiled, Facts, compile_job
 from piecework.conditions.definition import Definition, Metadata, Mode, ResolverKind
 from piecework.conditions.encoding.decoder import decode
@@ -49,7 +49,6 @@ __all__ = [
     "decode",
     "decode_metadata",
     "decode_resolver_result",
-    "decode_results",
     "describe",
     "describe_schedule",
     "due_time",

@@ -1,4 +1,4 @@
-"""What the contract's operators compute. Words go in and come out."""
+"""The interpreter's operators, as functions of 256-bit words."""
 
 import operator
 from collections.abc import Callable

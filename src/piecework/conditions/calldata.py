@@ -1,11 +1,7 @@
-"""One call that is made now, written as a job's calls are."""
+"""Calldata for a single call, whose function and arguments are written as in a job file."""
 
 from collections.abc import Sequence
 from datetime import UTC
-from typing import Any
-
-from eth_abi.abi import decode
-from eth_abi.exceptions import DecodingError
 
 from piecework.conditions.language.signatures import AbiType
 from piecework.conditions.parsing.arguments import function_call
@@ -18,7 +14,7 @@ from piecework.protocol.errors import InvalidInput
 
 
 def encode_call(function: str, args: Sequence[object] = ()) -> bytes:
-    """An array or a tuple is a list, or text such as `[1, 2]`."""
+    """Return a call's calldata. An array or a tuple is a list, or text such as `[1, 2]`."""
     signature = read_python(function, "function")
     inputs = function_of(signature).inputs.members
     types = [*inputs, *[None] * len(args)]
@@ -35,12 +31,3 @@ def _argument(arg: object, abi: AbiType | None, path: str) -> DocNode:
         return read_yaml(arg, path)
     node = read_python(arg, path)
     return DocNode(node.value, node.place, verbatim=True)
-
-
-def decode_results(function: str, data: bytes) -> list[Any]:
-    """Nothing for a function that is written without its results."""
-    outputs = function_of(read_python(function, "function")).outputs
-    try:
-        return list(decode([str(member) for member in outputs.members], data))
-    except (DecodingError, OverflowError, UnicodeDecodeError):
-        raise InvalidInput(f"The call's answer is not {outputs}. Check the function.") from None

@@ -1,4 +1,4 @@
-"""What a run must be given besides its calls' gas, by the formula that the contracts state."""
+"""A run's gas overhead, by the contracts' formula, and the reads that it preloads."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,19 +11,20 @@ _INSTRUCTION_GAS = 3_000
 _SEARCH_GAS = {Op.CONTAINS: 400_000, Op.STARTS: 40_000, Op.ENDS: 40_000}
 
 
-def among_the_calls(calls: Sequence[CompiledCall], resolver: Resolver | None) -> list[Term]:
+def call_terms(calls: Sequence[CompiledCall], resolver: Resolver | None) -> list[Term]:
+    """Return the terms that are evaluated between an execution's calls."""
     terms = [term for call in calls for term in (*call.program, call.expect) if term]
     return [*terms, *(resolver.program if resolver else ())]
 
 
-def preload(terms: Sequence[Term], reads: Sequence[Read]) -> int:
-    """The reads that must be taken before the first call, as bits."""
+def preload_for_calls(terms: Sequence[Term], reads: Sequence[Read]) -> int:
+    """Return a bitmask of the reads that must be made before the first call."""
     kept = (i for i in _reachable(terms, reads) if not reads[i].fresh)
     return sum(1 << index for index in kept if reads[index].mode is not Mode.OUTSIDE)
 
 
-def before_the_updates(until: Term | None, reads: Sequence[Read]) -> int:
-    """The reads in `until` whose arguments would otherwise see the updated variables, as bits."""
+def preload_for_until(until: Term | None, reads: Sequence[Read]) -> int:
+    """Return a bitmask of the reads in `until` whose arguments must not see updated variables."""
     runs = Term(Op.ENV, (), ENVIRONMENT.index("runs"))
     return sum(
         1 << index
@@ -32,10 +33,10 @@ def before_the_updates(until: Term | None, reads: Sequence[Read]) -> int:
     )
 
 
-def check_gas(definition: Definition, size: int) -> int:
-    """Without the share of the calls' own gas, which is a sixteenth."""
+def gas_overhead(definition: Definition, size: int) -> int:
+    """Return a definition's `check_gas`, without its share of the calls' gas: a sixteenth."""
     reads, resolver = definition.reads, definition.resolver
-    called = [among_the_calls(execution.calls, resolver) for execution in definition.executions]
+    called = [call_terms(execution.calls, resolver) for execution in definition.executions]
     others = [
         *(execution.when for execution in definition.executions),
         *(t for v in definition.variables for t in (v.start, v.on_success, v.on_error)),

@@ -1,10 +1,9 @@
-"""A checked job and some facts from the chain, as the terms that the registry takes."""
+"""The compiler: from a parsed job and facts about the chain to the registry's arguments."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from piecework.conditions import check_gas, warnings
-from piecework.conditions import job as written
 from piecework.conditions.definition import (
     MAX_CALLS,
     MAX_ESCROW,
@@ -25,7 +24,16 @@ from piecework.conditions.encoding.encoder import encode
 from piecework.conditions.encoding.metadata import encode_metadata
 from piecework.conditions.errors import BadDefinition, JobFileError
 from piecework.conditions.guards import guard_of, with_guard
-from piecework.conditions.job import NATIVE, NATIVE_DECIMALS, Job
+from piecework.conditions.job import (
+    NATIVE,
+    NATIVE_DECIMALS,
+    Calldata,
+    CallSpec,
+    ExecutionSpec,
+    Job,
+    StateSpec,
+    TimingSpec,
+)
 from piecework.conditions.language.cron import offsets_of
 from piecework.conditions.language.types import number
 from piecework.conditions.lowering import Lowering
@@ -42,11 +50,13 @@ RESOLVER_GAS = 2_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
+    """What the compiler needs from the chain and the node. It does no I/O itself."""
+
     now: int
     decimals: int
-    """The payment token's."""
+    """The payment token's decimals."""
     token_decimals: Mapping[str, int] = field(default_factory=dict)
-    """Of every other token in `job.fund`."""
+    """The decimals of every other token in `job.fund`."""
     usdc: str = ""
     job_registry: str = ""
     estimate: int = 0
@@ -54,9 +64,9 @@ class Facts:
     orders: Sequence[SealedOrder] = ()
     """One for each of `job.computes`."""
     resolver_off_chain: bool = False
-    """The check answers only when `tx.origin` is zero."""
+    """The check succeeds only when `tx.origin` is zero."""
     resolver_selector: bytes | None = None
-    """What a Gelato checker answers today, for a job that does not state it."""
+    """The selector that a Gelato checker returns today, for a job that does not state it."""
     previous: Definition | None = None
     """The definition that an update replaces."""
     offsets: tuple[tuple[int, int], ...] | None = None
@@ -72,6 +82,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Compiled:
+    """An encoded definition, and the amounts that creating it takes."""
+
     definition: bytes
     metadata: bytes
     duration: int
@@ -83,6 +95,7 @@ class Compiled:
 
 
 def compile_job(job: Job, facts: Facts) -> Compiled:
+    """Compile a job, or raise `JobFileError` at the key that is wrong."""
     definition, about_guard = _guarded(_definition(job, facts), job, facts)
     metadata = encode_metadata(definition)
     if len(metadata) > MAX_METADATA:
@@ -121,7 +134,7 @@ def _definition(job: Job, facts: Facts) -> Definition:
     resolver = _resolver(job, facts, lowering)
     executions = tuple(_execution(e, job, facts, lowering, resolver) for e in job.executions)
     until = lowering.optional(job.until, job.place_of("until"))
-    early = check_gas.before_the_updates(until, lowering.reads)
+    early = check_gas.preload_for_until(until, lowering.reads)
     executions = tuple(replace(e, preload=e.preload | early) for e in executions)
     stop_when = lowering.optional(job.stop_when, job.place_of("stop_when"))
     return Definition(
@@ -154,7 +167,7 @@ def _retries(job: Job, previous: Definition | None) -> bool:
     return previous.retry if previous else not job.keepers
 
 
-def _variable(state: written.StateSpec, lowering: Lowering) -> Variable:
+def _variable(state: StateSpec, lowering: Lowering) -> Variable:
     return Variable(
         key=keccak(f"{state.name}:{state.type}".encode())[:8],
         start=lowering.term(state.start, state.place),
@@ -170,7 +183,7 @@ def _resolver(job: Job, facts: Facts, lowering: Lowering) -> Resolver | None:
         return None
     if facts.resolver_off_chain and not job.keepers:
         raise source.place.error(
-            "This check answers only in a simulation, so whoever runs the job chooses its data. "
+            "This check works only in a simulation, so whoever runs the job chooses its data. "
             "List those whom you trust with that in `keepers`."
         )
     kind = ResolverKind.UPKEEP if source.upkeep else ResolverKind.GELATO
@@ -179,7 +192,7 @@ def _resolver(job: Job, facts: Facts, lowering: Lowering) -> Resolver | None:
 
 
 def _execution(
-    source: written.ExecutionSpec,
+    source: ExecutionSpec,
     job: Job,
     facts: Facts,
     lowering: Lowering,
@@ -199,25 +212,23 @@ def _execution(
         )
         for step in steps
     )
-    preload = check_gas.preload(check_gas.among_the_calls(calls, resolver), lowering.reads)
+    preload = check_gas.preload_for_calls(check_gas.call_terms(calls, resolver), lowering.reads)
     return Execution(when, preload, calls)
 
 
-def _steps(source: written.ExecutionSpec, job: Job, facts: Facts) -> list[written.CallSpec]:
+def _steps(source: ExecutionSpec, job: Job, facts: Facts) -> list[CallSpec]:
     if resolver := job.resolver:
         if (selector := resolver.selector or facts.resolver_selector) is None:
             raise resolver.place.error(
                 "The checker does not say today which function it will call. Name it, like "
                 "`selector: harvest(uint256)`."
             )
-        return [
-            written.CallSpec(resolver.target, number(0), written.Calldata(selector), resolver.place)
-        ]
+        return [CallSpec(resolver.target, number(0), Calldata(selector), resolver.place)]
     orders = dict(zip(job.computes, facts.orders, strict=True))
-    steps: list[written.CallSpec] = []
+    steps: list[CallSpec] = []
     escrow = 0
     for call in source.calls:
-        if isinstance(call, written.CallSpec):
+        if isinstance(call, CallSpec):
             steps.append(call)
             continue
         steps += posting_calls(orders[call], facts.usdc, facts.job_registry, call.place)
@@ -235,7 +246,7 @@ def _funded(job: Job, facts: Facts) -> dict[str, int]:
     return {fund.token: fund.amount.atomic(decimals[fund.token]) for fund in job.fund}
 
 
-def _schedule(timing: written.TimingSpec, facts: Facts) -> Schedule | None:
+def _schedule(timing: TimingSpec, facts: Facts) -> Schedule | None:
     start = facts.now + timing.delay if timing.delay else timing.start or 0
     if not (start or timing.every or timing.cron):
         return None
@@ -247,9 +258,8 @@ def _schedule(timing: written.TimingSpec, facts: Facts) -> Schedule | None:
         return schedule
     # A new cron line must not make a time that has already passed due.
     before = facts.previous.schedule or Schedule()
-    same = before.cron == timing.cron and before.offset_at(facts.now) == schedule.offset_at(
-        facts.now
-    )
+    same_offset = before.offset_at(facts.now) == schedule.offset_at(facts.now)
+    same = same_offset and before.cron == timing.cron
     return replace(schedule, start=max(start, min(before.start, facts.now) if same else facts.now))
 
 
@@ -278,7 +288,7 @@ def _with_gas(definition: Definition, job: Job, facts: Facts) -> Definition:
         size = len(encode(definition))
     except DefinitionTooLarge as error:
         raise job.place_of("calls").error(str(error)) from None
-    overhead = check_gas.check_gas(with_guard(definition), size)
+    overhead = check_gas.gas_overhead(with_guard(definition), size)
     room = (MAX_GAS - overhead) * 16 // 17
     least = job.gas or max(DEFAULT_GAS, facts.estimate)
     if least > room:

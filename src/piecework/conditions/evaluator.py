@@ -1,4 +1,4 @@
-"""The local twin of the interpreter contract. It asks for each read when it comes to it."""
+"""The local evaluator, which mirrors the interpreter contract and requests reads lazily."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -17,6 +17,8 @@ _LINEAR = {Op.ADD: 1, Op.SUB: -1, Op.MUL: 0, Op.SADD: 1, Op.SSUB: -1, Op.SMUL: 0
 
 
 class Context(NamedTuple):
+    """The built-in values and the state variables that a program sees."""
+
     now: int
     block: int
     runs: int
@@ -26,7 +28,7 @@ class Context(NamedTuple):
 
 
 class ReadRequest(NamedTuple):
-    """A read. Jobs that would get the same answer make equal requests."""
+    """A call that a read needs. Jobs that would get the same return data make equal requests."""
 
     mode: Mode
     target: str
@@ -36,7 +38,7 @@ class ReadRequest(NamedTuple):
 
 
 class Missing(Exception):
-    """The run needs the answer to `request`, or else the outside value that is read `outside`."""
+    """Evaluation needs the return data of `request`, or the outside value at index `outside`."""
 
     def __init__(self, request: ReadRequest | None, outside: int | None = None):
         super().__init__(request, outside)
@@ -44,32 +46,32 @@ class Missing(Exception):
 
 
 class Evaluator:
-    """One job at one moment. An answer of None stands for a revert.
+    """Evaluates one job at one block. In `results`, None stands for a revert.
 
     Every method raises `Missing` when it needs more, and may be called again once that is there.
-    It raises `Fault` where the contract would refuse.
+    It raises `Fault` where the contract would revert.
     """
 
     def __init__(
         self,
         definition: Definition,
         context: Context,
-        answers: Mapping[ReadRequest, bytes | None],
+        results: Mapping[ReadRequest, bytes | None],
         outside: Mapping[int, bytes | None] = MappingProxyType({}),
     ):
         self.definition, self.context = definition, context
-        self._answers, self._outside = answers, outside
+        self._results, self._outside = results, outside
         self._before: Context | None = None  # what reads see while `until` sees the updates
         self._taken: dict[int, int] = {}
         self._faults: dict[int, tuple[str, str]] = {}
         self._texts: dict[int, bytes] = {}
-        # What the results so far rest on. Until one of these changes, they stand.
+        # What the values so far depend on. They hold until one of these changes.
         self.requests: set[ReadRequest] = set()
         self.wake_at: int | None = None
         self.uses_block = False
 
     def choose(self) -> int | None:
-        """The first execution whose condition holds. Raises `Fault` if the guard refuses it."""
+        """Return the first execution whose condition holds. Raises `Fault` if the guard fails."""
         executions = self.definition.executions
         if len(executions) > 1:
             self._check_guard("DivisionByZero")
@@ -85,7 +87,7 @@ class Evaluator:
         return stop_when is not None and bool(self._value_of("its `stop_when`", stop_when))
 
     def calls(self, execution: int) -> list[tuple[str, int, bytes]]:
-        """Each target, value and calldata, as if no call changed a read and each saved zero."""
+        """Return each target, value and calldata, as if calls changed no read and saved zero."""
         made = []
         for call in self.definition.executions[execution].calls:
             target, value, *words = map(self.value, call.program)
@@ -108,7 +110,7 @@ class Evaluator:
             self.context = context
 
     def outcome(self, succeeded: bool) -> tuple[list[int], bool]:
-        """The variables after a run, and whether `until` then holds."""
+        """Return the variables after a run, and whether `until` then holds."""
         context, until = self.context, self.definition.until
         self._before = context
         values = list(context.variables[: len(self.definition.variables)])
@@ -183,7 +185,7 @@ class Evaluator:
         return int(ON_TEXT[op](left, right))
 
     def _check_guard(self, error_if_stopped: str) -> None:
-        """Raise the `Fault` with which the job's guard would refuse a run."""
+        """Raise the `Fault` with which the job's guard would revert a run."""
         if not self.definition.guarded:
             return
         if self.should_stop():
@@ -207,13 +209,13 @@ class Evaluator:
             return value
         request = self._request(read.mode, read.program, read.template, read.gas)
         self.requests.add(request)
-        if request not in self._answers:
+        if request not in self._results:
             raise Missing(request)
-        answer = self._answers[request]
-        if answer is None:
+        data = self._results[request]
+        if data is None:
             raise Fault("ReadFailed", f"the read {read.name} reverts or runs out of gas")
-        if (value := pick_value(answer, read.pick)) is None:
-            problem = f"no {read.type}" if answer else f"nothing: is {request.target} a contract?"
+        if (value := pick_value(data, read.pick)) is None:
+            problem = f"no {read.type}" if data else f"nothing: is {request.target} a contract?"
             raise Fault("ReadFailed", f"the read {read.name} returns {problem}")
         return value
 
@@ -240,7 +242,7 @@ class Evaluator:
         return int(value, 16) if isinstance(value, str) else value
 
     def _line(self, term: Term) -> tuple[int, int]:
-        """A word, and how much it grows each second.
+        """Return a term's word, and how much it grows each second.
 
         This is what lets `now - updated < 3600` sleep. Any other use of `now` goes through
         `value`, which wakes the job a second later.

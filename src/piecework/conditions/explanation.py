@@ -1,4 +1,4 @@
-"""Why a job is or is not running: each clause of its conditions, with its present values."""
+"""Descriptions of a job's schedule and conditions, clause by clause, with current values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Condition:
 
 
 def describe(definition: Definition) -> list[Condition]:
-    """The conditions, with no values."""
+    """Return the conditions as text, without evaluating them."""
     text = Renderer(definition).text
     return [
         Condition(title, text(term), tuple(Clause(text(part)) for part in _clauses(term)))
@@ -41,7 +41,7 @@ def describe(definition: Definition) -> list[Condition]:
 
 
 def explain(run: Evaluator) -> list[Condition]:
-    """Every clause is computed, even one that the contract would stop before. Raises `Missing`."""
+    """Return the conditions with every clause evaluated: no short circuit. Raises `Missing`."""
     renderer = Renderer(run.definition)
     return [
         Condition(
@@ -126,7 +126,7 @@ def _line(cron: Cron) -> str:
 
 
 def _field(mask: int, every: range, *, star: bool) -> str:
-    """A star changes what some fields mean, so it is written only where there may have been one."""
+    """Format a cron field. A star changes what some fields mean, so `star` must allow one."""
     chosen = [value for value in bits(mask, every.stop) if value in every]
     step = chosen[1] - chosen[0] if len(chosen) > 1 else 0
     if star and step and chosen == list(every[::step]):

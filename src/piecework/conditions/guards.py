@@ -1,7 +1,7 @@
 """The guard: a check that the compiler adds to a job's first condition.
 
 The registry ends a job whose update or `until` cannot be computed, and runs one whose `stop_when`
-holds. An error in a condition only refuses the run, so the guard computes these there first.
+holds. An error in a condition only reverts the run, so the guard computes these there first.
 
 A `Definition` holds the owner's own conditions. The encoder adds the guard, and the decoder takes
 it out only if it is exactly the one built here, so what this module builds is part of the format.

@@ -1,9 +1,8 @@
-"""From typed expressions to the contract's instructions, which know nothing of types."""
+"""Lowering of typed expressions to the interpreter's untyped instructions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from piecework.conditions import job as written
 from piecework.conditions.definition import (
     GET_JOB,
     JOB_FIELDS,
@@ -18,6 +17,7 @@ from piecework.conditions.definition import (
 )
 from piecework.conditions.encoding.bytecode import StackChecker, walk
 from piecework.conditions.errors import BadDefinition, JobFileError
+from piecework.conditions.job import Calldata, Job
 from piecework.conditions.language.types import Expr
 from piecework.conditions.program import ENVIRONMENT, MAX_TEXT, Op, Program, Term, folded, signed
 from piecework.conditions.source.document import Place
@@ -58,9 +58,9 @@ _NUMERIC = {
 
 
 class Lowering:
-    """Gathers the reads on the way: those in `vars`, then those that expressions imply."""
+    """Lowers a job's expressions, and collects its reads: those in `vars`, then implied ones."""
 
-    def __init__(self, job: written.Job, job_registry: str):
+    def __init__(self, job: Job, job_registry: str):
         self._job, self._job_registry = job, job_registry
         self.saved: Mapping[str, int] = {}
         self.reads: list[Read] = []
@@ -77,7 +77,7 @@ class Lowering:
             self._declared.append(self._index(lowered, read.place))
 
     def filled(
-        self, leading: Iterable[Expr], data: written.Calldata, place: Place
+        self, leading: Iterable[Expr], data: Calldata, place: Place
     ) -> tuple[Program, Template]:
         if len(data.template) > MAX_CALLDATA:
             raise place.error(f"The calldata is over the size limit of {MAX_CALLDATA:,} bytes.")

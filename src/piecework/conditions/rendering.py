@@ -1,6 +1,6 @@
-"""A decoded program as an expression again.
+"""The decompiler: a decoded program as the text of an expression.
 
-The text comes from the instructions, so it is what will run. Only the names are the owner's word.
+The text comes from the instructions, so it is what will run. Only the names are unverified.
 """
 
 from functools import cache
@@ -67,7 +67,7 @@ class Renderer:
         return self._within(term, kind, _CHOICE, expand=True)
 
     def type_of(self, term: Term) -> Type | None:
-        """None for a bare number, whose type depends on what it meets."""
+        """Return a term's type, or None for a bare number, whose type depends on its use."""
         op, args, operand = term
         if op is Op.VAR:
             return self._definition.variables[int(operand)].type
@@ -136,7 +136,7 @@ class Renderer:
         return f"{name}({', '.join(part(index) for index in range(len(args)))})", _ATOM
 
     def _spell_read(self, index: int, expand: bool) -> str:
-        """balance() and job() are spelled out, one level deep so that the text stays short."""
+        """Return a read's name, or balance() or job() expanded one level, to keep text short."""
         read = self._definition.reads[index]
         if expand and read.mode is Mode.BALANCE:
             return f"balance({self._within(read.program[0], Type.ADDRESS, 0, expand=False)[:80]})"

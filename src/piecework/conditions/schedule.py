@@ -1,6 +1,6 @@
-"""When a job is due, by the contract's rules and from the definition alone.
+"""A job's due times, computed by the contract's rules from the definition alone.
 
-No time zone database is asked here: a definition carries its own offsets, so every host agrees.
+No time zone database is used here: a definition carries its own offsets, so every host agrees.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _DAYS_IN_400_YEARS = 146_097
 
 @dataclass(frozen=True, slots=True)
 class Cron:
-    """Each field is a set of bits. Sunday is weekday 0."""
+    """A parsed cron line. Each field is a bitmask. Sunday is weekday 0."""
 
     minutes: int
     hours: int
@@ -43,7 +43,7 @@ class Schedule:
 
 
 def due_time(schedule: Schedule | None, created_at: int, last_run_at: int, now: int) -> int | None:
-    """The due time that a run at `now` would use, or None if no run is due."""
+    """Return the due time that a run at `now` would use, or None if no run is due."""
     if schedule is None:
         return now
     start = schedule.start or created_at
@@ -59,7 +59,7 @@ def due_time(schedule: Schedule | None, created_at: int, last_run_at: int, now: 
 
 
 def next_due(schedule: Schedule | None, created_at: int, last_run_at: int, now: int) -> int | None:
-    """The first due time after `now`, or None if there is none."""
+    """Return the first due time after `now`, or None if there is none."""
     if schedule is None:
         return None
     start, after = schedule.start or created_at, max(now, last_run_at)
@@ -72,7 +72,7 @@ def next_due(schedule: Schedule | None, created_at: int, last_run_at: int, now: 
 
 
 def _matches(schedule: Schedule, first: int, last: int, *, backwards: bool) -> Iterator[int]:
-    """Every matching time from `first` to `last`, one span of constant offset after another."""
+    """Yield each matching time from `first` to `last`, by spans of constant UTC offset."""
     cron, offsets = schedule.cron, schedule.offsets or ((0, 0),)
     assert cron is not None
     step = -1 if backwards else 1
@@ -94,7 +94,7 @@ def _matches(schedule: Schedule, first: int, last: int, *, backwards: bool) -> I
 
 
 def _local(cron: Cron, first: int, last: int, step: int) -> Iterator[int]:
-    """The matching times on a clock that never changes."""
+    """Yield the matching local times, ignoring daylight saving."""
     hours, minutes = bits(cron.hours, 24)[::step], bits(cron.minutes, 60)[::step]
     if not (hours and minutes):
         return

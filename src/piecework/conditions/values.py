@@ -1,4 +1,4 @@
-"""The types that a word can have, and how each is written for people."""
+"""The types of the language's 256-bit words, and their formatting."""
 
 import json
 from enum import StrEnum
@@ -44,6 +44,6 @@ def format_decimal(scaled: int) -> str:
 
 
 def format_text(text: bytes) -> str:
-    """In quotes, with nothing that a terminal would act on."""
+    """Return `text` in quotes, with control characters escaped."""
     quoted = json.dumps(text.decode(errors="replace"), ensure_ascii=False)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in quoted)

@@ -1,1 +1,1 @@
-"""The rules that every part shares: ids, money, signatures, sealing and the wire. No I/O."""
+"""The rules that every part shares: ids, money, signatures, sealing and API bodies. No I/O."""

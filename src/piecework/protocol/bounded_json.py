@@ -24,8 +24,10 @@ class JsonLimits(NamedTuple):
 REQUEST_LIMITS = JsonLimits(values=100_000, collections=100_000)
 # A model's input may be a long list of numbers.
 TASK_LIMITS = JsonLimits(values=1_000_000, collections=100_000)
-# Above the most embeddings, or log probabilities, that fit in a result's bytes.
-RESULT_LIMITS = JsonLimits(values=10_000_000, collections=1_000_000)
+# A result holds under 100 MB. A log probability takes over 40 bytes, with two collections, and a
+# number averages over five.
+RESULT_LIMITS = JsonLimits(values=20_000_000, collections=5_000_000)
+RPC_LIMITS = JsonLimits(values=10_000_000, collections=1_000_000)
 
 _CHUNK_BYTES = 2**18
 _LONGEST_PATH = 200

@@ -4,7 +4,7 @@
     dek       = HKDF-SHA256(seed, info = "vorq-dek" ‖ owner)
 
 Containers are public, so anyone can copy a wrap into an order of their own. Deriving the key
-from the job's owner leaves that copier with a useless one.
+from the job's owner makes the copy useless.
 """
 
 import hmac
@@ -40,13 +40,12 @@ class SealError(PieceworkError):
 
 
 def result_key_of(wallet: Wallet) -> PrivateKey:
-    """The key that a wallet's results are sealed to, so the wallet alone reads them for ever."""
+    """Derive the key that a wallet's results are sealed to. The wallet can always recover it."""
     return PrivateKey(keccak(wallet.sign_text("VORQ-ENC-V1")))
 
 
 def box_key_of(operator: Wallet) -> PrivateKey:
-    """A provider's default box key. It comes from the secret itself rather than a signature,
-    which somebody could talk the operator into giving away."""
+    """Derive a provider's default box key: from the secret, since a signature can be phished."""
     return PrivateKey(_hkdf(operator.secret, b"piecework-box-key-v1"))
 
 
@@ -74,7 +73,7 @@ def seal_container(plaintext: bytes, owner: str, recipient: bytes) -> bytes:
 
 
 def open_container(container: bytes, owner: str, box_key: PrivateKey) -> bytes:
-    """`owner` must be the job's, as the chain records it."""
+    """Decrypt a container. `owner` must be the job's, as the chain records it."""
     return decrypt_container(container, derive_dek(unseal(box_key, wrap_of(container)), owner))
 
 
@@ -90,12 +89,12 @@ def decrypt_container(container: bytes, dek: bytes) -> bytes:
 
 
 def commitment_of(container: bytes) -> bytes:
-    """The order's `c`."""
+    """Return a container's commitment, which is the order's `c`."""
     return commitment_of_parts(container[:HEADER_SIZE], [container[HEADER_SIZE:]])
 
 
 def commitment_of_parts(header: bytes, ciphertext: Iterable[bytes]) -> bytes:
-    """`c` for a container that is read in pieces."""
+    """Return the commitment of a container that is read in chunks."""
     if len(header) < HEADER_SIZE:
         raise BadContainer("too_short", f"A container has at least {HEADER_SIZE} bytes.")
     if header[:1] != VERSION:
@@ -107,7 +106,7 @@ def commitment_of_parts(header: bytes, ciphertext: Iterable[bytes]) -> bytes:
 
 
 def commitment_of_wrap(seed_wrap: bytes, ciphertext_hash: bytes) -> bytes:
-    """`c` without the container itself."""
+    """Return the commitment from the sealed seed and the ciphertext's hash."""
     return keccak(VERSION + seed_wrap + ciphertext_hash)
 
 
@@ -117,5 +116,5 @@ def require_commitment(actual: bytes, ordered: bytes) -> None:
 
 
 def _hkdf(secret: bytes, info: bytes) -> bytes:
-    """RFC 5869 with SHA-256 and no salt. For a key of one block, that is two HMACs."""
+    """Derive 32 bytes by RFC 5869 with SHA-256 and no salt, which takes two HMACs."""
     return hmac.digest(hmac.digest(bytes(32), secret, "sha256"), info + b"\x01", "sha256")

@@ -13,7 +13,7 @@ class InvalidInput(PieceworkError, ValueError):
 
 
 def first_error(error: BaseException) -> BaseException:
-    """What a task group wrapped, so that callers can catch it by its own class."""
+    """Return the first error in an exception group, so that callers can catch it by its class."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

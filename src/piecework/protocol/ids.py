@@ -43,17 +43,17 @@ def cid_from_digest(sha256: bytes) -> str:
 
 
 def is_cid(text: str) -> bool:
-    """Whether `text` has our form. The chain accepts any bytes as a location."""
+    """Return whether `text` is a CID as we make them. The chain accepts any bytes as a location."""
     return re.fullmatch(CID_PATTERN, text) is not None
 
 
 def parse_job_id(text: str) -> str:
-    """A job id as a person typed it."""
+    """Validate a typed job id, and return it in lower case."""
     return _parse_hex(text, 32, "a job id")
 
 
 def parse_address(text: str) -> str:
-    """An address as a person typed it. Mixed case must be the EIP-55 checksum."""
+    """Validate a typed address, and return it in lower case. Mixed case must pass EIP-55."""
     address = _parse_hex(text, 20, "an address")
     digits = text.strip()[2:]
     if digits not in (digits.lower(), digits.upper(), checksummed(address)[2:]):

@@ -1,4 +1,4 @@
-"""An order, the states that its job goes through, and the clocks that move it."""
+"""An order, the states that its job goes through, and the limits on their timing."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -86,7 +86,7 @@ class Ask:
 
 
 def effective_cap(reputation: int, requested: int, ceiling: int) -> int:
-    """How many jobs a provider may hold claimed at once."""
+    """Return how many jobs a provider may hold claimed at once."""
     if ceiling == 0:
         return 0
     return max(1, reputation * min(requested, ceiling) // 1000)

@@ -31,18 +31,18 @@ class Wallet:
         return self._key.secret
 
     def sign(self, digest: bytes) -> bytes:
-        """`r ‖ s ‖ v`, with low `s` and `v` 27 or 28. The same digest gives the same bytes."""
+        """Return the deterministic signature `r ‖ s ‖ v`, with low `s` and `v` 27 or 28."""
         signature = self._key.sign_recoverable(digest, hasher=None)
         return signature[:64] + bytes([signature[64] + 27])
 
     def sign_text(self, text: str) -> bytes:
-        """The EIP-191 signature of `text`."""
+        """Return the EIP-191 signature of `text`."""
         message = text.encode()
         return self.sign(keccak(b"\x19Ethereum Signed Message:\n%d%b" % (len(message), message)))
 
 
 def signer_of(digest: bytes, signature: bytes) -> str | None:
-    """Who signed `digest`, or None for a signature that the contracts would not accept."""
+    """Recover the signer of `digest`. Return None for a signature that the contracts reject."""
     if len(signature) != 65 or signature[64] not in (27, 28):
         return None
     if int.from_bytes(signature[32:64]) > CURVE_ORDER // 2:

@@ -1,4 +1,4 @@
-"""What a job costs, in atomic token units, and how amounts are written for people."""
+"""What a job costs, in atomic token units, and the parsing and formatting of amounts."""
 
 import re
 from dataclasses import dataclass
@@ -39,22 +39,23 @@ class Payout:
 
 
 def price(rate_in: int, units_in: int, rate_out: int, units_out: int) -> int:
-    """Rounded up, and never zero."""
+    """Return the price of these units at these rates: rounded up, and never zero."""
     return max(1, -(-(rate_in * units_in + rate_out * units_out) // RATE_SCALE))
 
 
 def settlement(cap: int, charge: int, fees: Fees) -> Payout:
+    """Return the payout of a job that settles for `charge`."""
     treasury = fees.fee_on(charge) + fees.gas_fee
     return Payout(charge, treasury, fees.escrow_for(cap) - charge - treasury)
 
 
 def refund(cap: int, fees: Fees) -> Payout:
-    """The payout of a job that was failed or reclaimed."""
+    """Return the payout of a job that was failed or reclaimed."""
     return Payout(0, fees.gas_fee, fees.escrow_for(cap) - fees.gas_fee)
 
 
 def parse_amount(text: str, decimals: int) -> int:
-    """Whole tokens, such as "0.03", as atomic units. Never rounds."""
+    """Convert whole tokens, such as "0.03", to atomic units. Never rounds."""
     if not re.fullmatch(AMOUNT_PATTERN, text):
         raise InvalidInput('An amount is written in whole tokens, like "12" or "0.03".')
     whole, _, fraction = text.partition(".")
@@ -64,6 +65,6 @@ def parse_amount(text: str, decimals: int) -> int:
 
 
 def format_amount(atomic: int, decimals: int) -> str:
-    """Atomic units as whole tokens, in the shortest form."""
+    """Format atomic units as whole tokens, in the shortest form."""
     whole, fraction = divmod(atomic, 10**decimals)
     return f"{whole}.{fraction:0{decimals}d}".rstrip("0").rstrip(".")

@@ -1,4 +1,4 @@
-"""What travels sealed: the task envelope, the result, and the reason for a hand-back.
+"""The sealed payloads: the task envelope, the result, and the reason for a hand-back.
 
 No error raised here quotes what it was reading.
 """
@@ -37,7 +37,7 @@ JsonObject = dict[str, Any]
 
 
 class BadEnvelope(PieceworkError):
-    """A task opened, and is not a task of this job."""
+    """A decrypted task is malformed, or is not this job's."""
 
 
 class BadResult(PieceworkError):
@@ -46,6 +46,8 @@ class BadResult(PieceworkError):
 
 @dataclass(frozen=True)
 class Task:
+    """The plaintext of a container: a job's input, and the key to seal its result to."""
+
     owner: str
     result_key: bytes
     input: Any = field(repr=False)
@@ -64,7 +66,7 @@ class Task:
 
     @classmethod
     def decode(cls, plaintext: bytes, owner: str) -> "Task":
-        """`owner` is the job's, as the chain records it. May also raise `TooManyValues`."""
+        """Parse the task of a job that `owner` posted. Raises `BadEnvelope` or `TooManyValues`."""
         envelope = _json_object(plaintext, TASK_LIMITS)
         if envelope is None or envelope.get("v") != ENVELOPE_VERSION:
             raise BadEnvelope(f"The task is not a {ENVELOPE_VERSION} envelope.")
@@ -109,12 +111,12 @@ def with_integers(request: JsonObject, names: Iterable[str] = INTEGER_FIELDS) ->
 
 
 def units_in_of(model_input: Any) -> int:
-    """The input units that a text or embedding order must declare: one for four characters."""
+    """Return the input units that a text or embedding order declares: one for four characters."""
     return max(1, len(compact_json(model_input).decode()) // 4)
 
 
 def units_out_of(model_input: Any) -> int:
-    """The output units of a text order: the request's own token ceiling, if it has one."""
+    """Return the output units of a text order: the request's own token ceiling, if it has one."""
     if isinstance(model_input, dict):
         for name in TOKEN_CEILINGS:
             ceiling = model_input.get(name)
@@ -127,7 +129,7 @@ def units_out_of(model_input: Any) -> int:
 
 
 def seal_result(body: JsonObject, job_id: str, task: Task) -> bytes:
-    """The bytes to store: `body`, stamped with its job and sealed to the task's result key.
+    """Return `body` as it is stored: stamped with its job and sealed to the task's result key.
 
     Raises `TooManyValues` for a result that its client would not read.
     """
@@ -139,7 +141,7 @@ def seal_result(body: JsonObject, job_id: str, task: Task) -> bytes:
 
 
 def open_result(stored: bytes, job_id: str, key: PrivateKey) -> tuple[JsonObject, str | None]:
-    """The result's body without its stamp, and the task's `custom_id`."""
+    """Return the result's body without its stamp, and the task's `custom_id`."""
     try:
         wrapper = _json_object(stored, REQUEST_LIMITS)
         if wrapper is None or wrapper.get("enc") != RESULT_VERSION:
@@ -158,7 +160,7 @@ def open_result(stored: bytes, job_id: str, key: PrivateKey) -> tuple[JsonObject
 
 
 def seal_fail_detail(message: str, job_id: str, result_key: bytes) -> bytes:
-    """A back end's complaint may quote the input, so only the client may read it."""
+    """Seal the reason for a hand-back to the client, since a backend may quote the input."""
     return seal(result_key, (job_id + message).encode(errors="replace")[:MAX_FAIL_DETAIL])
 
 

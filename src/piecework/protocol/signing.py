@@ -61,7 +61,7 @@ class Domains:
     token_version: str
 
     def order(self, order: Order, task_cid: str | None) -> bytes:
-        """A wallet-funded order. With `task_cid`, no relayer can swap the location."""
+        """Return a wallet-funded order's digest. With `task_cid`, no relayer can swap the task."""
         if task_cid is None:
             return _digest(self._jobs, ORDER, *order.values)
         return _digest(self._jobs, LOCATED_ORDER, *order.values, _text(task_cid))
@@ -70,7 +70,7 @@ class Domains:
         return _digest(self._jobs, PREPAID_ORDER, *order.values, _text(task_cid), escrow)
 
     def payment(self, owner: str, job_id: str, escrow: int, expires_at: int) -> bytes:
-        """The authorisation that a claim spends."""
+        """Return the digest of the EIP-3009 authorisation that a claim spends."""
         return self._authorization(owner, escrow, expires_at + 1, from_hex(job_id))
 
     def deposit(self, owner: str, amount: int, valid_before: int, salt: bytes) -> bytes:
@@ -87,7 +87,7 @@ class Domains:
     def settle(
         self, job_id: str, completion_tok: int, result_cid: str | None, issued_at: int
     ) -> bytes:
-        """With `result_cid`, no relayer can swap the location."""
+        """Return a settlement's digest. With `result_cid`, no relayer can swap the result."""
         if result_cid is None:
             return _digest(self._jobs, SETTLE, job_id, completion_tok, issued_at)
         location = _text(result_cid)
@@ -115,7 +115,7 @@ class Domains:
     def release(
         self, job_id: str, seed_wrap: bytes, ct_hash: bytes, response_key: bytes, issued_at: int
     ) -> bytes:
-        """A claimant's request for the key of an open order's task."""
+        """Return the digest of a claimant's request for the key of an open order's task."""
         words = (job_id, keccak(seed_wrap), ct_hash, response_key, issued_at)
         return _digest(self._escrow, RELEASE, *words)
 
@@ -165,7 +165,7 @@ def outside_value_digest(
     signed_at: int,
     value: bytes,
 ) -> bytes:
-    """A value for one read of one run of an automation."""
+    """Return the digest of an outside value, for one read of one run of an automation."""
     separator = contract_separator("piecework Automations", "2", chain_id, interpreter)
     return _digest(separator, OUTSIDE_VALUE, job_id, revision, read, run, signed_at, keccak(value))
 
@@ -179,7 +179,7 @@ def _hash_struct(signed_type: str, *members: int | str | bytes) -> bytes:
 
 
 def _word(member: int | str | bytes) -> bytes:
-    """An integer, a hex address or id, or 32 bytes."""
+    """Encode an integer, a hex address or id, or 32 bytes as one word."""
     if isinstance(member, int):
         return member.to_bytes(32)
     return (from_hex(member) if isinstance(member, str) else member).rjust(32, b"\0")

@@ -1,4 +1,4 @@
-"""Keeping other people's text from being read as a terminal's control sequences."""
+"""Escaping of untrusted text, so that a terminal does not read it as control sequences."""
 
 import unicodedata
 
@@ -7,7 +7,7 @@ _DIRECTION_CONTROLS = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
 
 
 def safe(text: str, *, keep: str = "\n\t") -> str:
-    """`text`, with each control character that is not in `keep` spelled out."""
+    """Return `text` with each control character that is not in `keep` escaped."""
     if text.isprintable():
         return text
     return "".join(ascii(c)[1:-1] if _is_control(c) and c not in keep else c for c in text)

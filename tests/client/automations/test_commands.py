@@ -9,7 +9,7 @@ import yaml
 from piecework.chain.abi.calls import Call
 from piecework.client.automations.safe_batch import checksum_of
 from piecework.protocol.ids import checksummed, from_hex, keccak, to_hex
-from tests.client.automations.world import ALICE, BOB, COIN, DAY, USDC, calling
+from tests.client.automations.world import ALICE, BOB, DAY, ETH, USDC, calling
 from tests.support.commands import ROOT
 from tests.support.contracts import deploy
 
@@ -57,15 +57,15 @@ async def test_every_command_on_one_job_reports_its_id_status_runs_and_account(c
     assert (await run("delete", 2))[:3] == (2, "cancelled", 0)
 
 
-async def test_a_refused_execute_says_why_and_check_shows_each_clause(cli, chain):
-    await chain.set_coin(ALICE, COIN)
+async def test_a_rejected_execute_says_why_and_check_shows_each_clause(cli, chain):
+    await chain.set_coin(ALICE, ETH)
     await cli.json("automation", "create", *TOP_UP)
 
     assert "its condition is false" in await cli.error("automation", "execute", 1)
     report = await cli.json("automation", "check", 1)
     assert report["runnable"] is False
     assert [clause["holds"] for clause in report["conditions"][0]["clauses"]] == [False, True]
-    assert f"= {COIN}" in (await cli("automation", "check", 1)).out
+    assert f"= {ETH}" in (await cli("automation", "check", 1)).out
 
 
 async def test_show_gives_the_runs_and_keeps_the_owners_text_as_text(cli, chain, saved):
@@ -117,7 +117,7 @@ async def test_call_takes_a_function_and_its_arguments(cli, chain, world):
 
 async def test_a_safes_files_do_the_same_as_the_commands(cli, chain, world, saved, monkeypatch):
     safe, other = await chain.new_wallet(tokens=10 * USDC, coin=True), await world.stand_in("Asset")
-    await other.send("mint", safe.address, COIN)
+    await other.send("mint", safe.address, ETH)
     monkeypatch.setenv("PIECEWORK_KEY", "not a key")
 
     async def through_the_safe(*command):
@@ -143,7 +143,7 @@ async def test_a_safes_files_do_the_same_as_the_commands(cli, chain, world, save
 
     row = await world.registry.read("getJob", 1)
     assert (row[0], row[2], row[4]) == (4, safe.address, 2)
-    assert (await world.tokens_of(BOB), await other.read("balanceOf", safe.address)) == (1, COIN)
+    assert (await world.tokens_of(BOB), await other.read("balanceOf", safe.address)) == (1, ETH)
     assert await world.usdc.read("allowance", safe.address, world.registry.address) == 0
 
 
@@ -161,7 +161,7 @@ def test_the_checksum_is_the_transaction_builders():
     assert checksum_of(batch) == to_hex(keccak(text.encode()))
 
 
-async def test_slips_are_refused_before_any_transaction(cli, chain, tmp_path):
+async def test_slips_are_rejected_before_any_transaction(cli, chain, tmp_path):
     (tmp_path / "typo.yaml").write_text("duration: 1d\nreward: 0.05\nwen: true\n")
     (tmp_path / "huge.yaml").write_text("# padding\n" * 500_000)
     head = await chain.head()

@@ -1,4 +1,4 @@
-"""What `create` and `estimate` pay, refuse and warn of."""
+"""What `create` and `estimate` pay, reject and warn of."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ from piecework.chain.errors import DeploymentError
 from piecework.client.automations.dry_run import GAS_OF_UNKNOWN_CALL
 from piecework.conditions import encode_call
 from piecework.protocol.ids import to_hex
-from tests.client.automations.world import ALICE, BOB, COIN, USDC, calling, template
+from tests.client.automations.world import ALICE, BOB, ETH, USDC, calling, template
 from tests.support.contracts import deploy
 from tests.support.http import HANG_UP
 from tests.support.proxy import answer, forward_then, rpc_error
@@ -33,7 +33,7 @@ def warnings_in(reports):
 
 async def test_create_takes_what_estimate_said_and_leaves_no_allowance(world, owner):
     other = await world.stand_in("Asset")
-    await other.send("mint", owner.address, 5 * COIN)
+    await other.send("mint", owner.address, 5 * ETH)
     funds = [(world.usdc.address, 3), (other.address, "1.5"), ("native", "0.25")]
     job = world.payment(runs=2, every="1h", fund=[{"token": t, "amount": n} for t, n in funds])
     estimate, before = await owner.estimate(job), await world.tokens_of(owner.address)
@@ -45,7 +45,7 @@ async def test_create_takes_what_estimate_said_and_leaves_no_allowance(world, ow
     assert estimate.funds == {
         world.usdc.address: await world.tokens_of(made.account),
         other.address: await other.read("balanceOf", made.account),
-        "native": await world.coin_of(made.account),
+        "native": await world.native_of(made.account),
     }
     assert await world.usdc.read("allowance", owner.address, world.registry.address) == 0
     assert await other.read("allowance", owner.address, made.account) == 0
@@ -54,12 +54,12 @@ async def test_create_takes_what_estimate_said_and_leaves_no_allowance(world, ow
 
 async def test_a_token_that_changes_allowances_only_through_zero_is_funded(world, chain, owner):
     other, account = await world.stand_in("Asset"), await owner.account("savings")
-    await other.send("mint", owner.address, COIN)
+    await other.send("mint", owner.address, ETH)
     await chain.send(chain.wallet("client"), other.call("approve", account, 1))
 
     job = world.payment(fund=[{"token": other.address, "amount": 1}])
     assert (await owner.create(job, salt="savings")).account == account
-    assert await other.read("balanceOf", account) == COIN
+    assert await other.read("balanceOf", account) == ETH
 
 
 async def test_creations_at_once_do_not_take_each_others_approvals(world, owner):
@@ -85,17 +85,17 @@ async def test_a_wallet_must_cover_it_all_to_the_last_unit_before_anything_is_se
     assert "holds 1.070999 of the payment token, and needs 1.071" in await shortfall(job)
     await world.mint(wallet.address, 1)
     coin = world.payment(fund=[{"token": "native", "amount": 101}])
-    assert "holds 100 of the native coin, and needs 101 for funds" in await shortfall(coin)
+    assert "holds 100 of the native currency, and needs 101 for funds" in await shortfall(coin)
     # Enough for the approval alone.
     await chain.set_coin(wallet.address, 300_000 * 10**9)
     assert "for gas" in await shortfall(job)
 
-    await chain.set_coin(wallet.address, COIN)
+    await chain.set_coin(wallet.address, ETH)
     await client.create(job)
     assert await world.tokens_of(wallet.address) == 0
 
 
-async def test_what_the_registry_would_refuse_is_refused_before_the_approval(world, chain, owner):
+async def test_what_the_registry_would_revert_is_rejected_before_the_approval(world, chain, owner):
     counter = await deploy(chain, "Counter")
     await owner.create(world.payment(), salt="taken")
     head = await chain.head()
@@ -178,12 +178,14 @@ async def test_the_suggested_reward_pays_for_the_run(world, chain, owner, keeper
     run = (await keeper.execute((await owner.create(world.payment())).id)).history[0]
 
     receipt = await chain.rpc.call("eth_getTransactionReceipt", run.tx_hash)
-    cost = int(receipt["gasUsed"], 16) * int(receipt["effectiveGasPrice"], 16) * 2000 * USDC // COIN
+    cost = int(receipt["gasUsed"], 16) * int(receipt["effectiveGasPrice"], 16) * 2000 * USDC // ETH
     assert cost < estimate.suggested_reward.min < 5 * cost
 
 
 @pytest.mark.parametrize("name", ["Upkeep", "SimulatedUpkeep"])
-async def test_only_an_upkeep_that_refuses_real_senders_needs_keepers(name, chain, owner, keeper):
+async def test_only_an_upkeep_that_reverts_for_real_senders_needs_keepers(
+    name, chain, owner, keeper
+):
     upkeep = await deploy(chain, name)
     job = {"duration": "1d", "reward": "0.05", "gas": 200_000}
     job["upkeep"] = {"target": upkeep.address, "check_data": "0xc0ffee"}
@@ -200,7 +202,7 @@ async def test_only_an_upkeep_that_refuses_real_senders_needs_keepers(name, chai
     assert await upkeep.read("lastData") == bytes.fromhex("c0ffee")
 
 
-async def test_a_resolvers_selector_is_pinned_from_its_answer_never_from_its_message(
+async def test_a_resolvers_selector_is_pinned_from_its_result_never_from_its_message(
     chain, owner, keeper
 ):
     counter = await deploy(chain, "Counter")

@@ -10,7 +10,7 @@ from piecework import (
 )
 from piecework.client.automations.revert_reasons import reason_in
 from piecework.protocol.ids import keccak
-from tests.client.automations.world import ALICE, BOB, COIN, DAY, HOUR, USDC, calling
+from tests.client.automations.world import ALICE, BOB, DAY, ETH, HOUR, USDC, calling
 from tests.support.contracts import deploy
 from tests.support.proxy import answer
 
@@ -67,13 +67,13 @@ async def test_a_file_states_totals_so_the_same_file_moves_nothing_again(
     same = await owner.update(made.id, job | {"name": "renamed"})
     assert (same.name, same.account, same.variables) == ("renamed", made.account, {"n": "1"})
     assert (same.expires_at, await world.tokens_of(owner.address)) == (made.expires_at, before)
-    assert await world.coin_of(made.account) == COIN
+    assert await world.native_of(made.account) == ETH
 
     funds = [funds[0] | {"amount": 7}, funds[1] | {"amount": "1.5"}]
     more = await owner.update(made.id, job | {"fund": funds, "budget": 3, "duration": "2d"})
     assert (more.budget, more.expires_at) == (3 * USDC - 50_000, made.expires_at + DAY)
     assert await world.tokens_of(made.account) == 6 * USDC
-    assert await world.coin_of(made.account) == 3 * COIN // 2
+    assert await world.native_of(made.account) == 3 * ETH // 2
 
 
 async def test_a_change_that_cannot_be_made_says_why_and_sends_nothing(
@@ -148,7 +148,7 @@ async def test_a_failed_run_names_its_call_and_its_reason(owner, keeper, counter
         (b"", "ran out of gas"),
         (keccak(b"Panic(uint256)")[:4] + (0x11).to_bytes(32), "overflow"),
         (keccak(b"UnexpectedResult()")[:4], "not the expected one"),
-        (keccak(b"TransferFailed()")[:4], "answered false"),
+        (keccak(b"TransferFailed()")[:4], "returned false"),
         (keccak(b"NoCode()")[:4], "no contract"),
         (bytes.fromhex("deadbeef") + bytes(32), "the error 0xdeadbeef"),
     ],
@@ -166,7 +166,7 @@ async def test_money_sent_to_an_account_in_advance_can_be_called_out_of_it(world
     await owner.call(*transfer, salt="rainy day")
     await owner.call(ALICE, value=10, salt="rainy day")
 
-    assert (await world.tokens_of(ALICE), await world.coin_of(ALICE)) == (3 * USDC, 10)
+    assert (await world.tokens_of(ALICE), await world.native_of(ALICE)) == (3 * USDC, 10)
     with pytest.raises(AutomationRefused, match="balance"):
         await owner.call(*transfer, salt="rainy day")
     with pytest.raises(InvalidInput, match="holds 0 wei"):
@@ -175,10 +175,10 @@ async def test_money_sent_to_an_account_in_advance_can_be_called_out_of_it(world
         await owner.call(ALICE, "poke()")
 
 
-async def test_a_token_that_answers_false_is_not_reported_as_paid(chain, owner):
+async def test_a_token_that_returns_false_is_not_reported_as_paid(chain, owner):
     token = "0x" + "fa" * 20
     await chain.rpc.call("anvil_setCode", token, "0x60205ff3")  # Returns one word of zeros.
-    with pytest.raises(AutomationRefused, match="answers false"):
+    with pytest.raises(AutomationRefused, match="returns false"):
         await owner.call(token, "transfer(address,uint256)", [ALICE, 1])
     await owner.call(token, "poke()")
 

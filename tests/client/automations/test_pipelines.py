@@ -82,9 +82,9 @@ async def test_one_automation_starts_a_compute_job_and_a_second_acts_on_it(
     assert result["result"] == ANSWER
     assert await world.tokens_of(ALICE) == 2 * USDC
     assert await world.tokens_of(owner.address) == before + USDC - result["cost"]
-    async with AsyncClient(node.deployment, key=chain.wallet("keeper")) as stranger:
+    async with AsyncClient(node.deployment, key=chain.wallet("keeper")) as other_client:
         with pytest.raises(JobError, match="the key of the automation's owner"):
-            await stranger.result(job_id)
+            await other_client.result(job_id)
 
 
 async def test_an_update_seals_and_stores_its_new_task(world, node, provider, owner, keeper):
@@ -95,7 +95,7 @@ async def test_an_update_seals_and_stores_its_new_task(world, node, provider, ow
     assert (await provider.open_task(job_id)).input == {"input": "Hold?"}
 
 
-async def test_a_compute_call_that_could_not_work_is_refused_before_any_money_moves(
+async def test_a_compute_call_that_could_not_work_is_rejected_before_any_money_moves(
     world, chain, node, provider, owner, new_client
 ):
     job, head = asking(world), await chain.head()
@@ -159,7 +159,7 @@ async def test_a_demo_that_fails_deletes_its_automation(node, provider, owner, r
     assert (await owner.get(1)).status == "cancelled"
 
 
-async def test_a_wallet_with_no_coin_gets_the_demo_without_its_automation(
+async def test_a_wallet_with_no_eth_gets_the_demo_without_its_automation(
     chain, node, provider, new_client, reports
 ):
     wallet = await chain.new_wallet(tokens=USDC)

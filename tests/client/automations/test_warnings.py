@@ -34,7 +34,7 @@ async def test_a_call_that_fails_today_is_named_with_its_reason_and_not_measured
         ({"to": counter.address, "function": "fail()"}, "reverts: always fails"),
         ({"to": funder.address, "function": "restricted()"}, "AccessControlUnauthorizedAccount"),
         ({"to": world.usdc.address} | transfer, "balance"),
-        ({"to": liar} | transfer, "answers false"),
+        ({"to": liar} | transfer, "returns false"),
         ({"to": BOB, "function": "poke()"}, f"no contract at {BOB}"),
         ({"to": BOB, "data": "0x", "value": 7}, "sends 7 wei"),
         ({"to": counter.address, "function": "count()(uint256)", "expect": 9}, "`expect`"),

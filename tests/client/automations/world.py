@@ -8,7 +8,7 @@ from tests.support.contracts import deploy
 
 ALICE, BOB = "0x" + "a1" * 20, "0x" + "b2" * 20
 HOUR, DAY = 3_600, 86_400
-USDC, COIN = 10**6, 10**18
+USDC, ETH = 10**6, 10**18
 
 STAND_INS = Path(__file__).with_name("contracts")
 
@@ -25,7 +25,7 @@ class World:
     async def tokens_of(self, holder):
         return await self.usdc.read("balanceOf", holder)
 
-    async def coin_of(self, holder):
+    async def native_of(self, holder):
         return int(await self.chain.rpc.call("eth_getBalance", holder, "latest"), 16)
 
     async def mint(self, holder, amount):

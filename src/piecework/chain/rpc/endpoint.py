@@ -18,7 +18,7 @@ from piecework.chain.errors import (
     unreachable,
 )
 from piecework.chain.rpc.failover import Health
-from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, TooManyValues, parse_json
+from piecework.protocol.bounded_json import RPC_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import InvalidInput
 
 MAX_ANSWER_BYTES = 256 * 2**20
@@ -71,7 +71,7 @@ class Endpoint(Health):
         response, body = await self._post(request)
         self.answers += 1
         try:
-            answer = parse_json(body, RESULT_LIMITS)
+            answer = parse_json(body, RPC_LIMITS)
         except TooManyValues as error:
             raise RpcError(413, f"its answer {error.cause}") from None
         except BadJson:

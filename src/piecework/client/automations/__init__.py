@@ -1,1 +1,1 @@
-"""The owner's side of automations."""
+"""The automations SDK: creating, updating and inspecting an owner's automations."""

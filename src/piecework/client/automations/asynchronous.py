@@ -16,6 +16,8 @@ from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import find_deployment
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import Policy
 from piecework.client.automations import waiting
 from piecework.client.automations.compute_tasks import TaskClient
 from piecework.client.automations.errors import AutomationRefused
@@ -44,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 class AsyncAutomations:
-    """One wallet's automations, straight on the chain. Reading needs no key.
+    """A client for one wallet's automations, which talks to the chain. Reading needs no key.
 
     Amounts that you give are whole tokens, as strings. Amounts that you get are atomic integers.
     """
@@ -66,7 +68,7 @@ class AsyncAutomations:
         await self.close()
 
     async def close(self) -> None:
-        """Automations that were created go on."""
+        """Close the connections. Automations that were created keep running."""
         for tasks in self._task_clients.values():
             await tasks.close()
         await self._registry.rpc.aclose()
@@ -77,20 +79,19 @@ class AsyncAutomations:
         return self._owner or self._wallet.address
 
     async def decimals(self) -> int:
-        """The payment token's."""
+        """Return the payment token's decimals."""
         return (await self._connected()).decimals
 
     # The owner
 
     async def estimate(self, job: JobSource, *, coin_price: Tokens | None = None) -> Estimate:
-        """`coin_price` is what keepers pay for a whole native coin, in whole tokens."""
+        """Estimate a job's costs. `coin_price` is the native currency's price, in whole tokens."""
         job, registry, wallet = job_of(job), await self._connected(), self._any_wallet
         price = atomic(coin_price or DEFAULT_COIN_PRICE, registry.decimals, "coin_price")
-        planner = AutomationPlanner(
-            registry, self._owner or wallet.address, lambda: self._tasks_of(wallet)
-        )
-        _, rehearsed = await planner.rehearse(job, salt_for(job, None))
-        return await estimate_of(registry, job, rehearsed, price)
+        owner = self._owner or wallet.address
+        planner = AutomationPlanner(registry, self._policy, owner, lambda: self._tasks_of(wallet))
+        _, checked = await planner.compile(job, salt_for(job, None))
+        return await estimate_of(registry, self._policy, job, checked, price)
 
     async def create(self, job: JobSource, **options: Unpack[CreateOptions]) -> Automation:
         """Approve, pay and create. Returns the automation as it was created."""
@@ -105,6 +106,7 @@ class AsyncAutomations:
         return await self._changed(await self.plan_update(automation_id, job, **options))
 
     async def delete(self, automation_id: int) -> Automation:
+        """Cancel an automation, and refund its budget less the cancellation fee."""
         return await self._changed(await self.plan_delete(automation_id))
 
     async def call(
@@ -118,20 +120,20 @@ class AsyncAutomations:
         return await self.send(await self.plan_call(to, function, args, **options))
 
     async def withdraw(self, *, to: str | None = None) -> int:
-        """Take all that the registry owes, and return how much that was."""
+        """Withdraw all that the registry owes, and return how much that was."""
         if owed := await self.owed():
             await self.send((await self._planner()).withdraw(owed, to))
         return owed
 
     async def owed(self) -> int:
-        """Rewards that this wallet earned, and refunds that the token would not deliver."""
+        """Return what the registry owes this wallet: rewards, and undelivered refunds."""
         return int(await (await self._connected()).contract.read("balanceOf", self.address))
 
     async def account(self, salt: str | None = None) -> str:
-        """The address of the default account, or of a salt's, whether or not it is in use yet."""
+        """Return the address of the default account, or of a salt's, deployed or not."""
         return await (await self._connected()).account_of(self.address, salt_of(salt))
 
-    # The same in two steps
+    # The same in two steps: build a plan, then send it or export it
 
     async def plan_create(self, job: JobSource, **options: Unpack[CreateOptions]) -> Plan:
         refuse_unknown(options, CreateOptions)
@@ -164,14 +166,14 @@ class AsyncAutomations:
         return (await self._planner()).withdraw(owed, to)
 
     async def send(self, plan: Plan) -> Sent:
-        """Nothing is sent unless the wallet covers all of it. Each sending is a new one."""
+        """Send a plan's transactions, if the wallet covers them all. This is not idempotent."""
         await self._connected()
         for warning in plan.warnings:
             self._report(f"warning: {warning}")
-        return await self._sending.run(plan)
+        return await self._sender.run(plan)
 
     async def safe_batch(self, plan: Plan) -> dict[str, Any]:
-        """The plan and its approvals, as the JSON that Safe's Transaction Builder imports."""
+        """Return the plan and its approvals as the JSON that Safe's Transaction Builder imports."""
         registry = await self._connected()
         if plan.tasks:
             raise _needs_own_key()
@@ -190,24 +192,24 @@ class AsyncAutomations:
     # Anyone
 
     async def execute(self, automation_id: int) -> Automation:
-        """Run it as a keeper would. A run whose calls fail is no refusal: see its `history`."""
-        job = (await history_of(await self._connected(), automation_id)).job
+        """Run it as a keeper would. A paid run whose calls fail does not raise: see `history`."""
+        job = await self._state_of(automation_id)
         try:
             async with self._inspector(self._wallet) as inspector:
                 call = await inspector.prepare(job)
-        except NotRunnable as refusal:
-            raise AutomationRefused(str(refusal)) from None
-        return await self._errand("execute", job, call)
+        except NotRunnable as error:
+            raise AutomationRefused(str(error)) from None
+        return await self._send_call("execute", job, call)
 
     async def evict(self, automation_id: int) -> Automation:
         """End one whose duration has run out. Its owner is refunded, and the caller rewarded."""
-        job = (await history_of(await self._connected(), automation_id)).job
-        return await self._errand("evict", job, self._registry.contract.call("evict", job.id))
+        job = await self._state_of(automation_id)
+        return await self._send_call("evict", job, self._registry.contract.call("evict", job.id))
 
     async def sweep(self, automation_id: int) -> Automation:
         """Send what an ended automation's own account still holds to its owner."""
-        job = (await history_of(await self._connected(), automation_id)).job
-        swept = await self._errand("sweep", job, self._registry.contract.call("sweep", job.id))
+        job = await self._state_of(automation_id)
+        swept = await self._send_call("sweep", job, self._registry.contract.call("sweep", job.id))
         if swept.unreturned:
             raise AutomationRefused(
                 f"The sweep could not send {', '.join(swept.unreturned)} to the owner, and sent "
@@ -229,7 +231,7 @@ class AsyncAutomations:
         status: str | None = None,
         everyones: bool = False,
     ) -> builtins.list[Automation]:
-        """The owner's automations, newest first. Texts match in part, in either letter case."""
+        """Return the owner's automations, newest first. Texts match in part, ignoring case."""
         wanted, registry = (
             AutomationFilter(name, description, labels, status),
             await self._connected(),
@@ -240,21 +242,24 @@ class AsyncAutomations:
         return [view for each in reversed(histories) if wanted.matches(view := view_of(each, now))]
 
     async def check(self, automation_id: int) -> Diagnosis:
-        """Whether it can run now, and if not, why: each clause with its present values."""
-        job = (await history_of(await self._connected(), automation_id)).job
+        """Return whether it can run now, and if not, why: each clause with its current values."""
+        job = await self._state_of(automation_id)
         async with self._inspector(self._any_wallet) as inspector:
             return await inspector.diagnose(job)
 
     async def wait(
         self, automation_id: int, *, runs: int | None = None, timeout: float | None = None
     ) -> Automation:
-        """Returns once it has ended, or once it has run `runs` times in all."""
+        """Wait until it has ended, or has run `runs` times in all."""
         await self.get(automation_id)
         return await waiting.wait(self._registry, automation_id, runs, timeout, self._patience)
 
     async def _connected(self) -> AutomationRegistry:
         await self._registry.verify()
         return self._registry
+
+    async def _state_of(self, automation_id: int) -> AutomationState:
+        return (await history_of(await self._connected(), automation_id)).job
 
     @cached_property
     def _wallet(self) -> Wallet:
@@ -263,21 +268,32 @@ class AsyncAutomations:
         return key if isinstance(key, Wallet) else find_wallet(deployment, "client", key)
 
     @cached_property
+    def _policy(self) -> Policy:
+        return ChainSettings.from_environment().policy()
+
+    @cached_property
     def _any_wallet(self) -> Wallet:
-        """For what is only simulated."""
+        """The wallet for simulations: the client's own, or else a random one."""
         with suppress(NoWallet):
             if self._owner is None:
                 return self._wallet
         return Wallet(secrets.token_bytes(32))
 
     @cached_property
-    def _sending(self) -> PlanSender:
+    def _sender(self) -> PlanSender:
         return PlanSender(
-            self._registry, self._wallet, self._own_tasks, self._patience, self._report
+            self._registry,
+            self._policy,
+            self._wallet,
+            self._own_tasks,
+            self._patience,
+            self._report,
         )
 
     async def _planner(self) -> AutomationPlanner:
-        return AutomationPlanner(await self._connected(), self.address, self._own_tasks)
+        return AutomationPlanner(
+            await self._connected(), self._policy, self.address, self._own_tasks
+        )
 
     def _own_tasks(self) -> TaskClient:
         if self._owner is not None:
@@ -300,7 +316,7 @@ class AsyncAutomations:
         registry, hosts = self._registry, self._options.get("allow_hosts", ())
         return Inspector(registry.rpc, registry.deployment, wallet.address, wallet, hosts)
 
-    async def _errand(self, verb: str, job: AutomationState, call: Call) -> Automation:
+    async def _send_call(self, verb: str, job: AutomationState, call: Call) -> Automation:
         purpose = f"{verb} automation {job.id}"
         return await self._changed(Plan(purpose, self._wallet.address, (call,), None, job.id))
 

@@ -1,4 +1,4 @@
-"""One execution's calls, simulated in order on today's chain: their gas, or why they fail."""
+"""Simulation of one execution's calls, in order: their gas, or why they fail."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
 
 TRANSACTION_GAS = 21_000
 _GAS_FOR_TARGET = 2_600
-_GAS_FOR_COIN = 34_000
+_GAS_FOR_VALUE = 34_000
 # Static-calls an address with its own calldata, and returns whether that succeeded.
 _STATIC_PROBE = "0x365f5f375f5f365f73{target}5afa5f5260205ff3"
 # Returns an address's native balance.
@@ -30,7 +30,7 @@ _BALANCE_PROBE = "0x73{target}315f5260205ff3"
 @dataclass(frozen=True)
 class SimulatedCalls:
     gas: int = 0
-    """What the calls used, up to the first that could not be measured."""
+    """The gas that the calls used, up to the first that could not be measured."""
     unmeasured: int = 0
     """How many calls that leaves out."""
     failure: str | None = None
@@ -48,16 +48,16 @@ class _Result(NamedTuple):
     logged: bool = False
 
 
-class _AmongCalls(Evaluator):
-    """A run at one of its calls, which sees earlier calls' results and takes fresh reads anew."""
+class _BetweenCalls(Evaluator):
+    """An evaluator between calls, which sees earlier calls' results and repeats fresh reads."""
 
     def __init__(
         self,
         before: Evaluator,
         saved: Mapping[int, int],
-        answers: Mapping[ReadRequest, bytes | None],
+        results: Mapping[ReadRequest, bytes | None],
     ) -> None:
-        super().__init__(before.definition, before.context, answers)
+        super().__init__(before.definition, before.context, results)
         self._first, self._saved = before, saved
 
     def read(self, index: int) -> int:
@@ -69,7 +69,7 @@ class _AmongCalls(Evaluator):
 
 
 class CallSimulator:
-    """`run` has taken its reads. `funds` is what the account is about to get, by token."""
+    """Simulates calls with the reads that `run` has made, as if the account had got `funds`."""
 
     def __init__(
         self, rpc: Rpc, block: NextBlock, run: Evaluator, funds: Mapping[str, int]
@@ -81,13 +81,13 @@ class CallSimulator:
         self._account = run.context.account
         self._made: list[Call] = []
         self._saved: dict[int, int] = {}
-        self._coin = 0
+        self._balance = 0
         self._in_sequence = True
         self._is_funded = True
 
     async def of(self, steps: Sequence[CompiledCall], data: bytes | None = None) -> SimulatedCalls:
         """Simulate `steps`, up to the first that fails. `data` is a resolver's calldata."""
-        self._coin = await native_balance(self._rpc, self._account) + self._funds.get(
+        self._balance = await native_balance(self._rpc, self._account) + self._funds.get(
             ZERO_ADDRESS, 0
         )
         gas, idle = 0, False
@@ -112,23 +112,23 @@ class CallSimulator:
             if is_work and call.data and not (idle or call.value or result.logged):
                 idle = await self._changes_nothing(call)
             # A transaction's base pays for reaching its target and for sending value.
-            gas += result.gas - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_COIN * bool(value)
+            gas += result.gas - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_VALUE * bool(value)
             self._made.append(call)
         return SimulatedCalls(gas, idle=idle)
 
     async def _value(self, term: Term) -> int:
-        answers: dict[ReadRequest, bytes | None] = {}
-        run = _AmongCalls(self._run, self._saved, answers)
+        results: dict[ReadRequest, bytes | None] = {}
+        run = _BetweenCalls(self._run, self._saved, results)
         while True:
             try:
                 return run.value(term)
             except Missing as missing:
                 request = missing.request
-                if request is None or request in answers:
+                if request is None or request in results:
                     raise Fault("InputRefused", "a value is not known before the run") from None
-                answers[request] = await self._fresh_answer(request)
+                results[request] = await self._fresh_read(request)
 
-    async def _fresh_answer(self, request: ReadRequest) -> bytes | None:
+    async def _fresh_read(self, request: ReadRequest) -> bytes | None:
         try:
             if request.mode is Mode.BALANCE:
                 result = await self._probe(_BALANCE_PROBE, request.target)
@@ -139,7 +139,7 @@ class CallSimulator:
         return result.data if result.ok else None
 
     async def _failure_in(self, call: Call, result: _Result) -> str | None:
-        """Judge a call as the account contract does."""
+        """Return why the account contract would count the call as failed, if it would."""
         if not result.ok:
             if not result.data and self._overdraws(call):
                 return f"fails: it sends {call.value} wei, more than {self._account} holds"
@@ -150,7 +150,7 @@ class CallSimulator:
                 "Check the function's name and argument types"
             )
         if returns_false(call.data, result.data):
-            return "fails: the token answers false"
+            return "fails: the token returns false"
         is_silent = call.data and not result.data
         if is_silent and await self._rpc.call("eth_getCode", call.to, "latest") == "0x":
             return f"fails: there is no contract at {call.to}"
@@ -166,7 +166,7 @@ class CallSimulator:
         return None if expected in (None, word) else "fails: its result is not the `expect`ed one"
 
     def _overdraws(self, call: Call) -> bool:
-        return call.value > max(0, self._coin - sum(made.value for made in self._made))
+        return call.value > max(0, self._balance - sum(made.value for made in self._made))
 
     def _caveat(self) -> str:
         if not self._in_sequence and (self._made or self._funds):
@@ -215,7 +215,7 @@ class CallSimulator:
         ]
         block = {
             "blockOverrides": {"time": hex(context.now)},
-            "stateOverrides": {self._account: {"balance": hex(self._coin)}},
+            "stateOverrides": {self._account: {"balance": hex(self._balance)}},
             "calls": [call.as_request(context.owner) for call in funding]
             + [call.as_request(self._account) for call in (*self._made, *calls)],
         }
@@ -231,10 +231,10 @@ class CallSimulator:
 
     async def _simulate(self, *blocks: Mapping[str, Any]) -> list[list[_Result]]:
         try:
-            answer = await self._rpc.call("eth_simulateV1", {"blockStateCalls": blocks}, "latest")
+            response = await self._rpc.call("eth_simulateV1", {"blockStateCalls": blocks}, "latest")
         except Reverted as revert:
             raise RpcError(3, revert.message) from None
-        return [list(map(_result_in, block["calls"])) for block in answer]
+        return [list(map(_result_in, block["calls"])) for block in response]
 
 
 def _result_in(call: Mapping[str, Any]) -> _Result:

@@ -1,6 +1,6 @@
 """What an update keeps of the present definition.
 
-Compiling takes facts of the day: the time, a gas estimate, a checker's answer. An update takes
+Compiling takes facts of the day: the time, a gas estimate, a checker's result. An update takes
 each from the present definition instead, unless the file changes what it was derived from.
 """
 
@@ -86,7 +86,7 @@ class CarryOver:
         previous, old, new = self.previous, self.previous.resolver, wanted.resolver
         if old is None or new is None or replace(old, gas=new.gas) != new:
             return facts
-        # Naming keepers, or ceasing to, is the owner's word on whether to trust them.
+        # Naming keepers, or ceasing to, is the owner's decision on whether to trust them.
         if bool(previous.keepers) == bool(wanted.keepers):
             facts = replace(facts, resolver_off_chain=previous.off_chain)
         call = previous.executions[0].calls[0]

@@ -1,12 +1,12 @@
-"""A job, compiled with what only the chain and the node can say."""
+"""Compilation of a job against the chain: gather the facts, compile, and dry-run."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from piecework.automation.history import History
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.next_block import next_block
+from piecework.chain.tx.policy import Policy
 from piecework.client.automations.carry_over import CarryOver
 from piecework.client.automations.compute_tasks import ComputeOrders
 from piecework.client.automations.dry_run import CallsEstimate, DryRun
@@ -19,12 +19,14 @@ from piecework.conditions.job import NATIVE, Job
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 
-# Stands in until the checker has been asked, which takes a compiled job.
+# Stands in until the checker has been called, which takes a compiled job.
 _ANY_SELECTOR = bytes(4)
 
 
 @dataclass(frozen=True)
 class CheckedJob:
+    """A compiled job, with the findings of its dry run."""
+
     compiled: Compiled
     definition: Definition
     calls: CallsEstimate
@@ -32,7 +34,7 @@ class CheckedJob:
 
 
 def funded_so_far(history: History | None) -> Counter[str]:
-    """Return what `fund` has moved since the creation, by token. Zero is the native coin."""
+    """Return what `fund` has moved since the creation, by token. Zero is the native currency."""
     funded = Counter[str]()
     for event in history.events if history else ():
         if event.name == "Funded":
@@ -43,12 +45,13 @@ def funded_so_far(history: History | None) -> Counter[str]:
 @dataclass(frozen=True)
 class Compilation:
     registry: AutomationRegistry
+    policy: Policy
     job: Job
     owner: str
     account: str
     orders: ComputeOrders = field(repr=False)
     history: History | None = None
-    """That of the automation that the job will replace."""
+    """The history of the automation that the job will replace."""
 
     async def run(self) -> CheckedJob:
         job, facts, kept = self.job, await self._facts(), None
@@ -60,14 +63,14 @@ class Compilation:
             job, on_reward = kept.reward(job, _definition(job, _before_the_checker(facts)))
             notes += on_reward
         if job.resolver is not None:
-            facts, guesses = await self._ask_checker(job, facts, kept)
+            facts, guesses = await self._call_checker(job, facts, kept)
             notes += guesses
-        rehearsal = await self._rehearsal(compile_job(job, facts), facts)
+        dry_run = await self._dry_run(compile_job(job, facts), facts)
         # The registry moves the funds first, and only the account's balances show that here.
-        if rehearsal.start_fault and not job.fund:
-            raise job.place_of("vars").error(rehearsal.start_fault)
-        notes += await rehearsal.warnings()
-        calls = await rehearsal.calls()
+        if dry_run.start_fault and not job.fund:
+            raise job.place_of("vars").error(dry_run.start_fault)
+        notes += await dry_run.warnings()
+        calls = await dry_run.calls()
         measured = replace(facts, estimate=calls.gas, idle=calls.idle)
         if kept:
             job = kept.gas(job, replace(_definition(job, facts), gas=measured.default_gas))
@@ -80,13 +83,13 @@ class Compilation:
         notes += _gas_warnings(definition.gas, calls, is_default=job.gas is None)
         return CheckedJob(compiled, definition, calls, (*compiled.warnings, *notes))
 
-    async def _ask_checker(
+    async def _call_checker(
         self, job: Job, facts: Facts, kept: CarryOver | None
     ) -> tuple[Facts, list[str]]:
-        """Return the facts with what the resolver's checker tells, and a warning for a guess."""
+        """Return the facts with what the resolver's checker returns, and a warning for a guess."""
         assert job.resolver is not None
         probe = compile_job(job, _before_the_checker(facts))
-        off_chain, selector, sure = await (await self._rehearsal(probe, facts)).resolver_facts()
+        off_chain, selector, sure = await (await self._dry_run(probe, facts)).resolver_facts()
         facts = replace(facts, resolver_off_chain=off_chain)
         if kept:
             facts = kept.resolver(decode(probe.definition, probe.metadata), facts)
@@ -116,22 +119,18 @@ class Compilation:
             previous=decode(present.definition, present.metadata) if present else None,
         )
 
-    async def _rehearsal(self, compiled: Compiled, facts: Facts) -> DryRun:
+    async def _dry_run(self, compiled: Compiled, facts: Facts) -> DryRun:
         rpc, present = self.registry.rpc, self.history and self.history.job
-        block = await next_block(
-            rpc, self.account, facts.now, ChainSettings.from_environment().policy()
-        )
+        block = await next_block(rpc, self.account, facts.now, self.policy)
         context = Context(
             facts.now, block.number, present.runs if present else 0, self.owner, self.account
         )
         totals = Counter(dict(compiled.funds) | {ZERO_ADDRESS: compiled.native})
         funds = totals - funded_so_far(self.history)
-        rehearsal = DryRun(
-            rpc, block, decode(compiled.definition, compiled.metadata), context, funds
-        )
+        dry_run = DryRun(rpc, block, decode(compiled.definition, compiled.metadata), context, funds)
         keys = [variable.key for variable in facts.previous.variables] if facts.previous else []
-        await rehearsal.start(dict(zip(keys, present.variables if present else (), strict=False)))
-        return rehearsal
+        await dry_run.start(dict(zip(keys, present.variables if present else (), strict=False)))
+        return dry_run
 
     async def _missing_tokens(self) -> list[str]:
         return [

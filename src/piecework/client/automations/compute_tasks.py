@@ -12,9 +12,9 @@ from piecework.client.automations.source_record import record_in, task_key
 from piecework.client.orders import Draft, default_lifetime
 from piecework.client.patience import patiently
 from piecework.client.settings import JobOptions
-from piecework.conditions import SealedOrder, decode
+from piecework.conditions import SealedOrder
 from piecework.conditions.job import Compute, Job
-from piecework.conditions.posting import sealed_orders
+from piecework.conditions.posting import posted_orders
 from piecework.protocol.container import result_key_of
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import cid_of
@@ -24,10 +24,10 @@ from piecework.protocol.wire.base import MAX_INLINE_BYTES
 
 
 class TaskClient(AsyncClient):
-    """The only part of the owner's side that needs a node."""
+    """Seals and stores tasks: the only part of the automations client that needs a node."""
 
     async def seal(self, compute: Compute, account: str) -> Draft:
-        """The job will be the account's, and its result is sealed to this wallet."""
+        """Seal a task for a job that `account` will own. Its result is sealed to this wallet."""
         options = cast(JobOptions, compute.options)
         try:
             draft = await self._draft_for(account, compute.model, compute.input, options)
@@ -51,7 +51,7 @@ class TaskClient(AsyncClient):
         return hmac.digest(key, json.dumps(task).encode(), "sha256")[:16].hex()
 
     async def reserve(self, drafts: tuple[Draft, ...]) -> None:
-        """Count them against the spending limits: all of them, or none."""
+        """Count the tasks against the spending limits: all of them, or none."""
         budget = await self._connected()
         try:
             for draft in drafts:
@@ -66,11 +66,11 @@ class TaskClient(AsyncClient):
                 self._budget.release(draft.job_id)
 
     async def upload(self, draft: Draft) -> None:
-        """The node keeps it for minutes, and for longer once an automation names it."""
+        """Upload a task. The node keeps it for minutes, or longer once an automation names it."""
         await self._link.upload(draft.container, "input")
 
     async def confirm(self, automation_id: int, draft: Draft) -> None:
-        """Returns once the node keeps it for as long as the automation needs it."""
+        """Wait until the node confirms that it keeps the task for the automation's lifetime."""
         path = f"/v1/automations/{automation_id}/containers"
         body = AutomationContainer(container=draft.container)
         await patiently(
@@ -100,7 +100,7 @@ async def orders_for(
     """Seal the job's tasks, except those that `present` already has, unless `reseal`."""
     orders, unused, recorded = ComputeOrders(), [], {}
     if job.computes and present and not reseal:
-        unused = sealed_orders(decode(present.definition))
+        unused = [order for order in posted_orders(present.definition) if order.lifetime]
         recorded = record.tasks if (record := record_in(present.metadata)) else {}
     for compute in job.computes:
         fingerprint = tasks().fingerprint(compute, account)

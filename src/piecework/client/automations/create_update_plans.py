@@ -23,7 +23,7 @@ QUEUE_ALLOWANCE = 100
 
 
 class RegistryTerms(NamedTuple):
-    """The contract's tuple."""
+    """The contract's `Terms`: the argument of `create` and `update`."""
 
     definition: bytes
     metadata: bytes
@@ -50,9 +50,9 @@ class UpdateChanges:
     recompile: bool = False
 
 
-async def quote_for(registry: AutomationRegistry, job: Job, rehearsed: CheckedJob) -> FeeQuote:
-    fees, compiled = await registry.fee_settings(), rehearsed.compiled
-    if rehearsed.definition.reward_min < fees.min_reward:
+async def quote_for(registry: AutomationRegistry, job: Job, checked: CheckedJob) -> FeeQuote:
+    fees, compiled = await registry.fee_settings(), checked.compiled
+    if checked.definition.reward_min < fees.min_reward:
         least = registry.tokens(fees.min_reward)
         raise job.place_of("reward").error(f"The reward is under the registry's minimum, {least}.")
     if compiled.duration > fees.max_duration:
@@ -63,12 +63,12 @@ async def quote_for(registry: AutomationRegistry, job: Job, rehearsed: CheckedJo
 async def creation_plan(
     registry: AutomationRegistry,
     job: Job,
-    rehearsed: CheckedJob,
+    checked: CheckedJob,
     base: Plan,
     salt: bytes,
     max_fee: int | None,
 ) -> Plan:
-    compiled, fee = rehearsed.compiled, sum(await quote_for(registry, job, rehearsed))
+    compiled, fee = checked.compiled, sum(await quote_for(registry, job, checked))
     fees, queue = await registry.fee_settings(), await registry.contract.read("queueLength")
     allowance = fees.creation_fee(queue + QUEUE_ALLOWANCE) - fees.creation_fee(queue)
     terms = RegistryTerms(
@@ -82,7 +82,7 @@ async def creation_plan(
     )
     call = replace(registry.contract.call("create", terms, salt), value=compiled.native)
     spends = _spends(registry, base, terms, compiled.escrow)
-    return replace(base, calls=(call,), fee=fee, spends=spends, warnings=rehearsed.warnings)
+    return replace(base, calls=(call,), fee=fee, spends=spends, warnings=checked.warnings)
 
 
 async def update_plan(
@@ -94,9 +94,9 @@ async def update_plan(
 ) -> Plan:
     present = history.job
     before = decode(present.definition, present.metadata)
-    terms, coin = RegistryTerms(present.definition, present.metadata, 0, 0, (), (), 0), 0
+    terms, value = RegistryTerms(present.definition, present.metadata, 0, 0, (), (), 0), 0
     if replacement is not None:
-        terms, coin = _growth(history, replacement, base.tasks)
+        terms, value = _growth(history, replacement, base.tasks)
         base = replace(base, warnings=replacement.warnings)
         if not changes.recompile and same_program(replacement.definition, before):
             terms = terms._replace(definition=present.definition)
@@ -129,18 +129,18 @@ async def update_plan(
     if definition.guarded and not before.guarded:
         notes = ("This update also adds the guard that the automation was compiled without.",)
     base = replace(base, warnings=(*base.warnings, *notes))
-    if _changes_nothing(present, terms, coin):
+    if _changes_nothing(present, terms, value):
         return base
     fee = await registry.contract.read("quoteUpdate", present.id, terms.duration, added)
     terms = terms._replace(max_fee=fee)
     call = registry.contract.call("update", present.id, present.definition, terms)
     spends = _spends(registry, base, terms, added)
-    return replace(base, calls=(replace(call, value=coin),), fee=fee, spends=spends)
+    return replace(base, calls=(replace(call, value=value),), fee=fee, spends=spends)
 
 
-def _changes_nothing(present: AutomationState, terms: RegistryTerms, coin: int) -> bool:
+def _changes_nothing(present: AutomationState, terms: RegistryTerms, value: int) -> bool:
     """Return whether an update with these terms would leave the automation as it is."""
-    adds = coin or terms.duration or terms.budget or terms.funds or terms.compute_jobs
+    adds = value or terms.duration or terms.budget or terms.funds or terms.compute_jobs
     # Decoded, since metadata may differ in its source record alone.
     same = terms.definition == present.definition and (
         decode(terms.definition, terms.metadata) == decode(present.definition, present.metadata)
@@ -149,13 +149,13 @@ def _changes_nothing(present: AutomationState, terms: RegistryTerms, coin: int) 
 
 
 def _growth(
-    history: History, rehearsed: CheckedJob, tasks: tuple[Draft, ...]
+    history: History, checked: CheckedJob, tasks: tuple[Draft, ...]
 ) -> tuple[RegistryTerms, int]:
-    """A file states totals since creation, so only what it adds to them is paid for.
+    """Return an update's terms, and the native currency to send with them.
 
-    Returns the terms, and the native coin to send with them.
+    A file states totals since creation, so only what it adds to them is paid for.
     """
-    present, compiled, funded = history.job, rehearsed.compiled, funded_so_far(history)
+    present, compiled, funded = history.job, checked.compiled, funded_so_far(history)
     funds = tuple(
         (token, max(0, amount - funded[token]))
         for token, amount in compiled.funds
@@ -177,7 +177,7 @@ def _growth(
 def _spends(
     registry: AutomationRegistry, plan: Plan, terms: RegistryTerms, escrow: int
 ) -> tuple[Spend, ...]:
-    """The registry pulls the payment token, and the account pulls any other."""
+    """Return what is pulled: the payment token by the registry, and any other by the account."""
     payment, address = registry.payment_token, registry.contract.address
     pulls = [(payment, address, terms.max_fee + escrow)]
     for token, amount in terms.funds:

@@ -1,4 +1,4 @@
-"""A definition tried against today's chain, before it exists there."""
+"""The dry run of a definition against the current chain, before it is created."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -41,13 +41,13 @@ class ResolverFacts(NamedTuple):
     off_chain: bool
     """Its check reverts unless `tx.origin` is zero."""
     selector: bytes | None
-    """That of the calldata that it answers with, if it gave any."""
+    """The selector of the calldata that it returns, if any."""
     says_yes: bool = False
 
 
 class CallsEstimate(NamedTuple):
     gas: int
-    """What the costliest execution uses, with an assumption for each unmeasured call."""
+    """The gas of the costliest execution, with an assumption for each unmeasured call."""
     measured: bool
     idle: bool
     """Some execution has no work to do."""
@@ -55,7 +55,7 @@ class CallsEstimate(NamedTuple):
 
 
 class DryRun:
-    """`funds` are what the account is about to get, by token. The zero address is the coin."""
+    """Evaluates a definition as if its account had got `funds`. Token zero is native currency."""
 
     def __init__(
         self,
@@ -69,12 +69,12 @@ class DryRun:
         self._rpc = rpc
         self._block = block
         self._definition = definition
-        self._answers: dict[ReadRequest, bytes | None] = {}
+        self._results: dict[ReadRequest, bytes | None] = {}
         self._reverts: dict[ReadRequest, bytes] = {}
         self._warned_of: set[str] = set()
         self.start_fault: str | None = None
         # Outside values are the keeper's to fetch.
-        self._run = Evaluator(definition, context, self._answers, dict.fromkeys(definition.outside))
+        self._run = Evaluator(definition, context, self._results, dict.fromkeys(definition.outside))
 
     async def start(self, kept: dict[bytes, int]) -> None:
         """Give the variables their first values, or those that an update keeps, by key."""
@@ -92,7 +92,7 @@ class DryRun:
                     return
 
     async def warnings(self) -> list[str]:
-        """Return one for each read, resolver's check or update that fails today."""
+        """Return a warning for each read, resolver's check or update that fails today."""
         found = []
         for index, read in enumerate(self._definition.reads):
             # It is taken among the calls, which may be what makes it work.
@@ -133,10 +133,10 @@ class DryRun:
             request = await self._computed(self._run.resolver_check)
         except Fault:
             return ResolverFacts(False, None)
-        on_chain = await self._answer(request, request.account)
-        answer = await self._answer(request, ZERO_ADDRESS) if on_chain is None else on_chain
-        off_chain, says_yes = on_chain is None and answer is not None, any((answer or b"")[:32])
-        return ResolverFacts(off_chain, _selector_in(answer), says_yes)
+        on_chain = await self._read(request, request.account)
+        result = await self._read(request, ZERO_ADDRESS) if on_chain is None else on_chain
+        off_chain, says_yes = on_chain is None and result is not None, any((result or b"")[:32])
+        return ResolverFacts(off_chain, _selector_in(result), says_yes)
 
     async def calls(self) -> CallsEstimate:
         """Simulate every execution's calls, whether or not its condition holds."""
@@ -155,9 +155,9 @@ class DryRun:
 
     async def _outcome(self, execution: int) -> SimulatedCalls:
         steps, resolver = self._definition.executions[execution].calls, self._definition.resolver
-        dry_run = CallSimulator(self._rpc, self._block, self._run, self._funds)
+        simulator = CallSimulator(self._rpc, self._block, self._run, self._funds)
         if resolver is None:
-            return await dry_run.of(steps)
+            return await simulator.of(steps)
         try:
             data = decode_resolver_result(await self._check())
         except Fault:
@@ -174,7 +174,7 @@ class DryRun:
                 f"call only {to_hex(selector)}. Give `selector` to change that"
             )
             return SimulatedCalls(unmeasured=1, failure=failure)
-        return await dry_run.of(steps, data)
+        return await simulator.of(steps, data)
 
     async def _failure(self, execution: int, outcome: SimulatedCalls) -> str | None:
         executions, fault = self._definition.executions, outcome.fault
@@ -191,21 +191,21 @@ class DryRun:
             return None
         return f"{today} a call's arguments cannot be computed: {fault}."
 
-    def _with_funds(self, request: ReadRequest, answer: bytes | None) -> bytes | None:
-        """The account's balances as they will be, since calls often spend just those."""
+    def _with_funds(self, request: ReadRequest, result: bytes | None) -> bytes | None:
+        """Add the funds to a read of the account's balance, since calls often spend just those."""
         account = self._run.context.account
         if request.mode is Mode.BALANCE:
             token = ZERO_ADDRESS if request.target == account else ""
         else:
             is_balance = request.data == encode_call("balanceOf(address)", [account])
             token = request.target if is_balance else ""
-        if token not in self._funds or answer is None or len(answer) != 32:
-            return answer
-        return min(int.from_bytes(answer) + self._funds[token], MAX_UINT).to_bytes(32)
+        if token not in self._funds or result is None or len(result) != 32:
+            return result
+        return min(int.from_bytes(result) + self._funds[token], MAX_UINT).to_bytes(32)
 
     async def _check(self) -> bytes | None:
         request = await self._computed(self._run.resolver_check)
-        return await self._answer(
+        return await self._read(
             request, ZERO_ADDRESS if self._definition.off_chain else request.account
         )
 
@@ -217,12 +217,12 @@ class DryRun:
                 request = missing.request
                 assert request is not None
                 sender = request.account or self._run.context.account
-                self._answers[request] = self._with_funds(
-                    request, await self._answer(request, sender)
+                self._results[request] = self._with_funds(
+                    request, await self._read(request, sender)
                 )
 
-    async def _answer(self, request: ReadRequest, sender: str) -> bytes | None:
-        """Not through the account, as a run would ask: it may not be deployed yet."""
+    async def _read(self, request: ReadRequest, sender: str) -> bytes | None:
+        """Make a read directly, since the account that a run uses may not be deployed yet."""
         if request.mode is Mode.BALANCE:
             return (await native_balance(self._rpc, request.target)).to_bytes(32)
         gas = request.gas + TRANSACTION_GAS + _GAS_FOR_BYTE * len(request.data)
@@ -235,19 +235,19 @@ class DryRun:
             return None
 
 
-def _selector_in(answer: bytes | None) -> bytes | None:
-    """A checker that says no may give its calldata all the same, or a message in its place."""
-    if not answer:
+def _selector_in(result: bytes | None) -> bytes | None:
+    """Return the selector in a checker's result. With false, its bytes may be a message instead."""
+    if not result:
         return None
     try:
-        data = decode_resolver_result((1).to_bytes(32) + answer[32:]) or b""
+        data = decode_resolver_result((1).to_bytes(32) + result[32:]) or b""
     except Fault:
         return None
-    is_calldata = any(answer[:32]) or (len(data) % 32 == 4 and not _may_be_message(data))
+    is_calldata = any(result[:32]) or (len(data) % 32 == 4 and not _may_be_message(data))
     return data[:4] if len(data) >= 4 and is_calldata else None
 
 
 def _may_be_message(data: bytes) -> bool:
-    """Plain text, text with a number packed after it, or an encoded `Error(string)`."""
+    """Return whether `data` looks like text, text with a packed number, or an `Error(string)`."""
     is_text = b"\0" not in data and data.decode(errors="ignore").encode() == data
     return is_text or bool(_STARTS_AS_TEXT.match(data)) or revert_reason(data) is not None

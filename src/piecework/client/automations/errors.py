@@ -1,10 +1,10 @@
-"""What the owner's side of automations raises."""
+"""The errors of the automations client."""
 
 from piecework.protocol.errors import PieceworkError
 
 
 class AutomationError(PieceworkError):
-    """Something about one automation, whose id is `automation_id`."""
+    """An error about one automation, whose id is `automation_id`."""
 
     def __init__(self, automation_id: int, message: str) -> None:
         super().__init__(message)
@@ -16,15 +16,15 @@ class UnknownAutomation(AutomationError):
 
 
 class AutomationTimeout(AutomationError, TimeoutError):
-    """It has not ended yet, and goes on."""
+    """The wait timed out. The automation is still pending."""
 
 
 class PayloadUnconfirmed(AutomationError):
-    """The automation exists, and the node has not said that it keeps a `compute:` call's task."""
+    """The automation exists, and the node has not confirmed that it stores its compute task."""
 
 
 class AutomationRefused(PieceworkError):
-    """The chain would not do it, so nothing changed. `code` is the contract's error, if any."""
+    """A call reverts, so nothing changed. `code` is the contract's error, if any."""
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)

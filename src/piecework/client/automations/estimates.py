@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.costs import WEI_PER_ETH, current_prices
+from piecework.chain.tx.policy import Policy
 from piecework.client.automations.compilation import CheckedJob
 from piecework.client.automations.create_update_plans import quote_for
 from piecework.client.automations.registry import AutomationRegistry
@@ -24,7 +24,7 @@ _SPIKE = 20
 
 @dataclass(frozen=True)
 class SuggestedReward:
-    """As a job file's `reward` has it. For a fixed reward, take `min`."""
+    """A value for a job file's `reward`. For a fixed reward, take `min`."""
 
     min: int
     max: int
@@ -33,7 +33,7 @@ class SuggestedReward:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Amounts are atomic units of the payment token."""
+    """The costs of an automation. Amounts are atomic units of the payment token."""
 
     fee: int
     creation_fee: int
@@ -42,7 +42,7 @@ class Estimate:
     escrow: int
     """The rewards. What no run earns comes back."""
     funds: dict[str, int]
-    """By token, in its own atomic units. The native coin is "native"."""
+    """The funds by token, in its own atomic units. The native currency is "native"."""
     gas: int
     """What the calls may use: the file's `gas`, or else the default."""
     gas_today: int | None
@@ -58,13 +58,13 @@ class Estimate:
 
 
 async def estimate_of(
-    registry: AutomationRegistry, job: Job, rehearsed: CheckedJob, coin_price: int
+    registry: AutomationRegistry, policy: Policy, job: Job, checked: CheckedJob, coin_price: int
 ) -> Estimate:
-    compiled, definition, calls = rehearsed.compiled, rehearsed.definition, rehearsed.calls
-    quote = await quote_for(registry, job, rehearsed)
+    compiled, definition, calls = checked.compiled, checked.definition, checked.calls
+    quote = await quote_for(registry, job, checked)
     gas = _GAS_FOR_RUN + _GAS_FOR_READ * len(definition.reads) + calls.gas
     gas += _GAS_FOR_SWEEP * (len(compiled.funds) + job.has_own_account)
-    prices = await current_prices(registry.rpc, ChainSettings.from_environment().policy())
+    prices = await current_prices(registry.rpc, policy)
     wei = prices.of_mined(gas, len(compiled.definition) + _BYTES_FOR_RUN)
     run_cost = -(-wei * coin_price // WEI_PER_ETH)
     least = max(_rounded_up(_MARGIN * run_cost), (await registry.fee_settings()).min_reward)
@@ -83,11 +83,11 @@ async def estimate_of(
         run_cost=run_cost,
         coin_price=coin_price,
         suggested_reward=SuggestedReward(least, _SPIKE * least, _rounded_up(prices.per_gas)),
-        warnings=rehearsed.warnings,
+        warnings=checked.warnings,
     )
 
 
 def _rounded_up(number: int) -> int:
-    """To two significant digits."""
+    """Round up to two significant digits."""
     step: int = 10 ** max(0, len(str(number)) - 2)
     return -(-number // step) * step

@@ -9,7 +9,7 @@ from piecework.conditions.job import Job
 from piecework.protocol.keys import Wallet
 
 JobSource = Job | Mapping[str, Any]
-"""What `read_job` or `build_job` made, or a job file's keys as a dict."""
+"""A job from `read_job` or `build_job`, or a job file's keys as a dict."""
 
 
 class AutomationsOptions(TypedDict, total=False):
@@ -17,15 +17,15 @@ class AutomationsOptions(TypedDict, total=False):
     owner: str | None
     """Plan for this address, such as a Safe, and not for the key's."""
     node_url: str | None
-    """Instead of the deployment's. Only `compute:` calls need a node."""
+    """Overrides the deployment's node. Only `compute:` calls need a node."""
     max_job_cost: Tokens | None
     max_total_cost: Tokens | None
     allow_hosts: Sequence[str]
     """Where `check` and `execute` may fetch outside values from."""
     patience: float
-    """The seconds to wait for a transaction's block, or for a silent endpoint."""
+    """The seconds to wait for a transaction's block, or for an unreachable endpoint."""
     report: Callable[[str], None]
-    """Told of each warning, and of each transaction's hash before it is sent."""
+    """Called with each warning, and with each transaction's hash before it is sent."""
 
 
 class CreateOptions(TypedDict, total=False):

@@ -1,4 +1,4 @@
-"""Carrying out a plan: every check first, and then one transaction after another."""
+"""The sender of plans: every check first, and then one transaction after another."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -11,10 +11,9 @@ from piecework.chain.errors import Reverted
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.confirmations import SLOWEST_BLOCK_SECS
 from piecework.chain.rpc.simulation import simulate
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxReceipt
-from piecework.chain.tx.policy import DEFAULT_POLICY, market_fees
+from piecework.chain.tx.policy import DEFAULT_POLICY, Policy, market_fees
 from piecework.chain.tx.sender import Sender
 from piecework.client.automations.compute_tasks import TaskClient
 from piecework.client.automations.errors import (
@@ -40,41 +39,45 @@ _GAS_FOR_BYTE = 80
 
 @dataclass(frozen=True)
 class Sent:
+    """The outcome of sending a plan."""
+
     transactions: tuple[str, ...]
-    """Their hashes. The last did the work."""
+    """The transactions' hashes. The last did the work."""
     automation_id: int | None
     events: list[Event] = field(repr=False)
-    """What the registry logged in the last."""
+    """The registry's events in the last transaction."""
 
 
 async def simulate_plan(registry: AutomationRegistry, plan: Plan) -> None:
-    """Raise a refusal that no approval would cure."""
+    """Simulate the plan, and raise for a revert that no approval would fix."""
     # With an earlier call, the account that the last one goes to is not there yet.
     if len(plan.calls) != 1:
         return
     try:
         await simulate(registry.rpc, plan.calls[0], plan.owner)
-    except Reverted as refusal:
-        if is_registry_error(refusal) or not plan.spends:
-            raise error_for_revert(plan.purpose, refusal) from None
+    except Reverted as revert:
+        if is_registry_error(revert) or not plan.spends:
+            raise error_for_revert(plan.purpose, revert) from None
 
 
 class PlanSender:
     def __init__(
         self,
         registry: AutomationRegistry,
+        policy: Policy,
         wallet: Wallet,
         tasks: Callable[[], TaskClient],
         patience: float,
         report: Report,
     ) -> None:
         self._registry = registry
+        self._policy = policy
         self._wallet = wallet
         self._tasks = tasks
         self._patience = patience
         self._report = report
         # An exact approval is for one plan, and the next plan's would replace it.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def run(self, plan: Plan) -> Sent:
         if plan.owner != self._wallet.address:
@@ -82,7 +85,7 @@ class PlanSender:
         if plan.changes_nothing:
             self._report(f"Automation {plan.automation_id} is unchanged. Nothing was sent.")
             return Sent((), plan.automation_id, [])
-        async with self._turn:
+        async with self._lock:
             approvals = await self._check(plan)
             async with self._holding(plan.tasks):
                 steps = [(f"approve the token {call.to}", call) for call in approvals]
@@ -109,12 +112,12 @@ class PlanSender:
         return sent
 
     async def _check(self, plan: Plan) -> list[Call]:
-        """The approvals that must come first, if nothing stands in the plan's way."""
+        """Check that the plan can succeed, and return the approvals that it needs first."""
         registry = self._registry
         approvals = await approvals_for(registry, plan)
         await self._require_funds(plan, 0)
         await simulate_plan(registry, plan)
-        # The sender refuses a lone call that the wallet cannot pay for, with nothing spent.
+        # The sender rejects a lone call that the wallet cannot pay for, with nothing spent.
         if approvals:
             gas = len(approvals) * _GAS_FOR_APPROVAL + _GAS_FOR_CALL
             gas += len(plan.calls[-1].data) * _GAS_FOR_BYTE
@@ -131,13 +134,13 @@ class PlanSender:
             )
         return approvals
 
-    async def _require_funds(self, plan: Plan, gas_money: int) -> None:
-        if shortfall := await shortfall_of(self._registry, plan, gas_money):
+    async def _require_funds(self, plan: Plan, gas_cost: int) -> None:
+        if shortfall := await shortfall_of(self._registry, plan, gas_cost):
             raise InsufficientFunds(f"Cannot {plan.purpose}. {shortfall} Nothing was sent.")
 
     @asynccontextmanager
     async def _holding(self, tasks: tuple[Draft, ...]) -> AsyncIterator[None]:
-        """The tasks count against the spending limits, unless it is certain that nothing landed."""
+        """Count the tasks against the spending limits, unless it is certain that none was mined."""
         if tasks:
             await self._tasks().reserve(tasks)
         try:
@@ -148,13 +151,10 @@ class PlanSender:
             raise
 
     async def _send(self, purpose: str, call: Call) -> TxReceipt:
-        """The hash is reported at once, so that no interruption leaves its outcome a riddle."""
+        """Send one transaction. Its hash is reported first, in case the wait is interrupted."""
         registry, key = self._registry, "the only one"
         sender = Sender.one_shot(
-            registry.rpc,
-            self._wallet,
-            registry.deployment.chain_id,
-            ChainSettings.from_environment().policy(),
+            registry.rpc, self._wallet, registry.deployment.chain_id, self._policy
         )
         waiting = asyncio.timeout(None)
 
@@ -174,8 +174,8 @@ class PlanSender:
                     receipt = await sender.send(call, key, on_recorded=recorded, on_mined=mined)
                 finally:
                     cause = sender.paused or sender.held_back
-        except Reverted as refusal:
-            raise error_for_revert(purpose, refusal) from None
+        except Reverted as revert:
+            raise error_for_revert(purpose, revert) from None
         except TimeoutError:
             raise TransactionUnknown(purpose, sender.tx_hash_of(key) or "", cause) from None
         except asyncio.CancelledError:
@@ -203,10 +203,10 @@ class PlanSender:
     async def _reverted_in_block(
         self, purpose: str, call: Call, receipt: TxReceipt
     ) -> AutomationRefused:
-        """A receipt gives no reason, but what got in the call's way is usually still there."""
+        """Return the error for a mined revert. A receipt has no reason, so simulate for one."""
         cost = f"The transaction {receipt.tx_hash} reverted in its block, and cost only its gas."
         try:
             await simulate(self._registry.rpc, call, self._wallet.address)
-        except Reverted as refusal:
-            return AutomationRefused(f"{error_for_revert(purpose, refusal)} {cost}", refusal.name)
+        except Reverted as revert:
+            return AutomationRefused(f"{error_for_revert(purpose, revert)} {cost}", revert.name)
         return AutomationRefused(f"Cannot {purpose}. {cost} Try again.")

@@ -1,4 +1,4 @@
-"""From what an owner asks for to a plan. Nothing here signs or sends."""
+"""The planner, which validates an owner's command and builds its plan. It sends nothing."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from piecework.chain.errors import Reverted
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.rpc.contract import Contract
 from piecework.chain.rpc.simulation import simulate
+from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.compilation import CheckedJob, Compilation
 from piecework.client.automations.compute_tasks import TaskClient, orders_for
@@ -57,27 +58,29 @@ async def history_of(registry: AutomationRegistry, automation_id: int) -> Histor
 
 class AutomationPlanner:
     def __init__(
-        self, registry: AutomationRegistry, owner: str, tasks: Callable[[], TaskClient]
+        self,
+        registry: AutomationRegistry,
+        policy: Policy,
+        owner: str,
+        tasks: Callable[[], TaskClient],
     ) -> None:
         self._registry = registry
+        self._policy = policy
         self._owner = owner
         self._tasks = tasks
 
-    async def rehearse(self, job: Job, salt: bytes) -> tuple[Plan, CheckedJob]:
+    async def compile(self, job: Job, salt: bytes) -> tuple[Plan, CheckedJob]:
         account = await self._registry.account_of(self._owner, salt)
-        return await self._rehearse(Plan("create the automation", self._owner, (), account), job)
+        return await self._compile(Plan("create the automation", self._owner, (), account), job)
 
     async def create(self, job: Job, options: CreateOptions) -> Plan:
-        salt, max_fee = (
-            salt_for(job, options.get("salt")),
-            self._amount(options.get("max_fee"), "max_fee"),
-        )
-        base, rehearsed = await self.rehearse(job, salt)
-        if earlier := any(salt) and await self._registry.contract.read(
-            "jobOfAccount", base.account
-        ):
+        salt = salt_for(job, options.get("salt"))
+        max_fee = self._amount(options.get("max_fee"), "max_fee")
+        base, checked = await self.compile(job, salt)
+        earlier = any(salt) and await self._registry.contract.read("jobOfAccount", base.account)
+        if earlier:
             raise error_for_code(base.purpose, "AccountInUse", automation=earlier)
-        return await creation_plan(self._registry, job, rehearsed, base, salt, max_fee)
+        return await creation_plan(self._registry, job, checked, base, salt, max_fee)
 
     async def update(self, automation_id: int, job: Job | None, options: UpdateOptions) -> Plan:
         changes = UpdateChanges(
@@ -93,7 +96,7 @@ class AutomationPlanner:
         history = await history_of(self._registry, automation_id)
         base, replacement = await self._on_pending("update", history.job), None
         if job is not None:
-            base, replacement = await self._rehearse(base, job, history, options.get("reseal"))
+            base, replacement = await self._compile(base, job, history, options.get("reseal"))
         return await update_plan(self._registry, history, replacement, changes, base)
 
     async def delete(self, automation_id: int) -> Plan:
@@ -132,14 +135,16 @@ class AutomationPlanner:
         call = self._registry.contract.call("withdraw", recipient, amount)
         return Plan(f"withdraw {self._registry.tokens(amount)}", self._owner, (call,))
 
-    async def _rehearse(
+    async def _compile(
         self, base: Plan, job: Job, history: History | None = None, reseal: bool | None = None
     ) -> tuple[Plan, CheckedJob]:
         assert base.account is not None
         present = history.job if history else None
         orders = await orders_for(job, base.account, self._tasks, present, reseal)
-        compiling = Compilation(self._registry, job, self._owner, base.account, orders, history)
-        return replace(base, tasks=tuple(orders.new)), await compiling.run()
+        compilation = Compilation(
+            self._registry, self._policy, job, self._owner, base.account, orders, history
+        )
+        return replace(base, tasks=tuple(orders.new)), await compilation.run()
 
     async def _on_pending(self, verb: str, present: AutomationState) -> Plan:
         purpose = f"{verb} automation {present.id}"
@@ -153,14 +158,14 @@ class AutomationPlanner:
         return Plan(purpose, self._owner, (), present.account, present.id)
 
     async def _try_call(self, account: str, call: Call) -> None:
-        """As the account, which may not be deployed yet, and which passes a false answer on."""
+        """Simulate a call from the account, which may be undeployed and ignores a false result."""
         try:
-            answer = await simulate(self._registry.rpc, call, account)
-        except Reverted as refusal:
-            message = f"Cannot call {call.to}. It reverts: {reason_in(refusal.data)}"
-            raise AutomationRefused(message, refusal.name) from None
-        if returns_false(call.data, answer):
-            raise AutomationRefused(f"Cannot call {call.to}. The token answers false.")
+            result = await simulate(self._registry.rpc, call, account)
+        except Reverted as revert:
+            message = f"Cannot call {call.to}. It reverts: {reason_in(revert.data)}"
+            raise AutomationRefused(message, revert.name) from None
+        if returns_false(call.data, result):
+            raise AutomationRefused(f"Cannot call {call.to}. The token returns false.")
 
     async def _salt_in(self, options: CallOptions) -> bytes:
         automation_id = options.get("automation_id")

@@ -1,12 +1,13 @@
-"""What an owner's command will send, worked out before anything is signed."""
+"""The plan of an owner's command, and the approvals and balances that it needs."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from piecework.chain.abi.calls import Call
 from piecework.chain.tx.transactions import native_balance
-from piecework.client.automations.registry import COIN_DECIMALS, AutomationRegistry
+from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.orders import Draft
+from piecework.conditions.job import NATIVE_DECIMALS
 from piecework.protocol.money import format_amount
 
 
@@ -21,6 +22,8 @@ class Spend:
 
 @dataclass(frozen=True)
 class Plan:
+    """The transactions that a command will send, worked out before anything is signed."""
+
     purpose: str
     """Such as "delete automation 7"."""
     owner: str
@@ -41,11 +44,12 @@ class Plan:
 
     @property
     def coin(self) -> int:
+        """The native currency that its calls send, in wei."""
         return sum(call.value for call in self.calls)
 
 
 def spends_of(pulls: list[tuple[str, str, int]]) -> tuple[Spend, ...]:
-    """One for each token and spender, since a second approval would replace the first."""
+    """Sum the pulls by token and spender, since a second approval would replace the first."""
     totals = Counter[tuple[str, str]]()
     for token, spender, amount in pulls:
         totals[token, spender] += amount
@@ -55,10 +59,10 @@ def spends_of(pulls: list[tuple[str, str, int]]) -> tuple[Spend, ...]:
 async def approvals_for(
     registry: AutomationRegistry, plan: Plan, *, later: bool = False
 ) -> list[Call]:
-    """Each is for the exact amount. A plan for `later` cannot count on today's allowance."""
+    """Return the exact approvals that a plan needs. One for `later` ignores today's allowance."""
     calls = []
     for spend in plan.spends:
-        allowed = await registry.ask_token(spend.token, "allowance", plan.owner, spend.spender)
+        allowed = await registry.read_token(spend.token, "allowance", plan.owner, spend.spender)
         if allowed >= spend.amount and not later:
             continue
         token = registry.token(spend.token)
@@ -69,10 +73,10 @@ async def approvals_for(
     return calls
 
 
-async def shortfall_of(registry: AutomationRegistry, plan: Plan, gas_money: int = 0) -> str | None:
-    """What the owner's wallet lacks, as a sentence."""
+async def shortfall_of(registry: AutomationRegistry, plan: Plan, gas_cost: int = 0) -> str | None:
+    """Return what the owner's wallet lacks as a sentence, or None."""
     for spend in plan.spends:
-        held = await registry.ask_token(spend.token, "balanceOf", plan.owner)
+        held = await registry.read_token(spend.token, "balanceOf", plan.owner)
         if held < spend.amount:
             decimals = await registry.decimals_of(spend.token)
             is_payment = spend.token == registry.payment_token
@@ -82,11 +86,11 @@ async def shortfall_of(registry: AutomationRegistry, plan: Plan, gas_money: int 
                 f"The wallet {plan.owner} holds {format_amount(held, decimals)} of {token}, and "
                 f"needs {format_amount(spend.amount, decimals)} for {use}."
             )
-    if (held := await native_balance(registry.rpc, plan.owner)) < plan.coin + gas_money:
-        uses = [use for use, wei in (("funds", plan.coin), ("gas", gas_money)) if wei]
+    if (held := await native_balance(registry.rpc, plan.owner)) < plan.coin + gas_cost:
+        uses = [use for use, wei in (("funds", plan.coin), ("gas", gas_cost)) if wei]
         return (
-            f"The wallet {plan.owner} holds {format_amount(held, COIN_DECIMALS)} of the native "
-            f"coin, and needs {format_amount(plan.coin + gas_money, COIN_DECIMALS)} for "
+            f"The wallet {plan.owner} holds {format_amount(held, NATIVE_DECIMALS)} of the native "
+            f"currency, and needs {format_amount(plan.coin + gas_cost, NATIVE_DECIMALS)} for "
             f"{' and '.join(uses)}."
         )
     return None

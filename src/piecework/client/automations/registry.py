@@ -1,4 +1,4 @@
-"""What an owner asks the automation registry, and the tokens that it moves."""
+"""Reads of the automation registry, and of the tokens that it moves."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from piecework.protocol.ids import from_hex, keccak
 from piecework.protocol.money import format_amount
 
 DEFAULT_SALT = bytes(32)
-COIN_DECIMALS = 18
 
 
 class FeeSettings(NamedTuple):
@@ -59,7 +58,7 @@ class AutomationRow(NamedTuple):
 
 
 def salt_of(text: str | None) -> bytes:
-    """0x and 64 hex digits are the salt itself, and any other text names one."""
+    """Return the salt for a text: 0x and 64 hex digits as they are, and any other text hashed."""
     if text is None:
         return DEFAULT_SALT
     if not text.strip():
@@ -81,7 +80,7 @@ class AutomationRegistry:
 
     @property
     def decimals(self) -> int:
-        """The payment token's, once `verify` has run."""
+        """The payment token's decimals, once `verify` has run."""
         return self._decimals[self.payment_token]
 
     async def verify(self) -> None:
@@ -97,7 +96,7 @@ class AutomationRegistry:
         return FeeSettings(*await self.contract.read("feesAt", version))
 
     async def fees_of(self, automation_id: int) -> FeeSettings:
-        """Those that it was created under."""
+        """Return the fees that an automation was created under."""
         return await self.fee_settings((await self.row(automation_id)).fee_version)
 
     async def row(self, automation_id: int) -> AutomationRow:
@@ -114,16 +113,16 @@ class AutomationRegistry:
         # The development token has the whole of ERC-20.
         return Contract(self.rpc, "DevToken", address)
 
-    async def ask_token(self, address: str, function: str, *args: object) -> int:
+    async def read_token(self, address: str, function: str, *args: object) -> int:
         try:
             return int(await self.token(address).read(function, *args))
         except (Reverted, DeploymentError):
             raise InvalidInput(
-                f"{address} does not answer `{function}` as an ERC-20 token does. Check the "
+                f"{address} does not implement `{function}` as an ERC-20 token does. Check the "
                 "address, and that it is one on this chain."
             ) from None
 
     async def decimals_of(self, address: str) -> int:
         if address not in self._decimals:
-            self._decimals[address] = await self.ask_token(address, "decimals")
+            self._decimals[address] = await self.read_token(address, "decimals")
         return self._decimals[address]

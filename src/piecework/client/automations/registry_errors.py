@@ -1,4 +1,4 @@
-"""The registry's refusals of what an owner asks, in words."""
+"""Readable messages for the automation registry's reverts."""
 
 from piecework.chain.errors import Reverted
 from piecework.client.automations.errors import AutomationRefused
@@ -35,18 +35,18 @@ _SENTENCES = {
 }
 
 
-def is_registry_error(refusal: Reverted) -> bool:
-    """As opposed to a token's, which an approval may cure."""
-    return refusal.name in _SENTENCES
+def is_registry_error(revert: Reverted) -> bool:
+    """Return whether the registry reverted, and not a token, which an approval may fix."""
+    return revert.name in _SENTENCES
 
 
-def error_for_revert(purpose: str, refusal: Reverted) -> AutomationRefused:
-    if refusal.name in _SENTENCES:
-        return error_for_code(purpose, refusal.name)
-    return AutomationRefused(f"Cannot {purpose}. It reverts: {refusal.message}", refusal.name)
+def error_for_revert(purpose: str, revert: Reverted) -> AutomationRefused:
+    if revert.name in _SENTENCES:
+        return error_for_code(purpose, revert.name)
+    return AutomationRefused(f"Cannot {purpose}. It reverts: {revert.message}", revert.name)
 
 
 def error_for_code(purpose: str, code: str, automation: int | None = None) -> AutomationRefused:
-    """`automation` is another one, which stands in the way."""
+    """Return the error for a registry's code. `automation` is a conflicting one."""
     detail = code if automation is None else f"{code}: automation {automation}"
     return AutomationRefused(f"Cannot {purpose}. {_SENTENCES[code]} ({detail}).", code)

@@ -1,4 +1,4 @@
-"""Why a call failed, in words. No I/O."""
+"""Readable reasons for failed calls. No I/O."""
 
 from piecework.chain.abi.artifacts import revert_reason
 from piecework.protocol.ids import keccak, to_hex
@@ -10,7 +10,7 @@ def _by_selector(*signatures: str) -> dict[bytes, str]:
 
 _OUR_REASONS = {
     "NoCode": "there is no contract at the call's target",
-    "TransferFailed": "the token answered false",
+    "TransferFailed": "the token returned false",
     "UnexpectedResult": "the result was not the expected one",
 }
 _PANIC = keccak(b"Panic(uint256)")[:4]
@@ -49,7 +49,7 @@ def reason_in(data: bytes) -> str:
     return _OUR_REASONS.get(reason, reason) if len(data) == 4 else reason
 
 
-def returns_false(calldata: bytes, answer: bytes) -> bool:
+def returns_false(calldata: bytes, result: bytes) -> bool:
     """Return whether a token's transfer or approval reports failure without reverting."""
-    is_false = bool(answer) and (len(answer) < 32 or not any(answer[:32]))
+    is_false = bool(result) and (len(result) < 32 or not any(result[:32]))
     return is_false and calldata[:4] in _TOKEN_FUNCTIONS

@@ -13,7 +13,7 @@ FILE_VERSION = "1.0"
 def batch_file(
     calls: Sequence[Call], *, safe: str, chain_id: int, name: str, created_at: int
 ) -> dict[str, Any]:
-    """`calls` as one batch, which the Safe makes in order, all or none."""
+    """Return `calls` as one batch, which the Safe executes in order and atomically."""
     batch: dict[str, Any] = {
         "version": FILE_VERSION,
         "chainId": str(chain_id),
@@ -29,13 +29,13 @@ def batch_file(
 
 
 def checksum_of(batch: dict[str, Any]) -> str:
-    """Without it the builder warns that the file was altered. A batch may be renamed."""
+    """Return the checksum, without which the builder warns. It leaves out the batch's name."""
     unnamed = batch | {"meta": batch["meta"] | {"name": None}}
     return to_hex(keccak(_canonical(unnamed).encode()))
 
 
 def _canonical(value: Any) -> str:
-    """An object is its sorted keys, then each value with a comma after it."""
+    """Serialise as the builder does: an object is its sorted keys, then each value and a comma."""
     if isinstance(value, dict):
         keys = sorted(value)
         return "{" + _canonical(keys) + "".join(f"{_canonical(value[k])}," for k in keys) + "}"

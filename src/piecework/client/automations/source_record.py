@@ -25,7 +25,7 @@ class _Metadata(BaseModel):
 
 
 def record_in(metadata: bytes) -> SourceRecord | None:
-    """Return None if there is none. piecework 0.2.0 and earlier wrote none."""
+    """Return the metadata's record, or None. piecework 0.2.0 and earlier wrote none."""
     try:
         return _Metadata.model_validate_json(metadata[:MAX_METADATA]).source
     except ValidationError:

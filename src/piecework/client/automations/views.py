@@ -27,14 +27,14 @@ class AutomationRun:
     block: int
     tx_hash: str
     failed_call: int | None
-    """From 0."""
+    """The index of the call that failed, from 0."""
     revert_data: bytes
     reason: str | None
 
 
 @dataclass(frozen=True)
 class Automation:
-    """Amounts are atomic units, and times are Unix seconds on the chain's clock."""
+    """An automation's state. Amounts are atomic units, and times are the chain's Unix seconds."""
 
     id: int
     status: str
@@ -60,7 +60,7 @@ class Automation:
     """The ids of the compute jobs that its calls start."""
     awaits_sweep: bool
     unreturned: tuple[str, ...]
-    """The tokens that its last sweep could not send to the owner. Zero is the native coin."""
+    """The tokens that its last sweep could not send to the owner. Zero is the native currency."""
     history: tuple[AutomationRun, ...]
     definition: Definition | None
     """None if its bytes cannot be read, which its owner's other tools may cause."""
@@ -76,7 +76,7 @@ class Automation:
 
 @dataclass(frozen=True)
 class AutomationFilter:
-    """A filter. An automation must have every label."""
+    """The filter of `list`. An automation must have every label."""
 
     name: str
     description: str
@@ -150,7 +150,7 @@ def guard_warnings(automation_id: int, definition: Definition | None) -> tuple[s
 
 
 def _unreturned(events: Sequence[Event]) -> tuple[str, ...]:
-    """A sweep logs its failures, and then itself."""
+    """Return the tokens that the last sweep failed to send. It logs those before `Swept`."""
     last: tuple[str, ...] = ()
     failed: tuple[str, ...] = ()
     for event in events:

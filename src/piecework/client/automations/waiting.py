@@ -1,4 +1,4 @@
-"""An automation's state after a transaction, or once a keeper has acted."""
+"""Waiting for an automation's state: after a transaction, or until a keeper has acted."""
 
 import asyncio
 from contextlib import suppress
@@ -18,14 +18,14 @@ from piecework.protocol.errors import PieceworkError
 
 
 def as_created(sent: Sent) -> Automation:
-    """From the receipt alone, so that no outage can hide the id of what was paid for."""
+    """Return a new automation from its receipt alone, so that no outage can hide its id."""
     events = [event for event in sent.events if id_in(event) == sent.automation_id]
     job = reduce(fold, events[1:], fold(None, events[0]))
     return view_of(History(job, [], events), job.created_at)
 
 
 async def after(registry: AutomationRegistry, sent: Sent, seconds: float) -> Automation:
-    """The endpoint that serves logs may be behind the one that gave the receipt."""
+    """Return the automation once its logs show `sent`. They may lag behind the receipt."""
     automation_id, tx_hash, patience = sent.automation_id, sent.transactions[-1], Patience(seconds)
     assert automation_id is not None
     while True:
@@ -49,7 +49,7 @@ async def wait(
     seconds: float,
 ) -> Automation:
     async def look() -> Automation | None:
-        """Logs are searched only once the row says that there is something to find."""
+        """Return the automation if the wait is over. Logs are read only once its row says so."""
         row, now = await registry.row(automation_id), await next_block_time(registry.rpc)
         if row.ended or now > row.expires_at or (runs is not None and row.runs >= runs):
             view = view_of(await history_of(registry, automation_id), now)

@@ -1,7 +1,7 @@
-"""Programs as postfix bytes, and back.
+"""The assembler and disassembler of programs, which are postfix bytecode.
 
-The contract runs any code. Only code that forms a tree is read back, which is all that a
-compiler makes, and which bounds the work that a stranger's program can ask for.
+The contract runs any code. Only code that forms a tree is disassembled, which is all that a
+compiler makes, and which bounds the work that an untrusted program can cause.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ def disassemble(cursor: Cursor) -> Program:
 
 
 def _block(cursor: Cursor, end: int | None, depth: int) -> list[Term]:
-    """What the code up to `end`, or else up to END, leaves on the stack."""
+    """Return the terms that the code up to `end`, or else up to END, leaves on the stack."""
     _require(depth <= MAX_TREE_DEPTH, "is nested too deep")
     stack: list[Term] = []
     while end is None or cursor.at < end:
@@ -114,7 +114,7 @@ class StackChecker:
         return stack, depth
 
     def _of(self, term: Term, level: int) -> tuple[int, int]:
-        """The stack that `term` needs, and its depth. Reads in a circle have no end of depth."""
+        """Return the stack size that `term` needs, and its depth. A cycle of reads is too deep."""
         too_deep = f"is nested more than {MAX_TREE_DEPTH} deep with its reads, the limit"
         _require(level <= MAX_TREE_DEPTH, too_deep)
         if term.op is not Op.READ:

@@ -1,4 +1,4 @@
-"""Reading a definition that a stranger wrote."""
+"""A bounds-checked cursor over the bytes of an untrusted definition."""
 
 from piecework.conditions.errors import BadDefinition
 
@@ -7,16 +7,16 @@ _MAX_REREADS = 4
 
 
 class Cursor:
-    def __init__(self, data: bytes, at: int = 0, allowance: list[int] | None = None):
+    def __init__(self, data: bytes, at: int = 0, bytes_left: list[int] | None = None):
         self._data, self.at = data, at
-        self._allowance = allowance or [_MAX_REREADS * len(data)]
+        self._bytes_left = bytes_left or [_MAX_REREADS * len(data)]
 
     def take(self, size: int) -> bytes:
         self.at += size
-        self._allowance[0] -= size
+        self._bytes_left[0] -= size
         if self.at > len(self._data):
             raise BadDefinition("The definition ends in the middle of a part.")
-        if self._allowance[0] < 0:
+        if self._bytes_left[0] < 0:
             raise BadDefinition("The definition uses the same bytes too many times.")
         return self._data[self.at - size : self.at]
 
@@ -31,7 +31,7 @@ class Cursor:
 
     def follow(self) -> "Cursor | None":
         pointer = self.number(2)
-        return Cursor(self._data, pointer, self._allowance) if pointer else None
+        return Cursor(self._data, pointer, self._bytes_left) if pointer else None
 
     def require(self, what: str) -> "Cursor":
         if (target := self.follow()) is None:

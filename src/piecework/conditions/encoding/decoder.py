@@ -1,4 +1,4 @@
-"""A definition from any bytes at all, in time and memory that are linear in their length."""
+"""The decoder of definitions. It takes untrusted bytes, in linear time and memory."""
 
 from enum import IntEnum
 from itertools import pairwise
@@ -33,15 +33,15 @@ NO_HOP = 255
 
 
 def decode(definition: bytes, metadata: bytes = b"") -> Definition:
-    """Raises `BadDefinition` and nothing else."""
+    """Return the definition that the bytes encode. Raises only `BadDefinition`."""
     if len(definition) > limits.MAX_DEFINITION:
         raise BadDefinition(f"The definition is over {limits.MAX_DEFINITION:,} bytes.")
     return _Decoder(MetadataReader(metadata)).definition(Cursor(bytes(definition)))
 
 
 class _Decoder:
-    def __init__(self, notes: MetadataReader):
-        self._notes = notes
+    def __init__(self, reader: MetadataReader):
+        self._reader = reader
         self._programs: list[Program] = []
 
     def definition(self, header: Cursor) -> Definition:
@@ -75,15 +75,15 @@ class _Decoder:
             until=until,
             stop_when=stop_when,
             resolver=self._resolver(resolver) if resolver else None,
-            metadata=self._notes.metadata,
+            metadata=self._reader.metadata,
         )
         self._check(decoded)
         return without_guard(decoded) if flags & 4 else decoded
 
     def _check(self, decoded: Definition) -> None:
-        demands = StackChecker([read.program for read in decoded.reads])
+        stack = StackChecker([read.program for read in decoded.reads])
         for program in self._programs:
-            demands.check(program)
+            stack.check(program)
             if any(t.op is Op.VAR and t.operand >= len(decoded.variables) for t in walk(*program)):
                 raise BadDefinition("A program names an unknown variable.")
         if decoded.gas + decoded.check_gas > limits.MAX_GAS:
@@ -101,7 +101,7 @@ class _Decoder:
         return self._program(code, 1)[0] if code else None
 
     def _filled(self, cursor: Cursor, leading: int) -> tuple[Program, Template]:
-        """A program and the template that it fills."""
+        """Return a program and the template that it fills."""
         code, layout = cursor.require("a program"), cursor.follow()
         template = _template(layout) if layout else Template()
         return self._program(code, leading + len(template.holes)), template
@@ -109,7 +109,7 @@ class _Decoder:
     def _variable(self, cursor: Cursor, index: int) -> Variable:
         key, (start,) = cursor.take(8), self._program(cursor.require("a start"), 1)
         updates = self._term(cursor), self._term(cursor)
-        return Variable(key, start, *updates, *self._notes.variable(index))
+        return Variable(key, start, *updates, *self._reader.variable(index))
 
     def _reads(self, cursor: Cursor) -> tuple[Read, ...]:
         return tuple(self._read(cursor, i) for i in cursor.count(limits.MAX_READS, "reads"))
@@ -119,7 +119,7 @@ class _Decoder:
         if mode is Mode.OUTSIDE:
             cursor.take(2)
             terms, pick = cursor.require("a signer"), _pick(cursor)
-            name, kind, url, path = self._notes.read(index, pick.shape)
+            name, kind, url, path = self._reader.read(index, pick.shape)
             signer, max_age = to_hex(terms.take(20)), terms.number(4)
             return Read(
                 mode, fresh, 0, (), Template(), pick, name, kind, signer, max_age, url, path
@@ -132,7 +132,7 @@ class _Decoder:
             raise BadDefinition("A read's calldata is too long.")
         if mode is Mode.BALANCE and (template.data or pick != Pick(Shape.WORD)):
             raise BadDefinition("A read of a balance has calldata, or picks something else.")
-        name, kind, _, _ = self._notes.read(index, pick.shape)
+        name, kind, _, _ = self._reader.read(index, pick.shape)
         return Read(mode, fresh, gas, program, template, pick, name, kind)
 
     def _executions(self, cursor: Cursor) -> tuple[Execution, ...]:

@@ -1,4 +1,4 @@
-"""A definition as bytes."""
+"""The encoder of definitions."""
 
 from piecework.conditions.definition import (
     MAX_DEFINITION,
@@ -50,7 +50,7 @@ def encode(definition: Definition) -> bytes:
 
 
 def with_reward(definition: bytes, least: int, most: int) -> bytes:
-    """The same definition, with another reward."""
+    """Return the encoded definition with its reward replaced."""
     if not 0 <= least <= most <= MAX_ESCROW:
         raise InvalidInput("The reward is too large, or its minimum is above its maximum.")
     rewards = least.to_bytes(12) + most.to_bytes(12)
@@ -58,7 +58,7 @@ def with_reward(definition: bytes, least: int, most: int) -> bytes:
 
 
 class _Parts:
-    """What follows the header. Adding a part gives its pointer."""
+    """The body that follows the header. Adding a part returns its pointer."""
 
     def __init__(self) -> None:
         self.body = b""

@@ -33,7 +33,7 @@ def decode_metadata(data: bytes) -> Metadata:
 
 
 class MetadataReader:
-    """Whatever can be made of some metadata. A job runs the same without it, so nothing raises."""
+    """A lenient reader of metadata. A job runs the same without any, so nothing raises."""
 
     def __init__(self, data: bytes):
         try:
@@ -54,7 +54,7 @@ class MetadataReader:
         return name or f"var_{index}", kind or Type.UINT
 
     def read(self, index: int, shape: Shape) -> tuple[str, Type, str, str]:
-        """Its name, type, URL and path."""
+        """Return a read's name, type, URL and path."""
         name, kind, url, path = self._entry("reads", index)
         if kind is None or Shape.of(kind) is not shape:
             kind = Type.__members__.get(shape.name, Type.UINT)
@@ -73,5 +73,5 @@ def _list(value: object) -> list[Any]:
 
 
 def _text(value: object) -> str:
-    """Text that any database will take."""
+    """Return `value` as text without NUL, which PostgreSQL cannot store."""
     return value.replace("\0", "\ufffd") if isinstance(value, str) else ""

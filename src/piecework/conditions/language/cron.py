@@ -1,4 +1,4 @@
-"""A cron line as sets of bits, and a time zone as a table of offsets."""
+"""Parsers of cron lines into bitmasks, and of time zones into tables of UTC offsets."""
 
 import re
 from datetime import datetime, timedelta
@@ -92,7 +92,7 @@ def _unix_fields(text: str) -> list[str]:
 
 
 def parse_zone(text: str) -> ZoneInfo:
-    """From the tzdata package. `ZoneInfo(name)` would prefer the host's own files."""
+    """Load a zone from the tzdata package. `ZoneInfo(name)` would prefer the host's own files."""
     names = _zone_names()
     name = names.get(text.lower())
     if name is None:
@@ -108,12 +108,11 @@ def _zone_names() -> dict[str, str]:
 
 
 def offsets_of(zone: ZoneInfo, now: int) -> tuple[tuple[int, int], ...]:
-    """The zone's offsets for the longest life that a job can be extended to."""
+    """Return the zone's UTC offsets for the longest life that a job can be extended to."""
 
     def offset_at(time: int) -> int:
-        return (datetime.fromtimestamp(time, zone).utcoffset() or timedelta()) // timedelta(
-            seconds=1
-        )
+        offset = datetime.fromtimestamp(time, zone).utcoffset() or timedelta()
+        return offset // timedelta(seconds=1)
 
     # From yesterday, since an hour that is being repeated began before now.
     table = [(0, offset_at(now - DAY))]

@@ -1,4 +1,4 @@
-"""An expression's text as a typed tree. `ast` parses it, and nothing is ever run."""
+"""The type checker of expressions. `ast` parses them, and nothing is ever executed."""
 
 import ast
 import re
@@ -83,7 +83,7 @@ class Scope(Protocol):
 
 
 def parse_expression(node: DocNode, scope: Scope, wanted: Type | None = None) -> Expr:
-    """The expression in `node`, with or without its leading `=`."""
+    """Parse the expression in `node`, with or without its leading `=`."""
     source = node.source()
     try:
         expr = constant(source) if node.verbatim else _Checker(node, scope).run()

@@ -1,4 +1,4 @@
-"""The path to an outside value in a JSON answer."""
+"""The parser of paths to outside values in JSON responses."""
 
 import re
 
@@ -10,7 +10,7 @@ _QUOTED = re.compile(r"""\["[^"]*"\]|\['[^']*'\]""")
 
 
 def parse_path(text: str) -> tuple[str | int, ...]:
-    """The steps of `data.prices[0].usd`, `$.data["a.b"]` or `$`.
+    """Return the steps of `data.prices[0].usd`, `$.data["a.b"]` or `$`.
 
     A step after a dot is always text. On a list, one that is all digits is an index.
     """

@@ -1,4 +1,4 @@
-"""Numbers, durations, dates and bytes, read exactly from their text."""
+"""Exact parsers of numbers, durations, dates and bytes."""
 
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -48,7 +48,7 @@ def _bound(number: int) -> str:
 
 
 def parse_tokens(text: str) -> Fraction:
-    """Whole tokens. Their decimal places are applied once the token is known."""
+    """Parse an amount of whole tokens. Its decimal places are applied once the token is known."""
     if HEX.fullmatch(text) or (amount := parse_number(text)) < 0:
         raise InvalidInput(f"{quote(text)} is not an amount of whole tokens, like 12 or 0.05.")
     return amount
@@ -70,7 +70,7 @@ def parse_bytes(text: str, size: int | None = None) -> bytes:
 
 
 def parse_duration(text: str) -> int:
-    """Seconds, from `90s`, `10m`, `2h`, `30d`, `2w` or a sum such as `1h30m`."""
+    """Return the seconds in `90s`, `10m`, `2h`, `30d`, `2w` or a sum such as `1h30m`."""
     # A capital M could be months, so it is the one letter whose case counts.
     part = r"([0-9]{1,12}) ?([wdhmsWDHS]) ?"
     if not re.fullmatch(f"(?:{part}){{1,5}}", text):
@@ -84,7 +84,7 @@ def parse_duration(text: str) -> int:
 
 
 def parse_seconds(text: str) -> int:
-    """A duration, for keys whose APIs take a bare number of seconds."""
+    """Parse a duration, or a bare number of seconds."""
     return parse_duration(f"{text}s" if text.isdecimal() else text)
 
 
@@ -97,7 +97,7 @@ def format_duration(seconds: int) -> str:
 
 
 def parse_time(text: str, zone: tzinfo = UTC) -> int:
-    """Unix time, from ISO 8601. A time with no offset is in `zone`, never in the host's."""
+    """Parse ISO 8601 to Unix time. A time with no offset is in `zone`, never in the host's."""
     try:
         if not re.match(r"\d{4}-\d\d-\d\d", text):
             raise ValueError

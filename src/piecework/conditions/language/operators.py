@@ -1,4 +1,4 @@
-"""What each operator and function takes and gives."""
+"""The typing rules of operators and built-in functions."""
 
 import operator
 from collections.abc import Callable
@@ -42,7 +42,7 @@ def arithmetic(op: str, left: Expr, right: Expr) -> Expr:
 
 
 def _fold(op: str, left: Expr, right: Expr) -> Expr | None:
-    """Arithmetic on whole literals. An overflow or a zero divisor is left to fail on chain."""
+    """Fold integer constants. An overflow or a zero divisor is left to fail on chain."""
     if op not in _EXACT or not (_is_whole(left) and _is_whole(right)):
         return None
     if op in ("//", "%") and not right.value:
@@ -126,7 +126,7 @@ def extreme(op: str, operands: list[Expr]) -> Expr:
 
 
 def cast(wanted: Type, operand: Expr) -> Expr:
-    """uint(), int() and decimal(). Out of range is an error when the job runs, as for a read."""
+    """Apply uint(), int() or decimal(). A value out of range is an error when the job runs."""
     operand = _numeric(operand, f"{wanted}()")
     if operand.is_literal and fits(operand.value, wanted):
         return Expr("literal", wanted, value=operand.value)
@@ -138,7 +138,7 @@ def cast(wanted: Type, operand: Expr) -> Expr:
 
 
 def rounded(op: str, operand: Expr) -> Expr:
-    """floor() and ceil(). The result is a uint where the operand cannot be negative."""
+    """Apply floor() or ceil(). The result is a uint where the operand cannot be negative."""
     operand = in_range(_numeric(operand, f"{op}()"))
     if (op, operand.op) == ("ceil", "sqrt"):
         operand = convert(operand, Type.DECIMAL)

@@ -1,4 +1,4 @@
-"""A function's signature, as Foundry's `cast`, Solidity, ethers or Etherscan writes it."""
+"""The parser of function signatures, as Foundry, Solidity, ethers or Etherscan writes them."""
 
 import re
 from dataclasses import dataclass, replace
@@ -154,7 +154,7 @@ class _Tokens:
         return Function(name, inputs, outputs)
 
     def _skip_modifiers(self, *, declared: bool) -> None:
-        """Only a Solidity declaration has modifiers of its own. Elsewhere they are a mistake."""
+        """Skip keywords, and custom modifiers, which only a Solidity declaration may have."""
         while re.fullmatch(_IDENTIFIER, word := self.peek()):
             if word in ("internal", "private"):
                 raise InvalidInput(f"A contract's {word} function cannot be called from outside.")

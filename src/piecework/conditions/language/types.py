@@ -19,13 +19,12 @@ NUMERIC = (Type.UINT, Type.INT, Type.DECIMAL)
 
 @dataclass(frozen=True, slots=True)
 class Expr:
-    """`op` applied to `args`. A "literal" holds a Fraction if it is a number, text if it is a
-    string, and otherwise its word."""
+    """A typed expression: `op` applied to `args`."""
 
     op: str
     type: Type
     args: tuple["Expr", ...] = ()
-    value: Any = None
+    value: Any = None  # of a literal: a Fraction for a number, text for a string, else its word
     # Made of literals alone, so it may still take the type of whatever it meets.
     loose: bool = False
     terms: int = field(init=False, compare=False)
@@ -46,7 +45,7 @@ class Expr:
 
     @property
     def word(self) -> int:
-        """A literal as the contract holds it."""
+        """A literal's 256-bit word."""
         return int(self.value * (ONE if self.type is Type.DECIMAL else 1)) & MAX_UINT
 
 
@@ -68,7 +67,7 @@ def address(text: str) -> Expr:
 
 
 def constant(text: str) -> Expr:
-    """A value with the type that its looks give it."""
+    """Return a literal whose type is inferred from its text."""
     bare = text.strip()
     if bare.lower() in ("true", "false"):
         return TRUE if bare.lower() == "true" else FALSE
@@ -88,7 +87,7 @@ def fits(value: Fraction, kind: Type) -> bool:
 
 
 def in_range(expr: Expr) -> Expr:
-    """A literal may be too large while it is being worked out, as in 2**256 - 1, but not after."""
+    """Check that a literal fits its type. An intermediate one need not, as in 2**256 - 1."""
     if expr.is_literal and expr.type in NUMERIC and not fits(expr.value, expr.type):
         if (expr.value * ONE).denominator != 1:
             raise InvalidInput("A decimal has at most 18 places.")
@@ -98,7 +97,7 @@ def in_range(expr: Expr) -> Expr:
 
 
 def convert(expr: Expr, wanted: Type) -> Expr:
-    """The conversions that need not be written: of a literal, and of an integer to a decimal."""
+    """Apply an implicit conversion: of a literal, and of an integer to a decimal."""
     if expr.type is wanted:
         return in_range(expr)
     if expr.is_literal and expr.loose:
@@ -119,7 +118,7 @@ def convert(expr: Expr, wanted: Type) -> Expr:
 
 
 def common_type(*exprs: Expr) -> Type:
-    """The one type that all of these can take."""
+    """Return the one type that all of `exprs` can take."""
     firm = {expr.type for expr in exprs if not expr.loose}
     every = {expr.type for expr in exprs}
     if Type.DECIMAL in every and firm <= set(NUMERIC):

@@ -1,1 +1,1 @@
-"""From a document to a checked `Job`."""
+"""The parser: from a document tree to a type-checked `Job`."""

@@ -21,7 +21,7 @@ UINT256 = AbiType("uint", 256)
 
 
 def function_call(keys: dict[str, DocNode], scope: Scope) -> tuple[Function, Calldata]:
-    """The `function` and `args` among `keys`."""
+    """Return the `function` in `keys`, and its calldata for `args`."""
     function = function_of(keys["function"])
     args = keys.get("args")
     given = args.one_or_more() if args and args.value is not None else []
@@ -30,7 +30,7 @@ def function_call(keys: dict[str, DocNode], scope: Scope) -> tuple[Function, Cal
 
 
 def word(node: DocNode, abi: AbiType, scope: Scope) -> Expr:
-    """A literal or an `=expression` of a one-word type."""
+    """Parse a literal or an `=expression` of a one-word type."""
     if not node.is_formula:
         try:
             return Expr("literal", type_of(abi), value=node.parse(partial(_literal, abi)))
@@ -63,7 +63,7 @@ def _literal(abi: AbiType, text: str) -> int:
 
 
 def _fitted(expr: Expr, abi: AbiType) -> Expr:
-    """An old contract silently cuts a number that is too wide, so the range is checked."""
+    """Convert `expr` to `abi` with a range check, since an old contract silently truncates."""
     wanted = type_of(abi)
     if abi.kind not in ("uint", "int"):
         return convert(expr, wanted)

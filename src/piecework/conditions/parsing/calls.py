@@ -1,4 +1,4 @@
-"""What a job does: its executions and their calls, or the resolver contract that decides."""
+"""Parsing of a job's executions and their calls, or of the resolver that supplies them."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from piecework.conditions.parsing.arguments import ADDRESS, UINT256, function_ca
 from piecework.conditions.parsing.functions import function_of
 from piecework.conditions.parsing.results import result_of
 from piecework.conditions.parsing.variables import CallScope, Variables, check_name, parse_gas
-from piecework.conditions.source.document import DocNode
+from piecework.conditions.source.document import DocNode, parse_optional
 from piecework.conditions.values import Type
 
 CALL_KEYS = ("to", "function", "args", "data", "value", "save", "expect", "field", "compute")
@@ -135,7 +135,8 @@ def upkeep(node: DocNode, variables: Variables) -> ResolverSpec:
     check = {"function": DocNode("checkUpkeep(bytes)", node.place), "args": args}
     selector = parse_function("performUpkeep(bytes)").selector
     _, calldata = function_call(check, variables)
-    return ResolverSpec(True, target, calldata, target, selector, _check_gas(keys), node.place)
+    gas = parse_optional(keys, "check_gas", parse_gas)
+    return ResolverSpec(True, target, calldata, target, selector, gas, node.place)
 
 
 def resolver(node: DocNode, variables: Variables) -> ResolverSpec:
@@ -149,13 +150,9 @@ def resolver(node: DocNode, variables: Variables) -> ResolverSpec:
         check=check,
         target=word(keys["target"], ADDRESS, variables),
         selector=_selector(keys["selector"]) if "selector" in keys else None,
-        gas=_check_gas(keys),
+        gas=parse_optional(keys, "check_gas", parse_gas),
         place=node.place,
     )
-
-
-def _check_gas(keys: dict[str, DocNode]) -> int | None:
-    return keys["check_gas"].parse(parse_gas) if "check_gas" in keys else None
 
 
 def _selector(node: DocNode) -> bytes:

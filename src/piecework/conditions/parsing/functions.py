@@ -1,8 +1,8 @@
-"""The value of a `function` key: a signature, or the function's entry in a JSON ABI."""
+"""Parsing of a `function` key: a signature, or the function's entry in a JSON ABI."""
 
 from piecework.conditions.errors import JobFileError
 from piecework.conditions.language.signatures import Function, parse_function
-from piecework.conditions.source.document import DocNode, quote
+from piecework.conditions.source.document import DocNode, optional_text, quote
 from piecework.conditions.source.yaml_text import read_yaml
 
 
@@ -23,14 +23,16 @@ def _from_abi(node: DocNode) -> Function:
     if isinstance(entries[0].value, str):
         return entries[0].parse(parse_function)
     keys = entries[0].entries()
-    if (kind := _text(keys, "type") or "function") != "function":
+    if (kind := optional_text(keys, "type") or "function") != "function":
         raise node.error(f"This ABI entry is of type {quote(kind)}, and not a function.")
     if not keys.keys() >= {"name", "inputs"}:
         raise node.error(
             "Expected a signature, like transfer(address,uint256), or an ABI entry with `name` "
             "and `inputs`."
         )
-    signature = _text(keys, "name") + _members(keys["inputs"]) + _members(keys.get("outputs"))
+    signature = (
+        optional_text(keys, "name") + _members(keys["inputs"]) + _members(keys.get("outputs"))
+    )
     return DocNode(signature, node.place, verbatim=True).parse(parse_function)
 
 
@@ -38,13 +40,9 @@ def _members(node: DocNode | None) -> str:
     members = []
     for item in node.items() if node else ():
         keys = item.entries()
-        if not (kind := _text(keys, "type")):
+        if not (kind := optional_text(keys, "type")):
             raise item.error("`type` is missing.")
         if kind.startswith("tuple") and "components" in keys:
             kind = _members(keys["components"]) + kind.removeprefix("tuple")
-        members.append(f"{kind} {_text(keys, 'name')}")
+        members.append(f"{kind} {optional_text(keys, 'name')}")
     return f"({', '.join(members)})"
-
-
-def _text(keys: dict[str, DocNode], key: str) -> str:
-    return keys[key].text().strip() if key in keys and keys[key].value is not None else ""

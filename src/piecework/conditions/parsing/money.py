@@ -1,4 +1,4 @@
-"""The keys that move money: `reward`, `runs`, `budget`, `fund` and `sweep`."""
+"""Parsing of the keys that move money: `reward`, `runs`, `budget`, `fund` and `sweep`."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The top of a job: its keys, and the rules that hold between them."""
+"""Parsing of a job's top-level keys, and the rules that hold between them."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from piecework.conditions.language.literals import parse_duration, parse_integer
 from piecework.conditions.parsing import calls, money
 from piecework.conditions.parsing.timing import timing
 from piecework.conditions.parsing.variables import Variables, parse_gas, parse_nonzero_address
-from piecework.conditions.source.document import DocNode, quote
+from piecework.conditions.source.document import DocNode, optional_text, parse_optional, quote
 from piecework.conditions.source.params import fill_params
 from piecework.conditions.source.python_values import read_python
 from piecework.conditions.source.yaml_text import read_yaml
@@ -30,7 +30,7 @@ _ACTIONS = ("calls", "executions", "upkeep", "resolver")
 
 
 def read_job(text: str, values: Mapping[str, object] | None = None, file: str = "") -> Job:
-    """A job file's text, with `values` for its `params`. `file` names it in errors."""
+    """Parse a job file's text, with `values` for its `params`. `file` names it in errors."""
     return _job(read_yaml(text, file), values or {})
 
 
@@ -41,12 +41,12 @@ def build_job(
     values: Mapping[str, object] | None = None,
     **more: object,
 ) -> Job:
-    """A job from a file's keys, as a mapping or as keyword arguments."""
+    """Build a job from a file's keys, given as a mapping or as keyword arguments."""
     return _job(read_python({**(keys or {}), **more}), values or {})
 
 
 def schema() -> dict[str, Any]:
-    """The JSON Schema of a job file, for editors."""
+    """Return the JSON Schema of a job file, for editors."""
     return dict(json.loads((files("piecework.conditions") / "job.schema.json").read_bytes()))
 
 
@@ -63,8 +63,8 @@ def _job(root: DocNode, values: Mapping[str, object]) -> Job:
     runs, budget = money.runs_and_budget(keys)
     fund, sweep = money.holdings(_listed(keys, "fund"), _listed(keys, "sweep"))
     job = Job(
-        name=_prose(keys, "name"),
-        description=_prose(keys, "description"),
+        name=optional_text(keys, "name"),
+        description=optional_text(keys, "description"),
         labels=tuple(dict.fromkeys(label.text().strip() for label in _listed(keys, "labels"))),
         duration=keys["duration"].parse(parse_duration),
         reward=money.reward(keys["reward"]),
@@ -73,8 +73,8 @@ def _job(root: DocNode, values: Mapping[str, object]) -> Job:
         timing=schedule,
         fund=fund,
         sweep=sweep,
-        gas=keys["gas"].parse(parse_gas) if "gas" in keys else None,
-        retry=keys["on_failure"].parse(_retries) if "on_failure" in keys else None,
+        gas=parse_optional(keys, "gas", parse_gas),
+        retry=parse_optional(keys, "on_failure", _retries),
         max_failures=_max_failures(keys.get("max_failures")),
         keepers=_keepers(keys["keepers"]) if "keepers" in keys else (),
         state=variables.state(),
@@ -131,10 +131,6 @@ def _listed(keys: dict[str, DocNode], key: str) -> list[DocNode]:
     return keys[key].one_or_more() if key in keys and keys[key].value is not None else []
 
 
-def _prose(keys: dict[str, DocNode], key: str) -> str:
-    return keys[key].text().strip() if key in keys and keys[key].value is not None else ""
-
-
 def _retries(text: str) -> bool:
     if text.lower() not in ("fail", "retry"):
         raise InvalidInput(f"Expected `fail` or `retry`, not {quote(text)}.")
@@ -183,7 +179,7 @@ def _check_computes(job: Job) -> None:
 
 
 def _warnings(keys: dict[str, DocNode]) -> tuple[str, ...]:
-    """Keys that are allowed together, but that hardly do what was meant."""
+    """Return warnings for keys that are valid together but unlikely to be meant."""
     found = [
         keys[key].error("The job runs only once, because it has no `runs`.")
         for key in ("every", "cron", "until")

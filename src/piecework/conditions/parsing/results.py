@@ -1,4 +1,4 @@
-"""Which of a function's results a `field` means, and where it lies in the answer."""
+"""Parsing of a `field` key: which return value it means, and where that is in the return data."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _MAX_HOPS = 2
 
 
 def result_of(function: Function, keys: dict[str, DocNode]) -> tuple[ReturnValue, AbiType]:
-    """`field` is an index or a name, with dots to go inside a tuple or an array."""
+    """Return the value that `field` picks: an index or a name, with dots to go inside one."""
     node, abi = keys.get("field", keys["function"]), function.outputs
     if not abi.members:
         raise keys["function"].error(f"Say what the function returns, like {function}(uint256).")
@@ -24,7 +24,7 @@ def result_of(function: Function, keys: dict[str, DocNode]) -> tuple[ReturnValue
         steps.insert(0, "0")
 
     hops: list[int] = []
-    word, ends_the_answer = 0, True
+    word, is_last = 0, True
     for depth, step in enumerate(steps):
         if not abi.members:
             raise node.error(f"A {abi} has nothing inside it to pick.")
@@ -32,13 +32,13 @@ def result_of(function: Function, keys: dict[str, DocNode]) -> tuple[ReturnValue
             hops, word = [*hops, word], 0
         members = abi.members * (abi.length or 1)
         if abi.kind == "array" and abi.length is None:
-            # The contract checks no length, so only the answer's own end can bound the index.
-            if not ends_the_answer or members[0].dynamic:
-                raise node.error(f"Items of {abi} can be picked only if they end the answer.")
+            # The contract checks no length, so only the end of the data can bound the index.
+            if not is_last or members[0].dynamic:
+                raise node.error(f"Items of {abi} can be picked only if they end the result.")
             members, word = members * _WORDS, 1
         index = _index(node, step, members)
         word += sum(member.head_size for member in members[:index]) // WORD
-        ends_the_answer &= not any(member.dynamic for member in members[index + 1 :])
+        is_last &= not any(member.dynamic for member in members[index + 1 :])
         abi = members[index]
 
     if abi.members:
@@ -47,8 +47,8 @@ def result_of(function: Function, keys: dict[str, DocNode]) -> tuple[ReturnValue
         raise node.error("A result is a number, an address, a bool, bytes1 to bytes32 or a string.")
     if len(hops) > _MAX_HOPS or max([word, *hops]) >= _WORDS:
         raise node.error(
-            f"That value is out of reach: the limits are the first {MAX_RETURN_DATA:,} bytes of an "
-            f"answer, and {_MAX_HOPS} levels of tuples and arrays of varying size."
+            f"That value is out of reach: the limits are the first {MAX_RETURN_DATA:,} bytes of "
+            f"return data, and {_MAX_HOPS} levels of tuples and arrays of varying size."
         )
     kind = type_of(abi)
     return ReturnValue(Pick(Shape.of(kind), tuple(hops), word), kind), abi

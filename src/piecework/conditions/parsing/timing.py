@@ -1,4 +1,4 @@
-"""The keys that say when a job is due."""
+"""Parsing of the keys that say when a job is due."""
 
 import re
 from zoneinfo import ZoneInfo
@@ -11,7 +11,7 @@ from piecework.conditions.language.literals import (
     parse_integer,
     parse_time,
 )
-from piecework.conditions.source.document import DocNode
+from piecework.conditions.source.document import DocNode, parse_optional
 
 # Anything smaller is no Unix time that was meant: 20270131 would be a day in 1970.
 _EARLIEST_START = 1_000_000_000
@@ -23,20 +23,15 @@ def timing(keys: dict[str, DocNode]) -> TimingSpec:
     if "window" in keys and not keys.keys() & {"every", "cron", "start"}:
         raise keys["window"].error("`window` needs a due time: add `every`, `cron` or `start`.")
     zone = _zone(keys)
-    start, delay = (
-        keys["start"].parse(lambda t: _start(t, zone)) if "start" in keys else (None, None)
-    )
-    every, window = (
-        keys[k].parse(parse_duration) if k in keys else None for k in ("every", "window")
-    )
-    cron = (
-        keys["cron"].parse(lambda text: parse_cron(split_zone(text)[1])) if "cron" in keys else None
-    )
+    start, delay = parse_optional(keys, "start", lambda text: _start(text, zone)) or (None, None)
+    every = parse_optional(keys, "every", parse_duration)
+    window = parse_optional(keys, "window", parse_duration)
+    cron = parse_optional(keys, "cron", lambda text: parse_cron(split_zone(text)[1]))
     return TimingSpec(every, cron, zone, start, delay, window)
 
 
 def _zone(keys: dict[str, DocNode]) -> ZoneInfo:
-    stated = keys["timezone"].parse(parse_zone) if "timezone" in keys else None
+    stated = parse_optional(keys, "timezone", parse_zone)
     in_cron = keys["cron"].parse(split_zone)[0] if "cron" in keys else None
     if stated and in_cron and stated.key != in_cron.key:
         raise keys["cron"].error(
@@ -46,7 +41,7 @@ def _zone(keys: dict[str, DocNode]) -> ZoneInfo:
 
 
 def _start(text: str, zone: ZoneInfo) -> tuple[int | None, int | None]:
-    """A moment, or else a delay from creation."""
+    """Return `start` as a Unix time, or else as a delay from creation."""
     if text.isdecimal():
         return parse_integer(text, _EARLIEST_START, LAST_TIME), None
     if re.fullmatch(r"(\d+ ?[A-Za-z] ?)+", text):

@@ -1,4 +1,4 @@
-"""The `vars` of a job. They may use each other, in any order, but not in a circle."""
+"""Parsing of a job's `vars`. They may use each other, in any order, but not in a cycle."""
 
 import keyword
 import re
@@ -17,7 +17,7 @@ from piecework.conditions.language.literals import parse_flag, parse_integer, pa
 from piecework.conditions.language.types import NUMERIC, Expr, constant, convert, in_range
 from piecework.conditions.parsing.arguments import ADDRESS, function_call, word
 from piecework.conditions.parsing.results import result_of
-from piecework.conditions.source.document import NAME, DocNode, quote, suggestion
+from piecework.conditions.source.document import NAME, DocNode, parse_optional, quote, suggestion
 from piecework.conditions.values import Type
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import ZERO_ADDRESS, parse_address
@@ -117,7 +117,7 @@ class Variables:
         function, data = function_call(keys, self)
         result, _ = result_of(function, keys)
         simulate, fresh = (k in keys and keys[k].parse(parse_flag) for k in ("simulate", "fresh"))
-        gas = keys["gas"].parse(parse_gas) if "gas" in keys else None
+        gas = parse_optional(keys, "gas", parse_gas)
         if len(self.reads) == MAX_READS:
             raise node.error(f"More than {MAX_READS} reads, which is the limit.")
         self.reads.append(ReadSpec(target, data, result, simulate, fresh, gas, name, node.place))
@@ -152,7 +152,7 @@ class Variables:
         return Expr("outside", value.type, value=len(self.outside) - 1)
 
     def terms(self, expr: Expr) -> Iterator[Expr]:
-        """Everything that `expr` uses, through the arguments of its reads too."""
+        """Yield everything that `expr` uses, through the arguments of its reads too."""
         pending, seen = [expr], set()
         while pending:
             yield (term := pending.pop())
@@ -201,7 +201,7 @@ def parse_nonzero_address(text: str) -> str:
 
 
 def _keys_for(node: DocNode) -> tuple[str, ...] | None:
-    """Which kind of variable this is. None for a constant."""
+    """Return the keys of this kind of variable, or None for a constant."""
     if not isinstance(node.value, dict):
         return None
     kinds = (READ_KEYS, STATE_KEYS, OUTSIDE_KEYS)
@@ -214,9 +214,9 @@ def _keys_for(node: DocNode) -> tuple[str, ...] | None:
 def _widening(
     state: list[str], nodes: Mapping[str, DocNode], zone: tzinfo, widened: dict[str, Type]
 ) -> dict[str, Type]:
-    """`start: 0` is a uint, unless its updates only make sense for an int or a decimal.
+    """Return a wider type for the first variable that needs one, or nothing if none does.
 
-    Gives a wider type for the first variable that needs one, or nothing if none does.
+    `start: 0` is a uint, unless its updates only make sense for an int or a decimal.
     """
     variables = Variables(nodes, zone, widened)
     for name in state:

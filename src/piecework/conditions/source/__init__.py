@@ -1,1 +1,1 @@
-"""From YAML, JSON or Python values to a tree of text that remembers where each piece was."""
+"""Loaders that turn YAML, JSON or Python values into a document tree with source positions."""

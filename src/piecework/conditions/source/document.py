@@ -1,4 +1,4 @@
-"""A job as it was written. Every scalar stays text until the key that holds it says what it is."""
+"""The document tree of a job file. A scalar stays text until its key gives it a type."""
 
 import difflib
 import re
@@ -19,6 +19,8 @@ PLACEHOLDER = re.compile(rf"\$(?:\$|({NAME})|\{{({NAME})\}})")
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """A position in a job file, for error messages."""
+
     file: str = ""
     line: int | None = None
     path: str = ""
@@ -35,6 +37,8 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class DocNode:
+    """A scalar, list or mapping in a document, with its position."""
+
     value: "str | list[DocNode] | dict[str, DocNode] | None"
     place: Place
     # Written with no quotes. This matters only in a model's input, which is free-form JSON.
@@ -52,7 +56,7 @@ class DocNode:
         return isinstance(self.value, str) and self.value.startswith("=") and not self.verbatim
 
     def source(self) -> str:
-        """The scalar with its `$name`s still in it."""
+        """Return the scalar with its `$name`s not yet substituted."""
         if not isinstance(self.value, str):
             raise self._expected("a single value")
         return self.value
@@ -74,7 +78,7 @@ class DocNode:
         return self.params[name]
 
     def parse(self, parser: Callable[[str], T]) -> T:
-        """The scalar as `parser` reads it. A refusal gains this node's place."""
+        """Return the scalar as `parser` reads it. Its errors gain this node's position."""
         text = self.text()
         try:
             return parser(text.strip())
@@ -120,8 +124,16 @@ class DocNode:
         return self.error(f"Expected {what}, not {found}.")
 
 
+def parse_optional(keys: Mapping[str, DocNode], key: str, parser: Callable[[str], T]) -> T | None:
+    return keys[key].parse(parser) if key in keys else None
+
+
+def optional_text(keys: Mapping[str, DocNode], key: str) -> str:
+    return keys[key].text().strip() if key in keys and keys[key].value is not None else ""
+
+
 def quote(text: str) -> str:
-    """A user's text for a message: short, printable, and never what might be a private key."""
+    """Quote a user's text for a message: short, printable, and with possible keys redacted."""
     text = re.sub(r"([0-9a-fA-F]{4})[0-9a-fA-F]{56,}", r"\1…", text[:200])
     return repr(text if len(text) <= 60 else text[:59] + "…")
 
@@ -133,12 +145,12 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
 
 class SizeLimit:
-    """Stops a document that is too deep or too large while it is still being built."""
+    """Rejects a document that is too deep or too large while it is still being built."""
 
     def __init__(self) -> None:
         self._values = 0
 
-    def spend(self, place: Place, depth: int) -> None:
+    def count(self, place: Place, depth: int) -> None:
         self._values += 1
         if depth > MAX_NESTING:
             raise Place(place.file, place.line, re.split(r"[.\[]", place.path)[0]).error(

@@ -1,4 +1,4 @@
-"""Templates. A parameter is filled in as a value, so it can never add a key or an operator."""
+"""Template parameters. Each is substituted as a value, so it cannot inject a key or an operator."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ MAX_FILLED = 2_000_000
 
 
 def fill_params(root: DocNode, given: Mapping[str, object]) -> DocNode:
-    """`root` without its `params` key, and with each `$name` ready to be read."""
+    """Return `root` without its `params` key, and with each `$name` bound to its value."""
     entries = dict(root.entries())
     section = entries.pop("params", None)
     params = _declared(section) if section and section.value is not None else {}
@@ -56,12 +56,12 @@ def _declared(section: DocNode) -> dict[str, DocNode]:
 class _Filler:
     def __init__(self, params: Mapping[str, DocNode]):
         self._params = params
-        self._allowance = SizeLimit()
+        self._limit = SizeLimit()
         self._filled = 0
 
     def fill(self, node: DocNode, depth: int, use: Place | None = None) -> DocNode:
-        """`use` is set inside a parameter's value, and is where that parameter is used."""
-        self._allowance.spend(use or node.place, depth)
+        """Substitute parameters in `node`. Inside a parameter's value, `use` is its use site."""
+        self._limit.count(use or node.place, depth)
         if use:
             node = replace(node, place=use, verbatim=True)
         if isinstance(node.value, list):
@@ -82,7 +82,7 @@ class _Filler:
         return node
 
     def _measure(self, node: DocNode) -> None:
-        """A long value that is used many times must not fill the memory."""
+        """Limit the substituted text, so that a long value used many times cannot fill memory."""
         if node.verbatim:
             self._filled += len(node.source())
         elif not PLACEHOLDER.fullmatch(node.source()):

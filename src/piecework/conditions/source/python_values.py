@@ -1,4 +1,4 @@
-"""Python values as a document, so that they go through the same checks as a file."""
+"""The loader of Python values, which then go through the same checks as a file."""
 
 from collections.abc import Mapping
 from datetime import date, timedelta
@@ -15,13 +15,13 @@ def read_python(value: object, path: str = "") -> DocNode:
     return _node(value, Place(path=path), 0, SizeLimit(), free=False)
 
 
-def _node(value: object, place: Place, depth: int, allowance: SizeLimit, *, free: bool) -> DocNode:
-    allowance.spend(place, depth)
+def _node(value: object, place: Place, depth: int, limit: SizeLimit, *, free: bool) -> DocNode:
+    limit.count(place, depth)
 
     def child(step: str | int, item: object) -> DocNode:
         here = Place(path=place.path_to(step))
         is_free = free or (step in _FREE_FORM and not place.path.startswith("vars"))
-        return _node(item, here, depth + 1, allowance, free=is_free)
+        return _node(item, here, depth + 1, limit, free=is_free)
 
     if value is None:
         return DocNode(None, place)

@@ -1,10 +1,11 @@
-"""YAML and JSON text as a document.
+"""The loader of YAML and JSON text.
 
 Only PyYAML's parser is used. Its resolver would read `4000e6` as text, `0.05` as a float, an
 address as a number and `no` as false, and its composer cannot be stopped at a limit.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import yaml
@@ -16,7 +17,13 @@ MAX_FILE_BYTES = 256 * 1024
 MAX_ALIASES = 100
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_TAB_INDENT = re.compile(r" *\t")
 _QUOTE_IT = "Put the whole value in quotes"
+_HINT = (
+    "Check the indentation and the brackets. If a value starts with a quote or a symbol, or holds "
+    "`: ` or brackets, put the whole value in quotes."
+)
+# What pasting leaves in a line, with a better hint for each.
 _PASTED = {
     "\xa0": "This line holds a no-break space (U+00A0). Replace it with a plain space.",
     r"^\s*```": "This line is a Markdown fence. Remove it, and the one at the end.",
@@ -35,40 +42,31 @@ def read_yaml(text: str, file: str = "") -> DocNode:
         cause = f"Remove the control character U+{error.character:04X}."
         raise Place(file, line).error(cause) from None
     except yaml.MarkedYAMLError as error:
-        raise _explained(error, text.split("\n"), file) from None
+        raise _syntax_error(error, text, file) from None
 
 
-class _Parser(yaml.BaseLoader):
-    """YAML allows a tab wherever it allows a space, except to indent. PyYAML allows none."""
+class _TabLoader(yaml.BaseLoader):
+    """Accepts a tab wherever a space separates tokens, as YAML does and PyYAML does not.
 
-    def __init__(self, text: str, file: str):
-        super().__init__(text)
-        self._text, self._file = text, file
+    Replacing the tabs in the text instead would change those inside values.
+    """
 
     def peek(self, index: int = 0) -> str:
         character: str = super().peek(index)
         return " " if character == "\t" else character
 
-    def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()
-        if self.flow_level or self.peek() == "\0":
-            return
-        before = self._text[self.index - self.column : self.index]
-        if before.isspace() and "\t" in before:
-            raise Place(self._file, self.line + 1).error("YAML is indented with spaces, not tabs.")
-
 
 class _Reader:
     def __init__(self, text: str, file: str):
-        self._parser = _Parser(text, file)
-        self._file = file
+        self._events: Iterator[yaml.Event] = yaml.parse(text, _TabLoader)
+        self._text, self._file = text, file
         self._anchors: dict[str, DocNode] = {}
         self._aliases = 0
-        self._allowance = SizeLimit()
+        self._limit = SizeLimit()
 
     def document(self) -> DocNode:
         documents: list[DocNode] = []
-        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+        while not isinstance(event := next(self._events), yaml.StreamEndEvent):
             if isinstance(event, yaml.NodeEvent):
                 node = self._node(event, self._place(event), 0, in_flow=False)
                 if node.value is not None:
@@ -79,16 +77,21 @@ class _Reader:
             raise Place(self._file, 1).error("The job file is empty.")
         return documents[0]
 
-    def _next(self) -> yaml.Event:
-        event: yaml.Event = self._parser.get_event()  # type: ignore[no-untyped-call]
-        return event
+    def _reject_tab_indent(self, event: yaml.Event) -> None:
+        start, end = event.start_mark, event.end_mark
+        assert start is not None
+        assert end is not None
+        if end.index > start.index and _TAB_INDENT.match(self._text, start.index - start.column):
+            raise self._place(event).error("YAML is indented with spaces, not tabs.")
 
     def _place(self, event: yaml.Event, path: str = "") -> Place:
         assert event.start_mark is not None
         return Place(self._file, event.start_mark.line + 1, path)
 
     def _node(self, event: yaml.Event, place: Place, depth: int, *, in_flow: bool) -> DocNode:
-        self._allowance.spend(place, depth)
+        self._limit.count(place, depth)
+        if not in_flow:
+            self._reject_tab_indent(event)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), place, depth)
         assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
@@ -106,7 +109,7 @@ class _Reader:
 
     def _sequence(self, place: Place, depth: int, in_flow: bool) -> list[DocNode]:
         items: list[DocNode] = []
-        while not isinstance(event := self._next(), yaml.SequenceEndEvent):
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             here = self._place(event, place.path_to(len(items)))
             items.append(self._node(event, here, depth, in_flow=in_flow))
         return items
@@ -114,7 +117,7 @@ class _Reader:
     def _mapping(self, place: Place, depth: int, in_flow: bool) -> dict[str, DocNode]:
         entries: dict[str, DocNode] = {}
         merged: dict[str, DocNode] = {}
-        while not isinstance(event := self._next(), yaml.MappingEndEvent):
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key = self._node(event, self._place(event, place.path), depth, in_flow=in_flow)
             if not isinstance(key.value, str):
                 raise key.error("A key is a plain name.")
@@ -122,7 +125,7 @@ class _Reader:
             if key.value in entries:
                 first = entries[key.value].place.line
                 raise here.error(f"Duplicate key {quote(key.value)}: it is on line {first} too.")
-            node = self._node(self._next(), here, depth, in_flow=in_flow)
+            node = self._node(next(self._events), here, depth, in_flow=in_flow)
             if key.value == "<<":
                 for base in node.one_or_more():
                     merged = base.entries() | merged
@@ -143,7 +146,7 @@ class _Reader:
         pending = [(self._anchors[anchor], depth)]
         while pending:
             node, level = pending.pop()
-            self._allowance.spend(place, level)
+            self._limit.count(place, level)
             inside = list(node.value.values()) if isinstance(node.value, dict) else node.value
             if isinstance(inside, list):
                 pending += [(child, level + 1) for child in inside]
@@ -167,26 +170,19 @@ def _scalar(event: yaml.ScalarEvent, place: Place, in_flow: bool) -> DocNode:
     return DocNode(text, place, bare=bare)
 
 
-def _explained(error: yaml.MarkedYAMLError, lines: list[str], file: str) -> JobFileError:
-    mark, opened = error.problem_mark, error.context_mark
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> JobFileError:
+    """Return PyYAML's error with its line and one hint."""
+    mark, start, problem = error.problem_mark, error.context_mark, error.problem
     assert mark is not None
-    problem = str(error.problem)
-    # These are noticed late, often at the end of the file. The mistake is where they began.
-    if opened and re.search("quoted scalar|simple key|flow (seq|map)", str(error.context)):
-        unfinished = "stream" in problem or "flow" not in str(error.context)
-        if unfinished or not re.search(r"[\[\]{}]", lines[mark.line]):
-            mark, problem = opened, f"{error.context}, {problem}"
-    line = lines[min(mark.line, len(lines) - 1)]
-    # The parser may stumble only on the line after the mistake, or later after a bad first line.
+    # An unfinished token or bracket is noticed late, so the error is placed where it starts.
+    if start and (
+        isinstance(error, yaml.scanner.ScannerError) or text.startswith(("[", "{"), start.index)
+    ):
+        mark, problem = start, f"{error.context}, {problem} on line {mark.line + 1}"
+    lines = text.split("\n")
+    # The parser may fail only on the line after the mistake, or later after a bad first line.
     for number in (mark.line, mark.line - 1, 0):
-        for pattern, cause in _PASTED.items():
+        for pattern, hint in _PASTED.items():
             if 0 <= number < len(lines) and re.search(pattern, lines[number]):
-                return Place(file, number + 1).error(cause)
-    if re.match(r"\s*cron\s*:\s*[*@]", line):
-        cause = f'YAML gives a leading * or @ a meaning. {_QUOTE_IT}: cron: "*/5 * * * *".'
-    else:
-        cause = (
-            f"Not valid YAML: {problem}. Check the indentation and the brackets. If a value starts "
-            "with a quote or a symbol, or holds `: ` or brackets, put the whole value in quotes."
-        )
-    return Place(file, mark.line + 1).error(cause)
+                return Place(file, number + 1).error(hint)
+    return Place(file, mark.line + 1).error(f"Not valid YAML: {problem}. {_HINT}")

@@ -1,4 +1,4 @@
-"""OpenAI's requests as jobs, and jobs' results as OpenAI's answers."""
+"""Translation of OpenAI's requests to jobs, and of jobs' results to OpenAI's responses."""
 
 from piecework.protocol.openai.errors import BadRequest, WrongShape
 from piecework.protocol.openai.requests import (

@@ -1,4 +1,4 @@
-"""Why a request cannot become a job, or a result an answer. No message quotes a prompt."""
+"""Errors in translating a request or a result. No message quotes a prompt."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ MAX_PARAM = 100
 
 
 class BadRequest(InvalidInput):
-    """`param` and `code` are as in OpenAI's errors."""
+    """A request cannot become a job. `param` and `code` are as in OpenAI's errors."""
 
     def __init__(self, param: str | None, problem: str, code: str = "invalid_value") -> None:
         self.param = param and param[:MAX_PARAM]
@@ -18,17 +18,17 @@ class BadRequest(InvalidInput):
 
 
 class WrongShape(PieceworkError):
-    """A job was paid for, and its result is not an answer of the kind that was asked for."""
+    """A job was paid for, and its result is not of the kind that was requested."""
 
 
-def unsupported(param: str, way_out: str = "Leave it out.") -> BadRequest:
-    return BadRequest(param, f"is not supported. {way_out}", "unsupported_parameter")
+def unsupported(param: str, hint: str = "Leave it out.") -> BadRequest:
+    return BadRequest(param, f"is not supported. {hint}", "unsupported_parameter")
 
 
 def require_neutral(
     body: Mapping[str, Any], rules: Mapping[str, tuple[tuple[Any, ...], str]]
 ) -> None:
-    """`rules` gives, for each parameter, the values that ask for nothing, and the way out."""
-    for name, (neutral, way_out) in rules.items():
+    """Reject unsupported parameters. `rules` gives each one's no-op values, and a hint."""
+    for name, (neutral, hint) in rules.items():
         if name in body and body[name] not in neutral:
-            raise unsupported(name, way_out)
+            raise unsupported(name, hint)

@@ -1,6 +1,6 @@
-"""A request to one of OpenAI's endpoints, checked and turned into a job's input.
+"""Validation of a request to one of OpenAI's endpoints, and its translation to a job's input.
 
-A job that its provider hands back still costs the gas fee, so what cannot work is refused here.
+A job that its provider hands back still costs the gas fee, so what cannot work is rejected here.
 """
 
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ OVERRIDES = frozenset(
     {"models", "fallbacks", "api_base", "base_url", "api_key", "extra_body", "extra_headers"}
     | {"n_predict", "n_cmpl", "num_predict", "max_new_tokens"}
 )
-# These say who is asking, or how the answer travels. The provider is not told.
+# These say who is asking, or how the response is delivered. The provider is not told.
 _KEPT_BACK = frozenset(
     {"model", "stream", "stream_options", "user", "safety_identifier", "metadata"}
     | {"prompt_cache_key", "prompt_cache_retention"}
@@ -39,10 +39,10 @@ _ONE_CHOICE = "A job gives one choice, so send a request for each."
 _NEUTRAL: dict[str, tuple[tuple[Any, ...], str]] = {
     "n": ((1,), _ONE_CHOICE),
     "best_of": ((1,), _ONE_CHOICE),
-    "store": ((False,), "No answer is kept for retrieval, so leave it out or set it to false."),
+    "store": ((False,), "No response is kept for retrieval, so leave it out or set it to false."),
     "service_tier": (("auto", "default"), "There is one tier, so leave it out."),
-    "modalities": ((["text"],), "Answers are text, so leave it out."),
-    "audio": ((), "Answers are text, so leave it out."),
+    "modalities": ((["text"],), "Responses are text, so leave it out."),
+    "audio": ((), "Responses are text, so leave it out."),
     "web_search_options": ((), "There are no hosted tools. Offer the model a function."),
     "moderation": ((), "Leave it out."),
 } | dict.fromkeys(OVERRIDES, ((), "Providers drop it, so leave it out."))
@@ -50,6 +50,8 @@ _NEUTRAL: dict[str, tuple[tuple[Any, ...], str]] = {
 
 @dataclass(frozen=True)
 class OpenAiRequest:
+    """A validated request, with the job that it becomes."""
+
     endpoint: str
     model: str
     input: JsonObject = field(repr=False)
@@ -66,7 +68,7 @@ def endpoint_of(url: Any) -> str | None:
 
 
 def parse_request(endpoint: str, body: Any) -> OpenAiRequest:
-    """Raises `BadRequest` for whatever could not be honoured."""
+    """Validate a request's body. Raises `BadRequest` for whatever could not be honoured."""
     if endpoint not in ENDPOINTS:
         raise BadRequest("url", f"must be one of {', '.join(ENDPOINTS)}.")
     if not isinstance(body, dict):
@@ -83,7 +85,7 @@ def parse_request(endpoint: str, body: Any) -> OpenAiRequest:
         if not isinstance(body.get(name, {}), dict):
             raise BadRequest(name, "must be an object.")
     require_neutral(body, _NEUTRAL)
-    # These are not sealed, but an answer may repeat them, and by then it has been paid for.
+    # These are not sealed, but a response may repeat them, and by then it has been paid for.
     for name in sorted(_KEPT_BACK & body.keys()):
         try:
             compact_json(body[name])

@@ -1,4 +1,4 @@
-"""Between the Responses API and chat completions, which is what providers serve."""
+"""Translation between the Responses API and chat completions, which is what providers serve."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _STATELESS = "No conversation is kept, so send the earlier items in `input`."
 _NEUTRAL: dict[str, tuple[tuple[Any, ...], str]] = {
     "previous_response_id": ((), _STATELESS),
     "conversation": ((), _STATELESS),
-    "background": ((False,), "Wait for the answer, or use `piecework batch run`."),
+    "background": ((False,), "Wait for the response, or use `piecework batch run`."),
     "truncation": (("disabled",), "Input is never cut, so shorten it yourself."),
     "include": (([],), "Leave it out."),
     "top_logprobs": ((0,), "Ask for log probabilities in a chat completion."),
@@ -48,7 +48,7 @@ def chat_request_of(request: JsonObject) -> JsonObject:
 
 
 def response_of(completion: JsonObject, request: JsonObject, job_id: str) -> JsonObject:
-    """`completion` is well formed, and `request` is the Responses request that it answers."""
+    """Convert a well-formed chat completion to the response to a Responses API `request`."""
     choice = completion["choices"][0]
     message, cut_by = choice["message"], _INCOMPLETE.get(choice["finish_reason"])
     status, suffix = "incomplete" if cut_by else "completed", job_id.removeprefix("0x")
@@ -87,7 +87,7 @@ def response_of(completion: JsonObject, request: JsonObject, job_id: str) -> Jso
 
 
 def completion_of(response: JsonObject) -> JsonObject:
-    """For a provider that answers in the Responses shape. A malformed one raises as Python does."""
+    """Convert a provider's Responses API result. A malformed one raises a built-in error."""
     items = response["output"]
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     message = {
@@ -134,8 +134,8 @@ def _messages(items: Any, instructions: Any) -> list[JsonObject]:
                 content = _content(content, f"{where}.content")
                 messages.append({"role": _ROLES[role], "content": content})
             case _:
-                way_out = "An item is a message, a function_call or a function_call_output."
-                raise unsupported(where, way_out)
+                hint = "An item is a message, a function_call or a function_call_output."
+                raise unsupported(where, hint)
     return messages
 
 

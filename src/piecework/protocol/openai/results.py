@@ -1,4 +1,4 @@
-"""A job's result, as the answer that OpenAI would give.
+"""Translation of a job's result to the response that OpenAI would give.
 
 Servers leave out fields that OpenAI's clients rely on, so those are filled in. The rest is kept.
 """
@@ -17,22 +17,26 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError,
 
 
 def build_response(
-    call: OpenAiRequest, result: JsonObject, job_id: str, created: int
+    request: OpenAiRequest, result: JsonObject, job_id: str, created: int
 ) -> JsonObject:
-    """`created` is in Unix seconds. Raises `WrongShape` if `result` does not answer `call`."""
+    """Return the response to `request`, or raise `WrongShape`. `created` is in Unix seconds."""
     try:
-        if call.endpoint == EMBEDDINGS:
-            return _embeddings(call, result, job_id)
+        if request.endpoint == EMBEDDINGS:
+            return _embeddings(request, result, job_id)
         completion = _completion(result if "choices" in result else completion_of(result), job_id)
-        completion |= {"created": created, "model": call.model}
-        compact_json(completion)  # 1e999 is read as infinity, which no answer can hold.
-        return completion if call.endpoint == CHAT else response_of(completion, call.body, job_id)
+        completion |= {"created": created, "model": request.model}
+        compact_json(completion)  # 1e999 is read as infinity, which JSON cannot hold.
+        return (
+            completion
+            if request.endpoint == CHAT
+            else response_of(completion, request.body, job_id)
+        )
     except _MALFORMED:
-        raise _wrong(job_id, f"is not an answer to {call.endpoint}") from None
+        raise _wrong(job_id, f"is not a response of {request.endpoint}") from None
 
 
 def vector_of(embedding: Any) -> list[float]:
-    """From either encoding. A malformed one raises as Python does."""
+    """Decode an embedding from floats or base64. A malformed one raises a built-in error."""
     if isinstance(embedding, str):
         packed = base64.b64decode(embedding, validate=True)
         return list(struct.unpack(f"<{len(packed) // 4}f", packed))
@@ -66,13 +70,13 @@ def _tool_call(call: JsonObject, n: int, job_id: str) -> JsonObject:
     return call | {"function": {"name": name, "arguments": arguments}}
 
 
-def _embeddings(call: OpenAiRequest, result: JsonObject, job_id: str) -> JsonObject:
-    texts = 1 if isinstance(call.input["input"], str) else len(call.input["input"])
+def _embeddings(request: OpenAiRequest, result: JsonObject, job_id: str) -> JsonObject:
+    texts = 1 if isinstance(request.input["input"], str) else len(request.input["input"])
     rows = sorted(result["data"], key=lambda row: row.get("index", 0))
     vectors = [vector_of(row["embedding"]) for row in rows]
     if len(vectors) != texts:
         raise _wrong(job_id, f"has {len(vectors)} vectors for {texts} texts")
-    size = call.input.get("dimensions", len(vectors[0]))
+    size = request.input.get("dimensions", len(vectors[0]))
     if any(len(vector) != size for vector in vectors):
         raise _wrong(job_id, f"has vectors that are not of {size} dimensions")
     if not all(all(map(math.isfinite, vector)) for vector in vectors):
@@ -80,13 +84,13 @@ def _embeddings(call: OpenAiRequest, result: JsonObject, job_id: str) -> JsonObj
     compact_json(result.get("usage"))
 
     def encoded(vector: list[float]) -> str | list[float]:
-        if call.input.get("encoding_format") != "base64":
+        if request.input.get("encoding_format") != "base64":
             return vector
         return base64.b64encode(struct.pack(f"<{size}f", *vector)).decode()
 
     return {
         "object": "list",
-        "model": call.model,
+        "model": request.model,
         "data": [
             {"object": "embedding", "index": n, "embedding": encoded(vector)}
             for n, vector in enumerate(vectors)

@@ -1,4 +1,4 @@
-"""How values are spelled on the wire.
+"""The base model and the field types of the API's JSON bodies.
 
 In Python an amount is an integer of atomic units and a signature is bytes. `from_wire` and
 `to_wire` translate, and need the token's decimals to do it.

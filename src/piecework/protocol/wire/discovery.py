@@ -64,7 +64,7 @@ class ChainInfo(Wire):
     gas_fee: Amount
     allowed_slas: list[int]
     now: int
-    """The time of the next block. Deadlines follow this clock and not the wall's."""
+    """The time of the next block. Deadlines follow this clock and not the wall clock."""
 
     @property
     def fees(self) -> Fees:
@@ -167,7 +167,7 @@ class Balances(Indexed):
     address: Address
     wallet: Amount
     prepaid: Amount
-    """What the registry holds for this address, payouts that the token refused included."""
+    """What the registry holds for this address, payouts that the token blocked included."""
     wallet_committed: Amount
     """The escrow that open wallet-funded orders will pull when they are claimed."""
     prepaid_committed: Amount
@@ -182,7 +182,7 @@ class Cause(Wire):
 class Readiness(Wire):
     ready: bool
     serving: bool
-    """Whether it answers reads and takes settles, which it may while it is not ready."""
+    """Whether it serves reads and accepts settles, which it may while it is not ready."""
     reason: str
     """`ready`, or the code of the first cause."""
     causes: list[Cause]
@@ -205,7 +205,7 @@ class BlobsRequest(Wire):
 
 class SmallBlobs(Wire):
     blobs: dict[str, Base64]
-    """By CID. Ask for one that is missing here alone: it may be large."""
+    """The blobs by CID. Fetch a missing one by itself: it may be large."""
 
 
 class File(Wire):

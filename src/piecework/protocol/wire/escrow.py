@@ -10,7 +10,7 @@ from piecework.protocol.wire.base import Base64, Bytes32, Hash, Int, PublicKey, 
 
 
 class KeyEvidence(Wire):
-    """Not an attestation: anyone can compute it from the key."""
+    """A digest of the key. It is not an attestation: anyone can compute it."""
 
     type: Literal["static-coordinator-v1"] = "static-coordinator-v1"
     report_data: str
@@ -25,7 +25,7 @@ class KeyEvidence(Wire):
 class EscrowKey(Wire):
     escrow_public_key: PublicKey
     issued_at: int
-    """The time of this answer, by the wall's clock."""
+    """The time of this response, by the wall clock."""
     evidence: KeyEvidence
 
 

@@ -55,7 +55,7 @@ class Job(JobTerms):
     fail_code: str | None
     """The provider's reason for handing the job back. The chain does not vouch for it."""
     fail_detail: Base64 | None
-    """The same in a sentence, sealed to the task's result key."""
+    """The reason as a sentence, sealed to the task's result key."""
 
     @property
     def deadline(self) -> int:

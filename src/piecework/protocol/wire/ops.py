@@ -1,4 +1,4 @@
-"""The signed operations that the node relays, and its answers."""
+"""The signed operations that the node relays, and its responses."""
 
 from typing import Annotated, Any, Literal
 
@@ -36,7 +36,7 @@ class ClaimOp(Signed):
 
 
 class SettleOp(Signed):
-    """Carries exactly one of `result` and `result_cid`."""
+    """A settlement. It carries exactly one of `result` and `result_cid`."""
 
     op: Literal["settle"] = "settle"
     job_id: Hash
@@ -48,7 +48,7 @@ class SettleOp(Signed):
 
 
 class FailOp(Signed):
-    """The reason is not signed, so it is kept only from a session of the op's own signer."""
+    """A hand-back. The reason is not signed, so it is kept only from the signer's own session."""
 
     op: Literal["fail"] = "fail"
     job_id: Hash
@@ -75,7 +75,7 @@ class CancelOp(Signed):
 
 
 class ReclaimOp(Wire):
-    """Needs no signature: the money can only go back to the client."""
+    """The refund of an overdue job. It needs no signature: the money can only go to the client."""
 
     op: Literal["reclaim"] = "reclaim"
     job_id: Hash
@@ -126,7 +126,7 @@ class OpRefused(Wire):
     """The contract error's name, or `unknown`."""
     raw: HexBytes | None = None
     message: str | None = None
-    """The token's own words, when it is the token that refused."""
+    """The token's revert reason, when it is the token that reverted."""
 
 
 class ManyOps(Wire):
@@ -135,7 +135,7 @@ class ManyOps(Wire):
 
 
 class OpAnswer(Wire):
-    """What the operation's own route would have answered."""
+    """The response that the operation's own route would have given."""
 
     status: int
     retryable: bool

@@ -1,4 +1,4 @@
-"""Finding a provider, getting a quote and submitting an order."""
+"""The bodies for finding a provider, getting a quote and submitting an order."""
 
 from typing import Literal, Self
 
@@ -119,7 +119,7 @@ class Authorization(Wire):
 
     @classmethod
     def of(cls, domains: Domains, job_id: str, escrow: int, expires_at: int) -> Self:
-        """What `Domains.payment` signs, spelled out. The node quotes it, and a client checks it."""
+        """Return the fields that `Domains.payment` signs, as the node quotes them."""
         return cls(
             domain=AuthorizationDomain(
                 name=domains.token_name,
@@ -150,7 +150,7 @@ class PaymentScheme(Wire):
 
 
 class PaymentRequired(Wire):
-    """The answer to a request for a quote (402), or to an `amount` that is out of date (409)."""
+    """The response to a request for a quote (402), or to an outdated `amount` (409)."""
 
     quote: Quote
     candidates: list[Candidate]

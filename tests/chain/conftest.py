@@ -4,7 +4,7 @@ import pytest
 
 from piecework.chain.logs.follower import Follower
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.rpc.failover import Timing
+from piecework.chain.rpc.failover import FailoverTiming
 from tests.chain.logs.following import ListSink
 from tests.support import running
 from tests.support.proxy import FaultyProxy
@@ -32,7 +32,7 @@ def follow(chain, proxy):
     @contextlib.asynccontextmanager
     async def follow(sink, url=proxy.url, **options):
         options = {"start_block": chain.deployment.deployed_block, "poll_interval": 0.01} | options
-        async with Rpc(url, timing=Timing(survey_every=0.05, probe_timeout=30)) as rpc:
+        async with Rpc(url, timing=FailoverTiming(check_every=0.05, probe_timeout=30)) as rpc:
             follower = Follower(rpc, chain.contracts.log_filter, sink, **options)
             async with running(follower.run()):
                 yield follower

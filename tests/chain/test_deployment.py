@@ -116,7 +116,7 @@ def test_a_deployments_own_keys_are_used_on_the_development_chain_only(deploymen
             find_wallet(without_a_key, "client")
 
 
-def test_a_bad_key_is_refused_and_not_repeated(deployment, monkeypatch):
+def test_a_bad_key_is_rejected_and_not_repeated(deployment, monkeypatch):
     monkeypatch.setenv("PIECEWORK_KEY", KEY[:-1])
     with pytest.raises(NoWallet, match="PIECEWORK_KEY cannot be used") as caught:
         find_wallet(deployment, "client")

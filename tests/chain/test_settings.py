@@ -8,8 +8,9 @@ import pytest
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.fee_bump import bumped
 from piecework.chain.tx.journal import MemoryJournal
-from piecework.chain.tx.policy import GWEI, GasFees, Policy, bumped, market_fees
+from piecework.chain.tx.policy import GWEI, GasFees, Policy, market_fees
 from piecework.chain.tx.sender import Rejected, Sender
 from piecework.protocol.errors import InvalidInput
 from tests.support import eventually
@@ -38,7 +39,7 @@ def test_a_fee_cap_is_read_exactly(monkeypatch, text, wei):
         *((CONFIRMATIONS, text) for text in ("0", "10001", "1.5", "safe")),
     ],
 )
-def test_a_wrong_setting_is_refused_by_name(monkeypatch, variable, text):
+def test_a_wrong_setting_is_rejected_by_name(monkeypatch, variable, text):
     monkeypatch.setenv(variable, text)
     with pytest.raises(InvalidInput, match=f"{variable} is wrong: give"):
         ChainSettings.from_environment()
@@ -131,7 +132,7 @@ async def set_base_fee(chain, wei):
     await chain.mine()
 
 
-async def test_a_command_is_refused_at_once_above_the_cap(sending, chain, monkeypatch):
+async def test_a_command_is_rejected_at_once_above_the_cap(sending, chain, monkeypatch):
     monkeypatch.setenv(FEE, "10gwei")
     await set_base_fee(chain, 11 * GWEI)
     with pytest.raises(Rejected, match=f"11 gwei is above the fee cap of 10 gwei.*{FEE}"):

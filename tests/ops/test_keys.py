@@ -184,7 +184,7 @@ async def test_the_sdk_refuses_a_development_key_for_the_chain_that_a_node_names
             return Reply(200, {"chain_id": 1} | numbers | rest | domain)
 
     async with Node() as node:
-        with pytest.raises(DevelopmentKey, match=r"refused on chain 1\."):
+        with pytest.raises(DevelopmentKey, match=r"rejected on chain 1\."):
             async with AsyncClient(node_url=node.url, key=new_development_wallet()) as client:
                 await client.connect()
 

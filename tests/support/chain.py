@@ -8,7 +8,8 @@ import time
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.ops.deploy.steps import transact
 from piecework.protocol.keys import Wallet
@@ -45,7 +46,7 @@ class Chain:
     async def send(self, wallet, call):
         """The receipt of `call`, which must succeed. Raises Reverted."""
         async with Sender.one_shot(
-            self.rpc, wallet, self.deployment.chain_id, DEFAULT_POLICY
+            self.rpc, wallet, self.deployment.chain_id, ChainSettings.from_environment().policy()
         ) as sender:
             return await transact(sender, call)
 

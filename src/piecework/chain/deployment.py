@@ -1,7 +1,6 @@
 """`deployment.json`: where a chain, its contracts and its node are."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -11,6 +10,7 @@ from piecework.chain.errors import DeploymentError
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, FILE_NAME, default_dev_dir, file_at
 from piecework.protocol.ids import checksummed, parse_address
 from piecework.runtime.files import write_atomically, write_new
+from piecework.runtime.settings import Settings
 from piecework.runtime.state import check_format
 
 # Format 2 may leave out `rpc_url`. A file that has one stays format 1, which every version reads.
@@ -19,6 +19,15 @@ FORMAT = 2
 Address = Annotated[
     str, AfterValidator(parse_address), PlainSerializer(checksummed, when_used="json")
 ]
+
+
+class DeploymentSettings(Settings):
+    deployment: str | None = None
+    """The path of a `deployment.json`, or of its folder. Without it, a command with `--dir DIR`
+    uses `DIR/deployment.json` if there is one, and otherwise that of `piecework dev`."""
+    rpc_url: str = Field(default="", repr=False)
+    """RPC endpoints in place of the deployment's, separated by spaces, the preferred one first.
+    `dev`, and `demo` on its own chain, ignore it."""
 
 
 class _Model(BaseModel):
@@ -84,7 +93,7 @@ def find_deployment(
     state_dir: Path | None = None,
     rpc_url: str | None = None,
 ) -> Deployment:
-    """The deployment that is named, else the one in `state_dir`, else that of `piecework dev`.
+    """Return the named deployment, else the one in `state_dir`, else that of `piecework dev`.
 
     Its endpoint is `rpc_url`, else PIECEWORK_RPC_URL, else the file's. One that is given as an
     object keeps the endpoint that it has, whatever the variable says.
@@ -102,12 +111,12 @@ def find_deployment(
 
 
 def given_rpc_url(option: str | None = None) -> str:
-    """Empty if neither the option nor PIECEWORK_RPC_URL gives one."""
-    return (option or os.environ.get("PIECEWORK_RPC_URL", "")).strip()
+    """Return `option`, else PIECEWORK_RPC_URL, else an empty string."""
+    return (option or DeploymentSettings.from_environment().rpc_url).strip()
 
 
 def _find_file(path: Path | str | None, state_dir: Path | None) -> Deployment:
-    if named := path or os.environ.get("PIECEWORK_DEPLOYMENT"):
+    if named := path or DeploymentSettings.from_environment().deployment:
         return Deployment.load(file_at(named))
     for folder in (state_dir, default_dev_dir()):
         if folder is not None and (folder / FILE_NAME).exists():

@@ -17,11 +17,11 @@ class DeploymentError(PieceworkError):
 
 
 class ChainError(PieceworkError):
-    """The chain did not do what was asked."""
+    """A request to the chain, or a transaction, failed."""
 
 
 class ChainUnreachable(ChainError):
-    """No answer came. The request may or may not have been carried out."""
+    """No response came. The request may or may not have been carried out."""
 
 
 class RateLimited(ChainUnreachable):
@@ -31,7 +31,7 @@ class RateLimited(ChainUnreachable):
 
 
 class RpcError(ChainError):
-    """The endpoint refused the request."""
+    """The endpoint responded with a JSON-RPC error."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(f"The chain's RPC endpoint refused a request: {message} (code {code})")
@@ -40,18 +40,18 @@ class RpcError(ChainError):
 
 
 class Reverted(ChainError):
-    """The call ran, and a contract refused it."""
+    """The call reverted. `name` is the custom error's, if one of the artifacts declares it."""
 
     def __init__(self, data: bytes, message: str | None = None) -> None:
         self.data = data
         self.name = error_name(data)
         unnamed = f"unknown error {to_hex(data[:4])}" if data else message or "no reason given"
         self.message = printable(revert_reason(data) or unnamed)
-        super().__init__(f"The contract refused the call: {self.message}")
+        super().__init__(f"The call reverted: {self.message}")
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether a read is worth repeating. Endpoints report their own troubles as refusals too."""
+    """Return whether a read is worth retrying. Endpoints report outages as RPC errors too."""
     if isinstance(error, RpcError):
         return error.code not in _NEVER_ANSWERED
     return isinstance(error, ChainUnreachable)
@@ -66,7 +66,7 @@ def unreachable(cause: str) -> ChainUnreachable:
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """An answer of the wrong shape is the endpoint's fault, and must not pass for a bug."""
+    """Turn a malformed response into ChainUnreachable, so that it does not pass for a bug."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError):

@@ -1,55 +1,44 @@
-"""What an operator chooses about the chain. Each field is a variable: `PIECEWORK_<NAME>`."""
+"""The operator's settings for confirmations and fee caps."""
 
-import os
 import re
-from dataclasses import dataclass
 from fractions import Fraction
-from typing import Self
+
+from pydantic import field_validator
 
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI, Policy
-from piecework.protocol.errors import InvalidInput
+from piecework.runtime.settings import Settings
 
 MOST_CONFIRMATIONS = 10_000
 
 
-@dataclass(frozen=True, slots=True)
-class ChainSettings:
+class ChainSettings(Settings):
     confirmations: int | None = None
-    """How many blocks, its own included, make a transaction safe. None leaves it to `Depth`."""
+    """The blocks, its own included, after which a transaction counts as permanent. A number that
+    you set is always waited for. The default is 12 or a finalized block, whichever comes first,
+    and 1 on the development chain or any anvil that mines only for transactions."""
     max_fee_per_gas: int = DEFAULT_POLICY.max_fee_per_gas
+    """The cap on the fee per gas, tip included, with its unit, as in `0.5gwei` or `900wei`."""
     max_priority_fee_per_gas: int = DEFAULT_POLICY.max_priority_fee_per_gas
+    """The cap on the tip, with its unit."""
 
+    @field_validator("confirmations", mode="before")
     @classmethod
-    def from_environment(cls) -> Self:
-        readers = {
-            "confirmations": _blocks,
-            "max_fee_per_gas": _wei,
-            "max_priority_fee_per_gas": _wei,
-        }
-        given = {}
-        for name, read in readers.items():
-            variable = f"PIECEWORK_{name.upper()}"
-            if text := os.environ.get(variable, "").strip():
-                try:
-                    given[name] = read(text)
-                except ValueError as error:
-                    raise InvalidInput(f"The setting {variable} is wrong: {error}.") from None
-        return cls(**given)
+    def _parse_blocks(cls, value: object) -> object:
+        if isinstance(value, str) and not (
+            re.fullmatch("[0-9]{1,9}", value) and 1 <= int(value) <= MOST_CONFIRMATIONS
+        ):
+            raise ValueError(
+                f"give a number of blocks from 1, which means mined, to {MOST_CONFIRMATIONS}"
+            )
+        return value
+
+    @field_validator("max_fee_per_gas", "max_priority_fee_per_gas", mode="before")
+    @classmethod
+    def _parse_wei(cls, value: object) -> object:
+        return _wei(value) if isinstance(value, str) else value
 
     def policy(self) -> Policy:
-        return Policy(
-            confirmations=self.confirmations,
-            max_fee_per_gas=self.max_fee_per_gas,
-            max_priority_fee_per_gas=self.max_priority_fee_per_gas,
-        )
-
-
-def _blocks(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", text) or not 1 <= int(text) <= MOST_CONFIRMATIONS:
-        raise ValueError(
-            f"give a number of blocks from 1, which means mined, to {MOST_CONFIRMATIONS}"
-        )
-    return int(text)
+        return Policy(**dict(self))
 
 
 def _wei(text: str) -> int:

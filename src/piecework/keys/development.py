@@ -1,4 +1,4 @@
-"""Keys that others know or that lie about unencrypted. They are for the development chain alone."""
+"""Recognises keys that are public or stored unencrypted, and rejects them on other chains."""
 
 import hashlib
 import hmac
@@ -29,7 +29,7 @@ class DevelopmentKey(PieceworkError):
 
 
 def new_development_wallet() -> Wallet:
-    """Its key is recognised wherever it is pasted."""
+    """Return a random key with a marker, so that it is recognised anywhere."""
     return Wallet(_MARK + secrets.token_bytes(32 - len(_MARK)))
 
 
@@ -38,7 +38,7 @@ def reject_development_key(
 ) -> None:
     if chain_id != DEVELOPMENT_CHAIN_ID and (why := flaw_in_key(wallet, deployment)):
         raise DevelopmentKey(
-            f"The key of {wallet.address} is a development key: {why}. It is refused on chain "
+            f"The key of {wallet.address} is a development key: {why}. It is rejected on chain "
             f"{chain_id}. Make another with `piecework keys new`."
         )
 
@@ -48,12 +48,13 @@ def reject_development_address(
 ) -> None:
     if chain_id != DEVELOPMENT_CHAIN_ID and (why := _flaw_in_address(address, deployment)):
         raise DevelopmentKey(
-            f"{address} belongs to a development key: {why}. It is refused on chain {chain_id}. "
+            f"{address} belongs to a development key: {why}. It is rejected on chain {chain_id}. "
             "Name the address of a key from `piecework keys new`, or of a multisig."
         )
 
 
 def flaw_in_key(wallet: Wallet, deployment: ChainAccounts | None = None) -> str | None:
+    """Return why a key is unsafe outside development, or None."""
     secret, number = wallet.secret, int.from_bytes(wallet.secret)
     if secret.startswith(_MARK):
         return _OF_DEV
@@ -78,7 +79,7 @@ def _known_addresses() -> dict[str, str]:
 
 
 def _test_keys() -> list[bytes]:
-    """BIP-32's m/44'/60'/0'/0/n. eth-account takes seconds to derive as many."""
+    """Derive BIP-32's m/44'/60'/0'/0/n. eth-account takes seconds to derive as many."""
     seed = hashlib.pbkdf2_hmac("sha512", _TEST_MNEMONIC, b"mnemonic", 2048)
     node = hmac.digest(b"Bitcoin seed", seed, "sha512")
     for index in (_HARDENED + 44, _HARDENED + 60, _HARDENED, 0):
@@ -87,7 +88,7 @@ def _test_keys() -> list[bytes]:
 
 
 def _child(node: bytes, index: int) -> bytes:
-    """A node is a key followed by its chain code."""
+    """Derive a BIP-32 child. A node is a key followed by its chain code."""
     key = coincurve.PrivateKey(node[:32])
     parent = b"\0" + key.secret if index >= _HARDENED else key.public_key.format()
     mixed = hmac.digest(node[32:], parent + index.to_bytes(4), "sha512")

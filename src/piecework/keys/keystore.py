@@ -12,6 +12,7 @@ from typing import Literal
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, ChainAccounts
 from piecework.keys.development import reject_development_key
 from piecework.keys.keystore_formats import BadKeystore, Keystore, decrypter
+from piecework.keys.settings import KeySettings
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.keys import Wallet
 from piecework.runtime.files import write_new
@@ -30,7 +31,7 @@ class NoWallet(PieceworkError):
 def find_wallet(
     deployment: ChainAccounts | None, role: str, key: str | bytes | None = None
 ) -> Wallet:
-    """`key`, else PIECEWORK_KEY, else PIECEWORK_KEYSTORE, else the development account `role`."""
+    """Return `key`, else PIECEWORK_KEY, else PIECEWORK_KEYSTORE, else dev account `role`."""
     wallet = given_wallet() if key is None else Wallet(key)
     if wallet is not None:
         if deployment is not None:
@@ -45,16 +46,17 @@ def find_wallet(
 
 
 def find_relayer_wallets(deployment: ChainAccounts) -> list[Wallet]:
-    """The usual key if one is set, then PIECEWORK_RELAYER_KEYS and PIECEWORK_RELAYER_KEYSTORES."""
+    """Return the usual key if one is set, then the extra relayer keys and keystores."""
     wallets = [given_wallet()]
-    keys = os.environ.get("PIECEWORK_RELAYER_KEYS", "").replace(",", " ").split()
+    settings = KeySettings.from_environment()
+    keys = settings.relayer_keys.replace(",", " ").split()
     for number, key in enumerate(keys, 1):
         try:
             wallets.append(Wallet(key))
         except InvalidInput as error:
             message = f"Key {number} of PIECEWORK_RELAYER_KEYS cannot be used. {error}"
             raise NoWallet(message) from None
-    paths = map(str.strip, re.split("[,\n]", os.environ.get("PIECEWORK_RELAYER_KEYSTORES", "")))
+    paths = map(str.strip, re.split("[,\n]", settings.relayer_keystores))
     wallets += [open_keystore(Path(path)) for path in paths if path]
 
     # Two senders on one key would take each other's nonces.
@@ -65,14 +67,14 @@ def find_relayer_wallets(deployment: ChainAccounts) -> list[Wallet]:
 
 
 def given_wallet() -> Wallet | None:
-    """The key that the environment names, if it names one."""
-    if (key := os.environ.get("PIECEWORK_KEY", "")).strip():
+    """Return the key that the environment names, if it names one."""
+    settings = KeySettings.from_environment()
+    if settings.key.strip():
         try:
-            return Wallet(key)
+            return Wallet(settings.key)
         except InvalidInput as error:
             raise NoWallet(f"PIECEWORK_KEY cannot be used. {error}") from None
-    keystore = os.environ.get("PIECEWORK_KEYSTORE")
-    return open_keystore(Path(keystore)) if keystore else None
+    return open_keystore(Path(settings.keystore)) if settings.keystore else None
 
 
 def open_keystore(path: Path) -> Wallet:
@@ -88,7 +90,7 @@ def open_keystore(path: Path) -> Wallet:
 
 
 def read_keystore(path: Path) -> Keystore:
-    """Its fields, still encrypted."""
+    """Return a keystore's fields, still encrypted."""
 
     def parse(text: str | bytes) -> object:
         return json.loads(text, object_pairs_hook=lambda pairs: {k.lower(): v for k, v in pairs})
@@ -114,7 +116,7 @@ def refuse_existing(path: Path) -> None:
 
 
 def write_keystore(path: Path, wallet: Wallet) -> None:
-    """A new file in version 3 of the Web3 Secret Storage format, under a new password."""
+    """Write a new version 3 Web3 Secret Storage file, under a new password."""
     from eth_account import Account  # Half a second to import, and rarely needed.
 
     refuse_existing(path)
@@ -156,7 +158,7 @@ def _hint(password: str) -> str:
 
 
 def _is_text(password: str) -> bool:
-    """NULs are a sign of UTF-16, and surrogates stand for bytes that are not UTF-8."""
+    """Return whether a password is UTF-8. NULs suggest UTF-16, and surrogates other bytes."""
     return not re.search("[\0\ud800-\udfff]", password)
 
 
@@ -176,7 +178,8 @@ def _new_password(path: Path) -> str:
 
 def _given_passwords() -> list[str]:
     """Return the password in the settings, if any, and then how other tools read its file."""
-    password, file = os.environ.get(_PASSWORD), os.environ.get(_PASSWORD_FILE)
+    settings = KeySettings.from_environment()
+    password, file = settings.keystore_password, settings.keystore_password_file
     if not file:
         if password is None:
             return []

@@ -80,7 +80,7 @@ def decrypter(keystore: Keystore) -> Callable[[bytes], Wallet | None]:
 
 
 def _presale_decrypter(keystore: Keystore) -> Callable[[bytes], Wallet | None]:
-    """A presale wallet has no MAC, so only its address tells that a password is right."""
+    """Return a presale wallet's decrypter. With no MAC, its address checks the password."""
     sealed, address = _bytes(keystore, "encseed"), label_of(keystore)
     if address is None:
         raise _damaged("ethaddr")

@@ -5,8 +5,7 @@ from eth_abi import abi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from piecework.chain.abi.artifacts import type_of
-from piecework.chain.abi.codec import Codec
+from piecework.chain.abi.codec import Codec, canonical_type
 from piecework.protocol.errors import InvalidInput
 
 LEAVES = {
@@ -49,7 +48,7 @@ def codec_of(name):
 def test_any_value_is_encoded_as_eth_abi_does_and_comes_back(typed, data):
     parameters = [parameter for parameter, _ in typed]
     values = tuple(data.draw(strategy) for _, strategy in typed)
-    encoded = abi.encode([type_of(parameter) for parameter in parameters], values)
+    encoded = abi.encode([canonical_type(parameter) for parameter in parameters], values)
     codec = Codec(parameters)
     assert codec.encode(values) == encoded
     assert codec.decode(encoded) == values
@@ -78,7 +77,7 @@ def test_any_value_is_encoded_as_eth_abi_does_and_comes_back(typed, data):
         ("uint8[2]", (1, 2), (1, 2, 3)),
     ],
 )
-def test_a_value_outside_its_type_is_refused(name, fits, does_not):
+def test_a_value_outside_its_type_is_rejected(name, fits, does_not):
     codec_of(name).encode([fits])
     with pytest.raises(InvalidInput, match="does not fit"):
         codec_of(name).encode([does_not])
@@ -99,6 +98,6 @@ def test_a_value_outside_its_type_is_refused(name, fits, does_not):
         ("uint8[]", [32, 2**255], "the data ends"),
     ],
 )
-def test_data_of_another_shape_is_refused(name, words, reason):
+def test_data_of_another_shape_is_rejected(name, words, reason):
     with pytest.raises(ValueError, match=reason):
         codec_of(name).decode(b"".join(word.to_bytes(32) for word in words))

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from piecework.chain.logs import reader
+from piecework.chain.logs.reader import LogReader
 from piecework.chain.rpc.blocks import get_header
 from tests.chain.logs.following import BLOCK, LOGS, ListSink, becomes, set_fee
 from tests.support import eventually
@@ -169,7 +170,7 @@ async def test_logs_from_a_node_on_another_fork_are_not_applied(chain, proxy, fo
         HANG_UP,
     ],
 )
-async def test_ranges_shrink_on_any_refusal_and_grow_again(
+async def test_ranges_shrink_on_any_rejection_and_grow_again(
     chain, proxy, follow, sink, fresh_sync, refusal
 ):
     served = []
@@ -306,7 +307,7 @@ async def test_an_idle_follower_misses_no_event_and_is_not_behind_for_empty_bloc
         is_wide = last != "latest" and int(last, 16) - int(first, 16) >= 5
         return rpc_error("range too wide") if is_wide else await request.forward()
 
-    monkeypatch.setattr("piecework.chain.logs.follower._GLANCES_BETWEEN_PASSES", 10**9)
+    monkeypatch.setattr("piecework.chain.logs.follower.QUICK_CHECKS_BETWEEN_PASSES", 10**9)
     await chain.mine()
     async with follow(sink, idle_after=0, audit_after=3_600) as follower:
         await eventually(lambda: glances(proxy) > 3)
@@ -350,30 +351,32 @@ async def test_a_log_from_another_fork_is_noticed_in_any_block_of_a_range(
     assert sink.events == []
 
 
-async def test_logs_that_were_read_ahead_are_dropped_after_a_reorg(chain, follow, sink, fresh_sync):
-    await chain.mine(reader._FIRST_SPAN)
+async def test_logs_that_were_read_ahead_are_dropped_after_a_reorg(
+    chain, follow, sink, fresh_sync, monkeypatch
+):
+    await chain.mine(reader.FIRST_SPAN)
     snapshot = await chain.snapshot()
     await set_fee(chain, 1)
     await chain.mine(2)
+    read_ahead = LogReader.read_ahead
+
+    async def then_reorg(log_reader, first, head):
+        monkeypatch.setattr(LogReader, "read_ahead", read_ahead)
+        await read_ahead(log_reader, first, head)
+        assert log_reader._ahead.events
+        await chain.revert(snapshot)
+        await set_fee(chain, 2)
+        await chain.mine(2)
+
+    monkeypatch.setattr(LogReader, "read_ahead", then_reorg)
     async with follow(sink) as follower:
-        read_ahead = follower._reader.read_ahead
-
-        async def then_reorg(first, head):
-            follower._reader.read_ahead = read_ahead
-            await read_ahead(first, head)
-            assert follower._reader._ahead.events
-            await chain.revert(snapshot)
-            await set_fee(chain, 2)
-            await chain.mine(2)
-
-        follower._reader.read_ahead = then_reorg
         await becomes(follower, "ready")
     assert (sink.fees, sink.events) == ([2], await fresh_sync())
 
 
 async def test_a_range_with_many_logs_narrows_the_next(chain, follow, sink, monkeypatch):
-    monkeypatch.setattr(reader, "_MOST_LOGS", 2)
+    monkeypatch.setattr(reader, "MAX_LOGS_PER_REQUEST", 2)
     async with follow(sink) as follower:
         await follower.catch_up()
     assert len(sink.events) > 2
-    assert follower._reader.span < reader._FIRST_SPAN
+    assert follower._reader.span < reader.FIRST_SPAN

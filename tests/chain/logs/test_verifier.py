@@ -71,7 +71,7 @@ async def test_logs_that_were_left_out_before_a_restart_are_found_after_it(
     assert (sink.fees, [each.number for each in sink.rollbacks]) == ([1], [block - 1])
 
 
-async def test_old_history_is_audited_too(chain, proxy, follow, repaired):
+async def test_old_history_is_verified_too(chain, proxy, follow, repaired):
     block, sink = await set_fee(chain, 1), ListSink(kept=1)
     await chain.advance(86_400)
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
@@ -135,7 +135,7 @@ async def test_a_repair_of_more_events_than_are_held_in_memory_is_made_once(
     assert (sink.fees, follower.repairs) == ([1, 2], 1)
 
 
-async def test_a_long_history_is_not_audited_through_a_spare_with_narrow_ranges(
+async def test_a_long_history_is_not_verified_through_a_spare_with_narrow_ranges(
     chain, proxy, second_proxy, follow, sink, repaired, monkeypatch
 ):
     async def one_block_at_a_time(request):
@@ -218,7 +218,7 @@ async def test_an_honest_endpoint_is_asked_twice_more_and_then_left_alone(proxy,
     assert (proxy.count(LOGS), sink.rollbacks) == (3, [])
 
 
-async def test_a_reorg_below_the_audited_block_is_no_missed_log(chain, follow, sink, repaired):
+async def test_a_reorg_below_the_verified_block_is_no_missed_log(chain, follow, sink, repaired):
     async with follow(sink, audit_after=0.02) as follower:
         await follower.catch_up()
         fork = await chain.snapshot()

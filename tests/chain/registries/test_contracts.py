@@ -36,7 +36,7 @@ async def test_a_simulation_gives_the_result_and_changes_nothing(chain):
     assert registry.decode_result("registerModel", result) == await registry.read("nextModelId")
 
 
-async def test_a_refusal_carries_our_errors_name_or_the_tokens_words(chain):
+async def test_a_revert_carries_our_errors_name_or_the_tokens_words(chain):
     with pytest.raises(Reverted, match="NotCuration") as ours:
         await simulate(chain.rpc, chain.contracts.job_registry.call("setFees", 1, 1), NOBODY)
     assert error_name(ours.value.data) == ours.value.name == "NotCuration"
@@ -69,7 +69,7 @@ async def test_a_value_outside_its_type_is_a_clear_error(chain):
         chain.contracts.job_registry.call("setFees", 65_536, 0)
 
 
-async def test_a_deployment_for_another_chain_or_without_code_is_refused(chain):
+async def test_a_deployment_for_another_chain_or_without_code_is_rejected(chain):
     await chain.contracts.verify()
     with pytest.raises(DeploymentError, match="serves chain 31337"):
         await Contracts(chain.rpc, chain.deployment.model_copy(update={"chain_id": 1})).verify()

@@ -25,7 +25,7 @@ async def read_through(proxy, chain, job_ids):
     assert rows == [await chain.contracts.job_registry.read("getJob", each) for each in job_ids]
 
 
-async def test_many_rows_take_one_call_and_an_endpoint_that_refuses_it_is_asked_for_each(
+async def test_many_rows_take_one_call_and_an_endpoint_that_rejects_it_is_asked_for_each(
     chain, job_ids
 ):
     async with FaultyProxy(chain.deployment.rpc_url) as proxy:

@@ -51,10 +51,10 @@ async def test_revert_data_is_found_wherever_a_client_puts_it(proxy):
         assert (type(error), error.name, error.data.hex()) == (Reverted, "StaleOp", STALE_OP[2:])
 
 
-async def test_an_endpoint_that_never_answers_times_out(proxy):
+async def test_an_endpoint_that_never_responds_times_out(proxy):
     proxy.on("eth_chainId", lambda request: asyncio.Event().wait())
     async with Rpc(proxy.url, timeout=0.05) as rpc:
-        with pytest.raises(ChainUnreachable, match="no answer"):
+        with pytest.raises(ChainUnreachable, match="no response"):
             await rpc.call("eth_chainId")
 
 
@@ -87,14 +87,15 @@ async def test_an_endpoints_words_cannot_steer_a_terminal(proxy):
 @pytest.mark.parametrize(
     "url", ["", f"ws://127.0.0.1/{API_KEY}", f"http://127.0.0.1:port/{API_KEY}", API_KEY]
 )
-def test_a_bad_url_is_refused_without_being_repeated(url):
+def test_a_bad_url_is_rejected_without_being_repeated(url):
     with pytest.raises(InvalidInput, match="not a valid http") as caught:
         Rpc(url)
     assert API_KEY not in str(caught.value)
 
 
 def test_reading_the_chain_does_not_import_the_signing_library():
-    modules = ", ".join(f"piecework.chain.{name}" for name in ("contracts", "follower", "keystore"))
+    names = ("chain.registries.contracts", "chain.logs.follower", "keys.keystore")
+    modules = ", ".join(f"piecework.{name}" for name in names)
     script = f"import sys, {modules}; sys.exit('eth_account' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

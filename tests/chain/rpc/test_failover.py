@@ -10,7 +10,7 @@ import pytest
 
 from piecework.chain.errors import ChainUnreachable, RateLimited, Reverted, RpcError
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.rpc.failover import Head, Health, Timing, choose, judge
+from piecework.chain.rpc.failover import EndpointHealth, FailoverTiming, Head, choose, update_health
 from piecework.protocol.errors import InvalidInput
 from tests.chain.logs.following import BLOCK, LOGS, becomes, set_fee
 from tests.support import eventually
@@ -19,8 +19,8 @@ from tests.support.proxy import API_KEY, answer, forward_then, rpc_error
 from tests.support.sending import BROADCAST
 
 PRICE = "eth_gasPrice"
-BRISK = Timing(survey_every=0.02, probe_timeout=30, stuck_after=0.1, probation=0)
-TIMING = Timing(stuck_after=15, probation=15, longest_probation=100)
+BRISK = FailoverTiming(check_every=0.02, probe_timeout=30, stuck_after=0.1, probation=0)
+TIMING = FailoverTiming(stuck_after=15, probation=15, longest_probation=100)
 
 
 @pytest.fixture
@@ -55,9 +55,11 @@ async def test_one_endpoint_is_sent_nothing_but_the_requests(proxy):
     [HANG_UP, Reply(429), Reply(403), rpc_error("no healthy backend", status=503)],
     ids=["outage", "429", "403", "503"],
 )
-async def test_a_request_that_gets_no_answer_is_made_on_the_next(proxy, second_proxy, both, reply):
-    async with both(survey_every=600) as rpc:
-        await rpc.survey()
+async def test_a_request_that_gets_no_response_is_made_on_the_next(
+    proxy, second_proxy, both, reply
+):
+    async with both(check_every=600) as rpc:
+        await rpc.check_health()
         price = await rpc.call(PRICE)
         assert second_proxy.count(PRICE) == 0
         proxy.on(PRICE, answer(reply))
@@ -66,10 +68,10 @@ async def test_a_request_that_gets_no_answer_is_made_on_the_next(proxy, second_p
     assert [each.failures for each in rpc.endpoints] == [1, 0]
 
 
-async def test_a_refusal_is_an_answer(proxy, second_proxy, both):
+async def test_an_rpc_error_causes_no_failover(proxy, second_proxy, both):
     proxy.on(PRICE, answer(rpc_error("no")))
     async with both() as rpc:
-        await rpc.survey()
+        await rpc.check_health()
         with pytest.raises(RpcError, match="no"):
             await rpc.call(PRICE)
     assert (second_proxy.count(PRICE), rpc.switches) == (0, 0)
@@ -117,7 +119,7 @@ async def test_an_endpoint_that_the_chain_has_left_behind_is_not_used_until_it_c
         with pytest.raises(ChainUnreachable, match="2 cannot be reached"):
             await rpc.call(PRICE)
         proxy.heal()
-        await rpc.survey()
+        await rpc.check_health()
         await comes_to_use(rpc, 1)
 
 
@@ -130,15 +132,15 @@ async def test_a_spare_that_reports_an_impossible_head_does_not_unseat_the_first
     second_proxy.on(BLOCK, answer(head))
     async with both(stuck_after=0) as rpc:
         for second_proxy.down in (False, False, True):
-            await rpc.survey()
+            await rpc.check_health()
             await rpc.call(PRICE)
     assert (proxy.count(PRICE), rpc.switches) == (3, 0)
 
 
-async def test_a_revert_that_speaks_of_a_rate_limit_is_an_answer(proxy, both):
+async def test_a_revert_that_speaks_of_a_rate_limit_causes_no_failover(proxy, both):
     proxy.on("eth_call", answer(rpc_error("rate limit exceeded", 3, data="0x")))
     async with both() as rpc:
-        await rpc.survey()
+        await rpc.check_health()
         with pytest.raises(Reverted, match="rate limit exceeded"):
             await rpc.call("eth_call")
     assert rpc.switches == 0
@@ -173,20 +175,20 @@ async def test_when_every_endpoint_limits_us_the_caller_is_told_to_back_off(
         (f"http://127.0.0.1/a, http://127.0.0.1/{API_KEY}", "separate URLs with spaces"),
     ],
 )
-def test_a_bad_list_is_refused_without_being_repeated(text, complaint):
+def test_a_bad_list_is_rejected_without_being_repeated(text, complaint):
     with pytest.raises(InvalidInput, match=complaint) as caught:
         Rpc(text)
     assert API_KEY not in str(caught.value)
 
 
-async def test_a_refusal_after_a_lost_reply_does_not_fail_a_transaction_that_got_through(
+async def test_a_rejection_after_a_lost_reply_does_not_fail_a_transaction_that_got_through(
     sending, chain, proxy, second_proxy
 ):
     await chain.automine(False)
     proxy.on(BROADCAST, forward_then(HANG_UP))
     second_proxy.on(BROADCAST, answer(rpc_error("oversized data")))
     async with sending.sender(f"{proxy.url} {second_proxy.url}") as sender:
-        await sender.rpc.survey()
+        await sender.rpc.check_health()
         send = await sending.start(sender, "key")
         await eventually(lambda: second_proxy.count(BROADCAST) > 1 or send.done())
         await chain.mine()
@@ -208,7 +210,7 @@ async def test_changing_to_an_endpoint_that_is_a_block_behind_is_no_reorg(
     assert (sink.fees, sink.rollbacks) == ([1, 2], [])
 
 
-async def test_a_block_that_one_endpoint_refuses_is_read_from_another(
+async def test_a_block_that_one_endpoint_rejects_is_read_from_another(
     chain, proxy, second_proxy, follow, sink
 ):
     async with follow(sink, f"{proxy.url} {second_proxy.url}") as follower:
@@ -219,10 +221,10 @@ async def test_a_block_that_one_endpoint_refuses_is_read_from_another(
 
 
 def seen(*heads):
-    endpoints = [Health(number) for number in range(1, len(heads) + 1)]
+    endpoints = [EndpointHealth(number) for number in range(1, len(heads) + 1)]
     for endpoint, head in zip(endpoints, heads, strict=True):
         endpoint.saw(1, Head(*head))
-    judge(endpoints, 1, 0, TIMING)
+    update_health(endpoints, 1, 0, TIMING)
     return endpoints
 
 
@@ -237,15 +239,15 @@ def test_far_behind_is_measured_in_blocks_and_in_time(blocks, seconds, trouble):
 def test_a_head_is_stuck_only_if_it_stands_still_below_another():
     for heads, trouble in [([(7, 0), (7, 0)], None), ([(7, 0), (8, 12)], "stuck")]:
         endpoints = seen(*heads)
-        judge(endpoints, 1, 15, TIMING)
+        update_health(endpoints, 1, 15, TIMING)
         assert endpoints[0].trouble is None
-        judge(endpoints, 1, 16, TIMING)
+        update_health(endpoints, 1, 16, TIMING)
         assert endpoints[0].trouble == trouble
 
 
 def test_a_false_head_stops_counting_once_the_chain_is_later_than_it():
     first, _ = endpoints = seen((7, 20), (50, 0))
-    judge(endpoints, 1, 16, TIMING)
+    update_health(endpoints, 1, 16, TIMING)
     assert first.trouble is None
 
 
@@ -254,7 +256,7 @@ def test_each_relapse_doubles_the_wait_before_an_endpoint_is_gone_back_to():
     now = 0
     for wait in (15, 30, 60, 100):
         first.fault = "rate_limited"
-        judge(endpoints, 1, now, TIMING)
+        update_health(endpoints, 1, now, TIMING)
         assert choose(endpoints, first, now, TIMING) is second
         first.leave(now, TIMING)
         first.saw(1, first.head)

@@ -8,7 +8,7 @@ from piecework.chain.rpc import confirmations, idle
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
-from piecework.chain.rpc.failover import DEFAULT_TIMING, Head, Health, choose, judge
+from piecework.chain.rpc.failover import DEFAULT_TIMING, EndpointHealth, Head, choose, update_health
 from piecework.ops.doctor.endpoint import check_clock
 from tests.chain.logs.following import BLOCK, becomes
 from tests.support import eventually
@@ -136,10 +136,10 @@ async def test_the_doctor_accepts_an_old_head_only_where_the_chain_may_be_idle(p
 
 
 def test_endpoints_that_stand_at_the_same_head_for_a_day_stay_in_use():
-    endpoints = [Health(1), Health(2)]
+    endpoints = [EndpointHealth(1), EndpointHealth(2)]
     for now in (0, 86_400):
         for each in endpoints:
             each.saw(42161, Head(100, 1_000))
-        judge(endpoints, 42161, now, DEFAULT_TIMING)
+        update_health(endpoints, 42161, now, DEFAULT_TIMING)
     assert [each.trouble for each in endpoints] == [None, None]
     assert choose(endpoints, endpoints[0], now, DEFAULT_TIMING) is endpoints[0]

@@ -4,8 +4,9 @@ import pytest
 
 from piecework.chain.abi.calls import Call
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.costs import current_prices
-from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI, Policy
+from piecework.chain.tx.policy import GWEI, Policy
 from piecework.chain.tx.sender import Sender
 from tests.support.proxy import answer
 
@@ -25,9 +26,11 @@ async def test_gas_is_priced_within_the_senders_caps(
     wallet = chain.wallet("keeper")
     async with (
         Rpc(proxy.url) as rpc,
-        Sender.one_shot(rpc, wallet, chain.deployment.chain_id, DEFAULT_POLICY) as sender,
+        Sender.one_shot(
+            rpc, wallet, chain.deployment.chain_id, ChainSettings.from_environment().policy()
+        ) as sender,
     ):
-        prices = await current_prices(rpc, DEFAULT_POLICY)
+        prices = await current_prices(rpc, ChainSettings.from_environment().policy())
         receipt = await sender.send(Call(wallet.address, b""))
     assert prices.per_gas == paid * GWEI
     assert prices.of_mined(receipt.gas_used, 0) == receipt.fee

@@ -20,13 +20,13 @@ async def call_answered_with(result):
         return await rpc.call("eth_getLogs", {})
 
 
-async def test_an_answer_is_limited_by_its_size_after_decompression(monkeypatch):
-    monkeypatch.setattr(endpoint, "MAX_ANSWER_BYTES", 1013)
+async def test_a_response_is_limited_by_its_size_after_decompression(monkeypatch):
+    monkeypatch.setattr(endpoint, "MAX_RESPONSE_BYTES", 1013)
     assert await call_answered_with(b'"%s"' % (b"0" * 1000)) == "0" * 1000
     with pytest.raises(RpcError, match="longer than 1,013 bytes"):
         await call_answered_with(b'"%s"' % (b"0" * 1001))
 
 
-async def test_an_answer_of_nested_arrays_is_not_parsed():
+async def test_a_response_of_nested_arrays_is_not_parsed():
     with pytest.raises(RpcError, match="1,000,000 JSON arrays and objects"):
         await call_answered_with(b"[%s0]" % (b"[]," * 10**6))

@@ -6,19 +6,10 @@ from hypothesis import strategies as st
 
 from piecework.chain.errors import RateLimited
 from piecework.chain.rpc.retries import retry_delay
-from piecework.chain.tx.policy import (
-    ChainView,
-    GasFees,
-    Policy,
-    Progress,
-    Rejection,
-    Step,
-    bumped,
-    classify,
-    free_nonce,
-    market_fees,
-    next_step,
-)
+from piecework.chain.tx.fee_bump import ChainView, NextAction, Progress, bumped, next_action
+from piecework.chain.tx.nonces import free_nonce
+from piecework.chain.tx.policy import GasFees, Policy, market_fees
+from piecework.chain.tx.rejections import Rejection, classify
 from tests.support.clients import CLIENTS
 
 POLICY = Policy(resend_after=5, bump_after=20, bump_after_blocks=3, max_fee_per_gas=1_000)
@@ -44,9 +35,9 @@ WORDINGS = {
 }
 
 
-@pytest.mark.parametrize("refusal", WORDINGS)
-def test_refusals_are_recognised_in_each_clients_wording(refusal):
-    assert {classify(message) for message in WORDINGS[refusal]} == {refusal}
+@pytest.mark.parametrize("rejection", WORDINGS)
+def test_rejections_are_recognised_in_each_clients_wording(rejection):
+    assert {classify(message) for message in WORDINGS[rejection]} == {rejection}
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -84,35 +75,40 @@ def test_a_hole_among_the_held_nonces_is_filled_first():
     assert [free_nonce(4, held) for held in ({}, {4, 5}, {4, 6}, {1, 5})] == [4, 6, 5, 4]
 
 
-def step(*, nonce=7, max_fee=100, base_fee=50, seconds=0, blocks=0, refusal=None):
-    progress = Progress(priced_at=0, priced_in_block=10, offered_at=0, refusal=refusal)
+def step(*, nonce=7, max_fee=100, base_fee=50, seconds=0, blocks=0, rejection=None):
+    progress = Progress(priced_at=0, priced_in_block=10, broadcast_at=0, rejection=rejection)
     chain = ChainView(head=10 + blocks, base_fee=base_fee, nonce=7)
-    return next_step(nonce, GasFees(max_fee, 1), progress, chain, seconds, POLICY)
+    return next_action(nonce, GasFees(max_fee, 1), progress, chain, seconds, POLICY)
 
 
 def test_a_transaction_is_offered_again_after_a_while():
-    assert (step(seconds=4.9), step(seconds=5)) == (Step.WAIT, Step.RESEND)
+    assert (step(seconds=4.9), step(seconds=5)) == (NextAction.WAIT, NextAction.RESEND)
 
 
 def test_a_bump_needs_both_time_and_blocks_to_have_passed():
-    assert step(seconds=20, blocks=3) is Step.BUMP
-    assert step(seconds=19, blocks=3) is step(seconds=20, blocks=2) is Step.RESEND
+    assert step(seconds=20, blocks=3) is NextAction.BUMP
+    assert step(seconds=19, blocks=3) is step(seconds=20, blocks=2) is NextAction.RESEND
 
 
 def test_fees_below_the_base_fee_are_bumped_at_once():
-    assert (step(base_fee=100), step(base_fee=101)) == (Step.WAIT, Step.BUMP)
+    assert (step(base_fee=100), step(base_fee=101)) == (NextAction.WAIT, NextAction.BUMP)
 
 
 @pytest.mark.parametrize(
     "case",
-    [{"nonce": 8}, {"refusal": Rejection.NO_FUNDS}, {"refusal": Rejection.BUSY}, {"max_fee": 900}],
+    [
+        {"nonce": 8},
+        {"rejection": Rejection.NO_FUNDS},
+        {"rejection": Rejection.BUSY},
+        {"max_fee": 900},
+    ],
 )
 def test_fees_are_not_raised_when_that_cannot_help(case):
-    assert step(seconds=100, blocks=100, **case) is Step.RESEND
+    assert step(seconds=100, blocks=100, **case) is NextAction.RESEND
 
 
 def test_a_used_nonce_is_looked_into_and_not_sent_again():
-    assert step(nonce=6, seconds=100, blocks=100) is Step.FIND_WHO_USED_THE_NONCE
+    assert step(nonce=6, seconds=100, blocks=100) is NextAction.FIND_WHO_USED_THE_NONCE
 
 
 def test_a_rate_limit_is_waited_out_for_longer_each_time_and_for_as_long_as_asked():

@@ -93,7 +93,7 @@ async def test_the_estimate_is_made_at_the_time_of_the_next_block(sending, chain
         assert (await sender.send(Call(TARGET, b""))).success
 
 
-async def test_the_margin_stops_at_the_transaction_cap_and_more_is_refused(sending, chain):
+async def test_the_margin_stops_at_the_transaction_cap_and_more_is_rejected(sending, chain):
     async with sending.sender() as sender:
         receipt = await sender.send(await needing_gas(chain, MAX_TRANSACTION_GAS - 500_000))
         assert int((await sending.transaction(receipt.tx_hash))["gas"], 16) == MAX_TRANSACTION_GAS
@@ -239,7 +239,7 @@ async def test_an_outage_is_raised_before_the_record_and_ridden_out_after(sendin
     assert await sending.minted() == 1
 
 
-async def test_records_stay_until_final_and_a_keys_answer_until_forgotten(sending, chain, proxy):
+async def test_records_stay_until_final_and_a_keys_receipt_until_forgotten(sending, chain, proxy):
     async def records():
         return [json.loads(text) for text in (await sending.journal.load()).values()]
 
@@ -268,7 +268,7 @@ async def test_records_stay_until_final_and_a_keys_answer_until_forgotten(sendin
     ("change", "complaint"),
     [({"chain_id": 1}, "belongs to chain 1"), ({"format": 2}, "Upgrade"), ({"gas": ""}, "damaged")],
 )
-async def test_a_journal_that_is_not_ours_to_use_is_refused(sending, change, complaint):
+async def test_a_journal_that_is_not_ours_to_use_is_rejected(sending, change, complaint):
     async with sending.sender() as sender:
         await sender.send(sending.mint())
     [(name, text)] = (await sending.journal.load()).items()
@@ -291,7 +291,7 @@ async def test_records_of_an_earlier_key_are_left_alone(sending, chain):
     assert before.items() < (await sending.journal.load()).items()
 
 
-async def test_a_one_shot_sender_refuses_at_once_when_the_wallet_is_empty(chain):
+async def test_a_one_shot_sender_rejects_at_once_when_the_wallet_is_empty(chain):
     wallet = await chain.new_wallet()
     async with Sender.one_shot(
         chain.rpc, wallet, chain.deployment.chain_id, DEFAULT_POLICY

@@ -74,7 +74,7 @@ async def test_the_gap_that_a_rejection_leaves_does_not_jam_later_sends(sending,
     assert await sending.minted() == 1
 
 
-async def test_an_unknown_refusal_fails_the_send_only_once_its_nonce_is_used_up(sending, proxy):
+async def test_an_unknown_rejection_fails_the_send_only_once_its_nonce_is_used_up(sending, proxy):
     async def refuse_the_call(request):
         if sending.mint(10).data.hex() in request.params[0]:
             return rpc_error("sequencer says no")
@@ -109,7 +109,7 @@ async def test_a_send_is_not_failed_while_a_reorg_can_still_bring_its_call_back(
         assert (await send).success
 
 
-async def test_an_endpoint_that_refuses_everything_for_a_while_fails_nothing(sending, proxy):
+async def test_an_endpoint_that_rejects_everything_for_a_while_fails_nothing(sending, proxy):
     refusing = True
 
     async def refuse(request):

@@ -1,4 +1,4 @@
-"""The compiled contracts that ship in the package, and what their revert data means."""
+"""The compiled contracts in `chain/artifacts`, by name, and the decoding of their reverts."""
 
 import json
 from functools import cache
@@ -23,23 +23,23 @@ def bytecode_of(contract: str) -> bytes:
 
 
 def runtime_of(contract: str) -> bytes:
-    """The code that stays on chain. Its immutables follow it there."""
+    """Return the code that stays on chain. Its immutables follow it there."""
     return from_hex(_artifact(contract)["runtime"])
 
 
 def standard_input_of(contract: str) -> dict[str, Any]:
-    """The compiler's standard JSON input, with every source."""
+    """Return the compiler's standard JSON input, with every source."""
     sources: dict[str, Any] = _artifact(contract)["standard_input"]
     return sources
 
 
 def error_name(data: bytes) -> str | None:
-    """The name of the contract error that `data` starts with, if it is one of ours."""
+    """Return the name of the custom error that `data` starts with, if an artifact has it."""
     return _error_names().get(data[:4])
 
 
 def revert_reason(data: bytes) -> str | None:
-    """Our error's name, or the text of an `Error(string)`, even one that was cut short."""
+    """Return a custom error's name, or the text of an `Error(string)`, even a truncated one."""
     if data[:4] != _ERROR_STRING:
         return error_name(data)
     length = int.from_bytes(data[36:68])

@@ -53,22 +53,20 @@ class Codec:
             raise InvalidInput(f"A value does not fit the contract's types: {error}") from None
 
     def decode(self, data: bytes) -> tuple[Any, ...]:
-        """Raises ValueError for data of another shape."""
+        """Return the values in `data`. Raises ValueError for data of another shape."""
         return self._whole.read(data)
 
 
-def _canonical_type(parameter: AbiEntry) -> str:
-    """The canonical type, with tuples spelled out."""
+def canonical_type(parameter: AbiEntry) -> str:
+    """Return the canonical type, with tuples spelled out."""
     name: str = parameter["type"]
     if not name.startswith("tuple"):
         return name
-    return (
-        f"({','.join(map(_canonical_type, parameter['components']))}){name.removeprefix('tuple')}"
-    )
+    return f"({','.join(map(canonical_type, parameter['components']))}){name.removeprefix('tuple')}"
 
 
 def signature_hash(entry: AbiEntry) -> bytes:
-    return keccak(f"{entry['name']}({','.join(map(_canonical_type, entry['inputs']))})".encode())
+    return keccak(f"{entry['name']}({','.join(map(canonical_type, entry['inputs']))})".encode())
 
 
 class _Tuple:

@@ -1,4 +1,4 @@
-"""A block's events by way of its header and receipts, which owe nothing to `eth_getLogs`."""
+"""Reads a block's events from its bloom filter and receipts, independently of `eth_getLogs`."""
 
 from functools import cache
 
@@ -16,7 +16,7 @@ _FULLEST = _BITS // 3
 
 
 async def events_by_receipts(rpc: RpcCaller, log_filter: LogFilter, number: int) -> list[Event]:
-    """Nothing unless the header points to a registry, and the endpoint gives a block's receipts."""
+    """Return a block's events, if its bloom matches and the endpoint serves receipts."""
     header = await get_header(rpc, number)
     if not any(points_to(each, header.bloom) for each in log_filter.contracts):
         return []
@@ -30,11 +30,13 @@ async def events_by_receipts(rpc: RpcCaller, log_filter: LogFilter, number: int)
 
 
 def points_to(contract: Contract, bloom: int) -> bool:
+    """Return whether a bloom filter suggests that the contract logged in its block."""
+
     def holds(item: str) -> bool:
         return bloom & _bits_of(item) == _bits_of(item)
 
-    is_telling = bloom.bit_count() <= _FULLEST
-    return is_telling and holds(contract.address) and any(map(holds, contract.topics))
+    is_selective = bloom.bit_count() <= _FULLEST
+    return is_selective and holds(contract.address) and any(map(holds, contract.topics))
 
 
 @cache

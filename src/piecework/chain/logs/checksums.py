@@ -1,4 +1,4 @@
-"""Comparing two readings of the same blocks, which may come from different endpoints."""
+"""Checksums of events, to compare two readings of the same blocks."""
 
 import zlib
 from collections.abc import Iterable
@@ -13,21 +13,21 @@ _LARGEST_WEIGHT = 1 << 20
 
 class VerifiedBlock(NamedTuple):
     block: int
-    tally: int
-    """`tally_of` all events up to the end of that block."""
+    checksum: int
+    """The checksum of all events up to the end of that block."""
 
 
 def checksum_of(events: Iterable[Event]) -> int:
-    """Each event has its own weight, so one cannot stand in for another.
+    """Return a sum of per-event weights, so that one event cannot stand in for another.
 
-    Its index is no part of that, since clients do not all number a block's logs alike.
+    The log index is left out, since clients do not all number a block's logs alike.
     """
     names = (f"{event.block} {event.tx_hash} {event.name}" for event in events)
     return sum(1 + zlib.crc32(name.encode()) % _LARGEST_WEIGHT for name in names)
 
 
 def fullest(*readings: Iterable[Event]) -> list[Event]:
-    """In chain order, with each block taken whole from the reading that has most of it."""
+    """Merge readings in chain order, taking each block whole from the one with most of it."""
     blocks: dict[int, list[Event]] = {}
     for reading in readings:
         by_place = {(event.block, event.log_index): event for event in reading}

@@ -1,9 +1,10 @@
-"""Follows the registries' logs into a sink, which then holds what a fresh sync would."""
+"""Follows a filter's logs into a sink, which then holds what a fresh sync would."""
 
 import asyncio
 import logging
 import math
 import statistics
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from typing import Any, Literal, Protocol
 from piecework.chain.abi.events import Event
 from piecework.chain.errors import ChainError, RateLimited
 from piecework.chain.logs.index_check import IndexCheck
-from piecework.chain.logs.reader import Forked, LogReader, RangeRefused
+from piecework.chain.logs.reader import LogReader, RangeRejected
+from piecework.chain.logs.reorgs import Forked, common_ancestor, is_orphaned
 from piecework.chain.logs.verifier import ChecksumStore, CrossCheck, LogVerifier, Reading
-from piecework.chain.rpc.blocks import BlockHeader, BlockRef, find_header, get_header, head_height
+from piecework.chain.rpc.blocks import BlockHeader, BlockRef, get_header, head_height
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.idle import is_busy, is_syncing, makes_blocks_on_demand
 from piecework.chain.rpc.retries import retry_delay
+from piecework.runtime.retry import Backoff
 from piecework.runtime.tasks import all_of, sleep_unless
 
 log = logging.getLogger(__name__)
@@ -33,9 +36,9 @@ _ENDPOINT_BEHIND = "The RPC endpoint is behind the chain."
 
 _FAILURES_TOLERATED = 2
 _LAG_TOLERATED = 4
-_FIRST_LOOK = 0.005
-_GLANCES_BETWEEN_PASSES = 4
-_QUESTIONS_PER_STALL = 8
+_FIRST_POLL_SECS = 0.005
+QUICK_CHECKS_BETWEEN_PASSES = 4
+_PROBES_PER_STALL = 8
 # A head this many seconds old belongs to a node that is still syncing.
 _OLDEST_HEAD = 600
 _DEFAULT_BLOCK_TIME_MS = 1_000
@@ -47,7 +50,7 @@ class MissingHistory(ChainError):
 
 class Sink(ChecksumStore, Protocol):
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
-        """Store `events`, which are in chain order, and a checkpoint with its tally, atomically."""
+        """Atomically store `events`, in chain order, and a checkpoint with its checksum."""
 
     async def rollback(self, to: BlockRef | None) -> None:
         """Undo everything after the checkpoint `to`, or everything at all."""
@@ -73,6 +76,8 @@ class FollowerStatus:
 
 
 class Follower:
+    """Polls for blocks, applies their events, and rolls back after reorgs and missing logs."""
+
     def __init__(
         self,
         rpc: Rpc,
@@ -101,9 +106,9 @@ class Follower:
         self._stall_after = stall_after
         self._idle_after = idle_after
         self._last_event_at = time.monotonic()
-        self._glances = 0
+        self._quick_checks = 0
         self._reader = LogReader(rpc, log_filter)
-        self._audit = LogVerifier(
+        self._verifier = LogVerifier(
             rpc,
             log_filter,
             sink,
@@ -112,7 +117,7 @@ class Follower:
             after=audit_after,
             cross_check=cross_check,
         )
-        self._verification = IndexCheck(sink, self._audit, cross_check, self.read_again)
+        self._index_check = IndexCheck(sink, self._verifier, cross_check, self.read_again)
         self._awaits_block = awaits_block
         self._unawaited_at, self._asked_at = time.monotonic(), -math.inf
         self._is_syncing = self._is_busy = self._head_stuck = False
@@ -136,7 +141,7 @@ class Follower:
     @property
     def audited_block(self) -> int | None:
         """The block up to which a second reading has found nothing more."""
-        return self._audit.block
+        return self._verifier.block
 
     @property
     def block_time_ms(self) -> int:
@@ -168,27 +173,27 @@ class Follower:
     async def run(self) -> None:
         await self._load_cursor()
         if self._cursor is not None:
-            await self._verification.resume_from(self._cursor.number)
-        auditing = asyncio.create_task(self._audit.run())
+            await self._index_check.resume_from(self._cursor.number)
+        verifying = asyncio.create_task(self._verifier.run())
         try:
-            await self._follow(until=auditing)
-            auditing.result()
+            await self._follow(until=verifying)
+            verifying.result()
         finally:
-            auditing.cancel()
-            await asyncio.gather(auditing, return_exceptions=True)
+            verifying.cancel()
+            await asyncio.gather(verifying, return_exceptions=True)
 
     async def _follow(self, until: asyncio.Task[None]) -> None:
-        delay, failures = _FIRST_LOOK, 0
+        backoff, polls, failures = Backoff(_FIRST_POLL_SECS, self._poll_interval), 0, 0
         while not until.done():
             if self._wake.is_set():
-                delay = _FIRST_LOOK
+                polls = 0
             self._wake.clear()
             # A later waiter may have seen a fork that this pass will not, at a height we hold.
             waiters = dict(self._waiters)
             try:
-                is_quiet = not failures and await self._glance()
+                is_quiet = not failures and await self._quick_check()
                 more = not is_quiet and await self._pass()
-            except RangeRefused:
+            except RangeRejected:
                 continue
             except ChainError as error:
                 failures += 1
@@ -200,21 +205,24 @@ class Follower:
                 self._release(waiters)
             if not more:
                 awaited = not all(waiter.done() for waiter in self._waiters)
-                delay = delay if awaited else self._poll_interval
-                await sleep_unless(min(delay, self._poll_interval), unless=self._wake)
-                delay = min(2 * delay, self._poll_interval)
+                polls = polls + 1 if awaited else sys.maxsize
+                await sleep_unless(backoff.delay(polls), unless=self._wake)
 
-    async def _glance(self) -> bool:
-        """Whether one request, in place of a pass's four, has shown that nothing was logged."""
+    async def _quick_check(self) -> bool:
+        """Return whether one request, in place of a pass's four, shows that nothing was logged."""
         is_idle = time.monotonic() > self._last_event_at + self._idle_after and self.status.ready
         is_wanted = self._waiters or self._read_again_from is not None
         # With fewer blocks, most passes are one or two requests anyway.
         is_fast = self._blocks_per_poll >= 2
-        if is_wanted or not (is_idle and is_fast) or self._glances >= _GLANCES_BETWEEN_PASSES:
+        if (
+            is_wanted
+            or not (is_idle and is_fast)
+            or self._quick_checks >= QUICK_CHECKS_BETWEEN_PASSES
+        ):
             return False
-        # From the cursor's own block, since some endpoints refuse a range that is past their head.
+        # From the cursor's own block, since some endpoints reject a range that is past their head.
         is_quiet = await self._reader.is_quiet_from(self._next_block - 1)
-        self._glances += is_quiet
+        self._quick_checks += is_quiet
         return is_quiet
 
     @property
@@ -222,36 +230,27 @@ class Follower:
         return 1000 * self._poll_interval / self.block_time_ms
 
     async def _pass(self) -> bool:
-        """Returns whether there is more to do at once."""
+        """Sync once, and return whether there is more to do at once."""
         head = await self._observe_head()
         if self._read_again_from is not None:
             before, self._read_again_from = self._read_again_from, None
             self.repairs += 1
             checkpoints = await self._sink.checkpoints()
             await self._roll_back(next((c for c in checkpoints if c.number < before), None))
-            self._verification.rolled_back(is_rebuild=True)
+            self._index_check.rolled_back(is_rebuild=True)
 
-        if self._cursor is not None and head.number <= self._cursor.number:
-            behind = head.number < self._cursor.number
-            if head.ref != self._cursor and (not behind or await self._was_rewound(self._cursor)):
-                await self._leave_fork(head)
+        if self._cursor and await is_orphaned(self._rpc, self._cursor, head.ref, self._may_rewind):
+            await self._handle_reorg(head)
         if self._next_block <= head.number:
             try:
                 await self._advance(head)
             except Forked:
                 self._reader.forget_added()
-                if not await self._leave_fork(head):
+                if not await self._handle_reorg(head):
                     raise
                 return True
-        await self._judge(head)
+        await self._update_status(head)
         return self._next_block <= head.number or self._read_again_from is not None
-
-    async def _was_rewound(self, cursor: BlockRef) -> bool:
-        """A development chain can be taken back to a snapshot, and then has lost our block."""
-        return (
-            self._may_rewind
-            and await self._rpc.call("eth_getBlockByHash", cursor.hash, False) is None
-        )
 
     def _repair(self, reading: Reading) -> None:
         first = reading.blocks.start
@@ -289,7 +288,7 @@ class Follower:
             await self._sink.apply(events, upto.ref)
         except MissingHistory as gap:
             log.warning("%s", gap)
-            self._reader.add(await self._audit.second_reading(upto.ref))
+            self._reader.add(await self._verifier.second_reading(upto.ref))
             # Without waking the loop, so that a pause comes first.
             self._read_again_from = 0
             raise
@@ -297,48 +296,41 @@ class Follower:
         if events:
             self._last_event_at = time.monotonic()
 
-    async def _leave_fork(self, head: BlockHeader) -> bool:
+    async def _handle_reorg(self, head: BlockHeader) -> bool:
         """Roll back to the newest checkpoint that the chain has. Returns whether that moved us."""
-        ancestor = None
-        for checkpoint in await self._sink.checkpoints():
-            if self._may_rewind and checkpoint.number > head.number:
-                continue
-            # A block that is merely missing may be on its way: only another hash is a reorg.
-            header = await find_header(self._rpc, checkpoint.number)
-            if header is None:
-                raise Forked(f"The RPC endpoint no longer has block {checkpoint.number}.")
-            if header.hash == checkpoint.hash:
-                ancestor = checkpoint
-                break
+        checkpoints = await self._sink.checkpoints()
+        if self._may_rewind:
+            checkpoints = [each for each in checkpoints if each.number <= head.number]
+        ancestor = await common_ancestor(self._rpc, checkpoints)
         if ancestor == self._cursor:
             return False
         self.reorgs += 1
         self._reader.forget_added()
         await self._roll_back(ancestor)
-        self._verification.rolled_back(is_rebuild=ancestor is None)
+        self._index_check.rolled_back(is_rebuild=ancestor is None)
         self._highest = head.number
         return True
 
     async def _roll_back(self, to: BlockRef | None) -> None:
         self._report("reorg", f"Reading again after block {to.number}." if to else "Starting over.")
-        async with self._audit.rolling_back(to):
+        async with self._verifier.rolling_back(to):
             await self._sink.rollback(to)
         await self._load_cursor()
 
     async def _load_cursor(self) -> None:
         self._cursor = next(iter(await self._sink.checkpoints()), None)
 
-    async def _judge(self, head: BlockHeader) -> None:
+    async def _update_status(self, head: BlockHeader) -> None:
         lag = head.number + 1 - self._next_block
         if lag <= 0:
-            self._glances = 0
-        elif self._glances:
-            # Blocks in which a glance found nothing do not put the index behind.
-            lag = max(1, lag - math.ceil(self._glances * self._blocks_per_poll))
+            self._quick_checks = 0
+        elif self._quick_checks:
+            # Blocks in which a quick check found nothing do not put the index behind.
+            lag = max(1, lag - math.ceil(self._quick_checks * self._blocks_per_poll))
         if lag > _LAG_TOLERATED:
-            self._audit.caught_up.clear()
+            self._verifier.caught_up.clear()
         else:
-            self._audit.caught_up.set()
+            self._verifier.caught_up.set()
         if lag > 0 and self._reason in ("cold_start", "reorg"):
             return
         if lag > _LAG_TOLERATED:
@@ -347,11 +339,11 @@ class Follower:
             self._report("trailing", _ENDPOINT_BEHIND)
         elif not self._development and (fault := await self._fault_in(head)):
             self._report("trailing", fault)
-        elif not self._verification.is_due or await self._verify():
+        elif not self._index_check.is_due or await self._verify():
             self._report("ready")
 
     async def _fault_in(self, head: BlockHeader) -> str | None:
-        """Returns why this head cannot be the chain's, if its age shows that."""
+        """Return why this head cannot be the chain's, if its age shows that."""
         now, age = time.monotonic(), time.time() - head.timestamp
         has_stalled = now - self._grew_at > self._stall_after
         if not makes_blocks_on_demand(head):
@@ -363,7 +355,7 @@ class Follower:
             self._unawaited_at = now
         if not has_stalled and age <= self._stall_after:
             self._is_syncing = self._is_busy = False
-        elif now >= self._asked_at + self._stall_after / _QUESTIONS_PER_STALL:
+        elif now >= self._asked_at + self._stall_after / _PROBES_PER_STALL:
             self._is_syncing = await is_syncing(self._rpc)
             self._is_busy, self._asked_at = await is_busy(self._rpc, head), now
         # Only reported: the next write may be all that the chain is waiting for.
@@ -374,15 +366,15 @@ class Follower:
         return _ENDPOINT_BEHIND if self._is_syncing else None
 
     async def _verify(self) -> bool:
-        """Returns whether the index agrees with the contracts. If not, a repair is begun."""
+        """Return whether the index agrees with the contracts. If not, a repair is begun."""
         if self._cursor is None:
             self._report("trailing", _ENDPOINT_BEHIND)
             return False
-        if await self._verification.reread_since_resuming():
+        if await self._index_check.reread_since_resuming():
             return False
-        if difference := await self._verification.difference():
+        if difference := await self._index_check.difference():
             self._report("index_mismatch", f"{difference} {MISMATCH_ADVICE}")
-            await self._verification.repair()
+            await self._index_check.repair()
         return difference is None
 
     def _report(self, reason: Reason, detail: str | None = None) -> None:

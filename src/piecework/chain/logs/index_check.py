@@ -6,22 +6,23 @@ from collections.abc import Callable
 
 from piecework.chain.logs.checksums import VerifiedBlock
 from piecework.chain.logs.verifier import ChecksumStore, CrossCheck, LogVerifier
+from piecework.runtime.retry import Backoff
 
-_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.5, 300
+_REPAIR_BACKOFF = Backoff(0.5, 300)
 
 
 class IndexCheck:
-    """Runs between the follower's passes, so the sink stands still meanwhile."""
+    """The check at start-up. It runs between the follower's passes, while the sink is still."""
 
     def __init__(
         self,
         sink: ChecksumStore,
-        audit: LogVerifier,
+        verifier: LogVerifier,
         cross_check: CrossCheck | None,
         start_over: Callable[[], None],
     ) -> None:
         self._sink = sink
-        self._audit = audit
+        self._verifier = verifier
         self._cross_check = cross_check
         self._start_over = start_over
         self._has_passed = self._has_started_over = False
@@ -36,21 +37,21 @@ class IndexCheck:
 
     async def resume_from(self, block: int) -> None:
         """Note where a stored index ended, so that what is added to it is read twice."""
-        if (tally := await self._sink.tally_at(block)) is not None:
-            self._resumed_at = VerifiedBlock(block, tally)
+        if (checksum := await self._sink.tally_at(block)) is not None:
+            self._resumed_at = VerifiedBlock(block, checksum)
 
     def rolled_back(self, *, is_rebuild: bool) -> None:
-        """A reorg casts no doubt on the logs, so only a rebuild must pass the check again."""
+        """Note a rollback. A reorg casts no doubt on the logs, so only a rebuild is rechecked."""
         self._resumed_at = self._difference = None
         self._has_passed = self._has_passed and not is_rebuild
 
     async def reread_since_resuming(self) -> bool:
-        """Returns whether logs were missed. No contract state shows a post that stays open."""
+        """Return whether logs were missed. No contract state shows a post that stays open."""
         since, self._resumed_at = self._resumed_at, None
-        return since is not None and (await self._audit.reread(since) or 0) > 0
+        return since is not None and (await self._verifier.reread(since) or 0) > 0
 
     async def difference(self) -> str | None:
-        """Returns where the index and the contracts differ. Raises ChainError."""
+        """Return where the index and the contracts differ. Raises ChainError."""
         assert self._cross_check is not None
         if self._difference is None or time.monotonic() >= self._repair_at:
             self._difference = await self._cross_check(True)
@@ -64,12 +65,12 @@ class IndexCheck:
             return
         audited, surplus = await self._sink.audited(), None
         if audited is not None:
-            surplus = await self._audit.reread(audited, self._repairs)
+            surplus = await self._verifier.reread(audited, self._repairs)
         if (surplus or 0) <= 0:
-            surplus = await self._audit.reread(None, self._repairs)
+            surplus = await self._verifier.reread(None, self._repairs)
         # The sink may be damaged. It is kept if the endpoint has less history than it was made of.
         if surplus == 0 and not self._has_started_over:
             self._has_started_over = True
             self._start_over()
-        pause = min(_FIRST_PAUSE_SECS * (1 << min(self._repairs, 16)), _LONGEST_PAUSE_SECS)
-        self._repairs, self._repair_at = self._repairs + 1, time.monotonic() + pause
+        self._repairs += 1
+        self._repair_at = time.monotonic() + _REPAIR_BACKOFF.delay(self._repairs)

@@ -1,4 +1,4 @@
-"""Fetching the registries' events for a run of blocks, all from one fork."""
+"""Fetches the events of a range of blocks, all from one fork."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,25 +8,22 @@ from piecework.chain.abi.events import Event
 from piecework.chain.errors import ChainError, ChainUnreachable, RateLimited, RpcError, parsing
 from piecework.chain.logs.checksums import fullest
 from piecework.chain.logs.filter import LogFilter
+from piecework.chain.logs.reorgs import Forked
 from piecework.chain.rpc.blocks import BlockHeader, BlockRef, get_header
 from piecework.chain.rpc.client import Rpc, RpcCaller
 from piecework.runtime.tasks import all_of
 
-_FIRST_SPAN = 64
+FIRST_SPAN = 64
 _WIDEST_SPAN = 10_000
 # A span narrows to about this many logs. More would hold up the event loop and fill the memory.
-_MOST_LOGS = 4_000
+MAX_LOGS_PER_REQUEST = 4_000
 # Deeper than this, a log's block is not fetched just to compare its hash.
 _FORK_DEPTH = 256
 _MOST_RECOVERED = 20_000
 
 
-class Forked(ChainError):
-    """The answers to one fetch did not all come from the same chain."""
-
-
-class RangeRefused(ChainError):
-    """The range was refused, and the next one will be narrower."""
+class RangeRejected(ChainError):
+    """The endpoint rejected a block range. The next one will be narrower."""
 
 
 class _Run(NamedTuple):
@@ -45,16 +42,16 @@ class LogReader:
         self._ahead: _Run | None = None
         self._recovered: list[Event] = []
         self._second: tuple[RpcCaller, range] | None = None
-        self.span = _FIRST_SPAN
+        self.span = FIRST_SPAN
 
     def add(self, events: list[Event]) -> None:
-        """Events that were found another way, and that this endpoint may leave out again."""
+        """Keep events that were found another way, and that this endpoint may leave out again."""
         self._ahead = None
         earlier = self._recovered if len(self._recovered) <= _MOST_RECOVERED else []
         self._recovered = fullest(earlier, events)
 
     def also_ask(self, source: RpcCaller, blocks: range) -> None:
-        """For an endpoint that has more events in those blocks than can be held in memory."""
+        """Read `blocks` from `source` too, when it has more events than memory can hold."""
         self._second = (source, blocks)
 
     def forget_added(self) -> None:
@@ -63,7 +60,7 @@ class LogReader:
     async def next_events(
         self, cursor: BlockRef | None, first: int, head: BlockHeader
     ) -> tuple[list[Event], BlockHeader]:
-        """The events from block `first` on, as far as one request goes, and where they end."""
+        """Return one request's worth of events from block `first` on, and where they end."""
         run, self._ahead = self._ahead, None
         if run is None or run.first != first or run.upto.number > head.number:
             run = await self._read(first, head)
@@ -82,7 +79,7 @@ class LogReader:
         try:
             found = await all_of(get_header(self._rpc, number) for number in numbers)
         except ChainError:
-            # An endpoint that drops some requests might never answer this many in a row.
+            # An endpoint that drops some requests might never serve this many in a row.
             self.span = (last - first + 1) // 2
             raise
         headers = {header.number: header for header in found}
@@ -101,12 +98,12 @@ class LogReader:
         last = min(head.number, first + self.span - 1)
         upto = head if last == head.number else await get_header(self._rpc, last)
         if first == last:
-            # By hash: a node that lacks the block refuses, where a range would come back empty.
+            # By hash: a node that lacks the block fails, where a range would come back empty.
             return _Run(first, upto, await self._fetch({"blockHash": upto.hash}, first, last))
         return _Run(first, upto, await self.in_range(first, last))
 
     async def is_quiet_from(self, first: int) -> bool:
-        """One request, with no check of its fork. False if the endpoint will not say."""
+        """Return whether one request finds no logs from `first` on. Its fork is not checked."""
         query = {"fromBlock": hex(first), "toBlock": "latest", "address": self._addresses}
         try:
             return bool(await self._rpc.call("eth_getLogs", query) == [])
@@ -121,8 +118,8 @@ class LogReader:
     async def _fetch(self, blocks: dict[str, str], first: int, last: int) -> list[Event]:
         size, query = last - first + 1, {**blocks, "address": self._addresses}
         try:
-            logs = await self._ask(query, size)
-            more = await self._ask_second(query, first, last)
+            logs = await self._get_logs(query, size)
+            more = await self._get_logs_from_second(query, first, last)
         except RateLimited:
             raise
         except (RpcError, ChainUnreachable) as error:
@@ -130,11 +127,11 @@ class LogReader:
             if size == 1:
                 raise ChainError(f"The logs of block {first} cannot be read. {error}") from None
             self.span = size // 2
-            raise RangeRefused(str(error)) from None
+            raise RangeRejected(str(error)) from None
         if not isinstance(logs, list):
             raise ChainError(f"The RPC endpoint gave no list of logs for block {first}.")
-        if len(logs) > _MOST_LOGS:
-            self.span = max(1, size * _MOST_LOGS // len(logs))
+        if len(logs) > MAX_LOGS_PER_REQUEST:
+            self.span = max(1, size * MAX_LOGS_PER_REQUEST // len(logs))
         elif size >= self.span:
             self.span = min(_WIDEST_SPAN, self.span * 5 // 4 + 1)
 
@@ -145,7 +142,7 @@ class LogReader:
         added = (event for event in self._recovered if first <= event.block <= last)
         return [event for event in fullest(*readings, added) if first <= event.block <= last]
 
-    async def _ask(self, query: Mapping[str, object], size: int) -> object:
+    async def _get_logs(self, query: Mapping[str, object], size: int) -> object:
         try:
             return await self._rpc.call("eth_getLogs", query)
         except RpcError:
@@ -154,7 +151,9 @@ class LogReader:
                 raise
         return await spare.call("eth_getLogs", query)
 
-    async def _ask_second(self, query: Mapping[str, object], first: int, last: int) -> Any:
+    async def _get_logs_from_second(
+        self, query: Mapping[str, object], first: int, last: int
+    ) -> Any:
         if self._second is None:
             return []
         source, blocks = self._second
@@ -170,7 +169,7 @@ class LogReader:
 
 
 def _headers_to_read(for_hashes: set[int], for_times: set[int]) -> set[int]:
-    """A header gives its parent's hash too, which halves the requests on a busy chain."""
+    """Return the headers to fetch. Each gives its parent's hash too, which halves them."""
     numbers = set(for_times)
     for number in sorted(for_hashes, reverse=True):
         if number + 1 not in numbers:
@@ -184,7 +183,7 @@ def _hashes_in(headers: dict[int, BlockHeader]) -> dict[int, str]:
 
 
 def _stamped(events: list[Event], headers: dict[int, BlockHeader]) -> list[Event]:
-    """The events with their blocks' times, provided that they are from those blocks."""
+    """Return the events with their blocks' times, provided that they are from those blocks."""
     hashes = _hashes_in(headers)
     for event in events:
         if hashes.get(event.block, event.block_hash) != event.block_hash:

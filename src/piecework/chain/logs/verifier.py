@@ -1,7 +1,7 @@
-"""Noticing logs that an endpoint left out without an error.
+"""Detects logs that an endpoint left out without an error.
 
-The sink keeps a running tally of all events with each checkpoint. The audit reads a stretch of
-blocks again and compares tallies, so it needs no memory of the first reading and outlasts restarts.
+The sink keeps a running checksum of all events with each checkpoint. The verifier reads a range of
+blocks again and compares checksums, so it needs no memory of the first reading, even on a restart.
 """
 
 import asyncio
@@ -19,8 +19,9 @@ from piecework.chain.errors import ChainError
 from piecework.chain.logs.blooms import events_by_receipts
 from piecework.chain.logs.checksums import VerifiedBlock, checksum_of, fullest
 from piecework.chain.logs.filter import LogFilter
-from piecework.chain.logs.reader import Forked, LogReader, RangeRefused
-from piecework.chain.rpc.blocks import BlockRef, find_header
+from piecework.chain.logs.reader import LogReader, RangeRejected
+from piecework.chain.logs.reorgs import Forked
+from piecework.chain.rpc.blocks import BlockRef, is_canonical
 from piecework.chain.rpc.client import Rpc, RpcCaller
 from piecework.chain.rpc.retries import with_retries
 
@@ -42,30 +43,30 @@ _BETWEEN_FULL_READINGS = 86_400.0
 class Reading(NamedTuple):
     source: RpcCaller
     blocks: range
-    tally: int
+    checksum: int
     events: list[Event]
     """The last of them, if they are too many to hold."""
 
     @property
     def is_whole(self) -> bool:
-        return checksum_of(self.events) == self.tally
+        return checksum_of(self.events) == self.checksum
 
 
 class ChecksumStore(Protocol):
     async def checkpoints(self) -> list[BlockRef]:
-        """The ends of recent runs of blocks, newest first. The first is the cursor."""
+        """Return the ends of recent runs of blocks, newest first. The first is the cursor."""
 
     async def tally_at(self, block: int) -> int | None:
-        """`tally_of` everything that was applied up to that checkpoint, if it is still kept."""
+        """Return the checksum of all events up to that checkpoint, if it is still kept."""
 
     async def audited(self) -> VerifiedBlock | None:
-        """What `mark_audited` was last given. A rollback brings it down to its checkpoint."""
+        """Return the last verified block. A rollback lowers it to its checkpoint."""
 
     async def mark_audited(self, mark: VerifiedBlock) -> None: ...
 
 
 @dataclass
-class _Stretch:
+class _BlockRange:
     """The blocks after `start`, or from the first, up to `end`."""
 
     start: VerifiedBlock | None = None
@@ -99,8 +100,8 @@ class LogVerifier:
         self._after = after
         self._cross_check = cross_check
         self._readers: dict[RpcCaller, LogReader] = {}
-        self._soon, self._late = _Stretch(), _Stretch()
-        self._steady = asyncio.Lock()
+        self._soon, self._late = _BlockRange(), _BlockRange()
+        self._no_rollback = asyncio.Lock()
         self._read_in_full_at = -math.inf
 
     @property
@@ -108,7 +109,7 @@ class LogVerifier:
         return None if self._soon.start is None else self._soon.start.block
 
     async def run(self) -> None:
-        async with self._steady:
+        async with self._no_rollback:
             self._soon.start = self._late.start = await self._sink.audited()
         await self.caught_up.wait()
         await self._extend(self._late)
@@ -124,18 +125,18 @@ class LogVerifier:
 
     @asynccontextmanager
     async def rolling_back(self, to: BlockRef | None) -> AsyncIterator[None]:
-        async with self._steady:
+        async with self._no_rollback:
             yield
             last = -1 if to is None else to.number
-            tally = await self._sink.tally_at(last)
-            for stretch in (self._soon, self._late):
-                if stretch.end is not None and stretch.end.block > last:
-                    stretch.end = None
-                if stretch.start is not None and stretch.start.block > last:
-                    stretch.start = None if tally is None else VerifiedBlock(last, tally)
+            checksum = await self._sink.tally_at(last)
+            for span in (self._soon, self._late):
+                if span.end is not None and span.end.block > last:
+                    span.end = None
+                if span.start is not None and span.start.block > last:
+                    span.start = None if checksum is None else VerifiedBlock(last, checksum)
 
     async def second_reading(self, upto: BlockRef) -> list[Event]:
-        """What can be found of the events that are not audited yet."""
+        """Return what can be found of the events that are not verified yet."""
         with suppress(ChainError):
             return (await self._read(self._soon, upto, _BLOCKS_BY_BLOOM_FOR_A_GAP)).events
         return []
@@ -143,66 +144,66 @@ class LogVerifier:
     async def reread(self, since: VerifiedBlock | None, attempt: int = 0) -> int | None:
         """Read the blocks after `since` again now, and report any logs that the sink lacks.
 
-        Returns by how much this reading's tally is above the sink's, or None without a reading.
+        Returns by how much this reading's checksum is above the sink's, or None without a reading.
         The caller must roll nothing back meanwhile.
         """
-        stretch = _Stretch(since, attempts=attempt)
-        await self._extend(stretch)
-        if (end := stretch.end) is None:
+        span = _BlockRange(since, attempts=attempt)
+        await self._extend(span)
+        if (end := span.end) is None:
             return None
         try:
-            reading, applied = await self._compare(stretch, end, _BLOCKS_BY_BLOOM)
+            reading, applied = await self._compare(span, end, _BLOCKS_BY_BLOOM)
         except ChainError as error:
             log.debug("The logs could not be read again. %s", error)
             return None
-        if reading.tally > applied:
+        if reading.checksum > applied:
             self._on_missed(reading)
-        return reading.tally - applied
+        return reading.checksum - applied
 
     async def _compare(
-        self, stretch: _Stretch, end: VerifiedBlock, by_bloom: int
+        self, span: _BlockRange, end: VerifiedBlock, by_bloom: int
     ) -> tuple[Reading, int]:
-        """Returns a new reading of the stretch, and the tally of what the sink has of it."""
-        applied = end.tally - (0 if stretch.start is None else stretch.start.tally)
-        reading = await self._read(stretch, BlockRef(end.block, stretch.end_hash), by_bloom)
-        if reading.tally > applied:
+        """Return a new reading of the span, and the checksum of what the sink has of it."""
+        applied = end.checksum - (0 if span.start is None else span.start.checksum)
+        reading = await self._read(span, BlockRef(end.block, span.end_hash), by_bloom)
+        if reading.checksum > applied:
             await self._require_our_fork(reading.events)
         return reading, applied
 
-    async def _extend(self, stretch: _Stretch) -> None:
-        async with self._steady:
+    async def _extend(self, span: _BlockRange) -> None:
+        async with self._no_rollback:
             for cursor in (await self._sink.checkpoints())[:1]:
-                is_new = stretch.start is None or cursor.number > stretch.start.block
-                if is_new and (tally := await self._sink.tally_at(cursor.number)) is not None:
-                    stretch.end, stretch.end_hash = VerifiedBlock(cursor.number, tally), cursor.hash
+                is_new = span.start is None or cursor.number > span.start.block
+                if is_new and (checksum := await self._sink.tally_at(cursor.number)) is not None:
+                    span.end, span.end_hash = VerifiedBlock(cursor.number, checksum), cursor.hash
 
-    async def _check(self, stretch: _Stretch) -> None:
-        if (end := stretch.end) is None:
+    async def _check(self, span: _BlockRange) -> None:
+        if (end := span.end) is None:
             return
-        by_bloom = _BLOCKS_BY_BLOOM if stretch is self._soon else 0
+        by_bloom = _BLOCKS_BY_BLOOM if span is self._soon else 0
         try:
-            reading, applied = await self._compare(stretch, end, by_bloom)
+            reading, applied = await self._compare(span, end, by_bloom)
         except ChainError as error:
-            log.debug("The audit of the logs is put off. %s", error)
-            stretch.attempts += 1
+            log.debug("Log verification is postponed. %s", error)
+            span.attempts += 1
             return
-        async with self._steady:
-            if stretch.end is not end:
+        async with self._no_rollback:
+            if span.end is not end:
                 return  # It was rolled back meanwhile.
-            if reading.tally > applied:
+            if reading.checksum > applied:
                 self._on_missed(reading)
-            elif reading.tally < applied and stretch.short_readings < _SHORT_READINGS_TOLERATED:
+            elif reading.checksum < applied and span.short_readings < _SHORT_READINGS_TOLERATED:
                 # This reading is the one that lacks something, so it shows nothing.
-                stretch.short_readings += 1
-                stretch.attempts += 1
+                span.short_readings += 1
+                span.attempts += 1
             else:
-                if stretch is self._soon:
+                if span is self._soon:
                     await self._sink.mark_audited(end)
-                stretch.start, stretch.end = end, None
-                stretch.attempts = stretch.short_readings = 0
+                span.start, span.end = end, None
+                span.attempts = span.short_readings = 0
 
     async def _look_for_differences(self) -> None:
-        """A difference does not say which block is at fault, so the late reading takes them all."""
+        """Cross-check the state. A difference names no block, so all are read again."""
         now = time.monotonic()
         if self._cross_check is None or now - self._read_in_full_at < _BETWEEN_FULL_READINGS:
             return
@@ -212,26 +213,26 @@ class LogVerifier:
                 self._late.start, self._read_in_full_at = None, now
                 await self._extend(self._late)
 
-    async def _read(self, stretch: _Stretch, upto: BlockRef, by_bloom: int) -> Reading:
-        """The last `by_bloom` blocks are read by their receipts too."""
-        spare = self._rpc.spare() if stretch.attempts % 2 == 0 else None
+    async def _read(self, span: _BlockRange, upto: BlockRef, by_bloom: int) -> Reading:
+        """Read a range again. The last `by_bloom` blocks are read from their receipts too."""
+        spare = self._rpc.spare() if span.attempts % 2 == 0 else None
         source = spare or self._rpc.current
         reader = self._readers.setdefault(source, LogReader(source, self._filter))
-        first = self._start_block if stretch.start is None else stretch.start.block + 1
+        first = self._start_block if span.start is None else span.start.block + 1
         blocks = range(first, upto.number + 1)
         await _require(source, upto)
-        tally, kept = 0, list[Event]()
+        checksum, kept = 0, list[Event]()
         while first <= upto.number:
             last = min(upto.number, first + reader.span - 1)
             try:
                 events = await with_retries(
-                    partial(reader.in_range, first, last), (RangeRefused, Forked)
+                    partial(reader.in_range, first, last), (RangeRejected, Forked)
                 )
-            except RangeRefused:
+            except RangeRejected:
                 if spare and blocks.stop - first > reader.span * _MOST_RANGES_FROM_A_SPARE:
                     raise
                 continue
-            tally, kept = tally + checksum_of(events), (kept + events)[-_MOST_KEPT:]
+            checksum, kept = checksum + checksum_of(events), (kept + events)[-_MOST_KEPT:]
             first = last + 1
 
         oldest = kept[0].block + 1 if len(kept) == _MOST_KEPT else blocks.start
@@ -240,15 +241,14 @@ class LogVerifier:
             found += await events_by_receipts(source, self._filter, number)
         events = fullest(kept, found)
         await _require(source, upto)
-        return Reading(source, blocks, tally + checksum_of(events) - checksum_of(kept), events)
+        return Reading(source, blocks, checksum + checksum_of(events) - checksum_of(kept), events)
 
     async def _require_our_fork(self, events: list[Event]) -> None:
-        """An endpoint can go on serving the logs of a block that a reorg has removed."""
+        """Raise Forked for logs of an orphaned block, which an endpoint may still serve."""
         for block in sorted({BlockRef(event.block, event.block_hash) for event in events}):
             await with_retries(partial(_require, self._rpc, block), (Forked,))
 
 
 async def _require(source: RpcCaller, block: BlockRef) -> None:
-    header = await find_header(source, block.number)
-    if header is None or header.ref != block:
+    if not await is_canonical(source, block):
         raise Forked(f"The RPC endpoint does not have the block {block.number} that was applied.")

@@ -10,6 +10,8 @@ from piecework.runtime.tasks import all_of
 
 
 class Contracts:
+    """The registries and the payment token, bound to an RPC client."""
+
     def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
         addresses = deployment.contracts
         self.job_registry = Contract(rpc, "JobRegistry", addresses.job_registry)
@@ -41,11 +43,11 @@ class Contracts:
         return self._automations
 
     def decode(self, log: Log) -> Event | None:
-        """The event in a raw log, or None if it is not one of these contracts' events."""
+        """Return the event in a raw log, or None if it is not one of these contracts' events."""
         return self._with_token.decode(log)
 
     async def verify(self) -> None:
-        """Refuse an endpoint that serves another chain, or one without the registries."""
+        """Raise DeploymentError if the endpoint serves another chain, or lacks the registries."""
         chain_id = int(await self._rpc.call("eth_chainId"), 16)
         if chain_id != self._chain_id:
             raise DeploymentError(

@@ -111,11 +111,11 @@ async def read_jobs(
 
 
 async def read_confirmed_rows(
-    rpc: Rpc, registry: Contract, depth: Confirmations, job_ids: Sequence[str]
+    rpc: Rpc, registry: Contract, finality: Confirmations, job_ids: Sequence[str]
 ) -> list[JobView | None]:
-    """The same in the newest confirmed block, or None if the registry is younger than that."""
+    """Return jobs as of the newest confirmed block, or None if the registry is younger."""
     try:
-        return [*await read_jobs(rpc, registry, job_ids, await depth.height())]
+        return [*await read_jobs(rpc, registry, job_ids, await finality.height())]
     except DeploymentError:
         return [None] * len(job_ids)
 
@@ -123,13 +123,13 @@ async def read_confirmed_rows(
 async def _by_lens(
     rpc: Rpc, registry: Contract, job_ids: Sequence[str], tag: str
 ) -> Sequence[bytes]:
-    """Nothing if the endpoint will not run the lens or pass on its answer, for whatever limit."""
+    """Read all jobs in one call. Return nothing if the endpoint cannot run the lens."""
     lens = creation("JobLens", registry.address, job_ids)
     try:
         await rpc.call("eth_call", lens.as_request(ZERO_ADDRESS), tag)
-    except Reverted as answer:
+    except Reverted as revert:
         with suppress(ValueError):
-            rows: Sequence[bytes] = _ROWS.decode(answer.data)[0]
+            rows: Sequence[bytes] = _ROWS.decode(revert.data)[0]
             return rows
     except RateLimited:
         raise

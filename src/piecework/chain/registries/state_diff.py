@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from piecework.chain.errors import ChainUnreachable, DeploymentError
-from piecework.chain.logs.reader import Forked
+from piecework.chain.logs.reorgs import Forked
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.registries.reader import read_jobs
 from piecework.chain.rpc.blocks import BlockRef, get_header, head_height
@@ -46,7 +46,7 @@ class _Automation(Protocol):
 
 
 def sample(ids: Collection[int], *, thorough: bool) -> list[int]:
-    """Returns the ids to compare. A thorough check takes the same each time."""
+    """Return the ids to compare. A thorough check takes the same each time."""
     if thorough:
         return sorted(ids)[-THOROUGH_SAMPLE:]
     return random.sample(list(ids), min(len(ids), ROUTINE_SAMPLE))
@@ -73,7 +73,7 @@ async def difference_at(
     expected: Sequence[Expected],
     job_states: Mapping[str, int],
 ) -> str | None:
-    """Returns the first difference from the state at `block`, in words.
+    """Return the first difference from the state at `block`, in words.
 
     Raises ChainError if the endpoint lacks that state, or a reorg has replaced the block.
     """
@@ -92,7 +92,7 @@ async def difference_at(
 async def lasting_difference(
     rpc: Rpc, block: int, compare: Callable[[], Awaitable[str | None]]
 ) -> str | None:
-    """What `compare` finds in the state at `block`, unless that was the next block's state.
+    """Return what `compare` finds in the state at `block`, unless that was the next block's state.
 
     While anvil mines, it gives the new state at the old head's number. So a difference is looked
     for again once `block` is below the head, or has stayed the head for longer than mining takes.

@@ -31,7 +31,7 @@ class BlockHeader:
 
 
 async def find_header(rpc: RpcCaller, block: int | str) -> BlockHeader | None:
-    """The header at a height or a tag, or None if the endpoint has no such block."""
+    """Return the header at a height or a tag, or None if the endpoint has no such block."""
     tag = hex(block) if isinstance(block, int) else block
     fields = await rpc.call("eth_getBlockByNumber", tag, False)
     if fields is None:
@@ -50,11 +50,16 @@ async def find_header(rpc: RpcCaller, block: int | str) -> BlockHeader | None:
 
 
 async def get_header(rpc: RpcCaller, block: int | str = "latest") -> BlockHeader:
-    """The header of a block that is known to exist."""
+    """Return the header of a block that is known to exist."""
     header = await find_header(rpc, block)
     if header is None:
         raise ChainUnreachable(f"The chain's RPC endpoint does not have block {block} yet.")
     return header
+
+
+async def is_canonical(rpc: RpcCaller, block: BlockRef) -> bool:
+    header = await find_header(rpc, block.number)
+    return header is not None and header.ref == block
 
 
 async def head_height(rpc: RpcCaller) -> int:
@@ -62,7 +67,7 @@ async def head_height(rpc: RpcCaller) -> int:
 
 
 async def finalized_height(rpc: RpcCaller) -> int | None:
-    """None if the endpoint does not say."""
+    """Return the finalized block's number, or None if the endpoint does not report one."""
     try:
         finalized = await find_header(rpc, "finalized")
     except RpcError:

@@ -7,14 +7,21 @@ from typing import Any, Protocol, Self
 
 from piecework.chain.errors import ChainError, ChainUnreachable, RateLimited, Reverted, RpcError
 from piecework.chain.rpc.endpoint import Endpoint, parse_urls
-from piecework.chain.rpc.failover import DEFAULT_TIMING, Head, Timing, Trouble, choose, judge
+from piecework.chain.rpc.failover import (
+    DEFAULT_TIMING,
+    FailoverTiming,
+    Head,
+    Trouble,
+    choose,
+    update_health,
+)
 
 log = logging.getLogger(__name__)
 
 # The first request waits this long for the slower endpoints, once one has shown that it will do.
-_FIRST_SURVEY_GRACE = 1.0
-_IDLE_SURVEYS = 12
-_TROUBLES: dict[Trouble | None, str] = {
+_FIRST_CHECK_GRACE = 1.0
+_IDLE_CHECKS = 12
+_STATES: dict[Trouble | None, str] = {
     None: "is well",
     "unreachable": "cannot be reached",
     "rate_limited": "is limiting our requests",
@@ -34,10 +41,10 @@ class Network(Protocol):
 
 
 class Rpc:
-    """`url` holds one URL, or several in order of preference with white space between them.
+    """A JSON-RPC client. `url` is one URL, or several in order of preference, space-separated.
 
-    Of several, only those that serve `chain_id` are used. Without it, the first to be listed
-    among those that answer names the chain.
+    Of several, only those that serve `chain_id` are used. Without it, the first listed endpoint
+    that responds decides the chain.
     """
 
     def __init__(
@@ -46,7 +53,7 @@ class Rpc:
         *,
         chain_id: int | None = None,
         timeout: float = 20.0,
-        timing: Timing = DEFAULT_TIMING,
+        timing: FailoverTiming = DEFAULT_TIMING,
     ) -> None:
         self.endpoints = [Endpoint(n, each, timeout) for n, each in enumerate(parse_urls(url), 1)]
         self.current = self.endpoints[0]
@@ -55,8 +62,8 @@ class Rpc:
         self._timing = timing
         self._reported: dict[Endpoint, Trouble | None] = dict.fromkeys(self.endpoints)
         self._watching: asyncio.Task[None] | None = None
-        self._surveyed = asyncio.Event()
-        self._idle_surveys = 0
+        self._checked = asyncio.Event()
+        self._idle_checks = 0
         self._closed = False
 
     @classmethod
@@ -74,12 +81,12 @@ class Rpc:
         if self._watching is not None:
             self._watching.cancel()
             await asyncio.wait([self._watching])
-            self._surveyed.set()
+            self._checked.set()
         for endpoint in self.endpoints:
             await endpoint.aclose()
 
     async def call(self, method: str, *params: object) -> Any:
-        """A refusal is an answer. Only a request that got none is made again elsewhere."""
+        """Make a request. It fails over only if it gets no response, and never on an RPC error."""
         if len(self.endpoints) == 1:
             return await self._call_on(self.current, method, params)
         await self._keep_watch()
@@ -93,16 +100,16 @@ class Rpc:
                 self._decide()
             except (RpcError, Reverted):
                 if failures and method == "eth_sendRawTransaction":
-                    break  # The sender would take a refusal to mean that no node has it.
+                    break  # The sender would take an error to mean that no node has it.
                 raise
         raise self._outage(failures)
 
     def spare(self) -> Endpoint | None:
-        """For a second opinion: an endpoint that is well, other than the one in use."""
+        """Return a healthy endpoint other than the one in use, for a second opinion."""
         others = (each for each in self.endpoints if each is not self.current)
-        return next((each for each in others if each.may_be_asked and not each.fault), None)
+        return next((each for each in others if each.is_usable and not each.fault), None)
 
-    async def survey(self) -> None:
+    async def check_health(self) -> None:
         """Ask every endpoint for its chain and its head now."""
         await asyncio.gather(*map(self._probe, self.endpoints))
         self._decide()
@@ -117,62 +124,62 @@ class Rpc:
         return result
 
     def _next_of(self, untried: list[Endpoint]) -> Endpoint | None:
-        fit = (each for each in untried if each.may_be_asked)
+        fit = (each for each in untried if each.is_usable)
         return min(fit, key=lambda e: (e.fault is not None, e is not self.current), default=None)
 
     def _outage(self, failures: list[ChainUnreachable]) -> ChainUnreachable:
         if failures and all(isinstance(each, RateLimited) for each in failures):
             return failures[0]
-        states = "; ".join(f"{each.number} {_TROUBLES[each.trouble]}" for each in self.endpoints)
+        states = "; ".join(f"{each.number} {_STATES[each.trouble]}" for each in self.endpoints)
         return ChainUnreachable(
             f"None of the chain's RPC endpoints served the request ({states}). Check their URLs."
         )
 
     async def _keep_watch(self) -> None:
-        self._idle_surveys = 0
+        self._idle_checks = 0
         if self._closed:
             raise ChainUnreachable("The connection to the chain was closed.")
         if self._watching is None or self._watching.done():
-            self._surveyed.clear()
+            self._checked.clear()
             self._watching = asyncio.create_task(self._watch())
-        await self._surveyed.wait()
+        await self._checked.wait()
 
     async def _watch(self) -> None:
-        """Survey for as long as requests keep coming."""
-        await self._first_survey()
-        while self._idle_surveys < _IDLE_SURVEYS:
-            self._idle_surveys += 1
-            await asyncio.sleep(self._timing.survey_every)
-            await self.survey()
+        """Run health checks for as long as requests keep coming."""
+        await self._first_check()
+        while self._idle_checks < _IDLE_CHECKS:
+            self._idle_checks += 1
+            await asyncio.sleep(self._timing.check_every)
+            await self.check_health()
 
-    async def _first_survey(self) -> None:
+    async def _first_check(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             probes = {tasks.create_task(self._probe(each)) for each in self.endpoints}
             while probes:
-                _, probes = await asyncio.wait(probes, timeout=_FIRST_SURVEY_GRACE)
+                _, probes = await asyncio.wait(probes, timeout=_FIRST_CHECK_GRACE)
                 # With no chain named, a quick endpoint must not name it ahead of an earlier one.
                 if self._chain_id is not None or not probes or self.endpoints[0].head:
                     self._decide()
-                if self.current.may_be_asked and self._chain_id is not None:
-                    self._surveyed.set()
-        self._surveyed.set()
+                if self.current.is_usable and self._chain_id is not None:
+                    self._checked.set()
+        self._checked.set()
 
     async def _probe(self, endpoint: Endpoint) -> None:
-        answers = endpoint.answers
+        responses = endpoint.responses
         try:
             async with asyncio.timeout(self._timing.probe_timeout):
                 chain_id = await endpoint.call("eth_chainId")
-                answers += 1
+                responses += 1
                 block = await endpoint.call("eth_getBlockByNumber", "latest", False)
             # No block is younger than the moment when it is seen, whatever it says.
             made_at = min(int(block["timestamp"], 16), int(time.time()))
             head = Head(int(block["number"], 16), made_at)
             endpoint.saw(int(chain_id, 16), head)
         except TimeoutError:
-            # If it has answered others meanwhile, the probe only stood in a long queue.
-            if endpoint.answers == answers:
+            # If it has responded to others meanwhile, the probe only stood in a long queue.
+            if endpoint.responses == responses:
                 endpoint.fault = "unreachable"
-                if any(each.may_be_asked and not each.fault for each in self.endpoints):
+                if any(each.is_usable and not each.fault for each in self.endpoints):
                     endpoint.stop_waiting()
         except RateLimited:
             endpoint.fault = "rate_limited"
@@ -183,12 +190,12 @@ class Rpc:
         now = time.monotonic()
         if self._chain_id is None:
             self._chain_id = next((each.chain_id for each in self.endpoints if each.head), None)
-        judge(self.endpoints, self._chain_id, now, self._timing)
+        update_health(self.endpoints, self._chain_id, now, self._timing)
         for endpoint in self.endpoints:
             if (trouble := endpoint.trouble) != self._reported[endpoint]:
                 self._reported[endpoint] = trouble
                 level = logging.WARNING if trouble else logging.INFO
-                fields = {"endpoint": endpoint.number, "state": _TROUBLES[trouble]}
+                fields = {"endpoint": endpoint.number, "state": _STATES[trouble]}
                 log.log(level, "RPC endpoint %(endpoint)d %(state)s.", fields)
 
         chosen = choose(self.endpoints, self.current, now, self._timing)

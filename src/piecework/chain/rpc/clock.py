@@ -18,6 +18,8 @@ _heads_behind_pending: WeakKeyDictionary[Rpc, int | None] = WeakKeyDictionary()
 
 
 class ChainClock:
+    """The next block's time, cached, with one request shared by concurrent callers."""
+
     def __init__(self, rpc: Rpc, max_age: float = 1.0) -> None:
         self._rpc = rpc
         self._max_age = max_age
@@ -26,7 +28,7 @@ class ChainClock:
         self._request: asyncio.Task[int] | None = None
 
     async def now(self) -> int:
-        """The time of the next block, from a reading that is at most `max_age` seconds old."""
+        """Return the next block's time, from a reading at most `max_age` seconds old."""
         age = time.monotonic() - self._read_at
         if age < self._max_age:
             return self._reading + int(age)
@@ -44,7 +46,7 @@ class ChainClock:
 
 
 async def next_block_time(rpc: Rpc) -> int:
-    """The time that a transaction sent now can count on having reached."""
+    """Return the time that a transaction sent now can count on having reached."""
     # In this order, so that a real pending block is above `latest` even if one is mined between.
     latest = await get_header(rpc)
     try:
@@ -52,7 +54,7 @@ async def next_block_time(rpc: Rpc) -> int:
     except RpcError:
         pending = None
     present = max(latest.timestamp + 1, int(time.time()))
-    # Endpoints without a pending block refuse, answer null, or give the latest again.
+    # Endpoints without a pending block fail, return null, or give the latest again.
     if not pending or (pending["number"] and int(pending["number"], 16) <= latest.number):
         _heads_behind_pending[rpc] = None
         return present
@@ -71,7 +73,7 @@ async def check_pending(rpc: Rpc) -> None:
 
 
 def time_override(rpc: Rpc) -> int | None:
-    """Returns the time to give a call, if `next_block_time` last found `pending` to run ahead."""
+    """Return the time to give a call, if `next_block_time` last found `pending` to run ahead."""
     head_time = _heads_behind_pending.get(rpc)
     return None if head_time is None else max(head_time + 1, int(time.time()))
 

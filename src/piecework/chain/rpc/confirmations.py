@@ -1,4 +1,4 @@
-"""How far back the chain is taken to be settled."""
+"""Finality: how many confirmations a block needs, and which block has them."""
 
 import math
 import time
@@ -32,12 +32,13 @@ class Confirmations:
         self._may_idle = True
 
     async def confirmations(self) -> int:
+        """Return the number of blocks, its own included, that confirm a transaction."""
         if self._confirmations is None:
             self._confirmations = 1 if await self._mines_on_demand() else DEFAULT_CONFIRMATIONS
         return self._confirmations
 
     async def height(self) -> int:
-        """The newest block that has its confirmations. By default a finalized one needs none."""
+        """Return the newest confirmed block. By default, a finalized one needs no confirmations."""
         if time.monotonic() - self._read_at >= self._max_age:
             confirmations = await self.confirmations()
             head = await head_height(self._rpc)
@@ -53,7 +54,7 @@ class Confirmations:
         return await self.height() >= self._head
 
     async def _idle_blocks(self, head: int) -> int:
-        """Returns how many blocks the time since `head` stands for, on a chain that is idle."""
+        """Return how many blocks the time since `head` stands for, on a chain that is idle."""
         if head != self._head:
             self._head_seen_at = time.monotonic()
         waited = time.monotonic() - self._head_seen_at
@@ -68,7 +69,7 @@ class Confirmations:
         return int(max(waited, age) / IDLE_BLOCK_SECS)
 
     async def _mines_on_demand(self) -> bool:
-        """A rehearsal on anvil under a public chain's id would wait for blocks for ever."""
+        """Detect an automining anvil, where waiting for blocks would never end."""
         try:
             is_anvil = str(await self._rpc.call("web3_clientVersion")).startswith("anvil")
             return is_anvil and await self._rpc.call("anvil_getAutomine") is True

@@ -30,7 +30,7 @@ class Contract:
         return self.decode_result(function, from_hex(result))
 
     def decode_result(self, function: str, data: bytes) -> Any:
-        """The function's one result, or a tuple of them."""
+        """Return the function's one result, or a tuple of them."""
         try:
             values = functions_of(self.name)[function][0].outputs.decode(data)
         except ValueError:
@@ -46,5 +46,5 @@ class Contract:
         return list(events_of(self.name))
 
     def topic(self, event: str) -> str:
-        """The first topic of that event's logs."""
+        """Return the first topic of that event's logs."""
         return {kind.name: topic for topic, kind in events_of(self.name).items()}[event]

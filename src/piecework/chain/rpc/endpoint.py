@@ -17,11 +17,11 @@ from piecework.chain.errors import (
     printable,
     unreachable,
 )
-from piecework.chain.rpc.failover import Health
+from piecework.chain.rpc.failover import EndpointHealth
 from piecework.protocol.bounded_json import RPC_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import InvalidInput
 
-MAX_ANSWER_BYTES = 256 * 2**20
+MAX_RESPONSE_BYTES = 256 * 2**20
 _CONNECTIONS = 16
 _REVERTED = 3
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
@@ -34,11 +34,11 @@ _RATE_LIMIT = re.compile(
 )
 
 
-class Endpoint(Health):
+class Endpoint(EndpointHealth):
     def __init__(self, number: int, url: URL, timeout: float) -> None:
         super().__init__(number)
         self.requests = 0
-        self.answers = 0
+        self.responses = 0
         self.failures = 0
         self._url = url
         self._secrets = _secrets_in(url)
@@ -69,18 +69,18 @@ class Endpoint(Health):
     async def _call(self, method: str, params: tuple[object, ...]) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         response, body = await self._post(request)
-        self.answers += 1
+        self.responses += 1
         try:
-            answer = parse_json(body, RPC_LIMITS)
+            parsed = parse_json(body, RPC_LIMITS)
         except TooManyValues as error:
-            raise RpcError(413, f"its answer {error.cause}") from None
+            raise RpcError(413, f"its response {error.cause}") from None
         except BadJson:
-            answer = None
-        if not isinstance(answer, dict):
-            answer = {}
-        if "result" in answer and not answer.get("error") and response.status < 300:
-            return answer["result"]
-        raise self._failure(response, answer.get("error"))
+            parsed = None
+        if not isinstance(parsed, dict):
+            parsed = {}
+        if "result" in parsed and not parsed.get("error") and response.status < 300:
+            return parsed["result"]
+        raise self._failure(response, parsed.get("error"))
 
     async def _post(self, request: object) -> tuple[aiohttp.ClientResponse, bytearray]:
         if self._closed:
@@ -98,7 +98,7 @@ class Endpoint(Health):
             async with wait, self._http.post(self._url, data=body, allow_redirects=False) as reply:
                 return reply, await _read(reply)
         except TimeoutError:
-            cause = f"no answer in {self._timeout:g} s" if wait.when() else "no answer"
+            cause = f"no response in {self._timeout:g} s" if wait.when() else "no response"
         except aiohttp.ClientConnectorError as error:
             cause = type(error.os_error).__name__
         except (aiohttp.ClientError, OSError) as error:
@@ -118,13 +118,13 @@ class Endpoint(Health):
             wait = response.headers.get("retry-after", "")
             return RateLimited(float(wait) if wait.isdecimal() else None)
         if status in (401, 403):
-            return unreachable(f"it refused access with HTTP {status}")
+            return unreachable(f"it denied access with HTTP {status}")
         if status in (502, 503, 504):
             return unreachable(f"HTTP {status}")
         if not error:
             if status in (400, 413):
                 return RpcError(status, f"HTTP {status}")
-            return unreachable(f"HTTP {status} with no JSON-RPC answer")
+            return unreachable(f"HTTP {status} with no JSON-RPC response")
 
         message = self._redacted(str(fields.get("message")))
         details = str(fields.get("data"))
@@ -144,7 +144,7 @@ class Endpoint(Health):
 
 
 def parse_urls(text: str) -> list[URL]:
-    """The URLs in `text`, which white space separates."""
+    """Return the URLs in `text`, which white space separates."""
     words = text.split() or [""]
     urls = []
     for number, word in enumerate(words, 1):
@@ -162,7 +162,7 @@ def parse_urls(text: str) -> list[URL]:
 
 
 def _secrets_in(url: URL) -> list[str]:
-    """What an endpoint might repeat in a message, longest first."""
+    """Return the parts of a URL that an endpoint might echo in an error, longest first."""
     parts = {str(url), url.host, url.user, *url.parts, *url.query.values()}
     secrets = {part for part in parts if part and len(part) >= _SHORTEST_SECRET}
     return sorted(secrets | ({url.password} if url.password else set()), key=len, reverse=True)
@@ -173,6 +173,6 @@ async def _read(response: aiohttp.ClientResponse) -> bytearray:
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
-        if len(body) > MAX_ANSWER_BYTES:
-            raise RpcError(413, f"its answer is longer than {MAX_ANSWER_BYTES:,} bytes")
+        if len(body) > MAX_RESPONSE_BYTES:
+            raise RpcError(413, f"its response is longer than {MAX_RESPONSE_BYTES:,} bytes")
     return body

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
+from piecework.runtime.retry import Backoff
+
 Fault = Literal["unreachable", "rate_limited"]
 Trouble = Literal["unreachable", "rate_limited", "behind", "stuck", "wrong_chain"]
 
@@ -15,8 +17,8 @@ _LEVEL_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
-    survey_every: float = 5.0
+class FailoverTiming:
+    check_every: float = 5.0
     probe_timeout: float = 5.0
     stuck_after: float = 15.0
     """How long a head may stand still while another endpoint's is higher."""
@@ -25,7 +27,7 @@ class Timing:
     longest_probation: float = 600.0
 
 
-DEFAULT_TIMING = Timing()
+DEFAULT_TIMING = FailoverTiming()
 
 
 class Head(NamedTuple):
@@ -33,13 +35,13 @@ class Head(NamedTuple):
     timestamp: int
 
     def leads(self, other: "Head") -> bool:
-        """A height that the time between the two cannot account for is no lead, but an error."""
+        """Return whether this head is ahead, by no more blocks than the time between allows."""
         seconds = self.timestamp - other.timestamp + _FAR_SECONDS
         return 0 < self.number - other.number <= _MOST_BLOCKS_A_SECOND * seconds
 
 
-class Health:
-    """What is known of one endpoint, which is called by its place in the list."""
+class EndpointHealth:
+    """The health of one endpoint, which is identified by its position in the list."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -47,7 +49,7 @@ class Health:
         self.head: Head | None = None
         self.fault: Fault | None = None
         self.unfit: Literal["behind", "stuck", "wrong_chain"] | None = None
-        """Why its answers must not be used, even if no other endpoint answers."""
+        """Why its responses must not be used, even if no other endpoint responds."""
         self.passed_at: float | None = None
         """Since when its head has stood below another's."""
         self.troubled_at = -math.inf
@@ -63,7 +65,7 @@ class Health:
         return None if self.head is None else self.head.number
 
     @property
-    def may_be_asked(self) -> bool:
+    def is_usable(self) -> bool:
         return self.head is not None and self.unfit is None
 
     def saw(self, chain_id: int, head: Head) -> None:
@@ -71,16 +73,18 @@ class Health:
             self.head, self.passed_at = head, None
         self.chain_id, self.fault = chain_id, None
 
-    def leave(self, now: float, timing: Timing) -> None:
+    def leave(self, now: float, timing: FailoverTiming) -> None:
         is_relapse = now - self.left_at < 2 * timing.longest_probation
         self.relapses, self.left_at = self.relapses + 1 if is_relapse else 0, now
 
 
-H = TypeVar("H", bound=Health)
+H = TypeVar("H", bound=EndpointHealth)
 
 
-def judge(endpoints: Sequence[Health], chain_id: int | None, now: float, timing: Timing) -> None:
-    """Compare the endpoints. The last head of one that is down still shows how far the chain is."""
+def update_health(
+    endpoints: Sequence[EndpointHealth], chain_id: int | None, now: float, timing: FailoverTiming
+) -> None:
+    """Mark the unfit endpoints. The last head of one that is down still counts."""
     ours = [each.head for each in endpoints if each.head and each.chain_id == chain_id]
     for each in endpoints:
         if each.head is not None and each.chain_id != chain_id:
@@ -92,7 +96,7 @@ def judge(endpoints: Sequence[Health], chain_id: int | None, now: float, timing:
 
 
 def _lag_of(
-    endpoint: Health, head: Head, others: Sequence[Head], now: float, timing: Timing
+    endpoint: EndpointHealth, head: Head, others: Sequence[Head], now: float, timing: FailoverTiming
 ) -> Literal["behind", "stuck"] | None:
     best = max((other for other in others if other.leads(head)), default=None)
     if best is None:
@@ -105,9 +109,9 @@ def _lag_of(
     return "stuck" if now - endpoint.passed_at > timing.stuck_after else None
 
 
-def choose(endpoints: Sequence[H], current: H, now: float, timing: Timing) -> H:
-    """Stay with one that works, until an earlier one has been well for a while and is level."""
-    well = [each for each in endpoints if each.may_be_asked and each.fault is None]
+def choose(endpoints: Sequence[H], current: H, now: float, timing: FailoverTiming) -> H:
+    """Return the endpoint to use: the current one, until an earlier one has fully recovered."""
+    well = [each for each in endpoints if each.is_usable and each.fault is None]
     proven = [each for each in well if now - each.troubled_at >= _probation(each, timing)]
     if current not in well:
         return next(iter(proven + well), current)
@@ -115,8 +119,8 @@ def choose(endpoints: Sequence[H], current: H, now: float, timing: Timing) -> H:
     return next((each for each in earlier if _is_level(each.head, current.head)), current)
 
 
-def _probation(endpoint: Health, timing: Timing) -> float:
-    return min(timing.probation * (1 << min(endpoint.relapses, 16)), timing.longest_probation)
+def _probation(endpoint: EndpointHealth, timing: FailoverTiming) -> float:
+    return Backoff(timing.probation, timing.longest_probation).delay(endpoint.relapses + 1)
 
 
 def _is_level(head: Head | None, other: Head | None) -> bool:

@@ -9,17 +9,17 @@ BUSY_BLOCKS = 86_400
 
 
 def makes_blocks_on_demand(head: BlockHeader) -> bool:
-    """Returns whether the chain runs Nitro, whose sequencer makes no empty blocks."""
+    """Return whether the chain runs Nitro, whose sequencer makes no empty blocks."""
     return head.parent_chain_block is not None
 
 
 async def is_idle(rpc: RpcCaller, head: BlockHeader) -> bool:
-    """Returns whether a head that stands still is explained by a lack of transactions."""
+    """Return whether a head that stands still is explained by a lack of transactions."""
     return makes_blocks_on_demand(head) and not (await is_syncing(rpc) or await is_busy(rpc, head))
 
 
 async def is_syncing(rpc: RpcCaller) -> bool:
-    """Returns whether the endpoint says that it is behind. Not all providers serve the method."""
+    """Return whether the endpoint says that it is behind. Not all providers serve the method."""
     try:
         return bool(await rpc.call("eth_syncing"))
     except RpcError:
@@ -27,7 +27,7 @@ async def is_syncing(rpc: RpcCaller) -> bool:
 
 
 async def is_busy(rpc: RpcCaller, head: BlockHeader) -> bool:
-    """Returns whether the chain made a block a second, or more, for hours up to `head`."""
+    """Return whether the chain made a block a second, or more, for hours up to `head`."""
     if head.number < BUSY_BLOCKS:
         return False
     try:

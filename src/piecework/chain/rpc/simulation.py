@@ -10,7 +10,7 @@ from piecework.protocol.ids import from_hex
 
 
 async def simulate(rpc: Rpc, call: Call, sender: str, gas: int | None = None) -> bytes:
-    """What `call` would return in the next block. Raises Reverted."""
+    """Return what `call` would return in the next block. Raises Reverted."""
     request = call.as_request(sender) | ({} if gas is None else {"gas": hex(gas)})
     return from_hex(await in_next_block(rpc, "eth_call", request))
 

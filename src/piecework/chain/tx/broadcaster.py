@@ -19,17 +19,16 @@ from piecework.chain.tx.pending import PendingTx, PendingTxs
 from piecework.chain.tx.policy import (
     GasFees,
     Policy,
-    Rejection,
     above_the_tx_fee_cap,
     below_the_minimum_tip,
     capped,
-    classify,
     market_fees,
     outbid,
     with_margin,
 )
+from piecework.chain.tx.rejections import Rejection, classify
+from piecework.keys.signer import Signer
 from piecework.protocol.ids import ZERO_ADDRESS
-from piecework.protocol.keys import Wallet
 
 log = logging.getLogger(__name__)
 
@@ -37,78 +36,78 @@ log = logging.getLogger(__name__)
 NO_OP = Call(ZERO_ADDRESS, b"")
 _ACCEPTED = (Rejection.KNOWN, Rejection.NONCE_USED)
 _FEE_LIMITS = (Rejection.MIN_TIP, Rejection.TX_FEE_CAP)
-_CURES = (
+_ADVICE = (
     "Use another RPC endpoint, or if that is about fees, check PIECEWORK_MAX_FEE_PER_GAS and "
     "PIECEWORK_MAX_PRIORITY_FEE_PER_GAS."
 )
 
 
 class Broadcaster:
-    """Each step may raise ChainError at any point, and is safe to run again."""
+    """Broadcasts pending transactions. Each step may raise ChainError, and is safe to repeat."""
 
     def __init__(
-        self, rpc: Rpc, wallet: Wallet, flights: PendingTxs, limits: FeeLimits, policy: Policy
+        self, rpc: Rpc, signer: Signer, txs: PendingTxs, limits: FeeLimits, policy: Policy
     ) -> None:
         self._rpc = rpc
-        self._wallet = wallet
-        self._flights = flights
+        self._signer = signer
+        self._txs = txs
         self._limits = limits
         self._policy = policy
         self.no_funds = (
-            f"{wallet.address} has too little of the chain's native coin to pay for gas: "
+            f"{signer.address} has too little of the chain's native coin to pay for gas: "
             "send it some."
         )
 
     async def broadcast(self) -> None:
-        """Offer what is due in nonce order, and stop at one that is rejected: no gap is sent."""
-        for flight in self._flights.unmined():
-            if flight.due and not await self._offer(flight):
+        """Broadcast what is due in nonce order. Stop at a rejection, so that no gap is sent."""
+        for tx in self._txs.unmined():
+            if tx.due and not await self._broadcast_one(tx):
                 return
 
-    async def reprice(self, flight: PendingTx, fees: GasFees) -> None:
+    async def reprice(self, tx: PendingTx, fees: GasFees) -> None:
         """Make the version with `fees` the one that is broadcast. The others stay watched."""
-        tx_hash, _ = transactions.sign(self._wallet, flight.record, fees)
-        others = (each for each in flight.record.versions if each.tx_hash != tx_hash)
-        await self._flights.update(flight, versions=(*others, Version(tx_hash=tx_hash, fees=fees)))
-        flight.progress.priced_at, flight.progress.priced_in_block = time.monotonic(), None
-        flight.due = True
-        log.info("Nonce %d now offers %d wei for each gas.", flight.record.nonce, fees.max_fee)
+        tx_hash, _ = transactions.sign(self._signer, tx.record, fees)
+        others = (each for each in tx.record.versions if each.tx_hash != tx_hash)
+        await self._txs.update(tx, versions=(*others, Version(tx_hash=tx_hash, fees=fees)))
+        tx.progress.priced_at, tx.progress.priced_in_block = time.monotonic(), None
+        tx.due = True
+        log.info("Nonce %d now offers %d wei for each gas.", tx.record.nonce, fees.max_fee)
 
     async def gas_for_no_op(self) -> int:
         # More than 21,000 on a rollup that charges for data in gas.
-        estimate = await transactions.estimate_gas(self._rpc, NO_OP, self._wallet.address)
+        estimate = await transactions.estimate_gas(self._rpc, NO_OP, self._signer.address)
         return with_margin(estimate, 2 * estimate, self._policy)
 
-    async def _offer(self, flight: PendingTx) -> bool:
+    async def _broadcast_one(self, tx: PendingTx) -> bool:
         """Broadcast the newest version. Returns whether later nonces may follow it."""
-        progress, was_exposed = flight.progress, flight.exposed
-        flight.exposed = True  # Unless an answer comes back.
-        refusal, message = await self._send(flight.record, flight.record.newest.fees)
-        if refusal is not None:
-            flight.exposed = was_exposed
-            if refusal is Rejection.UNRECOGNISED:
-                flight.unclear_rejections.add(wording_of(message))
-                refusal = refusal if await self._can_pay(flight.record) else Rejection.NO_FUNDS
-            await self._rejected(flight, refusal, message)
+        progress, was_accepted = tx.progress, tx.maybe_accepted
+        tx.maybe_accepted = True  # Unless a response comes back.
+        rejection, message = await self._send(tx.record, tx.record.newest.fees)
+        if rejection is not None:
+            tx.maybe_accepted = was_accepted
+            if rejection is Rejection.UNRECOGNISED:
+                tx.unclear_rejections.add(wording_of(message))
+                rejection = rejection if await self._can_pay(tx.record) else Rejection.NO_FUNDS
+            await self._rejected(tx, rejection, message)
             return False
-        flight.due = False
-        progress.offered_at = time.monotonic()
-        progress.refusal = progress.refused_since = progress.stuck_because = None
+        tx.due = False
+        progress.broadcast_at = time.monotonic()
+        progress.rejection = progress.rejected_since = progress.stuck_because = None
         return True
 
     async def _send(self, record: TxRecord, fees: GasFees) -> tuple[Rejection | None, str]:
         try:
-            await transactions.broadcast(self._rpc, self._wallet, record, fees)
+            await transactions.broadcast(self._rpc, self._signer, record, fees)
         except Reverted as error:
             # The words are a contract's, and Hardhat says them of a transaction that it mined.
             with suppress(RpcError):
-                tx_hash, _ = transactions.sign(self._wallet, record, fees)
+                tx_hash, _ = transactions.sign(self._signer, record, fees)
                 if await self._rpc.call("eth_getTransactionByHash", tx_hash):
                     return None, ""
             return Rejection.UNRECOGNISED, error.message
         except RpcError as error:
-            if (refusal := classify(error.message)) not in _ACCEPTED:
-                return refusal, error.message
+            if (rejection := classify(error.message)) not in _ACCEPTED:
+                return rejection, error.message
         return None, ""
 
     async def _can_pay(self, record: TxRecord) -> bool:
@@ -117,99 +116,97 @@ class Broadcaster:
             return balance >= record.gas * record.newest.fees.max_fee + record.value
         return True
 
-    async def _rejected(self, flight: PendingTx, refusal: Rejection, message: str) -> None:
-        record, progress, now = flight.record, flight.progress, time.monotonic()
-        is_new = progress.refusal is not refusal or progress.refused_since is None
-        since = now if is_new or progress.refused_since is None else progress.refused_since
-        progress.refusal, progress.refused_since = refusal, since
-        if refusal is Rejection.NO_FUNDS:
+    async def _rejected(self, tx: PendingTx, rejection: Rejection, message: str) -> None:
+        record, progress, now = tx.record, tx.progress, time.monotonic()
+        is_new = progress.rejection is not rejection or progress.rejected_since is None
+        since = now if is_new or progress.rejected_since is None else progress.rejected_since
+        progress.rejection, progress.rejected_since = rejection, since
+        if rejection is Rejection.NO_FUNDS:
             if not self._policy.wait_for_funds:
-                await self._fail(flight, self.no_funds)
+                await self._fail(tx, self.no_funds)
             elif is_new:
                 log.warning("Nonce %d is held up. %s", record.nonce, self.no_funds)
             return
 
-        reason = f"The chain refused the transaction: {message}"
-        is_lasting = refusal in _FEE_LIMITS or now - since >= self._policy.bump_after
+        reason = f"The chain rejected the transaction: {message}"
+        is_lasting = rejection in _FEE_LIMITS or now - since >= self._policy.bump_after
         # Cancelling costs gas, so it is first ruled out that other fees would do.
-        may_cancel = refusal is Rejection.INVALID and flight.may_be_held
-        rejection = (record.gas, record.newest.fees, message)
-        if self._limits.explains(*rejection) or (
-            (is_lasting or may_cancel) and await self._limits.learn(*rejection)
+        may_cancel = rejection is Rejection.INVALID and tx.may_be_held
+        attempt = (record.gas, record.newest.fees, message)
+        if self._limits.explains(*attempt) or (
+            (is_lasting or may_cancel) and await self._limits.learn(*attempt)
         ):
-            flight.unclear_rejections.discard(wording_of(message))
-            await self._keep_to_limits(flight, reason)
+            tx.unclear_rejections.discard(wording_of(message))
+            await self._keep_to_limits(tx, reason)
             return
 
-        if is_new and refusal is not Rejection.BUSY:
+        if is_new and rejection is not Rejection.BUSY:
             log.warning("Nonce %d is held up. %s", record.nonce, reason)
         if is_lasting:
-            progress.stuck_because = f"{reason.rstrip('.')}. {_CURES}"
+            progress.stuck_because = f"{reason.rstrip('.')}. {_ADVICE}"
         is_overdue = now - since >= self._policy.patience
-        if refusal is Rejection.INVALID or (refusal is Rejection.UNRECOGNISED and is_overdue):
-            await self._fail(flight, reason)
-        elif flight.may_be_held:
-            if refusal is Rejection.TX_FEE_CAP:
-                await self._fall_back(flight)
-        elif refusal is Rejection.TX_FEE_CAP or (is_lasting and not self._policy.wait_for_funds):
-            await self._fail(flight, reason)
+        if rejection is Rejection.INVALID or (rejection is Rejection.UNRECOGNISED and is_overdue):
+            await self._fail(tx, reason)
+        elif tx.may_be_held:
+            if rejection is Rejection.TX_FEE_CAP:
+                await self._fall_back(tx)
+        elif rejection is Rejection.TX_FEE_CAP or (is_lasting and not self._policy.wait_for_funds):
+            await self._fail(tx, reason)
 
-    async def _keep_to_limits(self, flight: PendingTx, reason: str) -> None:
+    async def _keep_to_limits(self, tx: PendingTx, reason: str) -> None:
         """Sign it with fees that the endpoint accepts. What a pool may hold is never cancelled."""
-        gas, old = flight.record.gas, flight.record.newest.fees
+        gas, old = tx.record.gas, tx.record.newest.fees
         policy = self._limits.policy.for_gas(gas)
         base_fee = (await get_header(self._rpc)).base_fee
         tip = await transactions.suggested_tip(self._rpc)
         too_big = above_the_tx_fee_cap(gas, base_fee, tip, policy)
         obstacle = too_big or below_the_minimum_tip(policy)
         # A batch that is too big can be split. For a tip, only a command does not wait.
-        if obstacle and not flight.may_be_held and (too_big or not policy.wait_for_funds):
-            await self._fail(flight, obstacle)
-        elif old.max_fee <= policy.max_fee_per_gas or not await self._fall_back(flight):
+        if obstacle and not tx.may_be_held and (too_big or not policy.wait_for_funds):
+            await self._fail(tx, obstacle)
+        elif old.max_fee <= policy.max_fee_per_gas or not await self._fall_back(tx):
             fees = capped(GasFees(*map(max, old, market_fees(base_fee, tip, policy))), policy)
             if fees == old or below_the_minimum_tip(policy):
-                flight.progress.stuck_because = obstacle or reason
+                tx.progress.stuck_because = obstacle or reason
             else:
-                flight.progress.refusal = flight.progress.stuck_because = None
-                await self.reprice(flight, fees)
+                tx.progress.rejection = tx.progress.stuck_because = None
+                await self.reprice(tx, fees)
 
-    async def _fall_back(self, flight: PendingTx) -> bool:
+    async def _fall_back(self, tx: PendingTx) -> bool:
         """Go back to a version that the endpoint holds or accepts. Returns whether one is found."""
-        record = flight.record
+        record = tx.record
         for version in reversed(record.versions):
-            if version.gives_up_because is None and await self._is_held(flight, version):
+            if version.gives_up_because is None and await self._is_held(tx, version):
                 if version != record.newest:
-                    await self.reprice(flight, version.fees)
-                flight.due, flight.progress.offered_at = False, time.monotonic()
-                flight.progress.refusal = flight.progress.stuck_because = None
+                    await self.reprice(tx, version.fees)
+                tx.due, tx.progress.broadcast_at = False, time.monotonic()
+                tx.progress.rejection = tx.progress.stuck_because = None
                 return True
         return False
 
-    async def _is_held(self, flight: PendingTx, version: Version) -> bool:
+    async def _is_held(self, tx: PendingTx, version: Version) -> bool:
         with suppress(RpcError):
             if await self._rpc.call("eth_getTransactionByHash", version.tx_hash):
                 return True
-        if version == flight.record.newest or not flight.exposed:
+        if version == tx.record.newest or not tx.maybe_accepted:
             return False
-        return (await self._send(flight.record, version.fees))[0] is None
+        return (await self._send(tx.record, version.fees))[0] is None
 
-    async def _fail(self, flight: PendingTx, reason: str) -> None:
-        """If some node may hold it, it has failed only once something else has used its nonce."""
-        if not flight.may_be_held:
-            await self._flights.update(flight, rejection=reason, data=b"")
+    async def _fail(self, tx: PendingTx, reason: str) -> None:
+        """Fail a transaction. If a pool may hold it, cancel it: it fails once its nonce is used."""
+        if not tx.may_be_held:
+            await self._txs.update(tx, rejection=reason, data=b"")
             return
-        if time.monotonic() - flight.progress.cancelled_at < self._policy.resend_after:
+        if time.monotonic() - tx.progress.cancelled_at < self._policy.resend_after:
             return
-        if await self._fall_back(flight):
+        if await self._fall_back(tx):
             return
         gas = await self.gas_for_no_op()
-        fees = capped(outbid(flight.record.newest.fees), self._policy)
-        blank = flight.record.model_copy(
-            update={"to": NO_OP.to, "data": b"", "value": 0, "gas": gas}
-        )
-        tx_hash, _ = transactions.sign(self._wallet, blank, fees)
-        if all(version.tx_hash != tx_hash for version in flight.record.versions):
+        fees = capped(outbid(tx.record.newest.fees), self._policy)
+        blank = tx.record.model_copy(update={"to": NO_OP.to, "data": b"", "value": 0, "gas": gas})
+        tx_hash, _ = transactions.sign(self._signer, blank, fees)
+        if all(version.tx_hash != tx_hash for version in tx.record.versions):
             version = Version(tx_hash=tx_hash, fees=fees, gives_up_because=reason)
-            await self._flights.update(flight, versions=(*flight.record.versions, version))
+            await self._txs.update(tx, versions=(*tx.record.versions, version))
         await self._send(blank, fees)
-        flight.progress.cancelled_at = time.monotonic()
+        tx.progress.cancelled_at = time.monotonic()

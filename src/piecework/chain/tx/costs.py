@@ -1,4 +1,4 @@
-"""What a transaction costs in the native coin, a rollup's charge for data included."""
+"""What a transaction costs in the native currency, a rollup's data fee included."""
 
 from dataclasses import dataclass
 
@@ -30,13 +30,13 @@ JOB_GAS = 456_000
 _BATCHED_JOB_GAS = 173_000
 _JOB_BYTES = 1_400
 
-# Tokens for a native coin whose price nobody has stated. It is a cautious bound, and no quote.
-_ASSUMED_COIN_PRICE = 5_000
+# Tokens for one unit of a native currency with no stated price. A cautious bound, not a quote.
+_ASSUMED_NATIVE_PRICE = 5_000
 
 
 @dataclass(frozen=True, slots=True)
 class Prices:
-    """Amounts are in wei."""
+    """Current gas and data prices, in wei."""
 
     base_fee: int
     fees: GasFees
@@ -57,55 +57,58 @@ class Prices:
         return (gas + _GAS_PER_BYTE * size) * self.per_gas + size * self.per_byte
 
     def of_mined(self, gas_used: int, size: int) -> int:
-        """A receipt's gas already counts the base and the bytes."""
+        """Return the cost of a receipt's gas, which already counts the base and the bytes."""
         return gas_used * self.per_gas + (0 if self.data_in_gas else self.of_data(size))
 
     def of_data(self, size: int) -> int:
-        """A rollup's charge for a transaction that carries `size` bytes."""
+        """Return a rollup's charge for a transaction that carries `size` bytes."""
         return self.per_transaction + (size + _ENVELOPE_BYTES) * self.per_byte
 
 
 def in_wei(reward: int, coin_price: int) -> int:
-    """What `reward` buys, if a whole coin costs `coin_price`. Both are atomic token units."""
+    """Return what `reward` buys if one ETH costs `coin_price`. Both are atomic token units."""
     return reward * WEI_PER_ETH // coin_price
 
 
 def assumed_native_price(chain_id: int, decimals: int) -> int:
-    """Returns a high price for one native coin, in atomic units of a token worth a dollar."""
+    """Return a high price for one ETH, in atomic units of a token worth a dollar."""
     if chain_id == DEVELOPMENT_CHAIN_ID:
         return 1
-    return int(_ASSUMED_COIN_PRICE * 10**decimals)
+    return int(_ASSUMED_NATIVE_PRICE * 10**decimals)
 
 
 def cost_of_job(prices: Prices) -> int:
-    """Returns the wei for a compute job whose three steps are a transaction each."""
+    """Return the wei for a compute job whose three steps are a transaction each."""
     return 3 * prices.of_mined(JOB_GAS // 3, _JOB_BYTES // 3)
 
 
 def cost_of_batched_job(prices: Prices) -> int:
-    """Returns the least wei for a compute job in full batches."""
+    """Return the least wei for a compute job in full batches."""
     return prices.of_mined(_BATCHED_JOB_GAS, _JOB_BYTES)
 
 
 def format_native(wei: int) -> str:
-    """Whole coins, rounded up to four significant digits."""
+    """Format wei as whole ETH, rounded up to four significant digits."""
     unit = 10 ** max(0, len(str(wei)) - 4)
     return format_amount(-(-wei // unit) * unit, 18)
 
 
 async def current_fees(rpc: Rpc, base_fee: int, policy: Policy | None = None) -> GasFees:
-    """The fee fields that a sender with `policy`, or else the environment's, would sign now."""
+    """Return the fee fields that a sender with `policy` would sign now."""
     policy = policy or ChainSettings.from_environment().policy()
     return market_fees(base_fee, await suggested_tip(rpc), policy)
 
 
 def effective_gas_price(fees: GasFees, base_fee: int) -> int:
-    """What a unit of gas costs under EIP-1559. A fee cap below the base fee makes it no cheaper."""
+    """Return what a unit of gas costs under EIP-1559.
+
+    A fee cap below the base fee makes it no cheaper.
+    """
     return max(base_fee, min(fees.max_fee, base_fee + fees.tip))
 
 
 async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
-    """What a sender with `policy`, or else the environment's, would pay now."""
+    """Return what a sender with `policy` would pay now."""
     policy = policy or ChainSettings.from_environment().policy()
     head = await get_header(rpc)
     fees = await current_fees(rpc, head.base_fee, policy)
@@ -113,10 +116,10 @@ async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
     # Only on its own rollup does each of these addresses have code.
     empty, sample, operator, arbitrum = await all_of(
         [
-            _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", 0),
-            _words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", _SAMPLE_BYTES),
-            _words(rpc, OP_GAS_PRICE_ORACLE, "getOperatorFee(uint256)", _SAMPLE_GAS),
-            _words(rpc, ARBITRUM_GAS_INFO, "getPricesInWei()"),
+            _read_words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", 0),
+            _read_words(rpc, OP_GAS_PRICE_ORACLE, "getL1FeeUpperBound(uint256)", _SAMPLE_BYTES),
+            _read_words(rpc, OP_GAS_PRICE_ORACLE, "getOperatorFee(uint256)", _SAMPLE_GAS),
+            _read_words(rpc, ARBITRUM_GAS_INFO, "getPricesInWei()"),
         ]
     )
     if empty and sample:
@@ -130,15 +133,15 @@ async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
     )
 
 
-async def _words(rpc: Rpc, address: str, signature: str, *arguments: int) -> list[int]:
+async def _read_words(rpc: Rpc, address: str, signature: str, *arguments: int) -> list[int]:
     data = keccak(signature.encode())[:4] + b"".join(each.to_bytes(32) for each in arguments)
     try:
-        answer = from_hex(
+        result = from_hex(
             await rpc.call("eth_call", {"to": address, "data": to_hex(data)}, "latest")
         )
     except Reverted:
         return []
-    return [int.from_bytes(answer[at : at + 32]) for at in range(0, len(answer), 32)]
+    return [int.from_bytes(result[at : at + 32]) for at in range(0, len(result), 32)]
 
 
 WEI_PER_COIN = WEI_PER_ETH  # MOVED

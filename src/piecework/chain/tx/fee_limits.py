@@ -4,7 +4,6 @@ Clients check fees before they check the balance. So transactions from a new, em
 at which fees a rejection stops coming, and none of them can be mined or cost anything.
 """
 
-import asyncio
 import logging
 import math
 import re
@@ -24,6 +23,7 @@ from piecework.chain.tx.journal import TxRecord
 from piecework.chain.tx.policy import GWEI, GasFees, Policy, market_fees
 from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.protocol.keys import Wallet
+from piecework.runtime.retry import Backoff, retry
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class _Limit:
 
 
 def wording_of(message: str) -> str:
-    """The message without what varies between transactions: amounts, addresses and ids."""
+    """Return the message without what varies between transactions: amounts, addresses and ids."""
     return " ".join(word for word in message.split() if not re.search(r"\d", word))
 
 
@@ -73,7 +73,7 @@ class FeeLimits:
         return replace(self._policy, min_fees=least, max_tx_fee=wei.get(_Kind.MAX_TX_FEE))
 
     def explains(self, gas: int, fees: GasFees, message: str) -> bool:
-        """Whether a known limit is why the transaction was rejected with `message`."""
+        """Return whether a known limit is why the transaction was rejected with `message`."""
         policy = self.policy
         broken = {
             _Kind.MIN_FEE_CAP: fees.max_fee < policy.min_fees.max_fee,
@@ -98,7 +98,7 @@ class FeeLimits:
         """Learn the limits that a transaction would meet, without sending it."""
         for _ in _Kind:
             fees = market_fees(base_fee, tip, self.policy.for_gas(gas))
-            wording = await self._answer(_Probe(gas, fees))
+            wording = await self._rejection_of(_Probe(gas, fees))
             if wording is None or not await self._find(gas, fees, wording):
                 return
 
@@ -108,7 +108,7 @@ class FeeLimits:
             if time.monotonic() - limit.checked_at >= self._policy.patience:
                 limit.checked_at = time.monotonic()
                 with suppress(ChainError):
-                    if await self._answer(limit.just_past_it) != limit.wording:
+                    if await self._rejection_of(limit.just_past_it) != limit.wording:
                         self._limits.pop(kind, None)
 
     async def _find(self, gas: int, fees: GasFees, wording: str) -> bool:
@@ -122,7 +122,7 @@ class FeeLimits:
             return _Probe(gas, GasFees(wei // gas, min(fees.tip, wei // gas)))
 
         # Only the cap on the total depends on the gas.
-        if await self._answer(_Probe(_TRANSFER_GAS, fees)) != wording:
+        if await self._rejection_of(_Probe(_TRANSFER_GAS, fees)) != wording:
             totals = _steps(gas * fees.max_fee, gas)
             return await self._bisect(_Kind.MAX_TX_FEE, wording, totals, with_total)
         top = max(_HIGHEST_MINIMUM, self._policy.max_priority_fee_per_gas)
@@ -137,7 +137,7 @@ class FeeLimits:
         """Keep the first of `amounts` at which the rejection stops, if it does."""
 
         async def is_rejected(at: int) -> bool:
-            return await self._answer(probe(amounts[at])) == wording
+            return await self._rejection_of(probe(amounts[at])) == wording
 
         async def stops_between(low: int, high: int) -> bool:
             return not await is_rejected(high) and await is_rejected(low)
@@ -156,8 +156,8 @@ class FeeLimits:
         log.info("The RPC endpoint requires %(limit)s %(wei)d wei.", facts)
         return True
 
-    async def _answer(self, probe: _Probe) -> str | None:
-        """The wording in which the endpoint rejects such a transaction from an empty key."""
+    async def _rejection_of(self, probe: _Probe) -> str | None:
+        """Return the wording in which the endpoint rejects such a transaction from an empty key."""
         wallet = Wallet(secrets.token_bytes(32))
         transfer = TxRecord(
             chain_id=self._chain_id,
@@ -169,18 +169,17 @@ class FeeLimits:
             gas=probe.gas,
             nonce=0,
         )
-        failures = 0
-        while True:
-            try:
-                await transactions.broadcast(self._rpc, wallet, transfer, probe.fees)
-            except (RpcError, Reverted) as error:
-                return wording_of(error.message)
-            except ChainUnreachable as error:
-                if (failures := failures + 1) == _ATTEMPTS:
-                    raise
-                await asyncio.sleep(retry_delay(error, failures))
-            else:
-                return None
+        try:
+            await retry(
+                lambda: transactions.broadcast(self._rpc, wallet, transfer, probe.fees),
+                when=lambda error: isinstance(error, ChainUnreachable),
+                attempts=_ATTEMPTS,
+                backoff=Backoff(0, 0),
+                at_least=retry_delay,
+            )
+        except (RpcError, Reverted) as error:
+            return wording_of(error.message)
+        return None
 
 
 def _steps(first: int, last: int) -> list[int]:

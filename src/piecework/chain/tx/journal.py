@@ -1,4 +1,4 @@
-"""What the sender writes down before it broadcasts, and where."""
+"""The write-ahead journal: what the sender records before it broadcasts."""
 
 import json
 from typing import Annotated, Any, Protocol, Self
@@ -29,7 +29,7 @@ class Journal(Protocol):
 
 
 class MemoryJournal:
-    """For commands that wait for their transactions and then exit."""
+    """A journal in memory, for commands that wait for their transactions and then exit."""
 
     def __init__(self) -> None:
         self._records: dict[str, str] = {}

@@ -32,7 +32,7 @@ _PROBE_END = bytes.fromhex(
 _ABOVE_ANY_BASE_FEE = 10**18
 # Most endpoints lower a call's gas to their cap, and some reject the call instead.
 _GAS_DIVISORS = (1, 2, 4, 8)
-# No endpoint's answers to two requests in a row are this many blocks apart.
+# No endpoint's responses to two requests in a row are this many blocks apart.
 _UNRELATED_HEIGHTS = 256
 
 
@@ -125,30 +125,30 @@ async def next_block(rpc: Rpc, sender: str, now: int, policy: Policy | None = No
 
 
 async def bisecting(
-    ask: Callable[[Sequence[Item]], Awaitable[list[Result]]],
+    request: Callable[[Sequence[Item]], Awaitable[list[Result]]],
     items: Sequence[Item],
     failed: Callable[[ChainError], Result],
 ) -> list[Result]:
-    """Return `ask(items)`, split as far as the endpoint's limits on size, gas and time require.
+    """Return `request(items)`, split as far as the endpoint's size, gas and time limits require.
 
-    An item that fails alone gets `failed(error)`. If `ask` answers for only the first of its
-    items, so does this. Endpoints share no wording for their limits, so a failure counts as one
-    whenever the same request with no items succeeds. That request's error is raised.
+    An item that fails alone gets `failed(error)`. If `request` returns results for only the first
+    of its items, so does this. Endpoints share no wording for their limits, so a failure counts as
+    one whenever the same request with no items succeeds. That request's error is raised.
     """
     # A lone item is tried twice, in case the endpoint failed by chance.
     for _ in range(2 if len(items) == 1 else 1):
         try:
-            return await ask(items)
+            return await request(items)
         except RateLimited:
             raise
         except ChainError as error:
             failure = error
-        await ask([])
+        await request([])
     if len(items) == 1:
         return [failed(failure)]
     half = len(items) // 2
-    first = await bisecting(ask, items[:half], failed)
-    return first + await bisecting(ask, items[half:], failed) if len(first) == half else first
+    first = await bisecting(request, items[:half], failed)
+    return first + await bisecting(request, items[half:], failed) if len(first) == half else first
 
 
 async def _probe(rpc: Rpc, sender: str, most_gas: int) -> _Probed:
@@ -161,13 +161,13 @@ async def _probe(rpc: Rpc, sender: str, most_gas: int) -> _Probed:
             request |= _fee_fields(GasFees(_ABOVE_ANY_BASE_FEE, 0))
         parameters = _parameters(overrides, ZERO_ADDRESS, gas * _ABOVE_ANY_BASE_FEE, {})
         try:
-            answer = await in_next_block(rpc, "eth_call", request, *parameters)
+            result = await in_next_block(rpc, "eth_call", request, *parameters)
         except RpcError as error:
             failure = error
             continue
         with parsing("a call's result"):
             time, number, base_fee, balance = (
-                int(answer[at : at + 64], 16) for at in range(2, len(answer), 64)
+                int(result[at : at + 64], 16) for at in range(2, len(result), 64)
             )
         return _Probed(time, number, base_fee, balance, gas, overrides)
     raise failure
@@ -181,7 +181,7 @@ def _fee_fields(fees: GasFees) -> dict[str, str]:
 def _parameters(
     overrides: _Overrides, origin: str, balance: int, block: dict[str, str]
 ) -> list[object]:
-    """What follows an `eth_call`'s block. With fee fields, its origin must cover the gas."""
+    """Return an `eth_call`'s overrides. With fee fields, its origin must cover the gas."""
     state = {origin: {"balance": hex(balance)}}
     if overrides is _Overrides.NONE:
         return []

@@ -1,5 +1,7 @@
-"""Finding out from the blocks themselves what used a nonce, since receipts may be missing."""
+"""Picks a free nonce, and finds what used one from the blocks, since receipts may be missing."""
 
+import itertools
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +12,12 @@ from piecework.chain.rpc.client import Rpc
 _BLOCKS_AT_ONCE = 32
 
 
-class Use(NamedTuple):
+def free_nonce(chain_nonce: int, held: Container[int]) -> int:
+    """Return the lowest nonce that nothing holds, so that gaps are filled first."""
+    return next(nonce for nonce in itertools.count(chain_nonce) if nonce not in held)
+
+
+class NonceUse(NamedTuple):
     tx_hash: str | None
     """None if no transaction did: an authorisation under EIP-7702 uses a nonce too."""
     block: BlockRef
@@ -25,13 +32,13 @@ class NonceSearch:
     nonce: int
     earliest: int
     """No transaction of ours with this nonce can be in an earlier block."""
-    found: Use | None = None
+    found: NonceUse | None = None
     _used_by: BlockRef | None = None
     """The block that the walk began at, if its state can be believed."""
     _next: BlockRef | None = None
 
-    async def advance(self, rpc: Rpc, head: int) -> Use | None:
-        """None while it cannot say. `head` is a block that the endpoint has already shown."""
+    async def advance(self, rpc: Rpc, head: int) -> NonceUse | None:
+        """Search on from `head`, a block that the endpoint has shown. None means not known yet."""
         for _ in range(_BLOCKS_AT_ONCE):
             if self.found is not None or not await self._read_next(rpc, head):
                 break
@@ -61,17 +68,17 @@ class NonceSearch:
             if each["from"].lower() == self.sender
         }
         if self.nonce in ours:
-            self.found = Use(ours[self.nonce], here)
+            self.found = NonceUse(ours[self.nonce], here)
         elif number <= self.earliest or any(nonce < self.nonce for nonce in ours):
             if self._used_by is None:
                 self._next = None
                 return False
-            self.found = Use(None, self._used_by)
+            self.found = NonceUse(None, self._used_by)
         self._next = BlockRef(number - 1, block["parentHash"])
         return True
 
     async def _start(self, rpc: Rpc, head: int) -> int | None:
-        """The first block at which the nonce is known to be used, as far as state is kept."""
+        """Return the first block by which the nonce was used, as far as state is kept."""
         if not await self._was_used_by(rpc, head):
             return None
         unknown, used = self.earliest - 1, head

@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from piecework.chain.tx.fee_bump import Progress
 from piecework.chain.tx.journal import Journal, JournalError, TxReceipt, TxRecord
-from piecework.chain.tx.nonces import NonceSearch
-from piecework.chain.tx.policy import Progress, free_nonce
+from piecework.chain.tx.nonces import NonceSearch, free_nonce
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,12 @@ class PendingTx:
     progress: Progress = field(default_factory=lambda: Progress(time.monotonic()))
     due: bool = False
     """Whether its newest version is waiting to be broadcast."""
-    exposed: bool = True
-    """Whether a version of it was accepted, or was broadcast and got no answer."""
+    maybe_accepted: bool = True
+    """Whether a version of it was accepted, or was broadcast and got no response."""
     unclear_rejections: set[str] = field(default_factory=set)
     """The wordings that it has met which may hide that a node has it."""
     receipt: TxReceipt | None = None
-    answered: asyncio.Event = field(default_factory=asyncio.Event)
+    resolved: asyncio.Event = field(default_factory=asyncio.Event)
     confirmed: bool = False
     """Whether `receipt` has been seen to stand with all its confirmations."""
     counted: bool = False
@@ -55,7 +55,7 @@ class PendingTx:
     @property
     def may_be_held(self) -> bool:
         """Whether some node may hold a version of it."""
-        return self.exposed or bool(self.unclear_rejections)
+        return self.maybe_accepted or bool(self.unclear_rejections)
 
     @property
     def rejection(self) -> str | None:
@@ -64,21 +64,21 @@ class PendingTx:
                 return version.gives_up_because
         return self.record.rejection
 
-    def see(self, receipt: TxReceipt | None) -> None:
+    def set_receipt(self, receipt: TxReceipt | None) -> None:
         """Note that it is mined, or that it no longer is."""
         self.receipt = receipt
         self.due = self.confirmed = False
         self.search = None
         self.progress = Progress(time.monotonic())
         if receipt is None:
-            self.answered.clear()
+            self.resolved.clear()
         else:
-            self.exposed = True
-            self.answered.set()
+            self.maybe_accepted = True
+            self.resolved.set()
 
 
-def _by_nonce(flights: Iterable[PendingTx]) -> list[PendingTx]:
-    return sorted(flights, key=lambda flight: flight.record.nonce)
+def _by_nonce(txs: Iterable[PendingTx]) -> list[PendingTx]:
+    return sorted(txs, key=lambda tx: tx.record.nonce)
 
 
 class PendingTxs:
@@ -96,10 +96,10 @@ class PendingTxs:
         return iter(_by_nonce(self._open))
 
     def unmined(self) -> list[PendingTx]:
-        return _by_nonce([flight for flight in self._open if flight.receipt is None])
+        return _by_nonce([tx for tx in self._open if tx.receipt is None])
 
     def mined(self) -> list[PendingTx]:
-        return [flight for flight in self if flight.receipt is not None]
+        return [tx for tx in self if tx.receipt is not None]
 
     def get(self, key: str) -> PendingTx | None:
         return self._by_key.get(key)
@@ -115,64 +115,64 @@ class PendingTxs:
             if self._loaded:
                 return
             texts = await self._journal.load()
-            flights = [PendingTx(name, TxRecord.parse(text)) for name, text in texts.items()]
-            if others := {flight.record.chain_id for flight in flights} - {self._chain_id}:
+            txs = [PendingTx(name, TxRecord.parse(text)) for name, text in texts.items()]
+            if others := {tx.record.chain_id for tx in txs} - {self._chain_id}:
                 raise JournalError(
                     f"The transaction journal belongs to chain {min(others)}, not to chain "
                     f"{self._chain_id}: use a separate folder or database for each chain."
                 )
-            for other in {flight.record.sender for flight in flights} - {self._sender}:
+            for other in {tx.record.sender for tx in txs} - {self._sender}:
                 log.warning("The journal's transactions from another key, %s, are left.", other)
-            for flight in flights:
-                if flight.record.sender == self._sender:
-                    self._hold(flight)
+            for tx in txs:
+                if tx.record.sender == self._sender:
+                    self._track(tx)
             self._loaded = True
 
     async def add(self, chain_nonce: int, signed_with: Callable[[int], TxRecord]) -> PendingTx:
         """Take a nonce. It is held only once its transaction is durable, so no gap is left."""
         async with self._writing:
             record = signed_with(self._free_nonce(chain_nonce))
-            flight = PendingTx(uuid.uuid4().hex, record, due=True, exposed=False)
+            tx = PendingTx(uuid.uuid4().hex, record, due=True, maybe_accepted=False)
             try:
-                await self._journal.save(flight.name, record.model_dump_json())
+                await self._journal.save(tx.name, record.model_dump_json())
             except Exception:
                 # The write may have landed all the same, and the caller will hear that it failed.
                 with contextlib.suppress(Exception):
-                    await self._journal.delete(flight.name)
+                    await self._journal.delete(tx.name)
                 raise
-            self._hold(flight)
-            return flight
+            self._track(tx)
+            return tx
 
     async def renumber(
-        self, flight: PendingTx, chain_nonce: int, signed_with: Callable[[TxRecord, int], TxRecord]
+        self, tx: PendingTx, chain_nonce: int, signed_with: Callable[[TxRecord, int], TxRecord]
     ) -> None:
         async with self._writing:
-            await self._write(flight, signed_with(flight.record, self._free_nonce(chain_nonce)))
+            await self._write(tx, signed_with(tx.record, self._free_nonce(chain_nonce)))
 
-    async def update(self, flight: PendingTx, **changes: object) -> None:
+    async def update(self, tx: PendingTx, **changes: object) -> None:
         async with self._writing:
-            await self._write(flight, flight.record.model_copy(update=changes))
+            await self._write(tx, tx.record.model_copy(update=changes))
 
-    async def _write(self, flight: PendingTx, record: TxRecord) -> None:
+    async def _write(self, tx: PendingTx, record: TxRecord) -> None:
         if record.is_closed and record.key is None:
-            await self._journal.delete(flight.name)
+            await self._journal.delete(tx.name)
         else:
-            await self._journal.save(flight.name, record.model_dump_json())
-        self._open.discard(flight)
-        if flight.record.key is not None:
-            del self._by_key[flight.record.key]
-        flight.record = record
-        self._hold(flight)
+            await self._journal.save(tx.name, record.model_dump_json())
+        self._open.discard(tx)
+        if tx.record.key is not None:
+            del self._by_key[tx.record.key]
+        tx.record = record
+        self._track(tx)
 
-    def _hold(self, flight: PendingTx) -> None:
-        if flight.record.key is not None:
-            self._by_key[flight.record.key] = flight
-        if flight.record.is_closed:
-            flight.receipt = flight.record.final_receipt
-            flight.confirmed = True
-            flight.answered.set()
+    def _track(self, tx: PendingTx) -> None:
+        if tx.record.key is not None:
+            self._by_key[tx.record.key] = tx
+        if tx.record.is_closed:
+            tx.receipt = tx.record.final_receipt
+            tx.confirmed = True
+            tx.resolved.set()
         else:
-            self._open.add(flight)
+            self._open.add(tx)
 
     def _free_nonce(self, chain_nonce: int) -> int:
-        return free_nonce(chain_nonce, {flight.record.nonce for flight in self._open})
+        return free_nonce(chain_nonce, {tx.record.nonce for tx in self._open})

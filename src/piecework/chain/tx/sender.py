@@ -22,13 +22,13 @@ from piecework.chain.tx.pending import PendingTx, PendingTxs, Spent
 from piecework.chain.tx.policy import (
     MAX_TRANSACTION_GAS,
     Policy,
-    Rejection,
     above_the_cap,
     above_the_tx_fee_cap,
     market_fees,
     max_gas,
     with_margin,
 )
+from piecework.chain.tx.rejections import Rejection
 from piecework.chain.tx.transactions import TooMuchGas
 from piecework.keys.development import reject_development_key
 from piecework.protocol.keys import Wallet
@@ -36,8 +36,8 @@ from piecework.runtime.tasks import all_of, sleep_unless
 
 log = logging.getLogger(__name__)
 
-# An instant chain has the receipt within milliseconds. Later looks are further and further apart.
-_FIRST_LOOK = 0.002
+# An instant chain has the receipt within milliseconds. Later polls are further and further apart.
+_FIRST_POLL_SECS = 0.002
 _FAILURES_BEFORE_WARNING = 3
 
 
@@ -50,7 +50,7 @@ class Stuck(ChainError, TimeoutError):
 
 
 class Sender:
-    """Either keep `run()` going in a task, or use the sender as an async context manager."""
+    """An idempotent transaction sender. Keep `run()` going in a task, or use `async with`."""
 
     def __init__(
         self,
@@ -65,10 +65,10 @@ class Sender:
         self.address = wallet.address
         self.rpc = rpc
         self._policy = policy
-        self._flights = PendingTxs(journal, chain_id, wallet.address)
-        self._courier = TxMonitor(rpc, wallet, chain_id, self._flights, policy)
-        self.limits = self._courier.limits
-        self._admissions: dict[object, asyncio.Task[PendingTx]] = {}
+        self._txs = PendingTxs(journal, chain_id, wallet.address)
+        self._monitor = TxMonitor(rpc, wallet, chain_id, self._txs, policy)
+        self.limits = self._monitor.limits
+        self._recordings: dict[object, asyncio.Task[PendingTx]] = {}
         self._wake = asyncio.Event()
         self._reviewed_at = -math.inf
         self._crash: Exception | None = None
@@ -79,22 +79,22 @@ class Sender:
     def one_shot(
         cls, rpc: Rpc, wallet: Wallet, chain_id: int, policy: Policy | None = None
     ) -> Self:
-        """For a command that someone waits on. An empty wallet or too high a fee is `Rejected`.
+        """Return a sender for an interactive command: no funds or too high a fee is `Rejected`.
 
-        It keeps no files, so nothing would repair a later reorg: a send waits for confirmations.
-        It raises `Stuck` if its transaction is not mined in `Policy.stuck_after`.
+        It keeps no files, so nothing would repair a later reorg: a send waits for confirmations. It
+        raises `Stuck` if its transaction is not mined in `Policy.stuck_after`.
         """
         policy = policy or ChainSettings.from_environment().policy()
         policy = replace(policy, wait_for_funds=False, wait_for_confirmations=True)
         return cls(rpc, wallet, chain_id, MemoryJournal(), policy)
 
     async def __aenter__(self) -> Self:
-        await self._flights.load()
+        await self._txs.load()
         self._loop = asyncio.create_task(self.run())
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        tasks = [self._loop, *self._admissions.values()]
+        tasks = [self._loop, *self._recordings.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -105,41 +105,41 @@ class Sender:
     @property
     def paused(self) -> str | None:
         """Why nothing is being sent, if the operator has to act."""
-        refusals = [flight.progress.refusal for flight in self._flights.unmined()]
-        if Rejection.NO_FUNDS in refusals:
-            return self._courier.broadcaster.no_funds
-        return self._courier.priced_out if refusals else None
+        rejections = [tx.progress.rejection for tx in self._txs.unmined()]
+        if Rejection.NO_FUNDS in rejections:
+            return self._monitor.broadcaster.no_funds
+        return self._monitor.priced_out if rejections else None
 
     @property
     def held_back(self) -> str | None:
         """What keeps a transaction from being mined, other than an empty wallet."""
-        return self.stuck or (self._courier.held_back if self.unmined else None)
+        return self.stuck or (self._monitor.held_back if self.unmined else None)
 
     @property
     def stuck(self) -> str | None:
-        """The same, if it is no fee cap: a rejection that lasts, or a long wait for any cause."""
-        first = next(iter(self._flights.unmined()), None)
+        """Why the first nonce is stuck: a lasting rejection, or a long wait not due to a cap."""
+        first = next(iter(self._txs.unmined()), None)
         if first is None or self.paused:
             return None
         name = f"Nonce {first.record.nonce} of {self.address}"
         if why := first.progress.stuck_because:
             return f"{name} is stuck. {why}"
-        if self._courier.held_back or not self._is_overdue(first):
+        if self._monitor.held_back or not self._is_overdue(first):
             return None
         cause = self._failure or "Check that the chain makes blocks, or use another RPC endpoint."
         return f"{name} has not been mined in {self._policy.stuck_after:g} s. {cause}"
 
-    def _is_overdue(self, flight: PendingTx) -> bool:
-        since = flight.progress.first_in_line_at
+    def _is_overdue(self, tx: PendingTx) -> bool:
+        since = tx.progress.first_in_line_at
         return since is not None and time.monotonic() - since >= self._policy.stuck_after
 
     @property
     def unmined(self) -> int:
-        return len(self._flights.unmined())
+        return len(self._txs.unmined())
 
     @property
     def spent(self) -> Spent:
-        return self._courier.spent
+        return self._monitor.spent
 
     async def send(
         self,
@@ -161,33 +161,33 @@ class Sender:
         estimate's place, for a caller who has just seen the call pass with that much.
         `on_mined` is told how many confirmations the send is going to wait for, if any.
         """
-        await self._flights.load()
-        flight = None if key is None else self._flights.get(key)
-        if flight is None:
-            flight = await asyncio.shield(self._admission(call, key, least_gas, enough_gas))
+        await self._txs.load()
+        tx = None if key is None else self._txs.get(key)
+        if tx is None:
+            tx = await asyncio.shield(self._recording(call, key, least_gas, enough_gas))
         if on_recorded is not None:
             on_recorded()
         if self._policy.wait_for_confirmations:
-            return await self._confirmed(flight, on_mined)
+            return await self._confirmed(tx, on_mined)
         with suppress(Rejected):
-            return await self._mined(flight)
-        return await self._confirmed(flight)
+            return await self._mined(tx)
+        return await self._confirmed(tx)
 
     async def confirmed(self, key: str) -> TxReceipt:
-        """The receipt of a known `key` once it is confirmed, in whichever block that is."""
-        if (flight := await self._find(key)) is None:
+        """Return the receipt of a known `key` once it is confirmed, in whichever block that is."""
+        if (tx := await self._find(key)) is None:
             raise KeyError(key)
-        return await self._confirmed(flight)
+        return await self._confirmed(tx)
 
     async def _confirmed(
-        self, flight: PendingTx, on_mined: Callable[[int], None] | None = None
+        self, tx: PendingTx, on_mined: Callable[[int], None] | None = None
     ) -> TxReceipt:
         while True:
             with suppress(Rejected):  # A reorg may yet bring back the version that makes the call.
-                await self._mined(flight)
+                await self._mined(tx)
             with suppress(ChainError):
-                confirmations = await self._courier.depth.confirmations()
-                if flight.confirmed or confirmations == 1:
+                confirmations = await self._monitor.finality.confirmations()
+                if tx.confirmed or confirmations == 1:
                     break
                 if on_mined is not None:
                     on_mined(confirmations)
@@ -195,91 +195,91 @@ class Sender:
             if self._crash is not None:
                 raise RuntimeError("The transaction sender has stopped.") from self._crash
             await asyncio.sleep(self._policy.poll_interval)
-        return await self._mined(flight)
+        return await self._mined(tx)
 
-    async def _mined(self, flight: PendingTx) -> TxReceipt:
+    async def _mined(self, tx: PendingTx) -> TxReceipt:
         while True:
-            if flight.rejection is not None:
-                raise Rejected(flight.rejection)
-            if flight.receipt is not None:
-                return flight.receipt
+            if tx.rejection is not None:
+                raise Rejected(tx.rejection)
+            if tx.receipt is not None:
+                return tx.receipt
             if self._crash is not None:
                 raise RuntimeError("The transaction sender has stopped.") from self._crash
             if self._policy.wait_for_funds:
-                await flight.answered.wait()
+                await tx.resolved.wait()
                 continue
-            if any(map(self._is_overdue, self._flights.unmined())):
-                why, tx_hash = self.paused or self.held_back, flight.record.newest.tx_hash
+            if any(map(self._is_overdue, self._txs.unmined())):
+                why, tx_hash = self.paused or self.held_back, tx.record.newest.tx_hash
                 raise Stuck(f"{why} It may still be mined: look for {tx_hash} before you retry.")
-            await sleep_unless(self._policy.poll_interval, unless=flight.answered)
+            await sleep_unless(self._policy.poll_interval, unless=tx.resolved)
 
     async def knows(self, key: str) -> bool:
-        """Whether a transaction was recorded under `key`, by this process or an earlier one."""
+        """Return whether this process or an earlier one recorded a transaction under `key`."""
         return await self._find(key) is not None
 
     async def keys(self) -> list[str]:
-        """Every key that is recorded and not yet forgotten."""
-        await self._flights.load()
-        return self._flights.keys()
+        """Return every idempotency key that is recorded and not yet forgotten."""
+        await self._txs.load()
+        return self._txs.keys()
 
     def tx_hash_of(self, key: str) -> str | None:
-        """The hash that was mined, or else the newest one that was signed."""
-        flight = self._flights.get(key)
-        if flight is None or flight.rejection is not None:
+        """Return the hash that was mined, or else the newest one that was signed."""
+        tx = self._txs.get(key)
+        if tx is None or tx.rejection is not None:
             return None
-        return (flight.receipt or flight.record.newest).tx_hash
+        return (tx.receipt or tx.record.newest).tx_hash
 
     async def forget(self, key: str) -> None:
         """Free `key`. Its transaction is still looked after until it is final."""
-        if (flight := await self._find(key)) is not None:
-            await self._flights.update(flight, key=None)
+        if (tx := await self._find(key)) is not None:
+            await self._txs.update(tx, key=None)
 
     async def run(self) -> None:
         try:
-            await self._flights.load()
+            await self._txs.load()
             await self._deliver()
         except Exception as error:
             self._crash = error
-            for flight in self._flights:
-                flight.answered.set()
+            for tx in self._txs:
+                tx.resolved.set()
             raise
 
     async def _find(self, key: str) -> PendingTx | None:
-        await self._flights.load()
-        if key in self._admissions:
-            await asyncio.wait([self._admissions[key]])
-        return self._flights.get(key)
+        await self._txs.load()
+        if key in self._recordings:
+            await asyncio.wait([self._recordings[key]])
+        return self._txs.get(key)
 
-    def _admission(
+    def _recording(
         self, call: Call, key: str | None, least_gas: int, enough_gas: int | None
     ) -> asyncio.Task[PendingTx]:
-        """A task of its own, so that no cancellation falls between the journal and the queue."""
+        """Record a call in its own task, so no cancellation falls between journal and queue."""
         name = object() if key is None else key
 
         def finished(task: asyncio.Task[PendingTx]) -> None:
-            del self._admissions[name]
+            del self._recordings[name]
             if not task.cancelled():
                 task.exception()  # Its caller may be gone.
 
-        if name not in self._admissions:
-            admitting = self._admit(call, key, least_gas, enough_gas)
-            self._admissions[name] = asyncio.create_task(admitting)
-            self._admissions[name].add_done_callback(finished)
-        return self._admissions[name]
+        if name not in self._recordings:
+            recording = self._record(call, key, least_gas, enough_gas)
+            self._recordings[name] = asyncio.create_task(recording)
+            self._recordings[name].add_done_callback(finished)
+        return self._recordings[name]
 
-    async def _admit(
+    async def _record(
         self, call: Call, key: str | None, least_gas: int, enough_gas: int | None
     ) -> PendingTx:
         async def gas_needed() -> int:
             return enough_gas or await transactions.estimate_gas(self.rpc, call, self.address)
 
-        questions: list[Awaitable[Any]] = [
+        reads: list[Awaitable[Any]] = [
             gas_needed(),
             get_header(self.rpc),
             transactions.suggested_tip(self.rpc),
             transactions.nonce_of(self.rpc, self.address, pending=True),
         ]
-        estimate, head, tip, nonce = await all_of(questions)
+        estimate, head, tip, nonce = await all_of(reads)
 
         if not self._policy.wait_for_funds and (why := above_the_cap(head.base_fee, self._policy)):
             raise Rejected(why)
@@ -293,17 +293,17 @@ class Sender:
         ceiling = min(ceiling, max_gas(head.base_fee, tip, policy))
         gas = max(with_margin(estimate, ceiling, policy), least_gas)
         fees = market_fees(head.base_fee, tip, policy.for_gas(gas))
-        flight = await self._courier.record(
+        tx = await self._monitor.record(
             call, gas, fees, nonce, key=key, signed_in_block=head.number
         )
         self._wake.set()
-        return flight
+        return tx
 
     async def _deliver(self) -> None:
-        delay, failures = _FIRST_LOOK, 0
+        delay, failures = _FIRST_POLL_SECS, 0
         while True:
             if self._wake.is_set():
-                delay = _FIRST_LOOK
+                delay = _FIRST_POLL_SECS
             self._wake.clear()
             backlog = self._backlog()
             error = self._failure = await self._pass()
@@ -321,13 +321,13 @@ class Sender:
             elif error is not None:
                 await sleep_unless(retry_delay(error, failures), unless=self._wake)
             else:
-                delay = delay if self._flights.unmined() else math.inf
+                delay = delay if self._txs.unmined() else math.inf
                 await sleep_unless(min(delay, self._policy.poll_interval), unless=self._wake)
                 delay *= 3
 
     def _report(self) -> None:
         """Start the clock of the first in line, and log when sending stops and resumes."""
-        for first in self._flights.unmined()[:1]:
+        for first in self._txs.unmined()[:1]:
             first.progress.first_in_line_at = first.progress.first_in_line_at or time.monotonic()
         why = self.held_back
         if why and not self._reported:
@@ -337,14 +337,14 @@ class Sender:
         self._reported = why
 
     def _backlog(self) -> int:
-        """The broadcasts and the receipts that are still to come."""
-        return sum(2 if flight.due else 1 for flight in self._flights.unmined())
+        """Return the broadcasts and the receipts that are still to come."""
+        return sum(2 if tx.due else 1 for tx in self._txs.unmined())
 
     async def _pass(self) -> ChainError | None:
-        """A step that fails does not hold up the others: a lost reply may have a receipt."""
+        """Run every step, even after one fails: a broadcast with no response may have a receipt."""
         failure: ChainError | None = None
-        courier = self._courier
-        for step in (courier.broadcaster.broadcast, courier.collect, self._review_if_due):
+        monitor = self._monitor
+        for step in (monitor.broadcaster.broadcast, monitor.poll_receipts, self._review_if_due):
             try:
                 await step()
             except ChainError as error:
@@ -354,14 +354,14 @@ class Sender:
     async def _review_if_due(self) -> None:
         now = time.monotonic()
         # Finality is a quarter of an hour away on many chains, and nobody waits for it.
-        at_rest = all(flight.confirmed for flight in self._flights)
-        pause = self._policy.resend_after if at_rest else self._policy.poll_interval
-        if now - self._reviewed_at < pause or not any(self._flights):
+        all_confirmed = all(tx.confirmed for tx in self._txs)
+        pause = self._policy.resend_after if all_confirmed else self._policy.poll_interval
+        if now - self._reviewed_at < pause or not any(self._txs):
             return
         self._reviewed_at = now
-        already_due = {flight for flight in self._flights if flight.due}
-        await self._courier.review()
-        if any(flight.due and flight not in already_due for flight in self._flights):
+        already_due = {tx for tx in self._txs if tx.due}
+        await self._monitor.review()
+        if any(tx.due and tx not in already_due for tx in self._txs):
             self._wake.set()
 
 

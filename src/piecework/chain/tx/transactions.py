@@ -1,4 +1,4 @@
-"""Single questions about a transaction or its sender, and signing one. Nothing keeps state."""
+"""Stateless helpers: signing, gas estimates, nonces, balances and receipts."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ from piecework.chain.rpc.clock import time_override
 from piecework.chain.rpc.simulation import in_next_block
 from piecework.chain.tx.journal import TxReceipt, TxRecord, Version
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, GasFees
+from piecework.keys.signer import Signer
 from piecework.protocol.ids import from_hex, keccak, to_hex
-from piecework.protocol.keys import Wallet
 
 _OUT_OF_GAS = re.compile(r"out ?of ?gas|gas required exceeds|exceeds block gas limit", re.I)
 _EIP_1559 = b"\x02"
@@ -31,11 +31,14 @@ class TooMuchGas(ChainError):
         )
 
 
-def sign(wallet: Wallet, record: TxRecord, fees: GasFees) -> tuple[str, str]:
-    """The hash and the raw form of an EIP-1559 transaction. Tests hold it to eth-account's."""
+def sign(signer: Signer, record: TxRecord, fees: GasFees) -> tuple[str, str]:
+    """Return the hash and the raw form of an EIP-1559 transaction.
+
+    Tests hold it to eth-account's.
+    """
     prices = [record.chain_id, record.nonce, fees.tip, fees.max_fee, record.gas]
     fields = [*prices, from_hex(record.to or ""), record.value, record.data, []]
-    signature = wallet.sign(keccak(_EIP_1559 + rlp.encode(fields)))
+    signature = signer.sign(keccak(_EIP_1559 + rlp.encode(fields)))
     r, s, parity = (
         int.from_bytes(signature[:32]),
         int.from_bytes(signature[32:64]),
@@ -45,12 +48,12 @@ def sign(wallet: Wallet, record: TxRecord, fees: GasFees) -> tuple[str, str]:
     return to_hex(keccak(raw)), to_hex(raw)
 
 
-async def broadcast(rpc: Rpc, wallet: Wallet, record: TxRecord, fees: GasFees) -> None:
-    await rpc.call("eth_sendRawTransaction", sign(wallet, record, fees)[1])
+async def broadcast(rpc: Rpc, signer: Signer, record: TxRecord, fees: GasFees) -> None:
+    await rpc.call("eth_sendRawTransaction", sign(signer, record, fees)[1])
 
 
 async def estimate_gas(rpc: Rpc, call: Call, sender: str) -> int:
-    """The gas that `call` needs in the next block. Raises Reverted or TooMuchGas."""
+    """Return the gas that `call` needs in the next block. Raises Reverted or TooMuchGas."""
     request = call.as_request(sender)
     if time_override(rpc):  # Only recent versions of reth let an estimate override the time.
         return await _search_for_gas(rpc, request)
@@ -101,7 +104,7 @@ async def native_balance(rpc: Rpc, address: str) -> int:
 
 
 async def find_receipt(rpc: Rpc, versions: Sequence[Version]) -> TxReceipt | None:
-    """The receipt of whichever version was mined. None only if every lookup said so."""
+    """Return the receipt of whichever version was mined. None only if every lookup said so."""
     failure: RpcError | None = None
     for version in reversed(versions):
         try:
@@ -118,7 +121,7 @@ async def find_receipt(rpc: Rpc, versions: Sequence[Version]) -> TxReceipt | Non
 
 
 async def receipt_in_block(rpc: Rpc, tx_hash: str, block: BlockRef) -> TxReceipt | None:
-    """For an endpoint that has the block, and no index from hashes to blocks that far back."""
+    """Return a receipt from its block, for an endpoint with no hash index that far back."""
     try:
         receipts = await rpc.call("eth_getBlockReceipts", block.hash)
     except RpcError:

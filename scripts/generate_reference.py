@@ -117,6 +117,8 @@ def default_of(name: str, value: Any) -> str:
         return f"`{str(value).lower()}`"
     if not isinstance(value, int | float):
         return f"`{value}`" if value else ""
+    if name.endswith("fee_per_gas"):
+        return f"`{value // 10**9}gwei`"
     for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
         if "bytes" in name and value % size == 0:
             return f"{value} ({value // size} {unit})"

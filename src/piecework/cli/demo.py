@@ -1,6 +1,6 @@
 """`piecework demo`."""
 
-import os
+import tempfile
 import textwrap
 from collections import Counter
 from contextlib import AsyncExitStack
@@ -49,9 +49,7 @@ async def demo(
     top
         How many paragraphs to print.
     """
-    import tempfile
-
-    from piecework.chain.deployment import find_deployment
+    from piecework.chain.deployment import DeploymentSettings, find_deployment
     from piecework.client.asynchronous import AsyncClient
     from piecework.client.automations.asynchronous import AsyncAutomations
     from piecework.devnet import search
@@ -99,7 +97,7 @@ async def demo(
             if tip and automation:
                 _print_tip(tip, automation, decimals)
 
-    if os.environ.get("PIECEWORK_DEPLOYMENT"):
+    if DeploymentSettings.from_environment().deployment:
         await run(find_deployment(), None, _ANY_KEEPER_WAIT_SECS)
         return
 

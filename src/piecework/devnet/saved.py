@@ -22,6 +22,7 @@ from piecework.chain.rpc.clock import next_block_time
 from piecework.devnet.binary import AnvilError
 from piecework.protocol.ids import from_hex
 from piecework.runtime.files import move_durably, write_atomically
+from piecework.runtime.retry import Backoff, RetryDeadline
 from piecework.runtime.state import Stored
 from piecework.runtime.tasks import sleep_unless
 
@@ -59,14 +60,16 @@ class SavedChain:
         except OSError as error:
             raise AnvilError(f"Cannot keep a chain in {self.folder}: {error.strerror}.") from None
         with file:
-            deadline = time.monotonic() + wait
-            while not _try_lock(file.fileno()):
-                if time.monotonic() > deadline:
+            deadline = RetryDeadline(wait, Backoff(0.05, 0.05))
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if not await deadline.sleep():
                     raise AnvilError(
                         f"Another development chain is running in {self.folder}: "
                         "stop it, or use another folder."
                     )
-                await asyncio.sleep(0.05)
             yield file.fileno()
 
     def anvil_arguments(self) -> list[str]:
@@ -149,11 +152,3 @@ class SavedChain:
         raise AnvilError(
             f"{self._clock} is damaged: delete it to go on from the last block's time."
         )
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

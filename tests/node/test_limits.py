@@ -10,20 +10,20 @@ import pytest
 
 from piecework import AsyncClient
 from piecework.devnet.stack import node_settings
-from piecework.node.admission import rate_limits, sponsored_gas, sponsored_gas_queries
-from piecework.node.admission.rate_limits import Allowance
-from piecework.node.admission.sponsored_gas_queries import Advance
+from piecework.node.admission import sponsored_gas, sponsored_gas_queries
+from piecework.node.admission.sponsored_gas_queries import GasCharge
 from piecework.node.auth import credentials
 from piecework.node.batches import routes as batch_routes
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.http import body_timeout
 from piecework.node.limits import ANONYMOUS, LOOKUPS_AT_ONCE, Caller, TieredLimit, TieredRate
-from piecework.node.relay.gas_estimates import GAS, MOST_FOR_A_DEPOSIT, ORDER_GAS
+from piecework.node.relay.gas_estimates import GAS, MAX_DEPOSIT_GAS, SPONSORED_GAS
 from piecework.node.relay.reserve import PRICE_MARGIN
 from piecework.nodeapi import NodeError
 from piecework.nodeapi.client import RELAY_LANES
 from piecework.protocol.jobs import MAX_EXPIRY
 from piecework.protocol.keys import Wallet
+from piecework.runtime.limits import TokenBucket
 from tests.node.batches.test_batches import Batch, create, jsonl
 from tests.support.node import Customer, ok, refusal_of
 from tests.support.waiting import eventually
@@ -33,7 +33,7 @@ DELEGATION = "0xef0100" + "11" * 20
 
 
 def tighten(node, **settings):
-    node.inner.settings = node.inner.settings.model_copy(update=settings)
+    vars(node.inner.settings).update(settings)
 
 
 async def spent(node):
@@ -42,7 +42,7 @@ async def spent(node):
 
 async def burn(node, gas):
     await node.inner.database.write(
-        sponsored_gas_queries.charge, [Advance("0x0", gas)], int(time.time())
+        sponsored_gas_queries.charge, [GasCharge("0x0", gas)], int(time.time())
     )
 
 
@@ -97,8 +97,8 @@ def test_a_ration_that_strangers_have_used_up_serves_each_paying_wallet_its_part
 
 
 def test_an_allowance_remembers_only_so_many_wallets(monkeypatch):
-    monkeypatch.setattr(rate_limits, "MAX_KEYS", 3)
-    allowance = Allowance(0, 1)
+    monkeypatch.setattr("piecework.runtime.limits.MAX_KEYS", 3)
+    allowance = TokenBucket(0, 1)
     assert all(allowance.take(wallet) for wallet in range(4))
     assert (len(allowance), allowance.take(1), allowance.take(0)) == (3, False, True)
 
@@ -120,11 +120,11 @@ def test_a_development_stack_limits_gas_only_if_it_is_asked_to(monkeypatch):
     monkeypatch.setenv("PIECEWORK_MAX_UNPAID_GAS", "1000000000")
     settings = node_settings()
     assert settings.max_unpaid_gas == 10**9
-    assert settings.max_wallet_unpaid_gas > 10**9 * ORDER_GAS
+    assert settings.max_wallet_unpaid_gas > 10**9 * SPONSORED_GAS["post"]
 
 
 async def test_fresh_wallets_burn_no_more_than_the_budget_even_after_a_restart(node, chain):
-    limits = {"max_unpaid_gas": 1_000_000, "max_wallet_unpaid_gas": 2 * ORDER_GAS}
+    limits = {"max_unpaid_gas": 1_000_000, "max_wallet_unpaid_gas": 2 * SPONSORED_GAS["post"]}
     tighten(node, **limits)
     first, second = [await node.new_customer() for _ in range(2)]
     began = await chain.head()
@@ -154,7 +154,7 @@ async def test_paid_and_refused_work_leaves_the_budget_whole_and_earns_credit(
     just_one = await node.new_customer((await customer.order()).amount)
     answers = await just_one.send_many([await just_one.order() for _ in range(2)])
     assert codes(answers) == [(201, None), (400, "insufficient_funds")]
-    assert await spent(node) == ORDER_GAS
+    assert await spent(node) == SPONSORED_GAS["post"]
     await provider.claim(answers[0]["body"]["job_id"])
     assert await spent(node) == 0
 
@@ -186,12 +186,12 @@ async def test_an_advance_comes_back_if_it_is_declined_after_its_request_has_end
     await node.start()
     await eventually(lambda: node.inner.relayer.queued == 0)
     assert (await node.http.get(f"/evm/jobs/{order.job_id}")).status_code == 404
-    assert await spent(node) == ORDER_GAS
+    assert await spent(node) == SPONSORED_GAS["post"]
 
     await node.inner.database.write(
         sponsored_gas_queries.tidy, int(time.time()) + sponsored_gas_queries.DAY
     )
-    assert ((await node.job(landed))["state"], await spent(node)) == (0, ORDER_GAS)
+    assert ((await node.job(landed))["state"], await spent(node)) == (0, SPONSORED_GAS["post"])
 
 
 @pytest.mark.parametrize(("for_data", "overran"), [(500_000, False), (0, True)])
@@ -207,7 +207,7 @@ async def test_gas_that_a_rollup_charges_for_data_is_no_wallets_waste(
     proxy.on("eth_getTransactionReceipt", dearer)
     await node.restart(rpc_url=proxy.url)
     await customer.post()
-    assert (await spent(node) > ORDER_GAS + 100_000) == overran
+    assert (await spent(node) > SPONSORED_GAS["post"] + 100_000) == overran
 
 
 async def test_a_payment_that_is_made_to_fail_is_charged_and_then_not_tried(node, chain, provider):
@@ -225,7 +225,7 @@ async def test_a_payment_that_is_made_to_fail_is_charged_and_then_not_tried(node
     assert (await claim).status_code == 409
     await chain.rpc.call("anvil_setCode", token, code)
     await chain.automine(True)
-    assert 21_000 < await spent(node) - 2 * ORDER_GAS < GAS["claim"]
+    assert 21_000 < await spent(node) - 2 * SPONSORED_GAS["post"] < GAS["claim"]
 
     tighten(node, max_unpaid_gas=await spent(node))
     assert refusal_of(await provider.send(await provider.claim_op(second))) == (429, "gas_budget")
@@ -259,11 +259,11 @@ async def test_a_wallets_code_cannot_make_its_deposit_dear(node, chain, customer
     def burning(gas):
         return f"0x61{gas // 26:04x}5b600190038060035700"
 
-    assert await deposit(burning(MOST_FOR_A_DEPOSIT)) == (201, False)
+    assert await deposit(burning(MAX_DEPOSIT_GAS)) == (201, False)
     await chain.rpc.call("anvil_setCode", customer.address, DELEGATION)
-    assert await deposit(burning(MOST_FOR_A_DEPOSIT // 2)) == (201, False)
+    assert await deposit(burning(MAX_DEPOSIT_GAS // 2)) == (201, False)
     before = await spent(node)
-    assert await deposit(burning(MOST_FOR_A_DEPOSIT)) == (409, True)
+    assert await deposit(burning(MAX_DEPOSIT_GAS)) == (409, True)
     assert await spent(node) == before
 
     # It passes a simulation, whose gas price is zero, and burns all its gas in a block.
@@ -275,11 +275,11 @@ async def test_a_wallets_code_cannot_make_its_deposit_dear(node, chain, customer
 
 async def test_an_order_is_charged_once_and_a_batchs_orders_what_they_used(node, chain, customer):
     copies = await customer.send_many([await customer.order()] * 5)
-    assert (codes(copies), await spent(node)) == ([(201, None)] * 5, ORDER_GAS)
+    assert (codes(copies), await spent(node)) == ([(201, None)] * 5, SPONSORED_GAS["post"])
 
     answers = await customer.send_many([await customer.order() for _ in range(8)])
     receipt = await chain.rpc.call("eth_getTransactionReceipt", answers[0]["body"]["tx_hash"])
-    used, charged = int(receipt["gasUsed"], 16), await spent(node) - ORDER_GAS
+    used, charged = int(receipt["gasUsed"], 16), await spent(node) - SPONSORED_GAS["post"]
     assert 0 <= charged - 8 * GAS["cancel"] - used < 8
 
 
@@ -287,7 +287,7 @@ async def test_a_wallet_that_waits_for_gas_does_not_use_up_the_reads_of_the_chai
     node, customer, provider, monkeypatch
 ):
     monkeypatch.setattr(sponsored_gas, "DENIAL_SECS", 10**12)
-    tighten(node, max_wallet_unpaid_gas=ORDER_GAS)
+    tighten(node, max_wallet_unpaid_gas=SPONSORED_GAS["post"])
     node.inner.limits.rpc_calls = TieredRate(1e-9, 8, "calls", "rpc_rate")
     job_id, order = await customer.post(), await customer.order()
     for _ in range(3):
@@ -306,7 +306,7 @@ async def test_one_request_for_many_wallets_does_not_crowd_itself_out(node):
 
 
 async def test_the_sdk_waits_for_room_to_deposit(node, customer):
-    node.inner.allowances.transfers = Allowance(0, 0)
+    node.inner.allowances.transfers = TokenBucket(0, 0)
     async with AsyncClient(node.deployment, key=customer.wallet, patience=0.3) as client:
         with pytest.raises(NodeError, match="too often"):
             await client.deposit("1")
@@ -372,7 +372,7 @@ async def test_a_settle_passes_with_every_limit_exhausted(node, chain, customer,
 
     await burn(node, 2 * node.inner.settings.max_unpaid_gas)
     tighten(node, max_queued_ops=0)
-    node.inner.allowances.hand_backs = Allowance(0, 0)
+    node.inner.allowances.hand_backs = TokenBucket(0, 0)
     for name in ("rpc_calls", "logins"):
         use_up(node, name)
     for room in (limits.waits, limits.writes, limits.lookups, limits.searches, limits.body_bytes):
@@ -474,7 +474,7 @@ async def test_strangers_evict_neither_nonces_nor_the_sessions_of_those_who_matt
 async def test_a_batch_goes_on_as_the_budget_allows_and_an_early_one_holds_no_turn(
     node, customer, provider, monkeypatch
 ):
-    tighten(node, max_wallet_unpaid_gas=ORDER_GAS)
+    tighten(node, max_wallet_unpaid_gas=SPONSORED_GAS["post"])
     monkeypatch.setattr("piecework.node.batches.posting.EXPIRY_PATIENCE_SECS", 10_000)
     monkeypatch.setattr(batch_routes, "MAX_UNFINISHED_IN_ALL", 5)
     stranger = await node.new_customer()
@@ -505,10 +505,10 @@ async def test_requests_that_wait_for_their_turn_share_a_transaction_but_no_fund
     just_one = await node.new_customer((await customer.order()).amount)
     first, second, other = await just_one.order(), await just_one.order(), await customer.order()
     sending = []
-    async with node.inner.admitting_orders:
+    async with node.inner.order_admission.lock:
         for order in (first, first, second, other):
             sending.append(asyncio.create_task(customer.submit(order)))
-            await eventually(lambda: len(node.inner.orders_waiting) == len(sending))
+            await eventually(lambda: len(node.inner.order_admission.waiting) == len(sending))
     once, again, refused, beside = await asyncio.gather(*sending)
     assert refusal_of(refused) == (400, "insufficient_funds")
     assert ok(once)["tx_hash"] == ok(again)["tx_hash"] == ok(beside)["tx_hash"]

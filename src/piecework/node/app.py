@@ -17,7 +17,17 @@ from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
 from piecework.node.admission import sponsored_gas_queries
-from piecework.node.admission.rate_limits import Allowances
+from piecework.node.admission.client_ops import ClientOpValidator
+from piecework.node.admission.funds import FundsChecker
+from piecework.node.admission.loss_limit import LossLimit
+from piecework.node.admission.order_admission import OrderAdmission
+from piecework.node.admission.orders import OrderValidator
+from piecework.node.admission.payloads import PayloadResolver
+from piecework.node.admission.pipeline import WritePipeline, validators_of
+from piecework.node.admission.provider_ops import ProviderOpValidator
+from piecework.node.admission.queueing import Enqueuer
+from piecework.node.admission.rate_limits import SignerRates
+from piecework.node.admission.sponsored_gas import GasSponsor
 from piecework.node.auth.callers import Callers
 from piecework.node.auth.sessions import Sessions
 from piecework.node.blobs.cleanup.retention import Moment
@@ -45,6 +55,7 @@ from piecework.node.readiness import ReadinessProbe
 from piecework.node.relay.balances import RelayerBalances
 from piecework.node.relay.outbox import Outbox
 from piecework.node.relay.reserve import Reserve
+from piecework.node.relay.simulation import BatchSimulator
 from piecework.node.settings import NodeSettings
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
@@ -89,11 +100,9 @@ class Node:
         blobs.evictor.confirmed = self._confirmed
         self.signals = Wakeups()
         self.book = OfferLeases()
-        self.allowances = Allowances()
+        self.allowances = SignerRates()
         self.limits = Limits(settings)
         self.traffic = Traffic()
-        self.admitting_orders = asyncio.Lock()
-        self.orders_waiting: dict[Any, None] = {}
         # Asking a local chain is free, and its clock and state are moved from outside.
         max_age = 0 if deployment.is_development else 1.0
         self.clock = ChainClock(rpc, max_age=max_age)
@@ -118,7 +127,52 @@ class Node:
         self.sessions = Sessions(database)
         self.callers = Callers(database, self.index, self.limits, sponsored_gas_queries.has_record)
         self.probe = ReadinessProbe(self.follower, self.election, self.health)
-        self.relayer = Outbox(news, self.follower, rpc, self.contracts, self.relayer_address)
+        self.relayer = Outbox(news, self.follower)
+        self._wire_writes()
+
+    def _wire_writes(self) -> None:
+        database, rpc, contracts, settings = self.database, self.rpc, self.contracts, self.settings
+        index, clock, domains, sync = self.index, self.clock, self.domains, self.follower
+        outbox, callers, limits, rates = self.relayer, self.callers, self.limits, self.allowances
+        self.loss_limit = LossLimit(
+            database, index, self.reserve, settings, domains.chain_id, self.decimals
+        )
+        sponsor = GasSponsor(
+            database,
+            rpc,
+            index,
+            outbox,
+            self.reserve,
+            self.loss_limit,
+            limits,
+            settings,
+            self.relayer_addresses,
+        )
+        payloads = PayloadResolver(database, self.blobs)
+        self.order_validator = OrderValidator(
+            index, clock, domains, payloads, rates, callers, self.book, sponsor
+        )
+        validators = validators_of(
+            self.order_validator,
+            ClientOpValidator(database, contracts, clock, domains, rates),
+            ProviderOpValidator(index, clock, domains, payloads, rates, limits, sync),
+        )
+        funds = FundsChecker(rpc, contracts, index, callers, settings, self.decimals)
+        enqueuer = Enqueuer(database, self.blobs, outbox)
+        self.order_admission = OrderAdmission(database, clock, sync, funds, sponsor, enqueuer)
+        self.writes = WritePipeline(
+            validators,
+            self.order_admission,
+            sponsor,
+            enqueuer,
+            outbox,
+            BatchSimulator(rpc, contracts, self.relayer_address),
+            lambda batch: self.leader.keyring.tx_hash_of(batch) if self.leader else None,
+            database,
+            index,
+            callers,
+            settings,
+        )
 
     @property
     def catalog(self) -> Catalog:

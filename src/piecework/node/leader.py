@@ -59,7 +59,7 @@ class Leader:
         self.keyring = SenderPool(node.rpc, term, node.balances)
         self._relayer_health = RelayerHealth(node.reserve, self.keyring, interval=1 if local else 5)
         self.health.watch(self._relayer_health.problems)
-        self.previews = BatchSimulator(node.rpc, node.contracts, node.relayer, node.relayer_address)
+        self.previews = BatchSimulator(node.rpc, node.contracts, node.relayer_address)
 
     @property
     def report(self) -> LeaderReport:

@@ -6,10 +6,9 @@ paid for a job. None applies to a provider: curation admitted it, and it may hav
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 from piecework.node.errors import ApiError, busy, problem_in
 from piecework.node.settings import NodeSettings
@@ -131,8 +130,6 @@ class Limits:
         self.logins = TieredRate(LOGINS_PER_SECOND, LOGIN_BURST, "logins", "login_rate")
         self.refusals: Counter[str] = Counter()
         """The count of rejected requests and operations, by error code."""
-        self.denials: dict[Hashable, dict[str, Any]] = {}
-        """Under the latest moment alone, the wallets whose orders the gas budget has refused."""
         self._looking_up = asyncio.Semaphore(LOOKUPS_AT_ONCE)
 
     def count_rejection(self, error: ApiError) -> None:

@@ -14,7 +14,6 @@ from piecework.chain.metrics import (
     sender_metrics,
     sync_metrics,
 )
-from piecework.node.admission import loss_limit as losses
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.app import Node
 from piecework.node.blobs import usage as blob_usage
@@ -34,8 +33,8 @@ class Gauges:
             balance_metric(node.rpc, node.relayer_addresses),
             if_known(node.database.read(blob_usage.totals)),
             if_known(node.database.read(sponsored_gas_queries.spent, int(time.time()))),
-            if_known(losses.daily_loss(node)),
-            if_known(losses.max_daily_loss(node)),
+            if_known(node.loss_limit.daily_loss()),
+            if_known(node.loss_limit.max_daily_loss()),
         )
         stored = {"all": usage.stored, "unused": usage.unnamed} if usage else None
         causes = {cause.code: 1 for cause in node.readiness().causes}

@@ -4,7 +4,7 @@ import pytest
 
 from piecework import AsyncClient
 from piecework.node.admission.sponsored_gas import EXEMPT_MARGIN_SECS
-from piecework.node.relay.gas_estimates import DEPOSIT_GAS
+from piecework.node.relay.gas_estimates import SPONSORED_GAS
 from piecework.nodeapi import NodeError
 from piecework.protocol.jobs import FRESHNESS
 from piecework.protocol.wire import ops
@@ -35,7 +35,10 @@ async def test_a_deposit_includes_one_partial_withdrawal_and_that_of_the_rest(no
 
     numbers = range(began + 1, await chain.head() + 1)
     blocks = [await chain.rpc.call("eth_getBlockByNumber", hex(n), False) for n in numbers]
-    assert sum(int(block["gasUsed"], 16) for block in blocks) <= DEPOSIT_GAS
+    assert (
+        sum(int(block["gasUsed"], 16) for block in blocks)
+        <= SPONSORED_GAS["depositWithAuthorization"]
+    )
 
     await node.restart()
     await client.deposit("2")

@@ -6,7 +6,6 @@ import pytest
 
 from piecework.chain.tx.costs import WEI_PER_ETH
 from piecework.chain.tx.transactions import native_balance
-from piecework.node.admission import loss_limit
 from piecework.node.relay import job_costs
 from piecework.node.relay.job_costs import Costs
 from tests.node.admission.test_sponsored_gas_queries import (
@@ -32,14 +31,14 @@ async def test_jobs_that_lose_money_stop_at_the_limit_until_the_fee_covers_them(
     await node.restart(coin_price=3000)
     waiting, claimed = await customer.post(), await customer.post()
     ok(await customer.cancel(await customer.post()))
-    assert await loss_limit.daily_loss(node.inner) == 0
+    assert await node.inner.loss_limit.daily_loss() == 0
 
     relayer = chain.wallet("relayer").address
     before = await native_balance(chain.rpc, relayer)
     await run_job(customer, provider)
     paid = before - await native_balance(chain.rpc, relayer)
     loss = -(-paid * 3000 * TOKEN // WEI_PER_ETH) - GAS_FEE
-    assert await loss_limit.daily_loss(node.inner) == loss
+    assert await node.inner.loss_limit.daily_loss() == loss
 
     await node.restart(coin_price=3000, max_daily_loss=Decimal(loss + 1) / TOKEN)
     await provider.claim(claimed)

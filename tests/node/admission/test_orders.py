@@ -5,8 +5,8 @@ import base64
 
 import pytest
 
-from piecework.node.admission.rate_limits import Allowance
 from piecework.protocol.ids import cid_of
+from piecework.runtime.limits import TokenBucket
 from tests.support.node import CHAT, DAY, HOUR, ok, refusal_of, wire
 
 ESCROW = 32_121
@@ -193,7 +193,7 @@ async def test_a_wallets_open_orders_are_limited(node, customer):
 
 
 async def test_a_wallets_rate_of_orders_is_limited(node, customer):
-    node.inner.allowances.orders = Allowance(per_second=0, burst=1)
+    node.inner.allowances.orders = TokenBucket(per_second=0, burst=1)
     await customer.post()
     refused = await customer.submit(await customer.order())
     assert refusal_of(refused) == (429, "order_rate")

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from piecework.node.admission.rate_limits import Allowance
 from piecework.node.indexer.indexer import book_of
 from piecework.protocol.ids import cid_of
+from piecework.runtime.limits import TokenBucket
 from tests.support import eventually
 from tests.support.node import CHAT, DAY, HOUR, ok, refusal_of, wire
 
@@ -165,7 +165,7 @@ async def test_a_refusal_by_the_chain_is_its_errors_name(customer, provider):
 
 
 async def test_a_provider_that_only_hands_back_has_its_claims_refused(node, customer, provider):
-    node.inner.allowances.hand_backs = Allowance(per_second=0, burst=1)
+    node.inner.allowances.hand_backs = TokenBucket(per_second=0, burst=1)
     job_ids = [await customer.post() for _ in range(3)]
     for job_id in job_ids[:2]:
         await provider.claim(job_id)

@@ -9,20 +9,20 @@ from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.sponsored_gas_queries import (
     CREDIT_FOR_A_JOB,
     DAY,
-    Advance,
-    Budget,
     Denial,
+    GasBudget,
+    GasCharge,
 )
 from piecework.node.admission.tables import gas_advances
 from piecework.node.db.database import Database, sqlite_url
 from piecework.node.market.tables import owner_totals
 from piecework.node.relay import outbox_queries
-from piecework.node.relay.gas_estimates import GAS, ORDER_GAS, overruns
+from piecework.node.relay.gas_estimates import GAS, SPONSORED_GAS, overruns
 from piecework.node.relay.outbox_queries import Entry, Operation
 
 NOW = 10 * DAY
 # Nine orders in all, and three for a wallet.
-BUDGET = Budget(in_all=10 * ORDER_GAS, for_a_wallet=3 * ORDER_GAS)
+BUDGET = GasBudget(in_all=10 * SPONSORED_GAS["post"], for_a_wallet=3 * SPONSORED_GAS["post"])
 
 
 @pytest.fixture
@@ -33,7 +33,10 @@ async def database(database_url, tmp_path):
 
 
 def orders(wallet, count, first=0):
-    return [Advance(wallet, ORDER_GAS, f"{wallet} {n}") for n in range(first, first + count)]
+    return [
+        GasCharge(wallet, SPONSORED_GAS["post"], f"{wallet} {n}")
+        for n in range(first, first + count)
+    ]
 
 
 async def denials(database, wanted, now=NOW):
@@ -66,7 +69,7 @@ async def test_a_claim_repays_its_order(database):
 
 @pytest.mark.both_databases
 async def test_credit_serves_past_the_budget_and_what_is_lost_of_it_never_returns(database):
-    assert CREDIT_FOR_A_JOB == ORDER_GAS
+    assert SPONSORED_GAS["post"] == CREDIT_FOR_A_JOB
     await settle(database, "regular", 2)
     await exhaust(database)
     assert await denials(database, orders("regular", 3)) == [None, None, Denial.COMMON]
@@ -81,7 +84,7 @@ async def test_credit_serves_past_the_budget_and_what_is_lost_of_it_never_return
 @pytest.mark.both_databases
 async def test_an_exemption_serves_once(database):
     await exhaust(database)
-    cancels = [Advance("a", GAS["cancel"], exemption=job) for job in ("job", "job", None)]
+    cancels = [GasCharge("a", GAS["cancel"], exemption=job) for job in ("job", "job", None)]
     assert await denials(database, cancels) == [None, Denial.COMMON, Denial.COMMON]
     assert await denials(database, cancels[:1]) == [Denial.COMMON]
 
@@ -90,9 +93,9 @@ async def test_an_exemption_serves_once(database):
 async def test_a_partial_withdrawals_exemption_is_saved_for_need_and_time_does_not_renew_it(
     database,
 ):
-    part = [Advance("a", 1, exemption=sponsored_gas_queries.partial_withdrawal("a"))]
+    part = [GasCharge("a", 1, exemption=sponsored_gas_queries.partial_withdrawal("a"))]
     assert await denials(database, part) == [None]
-    await database.write(sponsored_gas_queries.charge, [Advance("b", BUDGET.in_all)], NOW)
+    await database.write(sponsored_gas_queries.charge, [GasCharge("b", BUDGET.in_all)], NOW)
     assert await denials(database, part * 2) == [None, Denial.COMMON]
     await database.write(sponsored_gas_queries.tidy, later := NOW + 3 * DAY)
     await exhaust(database, later)
@@ -103,17 +106,17 @@ async def test_a_partial_withdrawals_exemption_is_saved_for_need_and_time_does_n
 async def test_an_overrun_takes_credit_first_and_then_the_common_budget(database):
     await settle(database, "regular", 1)
     await database.write(
-        sponsored_gas_queries.charge, [Advance("regular", CREDIT_FOR_A_JOB - 1)], NOW
+        sponsored_gas_queries.charge, [GasCharge("regular", CREDIT_FOR_A_JOB - 1)], NOW
     )
     assert await database.read(sponsored_gas_queries.without_credit, {"regular", "new"}) == {"new"}
-    await database.write(sponsored_gas_queries.charge, [Advance("regular", 8)], NOW)
+    await database.write(sponsored_gas_queries.charge, [GasCharge("regular", 8)], NOW)
     assert await database.read(sponsored_gas_queries.without_credit, {"regular"}) == {"regular"}
     assert await database.read(sponsored_gas_queries.spent, NOW) == 7
 
 
 @pytest.mark.both_databases
 async def test_a_refused_repeat_does_not_bring_back_the_advance_of_what_landed(database):
-    deposit = Advance("a", 7, operation="deposit")
+    deposit = GasCharge("a", 7, operation="deposit")
     for landed, refused in ((["deposit"], []), ([], ["deposit"])):
         await denials(database, [deposit])
         await database.write(sponsored_gas_queries.close, landed, refused)
@@ -123,7 +126,7 @@ async def test_a_refused_repeat_does_not_bring_back_the_advance_of_what_landed(d
 @pytest.mark.both_databases
 async def test_an_advance_whose_operation_was_never_queued_comes_back_after_an_hour(database):
     await denials(
-        database, [Advance("a", 1, operation="queued"), Advance("a", 2, operation="lost")]
+        database, [GasCharge("a", 1, operation="queued"), GasCharge("a", 2, operation="lost")]
     )
     await database.write(
         outbox_queries.add, [Entry("queued", 0, Operation("reclaim", (bytes(32),)))]
@@ -137,6 +140,6 @@ def test_only_waste_and_what_a_payer_made_dear_is_an_overrun():
     claims = [Operation("claim", (bytes([n]) * 32, 0, b"")) for n in range(2)]
     second = "0x" + "01" * 32
     assert overruns(claims, 2 * GAS["claim"], ()) == []
-    assert overruns(claims, 2_000, {1}) == [Advance("", 1_000, concerns=second)]
-    assert overruns(claims[1:], GAS["claim"] + 5, ()) == [Advance("", 5, concerns=second)]
+    assert overruns(claims, 2_000, {1}) == [GasCharge("", 1_000, concerns=second)]
+    assert overruns(claims[1:], GAS["claim"] + 5, ()) == [GasCharge("", 5, concerns=second)]
     assert overruns([Operation("submitAndSettle", (bytes(32),))], 10**7, ()) == []

@@ -63,6 +63,6 @@ async def test_a_crowd_of_waits_does_not_hide_another_jobs_end(node, customer):
 
 async def test_an_empty_wallet_takes_no_turn_from_funded_orders(node):
     stranger = await node.new_customer(0)
-    async with node.inner.admitting_orders, asyncio.timeout(10):
+    async with node.inner.order_admission.lock, asyncio.timeout(10):
         refused = await stranger.submit(await stranger.order())
     assert refusal_of(refused) == (400, "insufficient_funds")

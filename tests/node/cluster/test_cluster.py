@@ -194,10 +194,10 @@ async def test_two_processes_do_not_admit_the_same_funds_twice(cluster, chain):
     both_have_checked = asyncio.Barrier(2)
 
     def after_both_have_checked(accept):
-        async def held(operations, only_if=None):
+        async def held(operations, exclude=None):
             if operations:
                 await both_have_checked.wait()
-            return await accept(operations, only_if)
+            return await accept(operations, exclude)
 
         return held
 
@@ -216,7 +216,7 @@ async def test_an_order_sent_to_two_processes_is_posted_once_across_a_handover(c
     first = asyncio.create_task(customer_of(leader).submit(order))
     await until_pending(chain)
     second = asyncio.create_task(customer_of(other).submit(order))
-    (ticket,) = await eventually(lambda: list(other.inner.relayer.tickets.values()))
+    (ticket,) = await eventually(lambda: list(other.inner.relayer.pending.values()))
     await eventually(lambda: ticket.outcome._callbacks)
 
     await leader.stop()
@@ -250,12 +250,12 @@ async def test_a_deposed_leader_posts_no_line_of_a_batch(cluster, postgres):
     relayer, term, tried = node.inner.relayer, node.inner.election.term, asyncio.Event()
     accept = relayer.accept
 
-    async def after_being_deposed(operations, only_if=None):
+    async def after_being_deposed(operations, exclude=None):
         relayer.accept = accept
         term.end = lambda why: None
         postgres.execute("UPDATE lease SET term = term + 1, holder = 'another'", cluster.url)
         try:
-            return await accept(operations, only_if)
+            return await accept(operations, exclude)
         finally:
             tried.set()
 
@@ -343,7 +343,7 @@ async def test_a_commit_in_doubt_is_answered_by_what_became_of_it(cluster, chain
 
 
 async def test_a_write_that_stays_in_doubt_is_not_said_to_be_queued(cluster, monkeypatch):
-    monkeypatch.setattr("piecework.node.relay.outbox._DOUBT_SECS", 0)
+    monkeypatch.setattr("piecework.node.relay.outbox.IN_DOUBT_SECS", 0)
     node = await cluster.add()
     write = node.inner.database.write
 
@@ -352,7 +352,7 @@ async def test_a_write_that_stays_in_doubt_is_not_said_to_be_queued(cluster, mon
             change(db)
             raise DatabaseUnavailable("the connection was lost")
 
-        return await (write(undone) if node.inner.relayer._requests else write(change, *args))
+        return await (write(undone) if node.inner.relayer._unqueued else write(change, *args))
 
     node.inner.database.write = losing_the_commit
     answer = await customer_of(node).submit(await customer_of(node).order())
@@ -365,7 +365,7 @@ async def test_an_order_in_doubt_is_not_refused_if_its_message_was_missed(cluste
     database, write = node.inner.database, node.inner.database.write
 
     async def freezing_for_long(change, *args, **kwargs):
-        if not node.inner.relayer._requests:
+        if not node.inner.relayer._unqueued:
             return await write(change, *args, **kwargs)
         database.write = write
         async with node.inner.news._sync_lock:

@@ -2,13 +2,13 @@
 
 import pytest
 
-from piecework.node.admission.rate_limits import Allowance
 from piecework.node.cluster.bus import Stamp
 from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.node.market.job_queries import OpenJob
 from piecework.node.market.leases import LEASE_SECS, LIVE_SECS, OfferLeases, Polled
 from piecework.protocol.jobs import Ask
 from piecework.protocol.wire.orders import Probe
+from piecework.runtime.limits import TokenBucket
 
 MODEL = 1
 PROBE = Probe(model_id=MODEL, sla_secs=3600, units_in=1, units_out=1)
@@ -95,7 +95,7 @@ def test_a_job_whose_container_we_lack_is_offered_last(book):
 
 
 def test_an_allowance_refills_at_its_rate_up_to_its_burst(clock):
-    allowance = Allowance(per_second=0.5, burst=2, clock=clock)
+    allowance = TokenBucket(per_second=0.5, burst=2, clock=clock)
     assert [allowance.take("a") for _ in range(3)] == [True, True, False]
     assert allowance.take("b")
     clock.now = 1

@@ -70,7 +70,7 @@ async def test_a_batch_is_estimated_only_if_it_fails_within_what_its_like_needed
     assert await estimates_for(ids[:4]) == (1, [201] * 4)
     assert await estimates_for(ids[4:8]) == (0, [201] * 4)
     assert await estimates_for(ids[7:11]) == (1, [409, 201, 201, 201])
-    node.inner.leader.previews.guesses.learn("claim", 4, 100_000)
+    node.inner.leader.previews.remember_gas("claim", 4, 100_000)
     assert await estimates_for(ids[11:]) == (1, [201] * 4)
 
 

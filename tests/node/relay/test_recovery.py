@@ -99,8 +99,8 @@ async def test_an_order_that_the_node_said_it_keeps_trying_outlasts_an_outage(
     assert (await customer.submit(order)).status_code == 504
     if restarts:
         await node.restart(rpc_url=proxy.url)
-    (ticket,) = node.inner.relayer.tickets.values()
-    monkeypatch.setattr("piecework.node.relay.batcher._ATTEMPTS", 1)
+    (ticket,) = node.inner.relayer.pending.values()
+    monkeypatch.setattr("piecework.node.relay.batcher.MAX_ATTEMPTS", 1)
     outages = ticket.outages
     await eventually(lambda: ticket.outages > outages)
     proxy.heal()
@@ -124,16 +124,16 @@ async def test_a_batch_that_a_term_may_cut_short_admits_nobody_elses_order(node,
     inner, together = node.inner, []
     accept = inner.relayer.accept
 
-    def counting(operations, only_if=None):
+    def counting(operations, exclude=None):
         together.append(len(operations))
-        return accept(operations, only_if)
+        return accept(operations, exclude)
 
     inner.relayer.accept = counting
-    async with inner.admitting_orders:
+    async with inner.order_admission.lock:
         await Batch.of(customer, [await customer.order()])
-        await eventually(lambda: inner.orders_waiting)
+        await eventually(lambda: inner.order_admission.waiting)
         posting = asyncio.create_task(customer.post())
-        await eventually(lambda: len(inner.orders_waiting) == 2)
+        await eventually(lambda: len(inner.order_admission.waiting) == 2)
     await posting
     assert together == [1, 1]
 

@@ -68,8 +68,8 @@ async def test_a_jammed_key_does_not_stop_the_other(node, chain, proxy, customer
 
 @pytest.fixture
 def quick_rescues(monkeypatch):
-    for name in ("_RESCUE_LOOK_SECS", "_OTHER_COPIES_SECS"):
-        monkeypatch.setattr(f"piecework.node.relay.sender_pool.{name}", 0.02, raising=False)
+    for name in ("RESCUE_POLL_SECS", "OTHER_COPIES_SECS"):
+        monkeypatch.setattr(f"piecework.node.relay.sender_pool.{name}", 0.02)
 
 
 def refuse_next_sender(proxy, message):
@@ -190,8 +190,8 @@ async def test_a_batch_of_orders_stays_with_its_key_and_one_of_cancels_does_not(
 async def test_the_reserve_and_the_keyring_share_a_reading_of_the_balances(
     node, proxy, customer, provider, keys, monkeypatch
 ):
-    monkeypatch.setattr("piecework.node.relay.sender_pool._BALANCES_SECS", 0.02)
-    monkeypatch.setattr("piecework.node.relay.sender_pool._FRESH_BALANCES_SECS", 600)
+    monkeypatch.setattr("piecework.node.relay.sender_pool.BALANCES_SECS", 0.02)
+    monkeypatch.setattr("piecework.node.relay.sender_pool.FRESH_BALANCES_SECS", 600)
     job_id = await customer.post()
     await node.restart(keys=keys, rpc_url=proxy.url, escrow=False)
     await eventually(lambda: proxy.count("eth_gasPrice") > 1)
@@ -214,10 +214,10 @@ async def test_of_two_copies_in_one_block_the_one_that_settled_is_the_answer(
     assert (await provider.send(settle)).status_code == 504
     await until_sent(chain, keys, 1)
 
-    monkeypatch.setattr("piecework.node.relay.sender_pool._OTHER_COPIES_SECS", 60)
+    monkeypatch.setattr("piecework.node.relay.sender_pool.OTHER_COPIES_SECS", 60)
     await node.restart(keys=keys, escrow=False)
     await until_sent(chain, keys, 2)
-    (ticket,) = node.inner.relayer.tickets.values()
+    (ticket,) = node.inner.relayer.pending.values()
     await chain.mine()
     landed = await asyncio.wait_for(ticket.outcome, 30)
     receipts = await chain.rpc.call("eth_getBlockReceipts", hex(landed.block))
@@ -271,7 +271,7 @@ async def test_a_claim_waits_for_its_post_on_another_key(node, chain, customer, 
     await eventually(lambda: node.inner.relayer.queued == 2)
     unrelated = asyncio.create_task(provider.send(await provider.capacity_op(5, later=1)))
     await until_sent(chain, keys, 2)
-    assert [t.batch is None for t in node.inner.relayer.tickets.values()] == [False, True, False]
+    assert [t.batch is None for t in node.inner.relayer.pending.values()] == [False, True, False]
 
     await chain.mine()
     await until_sent(chain, keys, 3)
@@ -284,8 +284,8 @@ async def test_a_claim_waits_for_its_post_on_another_key(node, chain, customer, 
 async def test_what_a_removed_key_had_in_flight_happens_once(
     node, chain, customer, keys, dropped, monkeypatch
 ):
-    monkeypatch.setattr("piecework.node.relay.sender_pool._ORPHAN_UNKNOWN_SECS", 0)
-    monkeypatch.setattr("piecework.node.relay.sender_pool._LOOK_SECS", 0.02)
+    monkeypatch.setattr("piecework.node.relay.sender_pool.ORPHAN_UNKNOWN_SECS", 0)
+    monkeypatch.setattr("piecework.node.relay.sender_pool.ORPHAN_POLL_SECS", 0.02)
     await node.restart(receipt_timeout_secs=0.1)
     order, before = await customer.order(), await sent_by_relayer(chain)
     await chain.automine(False)

@@ -1,4 +1,4 @@
-"""Keeps the relayer from paying for orders that could never be funded.
+"""Rejects orders for lack of funds, so that the relayer does not pay to post them.
 
 Nothing is pulled until a claim, so this is a check and not a guarantee: an owner can still empty
 its wallet afterwards. The gas budget bounds that cost.
@@ -14,13 +14,15 @@ from itertools import starmap
 from sqlalchemy import Connection
 
 from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.contracts import simulate
-from piecework.chain.rpc.client import ChainError, Reverted
+from piecework.chain.registries.contracts import Contracts, simulate
+from piecework.chain.rpc.client import ChainError, Reverted, Rpc
 from piecework.node.admission.validated import ValidatedOp
-from piecework.node.app import Node
+from piecework.node.auth.callers import Callers
 from piecework.node.errors import ApiError, api_error, invalid
+from piecework.node.index_view import IndexView
 from piecework.node.limits import LOOKUPS_AT_ONCE
 from piecework.node.market import job_queries
+from piecework.node.settings import NodeSettings
 from piecework.protocol.ids import from_hex
 from piecework.protocol.money import format_amount
 
@@ -36,159 +38,166 @@ class FundingSource:
 FundingSources = Mapping[FundingSource, int | ApiError]
 
 
-async def read_funding_sources(node: Node, drafts: Sequence[ValidatedOp]) -> FundingSources:
-    """What each purse behind these drafts holds, or why it cannot pay at all."""
-    # One request for many wallets must not fill the room by itself.
-    turns = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+@dataclass(eq=False)
+class FundsChecker:
+    _rpc: Rpc
+    _contracts: Contracts
+    _index: IndexView
+    _callers: Callers
+    _settings: NodeSettings
+    _decimals: int
 
-    async def read(purse: FundingSource, own: list[ValidatedOp]) -> int | ApiError:
-        calls, who = 1 if purse.prepaid else 4, partial(node.caller, purse.owner)
+    async def read(self, ops: Sequence[ValidatedOp]) -> FundingSources:
+        """Return what each order's funding source holds, or why it cannot pay at all."""
+        # One request for many wallets must not use up the limit on lookups by itself.
+        few_at_once = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+
+        async def read_one(source: FundingSource, own: list[ValidatedOp]) -> int | ApiError:
+            calls, who = 1 if source.prepaid else 4, partial(self._callers.of_wallet, source.owner)
+            try:
+                async with few_at_once, self._callers.limits.reading_chain(calls, who) as caller:
+                    own[0].rpc_calls.append((calls, caller))
+                    funds = await self._read_source(source, own[-1])
+            except ApiError as limited:
+                return limited
+            if isinstance(funds, ApiError):
+                return funds
+            cheapest = min(op.operation.escrow or 0 for op in own)
+            return self._shortfall(source, funds, job_queries.Commitments(), cheapest) or funds
+
+        groups = _by_source(ops)
+        return dict(
+            zip(groups, await asyncio.gather(*starmap(read_one, groups.items())), strict=True)
+        )
+
+    async def read_as_indexed(self, ops: Sequence[ValidatedOp]) -> FundingSources:
+        """Return what the funding sources held in the index's last block, as far as is readable.
+
+        The latest state may have paid for a claim whose block is not out yet, as on an endpoint
+        with pre-confirmations. No index can have that claim, so it still counts the order as open.
+        """
+        sources: dict[FundingSource, int] = {}
+        with suppress(ApiError, ChainError, DeploymentError):
+            for source, own in _by_source(ops).items():
+                holder = self._contracts.job_registry if source.prepaid else self._contracts.usdc
+                async with self._callers.limits.reading_chain(
+                    1, partial(self._callers.of_wallet, source.owner)
+                ) as caller:
+                    own[0].rpc_calls.append((1, caller))
+                    sources[source] = await holder.read(
+                        "balanceOf", source.owner, block=self._index.block
+                    )
+        return sources
+
+    def shortfalls(
+        self, db: Connection, ops: Sequence[ValidatedOp], sources: FundingSources, now: int
+    ) -> dict[ValidatedOp, ApiError]:
+        """Return the orders that their funds do not cover, counting each owner's other orders."""
+        rejected: dict[ValidatedOp, ApiError] = {}
+        for source, own in _by_source(ops).items():
+            funds = sources[source]
+            if isinstance(funds, ApiError):
+                rejected |= dict.fromkeys(own, funds)
+                continue
+            # A repeat of an order that is still queued must not be counted twice.
+            job_ids = {op.operation.job_id or "" for op in own}
+            committed = job_queries.commitments(db, source.owner, now, job_ids)
+            counted = set()
+            for op in own:
+                escrow = op.operation.escrow or 0
+                if (op.operation.job_id, escrow) in counted:
+                    continue
+                if shortfall := self._shortfall(source, funds, committed, escrow):
+                    rejected[op] = shortfall
+                else:
+                    committed.add(escrow, source.prepaid)
+                    counted.add((op.operation.job_id, escrow))
+        return rejected
+
+    def _shortfall(
+        self, source: FundingSource, funds: int, committed: job_queries.Commitments, escrow: int
+    ) -> ApiError | None:
+        if committed.orders >= self._settings.max_open_orders:
+            message = f"This wallet has {committed.orders} unclaimed orders. Wait, or cancel some."
+            return api_error(429, "rate_limit_exceeded", message, "too_many_open_orders")
+        promised = committed.prepaid if source.prepaid else committed.wallet
+        if promised + escrow <= funds:
+            return None
+        held, needed, others = (format_amount(n, self._decimals) for n in (funds, escrow, promised))
+        name, remedy = ("prepaid balance", "Deposit") if source.prepaid else ("wallet", "Send it")
+        beside = f", beside {others} for its unclaimed orders" if promised else ""
+        return invalid(
+            f"The {name} of {source.owner} holds {held}, and this order needs {needed}{beside}. "
+            f"{remedy} more tokens.",
+            "insufficient_funds",
+        )
+
+    async def _read_source(self, source: FundingSource, sample: ValidatedOp) -> int | ApiError:
+        if source.prepaid:
+            prepaid: int = await self._contracts.job_registry.read("balanceOf", source.owner)
+            return prepaid
+
+        funds, code, revert = await asyncio.gather(
+            self._contracts.usdc.read("balanceOf", source.owner),
+            self._rpc.call("eth_getCode", source.owner, "latest"),
+            self._payment_revert(sample),
+        )
+        if code != "0x":
+            return invalid(
+                f"{source.owner} has code, so the token would not accept its plain signature. "
+                "Pay from the prepaid balance.",
+                "payer_has_code",
+                "owner",
+            )
+        if revert and funds >= sample.operation.escrow and not await self._is_spent(sample):
+            return invalid(f"The token would reject the payment. {revert}", "payment_refused")
+        return int(funds)
+
+    async def _payment_revert(self, op: ValidatedOp) -> str | None:
+        """Return why the payment would revert in a claim. It shows any token's pause or freeze."""
+        order, registry = op.operation, self._contracts.job_registry.address
+        (*_, expires_at, _cid), owner, _order_sig, auth_sig = order.args
+        r, s, v = auth_sig[:32], auth_sig[32:64], auth_sig[64]
+        terms = (owner, registry, order.escrow, 0, expires_at + 1, from_hex(order.job_id or ""))
         try:
-            async with turns, node.limits.reading_chain(calls, who) as caller:
-                own[0].rpc_calls.append((calls, caller))
-                funds = await _read_purse(node, purse, own[-1])
-        except ApiError as rationed:
-            return rationed
-        if isinstance(funds, ApiError):
-            return funds
-        cheapest = min(draft.operation.escrow or 0 for draft in own)
-        return _shortfall(node, purse, funds, job_queries.Commitments(), cheapest) or funds
+            payment = self._contracts.usdc.call("receiveWithAuthorization", *terms, v, r, s)
+            await simulate(self._rpc, payment, registry)
+        except Reverted as revert:
+            return revert.message
+        return None
 
-    groups = _by_purse(drafts)
-    return dict(zip(groups, await asyncio.gather(*starmap(read, groups.items())), strict=True))
-
-
-async def read_as_indexed(node: Node, drafts: Sequence[ValidatedOp]) -> FundingSources:
-    """What these drafts' purses held in the index's last block, as far as that can be read.
-
-    The latest state may have paid for a claim whose block is not out yet, as on an endpoint with
-    pre-confirmations. No index can have that claim, so it still counts the order as open.
-    """
-    purses: dict[FundingSource, int] = {}
-    with suppress(ApiError, ChainError, DeploymentError):
-        for purse, own in _by_purse(drafts).items():
-            holder = node.contracts.job_registry if purse.prepaid else node.contracts.usdc
-            async with node.limits.reading_chain(1, partial(node.caller, purse.owner)) as caller:
-                own[0].rpc_calls.append((1, caller))
-                purses[purse] = await holder.read("balanceOf", purse.owner, block=node.block)
-    return purses
+    async def _is_spent(self, op: ValidatedOp) -> bool:
+        """Whether the job was claimed meanwhile. Then its revert says nothing of other orders."""
+        nonce = from_hex(op.operation.job_id or "")
+        return bool(
+            await self._contracts.usdc.read("authorizationState", op.operation.payer, nonce)
+        )
 
 
 def without_funds(
-    drafts: Sequence[ValidatedOp], purses: FundingSources
+    ops: Sequence[ValidatedOp], sources: FundingSources
 ) -> dict[ValidatedOp, ApiError]:
     return {
-        draft: funds
-        for purse, own in _by_purse(drafts).items()
-        if isinstance(funds := purses[purse], ApiError)
-        for draft in own
+        op: funds
+        for source, own in _by_source(ops).items()
+        if isinstance(funds := sources[source], ApiError)
+        for op in own
     }
 
 
 def merged(readings: Iterable[FundingSources]) -> FundingSources:
-    """The highest reading of each purse that can pay, so that a top-up counts at once."""
-    purses: dict[FundingSource, int] = {}
+    """Return the highest reading of each source that can pay, so that a top-up counts at once."""
+    sources: dict[FundingSource, int] = {}
     for reading in readings:
-        for purse, funds in reading.items():
+        for source, funds in reading.items():
             if isinstance(funds, int):
-                purses[purse] = max(funds, purses.get(purse, 0))
-    return purses
+                sources[source] = max(funds, sources.get(source, 0))
+    return sources
 
 
-def shortfalls(
-    db: Connection,
-    node: Node,
-    drafts: Sequence[ValidatedOp],
-    purses: Mapping[FundingSource, int | ApiError],
-    now: int,
-) -> dict[ValidatedOp, ApiError]:
-    """The drafts that their purses do not cover, counting each owner's other orders."""
-    refused: dict[ValidatedOp, ApiError] = {}
-    for purse, own in _by_purse(drafts).items():
-        funds = purses[purse]
-        if isinstance(funds, ApiError):
-            refused |= dict.fromkeys(own, funds)
-            continue
-        # A repeat of an order that is still queued must not be counted twice.
-        job_ids = {draft.operation.job_id or "" for draft in own}
-        committed = job_queries.commitments(db, purse.owner, now, job_ids)
-        counted = set()
-        for draft in own:
-            escrow = draft.operation.escrow or 0
-            if (draft.operation.job_id, escrow) in counted:
-                continue
-            if shortfall := _shortfall(node, purse, funds, committed, escrow):
-                refused[draft] = shortfall
-            else:
-                committed.add(escrow, purse.prepaid)
-                counted.add((draft.operation.job_id, escrow))
-    return refused
-
-
-def _shortfall(
-    node: Node, purse: FundingSource, funds: int, committed: job_queries.Commitments, escrow: int
-) -> ApiError | None:
-    if committed.orders >= node.settings.max_open_orders:
-        message = f"This wallet has {committed.orders} unclaimed orders. Wait, or cancel some."
-        return api_error(429, "rate_limit_exceeded", message, "too_many_open_orders")
-    promised = committed.prepaid if purse.prepaid else committed.wallet
-    if promised + escrow <= funds:
-        return None
-    held, needed, others = (format_amount(n, node.decimals) for n in (funds, escrow, promised))
-    source, way_out = ("prepaid balance", "Deposit") if purse.prepaid else ("wallet", "Send it")
-    beside = f", beside {others} for its unclaimed orders" if promised else ""
-    return invalid(
-        f"The {source} of {purse.owner} holds {held}, and this order needs {needed}{beside}. "
-        f"{way_out} more tokens.",
-        "insufficient_funds",
-    )
-
-
-def _by_purse(drafts: Sequence[ValidatedOp]) -> dict[FundingSource, list[ValidatedOp]]:
+def _by_source(ops: Sequence[ValidatedOp]) -> dict[FundingSource, list[ValidatedOp]]:
     groups: dict[FundingSource, list[ValidatedOp]] = {}
-    for draft in drafts:
-        if (payer := draft.operation.payer) is not None:
-            groups.setdefault(FundingSource(payer, bool(draft.operation.prepaid)), []).append(draft)
+    for op in ops:
+        if (payer := op.operation.payer) is not None:
+            groups.setdefault(FundingSource(payer, bool(op.operation.prepaid)), []).append(op)
     return groups
-
-
-async def _read_purse(node: Node, purse: FundingSource, sample: ValidatedOp) -> int | ApiError:
-    if purse.prepaid:
-        prepaid: int = await node.contracts.job_registry.read("balanceOf", purse.owner)
-        return prepaid
-
-    funds, code, objection = await asyncio.gather(
-        node.contracts.usdc.read("balanceOf", purse.owner),
-        node.rpc.call("eth_getCode", purse.owner, "latest"),
-        _objection_to(node, sample),
-    )
-    if code != "0x":
-        return invalid(
-            f"{purse.owner} has code, so the token would not accept its plain signature. "
-            "Pay from the prepaid balance.",
-            "payer_has_code",
-            "owner",
-        )
-    if objection and funds >= sample.operation.escrow and not await _is_spent(node, sample):
-        return invalid(f"The token would refuse the payment. {objection}", "payment_refused")
-    return int(funds)
-
-
-async def _objection_to(node: Node, draft: ValidatedOp) -> str | None:
-    """Try the payment as a claim would make it, which shows a pause or a freeze on any token."""
-    order, registry = draft.operation, node.domains.job_registry
-    (*_, expires_at, _cid), owner, _order_sig, auth_sig = order.args
-    r, s, v = auth_sig[:32], auth_sig[32:64], auth_sig[64]
-    terms = (owner, registry, order.escrow, 0, expires_at + 1, from_hex(order.job_id or ""))
-    try:
-        payment = node.contracts.usdc.call("receiveWithAuthorization", *terms, v, r, s)
-        await simulate(node.rpc, payment, registry)
-    except Reverted as revert:
-        return revert.message
-    return None
-
-
-async def _is_spent(node: Node, draft: ValidatedOp) -> bool:
-    """A repeat of a job that was claimed meanwhile says nothing about its owner's other orders."""
-    nonce = from_hex(draft.operation.job_id or "")
-    return bool(await node.contracts.usdc.read("authorizationState", draft.operation.payer, nonce))

@@ -3,14 +3,18 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 
 from piecework.chain.tx.costs import WEI_PER_COIN, assumed_coin_price, cost_of_job
 from piecework.node.admission.validated import ValidatedOp
-from piecework.node.app import Node
+from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, api_error
+from piecework.node.index_view import IndexView
 from piecework.node.relay import job_costs
 from piecework.node.relay.job_costs import Costs
+from piecework.node.relay.reserve import Reserve
+from piecework.node.settings import NodeSettings
 from piecework.protocol.ids import to_hex
 from piecework.protocol.money import format_amount
 
@@ -18,71 +22,75 @@ DEFAULT_MAX_DAILY_LOSS = Decimal(250)
 _ETHEREUM = 1
 
 
-async def past_the_limit(node: Node, drafts: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
-    """Returns the orders and claims to reject. A job whose fee covers its gas is never one."""
-    posts = [draft for draft in drafts if draft.operation.kind == "post"]
-    claims = {d: to_hex(d.operation.args[0]) for d in drafts if d.operation.kind == "claim"}
-    if not (posts or claims):
-        return {}
-    costs = await _last_day(node)
-    if (limit := _limit(node, costs)) is None or _loss(node, costs) < limit:
-        return {}
-    # A job keeps the fee that it was posted with. An unknown one is for the simulation to reject.
-    posted = await node.database.read(job_costs.gas_fees, set(claims.values()))
-    fees = dict.fromkeys(posts, node.catalog.fees.gas_fee)
-    fees |= {draft: posted[job_id] for draft, job_id in claims.items() if job_id in posted}
-    cost = _in_tokens(node, cost_of_job(await node.reserve.prices()))
-    return {draft: _too_low(node, fee, cost) for draft, fee in fees.items() if fee < cost}
+@dataclass(eq=False)
+class LossLimit:
+    _database: Database
+    _index: IndexView
+    _reserve: Reserve
+    _settings: NodeSettings
+    _chain_id: int
+    _decimals: int
 
+    async def rejections(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
+        """Return the orders and claims to reject. A job whose fee covers its gas is never one."""
+        posts = [op for op in ops if op.operation.kind == "post"]
+        claims = {d: to_hex(d.operation.args[0]) for d in ops if d.operation.kind == "claim"}
+        if not (posts or claims):
+            return {}
+        costs = await self._last_day()
+        if (limit := self._limit(costs)) is None or self._loss(costs) < limit:
+            return {}
+        # A job keeps the fee that it was posted with. The simulation rejects an unknown one.
+        posted = await self._database.read(job_costs.gas_fees, set(claims.values()))
+        fees = dict.fromkeys(posts, self._index.catalog.fees.gas_fee)
+        fees |= {op: posted[job_id] for op, job_id in claims.items() if job_id in posted}
+        cost = self._in_tokens(cost_of_job(await self._reserve.prices()))
+        return {op: self._too_low(fee, cost) for op, fee in fees.items() if fee < cost}
 
-async def daily_loss(node: Node) -> int:
-    """Returns the atomic units by which the last day's jobs cost more than their gas fees."""
-    return _loss(node, await _last_day(node))
+    async def daily_loss(self) -> int:
+        """Return the atomic units by which the last day's jobs cost more than their gas fees."""
+        return self._loss(await self._last_day())
 
+    async def max_daily_loss(self) -> int | None:
+        """Return the loss at which jobs stop, or None while no cost is known."""
+        return self._limit(await self._last_day())
 
-async def max_daily_loss(node: Node) -> int | None:
-    """Returns the loss at which jobs stop, or None while there is no cost to work it out from."""
-    return _limit(node, await _last_day(node))
+    async def _last_day(self) -> Costs:
+        return await self._database.read(job_costs.last_day, int(time.time()))
 
+    def _loss(self, costs: Costs) -> int:
+        return max(0, self._in_tokens(costs.wei) - costs.gas_fees)
 
-async def _last_day(node: Node) -> Costs:
-    return await node.database.read(job_costs.last_day, int(time.time()))
+    def _limit(self, costs: Costs) -> int | None:
+        """Return the lower of the limit in tokens, and `max_unpaid_gas` at the day's mean price."""
+        settings, limits = self._settings, []
+        tokens = settings.max_daily_loss
+        # Elsewhere the assumed price may be thousands of times too high, or the currency worthless.
+        if tokens is None and (settings.coin_price or self._chain_id == _ETHEREUM):
+            tokens = DEFAULT_MAX_DAILY_LOSS
+        if tokens is not None:
+            limits.append(int(tokens.scaleb(self._decimals)))
+        if costs.wei:
+            limits.append(-(-settings.max_unpaid_gas * self._in_tokens(costs.wei) // costs.gas))
+        return min(limits, default=None)
 
+    def _in_tokens(self, wei: int) -> int:
+        return -(-wei * self._coin_price() // WEI_PER_COIN)
 
-def _loss(node: Node, costs: Costs) -> int:
-    return max(0, _in_tokens(node, costs.wei) - costs.gas_fees)
+    def _coin_price(self) -> int:
+        if self._settings.coin_price is None:
+            return assumed_coin_price(self._chain_id, self._decimals)
+        return math.ceil(self._settings.coin_price.scaleb(self._decimals))
 
-
-def _limit(node: Node, costs: Costs) -> int | None:
-    """Returns the lower of the limit in tokens, and `max_unpaid_gas` at the day's mean price."""
-    settings, limits = node.settings, []
-    tokens = settings.max_daily_loss
-    # Elsewhere the assumed price may be thousands of times too high, or the coin worth nothing.
-    if tokens is None and (settings.coin_price or node.deployment.chain_id == _ETHEREUM):
-        tokens = DEFAULT_MAX_DAILY_LOSS
-    if tokens is not None:
-        limits.append(int(tokens.scaleb(node.decimals)))
-    if costs.wei:
-        limits.append(-(-settings.max_unpaid_gas * _in_tokens(node, costs.wei) // costs.gas))
-    return min(limits, default=None)
-
-
-def _in_tokens(node: Node, wei: int) -> int:
-    return -(-wei * _coin_price(node) // WEI_PER_COIN)
-
-
-def _coin_price(node: Node) -> int:
-    if node.settings.coin_price is None:
-        return assumed_coin_price(node.deployment.chain_id, node.decimals)
-    return math.ceil(node.settings.coin_price.scaleb(node.decimals))
-
-
-def _too_low(node: Node, gas_fee: int, cost: int) -> ApiError:
-    fee, gas, price = (format_amount(n, node.decimals) for n in (gas_fee, cost, _coin_price(node)))
-    basis = "an assumed" if node.settings.coin_price is None else "a"
-    message = (
-        f"The gas fee of {fee} is below a job's gas, which costs {gas} at {basis} price of {price} "
-        "for the native coin, and this node has reached its daily limit on such losses. Try later, "
-        "or ask its operator to raise the gas fee or to correct PIECEWORK_COIN_PRICE."
-    )
-    return api_error(503, "relay_unavailable", message, "gas_fee_too_low", retry_after=30)
+    def _too_low(self, gas_fee: int, cost: int) -> ApiError:
+        fee, gas, price = (
+            format_amount(n, self._decimals) for n in (gas_fee, cost, self._coin_price())
+        )
+        basis = "an assumed" if self._settings.coin_price is None else "a"
+        message = (
+            f"The gas fee of {fee} is below a job's gas, which costs {gas} at {basis} price of "
+            f"{price} for the native currency, and this node has reached its daily limit on such "
+            "losses. Try later, or ask its operator to raise the gas fee or to correct "
+            "PIECEWORK_COIN_PRICE."
+        )
+        return api_error(503, "relay_unavailable", message, "gas_fee_too_low", retry_after=30)

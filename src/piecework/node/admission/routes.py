@@ -1,32 +1,26 @@
-"""Relaying signed operations, one or many."""
+"""The routes that relay signed operations, one or many."""
 
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
-from piecework.node.admission.pipeline import relay, relay_one
+from piecework.chain.rpc.clock import ChainClock
+from piecework.node.admission.pipeline import WritePipeline
 from piecework.node.admission.validated import OpResponse
-from piecework.node.app import Node
+from piecework.node.auth.callers import Callers
+from piecework.node.auth.credentials import SessionOwner
+from piecework.node.auth.sessions import Sessions
+from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, invalid, no_session
-from piecework.node.http.callers import place_in
+from piecework.node.http.bodies import KIB
+from piecework.node.http.codec import Codec, json_response
 from piecework.node.http.openapi import takes
-from piecework.node.http.requests import (
-    KIB,
-    AnyNode,
-    OptionalSession,
-    ReadyNode,
-    Session,
-    json_object,
-    parse,
-)
-from piecework.node.http.responses import answer, body_of, count_refusal, json_response
+from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries
 from piecework.node.market.views import state_of
 from piecework.protocol.jobs import State
 from piecework.protocol.wire import ops as wire
 from piecework.protocol.wire.base import MAX_OPS_BODY
-
-router = APIRouter(tags=["operations"])
 
 
 def _by_name(union: Any) -> dict[str, type[wire.Op]]:
@@ -36,90 +30,112 @@ def _by_name(union: Any) -> dict[str, type[wire.Op]]:
 _PROVIDER_OPS, _ALL_OPS = _by_name(wire.ProviderOp), _by_name(wire.Op)
 
 
-@router.post(
-    "/evm/ops",
-    status_code=201,
-    response_model=wire.RelayedSettle | wire.Relayed,
-    responses={409: {"model": wire.OpRefused}},
-    openapi_extra=takes(*_PROVIDER_OPS.values()),
-)
-async def relay_op(node: AnyNode, session: Session, request: Request) -> Response:
-    """Relay one of a provider's operations, and answer once it is on chain."""
-    op = _parse_op(node, await json_object(request, MAX_OPS_BODY), _PROVIDER_OPS)
-    async with place_in(node.limits.writes, request):
-        relayed = await relay_one(node, op, session)
-    return answer(node, relayed.body, relayed.status)
+def routes(
+    writes: WritePipeline,
+    database: Database,
+    index: IndexView,
+    clock: ChainClock,
+    sessions: Sessions,
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
+    router = APIRouter(tags=["operations"])
+    required, optional = Depends(sessions.required), Depends(sessions.optional)
 
+    @router.post(
+        "/evm/ops",
+        status_code=201,
+        response_model=wire.RelayedSettle | wire.Relayed,
+        responses={409: {"model": wire.OpRefused}},
+        openapi_extra=takes(*_PROVIDER_OPS.values()),
+    )
+    async def relay_op(session: Annotated[SessionOwner, required], request: Request) -> Response:
+        """Relay one of a provider's operations, and respond once it is on chain."""
+        op = parse_op(await callers.read_json(request, MAX_OPS_BODY), _PROVIDER_OPS)
+        return await submit_one(op, session, request)
 
-@router.post("/evm/ops/many", response_model=wire.ManyAnswers, openapi_extra=takes(wire.ManyOps))
-async def relay_ops(node: AnyNode, session: OptionalSession, request: Request) -> Response:
-    """Relay up to 1,000 operations of any kind. Each gets the answer that it would get alone."""
-    parsed: list[wire.Op | ApiError] = []
-    for body in parse(wire.ManyOps, await json_object(request, MAX_OPS_BODY), node).ops:
-        try:
-            parsed.append(_parse_op(node, body, _ALL_OPS))
-        except ApiError as refused:
-            parsed.append(refused)
-    # For the whole request, so that a caller can log in again and repeat it.
-    if session is None and any(isinstance(op, wire.ProviderOp) for op in parsed):
-        raise no_session()
+    @router.post(
+        "/evm/ops/many", response_model=wire.ManyAnswers, openapi_extra=takes(wire.ManyOps)
+    )
+    async def relay_ops(
+        session: Annotated[SessionOwner | None, optional], request: Request
+    ) -> Response:
+        """Relay up to 1,000 operations of any kind. Each gets the response it would get alone."""
+        parsed: list[wire.Op | ApiError] = []
+        for body in codec.parse(wire.ManyOps, await callers.read_json(request, MAX_OPS_BODY)).ops:
+            try:
+                parsed.append(parse_op(body, _ALL_OPS))
+            except ApiError as error:
+                parsed.append(error)
+        # For the whole request, so that a caller can log in again and repeat it.
+        if session is None and any(isinstance(op, wire.ProviderOp) for op in parsed):
+            raise no_session()
 
-    readable = [op for op in parsed if not isinstance(op, ApiError)]
-    async with place_in(node.limits.writes, request):
-        relayed = iter(await relay(node, readable, session))
-    outcomes = [op if isinstance(op, ApiError) else next(relayed) for op in parsed]
-    return json_response({"answers": [_line_for(node, outcome) for outcome in outcomes]})
+        readable = [op for op in parsed if not isinstance(op, ApiError)]
+        async with callers.hold(callers.limits.writes, request):
+            relayed = iter(await writes.submit(readable, session))
+        responses = [op if isinstance(op, ApiError) else next(relayed) for op in parsed]
+        return json_response({"answers": [line_for(response) for response in responses]})
 
+    @router.put(
+        "/evm/asks", response_model=wire.AsksPublished, openapi_extra=takes(wire.PublishAsks)
+    )
+    async def publish_asks(
+        session: Annotated[SessionOwner, required], request: Request
+    ) -> Response:
+        """Publish prices. Pairs that are not listed are unchanged; two zero rates withdraw one."""
+        snapshot = codec.parse(wire.PublishAsks, await callers.read_json(request, 32 * KIB))
+        return await submit_one(snapshot, session, request)
 
-def _line_for(node: Node, outcome: OpResponse | ApiError) -> dict[str, Any]:
-    line = {"status": outcome.status, "retryable": False, "body": body_of(node, outcome.body)}
-    if isinstance(outcome, ApiError):
-        count_refusal(node, outcome)
-        if outcome.retryable:
-            line |= {"retryable": True, "retry_after": outcome.retry_after}
-    return line
+    @router.post(
+        "/evm/simulate/claim",
+        dependencies=[Depends(index.ready)],
+        response_model=wire.ClaimAdvice,
+        openapi_extra=takes(wire.ClaimCheck),
+    )
+    async def simulate_claim(request: Request) -> Response:
+        """Say whether a claim would revert, going by the index. It ignores the payment."""
+        reason = await claim_revert(codec.parse(wire.ClaimCheck, await callers.read_json(request)))
+        advice = wire.ClaimAdvice(ok=reason is None, reason=reason)
+        return json_response(advice.to_wire(codec.decimals, exclude_none=True))
 
+    def parse_op(body: dict[str, Any], shapes: dict[str, type[wire.Op]]) -> wire.Op:
+        name = body.get("op")
+        if not isinstance(name, str) or name not in shapes:
+            raise invalid(f"op must be one of {', '.join(shapes)}.", param="op")
+        return codec.parse(shapes[name], body)
 
-@router.put("/evm/asks", response_model=wire.AsksPublished, openapi_extra=takes(wire.PublishAsks))
-async def publish_asks(node: AnyNode, session: Session, request: Request) -> Response:
-    """Publish prices. Pairs that are not listed stay as they were; two zero rates withdraw one."""
-    snapshot = parse(wire.PublishAsks, await json_object(request, 32 * KIB), node)
-    async with place_in(node.limits.writes, request):
-        published = await relay_one(node, snapshot, session)
-    return answer(node, published.body, published.status)
+    async def submit_one(
+        op: wire.Op | wire.PublishAsks, session: SessionOwner, request: Request
+    ) -> Response:
+        async with callers.hold(callers.limits.writes, request):
+            relayed = await writes.submit_one(op, session)
+        return codec.response(relayed.body, relayed.status)
 
+    def line_for(response: OpResponse | ApiError) -> dict[str, Any]:
+        line = {"status": response.status, "retryable": False, "body": codec.body(response.body)}
+        if isinstance(response, ApiError):
+            callers.limits.count_rejection(response)
+            if response.retryable:
+                line |= {"retryable": True, "retry_after": response.retry_after}
+        return line
 
-@router.post(
-    "/evm/simulate/claim", response_model=wire.ClaimAdvice, openapi_extra=takes(wire.ClaimCheck)
-)
-async def simulate_claim(node: ReadyNode, request: Request) -> Response:
-    """Advice from the index. It ignores the payment."""
-    reason = await _claim_refusal(node, parse(wire.ClaimCheck, await json_object(request), node))
-    advice = wire.ClaimAdvice(ok=reason is None, reason=reason)
-    return json_response(advice.to_wire(node.decimals, exclude_none=True))
+    async def claim_revert(check: wire.ClaimCheck) -> str | None:
+        job = (await database.read(job_queries.by_id, [check.job_id])).get(check.job_id)
+        provider = index.catalog.provider_of(check.address)
+        if job is None:
+            return "UnknownJob"
+        if state_of(job, await clock.now())[0] is not State.OPEN:
+            return "NotOpen"
+        if provider is None:
+            return "UnknownProvider"
+        if not provider.listed:
+            return "NotListed"
+        if not provider.may_serve(job.model_id):
+            return "ModelNotAllowed"
+        if job.designated not in (0, provider.id):
+            return "NotDesignated"
+        active = await database.read(job_queries.active_jobs)
+        return "AtCapacity" if active[provider.id] >= provider.capacity else None
 
-
-async def _claim_refusal(node: Node, check: wire.ClaimCheck) -> str | None:
-    job = (await node.database.read(job_queries.by_id, [check.job_id])).get(check.job_id)
-    provider = node.catalog.provider_of(check.address)
-    if job is None:
-        return "UnknownJob"
-    if state_of(job, await node.clock.now())[0] is not State.OPEN:
-        return "NotOpen"
-    if provider is None:
-        return "UnknownProvider"
-    if not provider.listed:
-        return "NotListed"
-    if not provider.may_serve(job.model_id):
-        return "ModelNotAllowed"
-    if job.designated not in (0, provider.id):
-        return "NotDesignated"
-    active = await node.database.read(job_queries.active_jobs)
-    return "AtCapacity" if active[provider.id] >= provider.capacity else None
-
-
-def _parse_op(node: Node, body: dict[str, Any], shapes: dict[str, type[wire.Op]]) -> wire.Op:
-    name = body.get("op")
-    if not isinstance(name, str) or name not in shapes:
-        raise invalid(f"op must be one of {', '.join(shapes)}.", param="op")
-    return parse(shapes[name], body, node)
+    return router

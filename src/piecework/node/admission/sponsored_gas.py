@@ -1,143 +1,195 @@
 """Decides whether the relayer can afford an operation, just before it is queued.
 
-A job that is claimed pays a gas fee for its post, its claim and its ending, and `losses` bounds
-what that leaves unpaid. All other gas is an advance, and wallets are free, so those have a budget.
+A job that is claimed pays a gas fee for its post, its claim and its ending, and the loss limit
+bounds what that leaves unpaid. All other gas is sponsored, within a budget that bounds a Sybil
+attack.
 """
 
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from sqlalchemy import Connection
 
-from piecework.chain.rpc.client import ChainError
-from piecework.node.admission import loss_limit, sponsored_gas_queries
-from piecework.node.admission.sponsored_gas_queries import Advance, Budget, Denial
-from piecework.node.admission.validated import OpResponse, ValidatedOp, op_refused
-from piecework.node.app import Node
-from piecework.node.db.database import DatabaseUnavailable
+from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.node.admission import sponsored_gas_queries
+from piecework.node.admission.loss_limit import LossLimit
+from piecework.node.admission.sponsored_gas_queries import Denial, GasBudget, GasCharge
+from piecework.node.admission.validated import OpResponse, ValidatedOp, op_reverted
+from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.errors import ApiError, api_error, busy, chain_unreachable
-from piecework.node.relay.calls import KINDS, Declined
-from piecework.node.relay.gas_estimates import DEPOSIT_GAS, GAS, ORDER_GAS
-from piecework.node.relay.outbox import id_of
+from piecework.node.index_view import IndexView
+from piecework.node.limits import Limits
+from piecework.node.relay.gas_estimates import SPONSORED_GAS
+from piecework.node.relay.kinds import KINDS
+from piecework.node.relay.outbox import Outbox
+from piecework.node.relay.outcomes import OpReverted
+from piecework.node.relay.reserve import Reserve
+from piecework.node.settings import NodeSettings
 from piecework.protocol.ids import to_hex
 
 DENIAL_SECS = 1
 # An exempt signature must last this long. One that lapsed before its block would revert at the
 # relayer's cost, and leave its exemption to be used again.
 EXEMPT_MARGIN_SECS = 300
-_CHARGED = GAS | {"post": ORDER_GAS, "depositWithAuthorization": DEPOSIT_GAS}
-_PAYER_HAS_CODE = Declined(
+_PAYER_HAS_CODE = OpReverted(
     "unknown", message="The owner has gained code since it ordered, and the token would run it."
 )
 
 
-def require_room(node: Node, wallet: str) -> None:
-    """Orders that wait for room are sent again and again, and each check reads the chain."""
-    if denial := node.limits.denials.get(_moment(node), {}).get(wallet):
-        raise _denied(denial, _budget_of(node))
+@dataclass(eq=False)
+class GasSponsor:
+    _database: Database
+    _rpc: Rpc
+    _index: IndexView
+    _outbox: Outbox
+    _reserve: Reserve
+    _loss_limit: LossLimit
+    _limits: Limits
+    _settings: NodeSettings
+    _relayers: Sequence[str]
+    _denials: dict[tuple[int, float], dict[str, Denial]] = field(default_factory=dict)
+    """The wallets whose orders the budget has rejected, under the latest `_moment` alone."""
 
+    def require_budget(self, wallet: str) -> None:
+        """Raise a 429 if the wallet was just denied, so that its retries cost no RPC calls."""
+        if denial := self._denials.get(self._moment(), {}).get(wallet):
+            raise _denied(denial, self._budget())
 
-async def advance(node: Node, drafts: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
-    """Draws the gas of these drafts, and returns those for which there is none."""
-    # Copies of an operation are sent once, so the first stands for all.
-    firsts: dict[str, ValidatedOp] = {}
-    first_of = {draft: firsts.setdefault(id_of(draft.operation), draft) for draft in drafts}
-    new = [draft for key, draft in firsts.items() if key not in node.relayer.tickets]
-    refused = await _unaffordable(node, [d for d in new if KINDS[d.operation.kind].sheddable])
-    refused |= await _draw(
-        node, [d for d in new if d.charged_to and not d.advances and d not in refused]
-    )
-    return {draft: refused[first] for draft, first in first_of.items() if first in refused}
-
-
-async def _unaffordable(node: Node, drafts: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
-    if not drafts:
-        return {}
-    try:
-        short, doubtful, losing = await asyncio.gather(
-            _past_the_reserve(node, drafts),
-            _doubtful_claims(node, drafts),
-            loss_limit.past_the_limit(node, drafts),
+    async def charge(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
+        """Charge these operations' gas to the budgets, and return those to reject."""
+        # Copies of an operation are sent once, so the first stands for all.
+        firsts: dict[str, ValidatedOp] = {}
+        first_of = {op: firsts.setdefault(op.operation.id, op) for op in ops}
+        new = [op for op in firsts.values() if not self._outbox.find(op.operation)]
+        rejected = await self._unaffordable(
+            [op for op in new if KINDS[op.operation.kind].droppable]
         )
-    except ChainError:
-        return dict.fromkeys(drafts, chain_unreachable())
-    return doubtful | losing | short
+        rejected |= await self._draw(
+            [op for op in new if op.charged_to and not op.gas_charges and op not in rejected]
+        )
+        return {op: rejected[first] for op, first in first_of.items() if first in rejected}
 
-
-async def _draw(node: Node, drafts: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
-    if not drafts:
-        return {}
-    wanted, budget, moment = list(map(_advance_for, drafts)), _budget_of(node), _moment(node)
-    drawn = await node.database.write(sponsored_gas_queries.draw, wanted, budget, int(time.time()))
-    refused, denials = {}, node.limits.denials.get(moment, {})
-    for draft, answer in zip(drafts, drawn, strict=True):
-        if isinstance(answer, Denial):
-            is_withdrawal = draft.operation.kind == "withdrawWithSignature"
-            refused[draft] = (
-                _withdrawal_denied(answer) if is_withdrawal else _denied(answer, budget)
+    async def _unaffordable(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
+        if not ops:
+            return {}
+        try:
+            short, risky, losing = await asyncio.gather(
+                self._past_the_reserve(ops),
+                self._risky_claims(ops),
+                self._loss_limit.rejections(ops),
             )
-            if payer := draft.operation.payer:
-                denials[payer] = answer
-        else:
-            draft.advances.append(answer)
-    node.limits.denials = {moment: denials}
-    return refused
+        except ChainError:
+            return dict.fromkeys(ops, chain_unreachable())
+        return risky | losing | short
+
+    async def _draw(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
+        if not ops:
+            return {}
+        wanted, budget, moment = list(map(_charge_for, ops)), self._budget(), self._moment()
+        drawn = await self._database.write(
+            sponsored_gas_queries.draw, wanted, budget, int(time.time())
+        )
+        rejected, denials = {}, self._denials.get(moment, {})
+        for op, result in zip(ops, drawn, strict=True):
+            if isinstance(result, Denial):
+                is_withdrawal = op.operation.kind == "withdrawWithSignature"
+                rejected[op] = (
+                    _withdrawal_denied(result) if is_withdrawal else _denied(result, budget)
+                )
+                if payer := op.operation.payer:
+                    denials[payer] = result
+            else:
+                op.gas_charges.append(result)
+        self._denials = {moment: denials}
+        return rejected
+
+    def _moment(self) -> tuple[int, float]:
+        """Return a denial's cache key. A block's claims may free some budget, and so may time."""
+        return self._index.block, time.monotonic() // DENIAL_SECS
+
+    async def refund(self, responses: Mapping[ValidatedOp, OpResponse | ApiError]) -> None:
+        """Refund the gas of rejected operations, queued or not, and the RPC calls of mined ones."""
+        ids = []
+        for op, result in responses.items():
+            if isinstance(result, OpResponse) and op.gas_charges:
+                # What the budget bounds needs no second limit, or paid work would be throttled.
+                for calls, caller in op.rpc_calls:
+                    self._limits.rpc_calls.refund(calls, caller)
+            elif isinstance(result, ApiError) and result.status != HTTPStatus.GATEWAY_TIMEOUT:
+                ids += op.gas_charges
+        if ids:
+            with suppress(DatabaseUnavailable):  # then they count for a day
+                await self._database.write(sponsored_gas_queries.give_back, ids)
+
+    def _budget(self) -> GasBudget:
+        return GasBudget(self._settings.max_unpaid_gas, self._settings.max_wallet_unpaid_gas)
+
+    async def _past_the_reserve(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
+        spending = [op for op in ops if op.operation.kind != "reclaim"]
+        kinds = [op.operation.kind for op in spending]
+        covered = await self._reserve.cover(kinds) if kinds else 0
+        if not (short := spending[covered:]):
+            return {}
+        message = (
+            "The relayer reserves its remaining balance for settling claimed jobs. Top up "
+            f"{' or '.join(self._relayers)}."
+        )
+        return dict.fromkeys(short, api_error(503, "relay_unavailable", message, "relayer_funds"))
+
+    async def _risky_claims(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
+        """Return the claims to reject: a wallet can grief one by making its payment costly."""
+        claims = {op: to_hex(op.operation.args[0]) for op in ops if op.operation.kind == "claim"}
+        if not claims:
+            return {}
+        budget = self._budget()
+
+        def read(db: Connection) -> tuple[dict[str, str], set[str]]:
+            payers = sponsored_gas_queries.wallet_payers(db, set(claims.values()))
+            if payers and sponsored_gas_queries.spent(db, int(time.time())) >= budget.in_all:
+                return payers, sponsored_gas_queries.without_credit(db, set(payers.values()))
+            return payers, set()
+
+        payers, unbacked = await self._database.read(read)
+        owners = list(set(payers.values()) - unbacked)
+        codes = await asyncio.gather(*(self._rpc.call("eth_getCode", o, "latest") for o in owners))
+        errors = dict.fromkeys(unbacked, _denied(Denial.COMMON, budget)) | {
+            owner: op_reverted(_PAYER_HAS_CODE)
+            for owner, code in zip(owners, codes, strict=True)
+            if code != "0x"
+        }
+        return {op: errors[payers[job]] for op, job in claims.items() if payers.get(job) in errors}
 
 
-def _moment(node: Node) -> tuple[int, float]:
-    """A denial holds until the next block, whose claims may make room, or until time has."""
-    return node.block, time.monotonic() // DENIAL_SECS
-
-
-async def conclude(node: Node, answers: Mapping[ValidatedOp, OpResponse | ApiError]) -> None:
-    """A refused draft's advance comes back, also if it never came as far as the dispatcher."""
-    ids = []
-    for draft, answer in answers.items():
-        if isinstance(answer, OpResponse) and draft.advances:
-            # What the budget bounds needs no second limit, or paid work would be rationed.
-            for calls, caller in draft.rpc_calls:
-                node.limits.rpc_calls.give_back(calls, caller)
-        elif isinstance(answer, ApiError) and answer.status != HTTPStatus.GATEWAY_TIMEOUT:
-            ids += draft.advances
-    if ids:
-        with suppress(DatabaseUnavailable):  # then they count for a day
-            await node.database.write(sponsored_gas_queries.give_back, ids)
-
-
-def _budget_of(node: Node) -> Budget:
-    return Budget(node.settings.max_unpaid_gas, node.settings.max_wallet_unpaid_gas)
-
-
-def _advance_for(draft: ValidatedOp) -> Advance:
-    kind = draft.operation.kind
-    return Advance(
-        draft.charged_to or "",
-        _CHARGED[kind],
-        job_id=draft.operation.job_id,
-        operation=id_of(draft.operation),
-        exemption=draft.exemption,
+def _charge_for(op: ValidatedOp) -> GasCharge:
+    return GasCharge(
+        op.charged_to or "",
+        SPONSORED_GAS[op.operation.kind],
+        job_id=op.operation.job_id,
+        operation=op.operation.id,
+        exemption=op.exemption,
     )
 
 
-def _denied(denial: Denial, budget: Budget) -> ApiError:
+def _denied(denial: Denial, budget: GasBudget) -> ApiError:
     if denial is Denial.WALLET:
         message = (
-            f"This wallet has reached the limit of {budget.for_a_wallet:,} gas a day that no job "
-            "has paid for. There is room again as its orders are claimed, or after a day."
+            f"Daily sponsored-gas limit ({budget.for_a_wallet:,} gas) reached for this wallet. "
+            "It frees up as orders are claimed, or after 24 h."
         )
         return busy(message, "wallet_gas_budget")
     message = (
-        f"This node has reached its limit of {budget.in_all:,} gas a day that no job has paid for, "
-        "and this wallet has no credit left from settled jobs. Try later, or use another node."
+        f"Daily sponsored-gas limit ({budget.in_all:,} gas) reached for this node, and this "
+        "wallet has no credit left from settled jobs. Try later, or use another node."
     )
     return busy(message, "gas_budget", retry_after=5)
 
 
 def _withdrawal_denied(denial: Denial) -> ApiError:
-    """Not `busy`, for which the SDK would wait: the owner has two ways to go on at once."""
+    """Return a 429 that the SDK does not wait on: the owner has two ways to go on at once."""
     message = (
         "The daily sponsored-gas limit is reached. The node still pays to withdraw the whole "
         f"balance, with a deadline at least {EXEMPT_MARGIN_SECS} s ahead: `piecework balance "
@@ -145,47 +197,3 @@ def _withdrawal_denied(denial: Denial) -> ApiError:
     )
     code = "wallet_gas_budget" if denial is Denial.WALLET else "gas_budget"
     return api_error(429, "rate_limit_exceeded", message, code)
-
-
-async def _past_the_reserve(
-    node: Node, drafts: Sequence[ValidatedOp]
-) -> dict[ValidatedOp, ApiError]:
-    spending = [draft for draft in drafts if draft.operation.kind != "reclaim"]
-    kinds = [draft.operation.kind for draft in spending]
-    covered = await node.reserve.cover(kinds) if kinds else 0
-    if not (short := spending[covered:]):
-        return {}
-    message = (
-        "The relayer keeps the coin that it has left for settling claimed jobs. Top up "
-        f"{' or '.join(node.relayer_addresses)}."
-    )
-    return dict.fromkeys(short, api_error(503, "relay_unavailable", message, "relayer_funds"))
-
-
-async def _doubtful_claims(
-    node: Node, drafts: Sequence[ValidatedOp]
-) -> dict[ValidatedOp, ApiError]:
-    """A claim asks the token for a wallet's payment, which its owner can make dear or fail."""
-    claims = {d: to_hex(d.operation.args[0]) for d in drafts if d.operation.kind == "claim"}
-    if not claims:
-        return {}
-    budget = _budget_of(node)
-
-    def read(db: Connection) -> tuple[dict[str, str], set[str]]:
-        payers = sponsored_gas_queries.wallet_payers(db, set(claims.values()))
-        overspent = payers and sponsored_gas_queries.spent(db, int(time.time())) >= budget.in_all
-        return payers, sponsored_gas_queries.without_credit(
-            db, set(payers.values())
-        ) if overspent else set()
-
-    payers, unbacked = await node.database.read(read)
-    owners = list(set(payers.values()) - unbacked)
-    codes = await asyncio.gather(*(node.rpc.call("eth_getCode", o, "latest") for o in owners))
-    objections = dict.fromkeys(unbacked, _denied(Denial.COMMON, budget)) | {
-        owner: op_refused(_PAYER_HAS_CODE)
-        for owner, code in zip(owners, codes, strict=True)
-        if code != "0x"
-    }
-    return {
-        d: objections[payers[job]] for d, job in claims.items() if payers.get(job) in objections
-    }

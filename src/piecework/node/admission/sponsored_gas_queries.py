@@ -1,8 +1,8 @@
-"""Gas that the relayer has spent, or has promised to, and that no gas fee has paid for.
+"""Queries on sponsored gas: what the relayer has spent or promised, and no gas fee has paid for.
 
-An advance is drawn on the *common* budget, which anybody may use and which comes back after a day,
+A charge is drawn on the *common* budget, which anybody may use and which comes back after a day,
 or on its wallet's *credit*, which settled jobs earn and which never comes back. A claim repays the
-advances of its job.
+charges of its job.
 
 Getting money out has *exemptions*, which no budget limits. Each serves once, and a wallet gains
 another only by an order or a deposit, which is charged here or paid for by whoever sends it.
@@ -27,12 +27,14 @@ from sqlalchemy import (
     update,
 )
 
-from piecework.node.db.schema import gas_advances, jobs, outbox, owner_totals
+from piecework.node.admission.tables import gas_advances
+from piecework.node.market.tables import jobs, owner_totals
+from piecework.node.relay.tables import outbox
 
 DAY = 86_400
 # What one settled job adds to its owner's credit: one more order.
 CREDIT_FOR_A_JOB = 250_000
-# An order lives for a day at most, so by then its advance will never be repaid.
+# An order lives for a day at most, so by then its charge will never be repaid.
 _FINAL_AFTER = 2 * DAY
 # An operation is queued as soon as its blob is stored.
 _QUEUED_WITHIN = 3_600
@@ -66,7 +68,7 @@ _KEYS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
-class Advance:
+class GasCharge:
     wallet: str
     gas: int
     job_id: str | None = None
@@ -74,20 +76,20 @@ class Advance:
     concerns: str | None = None
     """The job whose claim overran."""
     operation: str | None = None
-    """The id of the operation whose refusal would bring it back."""
+    """The id of the operation whose rejection would refund it."""
     exemption: str | None = None
-    """The name of an exemption that it may use, if no other advance has."""
+    """The name of an exemption that it may use, if no other charge has."""
 
 
 @dataclass(frozen=True)
-class Budget:
+class GasBudget:
     """Gas for a day."""
 
     in_all: int
     for_a_wallet: int
 
     @property
-    def for_advances(self) -> int:
+    def for_charges(self) -> int:
         """A tenth is kept for operations that turn out to cost more than they were charged."""
         return self.in_all - self.in_all // 10
 
@@ -98,7 +100,7 @@ class Denial(Enum):
 
 
 def partial_withdrawal(wallet: str) -> str:
-    """Returns the name of the exemption for one withdrawal of a part. A deposit renews it."""
+    """Return the name of the exemption for one withdrawal of a part. A deposit renews it."""
     return _PARTIAL + wallet
 
 
@@ -108,56 +110,58 @@ def has_record(db: Connection, wallet: str) -> bool:
 
 
 def spent(db: Connection, now: int) -> int:
-    """Of the common budget."""
+    """Return the gas drawn on the common budget in the last day."""
     return int(db.scalar(_SPENT, {"since": now - DAY}) or 0)
 
 
-def draw(db: Connection, wanted: Sequence[Advance], budget: Budget, now: int) -> list[str | Denial]:
-    """For each, the id of its row, or why there is no room."""
-    wallets = {advance.wallet for advance in wanted}
+def draw(
+    db: Connection, wanted: Sequence[GasCharge], budget: GasBudget, now: int
+) -> list[str | Denial]:
+    """Record the charges that fit, and return each one's row id, or the budget that denies it."""
+    wallets = {each.wallet for each in wanted}
     credit = _credit(db, wallets, _DRAWN)
     shares, in_all = _sums(db, _SHARES, wallets, since=now - DAY), spent(db, now)
-    if unused := {advance.exemption for advance in wanted if advance.exemption}:
+    if unused := {each.exemption for each in wanted if each.exemption}:
         unused -= set(db.scalars(_KNOWN, {"keys": list(unused)}))
 
-    answers: list[str | Denial] = []
+    results: list[str | Denial] = []
     rows = []
-    for advance in wanted:
-        wallet, gas, denial = advance.wallet, advance.gas, None
-        if in_all + gas > budget.for_advances:
+    for each in wanted:
+        wallet, gas, denial = each.wallet, each.gas, None
+        if in_all + gas > budget.for_charges:
             denial = Denial.COMMON
         elif shares[wallet] + gas > budget.for_a_wallet:
             denial = Denial.WALLET
 
         # The exemption for a part is saved for when it is needed.
-        exemption = advance.exemption
+        exemption = each.exemption
         if exemption in unused and (denial or exemption != partial_withdrawal(wallet)):
             unused.remove(exemption)
-            rows.append(_values(replace(advance, gas=0), now, common=True) | {"id": exemption})
+            rows.append(_values(replace(each, gas=0), now, common=True) | {"id": exemption})
         # Orders go on credit first, since a claim restores it and newcomers need the room.
-        elif credit[wallet] >= gas and (advance.job_id or denial):
+        elif credit[wallet] >= gas and (each.job_id or denial):
             credit[wallet] -= gas
-            rows.append(_values(advance, now, common=False))
+            rows.append(_values(each, now, common=False))
         elif denial:
-            answers.append(denial)
+            results.append(denial)
             continue
         else:
             shares[wallet] += gas
             in_all += gas
-            rows.append(_values(advance, now, common=True))
-        answers.append(rows[-1]["id"])
+            rows.append(_values(each, now, common=True))
+        results.append(rows[-1]["id"])
     if rows:
         db.execute(insert(gas_advances), rows)
-    return answers
+    return results
 
 
 def give_back(db: Connection, ids: Collection[str]) -> None:
     db.execute(delete(gas_advances).where(_row.id.in_(ids)))
 
 
-def close(db: Connection, landed: Sequence[str], refused: Sequence[str]) -> None:
-    """For operations that leave the outbox. What has landed stays owed if a repeat is refused."""
-    for statement, operations in ((_KEEP, landed), (_RETURN, refused)):
+def close(db: Connection, mined: Sequence[str], failed: Sequence[str]) -> None:
+    """Refund the operations that failed. A mined one stays owed, even if a repeat of it fails."""
+    for statement, operations in ((_KEEP, mined), (_RETURN, failed)):
         if operations:
             db.execute(statement, {"keys": operations})
 
@@ -172,8 +176,8 @@ def repay(db: Connection, claimed: Sequence[str]) -> None:
             db.execute(_REPAY, {"keys": claimed[start : start + _KEYS_AT_ONCE]})
 
 
-def charge(db: Connection, overruns: Sequence[Advance], now: int) -> None:
-    """Gas that is gone already. With no `wallet`, it is put down to whoever pays for its job."""
+def charge(db: Connection, overruns: Sequence[GasCharge], now: int) -> None:
+    """Record gas that is already spent. With no `wallet`, whoever pays for its job is charged."""
     payers = wallet_payers(db, [overrun.concerns for overrun in overruns if overrun.concerns])
     charged = [replace(o, wallet=o.wallet or payers.get(o.concerns or "", "")) for o in overruns]
     credit = _credit(db, {overrun.wallet for overrun in charged}, _LOST)
@@ -189,19 +193,19 @@ def charge(db: Connection, overruns: Sequence[Advance], now: int) -> None:
 
 
 def wallet_payers(db: Connection, job_ids: Collection[str]) -> dict[str, str]:
-    """By job, the owners whose payments a claim would ask the token for."""
+    """Return, by job, the owners whose payments a claim would ask the token for."""
     return dict(db.execute(_PAYERS, {"keys": list(job_ids)}).all())
 
 
 def without_credit(db: Connection, wallets: Collection[str]) -> set[str]:
-    """Their orders aside, which may yet be repaid."""
+    """Return the wallets with no credit left, not counting orders, which may yet be repaid."""
     credit = _credit(db, wallets, _LOST)
     return {wallet for wallet in wallets if credit[wallet] <= 0}
 
 
 def tidy(db: Connection, now: int) -> None:
     """Forget the common budget's past, and keep one row of each wallet's."""
-    # A crash came between the advance and the outbox, or a restore has dropped the operation.
+    # A crash came between the charge and the outbox, or a restore has dropped the operation.
     db.execute(delete(gas_advances).where(*_NOT_QUEUED, _row.at < now - _QUEUED_WITHIN))
     old, expires = _row.at < now - _FINAL_AFTER, ~_row.id.startswith(_PARTIAL)
     db.execute(delete(gas_advances).where(_row.common.is_(True), old, expires))
@@ -209,7 +213,7 @@ def tidy(db: Connection, now: int) -> None:
     for wallet, gas in db.execute(lost.group_by(_row.wallet)).all():
         before = db.scalar(select(_row.gas).where(_row.id == wallet)) or 0
         give_back(db, [wallet])
-        total = _values(Advance(wallet, before + int(gas)), _NEVER, common=False)
+        total = _values(GasCharge(wallet, before + int(gas)), _NEVER, common=False)
         db.execute(insert(gas_advances), total | {"id": wallet})
     db.execute(delete(gas_advances).where(_row.common.is_(False), old))
 
@@ -228,6 +232,6 @@ def _sums(
     return Counter({wallet: int(total) for wallet, total in rows})
 
 
-def _values(advance: Advance, at: int, *, common: bool) -> dict[str, Any]:
-    kept = {name: getattr(advance, name) for name in ("wallet", "gas", "job_id", "operation")}
+def _values(each: GasCharge, at: int, *, common: bool) -> dict[str, Any]:
+    kept = {name: getattr(each, name) for name in ("wallet", "gas", "job_id", "operation")}
     return kept | {"id": uuid.uuid4().hex, "at": at, "common": common}

@@ -1,4 +1,4 @@
-"""An operation that has passed its checks and is about to enter the outbox."""
+"""What a validator is given, and what it returns."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from piecework.node.app import Node
+from piecework.node.auth.callers import Callers
 from piecework.node.auth.credentials import SessionOwner
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.errors import ApiError, conflict
 from piecework.node.limits import LOOKUPS_AT_ONCE, Caller
 from piecework.node.market.job_queries import JobRow
-from piecework.node.relay.calls import Declined, Landed
 from piecework.node.relay.outbox_queries import FailReason, Operation
+from piecework.node.relay.outcomes import OpMined, OpReverted
 from piecework.protocol.wire.base import Wire
 from piecework.protocol.wire.ops import OpRefused, Relayed
 
@@ -30,48 +30,53 @@ class ValidationContext:
 
     session: SessionOwner | None
     jobs: Mapping[str, JobRow]
-    _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(LOOKUPS_AT_ONCE))
+    _callers: Callers
+    _lookups: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(LOOKUPS_AT_ONCE))
 
     @asynccontextmanager
-    async def reading_chain(self, node: Node) -> AsyncIterator[Caller]:
-        """For one call. A request's operations take turns, or they would fill the room."""
-        who = None if self.session is None else partial(node.caller, self.session.address)
-        async with self._turns, node.limits.reading_chain(1, who) as caller:
+    async def reading_chain(self) -> AsyncIterator[Caller]:
+        """Charge one RPC call. A request's operations take turns, or it would use up the limit."""
+        who = (
+            None if self.session is None else partial(self._callers.of_wallet, self.session.address)
+        )
+        async with self._lookups, self._callers.limits.reading_chain(1, who) as caller:
             yield caller
 
 
-def relayed(landed: Landed) -> OpResponse:
-    return OpResponse(201, Relayed(tx_hash=landed.tx_hash, block_number=landed.block))
+def relayed(mined: OpMined) -> OpResponse:
+    return OpResponse(201, Relayed(tx_hash=mined.tx_hash, block_number=mined.block))
 
 
-def op_refused(declined: Declined) -> ApiError:
-    return ApiError(409, OpRefused(**vars(declined)))
+def op_reverted(revert: OpReverted) -> ApiError:
+    return ApiError(409, OpRefused(**vars(revert)))
 
 
-def chain_refused(declined: Declined) -> ApiError:
-    return conflict(declined.message or f"The chain refuses: {declined.reason}.", declined.reason)
+def revert_conflict(revert: OpReverted) -> ApiError:
+    return conflict(revert.message or f"The call reverts: {revert.reason}.", revert.reason)
 
 
 @dataclass(frozen=True, eq=False)
 class ValidatedOp:
+    """An operation that has passed validation, with what admission and the reply need."""
+
     operation: Operation
-    on_landed: Callable[[Landed], OpResponse] = relayed
-    on_declined: Callable[[Declined], ApiError] = op_refused
+    on_mined: Callable[[OpMined], OpResponse] = relayed
+    on_reverted: Callable[[OpReverted], ApiError] = op_reverted
     content: bytes | None = field(default=None, repr=False)
     """The bytes of `operation.blob`, unless they were uploaded before."""
     stored_for: str = ""
-    """Whom a settle's result counts against until it lands."""
+    """Whom a settle's result counts against until it is mined."""
     fail_reason: FailReason | None = None
-    toll: Callable[[], None] | None = None
-    """Takes from the signer's allowance, or raises a `ApiError`."""
-    tally: Callable[[], None] | None = None
-    """Adjusts the signer's allowance once the operation has landed."""
+    charge_rate: Callable[[], None] | None = None
+    """Charges the signer's rate limit, or raises a 429."""
+    after_mined: Callable[[], None] | None = None
+    """Adjusts the signer's rate limit once the operation is mined."""
     charged_to: str | None = None
-    """The wallet that its gas is advanced to, unless a gas fee pays for it."""
+    """The wallet whose sponsored gas it counts as, unless a gas fee pays for it."""
     exemption: str | None = None
-    """See `Advance.exemption`."""
+    """See `GasCharge.exemption`."""
     term: LeaderTerm | None = None
     """For an order that a leader makes itself, and may queue only while it leads."""
-    advances: list[str] = field(default_factory=list)
+    gas_charges: list[str] = field(default_factory=list)
     rpc_calls: list[tuple[int, Caller]] = field(default_factory=list)
-    """What it has taken so far of the gas budget, and of the ration of RPC calls."""
+    """What it has taken so far of the gas budget, and of the RPC rate limit."""

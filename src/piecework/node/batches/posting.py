@@ -8,7 +8,6 @@ import time
 from typing import IO
 
 from piecework.node.admission.orders import EXPIRY_PATIENCE_SECS
-from piecework.node.admission.pipeline import relay
 from piecework.node.app import Node
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
@@ -61,7 +60,7 @@ async def post_next(
         return True
 
     now = await node.clock.now()
-    answers = await relay(node, [orders[number] for number in unposted], None, term)
+    answers = await node.writes.submit([orders[number] for number in unposted], None, term)
     refused = {n: a for n, a in zip(unposted, answers, strict=True) if isinstance(a, ApiError)}
     errors = {
         number: error

@@ -7,7 +7,6 @@ import time
 
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import ChainError
-from piecework.node.admission.pipeline import relay
 from piecework.node.app import Node
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
@@ -180,7 +179,9 @@ class _Run:
     async def _reclaim_overdue(self, now: int) -> bool:
         """The owner may be away, and an overdue job ends only when somebody asks."""
         overdue = await self._read(batch_queries.overdue_jobs, self._id, now, MAX_OPS)
-        answers = await relay(self._node, [ReclaimOp(job_id=job_id) for job_id in overdue], None)
+        answers = await self._node.writes.submit(
+            [ReclaimOp(job_id=job_id) for job_id in overdue], None
+        )
         return not any(isinstance(answer, ApiError) for answer in answers)
 
     async def _confirmed(self, now: int, listener: Listener) -> Confirmed:

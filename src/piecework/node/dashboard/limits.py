@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from piecework.chain.rpc.client import RateLimited, Rpc
-from piecework.node.admission.rate_limits import Allowance
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.limits import TokenBucket
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class CpuBudget:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._milliseconds = Allowance(_WORK_MS_PER_SECOND, _WORK_BURST_MS, clock)
+        self._milliseconds = TokenBucket(_WORK_MS_PER_SECOND, _WORK_BURST_MS, clock)
         self._turn = asyncio.Lock()
 
     @property
@@ -74,7 +74,7 @@ class RateLimitedRpc(Rpc):
 
     def __init__(self, url: str, *, chain_id: int | None = None) -> None:
         super().__init__(url, chain_id=chain_id, timeout=_RPC_TIMEOUT_SECS)
-        self._ration = Allowance(RPC_PER_SECOND, RPC_BURST)
+        self._ration = TokenBucket(RPC_PER_SECOND, RPC_BURST)
         self._turn = asyncio.Lock()
 
     def can_afford(self, calls: int) -> bool:

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from piecework.node.admission import orders
-from piecework.node.admission.pipeline import relay_one
 from piecework.node.app import Node
 from piecework.node.auth.credentials import SessionOwner
 from piecework.node.errors import invalid, no_session, not_found, not_registered
@@ -60,9 +59,9 @@ async def submit_job(node: ReadyNode, request: Request) -> Response:
     if not sent & {"auth_sig", "prepaid"}:
         if sent & {"container", "container_cid"}:
             raise orders.container_without_payment()
-        return answer(node, await orders.quote(node, parse(SignedOrder, body, node)), 402)
+        return answer(node, await node.order_validator.quote(parse(SignedOrder, body, node)), 402)
     async with place_in(node.limits.writes, request):
-        posted = await relay_one(node, parse(Submission, body, node))
+        posted = await node.writes.submit_one(parse(Submission, body, node))
     return answer(node, posted.body, posted.status)
 
 
@@ -103,7 +102,7 @@ async def cancel_job(node: ReadyNode, job_id: JobId, request: Request) -> Respon
     """Cancelling a job that has ended succeeds and changes nothing."""
     signed = parse(Signed, await json_object(request, 8 * KIB), node)
     async with place_in(node.limits.writes, request):
-        cancelled = await relay_one(node, CancelOp(job_id=job_id, **dict(signed)))
+        cancelled = await node.writes.submit_one(CancelOp(job_id=job_id, **dict(signed)))
     return answer(node, cancelled.body, cancelled.status)
 
 

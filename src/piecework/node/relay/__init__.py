@@ -1,1 +1,1 @@
-"""From a signed operation to a mined transaction: checks, the outbox, batches, the answer."""
+"""Gasless relaying: takes admitted operations from the outbox to mined transactions."""

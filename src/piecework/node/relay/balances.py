@@ -1,4 +1,4 @@
-"""The relayer keys' coin: one reading for the reserve, and for the choice of a key."""
+"""The relayer keys' native balances, read once for both the reserve and the sender pool."""
 
 import math
 import time
@@ -14,7 +14,7 @@ class RelayerBalances:
         self._rpc = rpc
         self._addresses = addresses
         self._read_at = -math.inf
-        self.coin: dict[str, int] = {}
+        self.wei: dict[str, int] = {}
         """Wei by address, as last read."""
 
     async def read(self, max_age: float = 0) -> None:
@@ -24,4 +24,4 @@ class RelayerBalances:
         amounts = await all_of(native_balance(self._rpc, address) for address in self._addresses)
         # A slow reading must not replace one that began later.
         if started >= self._read_at:
-            self.coin, self._read_at = dict(zip(self._addresses, amounts, strict=True)), started
+            self.wei, self._read_at = dict(zip(self._addresses, amounts, strict=True)), started

@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class RelayerHealth:
-    def __init__(self, reserve: Reserve, keyring: SenderPool, interval: float) -> None:
+    def __init__(self, reserve: Reserve, pool: SenderPool, interval: float) -> None:
         self._reserve = reserve
-        self._keyring = keyring
+        self._pool = pool
         self._interval = interval
         self._underfunded: str | None = None
 
@@ -26,21 +26,21 @@ class RelayerHealth:
         if self._underfunded:
             yield HealthProblem("relayer_funds", self._underfunded)
         # While one key can send, the node can work.
-        reasons = [sender.paused or sender.held_back for sender in self._keyring.senders]
+        reasons = [sender.paused or sender.held_back for sender in self._pool.senders]
         if reasons and all(reasons):
             yield HealthProblem("sender_stuck", " ".join(dict.fromkeys(filter(None, reasons))))
 
     async def run(self) -> None:
         while True:
             with suppress(ChainError, DatabaseUnavailable):
-                self._note(await self._reserve.shortfall())
+                self._report(await self._reserve.shortfall())
             await asyncio.sleep(self._interval)
 
-    def _note(self, shortfall: int) -> None:
-        addresses = " or ".join(sender.address for sender in self._keyring.senders)
+    def _report(self, shortfall: int) -> None:
+        addresses = " or ".join(sender.address for sender in self._pool.senders)
         message = (
             "The relayer cannot pay for another claim and its settle. Send at least "
-            f"{format_native(shortfall)} of the native coin to {addresses}."
+            f"{format_native(shortfall)} of the native currency to {addresses}."
         )
         if shortfall and not self._underfunded:
             log.warning("%s", message)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
-from piecework.node.db.schema import job_costs, jobs
+from piecework.node.market.tables import jobs
+from piecework.node.relay.tables import job_costs
 
 _HOUR = 3_600
 _HOURS_KEPT = 24
@@ -29,7 +30,7 @@ def total(costs: Iterable[Sequence[int]]) -> Costs:
 
 
 def gas_fees(db: Connection, job_ids: Collection[str]) -> dict[str, int]:
-    """Returns the gas fee of each of these jobs that the index has."""
+    """Return the gas fee of each of these jobs that the index has."""
     return dict(db.execute(_FEES, {"ids": list(job_ids)}).all())
 
 
@@ -43,5 +44,5 @@ def add(db: Connection, spent: Costs, claimed: Collection[str], now: int) -> Non
 
 
 def last_day(db: Connection, now: int) -> Costs:
-    """Returns the sum over the last 24 to 25 hours."""
+    """Return the sum over the last 24 to 25 hours."""
     return total(db.execute(_SINCE, {"hour": now // _HOUR - _HOURS_KEPT}).all())

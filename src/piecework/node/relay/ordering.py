@@ -6,14 +6,15 @@ was simulated after them, but two keys' transactions may be mined either way rou
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from piecework.node.relay.calls import KINDS
+from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.pending import PendingOp
 from piecework.protocol.ids import to_hex
 
 
 def subject_of(operation: Operation) -> Hashable:
-    if KINDS[operation.kind].batch_function is not None:
+    """Return the job or the account that the operation changes."""
+    if operation.subject is None and KINDS[operation.kind].batch_function is not None:
         return operation.job_id or to_hex(operation.args[0])
     return operation.subject or operation.kind
 
@@ -21,35 +22,35 @@ def subject_of(operation: Operation) -> Hashable:
 class Ordering:
     def __init__(self, *, needed: bool) -> None:
         self._needed = needed
-        self._under_way: dict[Hashable, set[PendingOp]] = {}
+        self._in_flight: dict[Hashable, set[PendingOp]] = {}
         self._waiting: dict[Hashable, list[PendingOp]] = {}
 
-    def start(self, tickets: Sequence[PendingOp]) -> list[PendingOp]:
-        """Those that may be sent now, as one batch. `end` gives the others back."""
+    def start(self, ops: Sequence[PendingOp]) -> list[PendingOp]:
+        """Return those that may be sent now, as one batch. `end` returns the others later."""
         if not self._needed:
-            return list(tickets)
+            return list(ops)
         ready = []
-        for ticket in tickets:
-            if (subject := subject_of(ticket.entry.operation)) in self._under_way:
-                self._waiting.setdefault(subject, []).append(ticket)
+        for op in ops:
+            if (subject := subject_of(op.operation)) in self._in_flight:
+                self._waiting.setdefault(subject, []).append(op)
             else:
-                ready.append(ticket)
+                ready.append(op)
         self.resume(ready)
         return ready
 
-    def resume(self, tickets: Iterable[PendingOp]) -> None:
-        """These are under way, whatever else is."""
-        for ticket in tickets:
-            self._under_way.setdefault(subject_of(ticket.entry.operation), set()).add(ticket)
+    def resume(self, ops: Iterable[PendingOp]) -> None:
+        """Mark these as in flight, whatever else is."""
+        for op in ops:
+            self._in_flight.setdefault(subject_of(op.operation), set()).add(op)
 
-    def end(self, tickets: Iterable[PendingOp]) -> list[PendingOp]:
-        """Those that waited only for these. A ticket may be ended twice."""
+    def end(self, ops: Iterable[PendingOp]) -> list[PendingOp]:
+        """Return those that waited only for these. An operation may be ended twice."""
         freed: list[PendingOp] = []
-        for ticket in tickets if self._under_way else ():
-            subject = subject_of(ticket.entry.operation)
-            if (others := self._under_way.get(subject)) == {ticket}:
-                del self._under_way[subject]
+        for op in ops if self._in_flight else ():
+            subject = subject_of(op.operation)
+            if (others := self._in_flight.get(subject)) == {op}:
+                del self._in_flight[subject]
                 freed += self._waiting.pop(subject, ())
             elif others:
-                others.discard(ticket)
+                others.discard(op)
         return freed

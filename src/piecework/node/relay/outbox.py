@@ -1,188 +1,192 @@
-"""Puts operations in the outbox and learns their outcomes, in whichever process takes them.
+"""The durable queue between admission, which runs in every process, and the leader's batcher.
 
-Every process keeps a ticket for each operation in the outbox. The leader's dispatcher sends them.
+Each process mirrors the table in memory, and the `Queued` and `Finished` messages keep it current.
 """
 
 import asyncio
-import hashlib
-import logging
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self, get_args
 
 from sqlalchemy import Connection
 
-from piecework.chain.registries.contracts import Contracts, simulate
-from piecework.chain.rpc.client import Reverted, Rpc
-from piecework.chain.rpc.clock import check_pending
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.relay import outbox_queries
-from piecework.node.relay.calls import Declined, Landed, Outcome, Unsent, call_for
 from piecework.node.relay.outbox_queries import Entry, Operation
-from piecework.node.relay.pending import Finished, PendingOp, Queued
+from piecework.node.relay.outcomes import OpDropped, OpMined, OpOutcome
+from piecework.node.relay.pending import OutcomeFuture, PendingOp, SendQueues
 
-log = logging.getLogger(__name__)
+# How long a commit may stay in doubt: long enough for a database to restart.
+IN_DOUBT_SECS = 15
+_RETRY_SECS = 0.25
+_UNWRITABLE = OpDropped("outbox_unwritable", "The node cannot write to its database.")
+_OUTCOMES = {outcome.stored_name: outcome for outcome in get_args(OpOutcome)}
 
-_UNWRITABLE = Unsent("outbox_unwritable", "The node cannot write to its database.")
-# Long enough for a database to restart.
-_DOUBT_SECS, _DOUBT_PAUSE_SECS = 15, 0.25
-
-
-class Overtaken(Exception):
-    """The condition for accepting the operations no longer holds."""
+_Waiters = Sequence[tuple[Entry, OutcomeFuture]]
 
 
-class Lanes(Protocol):
-    def enqueue(self, tickets: Sequence[PendingOp]) -> None: ...
+@dataclass(frozen=True)
+class Queued:
+    """Bus message: a request's operations are in the outbox. `rows` are those that were new."""
 
-    def tx_hash_of(self, ticket: PendingOp) -> str | None: ...
+    TOPIC: ClassVar[str] = "Queued"
+    request: str
+    rows: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Bus message: operations have left the outbox. By id, each outcome's name and fields."""
+
+    TOPIC: ClassVar[str] = "Finished"
+    fates: Mapping[str, tuple[str, Mapping[str, Any]]]
+
+    @classmethod
+    def of(cls, outcomes: Mapping[PendingOp, OpOutcome]) -> Self:
+        return cls({op.entry.id: (end.stored_name, vars(end)) for op, end in outcomes.items()})
 
 
 class Outbox:
-    def __init__(
-        self, news: EventBus, following: SyncStatus, rpc: Rpc, contracts: Contracts, address: str
-    ) -> None:
-        self._news = news
-        self._following = following
-        self._rpc = rpc
-        self._contracts = contracts
-        self._address = address
-        self._next_position = 0
-        self._requests: dict[str, tuple[list[str], list[PendingOp]]] = {}
-        self._has_let_go = False
-        self._loads = 0
-        self.tickets: dict[str, PendingOp] = {}
-        self.lanes: Lanes | None = None
-        """Set while this process leads."""
+    def __init__(self, bus: EventBus, sync: SyncStatus) -> None:
+        self._bus = bus
+        self._sync = sync
+        self._queues: SendQueues | None = None
+        self._unqueued: dict[str, _Waiters] = {}
+        self._stored_ids: dict[str, str] = {}
+        self._next_position = self._loads = 0
+        self._is_stopping = False
+        self.pending: dict[str, PendingOp] = {}
         self.outcomes: Counter[tuple[str, str]] = Counter()
-        """By kind, and by landed, declined or unsent. Only the leader counts."""
-        news.mirror(outbox_queries.load, self._adopt)
-        news.on(Queued, self._on_queued)
-        news.on(Finished, self._on_finished)
+        """By kind and outcome. Only the leader counts."""
+        bus.snapshot(outbox_queries.load, self._on_loaded)
+        bus.subscribe(Queued, self._on_queued)
+        bus.subscribe(Finished, self._on_finished)
 
     @property
     def queued(self) -> int:
-        return len(self.tickets)
+        return len(self.pending)
 
     @property
     def paused(self) -> str | None:
-        return self._following.report.paused
+        """Why the leader can send nothing, if that is so."""
+        return self._sync.report.paused
 
-    def tx_hash_of(self, ticket: PendingOp) -> str | None:
-        return None if self.lanes is None else self.lanes.tx_hash_of(ticket)
+    def id_of(self, operation: Operation) -> str:
+        """Return the operation's id here. One queued by 0.1.0 or 0.2.0 keeps the id it has."""
+        stored = self._stored_ids.get(operation.id, "")
+        return stored if stored in self.pending else operation.id
 
-    def holds(self, operation: Operation) -> bool:
-        return id_of(operation) in self.tickets
-
-    async def objection_to(self, operation: Operation) -> Declined | None:
-        """Why the chain would refuse the operation, if it were sent alone now."""
-        await check_pending(self._rpc)
-        try:
-            await simulate(self._rpc, call_for(self._contracts, [operation]), self._address)
-        except Reverted as revert:
-            return Declined.from_revert(revert.data, revert.message)
-        return None
+    def find(self, operation: Operation) -> PendingOp | None:
+        return self.pending.get(self.id_of(operation))
 
     async def accept(
-        self, operations: Sequence[Operation], only_if: Callable[[Connection], bool] | None = None
-    ) -> list[PendingOp]:
-        """Once this returns, the operations survive a crash. Raises Overtaken.
+        self,
+        operations: Sequence[Operation],
+        exclude: Callable[[Connection], Container[Operation]] | None = None,
+    ) -> list[OutcomeFuture]:
+        """Queue the operations durably, and return a future of each one's outcome.
 
-        `only_if` is asked within the write, so no other process can come between the two.
+        `exclude` runs within the write, so no other process can come between it and the insert.
         """
         if not operations:
             return []
         first = self._next_position
         self._next_position += len(operations)
-        entries = [Entry(id_of(op), place, op) for place, op in enumerate(operations, first)]
+        entries = [Entry(self.id_of(op), at, op) for at, op in enumerate(operations, first)]
+        waiters = [(entry, OutcomeFuture()) for entry in entries]
         request, may_be_committed = uuid.uuid4().hex, False
 
         def add(db: Connection) -> Queued:
             nonlocal may_be_committed
-            if only_if is not None and not only_if(db):
-                raise Overtaken
-            message = Queued(request, outbox_queries.add(db, entries))
-            may_be_committed = self._news.shared
-            return message
+            excluded = exclude(db) if exclude else ()
+            rows = outbox_queries.add(db, [e for e in entries if e.operation not in excluded])
+            may_be_committed = self._bus.shared
+            return Queued(request, rows)
 
-        # They are taken when the message is heard: by the end of the write they may be finished.
-        tickets: list[PendingOp] = []
-        self._requests[request] = ([entry.id for entry in entries], tickets)
-        loads, outcome = self._loads, None
+        # They start to wait at this write's message: by the time it returns, they may be finished.
+        self._unqueued[request] = waiters
+        loads, failure = self._loads, None
         try:
-            await self._news.write(add)
+            await self._bus.write(add)
         except DatabaseUnavailable:
             # Loading the outbox again skips messages, and then silence proves nothing.
-            if not may_be_committed or (await self._hear_all_writes() and loads == self._loads):
-                outcome = _UNWRITABLE
+            if not may_be_committed or (await self._sync_with_writes() and loads == self._loads):
+                failure = _UNWRITABLE
         finally:
-            del self._requests[request]
-        return tickets or [self.tickets.get(e.id) or _resolved(e, outcome) for e in entries]
+            self._subscribe(self._unqueued.pop(request, ()), if_absent=failure)
+        return [future for _, future in waiters]
+
+    @contextmanager
+    def feeding(self, queues: SendQueues) -> Iterator[None]:
+        """Put each new operation in `queues`, until the block ends."""
+        self._queues = queues
+        try:
+            yield
+        finally:
+            self._queues = None
 
     def let_go(self) -> None:
-        """Answer those who wait, because this process is stopping. Their operations stay queued."""
-        self._has_let_go = True
-        for ticket in self.tickets.values():
-            _resolve(ticket, None)
+        """End every wait, because this process is stopping. The operations stay queued."""
+        self._is_stopping = True
+        for op in self.pending.values():
+            op.resolve(None)
 
-    async def _hear_all_writes(self) -> bool:
-        """Writes run one at a time, so after another it is known whether one in doubt was made."""
+    async def _sync_with_writes(self) -> bool:
+        """Make an empty write. Writes are serial, so it shows whether one in doubt committed."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_DOUBT_SECS):
-                while not self._has_let_go:
+            async with asyncio.timeout(IN_DOUBT_SECS):
+                while not self._is_stopping:
                     with suppress(DatabaseUnavailable):
-                        await self._news.write(lambda db: None)
+                        await self._bus.write(lambda db: None)
                         return True
-                    await asyncio.sleep(_DOUBT_PAUSE_SECS)
+                    await asyncio.sleep(_RETRY_SECS)
         return False
 
+    def _subscribe(self, waiters: _Waiters, if_absent: OpOutcome | None = None) -> None:
+        for entry, waiter in waiters:
+            if op := self.pending.get(entry.id):
+                op.outcome.add_done_callback(partial(_copy_result, waiter))
+            else:
+                waiter.set_result(if_absent)
+
     def _on_queued(self, message: Queued, _: Stamp) -> None:
-        self._hold([outbox_queries.entry_of(row) for row in message.rows])
-        if message.request in self._requests:
-            entry_ids, tickets = self._requests[message.request]
-            tickets.extend(self.tickets[entry_id] for entry_id in entry_ids)
+        self._add([outbox_queries.entry_of(row) for row in message.rows])
+        self._subscribe(self._unqueued.pop(message.request, ()))
 
     def _on_finished(self, message: Finished, _: Stamp) -> None:
-        for entry_id, outcome in message.outcomes.items():
-            if (ticket := self.tickets.pop(entry_id, None)) is None:
+        for op_id, (name, fields) in message.fates.items():
+            if (op := self.pending.pop(op_id, None)) is None:
                 continue
-            if ticket.tally is not None and isinstance(outcome, Landed):
-                ticket.tally()
-            if self.lanes is not None:
-                self.outcomes[ticket.entry.operation.kind, type(outcome).__name__.lower()] += 1
-            _resolve(ticket, outcome)
+            outcome = _OUTCOMES[name](**fields)
+            if op.on_mined is not None and isinstance(outcome, OpMined):
+                op.on_mined()
+            if self._queues is not None:
+                self.outcomes[op.operation.kind, name.lower()] += 1
+            op.resolve(outcome)
 
-    def _adopt(self, stored: Sequence[tuple[Entry, str | None]]) -> None:
+    def _on_loaded(self, stored: Sequence[tuple[Entry, str | None]]) -> None:
         self._loads += 1
-        for entry_id in self.tickets.keys() - {entry.id for entry, _ in stored}:
-            _resolve(self.tickets.pop(entry_id), None)
-        self._hold([entry for entry, _ in stored])
+        self._stored_ids = {entry.operation.id: entry.id for entry, _ in stored}
+        for op_id in self.pending.keys() - {entry.id for entry, _ in stored}:
+            self.pending.pop(op_id).resolve(None)
+        self._add([entry for entry, _ in stored])
 
-    def _hold(self, entries: Sequence[Entry]) -> None:
-        new = [PendingOp(entry) for entry in entries if entry.id not in self.tickets]
-        for ticket in new:
-            self.tickets[ticket.entry.id] = ticket
-            self._next_position = max(self._next_position, ticket.entry.position + 1)
-            if self._has_let_go:
-                _resolve(ticket, None)
-        if self.lanes is not None:
-            self.lanes.enqueue(new)
-
-
-def _resolve(ticket: PendingOp, outcome: Outcome | None) -> None:
-    if not ticket.outcome.done():
-        ticket.outcome.set_result(outcome)
+    def _add(self, entries: Sequence[Entry]) -> None:
+        new = [PendingOp(entry) for entry in entries if entry.id not in self.pending]
+        for op in new:
+            self.pending[op.entry.id] = op
+            self._next_position = max(self._next_position, op.entry.position + 1)
+            if self._is_stopping:
+                op.resolve(None)
+        if self._queues is not None:
+            self._queues.put(new)
 
 
-def _resolved(entry: Entry, outcome: Outcome | None) -> PendingOp:
-    ticket = PendingOp(entry)
-    ticket.outcome.set_result(outcome)
-    return ticket
-
-
-def id_of(operation: Operation) -> str:
-    return hashlib.sha256(repr((operation.kind, operation.args)).encode()).hexdigest()
+def _copy_result(target: OutcomeFuture, source: OutcomeFuture) -> None:
+    target.set_result(source.result())

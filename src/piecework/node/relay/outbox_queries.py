@@ -1,12 +1,17 @@
-"""Operations that the node has accepted and the chain has not yet answered."""
+"""Queries on the outbox, the unconfirmed batches and the senders' journal."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from piecework.node.db.schema import batch_lines, fail_reasons, outbox, sender_journal, unconfirmed
+from piecework.node.batches.tables import batch_lines
+from piecework.node.market.tables import fail_reasons
+from piecework.node.relay.tables import outbox, sender_journal, unconfirmed
 
 _HAS_ID = outbox.c.id.in_(bindparam("ids", expanding=True))
 _HELD = select(outbox.c.id).where(_HAS_ID)
@@ -19,8 +24,10 @@ _ADD_RECORD = insert(sender_journal)
 _DELETE_RECORD = delete(sender_journal).where(sender_journal.c.key == bindparam("key"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operation:
+    """A contract call that somebody has signed, and that the relayer pays for."""
+
     kind: str
     """The contract function that takes it alone."""
     args: Sequence[Any]
@@ -32,6 +39,17 @@ class Operation:
     escrow: int | None = None
     subject: str | None = None
     """The account that it changes, if it is not about a job."""
+
+    @cached_property
+    def id(self) -> str:
+        """The SHA-256 of `["operation/1",kind,args]` as compact JSON, with bytes in bare hex.
+
+        A repeated request has the same id, so it is sent once.
+        """
+        text = json.dumps(
+            ["operation/1", self.kind, self.args], separators=(",", ":"), default=bytes.hex
+        )
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
 _FIELDS = [field.name for field in fields(Operation)]
@@ -52,7 +70,7 @@ class Entry(NamedTuple):
 
 
 class Unconfirmed(NamedTuple):
-    """A batch whose callers were answered, and which a reorg may yet change."""
+    """A batch that was reported as mined, and which a reorg may yet change."""
 
     batch: str
     lines: Sequence[Entry | None]
@@ -60,7 +78,8 @@ class Unconfirmed(NamedTuple):
 
 
 def row_of(entry: Entry) -> dict[str, Any]:
-    return {"id": entry.id, "position": entry.position, **vars(entry.operation)}
+    operation = {name: getattr(entry.operation, name) for name in _FIELDS}
+    return {"id": entry.id, "position": entry.position, **operation}
 
 
 def entry_of(row: Mapping[Any, Any]) -> Entry:
@@ -68,7 +87,7 @@ def entry_of(row: Mapping[Any, Any]) -> Entry:
 
 
 def add(db: Connection, entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    """The rows of those that were not there already."""
+    """Insert the entries that are not there already, and return their rows."""
     new = {entry.id: entry for entry in entries}
     for held in db.scalars(_HELD, {"ids": list(new)}):
         del new[held]
@@ -88,7 +107,7 @@ def remove(db: Connection, entry_ids: Sequence[str]) -> None:
 
 
 def load(db: Connection) -> list[tuple[Entry, str | None]]:
-    """Every entry in order, with the batch that it was last put in."""
+    """Return every entry in order, with the batch that it was last put in."""
     rows = db.execute(select(outbox).order_by(outbox.c.position)).mappings()
     return [(entry_of(row), row["batch"]) for row in rows]
 
@@ -122,7 +141,7 @@ def note_fail_reasons(db: Connection, reasons: Sequence[FailReason]) -> None:
 
 
 def journal(db: Connection) -> dict[str, str]:
-    """The records of every key's sender."""
+    """Return the records of every key's sender."""
     return {row.key: row.record for row in db.execute(select(sender_journal))}
 
 

@@ -1,27 +1,26 @@
-"""An operation in the outbox, and the messages that tell of its coming and its going."""
+"""An operation in the outbox, and the queues in which it waits for a batch."""
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self, get_args
 
-from piecework.node.relay.calls import KINDS, Outcome
-from piecework.node.relay.outbox_queries import Entry
+from piecework.node.relay.kinds import KINDS
+from piecework.node.relay.outbox_queries import Entry, Operation
+from piecework.node.relay.outcomes import OpOutcome
 
-_OUTCOMES = {kind.__name__: kind for kind in get_args(Outcome)}
+OutcomeFuture = asyncio.Future[OpOutcome | None]
+"""Its result is None if this process will not learn the outcome."""
 
 
 @dataclass(eq=False)
 class PendingOp:
-    """An accepted operation. Everybody who submitted the same one holds the same ticket."""
+    """An operation in the outbox. There is one, however many callers submitted it."""
 
     entry: Entry
-    outcome: asyncio.Future[Outcome | None] = field(default_factory=asyncio.Future)
-    """None if this process will not learn it."""
-    tally: Callable[[], None] | None = None
-    """Called once if the operation lands, however many hold the ticket."""
-    # The leader's own notes.
+    outcome: OutcomeFuture = field(default_factory=asyncio.Future)
+    on_mined: Callable[[], None] | None = None
+    # The rest is kept by the leader's batcher.
     held_since: float = field(default_factory=time.monotonic)
     is_acknowledged: bool = False
     """Its caller may have been told that it is mined, or that the node keeps trying."""
@@ -30,25 +29,37 @@ class PendingOp:
     reverts: int = 0
 
     @property
-    def is_sheddable(self) -> bool:
-        return KINDS[self.entry.operation.kind].sheddable
-
-
-@dataclass(frozen=True)
-class Queued:
-    request: str
-    rows: Sequence[Mapping[str, Any]]
-    """Those of the request's operations that were not in the outbox already."""
-
-
-@dataclass(frozen=True)
-class Finished:
-    fates: Mapping[str, tuple[str, Mapping[str, Any]]]
-
-    @classmethod
-    def of(cls, outcomes: Mapping[PendingOp, Outcome]) -> Self:
-        return cls({t.entry.id: (type(o).__name__, vars(o)) for t, o in outcomes.items()})
+    def operation(self) -> Operation:
+        return self.entry.operation
 
     @property
-    def outcomes(self) -> dict[str, Outcome]:
-        return {key: _OUTCOMES[kind](**fields) for key, (kind, fields) in self.fates.items()}
+    def is_droppable(self) -> bool:
+        return KINDS[self.operation.kind].droppable
+
+    def resolve(self, outcome: OpOutcome | None) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+
+def queue_order(op: PendingOp) -> tuple[int, str]:
+    """Return the sort key. The id breaks ties, since two processes may use one position."""
+    return op.entry.position, op.entry.id
+
+
+class SendQueues:
+    """A queue for each kind of operation. The outbox fills them, and the batcher empties them."""
+
+    def __init__(self) -> None:
+        self._queues = {kind: asyncio.PriorityQueue[tuple[int, str]]() for kind in KINDS}
+
+    def put(self, ops: Iterable[PendingOp]) -> None:
+        for op in ops:
+            self._queues[op.operation.kind].put_nowait(queue_order(op))
+
+    async def take(self, kind: str) -> list[str]:
+        """Wait for an operation, and return the ids of as many as fit in one batch."""
+        queue = self._queues[kind]
+        taken = [await queue.get()]
+        while len(taken) < KINDS[kind].max_lines and not queue.empty():
+            taken.append(queue.get_nowait())
+        return [op_id for _, op_id in taken]

@@ -23,28 +23,28 @@ from piecework.runtime.tasks import all_of
 
 log = logging.getLogger(__name__)
 
-_BALANCES_SECS = 5.0
+BALANCES_SECS = 5.0
 # While jobs are being claimed, the reserve reads them more often than this.
-_FRESH_BALANCES_SECS = 2.0
-_LOOK_SECS = 1.0
+FRESH_BALANCES_SECS = 2.0
+ORPHAN_POLL_SECS = 1.0
 # A sender has raised its fee twice by then.
-_JAMMED_SECS = 60.0
-_RESCUE_LOOK_SECS = 5.0
+_STUCK_SECS = 60.0
+RESCUE_POLL_SECS = 5.0
 # Two copies of a batch may be in one block, and each key's sender finds its own receipt.
-_OTHER_COPIES_SECS = 2.0
+OTHER_COPIES_SECS = 2.0
 # How long a transaction of a key that we lack is waited for, while the endpoint has it and after.
-_ORPHAN_PENDING_SECS, _ORPHAN_UNKNOWN_SECS = 120.0, 5.0
+_ORPHAN_PENDING_SECS, ORPHAN_UNKNOWN_SECS = 120.0, 5.0
 
 
-class Standing(NamedTuple):
-    """The key whose standing sorts first sends."""
+class _KeyRank(NamedTuple):
+    """How fit a key is to send the next batch. The one that sorts first does."""
 
     paused: bool
-    jammed: bool
+    stuck: bool
     shortfall: int
     """The wei that it lacks to be sure of paying for one more full batch."""
     overtaken: bool
-    """Another key has had a later batch mined, so this one may be jammed."""
+    """Another key has had a later batch mined, so this one may be stuck."""
     unmined: int
     last_turn: float
 
@@ -61,17 +61,17 @@ class _Key:
         return next(iter(self.turns.values()), math.inf)
 
     @property
-    def is_jammed(self) -> bool:
-        return time.monotonic() > self.oldest_turn + _JAMMED_SECS
+    def is_stuck(self) -> bool:
+        return time.monotonic() > self.oldest_turn + _STUCK_SECS
 
     @property
     def needs_rescue(self) -> bool:
-        """A base fee above the cap pauses a key too, but no other would do better."""
-        return self.sender.held_back is None if self.sender.paused else self.is_jammed
+        """Whether another key would do better. None would when the base fee is above the cap."""
+        return self.sender.held_back is None if self.sender.paused else self.is_stuck
 
 
-LastWord = Callable[[TxReceipt], bool]
-"""Whether one copy's receipt answers a batch, whatever becomes of its other copies."""
+IsDecisive = Callable[[TxReceipt], bool]
+"""Whether one copy's receipt decides a batch, whatever becomes of its other copies."""
 
 _Send = Callable[[Sender], Awaitable[TxReceipt]]
 
@@ -157,7 +157,7 @@ class SenderPool:
             while len(self._keys) > 1:
                 with suppress(ChainError):
                     await self._read_balances()
-                await asyncio.sleep(_BALANCES_SECS)
+                await asyncio.sleep(BALANCES_SECS)
 
     async def send(
         self,
@@ -165,11 +165,11 @@ class SenderPool:
         batch: str,
         on_recorded: Callable[[], None],
         enough_gas: int | None,
-        last_word: LastWord | None,
+        is_decisive: IsDecisive | None,
     ) -> TxReceipt | None:
-        """As `Sender.send`. None if a key that we lack signed the batch, and it was not mined.
+        """Send a batch and return its receipt, or None if a removed key's was never mined.
 
-        If it has a `last_word` and its key is empty or jammed, another key sends a copy of it.
+        Given `is_decisive`, another key sends a copy if the first is empty or stuck.
         """
 
         def send(sender: Sender) -> Awaitable[TxReceipt]:
@@ -180,9 +180,9 @@ class SenderPool:
         if batch not in self._keys_of:
             if len(self._keys) > 1 and not self._has_balances:
                 await self._read_balances()
-            self._keys_of[batch] = [min(self._keys, key=self._standing)]
-        if last_word is not None and len(self._keys) > 1:
-            result = await self._race(batch, send, last_word)
+            self._keys_of[batch] = [min(self._keys, key=self._rank)]
+        if is_decisive is not None and len(self._keys) > 1:
+            result = await self._race(batch, send, is_decisive)
         else:
             result = await self._attempt(self._keys_of[batch][0], batch, send)
         if isinstance(result, ChainError):
@@ -190,7 +190,7 @@ class SenderPool:
         return result
 
     async def confirmed(self, batch: str) -> TxReceipt | None:
-        """The receipt of a batch that was mined, once it is deep. None if it no longer has one."""
+        """Return a mined batch's receipt once it is confirmed, or None if it has lost it."""
         if batch in self._orphans:
             return await self._await_orphan(self._orphans[batch][1])
         if batch in self._keys_of:
@@ -200,7 +200,7 @@ class SenderPool:
 
     async def forget(self, batch: str) -> None:
         if batch in self._orphans:
-            # Whoever has the key one day must not send what has been sent again, or answered.
+            # Whoever has the key one day must not send what has been sent again, or finished.
             await self._term.write(outbox_queries.delete_record, self._orphans.pop(batch)[0])
         for key in self._keys_of.pop(batch, ()):
             await key.sender.forget(batch)
@@ -216,24 +216,27 @@ class SenderPool:
         self._last_mined_turn = max(self._last_mined_turn, turn)
         return receipt
 
-    async def _race(self, batch: str, send: _Send, last_word: LastWord) -> TxReceipt | ChainError:
-        """The contracts apply each line once, so a copy costs only gas.
+    async def _race(
+        self, batch: str, send: _Send, is_decisive: IsDecisive
+    ) -> TxReceipt | ChainError:
+        """Send a batch, and copies from other keys while it is stuck. Return the best result.
 
-        A copy that loses goes on being waited for, so that its key still counts as jammed.
+        The contracts apply each line once, so a copy costs only gas. A copy that loses is still
+        waited for, so that its key still counts as stuck.
         """
         keys = self._keys_of[batch]
         copies = {key: self._tasks.create_task(self._attempt(key, batch, send)) for key in keys}
 
-        def under_way() -> dict[asyncio.Task[TxReceipt | ChainError], _Key]:
+        def in_flight() -> dict[asyncio.Task[TxReceipt | ChainError], _Key]:
             return {copy: key for key, copy in copies.items() if not copy.done()}
 
         def receipts() -> dict[_Key, TxReceipt]:
             results = {key: copy.result() for key, copy in copies.items() if copy.done()}
             return {key: each for key, each in results.items() if isinstance(each, TxReceipt)}
 
-        while (waiting := under_way()) and not any(map(last_word, receipts().values())):
+        while (waiting := in_flight()) and not any(map(is_decisive, receipts().values())):
             ended, _ = await asyncio.wait(
-                waiting, timeout=_RESCUE_LOOK_SECS, return_when=asyncio.FIRST_COMPLETED
+                waiting, timeout=RESCUE_POLL_SECS, return_when=asyncio.FIRST_COMPLETED
             )
             is_stuck = not ended and all(key.needs_rescue for key in waiting.values())
             if is_stuck and (spare := self._spare_for(batch, tried=receipts())):
@@ -246,9 +249,9 @@ class SenderPool:
         if not receipts():
             return copies[keys[0]].result()
         if waiting:
-            await asyncio.wait(waiting, timeout=_OTHER_COPIES_SECS)
+            await asyncio.wait(waiting, timeout=OTHER_COPIES_SECS)
         winner, receipt = min(
-            receipts().items(), key=lambda each: (not last_word(each[1]), _merit(each[1]))
+            receipts().items(), key=lambda each: (not is_decisive(each[1]), _receipt_rank(each[1]))
         )
         for key in copies.keys() - {winner}:
             await key.sender.forget(batch)
@@ -259,32 +262,32 @@ class SenderPool:
         spares = [
             key
             for key in self._keys
-            if self._balances.coin.get(key.sender.address)
-            and not (key in tried or batch in key.turns or key.sender.paused or key.is_jammed)
+            if self._balances.wei.get(key.sender.address)
+            and not (key in tried or batch in key.turns or key.sender.paused or key.is_stuck)
         ]
-        return min(spares, key=self._standing, default=None)
+        return min(spares, key=self._rank, default=None)
 
-    def _standing(self, key: _Key) -> Standing:
+    def _rank(self, key: _Key) -> _KeyRank:
         # An earlier term may have left it transactions that nobody waits for.
         unmined = max(len(key.turns), key.sender.unmined)
-        coin = self._balances.coin.get(key.sender.address, 0)
-        return Standing(
+        balance = self._balances.wei.get(key.sender.address, 0)
+        return _KeyRank(
             paused=key.sender.paused is not None,
-            jammed=key.is_jammed,
-            shortfall=max(0, self._full_batch_wei * (unmined + 1) - coin),
+            stuck=key.is_stuck,
+            shortfall=max(0, self._full_batch_wei * (unmined + 1) - balance),
             overtaken=key.oldest_turn < self._last_mined_turn,
             unmined=unmined,
             last_turn=key.last_turn,
         )
 
     async def _read_balances(self) -> None:
-        reading: Awaitable[Any] = self._balances.read(max_age=_FRESH_BALANCES_SECS)
+        reading: Awaitable[Any] = self._balances.read(max_age=FRESH_BALANCES_SECS)
         price, _ = await all_of([self._rpc.call("eth_gasPrice"), reading])
         self._full_batch_wei = 2 * int(price, 16) * MAX_TRANSACTION_GAS
         self._has_balances = True
 
     async def _await_orphan(self, record: TxRecord) -> TxReceipt | None:
-        """Without its key it can be watched, but not sent again, priced higher or replaced."""
+        """Watch a transaction of a key that we lack. It cannot be sent again or replaced."""
         facts = {"address": record.sender, "nonce": record.nonce}
         log.warning("This process lacks the key %(address)s: watching nonce %(nonce)d.", facts)
         calls = tuple(version for version in record.versions if version.gives_up_because is None)
@@ -296,11 +299,11 @@ class SenderPool:
                 asked = (self._rpc.call("eth_getTransactionByHash", v.tx_hash) for v in calls)
                 is_known, now = any(await all_of(asked)), time.monotonic()
                 known_at = now if is_known else known_at
-                if now > min(began + _ORPHAN_PENDING_SECS, known_at + _ORPHAN_UNKNOWN_SECS):
+                if now > min(began + _ORPHAN_PENDING_SECS, known_at + ORPHAN_UNKNOWN_SECS):
                     return None
-            await asyncio.sleep(_LOOK_SECS)
+            await asyncio.sleep(ORPHAN_POLL_SECS)
 
 
-def _merit(receipt: TxReceipt) -> tuple[bool, int, int]:
-    """The copy that applied its lines sorts first: a later one reverts, or skips them cheaply."""
+def _receipt_rank(receipt: TxReceipt) -> tuple[bool, int, int]:
+    """Sort first the copy that applied its lines: a later one reverts, or skips them cheaply."""
     return not receipt.success, receipt.block, -receipt.gas_used

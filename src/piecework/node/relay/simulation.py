@@ -1,4 +1,4 @@
-"""Simulates a batch before it is paid for: which lines would be skipped, and the gas it needs."""
+"""Simulates operations before they are paid for: which would revert, and the gas they need."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,79 +8,91 @@ from piecework.chain.registries.contracts import Call, Contracts, error_name, si
 from piecework.chain.rpc.client import ChainUnreachable, Reverted, Rpc, RpcError
 from piecework.chain.rpc.clock import check_pending
 from piecework.chain.tx.costs import current_prices
+from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
 from piecework.chain.tx.transactions import estimate_gas
-from piecework.node.relay.calls import KINDS, Declined
-from piecework.node.relay.gas import GasGuesses
-from piecework.node.relay.gas_estimates import MOST_FOR_A_DEPOSIT
-from piecework.node.relay.outbox import Outbox
+from piecework.node.relay.calls import call_for
+from piecework.node.relay.gas_estimates import MAX_DEPOSIT_GAS
+from piecework.node.relay.kinds import KINDS
+from piecework.node.relay.outbox_queries import Operation
+from piecework.node.relay.outcomes import OpReverted
 from piecework.node.relay.pending import PendingOp
 
 _APPLIED = bytes(4)
+_HEADROOM_PERCENT = 10
 
 
 class BatchSimulator:
-    def __init__(self, rpc: Rpc, contracts: Contracts, relayer: Outbox, address: str) -> None:
+    def __init__(self, rpc: Rpc, contracts: Contracts, sender: str) -> None:
         self._rpc = rpc
         self._contracts = contracts
-        self._relayer = relayer
-        self._address = address
-        self.guesses = GasGuesses()
+        self._sender = sender
+        # A batch's fixed gas is shared by its lines, so only batches of like size are compared.
+        self._gas_per_line: dict[tuple[str, int], int] = {}
 
     async def prepare(self) -> None:
-        """Make previews and gas estimates see the next block's time, even just after a start."""
+        """Make simulations and gas estimates see the next block's time, even just after a start."""
         await check_pending(self._rpc)
 
-    async def guessed_gas(self, tickets: list[PendingOp], call: Call) -> int | None:
-        """The gas that such batches have needed, if every line of this one applies within it."""
-        if gas := self.guesses.guess(tickets[0].entry.operation.kind, len(tickets)):
+    async def revert_of(self, operation: Operation) -> OpReverted | None:
+        """Return why the operation would revert, if it were sent alone now."""
+        await self.prepare()
+        try:
+            await simulate(self._rpc, call_for(self._contracts, [operation]), self._sender)
+        except Reverted as revert:
+            return OpReverted.from_revert(revert.data, revert.message)
+        return None
+
+    async def reverting(self, ops: list[PendingOp], call: Call) -> dict[PendingOp, OpReverted]:
+        """Return the lines that the batch would skip, and why."""
+        skipped = {}
+        for op, selector in zip(ops, await self._selectors(ops, call), strict=True):
+            if selector != _APPLIED:
+                # A batch gives only four bytes. For the token's own message, try the line alone.
+                alone = None if error_name(selector) else await self.revert_of(op.operation)
+                skipped[op] = alone or OpReverted.from_revert(selector)
+        return skipped
+
+    async def cached_gas(self, ops: list[PendingOp], call: Call) -> int | None:
+        """Return the gas that like batches have needed, if every line applies within it.
+
+        This saves an estimate, for which an endpoint runs the call many times over.
+        """
+        if each := self._gas_per_line.get((ops[0].operation.kind, len(ops).bit_length())):
+            gas = min(each * len(ops) * (100 + _HEADROOM_PERCENT) // 100, MAX_TRANSACTION_GAS)
             with suppress(Reverted, RpcError):
-                if set(await self._preview(tickets, call, gas)) == {_APPLIED}:
+                if set(await self._selectors(ops, call, gas)) == {_APPLIED}:
                     return gas
         return None
 
-    async def estimated_gas(self, tickets: list[PendingOp], call: Call) -> int:
-        gas = await estimate_gas(self._rpc, call, self._address)
-        self.guesses.learn(tickets[0].entry.operation.kind, len(tickets), gas)
+    async def estimated_gas(self, ops: list[PendingOp], call: Call) -> int:
+        gas = await estimate_gas(self._rpc, call, self._sender)
+        self.remember_gas(ops[0].operation.kind, len(ops), gas)
         return gas
 
-    async def deposit_gas(self, ticket: PendingOp, call: Call) -> int | None:
-        """None if its owner's code, which the token runs, may be wasting the relayer's gas."""
-        gas, owner = (
-            await estimate_gas(self._rpc, call, self._address),
-            ticket.entry.operation.args[0],
-        )
-        is_doubtful = ticket.reverts or gas > MOST_FOR_A_DEPOSIT
-        if not is_doubtful or await self._rpc.call("eth_getCode", owner, "latest") == "0x":
+    def remember_gas(self, kind: str, lines: int, gas: int) -> None:
+        self._gas_per_line[kind, lines.bit_length()] = -(-gas // lines)
+
+    async def deposit_gas(self, op: PendingOp, call: Call) -> int | None:
+        """Return the gas, or None if the owner's code, which the token runs, may be griefing."""
+        gas, owner = await estimate_gas(self._rpc, call, self._sender), op.operation.args[0]
+        is_suspect = op.reverts or gas > MAX_DEPOSIT_GAS
+        if not is_suspect or await self._rpc.call("eth_getCode", owner, "latest") == "0x":
             return gas
         prices = await current_prices(self._rpc)
         for_data = prices.of_data(len(call.data)) // prices.per_gas if prices.data_in_gas else 0
-        return None if ticket.reverts or gas - for_data > MOST_FOR_A_DEPOSIT else gas
+        return None if op.reverts or gas - for_data > MAX_DEPOSIT_GAS else gas
 
-    async def declined(self, tickets: list[PendingOp], call: Call) -> dict[PendingOp, Declined]:
-        selectors = await self._preview(tickets, call)
-        return {
-            ticket: await self._explain(ticket, selector)
-            for ticket, selector in zip(tickets, selectors, strict=True)
-            if selector != _APPLIED
-        }
-
-    async def _preview(
-        self, tickets: list[PendingOp], call: Call, gas: int | None = None
+    async def _selectors(
+        self, ops: list[PendingOp], call: Call, gas: int | None = None
     ) -> Sequence[bytes]:
-        """For each line, the selector of the error for which it would be skipped."""
-        function = KINDS[tickets[0].entry.operation.kind].batch_function
-        assert function is not None
-        returned = await simulate(self._rpc, call, self._address, gas)
-        registry = self._contracts.job_registry
+        """Return, for each line, the selector of the error for which it would be skipped."""
+        kind = KINDS[ops[0].operation.kind]
+        returned = await simulate(self._rpc, call, self._sender, gas)
+        contract = getattr(self._contracts, kind.contract)
         try:
-            selectors: Sequence[bytes] = registry.decode_result(function, returned)
+            selectors: Sequence[bytes] = contract.decode_result(kind.batch_function, returned)
         except DeploymentError:
             # It was there when the node started, so the endpoint has begun to sync anew.
-            raise ChainUnreachable("The RPC endpoint does not have the job registry.") from None
+            name = kind.contract.replace("_", " ")
+            raise ChainUnreachable(f"The RPC endpoint does not have the {name}.") from None
         return selectors
-
-    async def _explain(self, ticket: PendingOp, selector: bytes) -> Declined:
-        """A preview gives four bytes. For the token's own words, try the line alone."""
-        operation = ticket.entry.operation
-        alone = None if error_name(selector) else await self._relayer.objection_to(operation)
-        return alone or Declined.from_revert(selector)

@@ -4,6 +4,7 @@ import pytest
 
 from piecework import AsyncClient, SubmissionUnknown
 from tests.support.node import CHAT
+from tests.support.proxy import answer, rpc_error
 
 
 async def test_an_order_that_a_block_refused_is_the_same_job_when_it_is_posted_again(
@@ -42,3 +43,32 @@ async def test_an_order_whose_transactions_all_reverted_keeps_its_draft(node, pr
         with pytest.raises(SubmissionUnknown, match="The transaction reverted") as unknown:
             await client.post(draft)
         assert unknown.value.draft.job_id == draft.job_id
+
+
+@pytest.mark.parametrize(
+    ("method", "error", "cause"),
+    [
+        ("eth_estimateGas", rpc_error("internal error", -32603), "cannot reach its chain"),
+        ("eth_sendRawTransaction", rpc_error("exceeds block gas limit"), "block gas limit"),
+    ],
+)
+async def test_an_order_that_reverted_and_was_then_dropped_with_a_503_keeps_its_draft(
+    node, proxy, provider, method, error, cause
+):
+    async def revert_then_fail(request):
+        registry = node.chain.contracts.provider_registry
+        await node.chain.curate(registry.call("setModelEnabled", CHAT, False))
+        tx_hash = await request.forward()
+        await node.chain.curate(registry.call("setModelEnabled", CHAT, True))
+        proxy.on(method, answer(error))
+        return tx_hash
+
+    await node.restart(rpc_url=proxy.url)
+    await provider.poll()
+    async with AsyncClient(node.deployment, patience=0) as client:
+        draft = await client.prepare("chat", "Hello")
+        proxy.on("eth_sendRawTransaction", revert_then_fail, times=1)
+        with pytest.raises(SubmissionUnknown, match=cause) as unknown:
+            await client.post(draft)
+        assert unknown.value.__cause__.status == 503
+        assert (unknown.value.draft.job_id, client.spent) == (draft.job_id, draft.escrow)

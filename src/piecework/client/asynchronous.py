@@ -17,7 +17,7 @@ from piecework.client.inputs import ModelInput, Tokens, whole_number
 from piecework.client.job_waiter import JobWaiter, concerning, unknown_job
 from piecework.client.market import Demand, Market
 from piecework.client.orders import Draft, Submitted
-from piecework.client.posting import Posting
+from piecework.client.posting import OrderPoster
 from piecework.client.results import Chat, Embeddings, Result
 from piecework.client.settings import (
     ClientOptions,
@@ -144,12 +144,11 @@ class AsyncClient:
         return Draft(job_id_of(owner, order.c), order, offer.fees, prepaid, container)
 
     async def post(self, draft: Draft, *, fees_may_rise: bool = True) -> Submitted:
-        """Sign the draft and put it on chain. Posting it again never makes a second job."""
+        """Sign the draft and put it on chain. OrderPoster it again never makes a second job."""
         budget = await self._connected()
         self._containers.keep(draft.job_id, draft.container)
-        return await Posting(
-            draft, self._link, budget, self._settings.patience, fees_may_rise
-        ).run()
+        patience = self._settings.patience
+        return await OrderPoster(draft, self._link, budget, patience, fees_may_rise).post()
 
     async def submit(
         self, model: str, model_input: ModelInput, **options: Unpack[JobOptions]

@@ -1,4 +1,4 @@
-"""Getting one draft on chain, at most once, whatever becomes of the node's replies."""
+"""Posts one order, and never a second job, whatever becomes of the node's responses."""
 
 from dataclasses import replace
 
@@ -23,83 +23,85 @@ from piecework.nodeapi import (
     is_transient,
     pause_asked_by,
 )
+from piecework.nodeapi.retries import RequestRetries
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.money import format_amount
 from piecework.protocol.wire.jobs import OneJob
-from piecework.protocol.wire.orders import PaymentRequired, Posted, Submission
+from piecework.protocol.wire.orders import PaymentRequired, Posted
 
-SIGNING_ATTEMPTS = 3
+MAX_QUOTES = 3
 
 
-class Posting:
+class OrderPoster:
+    """Signs and sends one draft, with its escrow reserved in the spending limit."""
+
     def __init__(
-        self,
-        draft: Draft,
-        link: NodeClient,
-        budget: Budget,
-        patience: float,
-        fees_may_rise: bool = True,
+        self, draft: Draft, node: NodeClient, budget: Budget, patience: float, fees_may_rise: bool
     ) -> None:
-        self._fees_may_rise = fees_may_rise
         self._draft = draft
-        self._link = link
+        self._node = node
         self._budget = budget
-        self._patience = Patience(patience)
-        # Once true it stays true: no later refusal proves that an earlier copy did not land.
-        self._may_have_landed = budget.holds(draft.job_id)
+        self._deadline = Patience(patience)
+        self._fees_may_rise = fees_may_rise
+        self._quotes = 0
+        # Once true it stays true: no later error proves that an earlier copy will not be mined.
+        self._in_doubt = budget.holds(draft.job_id)
 
-    async def run(self) -> Submitted:
+    async def post(self) -> Submitted:
+        """Post the order. Any error but `SubmissionUnknown` means that it was never posted."""
         try:
-            return await self._sign_and_deliver()
+            return await self._send_until_known()
         except PieceworkError as error:
-            if not self._may_have_landed:
+            if not self._in_doubt:
                 self._budget.release(self._draft.job_id)
                 raise self._explained(error) from None
             if found := await self._look_up():
                 return found
             raise SubmissionUnknown(self._draft, error) from error
 
-    async def _sign_and_deliver(self) -> Submitted:
-        link = self._link
-        for _ in range(SIGNING_ATTEMPTS):
+    async def _send_until_known(self) -> Submitted:
+        """Send the order until it is mined or fails for good. Every error passes through here."""
+        node, brief_retries, op = self._node, RequestRetries(), None
+        while True:
             draft = self._draft
             self._budget.reserve(draft.job_id, draft.escrow, draft.fees)
             try:
-                return await self._deliver(sign(draft, link.wallet, link.domains))
-            except Requote as requote:
-                quote = link.parse(PaymentRequired, requote.body).quote
-                self._draft = replace(draft, fees=fees_of_quote(quote, draft, link.domains))
-                if self._draft.escrow > draft.escrow and not self._fees_may_rise:
-                    message = "The fees have risen since the cost was worked out. Try again."
-                    raise SpendingLimit(message) from None
-        raise BadAnswer(f"The node changed its quote {SIGNING_ATTEMPTS} times. Try again later.")
-
-    async def _deliver(self, submission: Submission) -> Submitted:
-        while True:
-            try:
-                posted = self._link.parse(Posted, await self._link.relay(submission))
+                op = op or await node.offload_payload(sign(draft, node.wallet, node.domains))
+                posted = node.parse(Posted, await node.relay_once(op))
+                return Submitted(draft.job_id, draft.order.designated, draft.escrow, posted.tx_hash)
             except PieceworkError as error:
-                self._may_have_landed |= _leaves_doubt(error)
-                if self._may_have_landed and (found := await self._look_up()):
+                self._in_doubt |= _may_be_mined(error)
+                if self._in_doubt and (found := await self._look_up()):
                     return found
-                if not self._is_worth_resending(error):
+                if isinstance(error, Requote):
+                    self._accept_quote(error)
+                elif await brief_retries.sleep(error):
+                    continue
+                elif not await self._wait_out(error):
                     raise
-                note_retry(error)
-                if not await self._patience.pause(pause_asked_by(error)):
-                    raise
-            else:
-                return Submitted(
-                    submission.job_id, submission.designated, submission.amount, posted.tx_hash
-                )
+                op = None  # The fees are new, or the node may have lost the upload meanwhile.
 
-    def _is_worth_resending(self, error: PieceworkError) -> bool:
-        # A node that says why it cannot relay is reported at once, unless we must find out more.
-        passing = is_busy(error) or isinstance(error, NodeUnreachable)
-        return passing or (self._may_have_landed and is_transient(error))
+    def _accept_quote(self, requote: Requote) -> None:
+        old, quote = self._draft, self._node.parse(PaymentRequired, requote.body).quote
+        self._draft = replace(old, fees=fees_of_quote(quote, old, self._node.domains))
+        if self._draft.escrow > old.escrow and not self._fees_may_rise:
+            message = "The fees have risen since the cost was worked out. Try again."
+            raise SpendingLimit(message) from None
+        self._quotes += 1
+        if self._quotes == MAX_QUOTES:
+            raise BadAnswer(f"The node changed its quote {MAX_QUOTES} times. Try again later.")
+
+    async def _wait_out(self, error: PieceworkError) -> bool:
+        # A node that says why it cannot relay is reported at once, unless the order is in doubt.
+        is_outage = is_busy(error) or isinstance(error, NodeUnreachable)
+        if not (is_outage or (self._in_doubt and is_transient(error))):
+            return False
+        note_retry(error)
+        return await self._deadline.pause(pause_asked_by(error))
 
     async def _look_up(self) -> Submitted | None:
         try:
-            job = await self._link.get(f"/evm/jobs/{self._draft.job_id}", OneJob)
+            job = await self._node.get(f"/evm/jobs/{self._draft.job_id}", OneJob)
         except PieceworkError:
             return None
         return Submitted(self._draft.job_id, self._draft.order.designated, job.escrow, None)
@@ -110,23 +112,26 @@ class Posting:
         if error.status == 413:
             return InputTooLarge(f"The input is too large for this node: split it up. {error}")
         if error.code == "insufficient_funds":
-            escrow = format_amount(self._draft.escrow, self._link.info.decimals)
-            source, way_out = (
+            escrow = format_amount(self._draft.escrow, self._node.info.decimals)
+            source, advice = (
                 ("The prepaid balance of", "Add to it with `piecework balance deposit`")
                 if self._draft.prepaid
                 else ("The wallet", "Send tokens to it")
             )
             return InsufficientFunds(
-                f"{source} {self._link.wallet.address} does not cover this job's escrow of "
-                f"{escrow} and its unclaimed orders. {way_out}, or cancel some of those."
+                f"{source} {self._node.wallet.address} does not cover this job's escrow of "
+                f"{escrow} and its unclaimed orders. {advice}, or cancel some of those."
             )
         return error
 
 
-def _leaves_doubt(error: PieceworkError) -> bool:
-    # The contract may have refused the order in a block that a reorg replaces.
+def _may_be_mined(error: PieceworkError) -> bool:
+    """Return whether the order may have been broadcast. If it reverted, a reorg can revive it."""
     if isinstance(error, Requote):
         return error.body.get("maybe_sent") is True
     if isinstance(error, Refused):
         return error.code == "unknown" or (error.code or "")[:1].isupper()
+    if isinstance(error, NodeError):
+        # The 503s with which a node drops a queued order, perhaps after it has reverted once.
+        return error.type == "chain_unreachable" or error.code == "transaction_rejected"
     return isinstance(error, OutcomeUnknown | BadAnswer)

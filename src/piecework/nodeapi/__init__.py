@@ -1,4 +1,4 @@
-"""The connection to a node that the client and the worker share."""
+"""The typed client of a node's HTTP API, shared by the SDK and the worker."""
 
 from piecework.nodeapi.client import NodeClient
 from piecework.nodeapi.errors import (
@@ -15,7 +15,8 @@ from piecework.nodeapi.errors import (
     is_transient,
     pause_asked_by,
 )
-from piecework.nodeapi.http import backoff, waiting_for_index
+from piecework.nodeapi.http import backoff
+from piecework.nodeapi.retries import waiting_for_index
 
 __all__ = [
     "BadAnswer",

@@ -1,4 +1,4 @@
-"""A node, as one wallet sees it."""
+"""A node's API, as calls for one wallet: reads, sessions, blobs and gasless operations."""
 
 import asyncio
 import io
@@ -13,7 +13,8 @@ from pydantic import ValidationError
 
 from piecework.keys.development import reject_development_key
 from piecework.nodeapi.errors import BadAnswer, OutcomeUnknown, Refused, error_of
-from piecework.nodeapi.http import Http, HttpResponse, retrying
+from piecework.nodeapi.http import Http, HttpResponse
+from piecework.nodeapi.retries import retrying
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import cid_of, is_cid
 from piecework.protocol.keys import Wallet
@@ -48,10 +49,10 @@ _JSON = {"content-type": "application/json"}
 
 
 class NodeClient:
-    """Call `connect()` before `info`, `domains` or `now()`. Requests connect by themselves.
+    """One wallet's connection to a node. Call `connect()` before `info`, `domains` or `now()`.
 
-    A failure that is known to have changed nothing is retried for about a second, or a few if the
-    node is at a limit. Riding out more is the caller's decision: see `is_transient` and `backoff`.
+    A failure that is known to have had no effect is retried briefly. Waiting out a longer outage is
+    the caller's decision: see `is_transient`.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class NodeClient:
         self._connecting = Coalescer(self._read_chain, lanes=1, max_items=2**32)
         self._time_seen = (0, 0.0)
         self._session: SessionGrant | None = None
-        self._names_itself = False
+        self._always_authenticate = False
         self._logging_in = Coalescer(self._log_in, lanes=1, max_items=2**32)
         self._relaying = Coalescer(
             self._send_ops, lanes=RELAY_LANES, max_items=MAX_OPS, max_size=MAX_OPS_BODY - 16
@@ -88,13 +89,13 @@ class NodeClient:
     # The chain
 
     async def connect(self) -> ChainInfo:
-        """What the node said of the chain when it was first asked."""
+        """Return the chain's parameters, which are fetched only once."""
         if self._chain is None:
             await self.refresh()
         return self.info
 
     async def refresh(self) -> ChainInfo:
-        """Today's fees, SLAs and time. What we sign for stays as `connect()` found it."""
+        """Fetch the current fees, SLAs and time. The signing domains never change."""
         return await self._connecting(None)
 
     @property
@@ -108,7 +109,7 @@ class NodeClient:
         return self._chain[1]
 
     def now(self) -> int:
-        """The chain's time: the latest that the node told us, plus what has passed since."""
+        """Return the chain's time: the node's last report of it, plus the time since."""
         assert self._chain is not None, "connect() comes first"
         seen, seen_at = self._time_seen
         return seen + int(time.monotonic() - seen_at)
@@ -130,7 +131,7 @@ class NodeClient:
     # Sessions
 
     async def session(self) -> SessionGrant:
-        """Logs in if need be. A provider's session names its `provider_id`."""
+        """Return the session, and log in if there is none."""
         return self._session or await self._logging_in(None)
 
     async def _log_in(self, callers: list[None]) -> list[SessionGrant]:
@@ -149,22 +150,22 @@ class NodeClient:
     async def get(
         self,
         path: str,
-        reply: type[W],
+        schema: type[W],
         *,
         params: Mapping[str, str | int | float] | None = None,
         session: bool = False,
         held_secs: float = 0,
     ) -> W:
-        """Give a long poll's `held_secs`, so that it keeps no other request waiting."""
+        """Send a GET. Give a long poll's `held_secs`, so that it blocks no other request."""
         await self.connect()
         body = await self._json("GET", path, params=params, session=session, held_secs=held_secs)
-        return self.parse(reply, body)
+        return self.parse(schema, body)
 
     async def call(
         self,
         method: str,
         path: str,
-        reply: type[W],
+        schema: type[W],
         *,
         body: Wire,
         session: bool = False,
@@ -172,9 +173,9 @@ class NodeClient:
         held_secs: float = 0,
         expect: int = 200,
     ) -> W:
-        """A `write` changes the chain: it may be held until mined, and raise `OutcomeUnknown`."""
+        """Send a JSON body. A `write` may be held until it is mined, and raise `OutcomeUnknown`."""
         await self.connect()
-        answer = await self._json(
+        response = await self._json(
             method,
             path,
             content=self._encode(body),
@@ -184,10 +185,10 @@ class NodeClient:
             held_secs=RELAY_SECS if write else held_secs,
             expect=expect,
         )
-        return self.parse(reply, answer)
+        return self.parse(schema, response)
 
-    def parse(self, reply: type[W], body: Any) -> W:
-        return _parse(reply, body, self.info.decimals)
+    def parse(self, schema: type[W], body: Any) -> W:
+        return _parse(schema, body, self.info.decimals)
 
     def _encode(self, body: Wire) -> bytes:
         return compact_json(body.to_wire(self.info.decimals, exclude_none=True))
@@ -211,32 +212,29 @@ class NodeClient:
         expect: int = 200,
         **request: Any,
     ) -> HttpResponse:
+        """Send one request, once."""
         headers = dict(headers or {})
-        for _ in range(2):
-            grant = await self.session() if session else None
-            grant = grant or (self._session if self._names_itself else None)
-            if grant is not None:
-                headers["authorization"] = f"Bearer {grant.token}"
-            answer = await self._http.exchange(
-                method, path, headers=headers, write=write, **request
-            )
-            if answer.status == expect:
-                return answer
-            if answer.status != 401 or grant is None:
-                break
+        grant = await self.session() if session else None
+        grant = grant or (self._session if self._always_authenticate else None)
+        if grant is not None:
+            headers["authorization"] = f"Bearer {grant.token}"
+        response = await self._http.exchange(method, path, headers=headers, write=write, **request)
+        if response.status == expect:
+            return response
+        if response.status == 401:
             self._forget(grant)
-        # A crowded node keeps room for providers and for wallets that have paid.
-        crowded = answer.status == 429 and answer.retryable
-        if crowded and grant is None and not path.startswith(_BEFORE_LOGIN):
-            self._names_itself = True
+        # A busy node reserves capacity for providers and for wallets that have paid.
+        is_limited = response.status == 429 and response.retryable
+        if is_limited and grant is None and not path.startswith(_BEFORE_LOGIN):
+            self._always_authenticate = True
             with suppress(PieceworkError):
                 await self.session()
         raise error_of(
-            answer.status,
-            answer.json(),
-            retryable=answer.retryable,
+            response.status,
+            response.json(),
+            retryable=response.retryable,
             write=write,
-            retry_after=answer.retry_after,
+            retry_after=response.retry_after,
         )
 
     def _forget(self, grant: SessionGrant | None) -> None:
@@ -247,7 +245,7 @@ class NodeClient:
     # Blobs
 
     async def download(self, cid: str, *, max_bytes: int = MAX_BLOB_BYTES) -> bytes:
-        """The bytes that `cid` names. Else `NotFound`, `TooLarge` or `BadAnswer`."""
+        """Return a verified blob, or raise `NotFound`, `ResponseTooLarge` or `BadAnswer`."""
         if not is_cid(cid):
             raise BadAnswer("The location is not a CID that its bytes can be checked against.")
         content = await self._small_blobs(cid)
@@ -261,8 +259,8 @@ class NodeClient:
     async def _fetch_small_blobs(self, cids: list[str]) -> list[bytes | None]:
         if len(cids) == 1:
             return [None]  # Asked for by its CID, it takes one request whatever its size.
-        answer = await self.call("POST", "/v1/blobs", SmallBlobs, body=BlobsRequest(cids=cids))
-        return [answer.blobs.get(cid) for cid in cids]
+        response = await self.call("POST", "/v1/blobs", SmallBlobs, body=BlobsRequest(cids=cids))
+        return [response.blobs.get(cid) for cid in cids]
 
     async def upload(self, data: bytes, purpose: Literal["input", "result"]) -> str:
         """Store `data`, and return its CID."""
@@ -281,34 +279,30 @@ class NodeClient:
     # Operations
 
     async def relay(self, op: Op) -> JsonObject:
-        """Put `op` on chain, in one request with whatever else is being relayed.
+        """Have the node send `op`, in one request with any concurrent operations.
 
-        Returns the answer's body, which `parse` reads as `Posted`, `Cancelled` or `Relayed`.
-        `Refused` carries the contract's error. After `OutcomeUnknown` the same op may safely be
-        relayed again, but a refusal then may only mean that the first one landed.
+        Return the response's body, which `parse` reads as `Posted`, `Cancelled` or `Relayed`. After
+        `OutcomeUnknown` the same op may safely be relayed again, but a revert may then only mean
+        that the first copy was mined.
         """
         await self.connect()
-        line = self._encode(await self._fitted(op))
-        needs_session = isinstance(op, ProviderOp)
+        return await retrying(partial(self.relay_once, await self.offload_payload(op)))
 
-        async def attempt() -> JsonObject:
-            for _ in range(2):
-                grant = self._session
-                answer = await self._relaying((line, needs_session), len(line) + 1)
-                if answer.status in (200, 201):
-                    return answer.body
-                if answer.status != 401:
-                    break
-                self._forget(grant)
-            raise error_of(
-                answer.status,
-                answer.body,
-                retryable=answer.retryable,
-                write=True,
-                retry_after=answer.retry_after or 0,
-            )
-
-        return await retrying(attempt)
+    async def relay_once(self, op: Op) -> JsonObject:
+        """Do what `relay` does, with no retry, for an `op` from `offload_payload`."""
+        line, grant = self._encode(op), self._session
+        response = await self._relaying((line, isinstance(op, ProviderOp)), len(line) + 1)
+        if response.status in (200, 201):
+            return response.body
+        if response.status == 401:
+            self._forget(grant)
+        raise error_of(
+            response.status,
+            response.body,
+            retryable=response.retryable,
+            write=True,
+            retry_after=response.retry_after or 0,
+        )
 
     async def relay_dated(self, sign: Callable[[int], Op]) -> JsonObject:
         """Relay `sign(issued_at)`, signing again if the chain finds that date stale."""
@@ -317,8 +311,8 @@ class NodeClient:
         for pause in STALE_PAUSES:
             try:
                 return await self.relay(sign(issued_at))
-            except Refused as refusal:
-                if refusal.code != "StaleOp":
+            except Refused as error:
+                if error.code != "StaleOp":
                     raise
             await asyncio.sleep(pause)
             await self.refresh()
@@ -327,8 +321,8 @@ class NodeClient:
             issued_at = max(self.now(), issued_at + 1) if close_to_now else self.now()
         return await self.relay(sign(issued_at))
 
-    async def _fitted(self, op: Op) -> Op:
-        """`op`, with a payload that is too large for a request uploaded instead."""
+    async def offload_payload(self, op: Op) -> Op:
+        """Upload a payload that is too large to go inline, and return `op` with its CID."""
         if isinstance(op, Submission) and op.container and len(op.container) > MAX_INLINE_BYTES:
             cid = await self.upload(op.container, "input")
             return op.model_copy(update={"container": None, "container_cid": cid})
@@ -338,7 +332,7 @@ class NodeClient:
         return op
 
     async def _send_ops(self, ops: list[tuple[bytes, bool]]) -> list[OpAnswer]:
-        answer = await self._request(
+        response = await self._request(
             "POST",
             "/evm/ops/many",
             content=b'{"ops":[' + b",".join(line for line, _ in ops) + b"]}",
@@ -348,19 +342,19 @@ class NodeClient:
             held_secs=RELAY_SECS,
         )
         try:
-            answers = self.parse(ManyAnswers, answer.json()).answers
+            answers = self.parse(ManyAnswers, response.json()).answers
         except BadAnswer:
             answers = []
         if len(answers) != len(ops):
-            raise OutcomeUnknown("The node's answer does not say what became of each operation.")
+            raise OutcomeUnknown("The node's response does not say what became of each operation.")
         return answers
 
 
-def _parse(reply: type[W], body: Any, decimals: int) -> W:
+def _parse(schema: type[W], body: Any, decimals: int) -> W:
     try:
-        return reply.from_wire(body, decimals)
+        return schema.from_wire(body, decimals)
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise BadAnswer(
-            f"The node's answer is not a valid {reply.__name__}: see {field[:80]!r}."
+            f"The node's response is not a valid {schema.__name__}: see {field[:80]!r}."
         ) from None

@@ -1,4 +1,4 @@
-"""What can go wrong between us and a node, told apart by whether the request took effect."""
+"""Errors from a node, classified by whether the request may have taken effect."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ MAX_RETRY_AFTER_SECS = 60
 
 
 class NodeError(PieceworkError):
-    """The node answered with a refusal, and did nothing."""
+    """The node rejected the request."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class NotFound(NodeError):
 
 
 class Refused(NodeError):
-    """The chain refuses. `code` is the contract's error, or `unknown` for the token's own."""
+    """The operation reverts. `code` is the contract's error, or `unknown` for the token's own."""
 
 
 class Requote(NodeError):
@@ -56,7 +56,7 @@ class NodeBehind(NodeError):
 
 
 class NodeUnreachable(PieceworkError):
-    """A read got no answer, or a write could not be sent. Nothing changed."""
+    """A read got no response, or a write could not be sent. Nothing changed."""
 
 
 class OutcomeUnknown(PieceworkError):
@@ -64,49 +64,49 @@ class OutcomeUnknown(PieceworkError):
 
 
 class BadAnswer(PieceworkError):
-    """The node's answer is not one that an honest node gives."""
+    """The node's response is not one that an honest node gives."""
 
 
 class ResponseTooLarge(BadAnswer):
-    """The answer passed the size that the caller allows, and was not read to its end."""
+    """The response exceeded the caller's size limit, and was not read to its end."""
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether waiting may cure it, as it does when a node restarts."""
+    """Return whether a later attempt may succeed, as after a restart of the node."""
     if isinstance(error, NodeError):
         return error.retryable
     return isinstance(error, NodeUnreachable | OutcomeUnknown)
 
 
 def is_busy(error: BaseException | None) -> bool:
-    """Whether the node is working, and at one of its limits."""
+    """Return whether the error is backpressure: the node is healthy, and at a limit."""
     return isinstance(error, NodeError) and error.type == "busy"
 
 
 def is_catching_up(error: BaseException) -> bool:
-    """Returns whether the node is running, and its index cannot be used for now."""
+    """Return whether the node is running, but its index cannot be used for now."""
     return isinstance(error, NodeError) and error.type in ("not_ready", "chain_unreachable")
 
 
 def pause_asked_by(error: BaseException) -> float:
-    """Seconds. A limit's `Retry-After` is kept to, since each refusal costs a crowded node."""
+    """Return the seconds of a busy node's `Retry-After`, or 0 for any other error."""
     return error.retry_after if isinstance(error, NodeError) and is_busy(error) else 0
 
 
 def error_of(
     status: int, body: Any, *, retryable: bool, write: bool, retry_after: float = 0
 ) -> PieceworkError:
-    """The error that an unwanted answer stands for."""
+    """Return the exception for an error response."""
     fields = body if isinstance(body, dict) else {}
     if status == 409 and "quote" in fields:
         return Requote(fields)
     if status == 409 and fields.get("ok") is False:
         reason, detail = _text(fields.get("reason")), _text(fields.get("message"))
-        message = f"The chain refuses: {detail or reason}."
+        message = f"The contract rejected the operation: {detail or reason}."
         return Refused(message, status=status, type="invalid_request_error", code=reason)
 
-    problem = fields.get("error")
-    if not isinstance(problem, dict):
+    envelope = fields.get("error")
+    if not isinstance(envelope, dict):
         # A proxy's page, which says nothing of what the node behind it did.
         if status == 429:
             message = "A server in front of the node is limiting our requests."
@@ -114,26 +114,28 @@ def error_of(
                 message, status=429, type="busy", retryable=True, retry_after=retry_after
             )
         if status >= 500:
-            unanswered = OutcomeUnknown if write else NodeUnreachable
-            return unanswered(f"A server in front of the node answered with status {status}.")
-        return BadAnswer(f"The answer, status {status}, is not a piecework node's. Check the URL.")
+            kind = OutcomeUnknown if write else NodeUnreachable
+            return kind(f"A server in front of the node returned status {status}.")
+        return BadAnswer(
+            f"The response, status {status}, is not a piecework node's. Check the URL."
+        )
 
-    message = _text(problem.get("message")) or f"The node answered with status {status}."
+    message = _text(envelope.get("message")) or f"The node returned status {status}."
     if write and status >= 500 and status != 503:
         return OutcomeUnknown(message)
     return {404: NotFound, 409: Refused}.get(status, NodeError)(
         message,
         status=status,
-        type=_text(problem.get("type")) or "unknown",
-        code=_text(problem.get("code")),
-        param=_text(problem.get("param")),
+        type=_text(envelope.get("type")) or "unknown",
+        code=_text(envelope.get("code")),
+        param=_text(envelope.get("param")),
         retryable=retryable,
         retry_after=retry_after,
     )
 
 
 def _text(value: Any) -> str | None:
-    """The node's words end up in logs and terminals, so they are kept short and printable."""
+    """Return the node's text cut short and made printable, for logs and terminals."""
     if not isinstance(value, str):
         return None
     return "".join(c if c.isprintable() else " " for c in value[:MAX_MESSAGE])

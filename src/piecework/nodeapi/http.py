@@ -1,4 +1,4 @@
-"""One HTTP exchange with a node, and the rule for trying it again."""
+"""The HTTP transport to a node. It sends each request once."""
 
 import asyncio
 import base64
@@ -6,38 +6,29 @@ import io
 import ipaddress
 import random
 import urllib.request
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 from yarl import URL
 
 from piecework.nodeapi.errors import (
-    NodeError,
     NodeUnreachable,
     OutcomeUnknown,
     ResponseTooLarge,
-    is_catching_up,
-    pause_asked_by,
 )
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, parse_json
 from piecework.protocol.errors import InvalidInput
 
-T = TypeVar("T")
-
-MAX_ANSWER_BYTES = 32 * 2**20
-ATTEMPTS = 4
+MAX_RESPONSE_BYTES = 32 * 2**20
 CONNECT_SECS = 10
-ANSWER_SECS = 60
-BRIEF_REQUESTS = 16
+RESPONSE_SECS = 60
+MAX_SHORT_REQUESTS = 16
 SLOWEST_BYTES_A_SECOND = 20_000
 # Under the 5 s after which servers commonly drop an idle connection, so a write never races that.
 KEEPALIVE_SECS = 3
-_LONGEST_INDEX_PAUSE = 5
-_report_wait: ContextVar[Callable[[str], None] | None] = ContextVar("report_wait", default=None)
 _NOT_SENT = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
@@ -61,7 +52,7 @@ class HttpResponse:
         return float(seconds) if seconds.isdecimal() else 0
 
     def json(self) -> Any:
-        """None if it is not JSON, or has far more values than any page of a listing."""
+        """Return the body, or None if it is not JSON or has far more values than any listing."""
         try:
             return parse_json(self.content, TASK_LIMITS)
         except BadJson:
@@ -72,7 +63,7 @@ class Http:
     def __init__(self, url: str) -> None:
         self._base = _parse_url(url)
         self.url = str(self._base.with_user(None).with_query(None)).rstrip("/")
-        self._brief = asyncio.Semaphore(BRIEF_REQUESTS)
+        self._short_requests = asyncio.Semaphore(MAX_SHORT_REQUESTS)
         self._session: aiohttp.ClientSession | None = None
 
     async def exchange(
@@ -85,17 +76,17 @@ class Http:
         content: bytes = b"",
         write: bool = False,
         held_secs: float = 0,
-        max_bytes: int = MAX_ANSWER_BYTES,
+        max_bytes: int = MAX_RESPONSE_BYTES,
     ) -> HttpResponse:
-        """A request that the node may hold for `held_secs` takes no other request's turn."""
+        """Send one request. One that the node may hold skips the concurrency limit."""
         # A session belongs to a running loop, which the constructor may not have.
         session = self._session = self._session or session_for(self._base)
-        until_answer = ANSWER_SECS + held_secs + len(content) / SLOWEST_BYTES_A_SECOND
+        timeout = RESPONSE_SECS + held_secs + len(content) / SLOWEST_BYTES_A_SECOND
         try:
-            async with nullcontext() if held_secs else self._brief:
+            async with nullcontext() if held_secs else self._short_requests:
                 if session.closed:
                     raise NodeUnreachable(f"The connection to {self.url} was closed.")
-                async with asyncio.timeout(until_answer):
+                async with asyncio.timeout(timeout):
                     response = await session.request(
                         method,
                         self.url + path,
@@ -129,48 +120,8 @@ def backoff(first: float = 0.1, most: float = 5.0) -> Iterator[float]:
         pause = min(2 * pause, most)
 
 
-@contextmanager
-def waiting_for_index(report: Callable[[str], None]) -> Iterator[None]:
-    """Within this, requests wait for as long as the node is catching up, and `report` says why."""
-    token = _report_wait.set(report)
-    try:
-        yield
-    finally:
-        _report_wait.reset(token)
-
-
-async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Try again only after failures that are known to have changed nothing."""
-    pauses, reported = backoff(most=_LONGEST_INDEX_PAUSE), None
-    while True:
-        try:
-            return await _retrying_briefly(attempt)
-        except NodeError as error:
-            if (report := _report_wait.get()) is None or not is_catching_up(error):
-                raise
-            if str(error) != reported:
-                report(f"Waiting for the node. {(reported := str(error))}")
-        await asyncio.sleep(next(pauses))
-
-
-async def _retrying_briefly(attempt: Callable[[], Awaitable[T]]) -> T:
-    pauses = backoff()
-    for _ in range(ATTEMPTS - 1):
-        asked = 0.0
-        try:
-            return await attempt()
-        except NodeUnreachable:
-            pass
-        except NodeError as error:
-            # A longer wait is the caller's decision.
-            if not error.retryable or (asked := pause_asked_by(error)) > 1:
-                raise
-        await asyncio.sleep(asked * random.uniform(1, 2) + next(pauses))
-    return await attempt()
-
-
 def session_for(base: URL) -> aiohttp.ClientSession:
-    """For one server, with no limit on connections or on the time that an answer takes."""
+    """Return an HTTP session for one server, with no connection limit and no read timeout."""
     headers = {"accept-encoding": "identity"}
     if base.user or base.password:
         login = f"{base.user or ''}:{base.password or ''}".encode()
@@ -189,28 +140,28 @@ def session_for(base: URL) -> aiohttp.ClientSession:
 
 
 def body_of(content: bytes | None) -> io.BytesIO | bytes | None:
-    """A large body is sent in pieces, so that it does not hold up the event loop."""
+    """Return a request body. A large one is streamed, so as not to block the event loop."""
     return io.BytesIO(content) if content and len(content) > 2**20 else content or None
 
 
 async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> HttpResponse:
     content = bytearray()
     while not response.content.at_eof():
-        async with asyncio.timeout(ANSWER_SECS):
+        async with asyncio.timeout(RESPONSE_SECS):
             content += await response.content.readany()
         if len(content) > max_bytes:
-            raise ResponseTooLarge(f"The node's answer is longer than {max_bytes:,} bytes.")
+            raise ResponseTooLarge(f"The node's response is longer than {max_bytes:,} bytes.")
     return HttpResponse(response.status, response.headers, bytes(content))
 
 
 def _parse_url(text: str) -> URL:
-    problem = InvalidInput("A node's URL looks like https://node.example or http://127.0.0.1:8402.")
+    invalid = InvalidInput("A node's URL looks like https://node.example or http://127.0.0.1:8402.")
     try:
         url = URL(text.strip())
     except ValueError:
-        raise problem from None
+        raise invalid from None
     if url.scheme not in ("http", "https") or not url.host:
-        raise problem
+        raise invalid
     return url
 
 

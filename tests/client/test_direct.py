@@ -56,7 +56,7 @@ async def test_a_wallet_cancels_reclaims_and_withdraws_by_itself(node, chain, ow
             await client.withdraw("1.970001", direct=True)
         assert (await client.withdraw("1", direct=True)).prepaid == 970_000
         await chain.set_coin(owner.address, 0)
-        with pytest.raises(InsufficientFunds, match="native coin"):
+        with pytest.raises(InsufficientFunds, match="native currency"):
             await client.withdraw(direct=True)
 
 

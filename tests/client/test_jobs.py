@@ -19,7 +19,8 @@ from piecework import (
     UnknownModel,
     WaitTimeout,
 )
-from piecework.client import asynchronous, watching
+from piecework.client.jobs import client as job_client
+from piecework.client.jobs import long_polls
 from piecework.protocol.payloads import seal_fail_detail
 from tests.client.answers import EMBEDDING_MODEL, chat_body, echo, lengths
 from tests.client.clock import jump
@@ -100,7 +101,7 @@ async def test_many_jobs_share_a_probe_a_request_and_a_poll(client, provider, wi
 async def test_waits_that_arrive_one_by_one_are_merged_and_none_is_lost(
     client, provider, wire, monkeypatch
 ):
-    monkeypatch.setattr(watching, "FEW_POLLS", 2)
+    monkeypatch.setattr(long_polls, "FEW_POLLS", 2)
     jobs = await asyncio.gather(*(client.submit("chat", "hi") for _ in range(8)))
     waits = []
     for job in jobs:
@@ -190,7 +191,7 @@ async def test_orders_follow_the_chains_clock_and_not_the_walls(client, provider
 async def test_list_pages_through_this_wallets_jobs_newest_first(
     client, provider, node, monkeypatch
 ):
-    monkeypatch.setattr(asynchronous, "PAGE_SIZE", 2)
+    monkeypatch.setattr(job_client, "PAGE_SIZE", 2)
     ids = [(await client.submit("chat", "hi")).job_id for _ in range(5)][::-1]
     await (await node.new_customer()).post()
     await client.cancel(ids[1])

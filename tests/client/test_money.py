@@ -12,7 +12,7 @@ from piecework import (
     Submitted,
     format_amount,
 )
-from piecework.client.settings import settings_of
+from piecework.client.settings import resolve_config
 from piecework.protocol.money import Fees
 from tests.client.answers import echo
 
@@ -71,9 +71,9 @@ async def test_limits_come_from_the_environment_unless_given(new_client, escrow,
 
 
 async def test_the_default_total_admits_1000_jobs_on_the_development_chain_alone(client, node):
-    info, settings = await client.connect(), settings_of(node.deployment, {})
+    info, settings = await client.connect(), resolve_config(node.deployment, {})
     for chain_id, jobs in ((info.chain_id, 1000), (1, 10)):
-        budget = settings.budget_on(info.model_copy(update={"chain_id": chain_id}))
+        budget = settings.limiter_for(info.model_copy(update={"chain_id": chain_id}))
         for n in range(jobs):
             budget.reserve(str(n), 10**6, Fees(0, 0))
         with pytest.raises(SpendingLimit):

@@ -3,7 +3,7 @@
 import pytest
 
 from piecework import AsyncClient, Client, InvalidInput
-from piecework.client.settings import settings_of
+from piecework.client.settings import resolve_config
 
 KEY = bytes(range(1, 33))
 REMOTE = "https://node.example"
@@ -22,10 +22,10 @@ def test_a_lone_url_off_loopback_is_an_error(kind, url):
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1:8402", "http://[::1]:1", "http://LOCALHOST"])
 def test_a_lone_url_on_loopback_needs_no_word(url):
-    assert settings_of(None, {"node_url": url, "key": KEY}).node_url == url
+    assert resolve_config(None, {"node_url": url, "key": KEY}).node_url == url
 
 
 async def test_a_deployment_or_the_callers_word_admits_any_node(chain):
     options = {"node_url": REMOTE, "key": KEY}
-    assert settings_of(None, options | {"trust_node": True}).deployment is None
-    assert settings_of(chain.deployment, options).deployment == chain.deployment
+    assert resolve_config(None, options | {"trust_node": True}).deployment is None
+    assert resolve_config(chain.deployment, options).deployment == chain.deployment

@@ -37,7 +37,7 @@ class GatewayUnderTest:
         await asyncio.wait([self._task, opened], return_when=asyncio.FIRST_COMPLETED)
         if self._task.done():
             await self.stop()
-        self.inner = opened.result()
+        self.token, self.records = opened.result().token, opened.result().limit.records
 
     async def stop(self):
         task, self._task = self._task, None
@@ -63,14 +63,14 @@ class GatewayUnderTest:
 
     @property
     def spent(self):
-        return self.inner.purse.records.spent()
+        return self.records.spent()
 
 
 @pytest.fixture
 async def gateway(market, tmp_path):
     gateway = GatewayUnderTest(market, tmp_path / "gateway")
     await gateway.start()
-    token = gateway.inner.token
+    token = gateway.token
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(gateway.stop)
         gateway.sdk = await stack.enter_async_context(

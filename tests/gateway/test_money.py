@@ -7,7 +7,7 @@ import shutil
 import openai
 import pytest
 
-from piecework.gateway import calls, problems
+from piecework.gateway import calls, errors
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import format_amount
 from tests.support import eventually
@@ -52,7 +52,7 @@ async def cable_to(port):
 
 
 def attempts_seen(gateway):
-    return [record.retries for record in gateway.inner.purse.records.under_way()]
+    return [record.retries for record in gateway.records.under_way()]
 
 
 async def test_the_sdks_own_retry_after_a_time_out_collects_the_first_job(
@@ -106,7 +106,7 @@ async def test_a_retry_gets_a_lost_answer_again_even_after_a_restart(gateway, ba
 
 
 async def test_the_sdk_rides_out_a_restart_while_its_job_runs(gateway, backend, monkeypatch):
-    monkeypatch.setattr(problems, "RESTART_SECS", 1)
+    monkeypatch.setattr(errors, "RESTART_SECS", 1)
     backend.gate.clear()
     gateway.sdk = gateway.sdk.with_options(max_retries=9)
     asking = asyncio.create_task(gateway.ask())
@@ -140,7 +140,7 @@ async def test_after_a_crash_in_mid_post_the_retry_makes_no_second_job(
     market.proxy.fault, gateway.folder = None, crashed
     await gateway.start()
 
-    [pending] = gateway.inner.purse.records.under_way()
+    [pending] = gateway.records.under_way()
     assert gateway.spent == pending.draft.escrow
     answer = await gateway.ask(retries=1)
     assert [job.job_id for job in await gateway.jobs()] == [job_of(answer)] == [pending.job_id]

@@ -115,7 +115,7 @@ async def test_embeddings_come_in_the_encoding_that_was_asked_for(gateway, backe
 
 
 async def test_the_example_in_the_manual_runs(gateway, backend, monkeypatch, capsys):
-    monkeypatch.setenv("PIECEWORK_GATEWAY_TOKEN", gateway.inner.token)
+    monkeypatch.setenv("PIECEWORK_GATEWAY_TOKEN", gateway.token)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     backend.script = [Answer(completion()), Answer({"data": [{"embedding": [1, 2]}]})]
     source = (ROOT / "examples" / "openai_sdk.py").read_text()
@@ -188,7 +188,7 @@ async def test_what_cannot_be_served_is_refused_in_openais_shape_before_any_orde
 
 
 async def test_only_a_local_program_with_the_token_is_served(gateway, provider):
-    token, body = gateway.inner.token, json.dumps({"model": "chat", "messages": HI})
+    token, body = gateway.token, json.dumps({"model": "chat", "messages": HI})
     for headers, status in [
         ({"authorization": ""}, 401),
         ({"authorization": "Bearer"}, 401),

@@ -7,8 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from piecework.gateway import records as records_module
-from piecework.gateway.access import find_token
-from piecework.gateway.records import PERIOD_SECS, BadRecords, DamagedRecord, Record, Records
+from piecework.gateway.access import GatewaySettings, find_token
+from piecework.gateway.records import (
+    PERIOD_SECS,
+    BadRecords,
+    CallRecord,
+    CallRecords,
+    DamagedRecord,
+)
 from piecework.gateway.retries import Attempt, attempt_of, call_retried
 from piecework.protocol.errors import InvalidInput
 from tests.support.commands import BIN, environment
@@ -19,38 +25,41 @@ OWNER = (1, "0xregistry", "0xwallet")
 def test_a_cost_counts_for_a_period_after_its_job_ends_and_until_then(tmp_path, monkeypatch):
     clock = SimpleNamespace(time=lambda: 100 + PERIOD_SECS - 1)
     monkeypatch.setattr(records_module, "time", clock)
-    with Records.open(tmp_path, *OWNER) as records:
-        records.save(Record(id="ended", fingerprint="", cost=10**30, closed_at=100))
-        records.save(Record(id="running", fingerprint="", cost=9, closed_at=None))
-        records.save(Record(id="running", fingerprint="", cost=5, closed_at=None))
+    with CallRecords.open(tmp_path, *OWNER) as records:
+        records.save(CallRecord(id="ended", fingerprint="", cost=10**30, closed_at=100))
+        records.save(CallRecord(id="running", fingerprint="", cost=9, closed_at=None))
+        records.save(CallRecord(id="running", fingerprint="", cost=5, closed_at=None))
         assert records.spent() == 10**30 + 5
-    with Records.open(tmp_path, *OWNER) as records:
+    with CallRecords.open(tmp_path, *OWNER) as records:
         assert (records.spent(), records.get("ended").cost) == (10**30 + 5, 10**30)
         clock.time = lambda: 100 + PERIOD_SECS
         assert (records.get("ended"), records.spent()) == (None, 5)
 
 
 def test_a_damaged_record_is_set_aside_and_its_cost_still_counts(tmp_path, caplog):
-    with Records.open(tmp_path, *OWNER) as records:
+    with CallRecords.open(tmp_path, *OWNER) as records:
         for name in ("damaged", "whole"):
-            records.save(Record(id=name, fingerprint="", cost=5, closed_at=None))
+            records.save(CallRecord(id=name, fingerprint="", cost=5, closed_at=None))
     with closing(sqlite3.connect(tmp_path / "calls.sqlite")) as database, database:
         database.execute("UPDATE calls SET record = CAST(x'7bff' AS TEXT) WHERE id = 'damaged'")
     for _ in range(2):
-        with Records.open(tmp_path, *OWNER) as records:
+        with CallRecords.open(tmp_path, *OWNER) as records:
             assert ([each.id for each in records.under_way()], records.spent()) == (["whole"], 10)
     assert caplog.text.count("call damaged is damaged, and is set aside") == 1
-    with Records.open(tmp_path, *OWNER) as records, pytest.raises(DamagedRecord, match="paid for"):
+    with (
+        CallRecords.open(tmp_path, *OWNER) as records,
+        pytest.raises(DamagedRecord, match="paid for"),
+    ):
         records.get("damaged")
 
 
 def test_a_folder_serves_one_gateway_one_owner_and_known_formats(tmp_path):
     def refusal(*owner):
-        with pytest.raises(BadRecords) as refused, Records.open(tmp_path, *owner):
+        with pytest.raises(BadRecords) as refused, CallRecords.open(tmp_path, *owner):
             pass
         return str(refused.value)
 
-    with Records.open(tmp_path, *OWNER):
+    with CallRecords.open(tmp_path, *OWNER):
         assert "Another gateway" in refusal(*OWNER)
     for other in [(2, *OWNER[1:]), (1, "0xother", "0xwallet"), (1, "0xregistry", "0xother")]:
         assert "belongs to wallet 0xwallet and registry 0xregistry on chain 1" in refusal(*other)
@@ -58,20 +67,20 @@ def test_a_folder_serves_one_gateway_one_owner_and_known_formats(tmp_path):
         database.execute("PRAGMA user_version = 2")
     assert "Upgrade piecework" in refusal(*OWNER)
     (tmp_path / "calls.sqlite").write_bytes(b"damaged" * 100)
-    assert "cannot be read" in refusal(*OWNER)
+    assert "cannot be used" in refusal(*OWNER)
 
 
 def test_the_token_is_the_environments_or_is_made_once_for_its_owners_eyes(tmp_path, monkeypatch):
-    token, path = find_token(tmp_path)
-    assert find_token(tmp_path) == (token, path)
-    assert find_token(tmp_path / "other")[0] != token
+    token, path = find_token(tmp_path, None)
+    assert find_token(tmp_path, None) == (token, path)
+    assert find_token(tmp_path / "other", None)[0] != token
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
     path.write_text("\n")
     with pytest.raises(InvalidInput, match="must hold one word"):
-        find_token(tmp_path)
+        find_token(tmp_path, None)
     monkeypatch.setenv("PIECEWORK_GATEWAY_TOKEN", "mine\n")
-    assert find_token(tmp_path) == ("mine", None)
+    assert find_token(tmp_path, GatewaySettings.from_environment().gateway_token) == ("mine", None)
 
 
 def test_a_request_is_known_by_its_bytes_and_endpoint_under_the_wallets_secret():
@@ -81,7 +90,7 @@ def test_a_request_is_known_by_its_bytes_and_endpoint_under_the_wallets_secret()
 
 def test_a_retry_prefers_an_orphan_then_the_latest_and_never_shares_a_count():
     def call(name, seen_at, **fields):
-        return Record(id=name, fingerprint="f", seen_at=seen_at, **{"job_id": "0x"} | fields)
+        return CallRecord(id=name, fingerprint="f", seen_at=seen_at, **{"job_id": "0x"} | fields)
 
     def chosen(retries, *alike):
         record = call_retried(Attempt("f", retries, None), alike, attended={"attended"}, now=10)

@@ -40,7 +40,7 @@ async def test_a_gateway_waits_for_a_node_that_a_client_gives_up_on(market, tmp_
 
     async def start():
         async with open_gateway(market.deployment, tmp_path / "gateway", {}) as gateway:
-            return gateway.purse.client.address
+            return gateway.address
 
     market.proxy.fault = catching_up
     starting = asyncio.create_task(start())

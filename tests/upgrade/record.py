@@ -53,7 +53,7 @@ async def use_the_batch_runner_and_the_gateway(node, folder):
                 answer = ok(await http.post(url, json=CHAT, headers=headers))
             stop.set()
             await serving
-        spent = gateway.purse.records.spent()
+        spent = gateway.limit.records.spent()
     (folder / node.chain.wallet("provider").address).rename(folder / "worker")
     return {"request": CHAT, "headers": headers, "answer": answer, "spent": spent}
 

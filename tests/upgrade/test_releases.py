@@ -176,7 +176,7 @@ async def test_the_worker_the_batch_runner_and_the_gateway_do_nothing_twice(node
     assert desk.output.read_bytes() == output
 
     async with open_gateway(node.deployment, folder / "gateway", {}) as serving:
-        assert serving.purse.records.spent() == gateway["spent"] > 0
+        assert serving.limit.records.spent() == gateway["spent"] > 0
         with listen("127.0.0.1", 0) as listener:
             stop, url = asyncio.Event(), f"{url_of(listener)}/v1/chat/completions"
             task = asyncio.create_task(serving.serve(listener, stop))

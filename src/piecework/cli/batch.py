@@ -57,7 +57,7 @@ async def run(
         The limit for this run, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10, or 1,000
         on the development chain.
     """
-    from piecework.client.patience import waits
+    from piecework.client.retries import waits
     from piecework.nodeapi import waiting_for_index
 
     async with piecework.AsyncClient(
@@ -200,7 +200,7 @@ class _WaitReporter(logging.Handler):
 
 @contextmanager
 def _reporting_waits() -> Iterator[None]:
-    from piecework.client.patience import waits
+    from piecework.client.retries import waits
 
     handler, level = _WaitReporter(), waits.level
     waits.setLevel(logging.DEBUG)

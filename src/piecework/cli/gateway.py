@@ -51,14 +51,14 @@ async def gateway(
     log_to_stderr()
     with listen("127.0.0.1", port) as listener:
         async with open_gateway(deployment, folder and folder / "gateway", options) as opened:
-            stop, purse = stop_on_signals(), opened.purse
+            stop, limit = stop_on_signals(), opened.limit
             key = f"{opened.token} (kept in {opened.token_file})"
             note(
                 f"Base URL  {url_of(listener)}/v1\n"
                 f"API key   {key if opened.token_file else f'that of {TOKEN_VARIABLE}'}\n"
-                f"Wallet    {purse.client.address}\n"
-                f"Limit     {purse.tokens(purse.limit)} in any 24 hours, of which "
-                f"{purse.tokens(purse.records.spent())} is spent\n"
+                f"Wallet    {opened.address}\n"
+                f"Limit     {limit.tokens(limit.amount)} in any 24 hours, of which "
+                f"{limit.tokens(limit.records.spent())} is spent\n"
                 "Ready."
             )
             await opened.serve(listener, stop)

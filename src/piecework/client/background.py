@@ -1,4 +1,4 @@
-"""Running an asynchronous client for callers who do not await."""
+"""Runs an asynchronous client on a background thread, for blocking callers."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ class Blocking(Generic[C]):
         self.close()
 
     def close(self) -> None:
-        """Jobs and automations that are on chain go on."""
+        """Close the client. Jobs and automations that are on chain go on."""
         self._stop()
 
 

@@ -1,4 +1,4 @@
-"""The client for code that does not await."""
+"""The blocking client."""
 
 from typing import Unpack
 
@@ -21,7 +21,7 @@ class Client(Blocking[AsyncClient]):
         return self._client.spent
 
     def reason_for(self, job: Job) -> str | None:
-        """The provider's own sentence on why it handed `job` back, if it gave one."""
+        """Return the provider's reason for handing `job` back, if it gave one."""
         return self._client.reason_for(job)
 
     connect = blocking(AsyncClient.connect)

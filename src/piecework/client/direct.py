@@ -4,21 +4,20 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from piecework.chain.deployment import Deployment
-from piecework.chain.registries.contracts import Call, Contracts
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError, Reverted
 from piecework.chain.rpc.blocks import head_height
-from piecework.chain.rpc.client import ChainError, Reverted, Rpc
 from piecework.chain.rpc.confirmations import SLOWEST_BLOCK_SECS
 from piecework.chain.tx.sender import Sender, Stuck
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.errors import InsufficientFunds, JobError, JobUnreachable
 from piecework.client.funds import require_amount
-from piecework.client.patience import Patience, patiently, waits
-from piecework.client.verification import Witness
+from piecework.client.retries import retry_deadline, retry_transient, waits
+from piecework.client.settings import ClientConfig
+from piecework.client.verification import NodeVerifier
 from piecework.nodeapi import OutcomeUnknown, Refused, is_transient
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause
-from piecework.protocol.keys import Wallet
 from piecework.protocol.wire.discovery import Balances
 from piecework.protocol.wire.jobs import Job
 from piecework.runtime.tasks import all_of
@@ -26,7 +25,7 @@ from piecework.runtime.tasks import all_of
 
 @contextmanager
 def suggesting_direct() -> Iterator[None]:
-    """Adds the way around a node to the message of an error that says the node is unavailable."""
+    """Add a hint about `--direct` to an error that says the node is unavailable."""
     try:
         yield
     except PieceworkError as error:
@@ -37,33 +36,29 @@ def suggesting_direct() -> Iterator[None]:
         raise
 
 
-class Direct:
-    def __init__(
-        self, deployment: Deployment, wallet: Wallet, witness: Witness, patience: float
-    ) -> None:
-        self._chain_id = deployment.chain_id
-        self._wallet = wallet
-        self._witness = witness
-        self._patience = patience
-        self._rpc = Rpc.of(deployment)
-        self._contracts = Contracts(self._rpc, deployment)
+class DirectCalls:
+    def __init__(self, config: ClientConfig, verifier: NodeVerifier) -> None:
+        self._wallet = config.wallet
+        self._policy = config.policy
+        self._patience = config.patience
+        self._verifier = verifier
+        self._chain_id = verifier.reader.deployment.chain_id
+        self._rpc = verifier.reader.rpc
+        self._contracts = verifier.contracts
         self._registry = self._contracts.job_registry
         self._decimals: int | None = None
         # Two senders on one key would take the same nonce.
         self._one_at_a_time = asyncio.Lock()
 
-    async def close(self) -> None:
-        await self._rpc.aclose()
-
     async def connect(self) -> int:
-        """Checks that the endpoint serves the deployment, and returns the token's decimals."""
+        """Check that the endpoint serves the deployment, and return the token's decimals."""
         if self._decimals is None:
             await self._contracts.verify()
             self._decimals = await self._contracts.usdc.read("decimals")
         return self._decimals
 
     async def balances(self) -> Balances:
-        """Returns the balances. Only a node knows what open orders need, so that reads as zero."""
+        """Return the balances. Only a node knows what open orders need, so that reads as zero."""
         owner = self._wallet.address
         block = await head_height(self._rpc)
         wallet, prepaid, nonce = await all_of(
@@ -93,7 +88,7 @@ class Direct:
             require_amount(amount, held, f"The prepaid balance of {owner}", await self.connect())
             await self._send(self._registry.call("withdraw", to, amount))
         try:
-            return await patiently(self.balances, self._patience)
+            return await retry_transient(self.balances, self._patience)
         except PieceworkError as error:
             raise PieceworkError(
                 f"The withdrawal succeeded, but the new balance cannot be read. {error}"
@@ -106,25 +101,26 @@ class Direct:
         return await self._end(job_id, "reclaim", {Cause.RECLAIMED})
 
     async def _end(self, job_id: str, function: str, done: set[Cause]) -> Job:
-        """Calls `function`, unless the job has already ended in one of the `done` ways."""
+        """Call `function`, unless the job has already ended in one of the `done` ways."""
         async with self._one_at_a_time:
-            job = await self._witness.job(job_id)
-            if job.ended_because in done and await self._witness.ending_lasts(job, bounded=True):
+            job = await self._verifier.job(job_id)
+            if job.ended_because in done and await self._verifier.await_finality(job, bounded=True):
                 return job
             try:
                 await self._send(self._registry.call(function, job_id))
             except InsufficientFunds as error:
                 raise JobError(job_id, f"Job {job_id} is unchanged. {error}") from error
         # Behind a load balancer, the next read may come from before the transaction's block.
-        patience = Patience(self._patience)
-        while not (job := await self._witness.job(job_id)).state.ended:
-            if not await patience.pause():
+        deadline = retry_deadline(self._patience)
+        while not (job := await self._verifier.job(job_id)).state.ended:
+            if not await deadline.sleep():
                 raise JobUnreachable(job_id, f"Job {job_id} has not ended after all. Try again.")
         return job
 
     async def _send(self, call: Call) -> None:
-        """Sends one transaction, and waits for its confirmations."""
-        sender, key = Sender.one_shot(self._rpc, self._wallet, self._chain_id), "direct"
+        """Send one transaction, and wait for its confirmations."""
+        sender = Sender.one_shot(self._rpc, self._wallet, self._chain_id, self._policy)
+        key = "direct"
         waiting, clock = asyncio.timeout(None), asyncio.get_running_loop().time
 
         def recorded() -> None:
@@ -137,7 +133,7 @@ class Direct:
 
         if not await native_balance(self._rpc, self._wallet.address):
             raise InsufficientFunds(
-                f"{self._wallet.address} has none of the chain's native coin, and a direct "
+                f"{self._wallet.address} has none of the native currency, and a direct "
                 "transaction pays its own gas. Send it some."
             )
         try:

@@ -1,4 +1,4 @@
-"""What the client raises. Whatever goes wrong once a job exists is a `JobError`, with its id."""
+"""The client's errors. Once a job exists, every error is a `JobError` with its id."""
 
 from typing import TYPE_CHECKING
 

@@ -1,11 +1,11 @@
-"""Moving money into and out of the prepaid balance, with the node paying the gas."""
+"""Gasless deposits into the prepaid balance, and withdrawals from it."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
 
 from piecework.client.errors import InsufficientFunds
-from piecework.client.patience import Patience, patiently
+from piecework.client.retries import retry_deadline, retry_transient
 from piecework.nodeapi import (
     BadAnswer,
     NodeClient,
@@ -22,24 +22,24 @@ from piecework.protocol.wire.ops import DepositOp, WithdrawOp
 SIGNATURE_LIFETIME = 900
 
 
-class Funds:
-    def __init__(self, link: NodeClient, patience: float) -> None:
-        self._link = link
+class PrepaidBalance:
+    def __init__(self, node: NodeClient, patience: float) -> None:
+        self._node = node
         self._patience = patience
-        # Withdrawals share a nonce, and a lost reply is made good by comparing balances.
+        # Withdrawals share a nonce, and a lost response is resolved by comparing balances.
         self._one_at_a_time = asyncio.Lock()
 
     async def balances(self) -> Balances:
-        return await self._link.get(f"/evm/balances/{self._link.wallet.address}", Balances)
+        return await self._node.get(f"/evm/balances/{self._node.wallet.address}", Balances)
 
     async def deposit(self, amount: int) -> Balances:
-        link, owner = self._link, self._link.wallet.address
+        node, owner = self._node, self._node.wallet.address
         async with self._one_at_a_time:
             before = await self.balances()
-            require_amount(amount, before.wallet, f"The wallet {owner}", link.info.decimals)
-            valid_before = (await link.refresh()).now + SIGNATURE_LIFETIME
+            require_amount(amount, before.wallet, f"The wallet {owner}", node.info.decimals)
+            valid_before = (await node.refresh()).now + SIGNATURE_LIFETIME
             salt = secrets.token_bytes(32)
-            signature = link.wallet.sign(link.domains.deposit(owner, amount, valid_before, salt))
+            signature = node.wallet.sign(node.domains.deposit(owner, amount, valid_before, salt))
             op = DepositOp(
                 owner=owner,
                 amount=amount,
@@ -50,7 +50,7 @@ class Funds:
             return await self._move(op, lambda after: after.prepaid >= before.prepaid + amount)
 
     async def withdraw(self, amount: int | None, to: str) -> Balances:
-        link, owner = self._link, self._link.wallet.address
+        node, owner = self._node, self._node.wallet.address
         async with self._one_at_a_time:
             before = await self.balances()
             if amount is None:
@@ -58,9 +58,9 @@ class Funds:
                 if amount <= 0:
                     raise InsufficientFunds(f"{owner} has no free prepaid balance to withdraw.")
             require_amount(
-                amount, before.prepaid, f"The prepaid balance of {owner}", link.info.decimals
+                amount, before.prepaid, f"The prepaid balance of {owner}", node.info.decimals
             )
-            deadline = (await link.refresh()).now + SIGNATURE_LIFETIME
+            deadline = (await node.refresh()).now + SIGNATURE_LIFETIME
             nonce = before.withdrawal_nonce
             op = WithdrawOp(
                 owner=owner,
@@ -68,47 +68,47 @@ class Funds:
                 amount=amount,
                 nonce=nonce,
                 deadline=deadline,
-                signature=link.wallet.sign(
-                    link.domains.withdrawal(owner, to, amount, nonce, deadline)
+                signature=node.wallet.sign(
+                    node.domains.withdrawal(owner, to, amount, nonce, deadline)
                 ),
             )
             return await self._move(op, lambda after: after.withdrawal_nonce > nonce)
 
     async def _move(
-        self, op: DepositOp | WithdrawOp, has_landed: Callable[[Balances], bool]
+        self, op: DepositOp | WithdrawOp, is_applied: Callable[[Balances], bool]
     ) -> Balances:
-        """The signature works once, so it is sent again for as long as its fate is unknown."""
-        patience = Patience(self._patience)
+        """Relay `op`, and resend it while its outcome is unknown: its signature works only once."""
+        deadline = retry_deadline(self._patience)
         in_doubt = False
         while True:
             try:
-                await self._link.relay(op)
+                await self._node.relay(op)
                 break
             except PieceworkError as error:
                 in_doubt |= isinstance(error, OutcomeUnknown | BadAnswer)
                 if not in_doubt:
-                    if is_busy(error) and await patience.pause(pause_asked_by(error)):
+                    if is_busy(error) and await deadline.sleep(pause_asked_by(error)):
                         continue
                     raise
-                # A refund moves a balance too, so that counts only once the signature is refused.
-                if not is_transient(error) and await self._shows(has_landed):
+                # A refund moves a balance too, so that counts only once the signature is rejected.
+                if not is_transient(error) and await self._shows(is_applied):
                     break
-                if not (is_transient(error) and await patience.pause()):
+                if not (is_transient(error) and await deadline.sleep()):
                     raise OutcomeUnknown(
                         f"The request to {op.op} was sent, and may take effect in the next "
                         f"{SIGNATURE_LIFETIME // 60} minutes. {error} Check the balance before "
                         "you repeat it."
                     ) from error
         try:
-            return await patiently(self.balances, self._patience)
+            return await retry_transient(self.balances, self._patience)
         except PieceworkError as error:
             raise PieceworkError(
                 f"The request to {op.op} succeeded, but the new balance cannot be read. {error}"
             ) from error
 
-    async def _shows(self, has_landed: Callable[[Balances], bool]) -> bool:
+    async def _shows(self, is_applied: Callable[[Balances], bool]) -> bool:
         try:
-            return has_landed(await self.balances())
+            return is_applied(await self.balances())
         except PieceworkError:
             return False
 

@@ -1,4 +1,4 @@
-"""What a caller hands in, turned into a model's request."""
+"""Validates a caller's input and options, and builds the model's request."""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -34,7 +34,7 @@ def request_of(model_input: ModelInput) -> JsonObject:
 
 
 def default_units_out(request: JsonObject) -> int:
-    """Zero for what can only be an embedding request.
+    """Return the default output ceiling: zero for what can only be an embedding request.
 
     A lone text may be either. It gets the default ceiling, which costs nothing at an embedding
     model's output rate of zero.
@@ -44,7 +44,7 @@ def default_units_out(request: JsonObject) -> int:
 
 
 def envelope_of(task: Task) -> bytes:
-    """The task's bytes, if a worker can read them."""
+    """Return the task's bytes, or raise if no worker could read them."""
     envelope = task.encode()
     if len(envelope) + OVERHEAD > MAX_BLOB_BYTES:
         raise InputTooLarge(
@@ -64,7 +64,7 @@ def envelope_of(task: Task) -> bytes:
 
 
 def atomic(amount: Tokens, decimals: int, name: str) -> int:
-    """Whole tokens as atomic units. An int is refused too: it could mean either."""
+    """Convert whole tokens to atomic units. An int is rejected, since it could mean either."""
     if not isinstance(amount, str | Decimal):
         raise InvalidInput(f'Give {name} in whole tokens, as a string like "0.5" or a Decimal.')
     text = amount.strip() if isinstance(amount, str) else format(amount, "f")
@@ -89,7 +89,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def open_rates(options: Mapping[str, Any], decimals: int) -> tuple[int | None, int | None] | None:
-    """The rates that were given for an open order, or None if none was asked for."""
+    """Return the rates given for an open order, or None if the order is not open."""
     given = {name: options.get(name) for name in ("rate_in", "rate_out")}
     # Nothing but True itself gives an input to the node's operator: not "false", for one.
     if options.get("open_order") is not True:

@@ -1,4 +1,4 @@
-"""Finding a model's id, and a provider for each job."""
+"""Finds a model's id, and a provider for each job."""
 
 import asyncio
 import difflib
@@ -8,8 +8,8 @@ from functools import partial
 
 from piecework.client.errors import NoProvider, UnknownModel
 from piecework.client.orders import checked_fees
-from piecework.client.patience import Patience
-from piecework.client.verification import Witness
+from piecework.client.retries import retry_deadline
+from piecework.client.verification import NodeVerifier
 from piecework.nodeapi import BadAnswer, NodeClient
 from piecework.nodeapi.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import InvalidInput
@@ -29,7 +29,7 @@ MODELS_NAMED = 20
 
 @dataclass(frozen=True)
 class Demand:
-    """Jobs with the same demand share a probe."""
+    """What a job asks of a provider. Jobs with the same demand share a probe."""
 
     model: str
     sla: int
@@ -37,7 +37,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ProviderOffer:
     model_id: int
     candidate: Candidate
     fees: Fees
@@ -46,28 +46,28 @@ class Offer:
 Units = tuple[int, int]
 
 
-class Market:
-    def __init__(self, link: NodeClient, witness: Witness | None, patience: float) -> None:
-        self._link = link
-        self._witness = witness
+class OfferFinder:
+    def __init__(self, node: NodeClient, verifier: NodeVerifier | None, patience: float) -> None:
+        self._node = node
+        self._verifier = verifier
         self._disagreement_secs = min(patience, DISAGREEMENT_SECS)
         self._model_ids: dict[str, int] = {}
-        self._probes: dict[Demand, Coalescer[Units, Offer]] = {}
+        self._probes: dict[Demand, Coalescer[Units, ProviderOffer]] = {}
         self._checked_until: dict[tuple[Demand, Candidate], float] = {}
 
     async def close(self) -> None:
         await asyncio.gather(*(probes.close() for probes in self._probes.values()))
 
     async def models(self) -> list[Model]:
-        return (await self._link.get("/v1/models", Models)).data
+        return (await self._node.get("/v1/models", Models)).data
 
     async def confirmed_models(self) -> list[Model]:
-        """Returns a list from which no model is missing, if there is a chain to check it on."""
-        if self._witness is None:
+        """Return the models. With a deployment, check on chain that none is missing."""
+        if self._verifier is None:
             return await self.models()
-        return await confirmed_models(self._link, self._witness.contracts)
+        return await confirmed_models(self._node, self._verifier.contracts)
 
-    async def offer(self, demand: Demand, units_in: int, units_out: int) -> Offer:
+    async def offer(self, demand: Demand, units_in: int, units_out: int) -> ProviderOffer:
         if demand not in self._probes:
             self._probes[demand] = Coalescer(
                 partial(self._offers, demand), lanes=1, max_items=2**32
@@ -81,27 +81,27 @@ class Market:
 
     async def open_offer(
         self, demand: Demand, units: Units, rate_in: int | None, rate_out: int | None
-    ) -> Offer:
-        """An offer to no provider in particular, with the node's key in place of a provider's."""
+    ) -> ProviderOffer:
+        """Return an offer open to any provider, with the node's key in place of a provider's."""
         if rate_in is None or rate_out is None:
             best = await self.offer(demand, *units)
             model_id, fees = best.model_id, best.fees
             rate_in = best.candidate.rate_in if rate_in is None else rate_in
             rate_out = best.candidate.rate_out if rate_out is None else rate_out
         else:
-            model_id, chain = await self._model_id(demand.model), await self._link.refresh()
+            model_id, chain = await self._model_id(demand.model), await self._node.refresh()
             fees = checked_fees(chain.fee_bps, chain.gas_fee)
             await self._allowed(demand.sla)
         if max(rate_in, rate_out) > MAX_CAP:
             raise InvalidInput("That rate is more than an order can hold.")
-        key = (await self._link.get("/key", EscrowKey)).escrow_public_key
+        key = (await self._node.get("/key", EscrowKey)).escrow_public_key
         anyone = Candidate(provider_id=0, box_key=key, rate_in=rate_in, rate_out=rate_out)
-        return Offer(model_id, anyone, fees)
+        return ProviderOffer(model_id, anyone, fees)
 
     async def survey(
         self, demand: Demand, units: Units, max_rates: tuple[int, int] | None = None
-    ) -> list[Offer]:
-        """Live providers, busy ones too, on the node's word: nothing may be sealed to these."""
+    ) -> list[ProviderOffer]:
+        """Return live providers, busy ones too. They are unverified: seal nothing to them."""
         max_rate_in, max_rate_out = max_rates or (None, None)
         probe = Probe(
             model_id=await self._model_id(demand.model),
@@ -113,12 +113,12 @@ class Market:
             max_rate_out=max_rate_out,
             include_busy=True,
         )
-        answer = await self._link.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
-        fees = checked_fees(answer.fee_bps, answer.gas_fee)
-        return [Offer(probe.model_id, candidate, fees) for candidate in answer.candidates]
+        response = await self._node.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
+        fees = checked_fees(response.fee_bps, response.gas_fee)
+        return [ProviderOffer(probe.model_id, candidate, fees) for candidate in response.candidates]
 
-    async def _offers(self, demand: Demand, jobs: list[Units]) -> list[Offer]:
-        """One probe, for a job of their mean size. Providers at the best price take turns."""
+    async def _offers(self, demand: Demand, jobs: list[Units]) -> list[ProviderOffer]:
+        """Return an offer for each job, from one probe. The cheapest providers take turns."""
         probe = Probe(
             model_id=await self._model_id(demand.model),
             sla_secs=await self._allowed(demand.sla),
@@ -127,29 +127,34 @@ class Market:
             designated=demand.provider,
             include_busy=True,
         )
-        patience = Patience(self._disagreement_secs)
+        deadline = retry_deadline(self._disagreement_secs)
         while True:
-            answer = await self._link.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
-            if not answer.candidates:
-                raise await self._nobody(demand)
-            rates = [(each.rate_in, each.rate_out) for each in answer.candidates]
-            best = [c for c, r in zip(answer.candidates, rates, strict=True) if r == rates[0]]
-            fault = await self._fault_in(best, demand, probe.model_id)
+            response = await self._node.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
+            if not response.candidates:
+                raise await self._no_provider(demand)
+            rates = [(each.rate_in, each.rate_out) for each in response.candidates]
+            best = [c for c, r in zip(response.candidates, rates, strict=True) if r == rates[0]]
+            fault = await self._find_mismatch(best, demand, probe.model_id)
             if fault is None:
-                fees = checked_fees(answer.fee_bps, answer.gas_fee)
-                return [Offer(probe.model_id, best[n % len(best)], fees) for n in range(len(jobs))]
-            if not await patience.pause():
+                fees = checked_fees(response.fee_bps, response.gas_fee)
+                return [
+                    ProviderOffer(probe.model_id, best[n % len(best)], fees)
+                    for n in range(len(jobs))
+                ]
+            if not await deadline.sleep():
                 raise BadAnswer(f"{fault} Nothing was sealed. Try again, or use another node.")
 
-    async def _fault_in(self, best: list[Candidate], demand: Demand, model_id: int) -> str | None:
+    async def _find_mismatch(
+        self, best: list[Candidate], demand: Demand, model_id: int
+    ) -> str | None:
         for candidate in best:
             provider_id = candidate.provider_id
             if not 0 < provider_id < 2**32 or demand.provider not in (0, provider_id):
                 return f"The node offered provider {provider_id}, which was not asked for."
             now = time.monotonic()
-            if self._witness is None or now < self._checked_until.get((demand, candidate), 0):
+            if self._verifier is None or now < self._checked_until.get((demand, candidate), 0):
                 continue
-            if fault := await self._witness.fault_in(candidate, model_id, demand.sla):
+            if fault := await self._verifier.find_mismatch(candidate, model_id, demand.sla):
                 return f"The node and the chain disagree on the {fault} of provider {provider_id}."
             self._checked_until = {k: end for k, end in self._checked_until.items() if end > now}
             self._checked_until[demand, candidate] = now + CHECK_LASTS_SECS
@@ -161,23 +166,23 @@ class Market:
                 model_id = find_model(name, await self.models())
             except UnknownModel:
                 model_id = find_model(name, await self.confirmed_models())
-            if self._witness is not None:
-                await self._witness.check_model(name, model_id)
+            if self._verifier is not None:
+                await self._verifier.check_model(name, model_id)
             self._model_ids[name] = model_id
         return self._model_ids[name]
 
     async def _allowed(self, sla: int) -> int:
-        if sla not in self._link.info.allowed_slas:
-            if self._witness is None:
-                allowed = (await self._link.refresh()).allowed_slas
+        if sla not in self._node.info.allowed_slas:
+            if self._verifier is None:
+                allowed = (await self._node.refresh()).allowed_slas
             else:
-                allowed = await confirmed_slas(self._link, self._witness.contracts, [sla])
+                allowed = await confirmed_slas(self._node, self._verifier.contracts, [sla])
             if sla not in allowed:
                 choices = ", ".join(map(str, allowed))
                 raise InvalidInput(f"An SLA of {sla} s is not allowed. Choose from: {choices}.")
         return sla
 
-    async def _nobody(self, demand: Demand) -> NoProvider:
+    async def _no_provider(self, demand: Demand) -> NoProvider:
         # The model may have been disabled since we learned its id.
         self._model_ids.pop(demand.model, None)
         await self._model_id(demand.model)

@@ -1,4 +1,4 @@
-"""Signing an order, and checking a quote against our own arithmetic. No I/O."""
+"""Signs an order, and checks a quote against our own arithmetic. No I/O."""
 
 from dataclasses import dataclass, field
 
@@ -39,11 +39,11 @@ class Submitted:
     provider_id: int
     escrow: int
     tx_hash: str | None
-    """None if the node's reply was lost. The receipt has it."""
+    """None if the node's response was lost. The receipt has it."""
 
 
 def default_lifetime(sla: int) -> int:
-    """How long an order waits for its claim."""
+    """Return the seconds for which an order waits for its claim."""
     return min(max(sla, DEFAULT_LIFETIME), MAX_LIFETIME)
 
 
@@ -83,7 +83,7 @@ def checked_fees(fee_bps: int, gas_fee: int) -> Fees:
 
 
 def fees_of_quote(quote: Quote, draft: Draft, domains: Domains) -> Fees:
-    """The quote's fees, if everything else in it follows from them and from our own order."""
+    """Return the quote's fees, if the rest of it follows from them and from our order."""
     fees, cap = checked_fees(quote.fee_bps, quote.gas_fee), draft.order.cap
     escrow = fees.escrow_for(cap)
     expected = {

@@ -13,7 +13,7 @@ from piecework.protocol.wire.jobs import Job
 class Result:
     job: Job = field(repr=False)
     body: JsonObject = field(repr=False)
-    """The model's whole answer."""
+    """The model's whole response."""
     custom_id: str | None
 
     @property
@@ -35,7 +35,7 @@ class Result:
 
     @property
     def miscount(self) -> str | None:
-        """A sentence, if the count that the job was settled for disagrees with its result.
+        """A warning if the job was billed for another count than its result reports.
 
         A chat or an embedding that counts no output should be billed for none. Of any other
         result without a count, nothing can be said.
@@ -63,11 +63,11 @@ class Chat(Result):
     text: str = field(repr=False)
     """Empty if the model only called tools: see `body`."""
     finish_reason: str | None
-    """`length` means that the token ceiling cut the answer short."""
+    """`length` means that the token ceiling cut the response short."""
 
 
 def result_of(job: Job, body: JsonObject, custom_id: str | None) -> Result:
-    """A body of no known shape has been paid for all the same, and is a plain `Result`."""
+    """Return the result, typed by its shape. An unknown shape is a plain `Result`."""
     try:
         if body.get("object") == "list":
             rows = sorted(body["data"], key=lambda row: row.get("index", 0))

@@ -1,4 +1,4 @@
-"""A client's options, and where each comes from when it is not given."""
+"""A client's options, and their defaults."""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from piecework.chain.deployment import DEVELOPMENT_CHAIN_ID, Deployment, find_deployment
+from piecework.chain.deployment import Deployment, find_deployment
+from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import Policy
 from piecework.client.inputs import Tokens, atomic
-from piecework.client.spending_limit import Budget
+from piecework.client.spending_limit import SpendingLimiter
+from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.keystore import find_wallet
 from piecework.nodeapi.http import is_loopback_url
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import DEFAULT_MAX_JOB_COST
 from piecework.protocol.wire.discovery import ChainInfo
+from piecework.runtime.settings import Settings, variable_of
 
 DEFAULT_SLA = 3_600
 DEFAULT_PATIENCE = 120.0
@@ -60,8 +64,16 @@ class JobOptions(TypedDict, total=False):
     rate_out: Tokens
 
 
+class SpendingSettings(Settings):
+    max_job_cost: str | None = None
+    """The largest escrow of one job, in whole tokens. The default is 1."""
+    max_total_cost: str | None = None
+    """The most, in whole tokens, that a client may have spent and in escrow, or a gateway in any
+    24 hours. The default is 10, or 1000 on the development chain."""
+
+
 @dataclass(frozen=True)
-class Settings:
+class ClientConfig:
     deployment: Deployment | None
     node_url: str
     wallet: Wallet
@@ -70,19 +82,27 @@ class Settings:
     max_job_cost: Tokens | None
     max_total_cost: Tokens | None
     patience: float
+    spending: SpendingSettings
+    policy: Policy
 
-    def budget_on(self, chain: ChainInfo) -> Budget:
+    def limiter_for(self, chain: ChainInfo) -> SpendingLimiter:
         development = chain.chain_id == DEVELOPMENT_CHAIN_ID
         default_total = DEVELOPMENT_MAX_TOTAL_COST if development else DEFAULT_MAX_TOTAL_COST
-        return Budget(
-            _limit("max_job_cost", self.max_job_cost, DEFAULT_MAX_JOB_COST, chain.decimals),
-            _limit("max_total_cost", self.max_total_cost, default_total, chain.decimals),
+        return SpendingLimiter(
+            self._limit("max_job_cost", DEFAULT_MAX_JOB_COST, chain.decimals),
+            self._limit("max_total_cost", default_total, chain.decimals),
             chain.decimals,
         )
 
+    def _limit(self, name: str, default: str, decimals: int) -> int:
+        if (given := getattr(self, name)) is not None:
+            return atomic(given, decimals, name)
+        return atomic(getattr(self.spending, name) or default, decimals, variable_of(name))
 
-def settings_of(source: DeploymentSource, options: ClientOptions) -> Settings:
-    refuse_unknown(options, ClientOptions)
+
+def resolve_config(source: DeploymentSource, options: ClientOptions) -> ClientConfig:
+    """Return the options, completed from the environment and the defaults."""
+    reject_unknown_options(options, ClientOptions)
     node_url, key = options.get("node_url"), options.get("key")
     if node_url and not (source or os.environ.get("PIECEWORK_DEPLOYMENT")):
         # A development deployment that happens to be on this machine says nothing of that node.
@@ -95,7 +115,7 @@ def settings_of(source: DeploymentSource, options: ClientOptions) -> Settings:
             )
     else:
         deployment = find_deployment(source)
-    return Settings(
+    return ClientConfig(
         deployment=deployment,
         node_url=node_url or (deployment.node_url if deployment else ""),
         wallet=key if isinstance(key, Wallet) else find_wallet(deployment, "client", key),
@@ -104,18 +124,13 @@ def settings_of(source: DeploymentSource, options: ClientOptions) -> Settings:
         max_job_cost=options.get("max_job_cost"),
         max_total_cost=options.get("max_total_cost"),
         patience=options.get("patience", DEFAULT_PATIENCE),
+        spending=SpendingSettings.from_environment(),
+        policy=(ChainSettings.from_environment() if deployment else ChainSettings()).policy(),
     )
 
 
-def refuse_unknown(options: Mapping[str, object], kind: type) -> None:
-    """A misspelt limit must not quietly become the default one."""
+def reject_unknown_options(options: Mapping[str, object], kind: type) -> None:
+    """Raise for an unknown option, so that a misspelt limit never becomes the default."""
     if unknown := options.keys() - kind.__annotations__.keys():
         known = ", ".join(kind.__annotations__)
         raise TypeError(f"There is no option {min(unknown)!r}. The options are {known}.")
-
-
-def _limit(name: str, given: Tokens | None, default: str, decimals: int) -> int:
-    if given is not None:
-        return atomic(given, decimals, name)
-    variable = f"PIECEWORK_{name.upper()}"
-    return atomic(os.environ.get(variable) or default, decimals, variable)

@@ -7,7 +7,7 @@ from piecework.protocol.wire.jobs import Job
 
 
 def cost_of(job: Job, fees: Fees | None = None) -> int:
-    """What an ended job cost its owner, worked out from its terms."""
+    """Return what an ended job cost its owner, from its terms."""
     fees = fees or Fees(job.fee_bps, job.gas_fee)
     if job.ended_because is Cause.SETTLED:
         units_out = min(job.completion_tok, job.units_out)
@@ -16,8 +16,8 @@ def cost_of(job: Job, fees: Fees | None = None) -> int:
     return fees.gas_fee if job.ended_because in (Cause.FAILED, Cause.RECLAIMED) else 0
 
 
-class Budget:
-    """A job counts at its whole escrow from before it is signed until it is seen to have ended."""
+class SpendingLimiter:
+    """Enforces the limits. A job counts at its escrow from before it is signed until it ends."""
 
     def __init__(self, max_job_cost: int, max_total_cost: int, decimals: int) -> None:
         self.max_job_cost = max_job_cost
@@ -34,7 +34,7 @@ class Budget:
         return job_id in self._held
 
     def reserve(self, job_id: str, escrow: int, fees: Fees) -> None:
-        """A job that is signed again counts once, at the most that was ever signed for it."""
+        """Reserve a job's escrow. One that is signed again counts once, at its highest escrow."""
         held, _ = self._held.get(job_id, (0, fees))
         if escrow <= held:
             return
@@ -54,7 +54,7 @@ class Budget:
         self.spent += escrow - held
 
     def advice(self, escrow: int, fees: Fees) -> str:
-        """Returns why an escrow passes `max_job_cost`, up to where the setting's name follows."""
+        """Return advice on an escrow over `max_job_cost`. The setting's name must follow it."""
         gas_fee = self._tokens(fees.gas_fee)
         if fees.gas_fee >= self.max_job_cost:
             return (
@@ -66,12 +66,12 @@ class Budget:
         return "Ask for fewer output tokens, or raise"
 
     def release(self, job_id: str) -> None:
-        """The order was never posted."""
+        """Release the escrow of an order that was never posted."""
         if job_id in self._held:
             self.spent -= self._held.pop(job_id)[0]
 
     def close(self, job: Job) -> None:
-        """The job has ended, and what came back may be spent again."""
+        """Count an ended job at its cost, which frees its refund."""
         if job.job_id in self._held:
             escrow, fees = self._held.pop(job.job_id)
             self.spent -= max(0, escrow - cost_of(job, fees))

@@ -1,24 +1,31 @@
-"""Who may spend the wallet: a program on this machine that has the token."""
+"""Authentication: only a local program that has the token may spend the wallet."""
 
 import hmac
-import os
 import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from piecework.gateway.problems import Problem
+from pydantic import Field
+
+from piecework.gateway.errors import GatewayError
 from piecework.protocol.errors import InvalidInput
 from piecework.runtime.files import write_atomically
+from piecework.runtime.settings import Settings, variable_of
 
-TOKEN_VARIABLE = "PIECEWORK_GATEWAY_TOKEN"
+TOKEN_VARIABLE = variable_of("gateway_token")
 TOKEN_FILE = "token"
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 
-def find_token(folder: Path) -> tuple[str, Path | None]:
-    """The token, and the file that keeps it unless it comes from the environment."""
-    if given := os.environ.get(TOKEN_VARIABLE, "").strip():
+class GatewaySettings(Settings):
+    gateway_token: str | None = Field(default=None, repr=False)
+    """The API key of the gateway's callers. Unset, one is generated and kept in its folder."""
+
+
+def find_token(folder: Path, given: str | None) -> tuple[str, Path | None]:
+    """Return the token, and the file that stores it unless it was `given`."""
+    if given:
         return _checked(given, TOKEN_VARIABLE), None
     path = folder / TOKEN_FILE
     if not path.exists():
@@ -27,10 +34,10 @@ def find_token(folder: Path) -> tuple[str, Path | None]:
 
 
 def admit(headers: Mapping[str, str], token: str) -> None:
-    # A page names its origin when it calls another, and a rebound name shows in the host.
+    # A cross-origin request has an Origin header, and DNS rebinding shows in the Host header.
     if "origin" in headers or not _LOOPBACK.fullmatch(headers.get("host", "")):
         message = "The gateway serves programs that call it as 127.0.0.1, and no web page."
-        raise Problem(403, "forbidden_origin", message)
+        raise GatewayError(403, "forbidden_origin", message)
     scheme, _, offered = headers.get("authorization", "").partition(" ")
     matches = hmac.compare_digest(offered.strip().encode(), token.encode())
     if not (matches and scheme.lower() == "bearer"):
@@ -38,7 +45,7 @@ def admit(headers: Mapping[str, str], token: str) -> None:
             f"The API key is not this gateway's token. Use {TOKEN_VARIABLE}, or the one that "
             "`piecework gateway` showed when it started."
         )
-        raise Problem(401, "invalid_api_key", message)
+        raise GatewayError(401, "invalid_api_key", message)
 
 
 def _checked(token: str, source: str) -> str:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The gateway's HTTP routes."""
 
 import logging
 import sqlite3
@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from piecework.client.asynchronous import AsyncClient
 from piecework.gateway.access import admit
 from piecework.gateway.calls import Calls
-from piecework.gateway.problems import Problem, problem_of
+from piecework.gateway.errors import GatewayError, to_gateway_error
 from piecework.gateway.retries import attempt_of
 from piecework.gateway.streams import stream_of
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
@@ -27,7 +27,7 @@ MAX_BODY_BYTES = 30 * 2**20
 
 
 class App:
-    """`secret` keys the hashes by which requests are remembered."""
+    """The ASGI application. `secret` keys the hashes by which requests are recognised."""
 
     def __init__(self, client: AsyncClient, calls: Calls, token: str, secret: bytes) -> None:
         self._client = client
@@ -43,8 +43,8 @@ class App:
         except ClientDisconnect:
             return
         except Exception as error:
-            problem = _explained(error)
-            response = _json(problem.body, problem.status, problem.headers)
+            failure = _explained(error)
+            response = _json(failure.body, failure.status, failure.headers)
             if job_id := getattr(error, "job_id", None):
                 response.headers["x-request-id"] = job_id
         await response(scope, receive, send)
@@ -58,10 +58,12 @@ class App:
         if request.method == "GET" and path.startswith(f"{MODELS}/"):
             if model := (await self._models()).get(path.removeprefix(f"{MODELS}/")):
                 return _json(model)
-            raise Problem(404, "model_not_found", f"There is no such model. See {MODELS}.", "model")
+            raise GatewayError(
+                404, "model_not_found", f"There is no such model. See {MODELS}.", "model"
+            )
         served = f"GET {MODELS}, and POST to {', '.join(ENDPOINTS)}"
         message = f"The gateway serves {served}. Its base URL ends in /v1."
-        raise Problem(405 if path in (*ENDPOINTS, MODELS) else 404, "unknown_url", message)
+        raise GatewayError(405 if path in (*ENDPOINTS, MODELS) else 404, "unknown_url", message)
 
     async def _models(self) -> dict[str, JsonObject]:
         return {
@@ -71,12 +73,14 @@ class App:
         }
 
     async def _create(self, request: Request, endpoint: str) -> Response:
-        too_much = Problem(413, "request_too_large", f"The limit is {MAX_BODY_BYTES:,} bytes.")
-        content = await bounded_body(request, MAX_BODY_BYTES, too_much)
+        too_large = GatewayError(
+            413, "request_too_large", f"The limit is {MAX_BODY_BYTES:,} bytes."
+        )
+        content = await bounded_body(request, MAX_BODY_BYTES, too_large)
         try:
             body = parse_json(content, TASK_LIMITS)
         except TooManyValues as error:
-            raise Problem(413, "request_too_large", f"The body {error.cause}.") from None
+            raise GatewayError(413, "request_too_large", f"The body {error.cause}.") from None
         except BadJson as error:
             raise BadRequest(None, f"The body {error.cause}.", "invalid_json") from None
         call = parse_request(endpoint, body)
@@ -86,8 +90,8 @@ class App:
         result = await while_connected(request, self._calls.result(call, attempt))
         if result.miscount:
             log.warning("%s", result.miscount)
-        answer = build_response(call, result.body, result.job_id, result.job.posted_at)
-        answer["piecework"] = {
+        reply = build_response(call, result.body, result.job_id, result.job.posted_at)
+        reply["piecework"] = {
             "job_id": result.job_id,
             "cost": result.cost,
             "billed_tokens": result.job.completion_tok,
@@ -95,21 +99,21 @@ class App:
         }
         headers = {"x-request-id": result.job_id}
         if call.stream:
-            return Response(stream_of(call, answer), 200, headers, "text/event-stream")
-        return _json(answer, 200, headers)
+            return Response(stream_of(call, reply), 200, headers, "text/event-stream")
+        return _json(reply, 200, headers)
 
 
 def _json(body: JsonObject, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(compact_json(body), status, headers, "application/json")
 
 
-def _explained(error: Exception) -> Problem:
-    if isinstance(error, Problem):
+def _explained(error: Exception) -> GatewayError:
+    if isinstance(error, GatewayError):
         return error
     if isinstance(error, PieceworkError):
-        return problem_of(error)
+        return to_gateway_error(error)
     if isinstance(error, sqlite3.OperationalError):
         message = f"The gateway cannot keep its records ({error}). Check its folder's disk."
-        return Problem(500, "records_unavailable", message)
+        return GatewayError(500, "records_unavailable", message)
     log.error("A request failed on a bug.", exc_info=error)
-    return Problem(500, "internal_error", "The gateway has a bug. Its log has the details.")
+    return GatewayError(500, "internal_error", "The gateway has a bug. Its log has the details.")

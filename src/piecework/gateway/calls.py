@@ -1,16 +1,16 @@
-"""The calls in hand: each attempt is matched to its errand, and no errand is left unwatched."""
+"""Matches each attempt to its in-flight call, and cleans up calls whose callers have left."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from piecework.client.results import Result
-from piecework.gateway.errand import Errand, Purse
-from piecework.gateway.problems import Stopping, problem_of
-from piecework.gateway.records import Record
+from piecework.gateway.errors import Stopping, to_gateway_error
+from piecework.gateway.records import CallRecord, CallRecords
 from piecework.gateway.retries import (
     DOUBLINGS,
     RETRY_WINDOW_SECS,
@@ -24,90 +24,125 @@ from piecework.protocol.openai import BadRequest, OpenAiRequest
 LAST_CANCEL_SECS = 10
 
 
+class InFlightCall(ABC):
+    """One call over all its attempts. A subclass is a way to pay for it."""
+
+    def __init__(self, records: CallRecords, record: CallRecord) -> None:
+        self._records = records
+        self.record = record
+        self.callers = 0
+
+    def update(self, **changes: object) -> None:
+        """Change the record, on disk first, so that a restart knows whatever was acted on."""
+        record = self.record.model_copy(update=changes)
+        self._records.save(record)
+        self.record = record
+
+    @abstractmethod
+    async def result(self, call: OpenAiRequest) -> Result:
+        """Return the result, paid for once. This is safe to cancel at any point."""
+
+    @abstractmethod
+    async def finish(self) -> None:
+        """Cancel the work if possible, and record its cost. No caller is left."""
+
+    @abstractmethod
+    async def cancel(self) -> object:
+        """Try once to cancel the work, at shutdown."""
+
+    @abstractmethod
+    async def abort(self) -> None:
+        """Stop any background task."""
+
+
 class Calls:
-    def __init__(self, purse: Purse) -> None:
-        self._purse = purse
-        self._records = purse.records
-        self._errands: dict[str, Errand] = {}
-        self._minders: dict[str, asyncio.Task[None]] = {}
+    def __init__(
+        self, records: CallRecords, new_call: Callable[[CallRecord], InFlightCall]
+    ) -> None:
+        self._records = records
+        self._new_call = new_call
+        self._in_flight: dict[str, InFlightCall] = {}
+        self._cleanups: dict[str, asyncio.Task[None]] = {}
         self._stopping: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         for record in self._records.under_way():
-            errand = self._errands[record.id] = Errand(purse, record)
-            errand.update(seen_at=time.time())
-            self._mind(errand, grace_after(DOUBLINGS))
+            pending = self._in_flight[record.id] = new_call(record)
+            pending.update(seen_at=time.time())
+            self._schedule_cleanup(pending, grace_after(DOUBLINGS))
 
     async def result(self, call: OpenAiRequest, attempt: Attempt) -> Result:
-        """Cancel it when the caller hangs up."""
+        """Return the result of the call that `attempt` belongs to. Cancel it on a disconnect."""
         if self._stopping.done():
             raise Stopping
-        with self._attending(self._record_for(attempt), attempt) as errand:
-            errand.update(retries=attempt.retries, seen_at=time.time(), answered=False, due_back=0)
-            running = asyncio.create_task(errand.result(call))
+        with self._attached(self._record_for(attempt), attempt) as pending:
+            pending.update(retries=attempt.retries, seen_at=time.time(), answered=False, due_back=0)
+            running = asyncio.create_task(pending.result(call))
             try:
                 await asyncio.wait([running, self._stopping], return_when=asyncio.FIRST_COMPLETED)
                 if not running.done():
                     raise Stopping
                 now, error = time.time(), running.exception()
-                invited = isinstance(error, PieceworkError) and problem_of(error).retry
-                due_back = now + grace_after(attempt.retries) if invited else 0
-                errand.update(seen_at=now, answered=True, due_back=due_back)
+                will_retry = isinstance(error, PieceworkError) and to_gateway_error(error).retry
+                due_back = now + grace_after(attempt.retries) if will_retry else 0
+                pending.update(seen_at=now, answered=True, due_back=due_back)
                 return running.result()
             finally:
                 running.cancel()
 
     def stop(self) -> None:
-        """Send away the callers who are waiting, and those who come."""
+        """Fail the callers who are waiting, and any who come later."""
         if not self._stopping.done():
             self._stopping.set_result(None)
 
     async def close(self) -> None:
         """Cancel the unclaimed orders, since the gateway may never come back for them."""
-        minders, errands = list(self._minders.values()), list(self._errands.values())
-        for minder in minders:
-            minder.cancel()
-        await asyncio.gather(*minders, return_exceptions=True)
+        cleanups, calls = list(self._cleanups.values()), list(self._in_flight.values())
+        for cleanup in cleanups:
+            cleanup.cancel()
+        await asyncio.gather(*cleanups, return_exceptions=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_CANCEL_SECS):
-                await asyncio.gather(*(e.withdraw() for e in errands), return_exceptions=True)
-        await asyncio.gather(*(errand.abort() for errand in errands))
+                await asyncio.gather(*(e.cancel() for e in calls), return_exceptions=True)
+        await asyncio.gather(*(pending.abort() for pending in calls))
 
-    def _record_for(self, attempt: Attempt) -> Record:
+    def _record_for(self, attempt: Attempt) -> CallRecord:
         known = None
         if attempt.call_id is not None:
             known = self._records.get(attempt.call_id)
             if known is not None and known.fingerprint != attempt.fingerprint:
-                problem = "This Idempotency-Key was used for another request. Give each its own."
-                raise BadRequest(None, problem, "idempotency_key_reused")
+                message = "This Idempotency-Key was used for another request. Give each its own."
+                raise BadRequest(None, message, "idempotency_key_reused")
         elif attempt.retries:
             recent = self._records.alike(attempt.fingerprint, time.time() - RETRY_WINDOW_SECS)
-            in_hand = [errand.record for errand in self._errands.values()]
-            alike = [r for r in (*recent, *in_hand) if r.fingerprint == attempt.fingerprint]
-            attended = {call_id for call_id, errand in self._errands.items() if errand.callers}
+            active = [pending.record for pending in self._in_flight.values()]
+            alike = [r for r in (*recent, *active) if r.fingerprint == attempt.fingerprint]
+            attended = {call_id for call_id, pending in self._in_flight.items() if pending.callers}
             known = call_retried(attempt, alike, attended, time.time())
         call_id = attempt.call_id or uuid.uuid4().hex
-        return known or Record(id=call_id, fingerprint=attempt.fingerprint)
+        return known or CallRecord(id=call_id, fingerprint=attempt.fingerprint)
 
     @contextmanager
-    def _attending(self, record: Record, attempt: Attempt) -> Iterator[Errand]:
-        errand = self._errands.setdefault(record.id, Errand(self._purse, record))
-        if minder := self._minders.pop(record.id, None):
-            minder.cancel()
-        errand.callers += 1
+    def _attached(self, record: CallRecord, attempt: Attempt) -> Iterator[InFlightCall]:
+        pending = self._in_flight.setdefault(record.id, self._new_call(record))
+        if cleanup := self._cleanups.pop(record.id, None):
+            cleanup.cancel()
+        pending.callers += 1
         try:
-            yield errand
+            yield pending
         finally:
-            errand.callers -= 1
-            if not errand.callers:
-                self._mind(errand, 0 if errand.record.answered else grace_after(attempt.retries))
+            pending.callers -= 1
+            if not pending.callers:
+                self._schedule_cleanup(
+                    pending, 0 if pending.record.answered else grace_after(attempt.retries)
+                )
 
-    def _mind(self, errand: Errand, grace: float) -> None:
-        call_id = errand.record.id
+    def _schedule_cleanup(self, pending: InFlightCall, grace: float) -> None:
+        call_id = pending.record.id
 
-        async def mind() -> None:
+        async def clean_up() -> None:
             await asyncio.sleep(grace)
-            await errand.see_out()
-            del self._errands[call_id], self._minders[call_id]
-            if not errand.record.answered:
-                errand.update(seen_at=time.time())
+            await pending.finish()
+            del self._in_flight[call_id], self._cleanups[call_id]
+            if not pending.record.answered:
+                pending.update(seen_at=time.time())
 
-        self._minders[call_id] = asyncio.create_task(mind())
+        self._cleanups[call_id] = asyncio.create_task(clean_up())

@@ -1,4 +1,4 @@
-"""What the gateway remembers of each call: enough to know its retry, and to keep to the limit.
+"""The gateway's record of each call, for recognising retries and enforcing the spending limit.
 
 A request is kept as a keyed hash and a draft is sealed to its provider, so nothing here is
 plaintext. No method awaits, so on one event loop a decision and its record are one step.
@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -16,33 +16,36 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from piecework.client.orders import Draft
 from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.runtime.state import check_format, lock_folder
+from piecework.runtime.sqlite import SqliteFile, bind_owner
+from piecework.runtime.state import lock_folder
 
 log = logging.getLogger("piecework.gateway")
 
-FORMAT = 1
 # A job counts against the limit, and its Idempotency-Key is known, for this long after it ends.
 PERIOD_SECS = 24 * 3_600
 
-_SCHEMA = (
-    "CREATE TABLE owner (chain_id TEXT, job_registry TEXT, wallet TEXT)",
-    "CREATE TABLE calls (id TEXT PRIMARY KEY, fingerprint TEXT, seen_at REAL, closed_at REAL,"
-    " cost TEXT, record TEXT)",
-    "CREATE INDEX calls_by_request ON calls (fingerprint, seen_at)",
-    "CREATE INDEX calls_by_age ON calls (closed_at)",
-    f"PRAGMA user_version = {FORMAT}",
-)
+_SCHEMA = """
+    CREATE TABLE owner (chain_id TEXT, job_registry TEXT, wallet TEXT);
+    CREATE TABLE calls (
+        id TEXT PRIMARY KEY, fingerprint TEXT, seen_at REAL, closed_at REAL, cost TEXT, record TEXT
+    );
+    CREATE INDEX calls_by_request ON calls (fingerprint, seen_at);
+    CREATE INDEX calls_by_age ON calls (closed_at);
+"""
 
 
 class BadRecords(PieceworkError):
     """The gateway's folder cannot be used."""
 
 
+_FILE = SqliteFile([_SCHEMA], BadRecords, "Deleting it starts the spending limit from zero.")
+
+
 class DamagedRecord(InvalidInput):
     """One call's record cannot be read."""
 
 
-class Record(BaseModel):
+class CallRecord(BaseModel):
     """One call, over all the attempts that its caller makes."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -66,7 +69,7 @@ class Record(BaseModel):
     """None while its job is under way."""
 
 
-class Records:
+class CallRecords:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db = database
         # Amounts can pass SQLite's integers, so they are text and are added up here.
@@ -75,30 +78,32 @@ class Records:
     @classmethod
     @contextmanager
     def open(cls, folder: Path, chain_id: int, job_registry: str, wallet: str) -> Iterator[Self]:
-        """Holds the folder against other gateways, which would each spend the whole limit."""
+        """Open the records, and lock the folder: two gateways would each spend the whole limit."""
         path = folder / "calls.sqlite"
         in_use = BadRecords(f"Another gateway is using {folder}. Stop it first.")
-        with lock_folder(folder, if_held=in_use), ExitStack() as held:
-            try:
-                db = held.enter_context(closing(sqlite3.connect(path, isolation_level=None)))
-                _bind(db, folder, (str(chain_id), job_registry, wallet))
-                records = cls(db)
-            except sqlite3.DatabaseError as error:
+        owner = (str(chain_id), job_registry, wallet)
+        with (
+            lock_folder(folder, if_held=in_use),
+            closing(_FILE.open(path, isolation_level=None)) as db,
+        ):
+            with _FILE.errors(path):
+                saved, records = bind_owner(db, "owner", owner), cls(db)
+            if saved != owner:
                 raise BadRecords(
-                    f"{path} cannot be read ({error}). Deleting it starts the spending limit "
-                    "from zero."
-                ) from None
+                    f"{folder} belongs to wallet {saved[2]} and registry {saved[1]} on chain "
+                    f"{saved[0]}. Give the gateway another --dir."
+                )
             yield records
 
     def spent(self) -> int:
-        """Jobs under way at their escrow, and those that ended within the period at their cost."""
+        """Return the escrow of running jobs, plus the cost of those that ended in the period."""
         aged = (time.time() - PERIOD_SECS,)
         costs = self._db.execute("SELECT cost FROM calls WHERE closed_at <= ?", aged).fetchall()
         self._db.execute("DELETE FROM calls WHERE closed_at <= ?", aged)
         self._spent -= sum(int(cost) for (cost,) in costs)
         return self._spent
 
-    def get(self, call_id: str) -> Record | None:
+    def get(self, call_id: str) -> CallRecord | None:
         current = "id = ? AND (closed_at IS NULL OR closed_at > ?)"
         values = (call_id, time.time() - PERIOD_SECS)
         if found := self._select(current, *values):
@@ -110,14 +115,14 @@ class Records:
             )
         return None
 
-    def alike(self, fingerprint: str, since: float) -> list[Record]:
+    def alike(self, fingerprint: str, since: float) -> list[CallRecord]:
         return self._select("fingerprint = ? AND seen_at >= ?", fingerprint, since)
 
-    def under_way(self) -> list[Record]:
+    def under_way(self) -> list[CallRecord]:
         return self._select("closed_at IS NULL")
 
-    def save(self, record: Record) -> None:
-        """Every write outlives the process. One with a draft outlives a power cut too."""
+    def save(self, record: CallRecord) -> None:
+        """Save a record so that it survives a crash, and a power cut too if it has a draft."""
         db = self._db
         db.execute(f"PRAGMA synchronous = {'FULL' if record.draft else 'NORMAL'}")
         before = db.execute("SELECT cost FROM calls WHERE id = ?", (record.id,)).fetchone()
@@ -126,32 +131,15 @@ class Records:
         db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?, ?, ?, ?)", row)
         self._spent += record.cost - (int(before[0]) if before else 0)
 
-    def _select(self, condition: str, *values: object) -> list[Record]:
-        """A damaged record is set aside as ended, so that its cost counts for one more period."""
+    def _select(self, condition: str, *values: object) -> list[CallRecord]:
+        """Return matching records. A damaged one is closed, so its cost counts for one period."""
         query = f"SELECT id, CAST(record AS BLOB) FROM calls WHERE {condition}"
         found = []
         for call_id, text in self._db.execute(query, values).fetchall():
             try:
-                found.append(Record.model_validate_json(text or b""))
+                found.append(CallRecord.model_validate_json(text or b""))
             except ValidationError:
                 log.warning("The record of call %s is damaged, and is set aside.", call_id)
                 close = "UPDATE calls SET closed_at = ? WHERE id = ? AND closed_at IS NULL"
                 self._db.execute(close, (time.time(), call_id))
         return found
-
-
-def _bind(db: sqlite3.Connection, folder: Path, owner: tuple[str, str, str]) -> None:
-    (found,) = db.execute("PRAGMA user_version").fetchone()
-    check_format(folder, found, FORMAT, BadRecords)
-    db.execute("PRAGMA journal_mode = WAL")
-    if found == 0:
-        with db:
-            for statement in ("BEGIN", *_SCHEMA):
-                db.execute(statement)
-            db.execute("INSERT INTO owner VALUES (?, ?, ?)", owner)
-    chain_id, job_registry, wallet = bound = db.execute("SELECT * FROM owner").fetchone()
-    if bound != owner:
-        raise BadRecords(
-            f"{folder} belongs to wallet {wallet} and registry {job_registry} on chain "
-            f"{chain_id}. Give the gateway another --dir."
-        )

@@ -1,4 +1,4 @@
-"""Which earlier call a request repeats, if any. No I/O.
+"""Recognises which earlier call a request retries, if any. No I/O.
 
 OpenAI's SDKs send no idempotency key. A retry is the same bytes again with a higher
 `x-stainless-retry-count`, so a count of 0 is always a new call and any other looks for its first.
@@ -8,13 +8,14 @@ import hmac
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
-from piecework.gateway.records import Record
+from piecework.gateway.records import CallRecord
+from piecework.runtime.retry import Backoff
 
-# An answer that was lost may be missed only at the SDK's time-out, which is 10 minutes by default.
+# A response that was lost may be missed only at the SDK's time-out, which is 10 minutes by default.
 RETRY_WINDOW_SECS = 15 * 60
 # The SDK pauses for 0.5 s before its first retry, and twice as long each time, up to 8 s.
-FIRST_PAUSE_SECS = 0.5
 DOUBLINGS = 4
+SDK_BACKOFF = Backoff(0.5, 0.5 * 2**DOUBLINGS)
 MARGIN_SECS = 2.0
 KEYED = "key:"
 
@@ -28,7 +29,7 @@ class Attempt:
 
 
 def attempt_of(secret: bytes, endpoint: str, body: bytes, headers: Mapping[str, str]) -> Attempt:
-    """The hashes are keyed, so that nobody can test a guess at a prompt against the records."""
+    """Identify a request by keyed hashes, so that the records reveal nothing of a prompt."""
 
     def digest(purpose: str, content: bytes) -> str:
         key = hmac.digest(secret, f"piecework-gateway-v1 {purpose}".encode(), "sha256")
@@ -43,16 +44,16 @@ def attempt_of(secret: bytes, endpoint: str, body: bytes, headers: Mapping[str, 
 
 
 def call_retried(
-    attempt: Attempt, alike: Iterable[Record], attended: Container[str], now: float
-) -> Record | None:
-    """Among calls with the same bytes, the one that `attempt` goes on with.
+    attempt: Attempt, alike: Iterable[CallRecord], attended: Container[str], now: float
+) -> CallRecord | None:
+    """Return the call that `attempt` retries, among those with the same bytes.
 
     A job that lost its caller comes first, and then a call that has just been told to try again.
-    Otherwise it is the call seen last: one whose answer was lost, or whose caller's hang-up has not
+    Otherwise it is the call seen last: one whose response was lost, or whose disconnect has not
     been noticed yet. Each count is served once, so the retries of two calls never share a job.
     """
 
-    def likelihood(record: Record) -> tuple[bool, bool, int, float]:
+    def likelihood(record: CallRecord) -> tuple[bool, bool, int, float]:
         orphaned = bool(record.job_id) and not record.answered and record.id not in attended
         awaited = now < record.due_back
         return orphaned, awaited, record.retries if orphaned or awaited else 0, record.seen_at
@@ -62,5 +63,5 @@ def call_retried(
 
 
 def grace_after(retries: int) -> float:
-    """How long a caller who hung up on this attempt may take to come back."""
-    return FIRST_PAUSE_SECS * 2.0 ** min(retries, DOUBLINGS) + MARGIN_SECS
+    """Return the seconds within which a caller who disconnected may still retry."""
+    return SDK_BACKOFF.delay(retries + 1) + MARGIN_SECS

@@ -1,4 +1,4 @@
-"""Putting a gateway together, and serving it."""
+"""Wires a gateway together, and serves it."""
 
 import asyncio
 import logging
@@ -6,16 +6,19 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from piecework.chain.deployment import Deployment, default_dev_dir
+from piecework.chain.deployment import Deployment
 from piecework.client.asynchronous import AsyncClient
-from piecework.client.settings import ClientOptions, settings_of
-from piecework.gateway.access import find_token
+from piecework.client.settings import ClientOptions, resolve_config
+from piecework.gateway.access import GatewaySettings, find_token
 from piecework.gateway.app import App
 from piecework.gateway.calls import Calls
-from piecework.gateway.errand import Purse
-from piecework.gateway.records import Records
+from piecework.gateway.escrowed_call import EscrowedCall
+from piecework.gateway.records import CallRecords
+from piecework.gateway.spending_limit import RollingLimit
+from piecework.keys.accounts import default_dev_dir
 from piecework.nodeapi import waiting_for_index
 from piecework.runtime.http.server import HttpServer
 
@@ -27,7 +30,8 @@ _NO_TOTAL = "1" + "0" * 40
 
 @dataclass(frozen=True)
 class Gateway:
-    purse: Purse
+    address: str
+    limit: RollingLimit
     calls: Calls
     app: App
     token: str = field(repr=False)
@@ -46,8 +50,8 @@ class Gateway:
 async def open_gateway(
     deployment: Deployment, folder: Path | None, options: ClientOptions
 ) -> AsyncIterator[Gateway]:
-    """`max_total_cost` is the limit for each period."""
-    settings = settings_of(deployment, options)
+    """Open a gateway. Its `max_total_cost` applies to any 24 hours."""
+    settings = resolve_config(deployment, options)
     wallet, chain_id = settings.wallet, deployment.chain_id
     registry = deployment.contracts.job_registry
     if folder is None:
@@ -55,15 +59,15 @@ async def open_gateway(
 
     own = options.copy()
     own.update({"key": wallet, "max_total_cost": _NO_TOTAL})
-    with Records.open(folder, chain_id, registry, wallet.address) as records:
-        token, token_file = find_token(folder)
+    with CallRecords.open(folder, chain_id, registry, wallet.address) as records:
+        token, token_file = find_token(folder, GatewaySettings.from_environment().gateway_token)
         async with AsyncClient(deployment, **own) as client:
             with waiting_for_index(log.warning):
                 chain = await client.connect()
-            purse = Purse(client, records, settings.budget_on(chain).left, chain.decimals)
-            calls = Calls(purse)
+            limit = RollingLimit(records, settings.limiter_for(chain).left, chain.decimals)
+            calls = Calls(records, partial(EscrowedCall, client, limit))
             app = App(client, calls, token, wallet.secret)
             try:
-                yield Gateway(purse, calls, app, token, token_file)
+                yield Gateway(wallet.address, limit, calls, app, token, token_file)
             finally:
                 await calls.close()

@@ -1,4 +1,4 @@
-"""A finished answer, as the server-sent events that would have built it. No I/O."""
+"""Replays a finished response as server-sent events. No I/O."""
 
 from collections.abc import Iterator
 
@@ -6,15 +6,15 @@ from piecework.protocol.openai import CHAT, OpenAiRequest
 from piecework.protocol.payloads import JsonObject, compact_json
 
 
-def stream_of(call: OpenAiRequest, answer: JsonObject) -> bytes:
+def stream_of(call: OpenAiRequest, response: JsonObject) -> bytes:
     if call.endpoint == CHAT:
         with_usage = bool(call.body.get("stream_options", {}).get("include_usage"))
-        lines = [compact_json(chunk) for chunk in _chunks(answer, with_usage)]
+        lines = [compact_json(chunk) for chunk in _chunks(response, with_usage)]
         return b"".join(b"data: %b\n\n" % line for line in (*lines, b"[DONE]"))
     return b"".join(
         b"event: response.%b\ndata: %b\n\n"
         % (name.encode(), compact_json({"type": f"response.{name}", "sequence_number": n} | fields))
-        for n, (name, fields) in enumerate(_events(answer))
+        for n, (name, fields) in enumerate(_events(response))
     )
 
 

@@ -10,6 +10,7 @@ from piecework.chain.abi.calls import Call
 from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.errors import Reverted
 from piecework.chain.registries.contracts import Contracts
+from piecework.chain.registries.reader import RegistryReader
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.chain.rpc.simulation import simulate
@@ -18,7 +19,6 @@ from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Sender
 from piecework.cli.output import progress
 from piecework.client.automations.safe_batch import batch_file
-from piecework.client.verification import model_names
 from piecework.keys.development import reject_development_address
 from piecework.keys.keystore import find_wallet
 from piecework.ops.deploy.steps import transact
@@ -133,7 +133,7 @@ class Curator:
         return address
 
     async def model_names(self) -> dict[int, str]:
-        return await model_names(self.rpc, self.deployment)
+        return await RegistryReader(self.rpc, self.deployment, None).model_names()
 
     async def overview(self) -> dict[str, Any]:
         names = await self.model_names()

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from piecework import InvalidInput
 from piecework.client.batch import lines as reading
-from piecework.client.batch.lines import BadLine, Request, parse_line, read_lines
-from piecework.client.batch.stream import PER_MODEL, PER_PROVIDER, deal
+from piecework.client.batch.lines import BadLine, LineRequest, parse_line, read_lines
+from piecework.client.batch.model_run import PER_MODEL, PER_PROVIDER, assign_providers
 from tests.client.batch.files import line
 
 
@@ -102,13 +102,13 @@ def test_a_bad_line_says_what_is_wrong_with_it(text, code, said):
 def test_bytes_that_are_not_utf8_spoil_only_their_line(read):
     parsed = read(line("a").replace("about", "café").encode("latin-1") + b"\n" + line("b").encode())
     assert "not UTF-8" in parsed[1].problem.message
-    assert isinstance(parsed[2], Request)
+    assert isinstance(parsed[2], LineRequest)
 
 
 def test_a_line_past_the_limit_is_passed_over(read, monkeypatch):
     monkeypatch.setattr(reading, "MAX_LINE_CHARS", len(line("a")))
     parsed = read("\n".join([line("a"), line("a") + " ", "x" * 1000, line("b")]))
-    assert [type(each) for each in parsed.values()] == [Request, BadLine, BadLine, Request]
+    assert [type(each) for each in parsed.values()] == [LineRequest, BadLine, BadLine, LineRequest]
     assert parsed[3].problem.code == "line_too_large"
 
 
@@ -140,7 +140,7 @@ def test_a_file_that_is_no_batch_is_refused_whole(read, content, said):
     st.integers(0, PER_MODEL),
 )
 def test_providers_get_whole_batches_within_their_room_until_the_last_lines(waiting, loads, room):
-    dealt = Counter(deal(waiting, loads, room))
+    dealt = Counter(assign_providers(waiting, loads, room))
     assert dealt.total() <= min(waiting, room)
     assert all(loads[provider] + count <= PER_PROVIDER for provider, count in dealt.items())
     if waiting > room:
@@ -149,4 +149,4 @@ def test_providers_get_whole_batches_within_their_room_until_the_last_lines(wait
 
 
 def test_the_last_lines_are_shared_evenly():
-    assert Counter(deal(100, {1: 0, 2: 0}, PER_MODEL)) == {1: 50, 2: 50}
+    assert Counter(assign_providers(100, {1: 0, 2: 0}, PER_MODEL)) == {1: 50, 2: 50}

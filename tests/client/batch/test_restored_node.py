@@ -39,7 +39,7 @@ async def test_a_resumed_batch_uploads_them_from_its_state(desk, provider, monke
     running = asyncio.create_task(desk.run())
     await desk.until(open=1)
     with monkeypatch.context() as killed:
-        killed.setattr("piecework.client.batch.buyer.Buyer.withdraw", None)
+        killed.setattr("piecework.client.batch.context.BatchContext.cancel_jobs", None)
         running.cancel()
         with pytest.raises(TypeError):
             await running

@@ -182,7 +182,7 @@ async def test_a_line_that_expires_three_times_with_nothing_served_is_left(desk,
 
 
 async def test_it_rides_out_a_restart_of_the_node(desk, monkeypatch):
-    monkeypatch.setattr("piecework.client.batch.stream.ROUND_CHARS", 1)
+    monkeypatch.setattr("piecework.client.batch.model_run.ROUND_CHARS", 1)
     desk.write(*lines(12))
     async with desk.serving(slots=4):
         running = asyncio.create_task(desk.run())
@@ -291,7 +291,7 @@ async def test_a_cancel_that_a_reorg_undoes_between_two_runs_is_not_paid_for_twi
 async def test_a_line_whose_settle_a_reorg_moves_is_still_collected(
     desk, node, proxy, provider, monkeypatch
 ):
-    monkeypatch.setattr("piecework.client.batch.stream.REORG_SECS", 0)
+    monkeypatch.setattr("piecework.client.batch.model_run.REORG_SECS", 0)
     await node.restart(rpc_url=proxy.url)
     await provider.poll()
     desk.write(line("a"))

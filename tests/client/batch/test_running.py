@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from piecework import Client, InsufficientFunds, SpendingLimit, State, format_amount
-from piecework.client.batch import stream
+from piecework.client.batch import model_run
 from piecework.worker import intake, settle_batcher
 from tests.client.batch.files import EMBEDDER, line, lines
 
@@ -130,7 +130,7 @@ async def test_a_long_file_travels_in_whole_batches(desk, monkeypatch):
     for name in ("LULL_SECS", "LONGEST_SECS"):
         monkeypatch.setattr(settle_batcher, name, 60)
     monkeypatch.setattr(intake, "GATHER_SECS", 60)
-    monkeypatch.setattr(stream, "PER_PROVIDER", 128)
+    monkeypatch.setattr(model_run, "PER_PROVIDER", 128)
     one_at_a_time, chat = asyncio.Lock(), desk.chat
 
     async def as_a_model_would(request):
@@ -180,8 +180,8 @@ async def test_a_file_may_have_more_lines_than_the_node_allows_open_orders(desk)
 
 
 async def test_orders_are_taken_back_from_a_provider_that_has_gone(desk, node, monkeypatch):
-    monkeypatch.setattr(stream, "LOOK_SECS", 0.05)
-    monkeypatch.setattr(stream, "GONE_SECS", 0)
+    monkeypatch.setattr(model_run, "LOOK_SECS", 0.05)
+    monkeypatch.setattr(model_run, "GONE_SECS", 0)
     desk.write(*lines(4))
     idle = await node.new_provider()
     async with desk.serving():

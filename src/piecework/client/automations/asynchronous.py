@@ -36,7 +36,7 @@ from piecework.client.automations.registry import AutomationRegistry, salt_of
 from piecework.client.automations.safe_batch import batch_file
 from piecework.client.automations.views import Automation, AutomationFilter, view_of
 from piecework.client.inputs import Tokens, atomic
-from piecework.client.settings import DEFAULT_PATIENCE, DeploymentSource, refuse_unknown
+from piecework.client.settings import DEFAULT_PATIENCE, DeploymentSource, reject_unknown_options
 from piecework.keys.keystore import NoWallet, find_wallet
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import parse_address
@@ -52,7 +52,7 @@ class AsyncAutomations:
     """
 
     def __init__(self, deployment: DeploymentSource = None, **options: Unpack[AutomationsOptions]):
-        refuse_unknown(options, AutomationsOptions)
+        reject_unknown_options(options, AutomationsOptions)
         found = find_deployment(deployment)
         self._options = options
         self._owner = None if (owner := options.get("owner")) is None else parse_address(owner)
@@ -136,14 +136,14 @@ class AsyncAutomations:
     # The same in two steps: build a plan, then send it or export it
 
     async def plan_create(self, job: JobSource, **options: Unpack[CreateOptions]) -> Plan:
-        refuse_unknown(options, CreateOptions)
+        reject_unknown_options(options, CreateOptions)
         job = job_of(job)
         return await (await self._planner()).create(job, options)
 
     async def plan_update(
         self, automation_id: int, job: JobSource | None = None, **options: Unpack[UpdateOptions]
     ) -> Plan:
-        refuse_unknown(options, UpdateOptions)
+        reject_unknown_options(options, UpdateOptions)
         job = None if job is None else job_of(job)
         return await (await self._planner()).update(automation_id, job, options)
 
@@ -157,7 +157,7 @@ class AsyncAutomations:
         args: Sequence[object] = (),
         **options: Unpack[CallOptions],
     ) -> Plan:
-        refuse_unknown(options, CallOptions)
+        reject_unknown_options(options, CallOptions)
         return await (await self._planner()).call(to, function, args, options)
 
     async def plan_withdraw(self, *, to: str | None = None) -> Plan:

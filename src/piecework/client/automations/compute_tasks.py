@@ -10,7 +10,7 @@ from piecework.automation.state import AutomationState
 from piecework.client.asynchronous import AsyncClient
 from piecework.client.automations.source_record import record_in, task_key
 from piecework.client.orders import Draft, default_lifetime
-from piecework.client.patience import patiently
+from piecework.client.retries import retry_transient
 from piecework.client.settings import JobOptions
 from piecework.conditions import SealedOrder
 from piecework.conditions.job import Compute, Job
@@ -47,35 +47,35 @@ class TaskClient(AsyncClient):
             compute.input,
             sorted(options.items()),
         ]
-        key = bytes(result_key_of(self._settings.wallet))
+        key = bytes(result_key_of(self._config.wallet))
         return hmac.digest(key, json.dumps(task).encode(), "sha256")[:16].hex()
 
     async def reserve(self, drafts: tuple[Draft, ...]) -> None:
         """Count the tasks against the spending limits: all of them, or none."""
-        budget = await self._connected()
+        limiter = await self._connected()
         try:
             for draft in drafts:
-                budget.reserve(draft.job_id, draft.escrow, draft.fees)
+                limiter.reserve(draft.job_id, draft.escrow, draft.fees)
         except BaseException:
             self.release(drafts)
             raise
 
     def release(self, drafts: tuple[Draft, ...]) -> None:
-        if self._budget is not None:
+        if self._limiter is not None:
             for draft in drafts:
-                self._budget.release(draft.job_id)
+                self._limiter.release(draft.job_id)
 
     async def upload(self, draft: Draft) -> None:
         """Upload a task. The node keeps it for minutes, or longer once an automation names it."""
-        await self._link.upload(draft.container, "input")
+        await self._node.upload(draft.container, "input")
 
     async def confirm(self, automation_id: int, draft: Draft) -> None:
         """Wait until the node confirms that it keeps the task for the automation's lifetime."""
         path = f"/v1/automations/{automation_id}/containers"
         body = AutomationContainer(container=draft.container)
-        await patiently(
-            lambda: self._link.call("POST", path, ContainerKept, body=body, held_secs=60),
-            self._settings.patience,
+        await retry_transient(
+            lambda: self._node.call("POST", path, ContainerKept, body=body, held_secs=60),
+            self._config.patience,
         )
 
 

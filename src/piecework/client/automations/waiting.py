@@ -12,8 +12,8 @@ from piecework.client.automations.plan_sender import Sent
 from piecework.client.automations.planner import history_of
 from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.automations.views import Automation, view_of
-from piecework.client.patience import Patience, patiently
-from piecework.nodeapi import backoff
+from piecework.client.retries import retry_deadline, retry_transient
+from piecework.runtime.retry import Backoff
 from piecework.protocol.errors import PieceworkError
 
 
@@ -26,14 +26,14 @@ def as_created(sent: Sent) -> Automation:
 
 async def after(registry: AutomationRegistry, sent: Sent, seconds: float) -> Automation:
     """Return the automation once its logs show `sent`. They may lag behind the receipt."""
-    automation_id, tx_hash, patience = sent.automation_id, sent.transactions[-1], Patience(seconds)
+    automation_id, tx_hash, deadline = sent.automation_id, sent.transactions[-1], retry_deadline(seconds)
     assert automation_id is not None
     while True:
         with suppress(PieceworkError):
             history = await history_of(registry, automation_id)
             if any(event.tx_hash == tx_hash for event in history.events):
                 return view_of(history, await next_block_time(registry.rpc))
-        if not await patience.pause():
+        if not await deadline.sleep():
             raise AutomationError(
                 automation_id,
                 f"The transaction {tx_hash} succeeded, but the RPC endpoint does not give its "
@@ -57,11 +57,11 @@ async def wait(
                 return view
         return None
 
-    pauses = backoff(0.02, most=1.0)
+    pauses = Backoff(0.02, 1.0).delays()
     try:
         async with asyncio.timeout(timeout):
             while True:
-                if view := await patiently(look, seconds):
+                if view := await retry_transient(look, seconds):
                     return view
                 await asyncio.sleep(next(pauses))
     except TimeoutError:

@@ -1,4 +1,4 @@
-"""Planning, running and cancelling a batch."""
+"""Plans, runs and cancels a batch."""
 
 import asyncio
 from collections import Counter
@@ -8,21 +8,21 @@ from os import PathLike
 from pathlib import Path
 
 from piecework.client.batch import output as outputs
-from piecework.client.batch.buyer import Buyer, together
-from piecework.client.batch.ordering import Orderer
-from piecework.client.batch.plan import Planner
+from piecework.client.batch.context import BatchContext, gather_or_cancel
+from piecework.client.batch.input_index import InputIndex
+from piecework.client.batch.model_run import ModelRun
+from piecework.client.batch.ordering import LineOrderer
+from piecework.client.batch.plan import BatchPlanner
+from piecework.client.batch.progress import BatchProgress
 from piecework.client.batch.reports import (
     MAX_REPORTED,
     BatchCancellation,
     BatchPlan,
     BatchSummary,
     LineError,
-    Problem,
+    LineProblem,
 )
-from piecework.client.batch.sheet import Sheet
-from piecework.client.batch.state import State, open_state, path_beside
-from piecework.client.batch.stream import Stream
-from piecework.client.batch.tally import Tally
+from piecework.client.batch.state import BatchState, open_state, path_beside
 from piecework.client.inputs import whole_number
 from piecework.protocol.errors import InvalidInput, first_error
 
@@ -32,18 +32,18 @@ MAX_PREMIUM = 10_000
 
 
 async def plan(
-    buyer: Buyer, file: FileName, output: FileName | None, retry_failed: bool, premium: int
+    context: BatchContext, file: FileName, output: FileName | None, retry_failed: bool, premium: int
 ) -> BatchPlan:
     whole_number(premium, "premium", 0, MAX_PREMIUM)
     saved = None if output is None else path_beside(outputs.locate(_path(output), _path(file)))
-    with _opened(buyer, saved if saved and saved.exists() else None) as state:
-        sheet = Sheet(state)
-        await sheet.read(_path(file), retry_failed=retry_failed)
-        return await Planner(buyer, state, sheet).plan(premium)
+    with _opened(context, saved if saved and saved.exists() else None) as state:
+        index = InputIndex(state)
+        await index.read(_path(file), retry_failed=retry_failed)
+        return await BatchPlanner(context, state, index).plan(premium)
 
 
 async def run(
-    buyer: Buyer,
+    context: BatchContext,
     file: FileName,
     output: FileName,
     retry_failed: bool,
@@ -53,60 +53,60 @@ async def run(
 ) -> BatchSummary:
     whole_number(premium, "premium", 0, MAX_PREMIUM)
     output = outputs.locate(_path(output), _path(file))
-    with _opened(buyer, path_beside(output)) as state:
-        outputs.refuse_if_foreign(output, state)
-        sheet = Sheet(state)
-        planner = Planner(buyer, state, sheet)
+    with _opened(context, path_beside(output)) as state:
+        outputs.check_replaceable(output, state)
+        index = InputIndex(state)
+        planner = BatchPlanner(context, state, index)
         try:
-            await sheet.read(_path(file), retry_failed=retry_failed)
+            await index.read(_path(file), retry_failed=retry_failed)
             planned = await planner.plan(premium)
             on_plan(planned)
-            await buyer.withdraw(state, planner.strays)
-            await planner.refuse_unless_affordable()
+            await context.cancel_jobs(state, planner.orphaned_jobs)
+            await planner.check_affordable()
         except asyncio.CancelledError:
-            await buyer.withdraw(state, state.unended())
+            await context.cancel_jobs(state, state.unended())
             raise
 
-        tally = Tally(planned, state, sheet, on_progress)
-        orderer = Orderer(buyer, state, sheet, tally.skip)
+        progress = BatchProgress(planned, state, index, on_progress)
+        orderer = LineOrderer(context, state, index, progress.skip)
         try:
-            await together(
-                Stream(model, planner.tariffs.get(model), buyer, state, sheet, orderer, tally).run(
-                    [(line, job) for line, job in planner.under_way if line.model == model]
-                )
-                for model in sheet.models()
+            await gather_or_cancel(
+                ModelRun(
+                    model, planner.price_caps.get(model), context, state, index, orderer, progress
+                ).run([(line, job) for line, job in planner.under_way if line.model == model])
+                for model in index.models()
             )
-            summary = await _conclude(output, sheet, state, tally.cost, None)
+            summary = await _conclude(output, index, state, progress.cost, None)
         except (Exception, asyncio.CancelledError) as error:
-            await orderer.come_to_rest()
-            stopped = await buyer.withdraw(state, state.unended())
-            on_progress(await _conclude(output, sheet, state, tally.cost, stopped))
+            await orderer.drain()
+            stopped = await context.cancel_jobs(state, state.unended())
+            on_progress(await _conclude(output, index, state, progress.cost, stopped))
             cause = first_error(error)
             raise cause from cause.__cause__
         on_progress(summary)
         return summary
 
 
-async def cancel(buyer: Buyer, output: FileName) -> BatchCancellation:
+async def cancel(context: BatchContext, output: FileName) -> BatchCancellation:
     saved = path_beside(outputs.locate(_path(output)))
     if not saved.exists():
         raise InvalidInput(f"There is no {saved}. Name the output that the batch was run with.")
-    with _opened(buyer, saved) as state:
-        return await buyer.withdraw(state, state.unended())
+    with _opened(context, saved) as state:
+        return await context.cancel_jobs(state, state.unended())
 
 
 async def _conclude(
-    output: Path, sheet: Sheet, state: State, cost: int, stopped: BatchCancellation | None
+    output: Path, index: InputIndex, state: BatchState, cost: int, stopped: BatchCancellation | None
 ) -> BatchSummary:
     counts, errors = Counter(completed=0, failed=0, unfinished=0), list[LineError]()
     miscounted = 0
-    async with aclosing(outputs.write(output, sheet, state)) as outcomes:
+    async with aclosing(outputs.write(output, index, state)) as outcomes:
         async for outcome in outcomes:
             if not isinstance(outcome, LineError):
                 counts["completed"] += 1
                 miscounted += outcome.miscount is not None
                 continue
-            is_final = Problem(outcome.code, outcome.message).is_final
+            is_final = LineProblem(outcome.code, outcome.message).is_final
             counts["failed" if is_final else "unfinished"] += 1
             if len(errors) < MAX_REPORTED:
                 errors.append(outcome)
@@ -115,8 +115,8 @@ async def _conclude(
     )
 
 
-def _opened(buyer: Buyer, path: Path | None) -> AbstractContextManager[State]:
-    return open_state(path, buyer.link.info, buyer.settings.wallet)
+def _opened(context: BatchContext, path: Path | None) -> AbstractContextManager[BatchState]:
+    return open_state(path, context.node.info, context.config.wallet)
 
 
 def _path(name: FileName) -> Path:

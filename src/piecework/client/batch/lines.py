@@ -1,4 +1,4 @@
-"""Reading OpenAI's batch JSONL one line at a time, or the same requests as one JSON array."""
+"""Parses OpenAI's batch JSONL one line at a time, or the same requests as one JSON array."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
-from piecework.client.batch.reports import Problem
+from piecework.client.batch.reports import LineProblem
 from piecework.protocol.bounded_json import (
     RESULT_LIMITS,
     TASK_LIMITS,
@@ -35,14 +35,14 @@ _ARRAY_START = re.compile(r"\[\s*(\{|$)")
 
 
 @dataclass(frozen=True)
-class Request:
+class LineRequest:
     custom_id: str
     call: OpenAiRequest
     units_in: int
 
     @property
     def identity(self) -> bytes:
-        """The same wherever the line stands in the file, and however its JSON is laid out."""
+        """The line's content, whatever its position in the file and its JSON layout."""
         return json.dumps(
             [self.custom_id, self.call.endpoint, self.call.body], sort_keys=True
         ).encode()
@@ -50,12 +50,12 @@ class Request:
 
 @dataclass(frozen=True)
 class BadLine:
-    problem: Problem
+    problem: LineProblem
     custom_id: str | None = field(default=None, repr=False)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str, Request | BadLine]]:
-    """Each line that is not blank, or item of an array: its number, its text and its request."""
+def read_lines(path: Path) -> Iterator[tuple[int, str, LineRequest | BadLine]]:
+    """Yield the number, text and request of each non-blank line or array item."""
     count = 0
     with _open(path) as file:
         for count, (number, text) in enumerate(_texts_in(file, path), 1):
@@ -63,40 +63,40 @@ def read_lines(path: Path) -> Iterator[tuple[int, str, Request | BadLine]]:
                 raise InvalidInput(f"{path} has more than {MAX_LINES:,} lines. Split it in parts.")
             if text is None:
                 message = f"It is longer than {MAX_LINE_CHARS:,} characters. Split its input."
-                yield number, "", BadLine(Problem("line_too_large", message))
+                yield number, "", BadLine(LineProblem("line_too_large", message))
             else:
                 yield number, text, parse_line(text)
     if count == 0:
         raise InvalidInput(f"{path} is empty. Give a file with one JSON request on each line.")
 
 
-def parse_line(text: str) -> Request | BadLine:
+def parse_line(text: str) -> LineRequest | BadLine:
     try:
         fields = parse_json(text, TASK_LIMITS)
     except BadJson as error:
         code = "line_too_large" if isinstance(error, TooManyValues) else "invalid_json"
-        return BadLine(Problem(code, str(error)))
+        return BadLine(LineProblem(code, str(error)))
     if not isinstance(fields, dict):
         return BadLine(
-            Problem("invalid_json", "It is not an object. Put one request on each line.")
+            LineProblem("invalid_json", "It is not an object. Put one request on each line.")
         )
 
     custom_id = fields.get("custom_id")
     if not (isinstance(custom_id, str) and 0 < len(custom_id) <= MAX_CUSTOM_ID):
         message = f"`custom_id` must be a text of 1 to {MAX_CUSTOM_ID:,} characters, in quotes."
-        return BadLine(Problem("invalid_custom_id", message))
+        return BadLine(LineProblem("invalid_custom_id", message))
     if str(fields.get("method")).upper() != "POST":
-        return BadLine(Problem("invalid_method", '`method` must be "POST".'), custom_id)
+        return BadLine(LineProblem("invalid_method", '`method` must be "POST".'), custom_id)
     if (endpoint := endpoint_of(fields.get("url"))) is None:
         message = f"`url` must be one of {', '.join(ENDPOINTS)}."
-        return BadLine(Problem("invalid_url", message), custom_id)
+        return BadLine(LineProblem("invalid_url", message), custom_id)
     try:
         call = parse_request(endpoint, fields.get("body"))
         if call.stream:
             raise BadRequest("stream", "has no use in a batch. Leave it out.")
-        return Request(custom_id, call, units_in_of(call.input))
+        return LineRequest(custom_id, call, units_in_of(call.input))
     except InvalidInput as error:
-        return BadLine(Problem("invalid_request", str(error)), custom_id)
+        return BadLine(LineProblem("invalid_request", str(error)), custom_id)
 
 
 def _open(path: Path) -> TextIO:
@@ -110,7 +110,7 @@ def _open(path: Path) -> TextIO:
 
 
 def _texts_in(file: TextIO, path: Path) -> Iterator[tuple[int, str | None]]:
-    """Each request's number and text. One that is too long is None, and is never held whole."""
+    """Yield each request's number and text. An overlong one is None, and is never held whole."""
     is_first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
         if number == 1 and "\0" in line:
@@ -135,7 +135,7 @@ def _texts_in(file: TextIO, path: Path) -> Iterator[tuple[int, str | None]]:
 
 
 def _items_in(file: TextIO, start: str, path: Path) -> Iterator[str | None]:
-    """The requests of a file that is one JSON array, of which `start` has been read."""
+    """Yield the requests of a file that is one JSON array, of which `start` has been read."""
     document = start + file.read(MAX_ARRAY_CHARS + 1)
     if len(document) > MAX_ARRAY_CHARS:
         raise InvalidInput(

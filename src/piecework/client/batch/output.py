@@ -1,4 +1,4 @@
-"""The output file. It is written whole from the state, so it is never half a file."""
+"""Writes the output file from the state, atomically."""
 
 import asyncio
 import hashlib
@@ -6,16 +6,16 @@ import json
 from collections.abc import AsyncGenerator
 from pathlib import Path
 
+from piecework.client.batch.input_index import LINES_PER_TURN, InputIndex, LineResult
 from piecework.client.batch.reports import LineError
-from piecework.client.batch.sheet import LINES_PER_TURN, Answered, Sheet
-from piecework.client.batch.state import State, path_beside
+from piecework.client.batch.state import BatchState, path_beside
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.payloads import JsonObject
 from piecework.runtime.files import move_durably
 
 
 def locate(output: Path, file: Path | None = None) -> Path:
-    """The same path however the output was named, so that it has one state."""
+    """Return the output's resolved path, so that it has one state however it was named."""
     if str(output) == "-" or (output.exists() and not output.is_file()):
         raise InvalidInput(f"The output {output} is not a plain file. Name one, like out.jsonl.")
     output = output.resolve()
@@ -27,8 +27,8 @@ def locate(output: Path, file: Path | None = None) -> Path:
     return output
 
 
-def refuse_if_foreign(output: Path, state: State) -> None:
-    """Only an empty file, or one that this batch wrote and nobody changed, is replaced."""
+def check_replaceable(output: Path, state: BatchState) -> None:
+    """Raise unless the output is absent, empty, or exactly as this batch wrote it."""
     if output.exists() and output.stat().st_size:
         if state.is_empty():
             raise InvalidInput(
@@ -46,13 +46,13 @@ def refuse_if_foreign(output: Path, state: State) -> None:
 
 
 async def write(
-    output: Path, sheet: Sheet, state: State
-) -> AsyncGenerator[Answered | LineError, None]:
-    """Yields each outcome as its row is written."""
+    output: Path, index: InputIndex, state: BatchState
+) -> AsyncGenerator[LineResult | LineError, None]:
+    """Write the output, and yield each outcome as its row is written."""
     partial, digest = output.with_name(f".{output.name}.partial"), hashlib.sha256()
     try:
         with partial.open("wb") as file:
-            for count, outcome in enumerate(sheet.outcomes()):
+            for count, outcome in enumerate(index.outcomes()):
                 # All ASCII, so that no reader takes a Unicode separator for the end of a row.
                 row = json.dumps(row_of(outcome), separators=(",", ":")).encode() + b"\n"
                 file.write(row)
@@ -60,14 +60,14 @@ async def write(
                 yield outcome
                 if count % LINES_PER_TURN == 0:
                     await asyncio.sleep(0)
-        refuse_if_foreign(output, state)
+        check_replaceable(output, state)
         state.will_write(digest.digest())
         move_durably(partial, output)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def row_of(outcome: Answered | LineError) -> JsonObject:
+def row_of(outcome: LineResult | LineError) -> JsonObject:
     if isinstance(outcome, LineError):
         return {
             "id": f"batch_req_line_{outcome.line}",

@@ -1,4 +1,4 @@
-"""What a batch tells its caller. Amounts are atomic units."""
+"""A batch's reports to its caller. Amounts are atomic units."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from typing import NamedTuple
 MAX_REPORTED = 100
 
 
-class Problem(NamedTuple):
+class LineProblem(NamedTuple):
     code: str
     message: str
 
@@ -17,9 +17,13 @@ class Problem(NamedTuple):
         return self.code not in ("no_provider", EXPIRED.code, CANCELLED.code, INTERRUPTED.code)
 
 
-EXPIRED = Problem("batch_expired", "No provider claimed it. Nothing was paid. Run the batch again.")
-CANCELLED = Problem("batch_cancelled", "It was not run. Nothing was paid. Run the batch again.")
-INTERRUPTED = Problem("batch_interrupted", "It was under way. Run the batch again to collect it.")
+EXPIRED = LineProblem(
+    "batch_expired", "No provider claimed it. Nothing was paid. Run the batch again."
+)
+CANCELLED = LineProblem("batch_cancelled", "It was not run. Nothing was paid. Run the batch again.")
+INTERRUPTED = LineProblem(
+    "batch_interrupted", "It was under way. Run the batch again to collect it."
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class LineError:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Each of the `lines` is in one of the five counts that follow."""
+    """What a run would do. Each of the `lines` is in one of the five counts that follow."""
 
     lines: int
     to_order: int
@@ -61,12 +65,12 @@ class BatchCancellation:
     not_on_chain: int
     """Orders that the node does not show. It may yet post one that it had accepted."""
     unreached: int
-    """Jobs that may still be open, because the node did not answer."""
+    """Jobs that may still be open, because the node did not respond."""
 
 
 @dataclass(frozen=True)
 class BatchSummary:
-    """Each of the `lines` is completed, failed or unfinished."""
+    """A run's progress. Each of the `lines` is completed, failed or unfinished."""
 
     lines: int
     completed: int

@@ -1,4 +1,4 @@
-"""The state file: which job each line has, and what came of it.
+"""The state file, which stores each line's job and its outcome.
 
 It is an SQLite database beside the output. A line is known by a keyed hash of its content, so it
 keeps its job when the file is edited around it. Whatever is not public on chain is encrypted under
@@ -17,23 +17,17 @@ from typing import Any
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
-from piecework.client.batch.reports import Problem
+from piecework.client.batch.reports import LineProblem
 from piecework.client.orders import Draft
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Order
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import ChainInfo
-from piecework.runtime.state import check_format
-
-FORMAT = 1
-APPLICATION_ID = int.from_bytes(b"pwkb")
+from piecework.runtime.sqlite import SqliteFile, bind_owner
 
 # A job has its `terms` and `container` until it has ended, and then an `answer` or a `failure`.
-_SCHEMA = f"""
-    BEGIN;
-    PRAGMA application_id = {APPLICATION_ID};
-    PRAGMA user_version = {FORMAT};
+_SCHEMA = """
     CREATE TABLE header (chain_id TEXT, job_registry TEXT, owner TEXT);
     CREATE TABLE outputs (digest BLOB PRIMARY KEY);
     CREATE TABLE jobs (
@@ -48,7 +42,17 @@ class BatchStateError(PieceworkError):
     """The batch's state file cannot be used."""
 
 
-class State:
+_FILE = SqliteFile(
+    [_SCHEMA],
+    BatchStateError,
+    "Check the disk and the folder. Without this file, a new run would pay for its lines again.",
+    if_locked="Another run is using {path}. Wait for it, or stop it with Ctrl-C.",
+    application_id=int.from_bytes(b"pwkb"),
+    if_foreign="{path} is not a batch's state. Name another output.",
+)
+
+
+class BatchState:
     def __init__(self, database: sqlite3.Connection, wallet: Wallet) -> None:
         self.database = database
         self.aside: set[bytes] = set()
@@ -65,7 +69,7 @@ class State:
         return json.loads(self._box.decrypt(sealed))
 
     def commit(self) -> None:
-        """Only drafts must be on disk at once. The chain and the node can tell the rest again."""
+        """Commit to disk. Only drafts need it at once: the rest can be read from the node again."""
         self.database.commit()
 
     def record(self, key: bytes, draft: Draft) -> None:
@@ -78,7 +82,7 @@ class State:
         self.aside.discard(key)
 
     def draft(self, key: bytes) -> Draft | None:
-        """The line's draft, unless it has none or its job has ended."""
+        """Return the line's draft, unless it has none or its job has ended."""
         query = "SELECT job_id, terms, container FROM jobs WHERE key = ? AND terms IS NOT NULL"
         if key in self.aside or (row := self.database.execute(query, (key,)).fetchone()) is None:
             return None
@@ -87,12 +91,12 @@ class State:
         return Draft(job_id, order, Fees(**terms["fees"]), terms["prepaid"], container)
 
     def unended(self) -> dict[bytes, str]:
-        """Job ids by key. There are about as many as a run keeps under way at once."""
+        """Return the unended jobs' ids by key: about as many as a run keeps in flight."""
         rows = self.database.execute("SELECT key, job_id FROM jobs WHERE terms IS NOT NULL")
         return {key: job_id for key, job_id in rows if key not in self.aside}
 
     def set_aside(self, key: bytes) -> None:
-        """Only for a job that has just been seen to have ended unpaid: its line may get a new one.
+        """Let a line get a new job. Call it only once its job is seen to have ended unpaid.
 
         Until it does, the job stays on disk for the next run, since a deep reorg may revive it.
         """
@@ -101,7 +105,7 @@ class State:
     def complete(self, key: bytes, answer: Any, miscount: str | None) -> None:
         self._end(key, None, self.seal([answer, miscount]))
 
-    def fail(self, key: bytes, problem: Problem) -> None:
+    def fail(self, key: bytes, problem: LineProblem) -> None:
         self._end(key, self.seal(problem), None)
 
     def is_empty(self) -> bool:
@@ -128,49 +132,21 @@ def path_beside(output: Path) -> Path:
 
 
 @contextmanager
-def open_state(path: Path | None, chain: ChainInfo, wallet: Wallet) -> Iterator[State]:
-    """Holds the file against other runs. With no path, the state is empty and is not kept."""
+def open_state(path: Path | None, chain: ChainInfo, wallet: Wallet) -> Iterator[BatchState]:
+    """Open and lock the state file. With no path, the state is empty and temporary."""
     header = (str(chain.chain_id), chain.contracts.job_registry, wallet.address)
-    try:
-        with closing(sqlite3.connect(path or "", timeout=0)) as database:
-            _claim(database, path, header)
-            state = State(database, wallet)
-            try:
-                yield state
-            finally:
-                database.commit()
-                if path and state.is_empty():
-                    path.unlink()  # A refused run must not tie this output to its wallet.
-    except (sqlite3.DatabaseError, CryptoError) as error:
-        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-            raise BatchStateError(
-                f"Another run is using {path}. Wait for it, or stop it with Ctrl-C."
-            ) from None
-        raise BatchStateError(
-            f"{path or 'A temporary file'} cannot be used: {error}. Check the disk and the folder. "
-            "Without this file, a new run would pay for its lines again."
-        ) from error
-
-
-def _claim(database: sqlite3.Connection, path: Path | None, header: tuple[str, str, str]) -> None:
-    # The lock lasts until the connection is closed, or its process dies.
-    database.executescript(
-        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-        "PRAGMA temp_store = FILE; BEGIN EXCLUSIVE; COMMIT;"
-    )
-    if database.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
-        database.executescript(_SCHEMA)
-        database.execute("INSERT INTO header VALUES (?, ?, ?)", header)
-        database.commit()
-
-    if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
-        raise BatchStateError(f"{path} is not a batch's state. Name another output.")
-    (found,) = database.execute("PRAGMA user_version").fetchone()
-    check_format(str(path), found, FORMAT, BatchStateError)
-    saved = database.execute("SELECT * FROM header").fetchone()
-    for name, its, ours in zip(("chain", "registry", "wallet"), saved, header, strict=True):
-        if its != ours:
-            raise BatchStateError(
-                f"{path} belongs to the {name} {its}, and this run has {ours}. Resume it with the "
-                "same deployment and key, or name another output to start a new batch."
-            )
+    with _FILE.errors(path, CryptoError), closing(_FILE.open(path)) as database:
+        saved = bind_owner(database, "header", header)
+        for name, its, ours in zip(("chain", "registry", "wallet"), saved, header, strict=True):
+            if its != ours:
+                raise BatchStateError(
+                    f"{path} belongs to the {name} {its}, and this run has {ours}. Resume it with "
+                    "the same deployment and key, or name another output to start a new batch."
+                )
+        state = BatchState(database, wallet)
+        try:
+            yield state
+        finally:
+            database.commit()
+            if path and state.is_empty():
+                path.unlink()  # A run that never started must not tie this output to its wallet.

@@ -7,7 +7,7 @@ from pathlib import Path
 from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.settings import ChainSettings
-from piecework.client.verification import Witness
+from piecework.client.verification import NodeVerifier
 from piecework.keys.development import reject_development_key
 from piecework.keys.keystore import find_relayer_wallets, find_wallet, given_wallet
 from piecework.nodeapi import NodeClient
@@ -87,7 +87,7 @@ async def _check_keys(rpc: Rpc, deployment: Deployment, role: Role | None) -> Fi
 
 
 async def _check_node(deployment: Deployment) -> Findings:
-    witness, http = Witness(deployment, patience=0), Http(deployment.node_url)
+    verifier, http = NodeVerifier(deployment, None, patience=0), Http(deployment.node_url)
     try:
         # Nothing that is asked here needs a session, so any key will do.
         async with NodeClient(deployment.node_url, Wallet(secrets.token_bytes(32))) as link:
@@ -97,7 +97,7 @@ async def _check_node(deployment: Deployment) -> Findings:
                 reason = str(body.get("reason", "HTTP 503"))[:80]
                 yield fault(f"The node at {link.url} is not ready ({reason}). See its log.")
                 return
-            await witness.check_node(await link.connect())
+            await verifier.check_node(await link.connect())
             if body.get("causes"):
                 for cause in Readiness.from_wire(body, decimals=0).causes:
                     yield fault(f"The node serves, but is not ready. {cause.message[:500]}")
@@ -106,7 +106,7 @@ async def _check_node(deployment: Deployment) -> Findings:
             else:
                 yield ok(f"The node at {link.url} is ready, and serves this deployment.")
     finally:
-        await witness.close()
+        await verifier.close()
         await http.close()
 
 

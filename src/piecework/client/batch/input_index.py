@@ -1,4 +1,4 @@
-"""This run's copy of the input file, and where each of its lines stands.
+"""This run's index of the input file, with the stage of each line.
 
 It is a temporary table on disk. So memory does not grow with the file, and what runs is what was
 priced, whatever happens to the file meanwhile.
@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from piecework.client.batch.lines import BadLine, Request, parse_line, read_lines
-from piecework.client.batch.reports import CANCELLED, INTERRUPTED, LineError, Problem
-from piecework.client.batch.state import State
+from piecework.client.batch.lines import BadLine, LineRequest, parse_line, read_lines
+from piecework.client.batch.reports import CANCELLED, INTERRUPTED, LineError, LineProblem
+from piecework.client.batch.state import BatchState
 
 LINES_PER_TURN = 256
 
@@ -30,7 +30,7 @@ _SCHEMA = """
 _LINE = "SELECT number, key, model, units_in, units_out, size, orders FROM lines"
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     number: int
     key: bytes
     model: str
@@ -38,18 +38,18 @@ class Line(NamedTuple):
     units_out: int
     size: int
     orders: int
-    """How often this run has ordered it in vain."""
+    """How often this run has ordered it with no claim."""
 
 
-class Answered(NamedTuple):
+class LineResult(NamedTuple):
     custom_id: str
     job_id: str
     answer: Any
     miscount: str | None
 
 
-class Sheet:
-    def __init__(self, state: State) -> None:
+class InputIndex:
+    def __init__(self, state: BatchState) -> None:
         self._state = state
         self._execute = state.database.execute
         state.database.executescript(_SCHEMA)
@@ -64,31 +64,31 @@ class Sheet:
         if not retry_failed:
             self._execute(ended.format("failure IS NOT NULL"), ("failed",))
 
-    def request(self, line: Line) -> Request:
+    def request(self, line: InputLine) -> LineRequest:
         (text,) = self._execute(
             "SELECT text FROM texts WHERE number = ?", (line.number,)
         ).fetchone()
         request = parse_line(self._state.open(text))
-        assert isinstance(request, Request)
+        assert isinstance(request, LineRequest)
         return request
 
-    def find(self, key: bytes) -> Line | None:
+    def find(self, key: bytes) -> InputLine | None:
         row = self._execute(f"{_LINE} WHERE key = ?", (key,)).fetchone()
-        return None if row is None else Line(*row)
+        return None if row is None else InputLine(*row)
 
-    def page(self, stage: Stage, model: str, most: int, after: int = 0) -> list[Line]:
+    def page(self, stage: Stage, model: str, most: int, after: int = 0) -> list[InputLine]:
         query = f"{_LINE} WHERE stage = ? AND model = ? AND number > ? ORDER BY number LIMIT ?"
-        return [Line(*row) for row in self._execute(query, (stage, model, after, most))]
+        return [InputLine(*row) for row in self._execute(query, (stage, model, after, most))]
 
-    def each(self, stage: Stage, model: str) -> Iterator[Line]:
-        """A line may be moved to another stage meanwhile."""
+    def each(self, stage: Stage, model: str) -> Iterator[InputLine]:
+        """Yield a model's lines at a stage. They may be moved to another stage meanwhile."""
         after = 0
         while page := self.page(stage, model, LINES_PER_TURN, after):
             yield from page
             after = page[-1].number
 
     def models(self) -> Iterator[str]:
-        """Those of the lines that have not ended."""
+        """Yield the models of the lines that have not ended."""
         query = "SELECT min(model) FROM lines WHERE stage = ? AND model > ?"
         model = ""
         while found := [
@@ -113,12 +113,12 @@ class Sheet:
             AND NOT EXISTS (SELECT 1 FROM lines WHERE lines.key = jobs.key)"""
         return int(self._execute(query).fetchone()[0])
 
-    def move(self, line: Line, stage: Stage) -> None:
+    def move(self, line: InputLine, stage: Stage) -> None:
         query = "UPDATE lines SET stage = ?, orders = ? WHERE number = ?"
         self._execute(query, (stage, line.orders, line.number))
 
-    def skip(self, line: Line, problem: Problem) -> None:
-        """For this run only. The next one looks at the line afresh."""
+    def skip(self, line: InputLine, problem: LineProblem) -> None:
+        """Skip a line, for this run only."""
         query = "UPDATE lines SET stage = 'skipped', problem = ? WHERE number = ?"
         self._execute(query, (self._state.seal(problem), line.number))
 
@@ -130,27 +130,27 @@ class Sheet:
             for number, custom_id, problem in self._execute(query, (most,))
         ]
 
-    def outcomes(self) -> Iterator[Answered | LineError]:
-        """One for every line, in the file's order."""
+    def outcomes(self) -> Iterator[LineResult | LineError]:
+        """Yield every line's outcome, in the file's order."""
         opened = self._state.open
         query = """SELECT key, number, custom_id, job_id, answer, coalesce(problem, failure)
             FROM lines LEFT JOIN jobs USING (key) ORDER BY number"""
         for key, number, custom_id, job_id, answer, problem in self._execute(query):
             if answer is not None:
-                yield Answered(opened(custom_id), job_id, *opened(answer))
+                yield LineResult(opened(custom_id), job_id, *opened(answer))
             elif problem is not None:
                 yield LineError(number, opened(custom_id), *opened(problem))
             else:
                 why = INTERRUPTED if job_id and key not in self._state.aside else CANCELLED
                 yield LineError(number, opened(custom_id), *why)
 
-    def _add(self, number: int, text: str, parsed: Request | BadLine) -> None:
+    def _add(self, number: int, text: str, parsed: LineRequest | BadLine) -> None:
         state = self._state
         name = None if parsed.custom_id is None else state.key_of(parsed.custom_id.encode())
         if first := self._execute("SELECT number FROM lines WHERE name = ?", (name,)).fetchone():
             # Its row gets no custom_id: a reader that looks rows up by it would lose the first.
             message = f"Line {first[0]} has the custom_id {parsed.custom_id!r} too. Change one."
-            name, parsed = None, BadLine(Problem("duplicate_custom_id", message))
+            name, parsed = None, BadLine(LineProblem("duplicate_custom_id", message))
 
         row: dict[str, Any] = {"number": number, "name": name}
         row["custom_id"] = state.seal(parsed.custom_id)

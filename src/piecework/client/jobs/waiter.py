@@ -1,4 +1,4 @@
-"""Seeing a job to its end, and reading what it left."""
+"""Waits for a job to end, cancels or reclaims it, and opens its result."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,19 +12,20 @@ from piecework.client.errors import (
     ResultRejected,
     UnknownJob,
 )
-from piecework.client.patience import Patience, patiently
+from piecework.client.jobs.long_polls import JobPoller
 from piecework.client.results import Result, result_of
-from piecework.client.verification import Witness
-from piecework.client.watching import Watcher
-from piecework.nodeapi import BadAnswer, NodeClient, NotFound, Refused, backoff
+from piecework.client.retries import retry_deadline, retry_transient
+from piecework.client.verification import NodeVerifier
+from piecework.nodeapi import BadAnswer, NodeClient, NotFound, Refused
 from piecework.protocol.container import SealError, result_key_of
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause
 from piecework.protocol.payloads import BadResult, open_fail_detail, open_result
 from piecework.protocol.wire.jobs import Job, OneJob
 from piecework.protocol.wire.ops import CancelOp, ReclaimOp
+from piecework.runtime.retry import Backoff
 
-_REFUSALS = {
+_REVERT_MESSAGES = {
     "NotCancellable": "A provider has claimed job {}, so it cannot be cancelled. If the provider "
     "misses its deadline, reclaim the job.",
     "NotTheOwner": "Job {} belongs to another wallet. Use the key that submitted it.",
@@ -34,15 +35,15 @@ _REFUSALS = {
 
 
 @contextmanager
-def concerning(job_id: str) -> Iterator[None]:
-    """Whatever goes wrong inside carries the job's id, so that a caller never loses it."""
+def as_job_errors(job_id: str) -> Iterator[None]:
+    """Turn any error in the block into a `JobError`, so that the caller keeps the job's id."""
     try:
         yield
     except JobError:
         raise
-    except Refused as refusal:
-        message = _REFUSALS.get(refusal.code or "", "Job {} is unchanged.").format(job_id)
-        raise JobError(job_id, f"{message} ({refusal.code})") from refusal
+    except Refused as revert:
+        message = _REVERT_MESSAGES.get(revert.code or "", "Job {} is unchanged.").format(job_id)
+        raise JobError(job_id, f"{message} ({revert.code})") from revert
     except (BadAnswer, BadResult) as error:
         raise ResultRejected(job_id, f"Job {job_id}: {error}") from error
     except PieceworkError as error:
@@ -54,34 +55,37 @@ def unknown_job(job_id: str) -> UnknownJob:
 
 
 class JobWaiter:
-    def __init__(self, link: NodeClient, witness: Witness | None, patience: float) -> None:
-        self._link = link
-        self._witness = witness
+    def __init__(self, node: NodeClient, verifier: NodeVerifier | None, patience: float) -> None:
+        self._node = node
+        self._verifier = verifier
         self._patience = patience
-        self._watcher = Watcher(link, patience)
-        self._result_key = result_key_of(link.wallet)
+        self._poller = JobPoller(node, patience)
+        self._result_key = result_key_of(node.wallet)
 
     async def close(self) -> None:
-        await self._watcher.close()
+        await self._poller.close()
 
     async def read(self, job_id: str) -> OneJob:
         while True:
             try:
-                job = await self._link.get(f"/evm/jobs/{job_id}", OneJob)
+                job = await self._node.get(f"/evm/jobs/{job_id}", OneJob)
             except NotFound:
                 raise unknown_job(job_id) from None
             if job.job_id != job_id:
-                raise BadAnswer("The node answered with another job.")
+                raise BadAnswer("The node returned another job.")
             if not job.state.ended or await self._has_ended(job, job.as_of_block, bounded=True):
                 return job
 
     async def wait(self, job_id: str, *, was_sent: bool) -> Job:
-        """An order that `was_sent` may be unknown for a while, as after a reorg."""
-        to_appear, pauses = Patience(self._patience if was_sent else 0), backoff(0.01)
+        """Return the ended job. One that `was_sent` may be unknown at first, as after a reorg."""
+        to_appear, pauses = (
+            retry_deadline(self._patience if was_sent else 0),
+            Backoff(0.01).delays(),
+        )
         while True:
-            job, as_of_block = await self._watcher.news_of(job_id)
+            job, as_of_block = await self._poller.next_update(job_id)
             if job is None:
-                if not await to_appear.pause():
+                if not await to_appear.sleep():
                     raise unknown_job(job_id)
             elif job.state.ended:
                 if await self._has_ended(job, as_of_block, bounded=False):
@@ -93,37 +97,39 @@ class JobWaiter:
                 await asyncio.sleep(next(pauses))
 
     async def cancel(self, job_id: str) -> Job:
-        link = self._link
+        node = self._node
 
         def sign(issued_at: int) -> CancelOp:
-            signature = link.wallet.sign(link.domains.cancel(job_id, issued_at))
+            signature = node.wallet.sign(node.domains.cancel(job_id, issued_at))
             return CancelOp(job_id=job_id, issued_at=issued_at, signature=signature)
 
         job = await self.read(job_id)
         if job.state.ended:
             return job
         return await self._end(
-            job_id, lambda: patiently(lambda: link.relay_dated(sign), self._patience)
+            job_id, lambda: retry_transient(lambda: node.relay_dated(sign), self._patience)
         )
 
     async def reclaim(self, job_id: str) -> Job:
         try:
             return await self._end(job_id, lambda: self._relay_reclaim(job_id))
         except Refused:
-            # It may have been our own first attempt, whose reply was lost.
+            # It may have been our own first attempt, whose response was lost.
             if (job := await self.read(job_id)).ended_because is Cause.RECLAIMED:
                 return job
             raise
 
     async def result(self, job: Job) -> Result:
-        """`job` has ended."""
+        """Return an ended job's result, or raise the reason that it has none."""
         if job.ended_because is not Cause.SETTLED:
             raise self._failure(job)
-        stored = await patiently(lambda: self._link.download(job.result_cid or ""), self._patience)
+        stored = await retry_transient(
+            lambda: self._node.download(job.result_cid or ""), self._patience
+        )
         try:
             opened = open_result(stored, job.job_id, self._result_key)
         except BadResult:
-            if job.owner == self._link.wallet.address:
+            if job.owner == self._node.wallet.address:
                 raise
             raise JobError(
                 job.job_id,
@@ -133,41 +139,43 @@ class JobWaiter:
         return result_of(job, *opened)
 
     def reason_for(self, job: Job) -> str | None:
-        """The provider's sentence on a hand-back, if it gave one that this wallet can open."""
+        """Return the provider's reason for a hand-back, if this wallet can open one."""
         if job.fail_detail is not None:
             with suppress(SealError, BadResult):
                 return open_fail_detail(job.fail_detail, job.job_id, self._result_key)
         return None
 
     async def _end(self, job_id: str, relay: Callable[[], Awaitable[object]]) -> Job:
-        """A reorg may undo the operation while its confirmations are awaited."""
-        patience = Patience(self._patience)
+        """Relay an operation until the job has ended, since a reorg may undo it."""
+        deadline = retry_deadline(self._patience)
         while True:
             await relay()
-            job = await patiently(lambda: self.read(job_id), self._patience)
+            job = await retry_transient(lambda: self.read(job_id), self._patience)
             if job.state.ended:
                 return job
-            if not await patience.pause():
+            if not await deadline.sleep():
                 raise JobUnreachable(job_id, f"Job {job_id} has not ended after all. Try again.")
 
     async def _relay_reclaim(self, job_id: str) -> None:
-        await patiently(lambda: self._link.relay(ReclaimOp(job_id=job_id)), self._patience)
+        await retry_transient(lambda: self._node.relay(ReclaimOp(job_id=job_id)), self._patience)
 
     async def _has_ended(self, job: Job, as_of_block: int, *, bounded: bool) -> bool:
-        """By the chain's word. False after a reorg, once the node has had time to see it too."""
-        if (witness := self._witness) is None:
+        """Return whether the chain confirms the ending. After a reorg, let the node catch up."""
+        if (verifier := self._verifier) is None:
             return True
-        await patiently(lambda: witness.check_ending(job, as_of_block), self._patience)
-        if await patiently(lambda: witness.ending_lasts(job, bounded=bounded), self._patience):
+        await retry_transient(lambda: verifier.check_ending(job, as_of_block), self._patience)
+        if await retry_transient(
+            lambda: verifier.await_finality(job, bounded=bounded), self._patience
+        ):
             return True
-        patience = Patience(self._patience)
-        while await self._still_shows(job) and await patience.pause():
+        deadline = retry_deadline(self._patience)
+        while await self._still_shows(job) and await deadline.sleep():
             pass
         return False
 
     async def _still_shows(self, ended: Job) -> bool:
         try:
-            job = await self._link.get(f"/evm/jobs/{ended.job_id}", OneJob)
+            job = await self._node.get(f"/evm/jobs/{ended.job_id}", OneJob)
         except PieceworkError as error:
             return not isinstance(error, NotFound)
         return job.ended_because is ended.ended_because

@@ -1,28 +1,27 @@
-"""One call's job: ordered once, shared by the call's attempts, and cancelled if they all leave."""
+"""Pays for a call with one escrowed job, which all the call's attempts share."""
 
 import asyncio
 import logging
 import time
-from contextlib import suppress
 
-from piecework.client.asynchronous import AsyncClient
 from piecework.client.errors import (
     JobCancelled,
     JobFailed,
-    SpendingLimit,
     SubmissionUnknown,
     UnknownJob,
 )
+from piecework.client.jobs.client import JobClient
 from piecework.client.orders import Draft
 from piecework.client.results import Result
 from piecework.client.spending_limit import cost_of
-from piecework.gateway.records import PERIOD_SECS, Record, Records
-from piecework.nodeapi import backoff
+from piecework.gateway.calls import InFlightCall
+from piecework.gateway.records import CallRecord
+from piecework.gateway.spending_limit import RollingLimit
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause, State
-from piecework.protocol.money import format_amount
 from piecework.protocol.openai import OpenAiRequest
 from piecework.protocol.wire.jobs import Job
+from piecework.runtime.retry import Backoff, retry
 
 log = logging.getLogger("piecework.gateway")
 
@@ -30,37 +29,14 @@ log = logging.getLogger("piecework.gateway")
 ORDER_LIFETIME_SECS = 15 * 60
 
 
-class Purse:
-    """The wallet, and the limit on what it spends in a period."""
-
-    def __init__(self, client: AsyncClient, records: Records, limit: int, decimals: int) -> None:
-        self.client = client
-        self.records = records
-        self.limit = limit
-        self._decimals = decimals
-
-    def require_room(self, escrow: int) -> None:
-        if (spent := self.records.spent()) + escrow > self.limit:
-            raise SpendingLimit(
-                f"This job could cost {self.tokens(escrow)}, and {self.tokens(spent)} of the "
-                f"gateway's limit of {self.tokens(self.limit)} in {PERIOD_SECS // 3_600} hours is "
-                "spent or in escrow. Each job pays a gas fee. Wait, or raise --max-total-cost."
-            )
-
-    def tokens(self, atomic: int) -> str:
-        return format_amount(atomic, self._decimals)
-
-
-class Errand:
-    def __init__(self, purse: Purse, record: Record) -> None:
-        self.record = record
-        self.callers = 0
-        self._purse = purse
-        self._client = purse.client
+class EscrowedCall(InFlightCall):
+    def __init__(self, client: JobClient, limit: RollingLimit, record: CallRecord) -> None:
+        super().__init__(limit.records, record)
+        self._client = client
+        self._limit = limit
         self._placing: asyncio.Task[None] | None = None
 
     async def result(self, call: OpenAiRequest) -> Result:
-        """Safe to cancel at any point."""
         inherited = self.record.job_id
         while True:
             job_id = await self._placed(call)
@@ -75,19 +51,15 @@ class Errand:
             self._close(result.job)
             return result
 
-    async def see_out(self) -> None:
-        """With no caller left: cancel the order if it is still open, and learn what it cost."""
-        pauses = backoff(0.5, 30)
-        while True:
-            with suppress(PieceworkError):
-                if (job := await self.withdraw()) is None:
-                    return
+    async def finish(self) -> None:
+        async def attempt() -> None:
+            if job := await self.cancel():
                 self._close(await self._client.wait(job.job_id))
-                return
-            await asyncio.sleep(next(pauses))
 
-    async def withdraw(self) -> Job | None:
-        """Cancel the order. Returns the job if a provider has it, and None if all is over."""
+        await retry(attempt, backoff=Backoff(0.5, 30))
+
+    async def cancel(self) -> Job | None:
+        """Cancel the order. Return the job if a provider has claimed it, and otherwise None."""
         if self._placing is not None:
             await asyncio.wait([self._placing])
         record = self.record
@@ -113,7 +85,7 @@ class Errand:
             await asyncio.wait([self._placing])
 
     async def _placed(self, call: OpenAiRequest) -> str:
-        """A hang-up does not cut a post short, which would leave its outcome in doubt."""
+        """Return the job's id once posted. A disconnect never interrupts a post."""
         while self.record.job_id is None or self.record.draft is not None:
             if self._placing is None or self._placing.done():
                 draft = self.record.draft
@@ -131,7 +103,7 @@ class Errand:
         )
         if not self.callers:
             return
-        self._purse.require_room(draft.escrow)
+        self._limit.check(draft.escrow)
         order = {"job_id": draft.job_id, "draft": draft, "ordered_at": time.time()}
         self.update(**order, cost=draft.escrow, closed_at=None)
         try:
@@ -144,7 +116,7 @@ class Errand:
         self.update(draft=None)
 
     async def _post_again(self, draft: Draft) -> None:
-        """No refusal proves that the earlier copy will not land, so none frees the call."""
+        """Post a draft again. The first copy may yet be mined, so no error frees the call."""
         try:
             try:
                 await self._client.job(draft.job_id)
@@ -163,15 +135,9 @@ class Errand:
             self._release()
         else:
             self.update(draft=None, cost=cost_of(job), closed_at=time.time())
-        ending, cost = job.ended_because.name.lower(), self._purse.tokens(self.record.cost)
+        ending, cost = job.ended_because.name.lower(), self._limit.tokens(self.record.cost)
         fields = {"job_id": job.job_id, "outcome": ending, "cost": cost}
         log.info("Job %(job_id)s: %(outcome)s, for %(cost)s.", fields)
 
     def _release(self) -> None:
         self.update(job_id=None, draft=None, cost=0, closed_at=time.time())
-
-    def update(self, **changes: object) -> None:
-        """On disk first, so that nothing is acted on that a restart would not know."""
-        record = self.record.model_copy(update=changes)
-        self._purse.records.save(record)
-        self.record = record

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from piecework.nodeapi import NodeClient, NotFound, backoff
+from piecework.nodeapi import NodeClient, NotFound
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
+from piecework.runtime.retry import Backoff
 
 # A caller may submit many jobs and wait for none. The newest container is kept whatever its size.
 MAX_KEPT_BYTES = 64 * 2**20
@@ -16,11 +17,11 @@ _UPLOADS_AT_ONCE = 4
 Loader = Callable[[], bytes]
 
 
-class Containers:
+class ContainerCache:
     """The containers of this client's jobs that have not been seen to end."""
 
-    def __init__(self, link: NodeClient, patience: float) -> None:
-        self._link = link
+    def __init__(self, node: NodeClient, patience: float) -> None:
+        self._node = node
         self._first_pause = min(max(patience / 8, 0.5), 15)
         self._kept: dict[str, bytes] = {}
         self._kept_bytes = 0
@@ -52,19 +53,19 @@ class Containers:
             checking.cancel()
 
     async def _check(self, load: Loader, check_now: bool) -> None:
-        pauses = backoff(self._first_pause, 4 * self._first_pause)
+        pauses = Backoff(self._first_pause, 4 * self._first_pause).delays()
         await asyncio.sleep(0 if check_now else next(pauses))
         if (cid := _cid_of_loaded(load)) is None:
             return
         while True:
-            # `TooLarge` shows that the node has it. The wait itself reports an outage.
+            # `ResponseTooLarge` shows that the node has it. The wait itself reports an outage.
             with suppress(PieceworkError):
                 try:
-                    await self._link.download(cid, max_bytes=MAX_SMALL_BLOB_BYTES)
+                    await self._node.download(cid, max_bytes=MAX_SMALL_BLOB_BYTES)
                 except NotFound:
                     async with self._uploading:
                         if container := load():
-                            await self._link.upload(container, "input")
+                            await self._node.upload(container, "input")
             await asyncio.sleep(next(pauses))
 
 

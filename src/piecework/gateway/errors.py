@@ -1,4 +1,4 @@
-"""Whatever goes wrong, as OpenAI's error, with a word to its SDK on whether to try again."""
+"""Maps errors to OpenAI's error responses, which tell its SDK whether to retry."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Stopping(PieceworkError):
 
 
 @dataclass
-class Problem(Exception):
+class GatewayError(Exception):
     status: int
     code: str
     message: str
@@ -50,40 +50,42 @@ class Problem(Exception):
         return {"x-should-retry": str(self.retry).lower()} | pause
 
 
-def problem_of(error: PieceworkError) -> Problem:
+def to_gateway_error(error: PieceworkError) -> GatewayError:
     message = str(error)
     match error:
         case BadRequest():
-            return Problem(400, error.code, message, error.param)
+            return GatewayError(400, error.code, message, error.param)
         case errors.UnknownModel():
-            return Problem(404, "model_not_found", message, "model")
+            return GatewayError(404, "model_not_found", message, "model")
         case errors.InputTooLarge():
-            return Problem(413, "request_too_large", message)
+            return GatewayError(413, "request_too_large", message)
         case InvalidInput():
-            return Problem(400, "invalid_value", message)
+            return GatewayError(400, "invalid_value", message)
         case errors.SpendingLimit() | errors.InsufficientFunds():
-            return Problem(429, "insufficient_quota", message)
+            return GatewayError(429, "insufficient_quota", message)
         case errors.NoProvider():
-            return Problem(503, "no_provider", message, retry=True)
+            return GatewayError(503, "no_provider", message, retry=True)
         case Stopping():
-            return Problem(503, "gateway_stopping", message, retry=True, retry_after=RESTART_SECS)
+            return GatewayError(
+                503, "gateway_stopping", message, retry=True, retry_after=RESTART_SECS
+            )
         case errors.JobFailed():
             code = error.code or "job_failed"
             public = "context_length_exceeded" if code == "input_too_long" else code
             sentences = f"{message} {error.reason or ''}".strip()
-            return Problem(_HAND_BACKS.get(code, 502), public, sentences)
+            return GatewayError(_HAND_BACKS.get(code, 502), public, sentences)
         case errors.JobCancelled() if error.job.ended_because is Cause.EXPIRED:
-            return Problem(503, "job_expired", message, retry=True)
+            return GatewayError(503, "job_expired", message, retry=True)
         case errors.JobCancelled():
-            return Problem(409, "job_cancelled", message)
+            return GatewayError(409, "job_cancelled", message)
         case errors.ResultRejected() | WrongShape():
-            return Problem(502, "bad_result", message)
+            return GatewayError(502, "bad_result", message)
         case errors.JobError():
-            return Problem(502, "outcome_unknown", message)
+            return GatewayError(502, "outcome_unknown", message)
         case NodeError(status=429):
             pause = round(error.retry_after)
-            return Problem(429, "rate_limit_exceeded", message, retry=True, retry_after=pause)
+            return GatewayError(429, "rate_limit_exceeded", message, retry=True, retry_after=pause)
         case NodeError() | BadAnswer() if not (is_transient(error) or isinstance(error, Requote)):
-            return Problem(502, "node_refused", message)
+            return GatewayError(502, "node_refused", message)
     # Whatever fails once an order may exist is a `JobError`, so nothing was ordered.
-    return Problem(503, "node_unavailable", message, retry=True)
+    return GatewayError(503, "node_unavailable", message, retry=True)

@@ -1,35 +1,35 @@
-"""Any number of waits, carried by a few long polls."""
+"""Multiplexes any number of waits for jobs over a few long polls."""
 
 import asyncio
 
-from piecework.client.patience import patiently
+from piecework.client.retries import retry_transient
 from piecework.nodeapi import NodeClient, NodeError
 from piecework.protocol.wire.base import MAX_OPS
 from piecework.protocol.wire.jobs import Job, WaitAnswer, WaitRequest
 
 HOLD_SECS = 30
-# A node that is shutting down answers at once with nothing, and must not be asked in a tight loop.
+# A stopping node responds at once with nothing, and must not be polled in a tight loop.
 PAUSE_SECS = 0.05
-CROWDED_PAUSE_SECS = 1.0
+BUSY_PAUSE_SECS = 1.0
 # Up to this many polls, a new wait simply opens another.
 FEW_POLLS = 8
 
 # The job, or None if it is unknown, and the block that the node had reached.
-News = tuple[Job | None, int]
+JobUpdate = tuple[Job | None, int]
 
 
-class Watcher:
-    def __init__(self, link: NodeClient, patience: float) -> None:
-        self._link = link
+class JobPoller:
+    def __init__(self, node: NodeClient, patience: float) -> None:
+        self._node = node
         self._patience = patience
-        self._waiters: dict[str, set[asyncio.Future[News]]] = {}
+        self._waiters: dict[str, set[asyncio.Future[JobUpdate]]] = {}
         self._unpolled: set[str] = set()
         self._polled: set[str] = set()
         self._polls: dict[asyncio.Task[None], list[str]] = {}
 
-    async def news_of(self, job_id: str) -> News:
-        """Returns once the job has ended, or is past its deadline, or turns out to be unknown."""
-        waiter: asyncio.Future[News] = asyncio.get_running_loop().create_future()
+    async def next_update(self, job_id: str) -> JobUpdate:
+        """Return once the job has ended, is past its deadline, or turns out to be unknown."""
+        waiter: asyncio.Future[JobUpdate] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(job_id, set())
         waiters.add(waiter)
         if job_id not in self._polled:
@@ -66,7 +66,7 @@ class Watcher:
             self._polls[asyncio.create_task(self._poll(share))] = share
 
     def _absorb_smaller_polls(self, job_ids: list[str]) -> list[str]:
-        """A poll is given up only for one at least twice its size, so no job is moved often."""
+        """Merge in polls that are no larger than `job_ids`, so that no job is moved often."""
         for poll, share in sorted(self._polls.items(), key=lambda item: len(item[1])):
             if len(share) > len(job_ids) or len(share) + len(job_ids) > MAX_OPS:
                 break
@@ -78,16 +78,16 @@ class Watcher:
     async def _poll(self, job_ids: list[str]) -> None:
         request = WaitRequest(job_ids=job_ids, wait_secs=HOLD_SECS)
         try:
-            answer = await patiently(lambda: self._ask(request), self._patience)
+            response = await retry_transient(lambda: self._request(request), self._patience)
         except Exception as error:
             for job_id in job_ids:
-                self._tell(job_id, error)
+                self._wake(job_id, error)
         else:
-            for job in answer.jobs:
-                self._tell(job.job_id, (job, answer.as_of_block))
-            for job_id in answer.unknown:
-                self._tell(job_id, (None, answer.as_of_block))
-            if not (answer.jobs or answer.unknown):
+            for job in response.jobs:
+                self._wake(job.job_id, (job, response.as_of_block))
+            for job_id in response.unknown:
+                self._wake(job_id, (None, response.as_of_block))
+            if not (response.jobs or response.unknown):
                 await asyncio.sleep(PAUSE_SECS)
 
         this_poll = asyncio.current_task()
@@ -97,23 +97,23 @@ class Watcher:
             for job_id in self._waiters.keys() & job_ids:
                 self._queue(job_id)
 
-    async def _ask(self, request: WaitRequest) -> WaitAnswer:
-        """A node with no room for a wait still gives news, so asking again is a way to wait."""
+    async def _request(self, request: WaitRequest) -> WaitAnswer:
+        """Long-poll. At its limit a node still returns ended jobs, so fall back to polling."""
         while True:
             try:
-                return await self._link.call(
+                return await self._node.call(
                     "POST", "/v1/jobs/wait", WaitAnswer, body=request, held_secs=HOLD_SECS
                 )
             except NodeError as error:
                 if error.code != "too_many_waits":
                     raise
-            await asyncio.sleep(CROWDED_PAUSE_SECS)
+            await asyncio.sleep(BUSY_PAUSE_SECS)
 
-    def _tell(self, job_id: str, news: News | Exception) -> None:
+    def _wake(self, job_id: str, update: JobUpdate | Exception) -> None:
         for waiter in self._waiters.pop(job_id, ()):
             if waiter.done():
                 continue
-            if isinstance(news, Exception):
-                waiter.set_exception(news)
+            if isinstance(update, Exception):
+                waiter.set_exception(update)
             else:
-                waiter.set_result(news)
+                waiter.set_result(update)

@@ -1,36 +1,34 @@
-"""The parts of a client that a batch works with, and its questions about many jobs at once."""
+"""The parts of a client that a batch uses, and the cancelling of a batch's jobs."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from piecework.client.batch.reports import BatchCancellation
-from piecework.client.batch.state import State as BatchState
-from piecework.client.containers import Containers
+from piecework.client.batch.state import BatchState
 from piecework.client.errors import JobError, UnknownJob
-from piecework.client.market import Market
-from piecework.client.settings import Settings
-from piecework.client.spending_limit import Budget
+from piecework.client.jobs.client import JobClient
+from piecework.client.jobs.containers import ContainerCache
+from piecework.client.market import OfferFinder
+from piecework.client.settings import ClientConfig
+from piecework.client.spending_limit import SpendingLimiter
 from piecework.nodeapi import NodeClient, Refused
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.wire.jobs import Job
-
-if TYPE_CHECKING:
-    from piecework.client.asynchronous import AsyncClient
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Buyer:
-    client: "AsyncClient"
-    settings: Settings
-    link: NodeClient
-    market: Market
-    budget: Budget
-    containers: Containers
+class BatchContext:
+    client: JobClient
+    config: ClientConfig
+    node: NodeClient
+    market: OfferFinder
+    limiter: SpendingLimiter
+    containers: ContainerCache
 
     async def look_up(self, job_id: str) -> Job | None:
         try:
@@ -49,11 +47,11 @@ class Buyer:
                 return await self.look_up(job_id)
             raise
 
-    async def withdraw(self, state: BatchState, jobs: Mapping[bytes, str]) -> BatchCancellation:
+    async def cancel_jobs(self, state: BatchState, jobs: Mapping[bytes, str]) -> BatchCancellation:
         """Cancel those of `jobs` that are open, and set aside all that have ended unpaid."""
         counts = Counter(cancelled=0, claimed=0, not_on_chain=0, unreached=0)
 
-        async def withdraw_one(key: bytes, job_id: str) -> str:
+        async def cancel_one(key: bytes, job_id: str) -> str:
             try:
                 job = await self.cancel_if_open(job_id)
             except JobError:
@@ -65,7 +63,7 @@ class Buyer:
             state.set_aside(key)
             return "cancelled"
 
-        counts.update(await together(withdraw_one(*job) for job in jobs.items()))
+        counts.update(await gather_or_cancel(cancel_one(*job) for job in jobs.items()))
         state.commit()
         return BatchCancellation(**counts)
 
@@ -74,8 +72,8 @@ def ended_unpaid(job: Job) -> bool:
     return job.ended_because in (Cause.CANCELLED, Cause.EXPIRED)
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure cancels the rest, so nothing outlives the call."""
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Gather `work`, and cancel the rest at the first failure, so nothing outlives the call."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

@@ -9,8 +9,8 @@ from piecework.client.errors import (
     SubmissionUnknown,
 )
 from piecework.client.orders import Draft, Submitted, fees_of_quote, sign
-from piecework.client.patience import Patience, note_retry
-from piecework.client.spending_limit import Budget
+from piecework.client.retries import note_retry, retry_deadline
+from piecework.client.spending_limit import SpendingLimiter
 from piecework.nodeapi import (
     BadAnswer,
     NodeClient,
@@ -36,16 +36,21 @@ class OrderPoster:
     """Signs and sends one draft, with its escrow reserved in the spending limit."""
 
     def __init__(
-        self, draft: Draft, node: NodeClient, budget: Budget, patience: float, fees_may_rise: bool
+        self,
+        draft: Draft,
+        node: NodeClient,
+        limiter: SpendingLimiter,
+        patience: float,
+        fees_may_rise: bool,
     ) -> None:
         self._draft = draft
         self._node = node
-        self._budget = budget
-        self._deadline = Patience(patience)
+        self._limiter = limiter
+        self._deadline = retry_deadline(patience)
         self._fees_may_rise = fees_may_rise
         self._quotes = 0
         # Once true it stays true: no later error proves that an earlier copy will not be mined.
-        self._in_doubt = budget.holds(draft.job_id)
+        self._in_doubt = limiter.holds(draft.job_id)
 
     async def post(self) -> Submitted:
         """Post the order. Any error but `SubmissionUnknown` means that it was never posted."""
@@ -53,7 +58,7 @@ class OrderPoster:
             return await self._send_until_known()
         except PieceworkError as error:
             if not self._in_doubt:
-                self._budget.release(self._draft.job_id)
+                self._limiter.release(self._draft.job_id)
                 raise self._explained(error) from None
             if found := await self._look_up():
                 return found
@@ -64,7 +69,7 @@ class OrderPoster:
         node, brief_retries, op = self._node, RequestRetries(), None
         while True:
             draft = self._draft
-            self._budget.reserve(draft.job_id, draft.escrow, draft.fees)
+            self._limiter.reserve(draft.job_id, draft.escrow, draft.fees)
             try:
                 op = op or await node.offload_payload(sign(draft, node.wallet, node.domains))
                 posted = node.parse(Posted, await node.relay_once(op))
@@ -97,7 +102,7 @@ class OrderPoster:
         if not (is_outage or (self._in_doubt and is_transient(error))):
             return False
         note_retry(error)
-        return await self._deadline.pause(pause_asked_by(error))
+        return await self._deadline.sleep(pause_asked_by(error))
 
     async def _look_up(self) -> Submitted | None:
         try:

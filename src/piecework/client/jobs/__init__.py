@@ -1,0 +1,1 @@
+"""Escrowed jobs: posting an order, waiting for its job, and reading the result."""

@@ -13,8 +13,8 @@ from piecework.client.automations.planner import history_of
 from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.automations.views import Automation, view_of
 from piecework.client.retries import retry_deadline, retry_transient
-from piecework.runtime.retry import Backoff
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.retry import Backoff
 
 
 def as_created(sent: Sent) -> Automation:
@@ -26,7 +26,11 @@ def as_created(sent: Sent) -> Automation:
 
 async def after(registry: AutomationRegistry, sent: Sent, seconds: float) -> Automation:
     """Return the automation once its logs show `sent`. They may lag behind the receipt."""
-    automation_id, tx_hash, deadline = sent.automation_id, sent.transactions[-1], retry_deadline(seconds)
+    automation_id, tx_hash, deadline = (
+        sent.automation_id,
+        sent.transactions[-1],
+        retry_deadline(seconds),
+    )
     assert automation_id is not None
     while True:
         with suppress(PieceworkError):

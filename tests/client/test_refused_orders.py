@@ -46,21 +46,22 @@ async def test_an_order_whose_transactions_all_reverted_keeps_its_draft(node, pr
 
 
 @pytest.mark.parametrize(
-    ("method", "error", "cause"),
+    ("methods", "error", "cause"),
     [
-        ("eth_estimateGas", rpc_error("internal error", -32603), "cannot reach its chain"),
-        ("eth_sendRawTransaction", rpc_error("exceeds block gas limit"), "block gas limit"),
+        (["eth_estimateGas", "eth_call"], rpc_error("error", -32603), "cannot reach its chain"),
+        (["eth_sendRawTransaction"], rpc_error("exceeds block gas limit"), "block gas limit"),
     ],
 )
 async def test_an_order_that_reverted_and_was_then_dropped_with_a_503_keeps_its_draft(
-    node, proxy, provider, method, error, cause
+    node, proxy, provider, methods, error, cause
 ):
     async def revert_then_fail(request):
         registry = node.chain.contracts.provider_registry
         await node.chain.curate(registry.call("setModelEnabled", CHAT, False))
         tx_hash = await request.forward()
         await node.chain.curate(registry.call("setModelEnabled", CHAT, True))
-        proxy.on(method, answer(error))
+        for method in methods:
+            proxy.on(method, answer(error))
         return tx_hash
 
     await node.restart(rpc_url=proxy.url)

@@ -33,7 +33,7 @@ class InputLine:
 
 
 def lines_of(file: IO[bytes], offset: int = 0) -> Iterator[InputLine]:
-    """The lines that are not blank."""
+    """Yield the lines that are not blank."""
     file.seek(offset)
     if offset == 0 and file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
         file.seek(0)
@@ -48,7 +48,7 @@ def lines_of(file: IO[bytes], offset: int = 0) -> Iterator[InputLine]:
 
 
 def _skip_blanks(file: IO[bytes]) -> bool:
-    """By the block, or a file of nothing but newlines would take minutes. False at the end."""
+    """Skip white space a block at a time, which is far faster. Return False at the end."""
     while block := file.read(_BLOCK):
         if rest := block.lstrip():
             file.seek(-len(rest), io.SEEK_CUR)
@@ -57,7 +57,7 @@ def _skip_blanks(file: IO[bytes]) -> bool:
 
 
 def count_lines(file: IO[bytes]) -> int:
-    """Stops one past the most that a batch may have. Raises for a file that is not JSONL."""
+    """Return the number of lines, or raise a 400 if it is not JSONL of an allowed length."""
     file.seek(0)
     start = file.read(_BLOCK)
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -65,11 +65,17 @@ def count_lines(file: IO[bytes]) -> int:
     if _INDENTED_OR_ARRAY.match(start):
         message = "The file is a JSON array, or is indented. Put one whole order on each line."
         raise invalid(message, "invalid_input_file", "file")
-    return sum(1 for _ in islice(lines_of(file), MAX_FILE_LINES + 1))
+    lines = sum(1 for _ in islice(lines_of(file), MAX_FILE_LINES + 1))
+    if lines == 0:
+        raise invalid("The file has only blank lines.", "empty_file", "file")
+    if lines > MAX_FILE_LINES:
+        message = f"A batch has at most {MAX_FILE_LINES:,} lines. Split the file."
+        raise invalid(message, "too_many_lines", "file")
+    return lines
 
 
 def read_lines(file: IO[bytes], offset: int, most: int) -> list[InputLine]:
-    """Fewer than `most` if they are large."""
+    """Return up to `most` lines from `offset`, or fewer if they are large."""
     taken = []
     for line in islice(lines_of(file, offset), most):
         taken.append(line)
@@ -79,13 +85,14 @@ def read_lines(file: IO[bytes], offset: int, most: int) -> list[InputLine]:
 
 
 def uploads_named(file: IO[bytes]) -> set[bytes]:
-    """The locations that lines give in place of a container, found without parsing them."""
+    """Return the CIDs that lines give in place of a container, without parsing the lines."""
     return {found[1] for line in lines_of(file) if (found := _UPLOAD.search(line.text or b""))}
 
 
 def order_in(
     line: InputLine, endpoint: str, sla_limit: int, decimals: int
 ) -> Submission | LineError:
+    """Parse a line as an order, or return why it is not one."""
     if line.text is None:
         message = f"The line passes {MAX_LINE_BYTES:,} bytes. Upload its container by itself."
         return LineError(code="invalid_line", message=message)

@@ -1,10 +1,11 @@
-"""Shares a batch's lines among the providers that have room for them."""
+"""Shares a batch's lines among the providers that have spare capacity."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from piecework.node.app import Node
+from piecework.node.market.catalog import Catalog
+from piecework.node.market.leases import OfferLeases
 from piecework.node.market import job_queries
 from piecework.protocol.wire.batches import (
     WINDOW_SECS,
@@ -17,9 +18,8 @@ from piecework.protocol.wire.batches import (
 from piecework.protocol.wire.orders import Candidate, Probe
 
 
-async def plan_for(node: Node, request: PlanRequest) -> Plan:
-    spoken_for = await node.database.search(job_queries.workloads, await node.clock.now())
-    room = Counter({p.id: p.capacity for p in node.catalog.providers.values()}) - spoken_for
+def plan_for(request: PlanRequest, catalog: Catalog, leases: OfferLeases, workloads: Counter[int]) -> Plan:
+    spare = Counter({p.id: p.capacity for p in catalog.providers.values()}) - workloads
     planned = []
     for entry in request.models:
         probe = Probe(
@@ -30,14 +30,14 @@ async def plan_for(node: Node, request: PlanRequest) -> Plan:
             max_rate_in=entry.max_rate_in,
             max_rate_out=entry.max_rate_out,
         )
-        shares = allocate(entry, node.book.live_offers(node.catalog, probe), room)
-        room -= Counter({share.provider_id: share.lines for share in shares})
+        shares = allocate(entry, leases.live_offers(catalog, probe), spare)
+        spare -= Counter({share.provider_id: share.lines for share in shares})
         planned.append(PlannedEntry(model_id=entry.model_id, lines=entry.lines, allocation=shares))
     return Plan(plan=planned)
 
 
-def allocate(entry: PlanEntry, offers: Sequence[Candidate], room: Mapping[int, int]) -> list[Share]:
-    """The cheapest are filled first, and equals get even shares as far as their room goes."""
+def allocate(entry: PlanEntry, offers: Sequence[Candidate], spare: Mapping[int, int]) -> list[Share]:
+    """Fill the cheapest providers first, and equals evenly as far as their capacity goes."""
 
     def cost(offer: Candidate) -> int:
         return offer.rate_in * entry.units_in + offer.rate_out * entry.units_out
@@ -46,9 +46,9 @@ def allocate(entry: PlanEntry, offers: Sequence[Candidate], room: Mapping[int, i
     shares, left = [], entry.lines
     for _, equals in groupby(sorted(allowed, key=cost), key=cost):
         # The smallest go first, so that what they cannot take is shared among the rest.
-        waiting = sorted(equals, key=lambda offer: room.get(offer.provider_id, 0))
+        waiting = sorted(equals, key=lambda offer: spare.get(offer.provider_id, 0))
         for served, offer in enumerate(waiting):
-            if lines := min(room.get(offer.provider_id, 0), left // (len(waiting) - served)):
+            if lines := min(spare.get(offer.provider_id, 0), left // (len(waiting) - served)):
                 shares.append(Share(**dict(offer), lines=lines))
                 left -= lines
     return shares

@@ -1,4 +1,4 @@
-"""Planning, creating, reading and cancelling batches."""
+"""The routes that plan, create, read and cancel batches."""
 
 import hashlib
 import time
@@ -9,7 +9,17 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from sqlalchemy import Connection
 
-from piecework.node.app import Node
+from piecework.node.db.database import Database
+from piecework.node.index_view import IndexView
+from piecework.chain.rpc.clock import ChainClock
+from piecework.node.blobs.service import Blobs
+from piecework.node.market.leases import OfferLeases
+from piecework.node.cluster.bus import EventBus
+from piecework.node.auth.sessions import Sessions
+from piecework.node.auth.credentials import SessionOwner
+from piecework.node.auth.callers import Callers
+from piecework.node.http.codec import Codec
+from fastapi import Depends
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.plan import plan_for
@@ -19,13 +29,9 @@ from piecework.node.blobs import blob_queries
 from piecework.node.cluster.wakeups import Wake
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.errors import api_error, busy, invalid, not_found
-from piecework.node.http.callers import place_in
 from piecework.node.http.openapi import takes
-from piecework.node.http.requests import ReadyNode, Session, json_object, parse
-from piecework.node.http.responses import answer
+from piecework.node.market import job_queries
 from piecework.protocol.wire import batches as wire
-
-router = APIRouter(tags=["batches"])
 
 MAX_UNFINISHED = 1000
 # Wallets that have paid for a job are served up to twice this.
@@ -39,139 +45,152 @@ _OUTCOMES = ("completed", "failed", "expired", "cancelled")
 _UNREADABLE = wire.FileError(
     code="invalid_input_file", message="The node can no longer read the file. Upload it again."
 )
-_SET_ASIDE = wire.FileError(code="invalid_input_file", message=QUARANTINED)
+_QUARANTINED = wire.FileError(code="invalid_input_file", message=QUARANTINED)
 
 
-@router.post(
-    "/v1/batches",
-    response_model=wire.Batch,
-    responses={402: {"model": wire.Plan}},
-    openapi_extra=takes(wire.PlanRequest, wire.NewBatch),
-)
-async def create_batch(
-    session: Session,
-    node: ReadyNode,
-    request: Request,
-    idempotency_key: Annotated[str | None, Header()] = None,
-) -> Response:
-    """Without `input_file_id`, a plan. With it, the node starts to post the file's orders."""
-    body = await json_object(request)
-    if body.get("input_file_id") is None:
-        wanted = parse(wire.PlanRequest, body, node, _CODES)
-        async with place_in(node.limits.searches, request):
-            return answer(node, await plan_for(node, wanted), 402)
+def routes(database: Database, index: IndexView, clock: ChainClock, blobs: Blobs, leases: OfferLeases, bus: EventBus, sessions: Sessions, callers: Callers, codec: Codec) -> APIRouter:
+    logged_in = Depends(sessions.required)
+    router = APIRouter(tags=["batches"], dependencies=[logged_in, Depends(index.ready)])
 
-    asked = parse(wire.NewBatch, body, node, _CODES)
-    batch_id = _id_for(session.address, idempotency_key)
-    if idempotency_key and (
-        earlier := await node.database.read(batch_queries.owned, session.address, batch_id)
-    ):
-        _require_same(earlier, asked)
-        async with place_in(node.limits.searches, request):
-            return answer(node, await _current(node, earlier))
-    file = await node.database.read(_input_file, session.address, asked.input_file_id)
-    # It will need room for its report.
-    await node.blobs.require_room(session.address, file.cid)
+    @router.post(
+        "/v1/batches",
+        response_model=wire.Batch,
+        responses={402: {"model": wire.Plan}},
+        openapi_extra=takes(wire.PlanRequest, wire.NewBatch),
+    )
+    async def create_batch(
+        session: Annotated[SessionOwner, logged_in],
+        request: Request,
+        idempotency_key: Annotated[str | None, Header()] = None,
+    ) -> Response:
+        """Start to post a file's orders. Without `input_file_id`, return a plan instead."""
+        body = await callers.read_json(request)
+        if body.get("input_file_id") is None:
+            wanted = codec.parse(wire.PlanRequest, body, _CODES)
+            async with callers.hold(callers.limits.searches, request):
+                workloads = await database.search(job_queries.workloads, await clock.now())
+                return codec.response(plan_for(wanted, index.catalog, leases, workloads), 402)
 
-    now, window = await node.clock.now(), wire.WINDOW_SECS[asked.completion_window]
-    values = dict(asked) | {
-        "id": batch_id,
-        "owner": session.address,
-        "input_cid": file.cid,
-        "total": file.lines,
-        "metadata": asked.metadata or {},
-        "created_at": now,
-        "expires_at": now + window,
-    }
-    keep_until, caller = int(time.time()) + 2 * window, await node.caller(session.address)
-    most = MAX_UNFINISHED_IN_ALL * (2 if caller.has_paid else 1)
+        asked = codec.parse(wire.NewBatch, body, _CODES)
+        batch_id = _id_for(session.address, idempotency_key)
+        if idempotency_key and (
+            earlier := await database.read(batch_queries.owned, session.address, batch_id)
+        ):
+            _require_same(earlier, asked)
+            async with callers.hold(callers.limits.searches, request):
+                return codec.response(await with_progress(earlier))
+        file = await database.read(_input_file, session.address, asked.input_file_id)
+        # It will need storage for its report.
+        await blobs.require_room(session.address, file.cid)
 
-    def add(db: Connection) -> BatchRow | None:
-        if idempotency_key and (twin := batch_queries.owned(db, session.address, batch_id)):
-            return twin
-        _input_file(db, session.address, file.id)  # It may have been collected since.
-        if len(batch_queries.unfinished(db)) >= most:
-            message = f"This node is at its limit of {most:,} unfinished batches. Try again later."
-            raise busy(message, "node_batches_full", retry_after=30)
-        return batch_queries.add(db, values, keep_until, MAX_UNFINISHED)
+        now, window = await clock.now(), wire.WINDOW_SECS[asked.completion_window]
+        values = dict(asked) | {
+            "id": batch_id,
+            "owner": session.address,
+            "input_cid": file.cid,
+            "total": file.lines,
+            "metadata": asked.metadata or {},
+            "created_at": now,
+            "expires_at": now + window,
+        }
+        keep_until, caller = int(time.time()) + 2 * window, await callers.of_wallet(session.address)
+        most = MAX_UNFINISHED_IN_ALL * (2 if caller.has_paid else 1)
 
-    batch = await node.database.write(add)
-    if batch is None:
-        message = f"This wallet has {MAX_UNFINISHED:,} unfinished batches. Wait for some."
-        raise api_error(429, "rate_limit_exceeded", message, "too_many_batches")
-    await _wake(node, NEW_BATCH)
-    _require_same(batch, asked)
-    return answer(node, _view(batch, 0, 0))
+        def add(db: Connection) -> BatchRow | None:
+            if idempotency_key and (same := batch_queries.owned(db, session.address, batch_id)):
+                return same
+            _input_file(db, session.address, file.id)  # It may have been collected since.
+            if len(batch_queries.unfinished(db)) >= most:
+                message = f"This node is at its limit of {most:,} unfinished batches."
+                raise busy(f"{message} Try again later.", "node_batches_full", retry_after=30)
+            return batch_queries.add(db, values, keep_until, MAX_UNFINISHED)
+
+        batch = await database.write(add)
+        if batch is None:
+            message = f"This wallet has {MAX_UNFINISHED:,} unfinished batches. Wait for some to end."
+            raise api_error(429, "rate_limit_exceeded", message, "too_many_batches")
+        await wake(NEW_BATCH)
+        _require_same(batch, asked)
+        return codec.response(_view(batch, 0, 0))
+
+
+    @router.get("/v1/batches", response_model=wire.Batches)
+    async def list_batches(
+        session: Annotated[SessionOwner, logged_in],
+        request: Request,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        after: str | None = None,
+    ) -> Response:
+        """List this wallet's batches, newest first. `after` is the previous `last_id`."""
+        before = None
+        if after is not None:
+            last = await database.read(batch_queries.owned, session.address, after)
+            if last is None:
+                raise invalid("This wallet has no batch with that id.", param="after")
+            before = last.position
+        rows = await database.read(batch_queries.page, session.address, before, limit + 1)
+        async with callers.hold(callers.limits.searches, request):
+            shown = [await with_progress(row) for row in rows[:limit]]
+        page = wire.Batches(
+            data=shown,
+            first_id=shown[0].id if shown else None,
+            last_id=shown[-1].id if shown else None,
+            has_more=len(rows) > limit,
+            as_of_block=index.block,
+        )
+        return codec.response(page)
+
+
+    @router.get("/v1/batches/{batch_id}", response_model=wire.OneBatch)
+    async def get_batch(session: Annotated[SessionOwner, logged_in], batch_id: str, request: Request) -> Response:
+        batch = _found(await database.read(batch_queries.owned, session.address, batch_id))
+        async with callers.hold(callers.limits.searches, request):
+            view = await with_progress(batch)
+        return codec.response(wire.OneBatch(**dict(view), as_of_block=index.block))
+
+
+    @router.post("/v1/batches/{batch_id}/cancel", response_model=wire.Batch)
+    async def cancel_batch(
+        session: Annotated[SessionOwner, logged_in], batch_id: str, request: Request
+    ) -> Response:
+        """Drop the lines that are not yet posted. Only its owner's signature cancels a job."""
+        now = await clock.now()
+        async with callers.hold(callers.limits.searches, request):
+            batch = _found(
+                await database.write(batch_queries.cancel, session.address, batch_id, now)
+            )
+            if batch.cancelling_at is None:
+                raise invalid("The batch has finished.", "batch_not_cancellable")
+            view = await with_progress(batch)
+        await wake(batch.id)
+        return codec.response(view)
+
+
+    async def wake(topic: str) -> None:
+        """Wake the runner if possible. The change is stored, and the runner also polls."""
+        with suppress(DatabaseUnavailable):
+            await bus.publish(Wake(topic))
+
+
+    async def with_progress(batch: BatchRow) -> wire.Batch:
+        return _view(
+            *await database.search(batch_queries.progress, batch.id, await clock.now())
+        )
+
+
+
+    return router
 
 
 def _id_for(owner: str, key: str | None) -> str:
-    """A second batch of one file would report as failed the lines that the first is paid for."""
+    """Return a batch's id. An idempotency key fixes it, so that a retry makes no second batch."""
     name = hashlib.sha256(f"{owner} {key}".encode()).hexdigest() if key else uuid.uuid4().hex
     return f"batch_{name[:32]}"
 
 
 def _require_same(batch: BatchRow, asked: wire.NewBatch) -> None:
     if (batch.input_file_id, batch.endpoint) != (asked.input_file_id, asked.endpoint):
-        raise invalid("That Idempotency-Key has made a batch of another file.", "key_reused")
-
-
-@router.get("/v1/batches", response_model=wire.Batches)
-async def list_batches(
-    session: Session,
-    node: ReadyNode,
-    request: Request,
-    limit: Annotated[int, Query(ge=1, le=100)] = 20,
-    after: str | None = None,
-) -> Response:
-    """This wallet's batches, newest first. `after` is the `last_id` of the page before."""
-    before = None
-    if after is not None:
-        last = await node.database.read(batch_queries.owned, session.address, after)
-        if last is None:
-            raise invalid("This wallet has no batch with that id.", param="after")
-        before = last.position
-    rows = await node.database.read(batch_queries.page, session.address, before, limit + 1)
-    async with place_in(node.limits.searches, request):
-        shown = [await _current(node, row) for row in rows[:limit]]
-    page = wire.Batches(
-        data=shown,
-        first_id=shown[0].id if shown else None,
-        last_id=shown[-1].id if shown else None,
-        has_more=len(rows) > limit,
-        as_of_block=node.block,
-    )
-    return answer(node, page)
-
-
-@router.get("/v1/batches/{batch_id}", response_model=wire.OneBatch)
-async def get_batch(session: Session, node: ReadyNode, batch_id: str, request: Request) -> Response:
-    batch = _found(await node.database.read(batch_queries.owned, session.address, batch_id))
-    async with place_in(node.limits.searches, request):
-        view = await _current(node, batch)
-    return answer(node, wire.OneBatch(**dict(view), as_of_block=node.block))
-
-
-@router.post("/v1/batches/{batch_id}/cancel", response_model=wire.Batch)
-async def cancel_batch(
-    session: Session, node: ReadyNode, batch_id: str, request: Request
-) -> Response:
-    """Stops the lines that are not yet posted. Only its owner's signature cancels a job."""
-    now = await node.clock.now()
-    async with place_in(node.limits.searches, request):
-        batch = _found(
-            await node.database.write(batch_queries.cancel, session.address, batch_id, now)
-        )
-        if batch.cancelling_at is None:
-            raise invalid("The batch has finished.", "batch_not_cancellable")
-        view = await _current(node, batch)
-    await _wake(node, batch.id)
-    return answer(node, view)
-
-
-async def _wake(node: Node, topic: str) -> None:
-    """The change is stored, so it must not be refused now. The runner also looks by itself."""
-    with suppress(DatabaseUnavailable):
-        await node.news.tell(Wake(topic))
+        raise invalid("That Idempotency-Key was used for a batch of another file.", "key_reused")
 
 
 def _found(batch: BatchRow | None) -> BatchRow:
@@ -180,18 +199,12 @@ def _found(batch: BatchRow | None) -> BatchRow:
     return batch
 
 
-async def _current(node: Node, batch: BatchRow) -> wire.Batch:
-    return _view(
-        *await node.database.search(batch_queries.progress, batch.id, await node.clock.now())
-    )
-
-
 def _view(batch: BatchRow, completed: int, failed: int) -> wire.Batch:
     endings = {f"{o}_at": batch.finished_at if batch.outcome == o else None for o in _OUTCOMES}
-    fault = _SET_ASIDE if batch.failed_reads >= MAX_FAILED_READS else _UNREADABLE
+    error = _QUARANTINED if batch.failed_reads >= MAX_FAILED_READS else _UNREADABLE
     derived = {
         "status": _status_of(batch),
-        "errors": wire.FileErrors(data=[fault]) if batch.outcome == "failed" else None,
+        "errors": wire.FileErrors(data=[error]) if batch.outcome == "failed" else None,
         "request_counts": wire.RequestCounts(total=batch.total, completed=completed, failed=failed),
         "vorq": wire.BatchDetails(sla=batch.completion_window),
     }

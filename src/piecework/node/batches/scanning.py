@@ -1,4 +1,4 @@
-"""Reads a batch's file so that a file which stops the process is set aside.
+"""Reads a batch's file, and quarantines one that crashes the process.
 
 Each read is counted in the database before it starts, and the count is cleared when it ends.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import IO, TypeVar
 
-from piecework.node.app import Node
+from piecework.node.blobs.service import Blobs
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.cluster.election import LeaderTerm
@@ -30,10 +30,10 @@ class InputLost(Exception):
 
 
 class InputReader:
-    """Lasts for one term of one leader."""
+    """Reads batches' files during one term of one leader."""
 
-    def __init__(self, node: Node, term: LeaderTerm) -> None:
-        self._node = node
+    def __init__(self, blobs: Blobs, term: LeaderTerm) -> None:
+        self._blobs = blobs
         self._term = term
         self._one_suspect = asyncio.Lock()
 
@@ -41,23 +41,20 @@ class InputReader:
         """Return what `reader` makes of the file, or None if it is gone. Raises `InputLost`."""
         failed = (await self._term.read(batch_queries.by_id, batch.id)).failed_reads
         if failed >= MAX_FAILED_READS:
-            log.error("Batch %s is set aside: reading its file failed twice.", batch.id)
+            log.error("Batch %s is quarantined: reading its file failed twice.", batch.id)
             raise InputLost(QUARANTINED)
         # Files that were being read at one crash take turns, so that the next blames only one.
         async with self._one_suspect if failed else nullcontext():
             try:
                 await self._count(batch, failed + 1)
-                found = await self._node.blobs.scan(batch.input_cid, reader)
+                found = await self._blobs.scan(batch.input_cid, reader)
             except (ApiError, asyncio.CancelledError):
                 # An outage or a shutdown. A leader that froze past its lease can no longer write.
-                await self._uncount(batch, failed)
+                with suppress(DatabaseUnavailable):
+                    await self._count(batch, failed)
                 raise
             await self._count(batch, 0)
         return found
 
     async def _count(self, batch: BatchRow, failed_reads: int) -> None:
         await self._term.write(batch_queries.change, batch.id, failed_reads=failed_reads)
-
-    async def _uncount(self, batch: BatchRow, failed_reads: int) -> None:
-        with suppress(DatabaseUnavailable):
-            await self._count(batch, failed_reads)

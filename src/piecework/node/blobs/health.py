@@ -49,4 +49,4 @@ class StoreHealth:
 
     def _fail(self, error: BlobsUnavailable) -> None:
         self._is_unavailable = True
-        self._blobs.note_fault(error)
+        self._blobs.log_failure(error)

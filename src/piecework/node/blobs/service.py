@@ -74,7 +74,7 @@ class Blobs:
         settings: NodeSettings,
     ) -> None:
         self.files = store
-        self.room = room
+        self.quotas = room
         self.collector = collector
         self.evictor = evictor
         self.admission = QuotaEnforcer(room, evictor, database, self._try_to_empty_trash)
@@ -95,7 +95,7 @@ class Blobs:
         if not is_cid(cid):
             return None
         record = (await self._database.read(records.records, [cid.encode()])).get(cid.encode())
-        with self.refusing_on_fault():
+        with self.as_api_errors():
             # A database that was restored from a backup has no record of the newest files.
             found = await self.files.find(key_of(cid, record.generation if record else 0))
             if found is None:
@@ -103,7 +103,7 @@ class Blobs:
             return found
 
     async def read(self, stored: StoredFile, start: int, end: int) -> AsyncGenerator[bytes]:
-        with self.refusing_on_fault():
+        with self.as_api_errors():
             async with aclosing(self.files.read(stored.key, start, end)) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -117,7 +117,7 @@ class Blobs:
             with self.files.open(stored) as file:
                 return reader(file)
 
-        with self.refusing_on_fault():
+        with self.as_api_errors():
             return await asyncio.to_thread(read)
 
     async def require_room(self, wallet: str, cid: str) -> None:
@@ -126,7 +126,7 @@ class Blobs:
         offer = NewBlob(cid, b"", wallet, funded=record is not None and record.funded)
 
         def objection(usage: Mapping[str, Usage], credit: int) -> ApiError | None:
-            return self.room.objection(offer, usage, self.room.free_disk(), credit)
+            return self.quotas.objection(offer, usage, self.quotas.free_disk(), credit)
 
         if refused := objection(*await self.admission.account_for(offer, objection)):
             raise refused
@@ -135,8 +135,8 @@ class Blobs:
     async def receiving(self, arrival: PendingUpload) -> AsyncIterator[None]:
         """Holds a place for an upload, or raises a `ApiError` before a byte of it is read."""
         offer = arrival.offer("", None, arrival.size)
-        account = await self.admission.account_for(offer, partial(self.room.objection_to, arrival))
-        with self.room.receiving(arrival, *account), self.refusing_on_fault():
+        account = await self.admission.account_for(offer, partial(self.quotas.objection_to, arrival))
+        with self.quotas.receiving(arrival, *account), self.as_api_errors():
             yield
 
     async def store(self, offer: NewBlob) -> None:
@@ -194,7 +194,7 @@ class Blobs:
             await check_round_trip(self.files)
             self._write_failed = False
 
-    def note_fault(self, error: Exception) -> None:
+    def log_failure(self, error: Exception) -> None:
         self.faults += 1
         if time.monotonic() >= self._warned_at + _SECS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
@@ -204,7 +204,7 @@ class Blobs:
         try:
             await self.empty_trash(now)
         except BlobsUnavailable as error:
-            self.note_fault(error)
+            self.log_failure(error)
 
     async def _renew_claim(self) -> None:
         await self._require_own_store()
@@ -239,7 +239,7 @@ class Blobs:
                 return None
         except BlobsUnavailable as error:
             self._write_failed = True
-            self.note_fault(error)
+            self.log_failure(error)
         except DatabaseUnavailable:
             pass
         finally:
@@ -265,11 +265,11 @@ class Blobs:
             )
 
     @contextmanager
-    def refusing_on_fault(self) -> Iterator[None]:
+    def as_api_errors(self) -> Iterator[None]:
         try:
             yield
         except (BlobsUnavailable, OSError) as error:
-            self.note_fault(error)
+            self.log_failure(error)
             raise storage_unavailable() from None
 
 

@@ -45,7 +45,7 @@ _AUTOMATION_HEADER = (
 
 
 def cell(value: Cell) -> str:
-    """A leading apostrophe makes a spreadsheet take the rest as text."""
+    """Format a value, with a leading apostrophe where a spreadsheet must take it as text."""
     if value is None or value == "":
         return ""
     if not isinstance(value, str):
@@ -57,7 +57,7 @@ def cell(value: Cell) -> str:
     return text if text[0].isalpha() and not _CONVERTED_WORDS.fullmatch(text) else f"'{text}"
 
 
-# These two check the request before they return, while a refusal can still be a page.
+# These two check the request before they return, while an error can still be a page.
 async def jobs_csv(visit: Visit) -> AsyncIterator[bytes]:
     return _jobs(visit, jobs.search_of(visit), await visit.sources.summary())
 
@@ -123,7 +123,7 @@ def _automation_cells(visit: Visit, job: AutomationState) -> Sequence[Cell]:
 
 
 def _amounts(visit: Visit, *amounts: int | None) -> list[Cell]:
-    decimals = visit.sources.node.decimals
+    decimals = visit.sources.decimals
     return [None if each is None else Decimal(format_amount(each, decimals)) for each in amounts]
 
 

@@ -1,4 +1,4 @@
-"""Anyone can visit, so what visitors can make the node do is bounded here."""
+"""Limits on the CPU time and the RPC calls that the dashboard's visitors can use."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from piecework.runtime.limits import TokenBucket
 from piecework.chain.rpc.client import RateLimited, Rpc
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.limits import TokenBucket
@@ -16,8 +17,8 @@ T = TypeVar("T")
 
 RPC_PER_SECOND, RPC_BURST = 5, 200
 CHAIN_WAIT_SECS = 3
-_RPC_TIMEOUT_SECS = 5
-_WORK_TIMEOUT_SECS = 15
+RPC_TIMEOUT_SECS = 5
+READ_TIMEOUT_SECS = 15
 _MOST_AT_ONCE = 128
 _WORK_MS_PER_SECOND, _WORK_BURST_MS = 500, 2_000
 
@@ -26,28 +27,11 @@ class DashboardBusy(PieceworkError):
     """Too many visitors are waiting already."""
 
 
-class Gate:
-    """Lets `width` through at once, and turns away whoever finds `queue` others waiting."""
-
-    def __init__(self, width: int, queue: int) -> None:
-        self._turns = asyncio.Semaphore(width)
-        self._room = width + queue
-
-    @asynccontextmanager
-    async def passing(self) -> AsyncIterator[None]:
-        if not self._room:
-            raise DashboardBusy
-        self._room -= 1
-        try:
-            async with self._turns:
-                yield
-        finally:
-            self._room += 1
-
-
 class CpuBudget:
-    """Work on other threads still takes the interpreter from the relayer. So it goes one piece at
-    a time and, after a burst, rests for as long as it has worked."""
+    """Runs work one piece at a time and, after a burst, for at most half of the time.
+
+    Work on other threads still takes the GIL from the relayer.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -55,13 +39,13 @@ class CpuBudget:
         self._turn = asyncio.Lock()
 
     @property
-    def rest_secs(self) -> float:
-        return max(0, -self._milliseconds.left(None)) / _WORK_MS_PER_SECOND
+    def delay_secs(self) -> float:
+        return max(0, -self._milliseconds.left()) / _WORK_MS_PER_SECOND
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         async with self._turn:
-            await asyncio.sleep(self.rest_secs)
+            await asyncio.sleep(self.delay_secs)
             began = self._clock()
             try:
                 yield
@@ -70,51 +54,51 @@ class CpuBudget:
 
 
 class RateLimitedRpc(Rpc):
-    """Its connection is not the relayer's, and it makes one call at a time."""
+    """An RPC client apart from the relayer's, which makes one rate-limited call at a time."""
 
     def __init__(self, url: str, *, chain_id: int | None = None) -> None:
-        super().__init__(url, chain_id=chain_id, timeout=_RPC_TIMEOUT_SECS)
-        self._ration = TokenBucket(RPC_PER_SECOND, RPC_BURST)
+        super().__init__(url, chain_id=chain_id, timeout=RPC_TIMEOUT_SECS)
+        self._bucket = TokenBucket(RPC_PER_SECOND, RPC_BURST)
         self._turn = asyncio.Lock()
 
     def can_afford(self, calls: int) -> bool:
-        return self._ration.left(None) >= calls
+        return self._bucket.left() >= calls
 
     async def call(self, method: str, *params: object) -> Any:
-        if not self._ration.take(None):
+        if not self._bucket.take():
             raise RateLimited
         async with self._turn:
             return await super().call(method, *params)
 
 
 @dataclass
-class _Kept(Generic[T]):
+class _Entry(Generic[T]):
     value: T
     version: object
     at: float
 
 
 class ReadCache(Generic[T]):
-    """Answers from the chain. Visitors share one attempt, and none waits long for it."""
+    """A cache of reads from the chain. Visitors share one attempt, and none waits long for it."""
 
     def __init__(self, size: int, max_age: float = float("inf")) -> None:
         self._size = size
         self._max_age = max_age
-        self._kept: OrderedDict[Hashable, _Kept[T]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _Entry[T]] = OrderedDict()
         self._attempts: dict[Hashable, asyncio.Task[None]] = {}
 
     async def get(
         self, key: Hashable, find: Callable[[], Awaitable[T]], version: object = None
     ) -> T | None:
-        """A fresh answer if one can be had, else the last one, else None."""
-        kept = self._kept.get(key)
-        if kept is None or kept.version != version or time.monotonic() - kept.at > self._max_age:
+        """Return a fresh value if one can be had, else the last one, else None."""
+        entry = self._entries.get(key)
+        if entry is None or entry.version != version or time.monotonic() - entry.at > self._max_age:
             if key not in self._attempts and len(self._attempts) < _MOST_AT_ONCE:
                 self._attempts[key] = asyncio.create_task(self._attempt(key, find, version))
             if key in self._attempts:
                 await asyncio.wait([self._attempts[key]], timeout=CHAIN_WAIT_SECS)
-        kept = self._kept.get(key)
-        return None if kept is None else kept.value
+        entry = self._entries.get(key)
+        return None if entry is None else entry.value
 
     async def aclose(self) -> None:
         for attempt in (attempts := list(self._attempts.values())):
@@ -126,11 +110,11 @@ class ReadCache(Generic[T]):
     ) -> None:
         try:
             with suppress(PieceworkError, TimeoutError):
-                async with asyncio.timeout(_WORK_TIMEOUT_SECS):
+                async with asyncio.timeout(READ_TIMEOUT_SECS):
                     value = await find()
-                self._kept[key] = _Kept(value, version, time.monotonic())
-                self._kept.move_to_end(key)
-                if len(self._kept) > self._size:
-                    self._kept.popitem(last=False)
+                self._entries[key] = _Entry(value, version, time.monotonic())
+                self._entries.move_to_end(key)
+                if len(self._entries) > self._size:
+                    self._entries.popitem(last=False)
         finally:
             del self._attempts[key]

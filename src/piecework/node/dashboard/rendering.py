@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from piecework.conditions import decode_metadata
-from piecework.node.app import Node
+from piecework.node.dashboard.sources import Sources
 from piecework.node.dashboard import formats, plots
 from piecework.node.dashboard.pages.automations import failure_of
 from piecework.node.dashboard.pages.jobs import charge_of, outcome_of
@@ -29,7 +29,7 @@ ASSETS = {
 }
 
 
-def templates_for(node: Node) -> Environment:
+def templates_for(sources: Sources) -> Environment:
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -51,12 +51,13 @@ def templates_for(node: Node) -> Environment:
         "iso": formats.iso,
         "percent_of": formats.percent,
         "share_of": plots.share,
-        "tokens": partial(formats.tokens, decimals=node.decimals),
-        "about_tokens": partial(formats.about_tokens, decimals=node.decimals),
-        "coin": partial(formats.about_tokens, decimals=18),
+        "tokens": partial(formats.tokens, decimals=sources.decimals),
+        "about_tokens": partial(formats.about_tokens, decimals=sources.decimals),
+        "native": partial(formats.about_tokens, decimals=18),
     }
     templates.globals |= {
-        "node": node,
+        "deployment": sources.deployment,
+"relayer_address": sources.relayer_address,
         "asset": _asset_url,
         "outcome_of": outcome_of,
         "charge_of": charge_of,
@@ -70,7 +71,7 @@ def templates_for(node: Node) -> Environment:
 
 
 def _made_plain(value: object) -> object:
-    """Every string that a template prints comes through here, so none can be forgotten."""
+    """Sanitize a string. All that templates print comes through here, so none is forgotten."""
     is_text = isinstance(value, str) and not isinstance(value, Markup)
     return formats.plain(str(value)) if is_text else value
 

@@ -1,4 +1,4 @@
-"""The dashboard's routes, and what all of its answers have in common."""
+"""The dashboard's routes, and what all of its responses have in common."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,8 +10,9 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from piecework.runtime.limits import ConcurrencyLimit
 from piecework.node.dashboard import export
-from piecework.node.dashboard.limits import DashboardBusy, Gate
+from piecework.node.dashboard.limits import DashboardBusy
 from piecework.node.dashboard.pages import automations, jobs, market, overview
 from piecework.node.dashboard.rendering import ASSETS, Asset, templates_for
 from piecework.node.dashboard.sources import Sources, SummaryNotReady
@@ -41,20 +42,21 @@ _EXPORTS = {"/jobs.csv": export.jobs_csv, "/automations.csv": export.automations
 
 PAGES_AT_ONCE, PAGES_WAITING = 8, 64
 EXPORTS_AT_ONCE = 2
-# A reader who stops reading must not hold a place for ever.
+# A reader who stops reading must not hold a slot for ever.
 _LONGEST_EXPORT_SECS = 1_800
 
 
 class Site:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._templates = templates_for(sources.node)
-        self._pages = Gate(PAGES_AT_ONCE, PAGES_WAITING)
-        self._exports = Gate(EXPORTS_AT_ONCE, 0)
+        self._templates = templates_for(sources)
+        self._pages = ConcurrencyLimit(PAGES_AT_ONCE + PAGES_WAITING, DashboardBusy)
+        self._rendering = asyncio.Semaphore(PAGES_AT_ONCE)
+        self._exports = ConcurrencyLimit(EXPORTS_AT_ONCE, DashboardBusy)
 
     @property
     def routes(self) -> list[Route]:
-        """Plain routes, which the OpenAPI document leaves out."""
+        """The routes. They are plain ones, which the OpenAPI document leaves out."""
         handlers: dict[str, Callable[[Request], Awaitable[Response]]] = {
             **{path: partial(self._page, build) for path, build in _PAGES.items()},
             **{path: partial(self._export, rows) for path, rows in _EXPORTS.items()},
@@ -66,12 +68,13 @@ class Site:
         self, build: Callable[..., Awaitable[PageContent]], request: Request
     ) -> Response:
         try:
-            async with self._pages.passing():
+            with self._pages.hold():
+              async with self._rendering:
                 visit = await self._visit(request)
                 try:
                     return await self._render(visit, await build(visit, **request.path_params))
                 except (PageError, SummaryNotReady) as error:
-                    return await self._refuse(visit, error)
+                    return await self._error_page(visit, error)
         except DashboardBusy:
             return _too_busy()
         except DatabaseUnavailable:
@@ -84,7 +87,7 @@ class Site:
         try:
             return _Download(await rows(visit), request.url.path[1:], self._exports)
         except (PageError, SummaryNotReady) as error:
-            return await self._refuse(visit, error)
+            return await self._error_page(visit, error)
         except DatabaseUnavailable:
             return _try_again("The node cannot use its database.")
 
@@ -92,16 +95,16 @@ class Site:
         now = await self._sources.now()
         return Visit(self._sources, request.scope["path"], request.query_params, now)
 
-    async def _refuse(self, visit: Visit, error: PageError | SummaryNotReady) -> Response:
+    async def _error_page(self, visit: Visit, error: PageError | SummaryNotReady) -> Response:
         if isinstance(error, SummaryNotReady):
-            advice = "The node is tallying the chain's history. This page will appear by itself."
+            advice = "The node is counting the chain's history. This page will appear by itself."
             error = PageError(503, "Still counting", advice)
         page = PageContent("problem.html", {"title": error.title, "advice": str(error)})
         return await self._render(visit, page, error.status)
 
     async def _render(self, visit: Visit, page: PageContent, status: int = 200) -> Response:
-        node = self._sources.node
-        facts: dict[str, Any] = {"visit": visit, "now": visit.now, "index": node.follower.status}
+        status_now, block = self._sources.sync.status, max(self._sources.index.block, 0)
+        facts: dict[str, Any] = {"visit": visit, "now": visit.now, "index": status_now, "block": block}
 
         def render() -> str:
             return self._templates.get_template(page.template).render(facts | page.facts)
@@ -110,14 +113,15 @@ class Site:
 
 
 class _Download(StreamingResponse):
-    def __init__(self, content: AsyncIterator[bytes], filename: str, gate: Gate) -> None:
+    def __init__(self, content: AsyncIterator[bytes], filename: str, limit: ConcurrencyLimit) -> None:
         headers = _HEADERS | {"content-disposition": f'attachment; filename="{filename}"'}
         super().__init__(content, headers=headers, media_type="text/csv")
-        self._gate = gate
+        self._limit = limit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._gate.passing(), asyncio.timeout(_LONGEST_EXPORT_SECS):
+            with self._limit.hold():
+              async with asyncio.timeout(_LONGEST_EXPORT_SECS):
                 await super().__call__(scope, receive, send)
         except DashboardBusy:
             await _too_busy()(scope, receive, send)

@@ -39,7 +39,7 @@ class Visit:
 
     @property
     def catalog(self) -> Catalog:
-        return self.sources.node.catalog
+        return self.sources.index.catalog
 
     def text(self, name: str) -> str:
         value = self.parameters.get(name, "").strip()
@@ -58,7 +58,7 @@ class Visit:
         return value or None
 
     def link(self, suffix: str = "", **changes: object) -> str:
-        """This page's address, with some parameters changed or, by None, left out."""
+        """Return this page's URL, with some parameters changed or, by None, left out."""
         given = {name: self.parameters.get(name) for name in _PARAMETERS} | changes
         query = urlencode({name: value for name, value in given.items() if value})
         return f"{self.path}{suffix}{'?' if query else ''}{query}"
@@ -69,4 +69,4 @@ class Visit:
 
 
 def bad_parameter(name: str, expected: str) -> PageError:
-    return PageError(400, "That address is not right", f"Its “{name}” must be {expected}.")
+    return PageError(400, "That URL is not valid", f"Its “{name}” must be {expected}.")

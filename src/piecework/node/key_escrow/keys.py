@@ -1,6 +1,5 @@
-"""The keys that open orders are sealed to. Whoever holds them can read those tasks."""
+"""The ring of keys that open orders are sealed to, and its file. Its holder can read them."""
 
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -40,8 +39,19 @@ class Ring(Stored):
     taken_in: list[str] = Field(default_factory=list)
     """The public halves of keys from another ring, so that none returns once it is destroyed."""
 
+    @property
+    def public_key(self) -> bytes:
+        return bytes(self.keys[0].private.public_key)
+
+    def unwrap(self, seed_wrap: bytes) -> bytes | None:
+        """Return the seed, or None if it is sealed to none of the keys."""
+        for key in self.keys:
+            with suppress(SealError):
+                return unseal(key.private, seed_wrap)
+        return None
+
     def renewed(self, now: int, lifetime_secs: int) -> Self:
-        """Replace a key that has served its time, and destroy those that no job can need."""
+        """Return the ring with an expired key rotated, and without those that no job can need."""
         keys = [k for k in self.keys if k.retired_at is None or now <= k.retired_at + RETIRED_SECS]
         if not keys or now >= keys[0].made_at + lifetime_secs:
             fresh = _Key(secret=bytes(PrivateKey.generate()).hex(), made_at=now)
@@ -49,6 +59,7 @@ class Ring(Stored):
         return self.model_copy(update={"keys": keys})
 
     def taking_in(self, other: "Ring", now: int) -> Self:
+        """Return the ring with the keys of `other` that it has never held."""
         by_name = {bytes(key.private.public_key).hex(): key for key in other.keys}
         new = {name: key for name, key in by_name.items() if name not in self.taken_in}
         held = {key.secret for key in self.keys}
@@ -57,42 +68,6 @@ class Ring(Stored):
         ]
         keys = [*self.keys, *added]
         return self.model_copy(update={"keys": keys, "taken_in": [*self.taken_in, *new]})
-
-
-class Keys(ABC):
-    _ring: Ring
-
-    @property
-    def public_key(self) -> bytes:
-        return bytes(self._ring.keys[0].private.public_key)
-
-    def unwrap(self, seed_wrap: bytes) -> bytes | None:
-        for key in self._ring.keys:
-            with suppress(SealError):
-                return unseal(key.private, seed_wrap)
-        return None
-
-    @abstractmethod
-    async def keep_up(self, now: int) -> None:
-        """Renew the ring. Call it before anything else, and from time to time."""
-
-
-class EscrowKeys(Keys):
-    """In a file, for a node of one process."""
-
-    def __init__(self, path: Path, chain_id: int, job_registry: str, lifetime_secs: int) -> None:
-        self._path = path
-        self._lifetime_secs = lifetime_secs
-        self._ring = read_ring(path, Ring(chain_id=chain_id, job_registry=job_registry, keys=[]))
-
-    async def keep_up(self, now: int) -> None:
-        self.renew(now)
-
-    def renew(self, now: int) -> None:
-        if (ring := self._ring.renewed(now, self._lifetime_secs)) != self._ring:
-            # On disk before anybody can seal to it.
-            write_atomically(self._path, ring.model_dump_json(exclude={"taken_in"}))
-            self._ring = ring
 
 
 def read_ring(path: Path, empty: Ring) -> Ring:
@@ -107,3 +82,14 @@ def read_ring(path: Path, empty: Ring) -> Ring:
         f"{path} cannot be read. Restore it, or remove it and so give up the open orders "
         "that are sealed to its keys."
     )
+
+
+def write_ring(path: Path, ring: Ring) -> None:
+    write_atomically(path, ring.model_dump_json(exclude={"taken_in"}))
+
+
+def renew_file(path: Path, ring: Ring, now: int, lifetime_secs: int) -> Ring:
+    """Return the renewed ring, which is on disk before anybody can seal to it."""
+    if (renewed := ring.renewed(now, lifetime_secs)) != ring:
+        write_ring(path, renewed)
+    return renewed

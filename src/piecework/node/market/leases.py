@@ -1,13 +1,14 @@
-"""Who is live, and which open jobs are leased to whom.
+"""Which providers are live, and which open jobs are leased to each.
 
 None of this binds anybody on chain. It only keeps providers from racing for the same jobs, so it
 lives in memory and a restart loses nothing that the next polls do not bring back. Every process
-hears of every poll in the same order, and so grants the same leases.
+receives every poll in the same order, and so grants the same leases.
 """
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from piecework.node.cluster.bus import Stamp
 from piecework.node.market.catalog import Catalog, ProviderEntry
@@ -29,6 +30,10 @@ class Lease:
 
 @dataclass(frozen=True)
 class Polled:
+    """A provider's poll, as a message on the event bus."""
+
+    TOPIC: ClassVar[str] = "Polled"
+
     model_id: int
     provider_id: int
     poll: str
@@ -41,7 +46,7 @@ class Polled:
 
 @dataclass
 class ProviderSlots:
-    """One provider's standing for one model."""
+    """One provider's free slots and leases for one model."""
 
     polled_at: float = float("-inf")
     free: int = 0
@@ -53,68 +58,68 @@ class ProviderSlots:
 class OfferLeases:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._desks: dict[int, dict[int, ProviderSlots]] = {}
+        self._slots: dict[int, dict[int, ProviderSlots]] = {}
         self._last_named: dict[int, int] = {}
         self._turn = 0
         self._cursor = 0
 
-    def desk(self, model_id: int, provider_id: int) -> ProviderSlots:
-        return self._desks.setdefault(model_id, {}).setdefault(provider_id, ProviderSlots())
+    def slots(self, model_id: int, provider_id: int) -> ProviderSlots:
+        return self._slots.setdefault(model_id, {}).setdefault(provider_id, ProviderSlots())
 
-    def hear(self, polled: Polled, stamp: Stamp) -> None:
-        desk = self.desk(polled.model_id, polled.provider_id)
+    def apply(self, polled: Polled, stamp: Stamp) -> None:
+        slots = self.slots(polled.model_id, polled.provider_id)
         # An older poll's count of free slots is out of date, so it leases nothing more.
-        if polled.is_new or desk.poll in (None, polled.poll):
-            desk.poll, desk.free = polled.poll, polled.free
-            desk.polled_at = self._clock() - stamp.age_secs
+        if polled.is_new or slots.poll in (None, polled.poll):
+            slots.poll, slots.free = polled.poll, polled.free
+            slots.polled_at = self._clock() - stamp.age_secs
             # Going by the time keeps a cursor from before a restart below every new one.
             self._cursor = max(self._cursor, stamp.micros)
-            self._lease(polled.model_id, desk, map(OpenJob._make, polled.wanted), polled.now)
+            self._lease(polled.model_id, slots, map(OpenJob._make, polled.wanted), polled.now)
 
     def unleased(self, model_id: int, jobs: Iterable[OpenJob]) -> list[OpenJob]:
-        taken = {job_id for desk in self._current(model_id).values() for job_id in desk.leases}
+        taken = {job_id for slots in self._current(model_id).values() for job_id in slots.leases}
         return [job for job in jobs if job.job_id not in taken]
 
-    def lookahead(self, model_id: int, desk: ProviderSlots) -> int:
-        """How many of the oldest open jobs are sure to hold `desk.free` that it may be offered."""
+    def lookahead(self, model_id: int, slots: ProviderSlots) -> int:
+        """Return how many of the oldest open jobs must be read to fill the free slots."""
         leased = sum(len(other.leases) for other in self._current(model_id).values())
-        return desk.free + leased + len(desk.lapsed)
+        return slots.free + leased + len(slots.lapsed)
 
     def _lease(
-        self, model_id: int, desk: ProviderSlots, matching: Iterable[OpenJob], now: int
+        self, model_id: int, slots: ProviderSlots, matching: Iterable[OpenJob], now: int
     ) -> None:
-        """Fill the desk from `matching`, which is oldest first."""
+        """Fill the free slots from `matching`, which is oldest first."""
         unleased = self.unleased(model_id, matching)
-        desk.lapsed = {k: lease for k, lease in desk.lapsed.items() if lease.job.expires_at >= now}
+        slots.lapsed = {k: lease for k, lease in slots.lapsed.items() if lease.job.expires_at >= now}
 
         def turn(job: OpenJob) -> tuple[bool, int]:
             # A provider may skip a job without saying so. Such jobs must not fill its leases.
-            lapsed = desk.lapsed.get(job.job_id)
+            lapsed = slots.lapsed.get(job.job_id)
             return not job.has_container, 0 if lapsed is None else lapsed.cursor
 
         available = sorted(unleased, key=turn)
-        for job in available[: max(0, desk.free - len(desk.leases))]:
+        for job in available[: max(0, slots.free - len(slots.leases))]:
             self._cursor += 1
-            desk.leases[job.job_id] = Lease(job, desk.polled_at, self._cursor)
+            slots.leases[job.job_id] = Lease(job, slots.polled_at, self._cursor)
 
     def release(self, job_ids: Iterable[str]) -> None:
-        """These jobs have left Open."""
+        """Drop the leases of jobs that are no longer open."""
         gone = set(job_ids)
-        for desks in self._desks.values():
-            for desk in desks.values():
-                for leases in (desk.leases, desk.lapsed):
+        for by_provider in self._slots.values():
+            for slots in by_provider.values():
+                for leases in (slots.leases, slots.lapsed):
                     for job_id in leases.keys() & gone:
                         del leases[job_id]
 
     def candidates(
         self, catalog: Catalog, probe: Probe, *, takes_turn: bool = True
     ) -> list[Candidate]:
-        """Cheapest first, and equals in turn. A quote follows a probe, so it takes no turn."""
+        """Return the cheapest providers, equals in round-robin. A quote takes no turn."""
         ranked = []
         for candidate in self.live_offers(catalog, probe):
             provider_id = candidate.provider_id
-            desk = self.desk(probe.model_id, provider_id)
-            busy = desk.free <= len(desk.leases)
+            slots = self.slots(probe.model_id, provider_id)
+            busy = slots.free <= len(slots.leases)
             if probe.include_busy or not busy:
                 cost = price(candidate.rate_in, probe.units_in, candidate.rate_out, probe.units_out)
                 ranked.append(((busy, cost, self._last_named.get(provider_id, 0)), candidate))
@@ -126,25 +131,25 @@ class OfferLeases:
         return best
 
     def live_offers(self, catalog: Catalog, probe: Probe) -> list[Candidate]:
-        """Every live provider that fits the probe, with a free slot or not."""
+        """Return every live provider that fits the probe, with a free slot or not."""
         return [
             candidate
-            for provider_id, desk in self._current(probe.model_id).items()
-            if self._clock() - desk.polled_at <= LIVE_SECS
-            and (candidate := _offer_of(catalog.providers.get(provider_id), probe))
+            for provider_id, slots in self._current(probe.model_id).items()
+            if self._clock() - slots.polled_at <= LIVE_SECS
+            and (candidate := _candidate_of(catalog.providers.get(provider_id), probe))
         ]
 
     def _current(self, model_id: int) -> dict[int, ProviderSlots]:
-        """The model's desks, with their old leases lapsed."""
+        """Return the model's slots by provider, after lapsing old leases."""
         oldest = self._clock() - LEASE_SECS
-        desks = self._desks.get(model_id, {})
-        for desk in desks.values():
-            for job_id in [k for k, lease in desk.leases.items() if lease.granted_at < oldest]:
-                desk.lapsed[job_id] = desk.leases.pop(job_id)
-        return desks
+        by_provider = self._slots.get(model_id, {})
+        for slots in by_provider.values():
+            for job_id in [k for k, lease in slots.leases.items() if lease.granted_at < oldest]:
+                slots.lapsed[job_id] = slots.leases.pop(job_id)
+        return by_provider
 
 
-def _offer_of(provider: ProviderEntry | None, probe: Probe) -> Candidate | None:
+def _candidate_of(provider: ProviderEntry | None, probe: Probe) -> Candidate | None:
     if provider is None or not provider.listed or not provider.may_serve(probe.model_id):
         return None
     ask = provider.asks.get((probe.model_id, probe.sla_secs))

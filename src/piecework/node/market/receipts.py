@@ -1,11 +1,16 @@
 """A job's receipt: its transactions, their gas, and who was paid what."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
-from piecework.node.app import Node
-from piecework.node.errors import chain_unreachable
-from piecework.node.indexer import index_queries
+from sqlalchemy import Connection, select, tuple_
+
+from piecework.chain.rpc.client import Rpc
+from piecework.node.db.database import Database
+from piecework.node.index_view import IndexView
+from piecework.chain.errors import ChainError
+from piecework.node.indexer.tables import catalog_events
 from piecework.node.market import job_queries
 from piecework.node.market.catalog import Catalog
 from piecework.node.market.job_queries import JobRow, Phase
@@ -16,36 +21,61 @@ from piecework.protocol.wire.jobs import Job, Payment, Receipt, Step
 PHASES: tuple[Phase, ...] = ("posted", "claimed", "ended")
 
 
-async def receipt_of(node: Node, row: JobRow, job: Job) -> Receipt:
-    reached = [phase for phase in PHASES if getattr(row, f"{phase}_tx")]
-    steps = await asyncio.gather(*(_step(node, row, phase) for phase in reached))
-    payments = []
-    if row.claimed_tx and row.ended_tx:
-        moment = (row.ended_block, row.ended_log_index)
-        payees = Catalog.from_history(
-            await node.database.read(index_queries.payee_history, *moment)
-        )
-        payments = payments_of(job, payees)
-    return Receipt(job=job, steps=steps, payments=payments, as_of_block=node.block)
+class GasShare(NamedTuple):
+    """A transaction's gas, and how many jobs it is shared among."""
+
+    transaction: int
+    jobs: int
+
+    @property
+    def share(self) -> int:
+        return -(-self.transaction // self.jobs)
 
 
-async def _step(node: Node, row: JobRow, phase: Phase) -> Step:
-    block, at, tx_hash = (getattr(row, f"{phase}_{part}") for part in ("block", "at", "tx"))
-    mined = await node.rpc.call("eth_getTransactionReceipt", tx_hash)
+class JobTransaction(NamedTuple):
+    phase: Phase
+    at: int
+    block: int
+    tx_hash: str
+
+
+def transactions_of(row: JobRow) -> list[JobTransaction]:
+    return [
+        JobTransaction(phase, *(getattr(row, f"{phase}_{part}") for part in ("at", "block", "tx")))
+        for phase in PHASES
+        if getattr(row, f"{phase}_tx")
+    ]
+
+
+async def gas_of(tx: JobTransaction, rpc: Rpc, read: Callable[..., Awaitable[int]]) -> GasShare:
+    mined = await rpc.call("eth_getTransactionReceipt", tx.tx_hash)
     if mined is None:  # a reorg that the index has yet to see, or an endpoint that lags
-        raise chain_unreachable()
-    tx_gas = int(mined["gasUsed"], 16)
-    tx_jobs = max(
-        1, await node.database.read(job_queries.jobs_in_transaction, phase, block, tx_hash)
-    )
-    event: Any = Cause(row.cause).name.lower() if phase == "ended" else phase
-    share = -(-tx_gas // tx_jobs)
-    return Step(
-        event=event, at=at, block=block, tx_hash=tx_hash, tx_gas=tx_gas, tx_jobs=tx_jobs, gas=share
-    )
+        raise ChainError("The endpoint has no receipt for the transaction.")
+    jobs = await read(job_queries.jobs_in_transaction, tx.phase, tx.block, tx.tx_hash)
+    return GasShare(int(mined["gasUsed"], 16), max(1, jobs))
 
 
-def payments_of(job: Job, payees: Catalog) -> list[Payment]:
+async def receipt_of(database: Database, rpc: Rpc, index: IndexView, row: JobRow, job: Job) -> Receipt:
+    async def step(tx: JobTransaction) -> Step:
+        gas = await gas_of(tx, rpc, database.read)
+        event: Any = Cause(row.cause).name.lower() if tx.phase == "ended" else tx.phase
+        return Step(event=event, at=tx.at, block=tx.block, tx_hash=tx.tx_hash, tx_gas=gas.transaction, tx_jobs=gas.jobs, gas=gas.share)
+
+    steps = await asyncio.gather(*map(step, transactions_of(row)))
+    payments = await database.read(payments_of, row, job)
+    return Receipt(job=job, steps=steps, payments=payments, as_of_block=index.block)
+
+
+def payments_of(db: Connection, row: JobRow, job: Job) -> list[Payment]:
+    """Return who was paid when the job ended, by the operators and the treasury of that moment."""
+    if not (row.claimed_tx and row.ended_tx):
+        return []
+    event = catalog_events.c
+    history = select(event.name, event.args).where(
+        event.name.in_(["ProviderRegistered", "OperatorChanged", "TreasuryChanged"]),
+        tuple_(event.block, event.log_index) < (row.ended_block, row.ended_log_index),
+    )
+    payees = Catalog.from_history(db.execute(history.order_by(event.block, event.log_index)))
     cap = price(job.rate_in, job.units_in, job.rate_out, job.units_out)
     fees = Fees(job.fee_bps, job.gas_fee)
     settled = job.ended_because is Cause.SETTLED

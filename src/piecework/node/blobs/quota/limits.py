@@ -64,7 +64,7 @@ class StorageQuotas:
         """A file that vanishes when it is closed, or when the process dies."""
         return tempfile.TemporaryFile(dir=self.folder)
 
-    def arrivals_of(self, wallet: str) -> list[PendingUpload]:
+    def uploads_of(self, wallet: str) -> list[PendingUpload]:
         return [arrival for arrival in self._arrivals if arrival.wallet == wallet]
 
     @contextmanager
@@ -143,7 +143,7 @@ class StorageQuotas:
 
     def _crowding(self, new: PendingUpload) -> ApiError | None:
         limits = self._settings
-        if len(self.arrivals_of(new.wallet)) >= limits.max_wallet_uploads:
+        if len(self.uploads_of(new.wallet)) >= limits.max_wallet_uploads:
             return _crowded(f"A wallet may have {limits.max_wallet_uploads} uploads under way.")
         if self._overflows(self._arrivals, new, 1):
             return _crowded("The node has too many uploads under way.")

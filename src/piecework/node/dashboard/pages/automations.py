@@ -88,10 +88,10 @@ async def one_automation(visit: Visit, number: str) -> PageContent:
     # Runs are numbered from one, so a page stays the same while new ones come.
     newest = max(0, min(job.runs, (visit.number("before") or job.runs + 1) - 1))
     runs = await sources.read(automation_queries.runs, job.id, RUN_ROWS, job.runs - newest)
-    examined = (
-        await sources.examine(job) if job.status_at(visit.now) is AutomationStatus.PENDING else None
+    diagnosed = (
+        await sources.diagnose(job) if job.status_at(visit.now) is AutomationStatus.PENDING else None
     )
-    facts = await sources.compute(_explained, job, examined, visit.now)
+    facts = await sources.compute(_explained, job, diagnosed, visit.now)
     older = runs and runs[-1].number > 1 and runs[-1].number
     return PageContent("automation.html", facts | {"job": job, "runs": runs, "older": older})
 
@@ -104,21 +104,21 @@ def failure_of(run: RunRecord) -> str:
     return revert_reason(data) or (f"error {to_hex(data)}" if data else "no reason given")
 
 
-def _explained(job: AutomationState, examined: BlockDiagnosis | None, now: int) -> dict[str, Any]:
+def _explained(job: AutomationState, diagnosed: BlockDiagnosis | None, now: int) -> dict[str, Any]:
     pending = job.status_at(now) is AutomationStatus.PENDING
     try:
         definition = decode(job.definition, job.metadata)
     except BadDefinition:
         reason = "its definition cannot be read here" if pending else _ENDINGS[job.cause]
-        return {"definition": None, "examined": None, "reason": reason, "conditions": []}
+        return {"definition": None, "diagnosed": None, "reason": reason, "conditions": []}
 
     clocks = (definition.schedule, job.created_at, job.last_run_at, now)
     due = None if not pending else next_due(*clocks) if due_time(*clocks) is None else now
     return {
         "definition": definition,
-        "examined": examined,
-        "reason": _reason(definition, examined) if pending else _ENDINGS[job.cause],
-        "conditions": (examined and examined.diagnosis.conditions) or describe(definition),
+        "diagnosed": diagnosed,
+        "reason": _reason(definition, diagnosed) if pending else _ENDINGS[job.cause],
+        "conditions": (diagnosed and diagnosed.diagnosis.conditions) or describe(definition),
         "schedule": describe_schedule(definition.schedule),
         "due": due if due is not None and due <= job.expires_at else None,
         "variables": [
@@ -128,9 +128,9 @@ def _explained(job: AutomationState, examined: BlockDiagnosis | None, now: int) 
     }
 
 
-def _reason(definition: Definition, examined: BlockDiagnosis | None) -> str:
-    if examined is None:
-        return "the chain cannot be asked just now, so its present values are not known"
-    if definition.outside and "outside value" in examined.diagnosis.reason:
+def _reason(definition: Definition, diagnosed: BlockDiagnosis | None) -> str:
+    if diagnosed is None:
+        return "the chain cannot be read just now, so its present values are not known"
+    if definition.outside and "outside value" in diagnosed.diagnosis.reason:
         return "it depends on an outside value, which only its keeper fetches"
-    return examined.diagnosis.reason
+    return diagnosed.diagnosis.reason

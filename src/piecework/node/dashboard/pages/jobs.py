@@ -7,7 +7,6 @@ from typing import NamedTuple
 from piecework.node.dashboard import search_queries
 from piecework.node.dashboard.formats import OUTCOMES
 from piecework.node.dashboard.search_queries import JobCursor, JobPage, JobSearch
-from piecework.node.dashboard.sources import Gas
 from piecework.node.dashboard.visits import (
     ADDRESS,
     PAGE_ROWS,
@@ -20,18 +19,18 @@ from piecework.node.indexer import index_queries
 from piecework.node.market import job_queries
 from piecework.node.market.catalog import Catalog
 from piecework.node.market.job_queries import JobRow
-from piecework.node.market.receipts import PHASES, payments_of
+from piecework.node.market.receipts import GasShare, payments_of, transactions_of
 from piecework.node.market.views import job_view, state_of
 from piecework.protocol.jobs import FAIL_GRACE, Cause
 from piecework.protocol.money import price
 
 _ID_PREFIX = re.compile("(?:0x)?([0-9a-f]{4,64})(?:…[0-9a-f]*)?")
-_PLACE = re.compile("([0-9]{1,18})-(0x[0-9a-f]{64})?")
+_CURSOR = re.compile("([0-9]{1,18})-(0x[0-9a-f]{64})?")
 
 
 class TimelineStep(NamedTuple):
     outcome: str
-    gas: Gas | None
+    gas: GasShare | None
     at: int
     block: int
     tx_hash: str
@@ -57,7 +56,7 @@ def charge_of(row: JobRow) -> int | None:
 
 
 def search_of(visit: Visit) -> JobSearch | None:
-    """None if nothing can match. The text is an owner, a model's name or the start of an id."""
+    """Parse a search by owner, model name or id prefix. Return None if nothing can match."""
     text, model_id = visit.text("q").casefold(), visit.number("model")
     outcome, provider_id = visit.choice("outcome", OUTCOMES), visit.number("provider")
     chosen = None if model_id is None else [model_id]
@@ -71,7 +70,7 @@ def search_of(visit: Visit) -> JobSearch | None:
 
 
 async def job_list(visit: Visit) -> PageContent:
-    search, before = search_of(visit), _place_of(visit.text("before"))
+    search, before = search_of(visit), _cursor_of(visit.text("before"))
     summary = await visit.sources.summary()
     found = JobPage([], None)
     if search is not None:
@@ -96,23 +95,14 @@ async def one_job(visit: Visit, job_id: str) -> PageContent:
         raise PageError(404, "There is no such job on this chain", advice)
 
     outcome = outcome_of(row, visit.now)
-    reached = [phase for phase in PHASES if getattr(row, f"{phase}_tx")]
-    spent = await asyncio.gather(*(sources.gas(row, phase) for phase in reached))
+    transactions = transactions_of(row)
+    spent = await asyncio.gather(*map(sources.gas, transactions))
     names = {"posted": "open", "claimed": "claimed", "ended": outcome}
     steps = [
-        TimelineStep(
-            names[phase], gas, *(getattr(row, f"{phase}_{p}") for p in ("at", "block", "tx"))
-        )
-        for phase, gas in zip(reached, spent, strict=True)
+        TimelineStep(names[tx.phase], gas, tx.at, tx.block, tx.tx_hash)
+        for tx, gas in zip(transactions, spent, strict=True)
     ]
-    payments = []
-    if row.claimed_tx and row.ended_tx:
-        history = await sources.read(
-            index_queries.payee_history, row.ended_block, row.ended_log_index
-        )
-        payments = payments_of(
-            job_view(row, visit.catalog, visit.now), Catalog.from_history(history)
-        )
+    payments = await sources.read(payments_of, row, job_view(row, visit.catalog, visit.now))
     facts = {
         "job": row,
         "outcome": outcome,
@@ -142,9 +132,9 @@ def _clocks(row: JobRow, outcome: str, now: int) -> list[Countdown]:
     return [deadline, grace] if now <= grace.ends else [deadline]
 
 
-def _place_of(text: str) -> JobCursor:
+def _cursor_of(text: str) -> JobCursor:
     if not text:
         return JobCursor()
-    if not (place := _PLACE.fullmatch(text)):
+    if not (found := _CURSOR.fullmatch(text)):
         raise bad_parameter("before", "taken from a link to older jobs")
-    return JobCursor(int(place[1]), place[2] or "")
+    return JobCursor(int(found[1]), found[2] or "")

@@ -53,16 +53,16 @@ async def keepers(visit: Visit) -> PageContent:
     span_name = visit.choice("span", SPANS) or fitting_span(summary, now)
     span, columns = SPANS[span_name], []
     for start in span.starts(now):
-        tally = Counter(summary.periods.get(span.step, {}).get(start))
-        good, bad = tally["runs"], tally["failed_runs"]
+        counts = Counter(summary.periods.get(span.step, {}).get(start))
+        good, bad = counts["runs"], counts["failed_runs"]
         title = period_title(start, f"{counted(good + bad, 'run')}, {bad:,} failed")
         columns.append(Column(title, {"settled": good, "failed": bad}))
 
     ranked = sorted(summary.keepers.items(), key=lambda item: (-item[1].get("earned", 0), item[0]))
     shown, paging = _paged(visit, ranked, PAGE_ROWS)
     facts = {
-        "rows": [(address, Counter(tally)) for address, tally in shown],
-        "earned": sum(tally.get("earned", 0) for _, tally in ranked),
+        "rows": [(address, Counter(counts)) for address, counts in shown],
+        "earned": sum(counts.get("earned", 0) for _, counts in ranked),
         "span": span_name,
         "plot": plots.stacked(columns, time_labels(span, now)),
     }
@@ -70,7 +70,7 @@ async def keepers(visit: Visit) -> PageContent:
 
 
 def _asks(provider: ProviderEntry, catalog: Catalog) -> list[Ask]:
-    """Those on which a job could be claimed."""
+    """Return the asks on which a job could be claimed."""
     return [
         ask
         for _, ask in sorted(provider.asks.items())

@@ -1,4 +1,4 @@
-"""The front page: what has been happening, and whether the node is well."""
+"""The front page: what has been happening, and whether the node is healthy."""
 
 import asyncio
 from bisect import bisect_left
@@ -22,7 +22,7 @@ from piecework.node.dashboard.summary import SPANS, Counts, IndexSummary, Span
 from piecework.node.dashboard.visits import PageContent, Visit
 from piecework.node.market import job_queries
 from piecework.node.market.job_queries import JobRow
-from piecework.node.market.receipts import PHASES
+from piecework.node.market.receipts import PHASES, transactions_of
 from piecework.protocol.jobs import State
 
 TIMED_JOBS = 1_000
@@ -51,7 +51,7 @@ async def overview(visit: Visit) -> PageContent:
         "timing": _timing(settled),
         "gas": gas,
         "escrow": summary.escrow,
-        "escrow_plot": _escrow_plot(summary, span, now, sources.node.decimals),
+        "escrow_plot": _escrow_plot(summary, span, now, sources.decimals),
         "claimed": summary.count("claimed"),
         "budgets": budgets,
         "pending": pending,
@@ -62,7 +62,7 @@ async def overview(visit: Visit) -> PageContent:
 
 
 def fitting_span(summary: IndexSummary, now: int) -> str:
-    """An hour for a deployment that is younger than that, else a day."""
+    """Return the default span: an hour for a deployment that is younger, else a day."""
     hour_ago = SPANS["1h"].starts(now)[0]
     recent = {
         at: t for at, t in summary.periods.get(SPANS["1h"].step, {}).items() if at >= hour_ago
@@ -73,7 +73,7 @@ def fitting_span(summary: IndexSummary, now: int) -> str:
 
 def _activity(periods: Mapping[int, Counts]) -> int:
     kinds = (*OUTCOMES, "runs", "failed_runs")
-    return sum(tally.get(kind, 0) for tally in periods.values() for kind in kinds)
+    return sum(period.get(kind, 0) for period in periods.values() for kind in kinds)
 
 
 def time_labels(span: Span, now: int) -> list[str]:
@@ -91,24 +91,24 @@ def _outcomes(
 ) -> dict[str, Any]:
     columns, totals = [], Counter[str]()
     for start in span.starts(now):
-        tally = summary.periods.get(span.step, {}).get(start, {})
-        counts = {outcome: tally.get(outcome, 0) for outcome in OUTCOMES}
+        period = summary.periods.get(span.step, {}).get(start, {})
+        counts = {outcome: period.get(outcome, 0) for outcome in OUTCOMES}
         counts["expired"] = max(0, counts["open"] - claimable.get(start, 0))
         counts["open"] -= counts["expired"]
         totals.update(counts)
-        told = ", ".join(f"{n:,} {OUTCOMES[name].lower()}" for name, n in counts.items() if n)
-        columns.append(Column(period_title(start, told), counts))
+        text = ", ".join(f"{n:,} {OUTCOMES[name].lower()}" for name, n in counts.items() if n)
+        columns.append(Column(period_title(start, text), counts))
     plot = plots.stacked(columns, time_labels(span, now))
     return {"plot": plot, "totals": totals, "posted": totals.total()}
 
 
 def average_escrows(summary: IndexSummary, span: Span, now: int) -> dict[int, int]:
-    """By each period's start, worked back from what is held now."""
+    """Return the mean escrow by period, worked back from what is held now."""
     periods, held, averages = summary.periods.get(span.step, {}), summary.escrow, {}
     for start in reversed(span.starts(now)):
-        tally, end = periods.get(start, {}), min(start + span.step, now + 1)
-        held -= (change := tally.get("escrow", 0))
-        held_for = change * end - tally.get("escrow_times_at", 0)
+        period, end = periods.get(start, {}), min(start + span.step, now + 1)
+        held -= (change := period.get("escrow", 0))
+        held_for = change * end - period.get("escrow_times_at", 0)
         averages[start] = max(0, held + held_for // (end - start))
     return dict(reversed(averages.items()))
 
@@ -139,12 +139,12 @@ def _timing(settled: Sequence[JobRow]) -> dict[str, Any]:
 
 
 async def _gas(sources: Sources, settled: Sequence[JobRow]) -> dict[str, Any]:
-    """One job stands for each of the last settlements, weighted by the jobs settled with it."""
+    """Plot the gas of one job from each recent settlement, weighted by the jobs settled with it."""
     job_ids = list({row.ended_tx: row.job_id for row in settled}.values())[:WEIGHED_SETTLEMENTS]
-    found = await sources.read(job_queries.by_id, await sources.steadied(job_ids))
+    found = await sources.read(job_queries.by_id, await sources.stable_sample(job_ids))
     rows = [row for row in found.values() if row.state == State.SETTLED]
     rows.sort(key=lambda row: (row.ended_block, row.ended_log_index))
-    lives = [asyncio.gather(*(sources.gas(row, phase) for phase in PHASES)) for row in rows]
+    lives = [asyncio.gather(*map(sources.gas, transactions_of(row))) for row in rows]
     columns, spent, weighed = [], 0, 0
     for life in await asyncio.gather(*lives):
         if len(steps := [gas for gas in life if gas]) == len(PHASES):
@@ -160,12 +160,12 @@ async def _gas(sources: Sources, settled: Sequence[JobRow]) -> dict[str, Any]:
 
 
 async def _health(sources: Sources) -> dict[str, Any]:
-    pulses = [*sources.pulses, sources.pulse()]
+    samples = [*sources.samples, sources.sample_health()]
     return {
-        "lag_trace": plots.trace([pulse.lag for pulse in pulses]),
-        "queue_trace": plots.trace([pulse.queued for pulse in pulses]),
-        "traced_secs": SAMPLE_EVERY_SECS * max(1, len(pulses) - 1),
-        "queued": pulses[-1].queued,
-        "paused": sources.node.relayer.paused,
-        "coin": await sources.relayer_coin(),
+        "lag_trace": plots.trace([sample.lag for sample in samples]),
+        "queue_trace": plots.trace([sample.queued for sample in samples]),
+        "traced_secs": SAMPLE_EVERY_SECS * max(1, len(samples) - 1),
+        "queued": samples[-1].queued,
+        "paused": sources.sync.report.paused,
+        "balance": await sources.relayer_balance(),
     }

@@ -51,9 +51,9 @@ function drop(node) {
 }
 
 async function refresh() {
-  const answer = await fetch(location.href, { signal: AbortSignal.timeout(30000) });
-  const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-  if (!page.querySelector("main")) throw new Error("The answer is not a page.");
+  const response = await fetch(location.href, { signal: AbortSignal.timeout(30000) });
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!page.querySelector("main")) throw new Error("The response is not a page.");
   if (toggle.ariaPressed !== "true") return;
   document.title = page.title;
   for (const part of ["main", "footer"]) {

@@ -24,9 +24,9 @@ from piecework.node.blobs import blob_queries
 from piecework.node.db.bulk import chunks
 
 
-def apply(db: Connection, happened: Sequence[Event], retain_until: int) -> None:
-    """`happened` are the automation registry's events. Raises MissingHistory."""
-    own = [(job_id, event) for event in happened if (job_id := id_in(event)) is not None]
+def apply(db: Connection, new_events: Sequence[Event], retain_until: int) -> None:
+    """Fold the automation registry's events into the index. Raises MissingHistory."""
+    own = [(job_id, event) for event in new_events if (job_id := id_in(event)) is not None]
     if not own:
         return
     jobs = by_id(db, {job_id for job_id, _ in own})
@@ -57,12 +57,12 @@ def roll_back(db: Connection, block: int) -> None:
 
 
 def locations_in(job: AutomationState) -> list[bytes]:
-    """Other bytes may look like a post, so no more are taken than the registry has listed."""
+    """Return its containers' CIDs. Other bytes may look like a post, so the count is capped."""
     return posted_locations(job.definition)[: len(job.compute_jobs)]
 
 
 def keep_containers(db: Connection, jobs: Sequence[AutomationState], retain_until: int) -> None:
-    """Past `retain_until`, the collector keeps one for as long as its automation lists it."""
+    """Retain their containers until then, and afterwards while their automation lists them."""
     listed = [(cid, job) for job in jobs for cid in locations_in(job)]
     blob_queries.name(
         db, [blob_queries.Naming(cid, job.owner, retain_until) for cid, job in listed]
@@ -74,12 +74,12 @@ def keep_containers(db: Connection, jobs: Sequence[AutomationState], retain_unti
 def unended(
     db: Connection, owners: Collection[str] | None, since: int
 ) -> Iterator[AutomationState]:
-    """Those with compute jobs that were pending at `since`, unless an event has ended them."""
+    """Yield those with compute jobs that were pending at `since`, unless an event ended them."""
     computes = exists().where(events.c.automation_id == automations.c.id, text(LISTS_COMPUTE))
     query = select(automations.c.state).where(computes, has_status(AutomationStatus.PENDING, since))
     queries = [query.where(automations.c.owner.in_(some)) for some in chunks(owners or ())]
     for each in [query] if owners is None else queries:
-        yield from map(_thawed, db.scalars(each))
+        yield from map(_from_json, db.scalars(each))
 
 
 def get(db: Connection, job_id: int) -> AutomationState | None:
@@ -102,11 +102,11 @@ def page(
         query = query.where(automations.c.owner == owner)
     if status is not None:
         query = query.where(has_status(status, now))
-    return [_thawed(state) for state in db.scalars(query)]
+    return [_from_json(state) for state in db.scalars(query)]
 
 
 def runs(db: Connection, job_id: int, limit: int, offset: int) -> list[RunRecord]:
-    """Newest first. A job runs at most once a block, so a page of runs is a range of blocks."""
+    """Return a page of runs, newest first. With one run a block at most, it is a block range."""
     ran = select(events.c.block).filter_by(automation_id=job_id, name="Ran")
     blocks = db.scalars(ran.order_by(events.c.block.desc()).limit(limit).offset(offset)).all()
     if not blocks:
@@ -115,7 +115,7 @@ def runs(db: Connection, job_id: int, limit: int, offset: int) -> list[RunRecord
 
 
 def has_status(status: AutomationStatus, now: int) -> ColumnElement[bool]:
-    """Expiry takes no transaction, so it is worked out on every read."""
+    """Match a status. Expiry takes no transaction, so it is derived here."""
     pending = automations.c.status == AutomationStatus.PENDING
     if status is AutomationStatus.PENDING:
         return and_(pending, automations.c.expires_at >= now)
@@ -126,7 +126,7 @@ def has_status(status: AutomationStatus, now: int) -> ColumnElement[bool]:
 
 def by_id(db: Connection, job_ids: Collection[int]) -> dict[int, AutomationState]:
     return {
-        state["id"]: _thawed(state)
+        state["id"]: _from_json(state)
         for chunk in chunks(job_ids)
         for state in db.scalars(select(automations.c.state).where(automations.c.id.in_(chunk)))
     }
@@ -151,12 +151,12 @@ def _save(db: Connection, jobs: Mapping[int, AutomationState]) -> None:
 
 
 def _words(job: AutomationState) -> str:
-    """What a search looks through."""
+    """Return the text that a search looks through."""
     about = decode_metadata(job.metadata)
     return "\n".join([about.name, *about.labels]).casefold()
 
 
-def _thawed(state: dict[str, Any]) -> AutomationState:
+def _from_json(state: dict[str, Any]) -> AutomationState:
     state |= {name: tuple(value) for name, value in state.items() if isinstance(value, list)}
     state.update(status=AutomationStatus(state["status"]), cause=EndCause(state["cause"]))
     return AutomationState(**state)

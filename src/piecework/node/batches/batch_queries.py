@@ -1,6 +1,6 @@
 """Batches, and which job each of their lines became.
 
-A line whose order was sent in a transaction is public. Even if the chain refused it, a reorg or
+A line whose order was sent in a transaction is public. Even if it reverted, a reorg or
 anybody else can post it until it expires. So it keeps its job id beside its error, and has not
 ended before then.
 """
@@ -46,7 +46,7 @@ _ROWS_AT_ONCE = 1000
 _WITH_JOBS = lines.outerjoin(jobs, jobs.c.job_id == lines.c.job_id)
 _ON_CHAIN = exists().where(jobs.c.job_id == lines.c.job_id)
 _PENDING = and_(lines.c.job_id.is_not(None), lines.c.error_code.is_(None), ~_ON_CHAIN)
-_REFUSE = update(lines).values(job_id=case((lines.c.sent, lines.c.job_id)))
+_REJECT = update(lines).values(job_id=case((lines.c.sent, lines.c.job_id)))
 _UNFINISHED = batches.c.finished_at.is_(None)
 _REPEATED = LineError(code="duplicate_job_id", message="An earlier line is the same job.")
 _ALREADY_POSTED = LineError(code="DuplicateJob", message="The job was on chain before this batch.")
@@ -60,7 +60,7 @@ class BatchReport:
 
 
 def add(db: Connection, values: Mapping[str, Any], keep_until: int, most: int) -> BatchRow | None:
-    """None if the owner already has `most` unfinished batches."""
+    """Insert a batch, or return None if its owner already has `most` unfinished."""
     own = select(func.count()).where(batches.c.owner == values["owner"], _UNFINISHED)
     if db.execute(own).scalar_one() >= most:
         return None
@@ -95,7 +95,7 @@ def change(db: Connection, /, batch_id: str, **values: Any) -> None:
 
 
 def cancel(db: Connection, owner: str, batch_id: str, now: int) -> BatchRow | None:
-    """Changes nothing in a batch that is being finished, or was cancelled before."""
+    """Mark a batch as cancelling, unless it is being finished or was cancelled before."""
     running = (_UNFINISHED, batches.c.finalizing_at.is_(None), batches.c.cancelling_at.is_(None))
     query = update(batches).filter_by(id=batch_id, owner=owner).where(*running)
     db.execute(query, {"cancelling_at": now})
@@ -103,7 +103,7 @@ def cancel(db: Connection, owner: str, batch_id: str, now: int) -> BatchRow | No
 
 
 def progress(db: Connection, batch_id: str, now: int) -> tuple[BatchRow, int, int]:
-    """The batch, and how many of its lines have completed and have failed."""
+    """Return the batch, and how many of its lines have completed and have failed."""
     batch = by_id(db, batch_id)
     if batch.finished_at is not None:
         return batch, batch.completed, batch.failed
@@ -119,7 +119,7 @@ def progress(db: Connection, batch_id: str, now: int) -> tuple[BatchRow, int, in
 def record_lines(
     db: Connection, batch_id: str, read: Mapping[int, Submission | LineError]
 ) -> list[int]:
-    """Note each line's job id or its fault, once. Returns the lines that are still to be posted."""
+    """Record each line's job id or its error, once. Return the lines that are still to be posted."""
     own = (lines.c.batch_id == batch_id, lines.c.line.between(min(read), max(read)))
     recorded = set(db.scalars(select(lines.c.line).where(*own)))
     new = {number: each for number, each in read.items() if number not in recorded}
@@ -148,20 +148,20 @@ def record_lines(
 
 
 def note_outcomes(
-    db: Connection, batch_id: str, errors: Mapping[int, LineError], place: tuple[int, int] | None
+    db: Connection, batch_id: str, errors: Mapping[int, LineError], cursor: tuple[int, int] | None
 ) -> None:
-    """`place` is the last line that is done with, and the offset after it."""
+    """Record lines' errors. `cursor` is the last finished line, and the offset after it."""
     if errors:
         # A restored database does not know which lines were sent since the backup.
-        refuse = update(lines) if by_id(db, batch_id).cut_short == RESTORED else _REFUSE
-        query = refuse.where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
+        reject = update(lines) if by_id(db, batch_id).cut_short == RESTORED else _REJECT
+        query = reject.where(lines.c.batch_id == batch_id, lines.c.line == bindparam("n"))
         db.execute(query, [{"n": number, **_error(error)} for number, error in errors.items()])
-    if place is not None:
-        change(db, batch_id, lines_done=place[0], bytes_done=place[1])
+    if cursor is not None:
+        change(db, batch_id, lines_done=cursor[0], bytes_done=cursor[1])
 
 
 def has_lines_in_flight(db: Connection, batch_id: str) -> bool:
-    """Whether a line past the batch's place is queued, or was posted in a block that has gone."""
+    """Return whether a line past the cursor is queued, or was in a block that a reorg removed."""
     tried = _after(batch_id, by_id(db, batch_id).lines_done)
     query = select(lines.c.job_id).where(*tried, lines.c.job_id.is_not(None), ~_ON_CHAIN)
     if missing := set(db.scalars(query)):
@@ -173,12 +173,12 @@ def has_lines_in_flight(db: Connection, batch_id: str) -> bool:
 
 
 def skip_the_rest(db: Connection, batch_id: str, reason: LineError) -> None:
-    """Give up on every line that is not a job. Does nothing while one is on its way."""
+    """Fail every line that is not a job. Do nothing while one is in flight."""
     if has_lines_in_flight(db, batch_id):
         return
     batch = by_id(db, batch_id)
     tried = _after(batch_id, batch.lines_done)
-    db.execute(_REFUSE.where(*tried, _PENDING), _error(reason))
+    db.execute(_REJECT.where(*tried, _PENDING), _error(reason))
     last = db.scalar(select(func.max(lines.c.line)).where(*tried)) or batch.lines_done
     row = {"batch_id": batch_id, **_columns(reason)}
     for first in range(last + 1, batch.total + 1, _ROWS_AT_ONCE):
@@ -188,7 +188,7 @@ def skip_the_rest(db: Connection, batch_id: str, reason: LineError) -> None:
 
 
 def lose_input(db: Connection, batch_id: str, reason: LineError, now: int) -> None:
-    """A batch with lines under way goes on, so that their results are still reported."""
+    """Fail a batch whose file is lost. One with lines under way goes on, to report them."""
     if db.scalar(select(exists().where(lines.c.batch_id == batch_id))):
         skip_the_rest(db, batch_id, reason)
     else:
@@ -225,7 +225,7 @@ def lines_after(db: Connection, batch_id: str, after: int, limit: int) -> Sequen
 def finish(
     db: Connection, batch_id: str, outcome: str, report: BatchReport, now: int, keep_until: int
 ) -> None:
-    """The files and the final status appear together."""
+    """Record the report's files and the final status, in one transaction."""
     batch, output, errors = by_id(db, batch_id), report.output, report.errors
     files = [file for file in (output, errors) if file is not None]
     for file in files:

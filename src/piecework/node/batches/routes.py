@@ -81,7 +81,7 @@ def routes(database: Database, index: IndexView, clock: ChainClock, blobs: Blobs
                 return codec.response(await with_progress(earlier))
         file = await database.read(_input_file, session.address, asked.input_file_id)
         # It will need storage for its report.
-        await blobs.require_room(session.address, file.cid)
+        await blobs.require_space(session.address, file.cid)
 
         now, window = await clock.now(), wire.WINDOW_SECS[asked.completion_window]
         values = dict(asked) | {

@@ -1,6 +1,6 @@
-"""Which blobs the node holds, for whom and until when, and the small ones' bytes.
+"""The records of blobs: which the node holds, for whom, until when, and small ones' bytes.
 
-Anyone can name any location on chain, so only a blob's *holders* can lengthen its life: those who
+Anyone can name any location on chain, so only a blob's *holders* can extend its retention: those who
 gave the node its bytes, and the first to name an uploaded container. It counts against one of
 them, its *owner*.
 """
@@ -31,7 +31,7 @@ from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 # Owners that are not wallets: of settled results (see `results_of`), and of blobs that were found
 # without a record.
 RESULTS, NOBODY = "results", "nobody"
-# Starts the names of the owners of results that came inline, until their settles land.
+# Starts the names of the owners of results that came inline, until their settles are mined.
 UNSETTLED = "unsettled:"
 # How long a blob lives until the indexer sees a job that names it.
 UNREFERENCED_SECS = 300
@@ -43,7 +43,7 @@ _RECORDS = select(blobs).where(blobs.c.cid.in_(_CIDS))
 _HOLDERS = select(blob_holders).where(blob_holders.c.cid.in_(_CIDS))
 _CONTAINERS = select(files.c.cid).where(files.c.purpose == "input", files.c.cid.in_(_CIDS))
 _SMALL = select(small_blobs).where(small_blobs.c.cid.in_(_CIDS))
-_LAST_DOOMED = (
+_LAST_TRASHED = (
     select(blob_trash.c.cid, func.max(blob_trash.c.generation))
     .where(blob_trash.c.cid.in_(_CIDS))
     .group_by(blob_trash.c.cid)
@@ -54,7 +54,7 @@ _CLIENTS = select(jobs.c.result_cid, jobs.c.owner).where(jobs.c.result_cid.in_(_
 
 
 def results_of(wallet: str) -> str:
-    """Returns the owner of the results of this wallet's jobs, which are never evicted."""
+    """Return the owner of the results of this wallet's jobs, which are never evicted."""
     return f"{RESULTS}:{wallet}"
 
 
@@ -68,7 +68,7 @@ class NewBlob:
     wallet: str
     funded: bool = True
     exempt: bool = False
-    """No limit on its wallet or on the totals refuses it."""
+    """No limit on its wallet or on the totals applies to it."""
     size: int = 0
 
     def __post_init__(self) -> None:
@@ -81,7 +81,7 @@ class NewBlob:
 
 
 class Naming(NamedTuple):
-    """A job, a batch or an automation of `wallet` names a blob."""
+    """A reference to a blob, by a job, a batch or an automation of `wallet`."""
 
     cid: bytes
     wallet: str
@@ -131,12 +131,12 @@ class _Edit:
         self._db = db
         self._before = records(db, cids)
         self.records = dict(self._before)
-        self.ledger = UsageAccounts(db, {*wallets, *(each.owner for each in self._before.values())})
+        self.accounts = UsageAccounts(db, {*wallets, *(each.owner for each in self._before.values())})
         self._holders: set[tuple[bytes, str]] = set()
 
     def put(self, cid: bytes, record: BlobRecord, holder: str | None = None) -> None:
         old = self.records.get(cid)
-        self.ledger.move(old.charge if old else None, record.charge)
+        self.accounts.move(old.charge if old else None, record.charge)
         self.records[cid] = record
         for other in {holder, old.owner if old else None} - {record.owner}:
             if other is not None and not other.startswith(UNSETTLED):
@@ -150,39 +150,39 @@ class _Edit:
         execute_many(self._db, _CHANGE, old)
         if self._holders:
             add_holders(self._db, self._holders)
-        self.ledger.save()
+        self.accounts.save()
 
 
 def admit(
     db: Connection,
-    offers: Sequence[NewBlob],
+    new_blobs: Sequence[NewBlob],
     until: int,
-    objection: Callable[[NewBlob, Mapping[str, Usage]], Exception | None],
+    check: Callable[[NewBlob, Mapping[str, Usage]], Exception | None],
 ) -> list[BlobRecord | Exception]:
-    """Record each offer that `objection` lets in. Its file, if any, is to be written next."""
-    edit = _Edit(db, {offer.cid.encode() for offer in offers}, (o.wallet for o in offers))
-    again = [offer.cid for offer in offers if offer.is_small and offer.cid.encode() in edit.records]
-    fresh = _fresh_generations(db, {offer.cid.encode() for offer in offers})
+    """Record each blob for which `check` returns no error. Its file is to be written next."""
+    edit = _Edit(db, {blob.cid.encode() for blob in new_blobs}, (o.wallet for o in new_blobs))
+    again = [blob.cid for blob in new_blobs if blob.is_small and blob.cid.encode() in edit.records]
+    fresh = _fresh_generations(db, {blob.cid.encode() for blob in new_blobs})
     small: dict[str, Any] = {}
     outcomes: list[BlobRecord | Exception] = []
-    for offer in offers:
-        cid = offer.cid.encode()
+    for blob in new_blobs:
+        cid = blob.cid.encode()
         old = edit.records.get(cid)
-        if offer.content is None and not (old and old.written):
-            outcomes.append(BlobGone(offer.cid))
+        if blob.content is None and not (old and old.written):
+            outcomes.append(BlobGone(blob.cid))
             continue
-        record = _after(offer, old, until)
+        record = _after(blob, old, until)
         record = replace(record, used_until=max(record.used_until, until))
-        adds = offer.content is not None and (old is None or old.owner != record.owner)
-        if adds and (refused := objection(offer, edit.ledger.usage)):
-            outcomes.append(refused)
+        adds = blob.content is not None and (old is None or old.owner != record.owner)
+        if adds and (error := check(blob, edit.accounts.usage)):
+            outcomes.append(error)
             continue
         if old is None and cid in fresh:
             record = replace(record, generation=fresh[cid])
-        edit.put(cid, record, offer.wallet)
+        edit.put(cid, record, blob.wallet)
         outcomes.append(record)
-        if offer.is_small:
-            small[offer.cid] = offer.content
+        if blob.is_small:
+            small[blob.cid] = blob.content
 
     edit.save()
     held = small_contents(db, again) if again else {}
@@ -191,28 +191,28 @@ def admit(
     return outcomes
 
 
-def _after(offer: NewBlob, old: BlobRecord | None, until: int) -> BlobRecord:
+def _after(blob: NewBlob, old: BlobRecord | None, until: int) -> BlobRecord:
     if old is None:
-        return BlobRecord(until, offer.wallet, offer.size, False, offer.funded, offer.is_small, 0)
-    old = replace(old, written=old.written or offer.is_small, size=offer.size or old.size)
-    if offer.wallet == old.owner:
-        old = replace(old, funded=old.funded or offer.funded)
+        return BlobRecord(until, blob.wallet, blob.size, False, blob.funded, blob.is_small, 0)
+    old = replace(old, written=old.written or blob.is_small, size=blob.size or old.size)
+    if blob.wallet == old.owner:
+        old = replace(old, funded=old.funded or blob.funded)
     elif until > old.keep_until:
-        old = replace(old, owner=offer.wallet, funded=offer.funded)
+        old = replace(old, owner=blob.wallet, funded=blob.funded)
     if until <= old.keep_until:
         return old
-    # A promise that has run out must not come back with the new life.
+    # A guarantee that has run out must not return with the new retention.
     return replace(old, keep_until=until, named=False, used_until=until)
 
 
 def _fresh_generations(db: Connection, cids: Collection[bytes]) -> dict[bytes, int]:
-    """Names that nobody is about to delete, so that storing never waits for collecting."""
-    rows = (row for some in chunks(cids) for row in db.execute(_LAST_DOOMED, {"cids": some}))
+    """Return generations that are not in the trash, so that a write never waits for a delete."""
+    rows = (row for some in chunks(cids) for row in db.execute(_LAST_TRASHED, {"cids": some}))
     return {cid: generation + 1 for cid, generation in rows}
 
 
 def renew(db: Connection, cid: str, generation: int, until: int, *, written: bool) -> bool:
-    """For a blob whose file is being written. False if it was collected meanwhile."""
+    """Extend a blob whose file is being written. Return False if it was collected meanwhile."""
     record = records(db, [cid.encode()]).get(cid.encode())
     if record is None or record.generation != generation:
         return False
@@ -226,7 +226,7 @@ def renew(db: Connection, cid: str, generation: int, until: int, *, written: boo
 
 
 def name(db: Connection, namings: Collection[Naming]) -> None:
-    """Never shortens a life, and ignores blobs that the node does not hold for that wallet."""
+    """Extend the retention of referenced blobs, if the node holds them for that wallet."""
     if not namings:
         return
     namings, now = _with_clients(db, namings), int(time.time())
@@ -254,10 +254,10 @@ def name(db: Connection, namings: Collection[Naming]) -> None:
 
 
 def _named(old: BlobRecord, until: int, now: int) -> BlobRecord:
-    """Returns the record with the times that a naming gives it."""
+    """Return the record with the times that a naming gives it."""
     if old.used_until <= now + UNREFERENCED_SECS:
         used_until = now
-    elif until > old.keep_until:  # The promise was for its old life.
+    elif until > old.keep_until:  # The guarantee was for its old retention.
         used_until = min(old.used_until, old.keep_until)
     else:
         used_until = old.used_until
@@ -265,7 +265,7 @@ def _named(old: BlobRecord, until: int, now: int) -> BlobRecord:
 
 
 def _with_clients(db: Connection, namings: Collection[Naming]) -> list[Naming]:
-    """Returns the namings with each result charged to the wallet that ordered it."""
+    """Return the namings with each result charged to the wallet that ordered it."""
     results = chunks({each.cid for each in namings if each.wallet == RESULTS})
     owners = {c: results_of(w) for some in results for c, w in db.execute(_CLIENTS, {"cids": some})}
     return [
@@ -275,7 +275,7 @@ def _with_clients(db: Connection, namings: Collection[Naming]) -> list[Naming]:
 
 
 def share(db: Connection, grants: Collection[tuple[bytes, str, str]]) -> None:
-    """For each (blob, wallet, another): if the wallet holds the blob, so does the other."""
+    """Make another wallet a holder of a blob, for each (blob, wallet, another) if the first is."""
     cids = {cid for cid, _, _ in grants}
     held = holders(db, cids) | {(cid, each.owner) for cid, each in records(db, cids).items()}
     add_holders(db, {(cid, another) for cid, wallet, another in grants if (cid, wallet) in held})
@@ -284,7 +284,7 @@ def share(db: Connection, grants: Collection[tuple[bytes, str, str]]) -> None:
 def name_uploads(
     db: Connection, owner: str, batch_id: str, cids: Collection[bytes], until: int
 ) -> None:
-    """Only the containers that `owner` uploaded. The batch becomes one of their holders."""
+    """Retain those containers that `owner` uploaded, with the batch as one of their holders."""
     own = set(db.scalars(select(files.c.cid).filter_by(owner=owner, purpose="input")))
     named = own.intersection(cids)
     name(db, [Naming(cid, owner, until) for cid in named])
@@ -301,14 +301,14 @@ def postpone(db: Connection, keep_until: Mapping[bytes, int]) -> None:
 
 
 def drop(db: Connection, due: Mapping[bytes, BlobRecord], now: int) -> None:
-    """Their files go on the list of those to delete, which outlives a crash."""
+    """Delete the records, and put their files in the trash, which survives a crash."""
     cids = list(due)
     small = set(db.scalars(select(small_blobs.c.cid).where(small_blobs.c.cid.in_(cids))))
     uploaded = set(db.scalars(select(files.c.cid).where(files.c.cid.in_(cids))))
-    ledger = UsageAccounts(db, {record.owner for record in due.values()})
+    accounts = UsageAccounts(db, {record.owner for record in due.values()})
     for record in due.values():
-        ledger.move(record.charge, None)
-    ledger.save()
+        accounts.move(record.charge, None)
+    accounts.save()
     for table in (files, small_blobs, blob_holders, blobs):
         db.execute(delete(table).where(table.c.cid.in_(cids)))
     trash = [
@@ -320,16 +320,16 @@ def drop(db: Connection, due: Mapping[bytes, BlobRecord], now: int) -> None:
 
 
 def reconcile(db: Connection, found: Mapping[tuple[bytes, int], int], until: int) -> None:
-    """`found` has the sizes of files, by CID and generation. A file with no record gets one."""
+    """Record the files `found` in the store, whose sizes are given by CID and generation."""
     cids = {cid for cid, _ in found}
     edit = _Edit(db, cids, [NOBODY])
     listed = select(blob_trash.c.cid, blob_trash.c.generation).where(blob_trash.c.cid.in_(cids))
-    doomed = {(cid, generation) for cid, generation in db.execute(listed)}
+    trashed = {(cid, generation) for cid, generation in db.execute(listed)}
     for (cid, generation), size in found.items():
         old = edit.records.get(cid)
         if old is not None and old.generation == generation:
             edit.put(cid, replace(old, size=size))
-        elif (cid, generation) in doomed:
+        elif (cid, generation) in trashed:
             continue
         elif old is None:
             edit.put(cid, BlobRecord(until, NOBODY, size, True, True, True, generation))
@@ -345,7 +345,7 @@ def records(db: Connection, cids: Collection[bytes]) -> dict[bytes, BlobRecord]:
 
 
 def holders(db: Connection, cids: Collection[bytes]) -> set[tuple[bytes, str]]:
-    """Beside each blob's owner. Few blobs have any."""
+    """Return each blob's holders beside its owner. Few blobs have any."""
     rows = (row for some in chunks(cids) for row in db.execute(_HOLDERS, {"cids": some}))
     return {(row.cid, row.holder) for row in rows}
 
@@ -365,7 +365,7 @@ def add_upload(db: Connection, upload: Upload) -> None:
 
 
 def note_upload(db: Connection, upload: Upload) -> str:
-    """Its id, which is the earlier one's if the wallet has uploaded the same before."""
+    """Record an upload and return its id, the earlier one's if the wallet repeats itself."""
     if (earlier := upload_by_cid(db, upload.owner, upload.purpose, upload.cid)) is None:
         add_upload(db, upload)
         return upload.id
@@ -378,7 +378,7 @@ def uploaders(db: Connection, cid: str) -> set[str]:
 
 
 def upload_by_id(db: Connection, owner: str, file_id: str) -> tuple[Upload, int] | None:
-    """The upload, and until when it is kept."""
+    """Return the upload, and until when it is kept."""
     return _upload(db, files.c.owner == owner, files.c.id == file_id)
 
 

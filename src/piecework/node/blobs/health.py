@@ -11,11 +11,11 @@ from piecework.node.health import HealthProblem
 PROBE_EVERY_SECS = 2
 FULL = HealthProblem(
     "storage_full",
-    "The node has no room for new payloads. Its operator must free disk space, raise "
+    "The node has no space for new payloads. Its operator must free disk space, raise "
     "PIECEWORK_MAX_STORED_BYTES or run `piecework purge`.",
 )
 UNAVAILABLE = HealthProblem(
-    "storage_unavailable", "The node's blob store fails or does not answer. Its log says why."
+    "storage_unavailable", "The node's blob store fails or does not respond. Its log says why."
 )
 
 
@@ -34,14 +34,14 @@ class StoreHealth:
                 # One at a time, and never given up: a disk that hangs would keep each one's thread.
                 probe = tasks.create_task(self._probe())
                 if not (await asyncio.wait([probe], timeout=self._timeout))[0]:
-                    self._fail(BlobsUnavailable(f"{self._blobs.files.name} does not answer."))
+                    self._fail(BlobsUnavailable(f"{self._blobs.files.name} does not respond."))
                 await probe
                 await asyncio.sleep(PROBE_EVERY_SECS)
 
     async def _probe(self) -> None:
         try:
             with suppress(DatabaseUnavailable):  # which is a cause of its own
-                self._is_full = await self._blobs.admission.is_full()
+                self._is_full = await self._blobs.enforcer.is_full()
             await self._blobs.probe()
             self._is_unavailable = False
         except BlobsUnavailable as error:

@@ -1,4 +1,4 @@
-"""Opens the store that the settings name, and finds out at once whether it works."""
+"""Opens the store that the settings name, and checks at once that it works."""
 
 from pathlib import Path
 
@@ -16,16 +16,16 @@ from piecework.node.settings import NodeSettings
 async def open_blobs(
     settings: NodeSettings, folder: Path, database: Database, decimals: int
 ) -> Blobs:
-    """`folder` is the node's own, and `decimals` are the payment token's."""
-    store, room = open_store(settings, folder)
+    """Open and pair the store. `folder` is the node's own, and `decimals` are the token's."""
+    store, quotas = open_store(settings, folder)
     is_own = is_inside(store, folder)
-    collector = deletion_guard_of(store, database, settings, folder)
-    marker = await pair(store, database, collector, is_own=is_own, adopt=settings.adopt_blobs)
+    guard = deletion_guard_of(store, database, settings, folder)
+    marker = await pair(store, database, guard, is_own=is_own, adopt=settings.adopt_blobs)
     # A node must start on a full disk, to serve what it has and to collect.
     if not isinstance(store, FolderStore):
         await check_round_trip(store)
     evictor = Evictor(database, settings, decimals)
-    return Blobs(store, marker, collector, evictor, room, database, settings)
+    return Blobs(store, marker, guard, evictor, quotas, database, settings.retention_days * 86_400)
 
 
 def deletion_guard_of(
@@ -38,13 +38,13 @@ def deletion_guard_of(
 
 
 async def check_blobs(settings: NodeSettings, folder: Path) -> str:
-    """Says what works, or raises an error that says what to fix. Safe beside a running node."""
-    store, room = open_store(settings, folder)
+    """Return what works, or raise an error that says what to fix. Safe beside a running node."""
+    store, quotas = open_store(settings, folder)
     await read_marker(store)
     await check_round_trip(store)
-    if (free := room.free_disk()) < settings.min_free_disk_bytes:
+    if (free := quotas.free_disk()) < settings.min_free_disk_bytes:
         raise BlobsUnavailable(
-            f"The disk of {room.folder} has {free:,} bytes free, so the node takes no new "
+            f"The disk of {quotas.folder} has {free:,} bytes free, so the node takes no new "
             f"payloads. Free at least {settings.min_free_disk_bytes:,}."
         )
     return f"{store.name} can be written and read; {free / 2**30:,.1f} GiB of disk are free."
@@ -53,13 +53,13 @@ async def check_blobs(settings: NodeSettings, folder: Path) -> str:
 def open_store(settings: NodeSettings, folder: Path) -> tuple[BlobStore, StorageQuotas]:
     location = settings.blobs or str(folder / "blobs")
     if not location.startswith("s3://"):
-        return FolderStore(Path(location)), _room_in(Path(location) / INCOMING, settings)
+        return FolderStore(Path(location)), _quotas_in(Path(location) / INCOMING, settings)
     try:
         from piecework.node.blobs.store.s3 import BucketStore
     except ImportError:
         message = "S3 needs a library that is not installed: pip install 'piecework[s3]'."
         raise BlobsUnavailable(message) from None
-    return BucketStore(location, settings.s3_timeout_secs), _room_in(folder / INCOMING, settings)
+    return BucketStore(location, settings.s3_timeout_secs), _quotas_in(folder / INCOMING, settings)
 
 
 def is_inside(store: BlobStore, folder: Path) -> bool:
@@ -67,7 +67,7 @@ def is_inside(store: BlobStore, folder: Path) -> bool:
     return isinstance(store, FolderStore) and Path(store.name).resolve() == own
 
 
-def _room_in(scratch: Path, settings: NodeSettings) -> StorageQuotas:
+def _quotas_in(scratch: Path, settings: NodeSettings) -> StorageQuotas:
     try:
         scratch.mkdir(parents=True, exist_ok=True)
     except OSError as error:

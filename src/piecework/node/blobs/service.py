@@ -1,4 +1,4 @@
-"""Keeps the records of blobs and their files in step, whatever fails and whoever else is at it."""
+"""Stores and serves blobs, and keeps their records and files in step through any failure."""
 
 import asyncio
 import hashlib
@@ -39,7 +39,6 @@ from piecework.node.blobs.store.base import (
 from piecework.node.blobs.usage import Usage
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.errors import ApiError, storage_unavailable
-from piecework.node.settings import NodeSettings
 from piecework.protocol.ids import cid_from_digest, is_cid
 
 log = logging.getLogger(__name__)
@@ -47,13 +46,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _AT_ONCE = 1000
-_STOCK_TAKING_SECS = 86_400
+_RECONCILE_SECS = 86_400
 _SECS_BETWEEN_WARNINGS = 10
 _SECS_BETWEEN_REMINDERS = 3_600
 
 
 def cid_of_file(file: IO[bytes]) -> str:
-    """Leaves the file at its start, ready to be stored."""
+    """Return the file's CID, and leave the file at its start."""
     file.seek(0)
     digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
     file.seek(0)
@@ -61,37 +60,37 @@ def cid_of_file(file: IO[bytes]) -> str:
 
 
 class Blobs:
-    """A fault of the store is logged, and reaches the caller as a `ApiError` with status 503."""
+    """The node's blobs. A failure of the store is logged, and raised as an `ApiError` (503)."""
 
     def __init__(
         self,
         store: BlobStore,
         marker: Marker,
-        collector: DeletionGuard,
+        deletion_guard: DeletionGuard,
         evictor: Evictor,
-        room: StorageQuotas,
+        quotas: StorageQuotas,
         database: Database,
-        settings: NodeSettings,
+        retention_secs: int,
     ) -> None:
         self.files = store
-        self.quotas = room
-        self.collector = collector
+        self.quotas = quotas
+        self.deletion_guard = deletion_guard
         self.evictor = evictor
-        self.admission = QuotaEnforcer(room, evictor, database, self._try_to_empty_trash)
+        self.enforcer = QuotaEnforcer(quotas, evictor, database, self._try_to_empty_trash)
         self.collected = 0
         self.faults = 0
         self._marker = marker
         self._database = database
-        self._settings = settings
-        self._stock_taken_at = self._warned_at = self._told_at = float("-inf")
+        self._retention_secs = retention_secs
+        self._reconciled_at = self._warned_at = self._reminded_at = float("-inf")
         self._write_failed = False
 
     async def small(self, cids: Collection[str]) -> dict[str, bytes]:
-        """The bytes of those that are in the database."""
+        """Return the bytes of those that are in the database."""
         return await self._database.read(records.small_contents, list(filter(is_cid, cids)))
 
     async def find(self, cid: str) -> StoredFile | None:
-        """The blob's file. None only if the store is in order and does not have it."""
+        """Return the blob's file, or None if the store works and does not have it."""
         if not is_cid(cid):
             return None
         record = (await self._database.read(records.records, [cid.encode()])).get(cid.encode())
@@ -109,7 +108,7 @@ class Blobs:
                     yield chunk
 
     async def scan(self, cid: str, reader: Callable[[IO[bytes]], T]) -> T | None:
-        """What `reader` makes of the blob's file, in a thread. None if there is no such file."""
+        """Run `reader` on the blob's file in a thread. Return None if there is no such file."""
         if (stored := await self.find(cid)) is None:
             return None
 
@@ -120,74 +119,74 @@ class Blobs:
         with self.as_api_errors():
             return await asyncio.to_thread(read)
 
-    async def require_room(self, wallet: str, cid: str) -> None:
-        """For more bytes of the wallet that stored this blob."""
+    async def require_space(self, wallet: str, cid: str) -> None:
+        """Raise an `ApiError` unless the wallet that stored this blob may store more."""
         record = (await self._database.read(records.records, [cid.encode()])).get(cid.encode())
-        offer = NewBlob(cid, b"", wallet, funded=record is not None and record.funded)
+        blob = NewBlob(cid, b"", wallet, funded=record is not None and record.funded)
 
-        def objection(usage: Mapping[str, Usage], credit: int) -> ApiError | None:
-            return self.quotas.objection(offer, usage, self.quotas.free_disk(), credit)
+        def check(usage: Mapping[str, Usage], credit: int) -> ApiError | None:
+            return self.quotas.check(blob, usage, self.quotas.free_disk(), credit)
 
-        if refused := objection(*await self.admission.account_for(offer, objection)):
-            raise refused
+        if error := check(*await self.enforcer.account_for(blob, check)):
+            raise error
 
     @asynccontextmanager
-    async def receiving(self, arrival: PendingUpload) -> AsyncIterator[None]:
-        """Holds a place for an upload, or raises a `ApiError` before a byte of it is read."""
-        offer = arrival.offer("", None, arrival.size)
-        account = await self.admission.account_for(offer, partial(self.quotas.objection_to, arrival))
-        with self.quotas.receiving(arrival, *account), self.as_api_errors():
+    async def receiving(self, upload: PendingUpload) -> AsyncIterator[None]:
+        """Reserve space for an upload, or raise an `ApiError` before a byte of it is read."""
+        blob = upload.blob("", None, upload.size)
+        account = await self.enforcer.account_for(blob, partial(self.quotas.check_upload, upload))
+        with self.quotas.receiving(upload, *account), self.as_api_errors():
             yield
 
-    async def store(self, offer: NewBlob) -> None:
-        (refused,) = await self.store_each([offer])
-        if refused is not None:
-            raise refused
+    async def store(self, blob: NewBlob) -> None:
+        (error,) = await self.store_each([blob])
+        if error is not None:
+            raise error
 
-    async def store_each(self, offers: Sequence[NewBlob]) -> list[ApiError | None]:
-        """Those that are not refused are durable on return."""
-        if not offers:
+    async def store_each(self, blobs: Sequence[NewBlob]) -> list[ApiError | None]:
+        """Store the blobs durably, and return for each its error or None."""
+        if not blobs:
             return []
         try:
             # The record goes first, so a crash leaves no file unaccounted for.
-            outcomes = await self.admission.admit(offers, _soon())
+            outcomes = await self.enforcer.admit(blobs, unreferenced_until())
         except DatabaseUnavailable:
-            return [storage_unavailable() for _ in offers]
+            return [storage_unavailable() for _ in blobs]
 
-        refusals: list[ApiError | None] = [None] * len(offers)
+        errors: list[ApiError | None] = [None] * len(blobs)
         writes = {}
-        for at, (offer, outcome) in enumerate(zip(offers, outcomes, strict=True)):
+        for at, (blob, outcome) in enumerate(zip(blobs, outcomes, strict=True)):
             if not isinstance(outcome, BlobRecord):
-                refusals[at] = outcome if isinstance(outcome, ApiError) else storage_unavailable()
-            elif offer.content is not None and not offer.is_small:
-                writes[at] = self._write(offer.cid, outcome.generation, offer.content)
-        for at, refused in zip(writes, await asyncio.gather(*writes.values()), strict=True):
-            refusals[at] = refused
-        return refusals
+                errors[at] = outcome if isinstance(outcome, ApiError) else storage_unavailable()
+            elif blob.content is not None and not blob.is_small:
+                writes[at] = self._write(blob.cid, outcome.generation, blob.content)
+        for at, error in zip(writes, await asyncio.gather(*writes.values()), strict=True):
+            errors[at] = error
+        return errors
 
     async def collect(self, now: Moment) -> None:
         """Delete the blobs whose time is up and that nothing needs. Raises BlobsUnavailable."""
-        secs, looked_at = self._settings.retention_days * 86_400, _AT_ONCE
+        secs, looked_at = self._retention_secs, _AT_ONCE
         while looked_at == _AT_ONCE:
             looked_at, gone = await self._database.write(retention.release_due, now, secs, _AT_ONCE)
             self.collected += gone
         await self.empty_trash(now.wall)
-        if now.wall >= self._stock_taken_at + _STOCK_TAKING_SECS:
-            await self._take_stock(now.wall + secs)
-            self._stock_taken_at = now.wall
+        if now.wall >= self._reconciled_at + _RECONCILE_SECS:
+            await self._reconcile(now.wall + secs)
+            self._reconciled_at = now.wall
         await self._renew_claim()
 
     async def empty_trash(self, now: int) -> None:
         """Delete the files of dropped blobs, unless this database may be a copy."""
         while trash := await self._database.read(retention.trash_due, now, _AT_ONCE):
             await self._require_own_store()
-            if not await self.collector.may_delete():
+            if not await self.deletion_guard.may_delete():
                 return
             await self.files.delete([key_of(each.cid.decode(), each.generation) for each in trash])
             await self._database.write(retention.note_deleted, trash, now)
 
     async def probe(self) -> None:
-        """Raises BlobsUnavailable. After a write has failed, it tries one too."""
+        """Raise BlobsUnavailable unless the store works. After a failed write, try one too."""
         if await self.files.find(MARKER) is None:
             await self._require_own_store()
         if self._write_failed:
@@ -198,7 +197,7 @@ class Blobs:
         self.faults += 1
         if time.monotonic() >= self._warned_at + _SECS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
-            log.error("Blobs are out of reach. %s", error)
+            log.error("The blob store is unavailable. %s", error)
 
     async def _try_to_empty_trash(self, now: int) -> None:
         try:
@@ -208,14 +207,14 @@ class Blobs:
 
     async def _renew_claim(self) -> None:
         await self._require_own_store()
-        if await self.collector.may_delete():
+        if await self.deletion_guard.may_delete():
             try:
-                await self.collector.renew()
+                await self.deletion_guard.renew()
             except BlobsUnavailable:
                 self._write_failed = True
                 raise
-        elif time.monotonic() >= self._told_at + _SECS_BETWEEN_REMINDERS:
-            self._told_at = time.monotonic()
+        elif time.monotonic() >= self._reminded_at + _SECS_BETWEEN_REMINDERS:
+            self._reminded_at = time.monotonic()
             log.warning(MAY_BE_A_COPY.format(store=self.files.name))
 
     async def _write(
@@ -228,7 +227,7 @@ class Blobs:
 
         async def renew(*, written: bool) -> bool:
             change = partial(records.renew, written=written)
-            return await self._database.write(change, cid, generation, _soon())
+            return await self._database.write(change, cid, generation, unreferenced_until())
 
         writing = asyncio.create_task(write())
         try:
@@ -246,8 +245,8 @@ class Blobs:
             writing.cancel()
         return storage_unavailable()
 
-    async def _take_stock(self, until: int) -> None:
-        """Files outlive their records when a database is restored, and 0.1.0 noted no sizes."""
+    async def _reconcile(self, until: int) -> None:
+        """Record every file: they outlive their records in a restore, and 0.1.0 noted no sizes."""
         await self._require_own_store()
         await self.files.tidy()
         async for page in self.files.listing():
@@ -258,7 +257,7 @@ class Blobs:
                 )
 
     async def _require_own_store(self) -> None:
-        """A bucket that is gone, or a disk that is not mounted, looks just like an empty one."""
+        """Check the marker, since a deleted bucket or an unmounted disk looks like an empty one."""
         if await read_marker(self.files) != self._marker:
             raise BlobsUnavailable(
                 f"{MARKER} in {self.files.name} is gone, or names another database."
@@ -273,5 +272,5 @@ class Blobs:
             raise storage_unavailable() from None
 
 
-def _soon() -> int:
+def unreferenced_until() -> int:
     return int(time.time()) + UNREFERENCED_SECS

@@ -12,7 +12,7 @@ from piecework.node.blobs.tables import blob_usage
 from piecework.node.db.bulk import chunks
 
 ALL, UNFUNDED = "all", "unfunded"
-# A blob's rows take room too, so a million one-byte blobs are not a megabyte.
+# A blob's rows take space too, so a million one-byte blobs are not a megabyte.
 MIN_CHARGED_BYTES = 1024
 
 _READ = select(blob_usage).where(blob_usage.c.account.in_(bindparam("accounts", expanding=True)))
@@ -71,7 +71,7 @@ class UsageAccounts:
 
 
 def usage_of(db: Connection, wallet: str) -> dict[str, Usage]:
-    """The wallet's account, `ALL` and `UNFUNDED`."""
+    """Return the wallet's account, `ALL` and `UNFUNDED`."""
     return UsageAccounts(db, [wallet]).usage
 
 

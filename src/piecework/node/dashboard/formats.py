@@ -1,4 +1,4 @@
-"""Values as people read them."""
+"""Formats values for people to read."""
 
 import re
 import unicodedata
@@ -27,7 +27,7 @@ _YEAR_10000 = 253_402_300_800
 
 
 def plain(text: str, limit: int = LONGEST_TEXT) -> str:
-    """One line of at most `limit` characters, none of which can hide or reorder the others."""
+    """Return one line of at most `limit` characters, none of which hides or reorders others."""
     text = text if len(text) <= limit else text[: limit - 1] + "…"
     return text if text.isprintable() else "".join(map(_visible, text))
 
@@ -48,7 +48,7 @@ def number(value: float) -> str:
 
 
 def grouped(expression: str) -> str:
-    """With long numbers written 1_000_000, as a job file may have them."""
+    """Write an expression's long numbers as 1_000_000, as a job file may."""
     return _STRING_OR_LONG_NUMBER.sub(
         lambda found: f"{int(found[1]):_}" if found[1] else found[0], plain(expression)
     )
@@ -59,7 +59,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def compact(value: float) -> str:
-    """Three digits at most, for an axis or a headline."""
+    """Format with three digits at most, for an axis or a headline."""
     for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if size * 0.9995 <= value < size * 1000:
             return f"{value / size:.3g}{suffix}"
@@ -67,18 +67,18 @@ def compact(value: float) -> str:
 
 
 def percent(part: int, whole: int) -> str:
-    """Rounded down, so that 100% means all."""
+    """Format a share, rounded down so that 100% means all."""
     return f"{1000 * part // whole / 10:g}%" if whole else NOTHING
 
 
 def tokens(atomic: int, decimals: int) -> str:
-    """Exact, with at least two places."""
+    """Format an amount exactly, with at least two places."""
     whole, _, fraction = format_amount(atomic, decimals).partition(".")
     return f"{int(whole):,}.{fraction:0<2}"
 
 
 def about_tokens(atomic: int, decimals: int) -> str:
-    """Cut to two places, or to three digits if it is under one token."""
+    """Format an amount to two places, or to three digits if it is under one token."""
     digits = len(str(atomic))
     unit: int = 10 ** max(0, decimals - 2 if digits > decimals else min(digits - 3, decimals - 2))
     return tokens(atomic - atomic % unit, decimals)

@@ -49,7 +49,7 @@ def stacked(
     least_step: float = 1,
     tick: Callable[[float], str] = compact,
 ) -> Plot:
-    """A few columns keep their width, and stand at the right."""
+    """Lay out a stacked bar chart. A few columns keep their width, and align right."""
     tallest = max((sum(column.values.values()) for column in columns), default=0)
     step = _round_up(max(tallest / 2, least_step))
     slot = 100 / max(len(columns), _FEWEST_SLOTS)
@@ -67,7 +67,7 @@ def stacked(
 
 
 def trace(values: Sequence[int]) -> str:
-    """The points of a line in a box of 100 by 100. Small values stay small."""
+    """Return the points of a line in a box of 100 by 100. Small values stay small."""
     points = list(values) if len(values) > 1 else [*values, *values]
     top = max([10, *points])
     return " ".join(

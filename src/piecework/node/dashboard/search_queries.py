@@ -1,4 +1,4 @@
-"""What the dashboard looks up. None of it reads more compute jobs as history grows."""
+"""The dashboard's queries. None reads more compute jobs as history grows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, tuple_
 
 from piecework.automation.state import AutomationState, AutomationStatus
-from piecework.node.automations import automation_queries as automation_store
+from piecework.node.automations import automation_queries
 from piecework.node.automations.tables import automations
 from piecework.node.dashboard.summary import IndexSummary
 from piecework.node.market.job_queries import JobRow
@@ -24,7 +24,7 @@ _STATE = jobs.c.state + 0
 
 
 class JobCursor(NamedTuple):
-    """A place in the order of posting."""
+    """A position in the order of posting."""
 
     block: int = _LAST_BLOCK
     job_id: str = ""
@@ -33,7 +33,7 @@ class JobCursor(NamedTuple):
 class JobPage(NamedTuple):
     rows: Sequence[JobRow]
     next: JobCursor | None
-    """Where to go on. A short page can have one: the search stopped, and the jobs did not."""
+    """The next page. A short page can have one, if the search stopped at its limit."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def find_jobs(
     before: JobCursor,
     limit: int,
 ) -> JobPage:
-    """Newest first."""
+    """Return a page of matching jobs, newest first."""
     query = select(jobs).where(*_conditions(search, now)).limit(limit + 1)
     if search.is_narrow:
         block = jobs.c.posted_block + 0
@@ -88,14 +88,14 @@ def find_jobs(
 
 
 def open_by_period(db: Connection, now: int, step: int) -> dict[int, int]:
-    """The jobs that can still be claimed, by when they were posted."""
+    """Count the jobs that can still be claimed, by when they were posted."""
     start = jobs.c.posted_at - jobs.c.posted_at % step
     query = select(start, func.count()).where(jobs.c.state == State.OPEN, jobs.c.expires_at >= now)
     return dict(db.execute(query.group_by(start)).all())
 
 
 def latest_settled(db: Connection, among: int) -> Sequence[JobRow]:
-    """The settled ones of the last `among` jobs to end, newest first."""
+    """Return the settled ones of the last `among` jobs to end, newest first."""
     job = jobs.c
     query = select(job.job_id, job.state, job.posted_at, job.ended_at, job.ended_tx)
     query = query.where(job.ended_block >= 0).order_by(job.ended_block.desc()).limit(among)
@@ -105,13 +105,13 @@ def latest_settled(db: Connection, among: int) -> Sequence[JobRow]:
 def find_automations(
     db: Connection, search: AutomationSearch, now: int, before: int | None, limit: int
 ) -> list[AutomationState]:
-    """Newest first."""
+    """Return matching automations, newest first."""
     row = automations.c
     query = select(row.id).order_by(row.id.desc()).limit(limit)
     if before is not None:
         query = query.where(row.id < before)
     if search.status is not None:
-        query = query.where(automation_store.has_status(search.status, now))
+        query = query.where(automation_queries.has_status(search.status, now))
     if search.owner is not None:
         query = query.where(row.owner == search.owner)
     if search.words is not None:
@@ -120,15 +120,15 @@ def find_automations(
         is_id = number.isdecimal() and len(number) < 19
         query = query.where(or_(named, row.id == int(number)) if is_id else named)
     ids = db.scalars(query).all()
-    found = automation_store.by_id(db, ids)
+    found = automation_queries.by_id(db, ids)
     return [found[job_id] for job_id in ids]
 
 
 def pending_automations(db: Connection, now: int) -> tuple[int, int]:
-    """How many there are, and the rewards that they hold in escrow."""
+    """Return how many there are, and the rewards that they hold in escrow."""
     budget, pending = (
         automations.c.budget,
-        automation_store.has_status(AutomationStatus.PENDING, now),
+        automation_queries.has_status(AutomationStatus.PENDING, now),
     )
     groups = db.execute(select(budget, func.count()).where(pending).group_by(budget)).all()
     return sum(count for _, count in groups), sum(amount * count for amount, count in groups)
@@ -141,7 +141,7 @@ def _page(rows: Sequence[JobRow], limit: int) -> JobPage:
 
 
 def _ranges(search: JobSearch, summary: IndexSummary, upto: int) -> Iterator[tuple[int, int]]:
-    """The runs of blocks in which a match may have been posted, newest first."""
+    """Yield the ranges of blocks in which a match may have been posted, newest first."""
     filters = []
     if search.outcome is not None:
         filters.append(["open" if search.outcome == "expired" else search.outcome])

@@ -1,4 +1,4 @@
-"""Tallies over the whole index, so that no page has to count a million rows.
+"""Statistics over the whole index, so that no page has to count a million rows.
 
 They are a fold over the index, block by block, and the indexer does none of that work. Now and
 then the fold is saved under its block. A reorg deletes what was saved above the fork.
@@ -84,7 +84,7 @@ def tip(db: Connection) -> IndexTip:
 
 
 def advance(db: Connection) -> FoldResult:
-    """The saved summary, taken towards the tip by about STEPS_AT_ONCE rows of each kind."""
+    """Fold about STEPS_AT_ONCE more rows of each kind into the saved summary."""
     saved = db.scalar(select(summaries.c.summary).order_by(summaries.c.block.desc()).limit(1))
     summary = IndexSummary.model_validate_json(saved) if saved else IndexSummary()
     fold, end = _Fold(summary), tip(db)
@@ -114,7 +114,7 @@ def advance(db: Connection) -> FoldResult:
 
 
 def save(db: Connection, block: int, summary_json: str, read_at: IndexTip) -> None:
-    """Does nothing if a reorg has come since the summary was read."""
+    """Store the summary, unless a reorg has come since it was read."""
     if db.scalar(select(checkpoints.c.hash).filter_by(block=read_at.block)) != read_at.hash:
         return
     db.execute(delete(summaries).filter_by(block=block))
@@ -164,35 +164,35 @@ class _Fold:
         self._move(posted_block, posted_at, "claimed" if provider else "open", outcome)
         if provider:
             self._hold(-escrow, at)
-            tally = self._providers[provider]
-            tally["claimed"] -= 1
-            tally[outcome] += 1
-            tally["earned"] += price(*terms) if cause == Cause.SETTLED else 0
+            counts = self._providers[provider]
+            counts["claimed"] -= 1
+            counts[outcome] += 1
+            counts["earned"] += price(*terms) if cause == Cause.SETTLED else 0
 
     def automation_event(self, name: str, at: int, args: dict[str, Any]) -> None:
         if name not in ("Ran", "EvictionRewarded"):
             return
-        deed = "evictions" if name != "Ran" else "runs" if args["succeeded"] else "failed_runs"
-        tally = self._summary.keepers.setdefault(args["keeper"], {})
-        _add(tally, {deed: 1, "earned": args["reward"]})
-        tally["last_at"] = at
-        self._minutes[at // 60][deed] += 1
+        action = "evictions" if name != "Ran" else "runs" if args["succeeded"] else "failed_runs"
+        counts = self._summary.keepers.setdefault(args["keeper"], {})
+        _add(counts, {action: 1, "earned": args["reward"]})
+        counts["last_at"] = at
+        self._minutes[at // 60][action] += 1
 
     def finish(self, block: int) -> None:
         summary = self._summary
         summary.block = block
         for facet, change in self._places.items():
             _add(summary.places.setdefault(facet, {}), change)
-        for provider, tally in self._providers.items():
-            _add(summary.providers.setdefault(provider, {}), tally)
+        for provider, counts in self._providers.items():
+            _add(summary.providers.setdefault(provider, {}), counts)
         if not self._minutes:
             return
         for span in SPANS.values():
             periods = summary.periods.setdefault(span.step, {})
             first = span.starts(max([max(self._minutes) * 60, *periods]))[0]
-            for minute, tally in self._minutes.items():
+            for minute, counts in self._minutes.items():
                 if (at := minute * 60) >= first:
-                    _add(periods.setdefault(at - at % span.step, {}), tally)
+                    _add(periods.setdefault(at - at % span.step, {}), counts)
             summary.periods[span.step] = {at: t for at, t in periods.items() if at >= first}
 
     def _move(self, posted_block: int, posted_at: int, before: str, after: str) -> int:
@@ -205,7 +205,7 @@ class _Fold:
         return stretch
 
     def _hold(self, amount: int, at: int) -> None:
-        """The two sums give a period's average, however briefly each escrow was held."""
+        """Record a change of escrow. The two sums give a period's exact mean."""
         self._summary.escrow += amount
         minute = self._minutes[at // 60]
         minute["escrow"] += amount
@@ -215,8 +215,8 @@ class _Fold:
 _OUTCOMES = {int(cause): cause.name.lower() for cause in Cause}
 
 
-def _add(tally: dict[Any, int], change: Mapping[Any, int]) -> None:
+def _add(counts: dict[Any, int], change: Mapping[Any, int]) -> None:
     for key, amount in change.items():
-        tally[key] = tally.get(key, 0) + amount
-        if not tally[key]:
-            del tally[key]
+        counts[key] = counts.get(key, 0) + amount
+        if not counts[key]:
+            del counts[key]

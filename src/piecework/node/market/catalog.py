@@ -1,4 +1,4 @@
-"""Everything on chain that is not a job: providers, models, prices and the registry's settings.
+"""The catalog: providers, models, prices and the registry's settings.
 
 It is small, so it lives in memory, as a fold over the events that changed it.
 """
@@ -74,7 +74,7 @@ class Catalog:
         return next((model for model in self.models.values() if model.name == name), None)
 
     def apply(self, name: str, args: Mapping[str, Any]) -> bool:
-        """Fold one event in. False if it changed nothing, so that it need not be stored."""
+        """Fold one event in. Return False if it changed nothing, and so need not be stored."""
         match name:
             case "ProviderRegistered":
                 self.providers[args["providerId"]] = ProviderEntry(

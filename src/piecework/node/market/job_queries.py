@@ -32,7 +32,7 @@ from piecework.node.relay.tables import outbox
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import State
 
-# How many jobs one listing may read in order to test the filters that no index answers.
+# How many jobs one listing may read in order to test the filters that no index covers.
 MAX_EXAMINED = 20_000
 
 Condition = ColumnElement[bool]
@@ -119,14 +119,14 @@ def by_id(db: Connection, job_ids: Collection[str]) -> dict[str, JobRow]:
 
 
 def progress_by_id(db: Connection, job_ids: Collection[str]) -> dict[str, JobRow]:
-    """Only whose each job is and how far it has come, which is far cheaper than its whole row."""
+    """Return only each job's owner and progress, which is far cheaper than its whole row."""
     return {row[0]: row for row in db.execute(_PROGRESS, {"ids": list(job_ids)}).all()}
 
 
 def page(
     db: Connection, matching: JobFilter, now: int, *, newest_first: bool, limit: int, offset: int
 ) -> Sequence[JobRow]:
-    """Raises SearchTooWide if the page is not among the first `MAX_EXAMINED` candidates."""
+    """Return a page, or raise SearchTooWide if it is past the first `MAX_EXAMINED` candidates."""
     indexed, others = _plan(matching, now)
     block: ColumnElement[int] = (
         jobs.c.posted_block + 0 if _is_live(matching) else jobs.c.posted_block
@@ -158,14 +158,14 @@ def page(
 
 
 def open_jobs(db: Connection, matching: JobFilter, now: int, limit: int) -> list[OpenJob]:
-    """The oldest matching jobs, those whose container we hold first."""
+    """Return the oldest matching jobs, those whose container we hold first."""
     rows = db.execute(_poll_for(matching), {"now": now, "limit": limit}).all()
     return [OpenJob(*row) for row in rows]
 
 
 @lru_cache(256)
 def _poll_for(matching: JobFilter) -> Select[str, int, bool]:
-    """A provider polls with one filter again and again, and building it takes longest."""
+    """Build the query for a poll. It is cached: a provider repeats one filter, and this is slow."""
     held = exists().where(blobs.c.cid == jobs.c.task_cid, blobs.c.written)
     has_container = held.label("has_container")
     indexed, others = _plan(matching, bindparam("now"))
@@ -178,19 +178,19 @@ def _poll_for(matching: JobFilter) -> Select[str, int, bool]:
 
 
 def active_jobs(db: Connection) -> Counter[int]:
-    """How many jobs each provider holds claimed."""
+    """Return how many jobs each provider holds claimed."""
     query = select(jobs.c.provider_id, func.count()).where(jobs.c.state == State.CLAIMED)
     return Counter(dict(db.execute(query.group_by(jobs.c.provider_id)).all()))
 
 
 def workloads(db: Connection, now: int) -> Counter[int]:
-    """How many jobs each provider holds claimed, or has waiting for it alone."""
+    """Return how many jobs each provider holds claimed, or has waiting for it alone."""
     waiting = select(jobs.c.designated, func.count()).where(_in_state(State.OPEN, now))
     return active_jobs(db) + Counter(dict(db.execute(waiting.group_by(jobs.c.designated)).all()))
 
 
 def commitments(db: Connection, owner: str, now: int, ignoring: Collection[str]) -> Commitments:
-    """Counts the orders on chain and those still in the outbox, each once."""
+    """Add up an owner's unclaimed orders, on chain and in the outbox, each once."""
     total, values = Commitments(), {"owner": owner, "now": now, "ignoring": list(ignoring)}
     for query in _UNCLAIMED:
         for escrow, prepaid, orders in db.execute(query, values):
@@ -199,7 +199,7 @@ def commitments(db: Connection, owner: str, now: int, ignoring: Collection[str])
 
 
 def prepaid_on_chain(db: Connection, owner: str, now: int) -> int:
-    """Returns the prepaid balance that the owner's posted, unclaimed orders need."""
+    """Return the prepaid balance that the owner's posted, unclaimed orders need."""
     rows = db.execute(_UNCLAIMED[0], {"owner": owner, "now": now, "ignoring": []})
     return sum(escrow * orders for escrow, prepaid, orders in rows if prepaid)
 
@@ -211,7 +211,7 @@ def jobs_in_transaction(db: Connection, phase: Phase, block: int, tx_hash: str) 
 def _plan(
     matching: JobFilter, now: int | BindParameter[int]
 ) -> tuple[list[Condition], list[Condition]]:
-    """The conditions that one index answers, and those that must be tested on each job."""
+    """Return the conditions that one index covers, and those to test on each job."""
     m, job = matching, jobs.c
     state = _given(None if m.state is None else _in_state(m.state, now))
     # Each of these has an index in the order of posting. The first that is given leads.
@@ -237,7 +237,7 @@ def _plan(
 
 
 def _is_live(matching: JobFilter) -> bool:
-    """Open and claimed jobs do not pile up as history does, so all are read and then sorted."""
+    """Return whether it is for open or claimed jobs, which are few enough to read and sort."""
     return matching.state in (State.OPEN, State.CLAIMED)
 
 
@@ -250,7 +250,7 @@ def _unindexed(conditions: list[Condition]) -> list[Condition]:
 
 
 def _in_state(state: State, now: int | BindParameter[int]) -> Condition:
-    """As `getJob` reads it: an open job past its expiry is cancelled, with no transaction."""
+    """Match a state as `getJob` does: an open job past its expiry counts as cancelled."""
     is_open = jobs.c.state == State.OPEN
     if state is State.OPEN:
         return and_(is_open, jobs.c.expires_at >= now)

@@ -46,7 +46,7 @@ def count_blocks(db: Connection, first: int, last: int, sign: int) -> None:
 
 
 def paid_since(db: Connection, wallets: Collection[str], since: int) -> Counter[str]:
-    """Returns what each has paid from the start of the day of `since`, in atomic units."""
+    """Return what each has paid from the start of the day of `since`, in atomic units."""
     paid: Counter[str] = Counter()
     for owners in chunks(wallets):
         for owner, _, amount in db.execute(_READ, {"owners": owners, "since": since // _DAY}):

@@ -17,7 +17,7 @@ _LOGGED_LIMITS = JsonLimits(values=800, collections=80)
 
 
 def state_of(row: JobRow, now: int) -> tuple[State, Cause]:
-    """Expiry takes no transaction, so it is worked out on every read."""
+    """Return a job's state and cause. Expiry takes no transaction, so it is derived here."""
     if row.state == State.OPEN and now > row.expires_at:
         return State.CANCELLED, Cause.EXPIRED
     return State(row.state), Cause(row.cause or 0)
@@ -85,7 +85,7 @@ def provider_view(provider: ProviderEntry, active_jobs: int) -> discovery.Provid
 
 
 def logged_json(data: bytes) -> Any:
-    """Bytes that somebody put on chain and that are meant, but not bound, to be JSON."""
+    """Parse bytes from the chain that should be JSON, or return them as hex if they are not."""
     if not data:
         return None
     try:

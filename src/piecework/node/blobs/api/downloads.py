@@ -15,7 +15,7 @@ from piecework.node.blobs.store.base import StoredFile
 from piecework.node.errors import ApiError
 
 BYTES = "application/octet-stream"
-_MOST_RANGES = 100
+_MAX_RANGES = 100
 _RANGE = re.compile(r"([0-9]{0,20}) *- *([0-9]{0,20})")
 
 Span = tuple[int, int]
@@ -26,7 +26,7 @@ async def download(blobs: Blobs, cid: str, stored: StoredFile, asked: Headers) -
     headers = {"accept-ranges": "bytes", "last-modified": modified, "etag": tag}
     wanted = asked.get("range")
     is_current = asked.get("if-range") in (None, modified, tag)
-    if wanted is None or not is_current or wanted.count(",") >= _MOST_RANGES:
+    if wanted is None or not is_current or wanted.count(",") >= _MAX_RANGES:
         return await _respond(blobs, stored, [(0, size)], 200, headers)
 
     spans = _spans_in(wanted, size)
@@ -114,7 +114,7 @@ class _Stream(StreamingResponse):
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # After a fault half way the server hangs up, short of the length that it promised.
+        # After a failure half way the server hangs up, short of the length that it promised.
         with suppress(ApiError):
             async with aclosing(self._rest):
                 await super().__call__(scope, receive, send)

@@ -135,7 +135,7 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
                     f"{len(others)} wallets have uploaded these bytes. Fund this wallet to upload them."
                 )
                 raise api_error(429, "rate_limit_exceeded", message, "too_many_uploaders")
-        await blobs.store(pending.offer(cid, file.file, file.size, exempt=exempt))
+        await blobs.store(pending.blob(cid, file.file, file.size, exempt=exempt))
         upload = Upload(
             id=f"file-{uuid.uuid4().hex}",
             owner=pending.wallet,

@@ -42,7 +42,7 @@ class StoragePricing:
     retention_secs: int
 
     def credit(self, db: Connection, wallets: Collection[str], now: int) -> dict[str, int]:
-        """Returns the bytes that each has paid for, less its results. It may be negative."""
+        """Return the bytes that each has paid for, less its results. It may be negative."""
         paid = payments.paid_since(db, wallets, now - self.retention_secs - _LONGEST_JOB_SECS)
         usage = blob_usage.UsageAccounts(db, [results_of(wallet) for wallet in wallets]).usage
         return {
@@ -72,7 +72,7 @@ class EvictionPage(NamedTuple):
 def unpaid_bytes(
     db: Connection, pricing: StoragePricing, now: int, wallet: str | None
 ) -> dict[str, int]:
-    """Returns the wallets that have any, those with most first. `wallet` limits it to one."""
+    """Return the wallets that have any, those with most first. `wallet` limits it to one."""
     account = blob_usage_table.c.account
     query = select(account, blob_usage_table.c.stored)
     query = query.where(account.startswith("0x") if wallet is None else account == wallet)
@@ -91,7 +91,7 @@ def find(
     wanted: int,
     after: Cursor | None,
 ) -> EvictionPage:
-    """Returns the next of a wallet's blobs that may go, until they add up to `wanted` bytes.
+    """Return the next of a wallet's blobs that may go, until they add up to `wanted` bytes.
 
     `now` is a confirmed block and its time, so no reorg revives a job that ended by then.
     """
@@ -128,7 +128,7 @@ def evict(
     wanted: int,
     after: Cursor | None,
 ) -> EvictionPage:
-    """Drops what `find` returns."""
+    """Drop what `find` returns."""
     page = find(db, pricing, rule, now, wallet, wanted, after)
     blob_queries.drop(db, page.blobs, now.wall)
     return page
@@ -187,7 +187,7 @@ def _keeps_task(
     task: BlobRecord,
     owner: str,
 ) -> bool:
-    """Returns whether a pending automation of `owner` keeps this task, unpaid as it is."""
+    """Return whether a pending automation of `owner` keeps this task, unpaid as it is."""
     if not rule.takes_tasks or task.size <= FREE_TASK_BYTES:
         return True
     # Anyone can fetch a blob and post it again, after which it counts against them.

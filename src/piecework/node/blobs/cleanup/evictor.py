@@ -1,4 +1,4 @@
-"""Evicts unpaid blobs: after their grace, when room is short, or at the operator's word."""
+"""Evicts unpaid blobs: after their grace period, when space is short, or in a purge."""
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -24,7 +24,7 @@ class Evicted(NamedTuple):
 
 
 class Evictor:
-    """Drops records. Their files wait on the list of those to delete."""
+    """Drop unpaid blobs' records. Their files go to the trash."""
 
     def __init__(self, database: Database, settings: NodeSettings, decimals: int) -> None:
         retention = settings.retention_days * _DAY
@@ -35,7 +35,7 @@ class Evictor:
         self._database = database
 
     async def evict_overdue(self, wall: int) -> None:
-        """Drops the unpaid blobs whose grace is over."""
+        """Drop the unpaid blobs whose grace is over."""
         if confirmed := await self.confirmed():
             now = replace(confirmed, wall=wall)
             await self.evict_and_log(EvictionRule(wall - self._grace), now, None, _ALL)
@@ -43,7 +43,7 @@ class Evictor:
     async def evict_and_log(
         self, rule: EvictionRule, now: Moment, wallet: str | None, enough: int
     ) -> bool:
-        """Returns whether any went."""
+        """Evict and log it. Return whether any blob went."""
         evicted = [some async for some in self.evict(rule, now, wallet=wallet, enough=enough)]
         for owner, count, size in evicted:
             log.info("Evicted %d unpaid blob(s) of %s, with %d bytes.", count, owner, size)
@@ -58,7 +58,7 @@ class Evictor:
         enough: int = _ALL,
         dry_run: bool = False,
     ) -> AsyncIterator[Evicted]:
-        """Yields as it goes, from the wallet with most unpaid bytes, until `enough` have gone."""
+        """Evict `enough` bytes, from the wallet with most unpaid first, and yield each step."""
         database = self._database
         unpaid = await database.search(
             eviction_queries.unpaid_bytes, self.pricing, now.wall, wallet

@@ -1,6 +1,6 @@
-"""Which blobs may go.
+"""Finds the blobs whose retention has ended, and manages the trash.
 
-A blob's time is on the wall's clock, but what needs it lives by the chain's, which may lag or
+A blob's time is on the wall clock, but what needs it lives by the chain's, which may lag or
 stop. So a blob whose time is up goes only if nothing in the index can still use it.
 """
 
@@ -45,13 +45,13 @@ class Trash(NamedTuple):
 
 
 def has_reached(db: Connection, block: int) -> bool:
-    """Returns whether the index has that block. One that was rolled back may not know of a job."""
+    """Return whether the index has that block. One that was rolled back may not know of a job."""
     indexed = db.scalar(select(func.max(checkpoints.c.block)))
     return indexed is not None and indexed >= block
 
 
 def release_due(db: Connection, now: Moment, retention: int, limit: int) -> tuple[int, int]:
-    """How many blobs were looked at, and how many of those were dropped."""
+    """Drop expired blobs that nothing needs. Return how many were examined, and dropped."""
     if not has_reached(db, now.block):
         return 0, 0
     overdue = select(blob_records.c.cid).where(blob_records.c.keep_until < now.wall).limit(limit)
@@ -61,7 +61,7 @@ def release_due(db: Connection, now: Moment, retention: int, limit: int) -> tupl
     until = now.wall + max(retention, _DAY)
     namings = [Naming(cid, owner, until) for cid, owner in live_jobs(db, cids, now.chain)]
     blob_queries.name(db, namings)
-    _name_latecomers(db, cids, now, retention)
+    _name_late_blobs(db, cids, now, retention)
     due = {
         cid: each
         for cid, each in blob_queries.records(db, cids).items()
@@ -79,8 +79,8 @@ def release_due(db: Connection, now: Moment, retention: int, limit: int) -> tupl
     return len(cids), len(unneeded)
 
 
-def _name_latecomers(db: Connection, cids: Collection[bytes], now: Moment, retention: int) -> None:
-    """An event that was indexed before its blob came had nothing to name, so that is done now."""
+def _name_late_blobs(db: Connection, cids: Collection[bytes], now: Moment, retention: int) -> None:
+    """Apply the references of events that were indexed before their blobs arrived."""
     records = blob_queries.records(db, cids)
     others = [cid for cid, each in records.items() if not each.owner.startswith(RESULTS)]
     settles = select(jobs.c.result_cid, jobs.c.ended_at).where(
@@ -111,7 +111,7 @@ def queued(db: Connection) -> set[bytes]:
 
 
 def live_jobs(db: Connection, cids: Collection[bytes], now: int) -> Iterator[tuple[bytes, str]]:
-    """The container and the owner of each."""
+    """Yield the container and the owner of each open or claimed job among `cids`."""
     named = select(jobs.c.task_cid, jobs.c.owner).where(jobs.c.task_cid.in_(cids))
     for live in (
         (jobs.c.state == State.OPEN, jobs.c.expires_at >= now),
@@ -123,7 +123,7 @@ def live_jobs(db: Connection, cids: Collection[bytes], now: int) -> Iterator[tup
 def of_automations(
     db: Connection, held: Collection[tuple[bytes, str]], since: int
 ) -> Iterator[tuple[bytes, str]]:
-    """Yields the tasks that automations have listed since then, each with their owner."""
+    """Yield the tasks that automations have listed since then, each with their owner."""
     holders = {holder for _, holder in held}
     for job in automation_queries.unended(db, None if NOBODY in holders else holders, since):
         for cid in automation_queries.locations_in(job):
@@ -132,7 +132,7 @@ def of_automations(
 
 
 def of_batches(db: Connection, held: Collection[tuple[bytes, str]]) -> set[bytes]:
-    """Their files, the uploads that they name, and those that an unread file may name."""
+    """Return running batches' files, and the uploads that they name or, unread, may name."""
     columns = (batches.c.id, batches.c.owner, batches.c.input_cid, batches.c.in_progress_at)
     running = db.execute(select(*columns).where(batches.c.finished_at.is_(None))).all()
     ids = {batch.id for batch in running}

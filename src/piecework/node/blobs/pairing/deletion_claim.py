@@ -1,4 +1,4 @@
-"""Says which database may delete a store's files.
+"""Decides which database may delete a store's files.
 
 A copy of a database has the original's ids, so the marker cannot tell the two apart. A second file
 in the store therefore names where its database is, and counts that database's collections. A copy
@@ -25,7 +25,7 @@ _HEAD_START = 2**20
 class DeletionClaim(BaseModel, frozen=True):
     version: Literal[1] = 1
     database: str
-    """See `blob_pairing.location`."""
+    """See `pairing_queries.location`."""
     collections: int
 
 

@@ -32,7 +32,7 @@ async def read_marker(store: BlobStore) -> Marker | None:
 def mismatch(
     store: BlobStore, marker: Marker | None, pairing: pairing_queries.Pairing, *, is_own: bool
 ) -> StoreError | None:
-    """`is_own` says that the store is inside the node's folder, where nobody else uses it."""
+    """Return why the two are no pair, if so. `is_own`: the store is inside the node's folder."""
     if pairing.store_id is not None and (marker is None or marker.store_id != pairing.store_id):
         return StoreError(
             f"{store.name} is not where this database's blobs are. Give every process the same "
@@ -47,24 +47,24 @@ def mismatch(
 
 
 def _new_store_id(store: BlobStore, pairing: pairing_queries.Pairing) -> str:
-    """Processes that start at once may each write a bucket's marker, so all write the same."""
+    """Return a new id. A bucket's is deterministic, as several processes may write it at once."""
     if store.name.startswith("s3://"):
         return uuid.uuid5(uuid.NAMESPACE_URL, f"{store.name}#{pairing.database_id}").hex
     return uuid.uuid4().hex
 
 
 async def pair(
-    store: BlobStore, database: Database, collector: DeletionGuard, *, is_own: bool, adopt: bool
+    store: BlobStore, database: Database, guard: DeletionGuard, *, is_own: bool, adopt: bool
 ) -> Marker:
-    """A crash at any step, or a second process that starts at the same time, does no harm."""
+    """Pair the store and the database. It is safe against a crash and a concurrent start."""
     pairing = await database.write(pairing_queries.read_or_start, uuid.uuid4().hex)
     marker = await read_marker(store)
     if marker is None and (pairing.store_id is None or adopt):
         fresh = Marker(store_id=_new_store_id(store, pairing), database_id=pairing.database_id)
         await store.create(MARKER, fresh.model_dump_json().encode())
         marker = await read_marker(store)
-    if not adopt and (fault := mismatch(store, marker, pairing, is_own=is_own)):
-        raise fault
+    if not adopt and (error := mismatch(store, marker, pairing, is_own=is_own)):
+        raise error
     if marker is None:
         raise BlobsUnavailable(f"{store.name} does not show what was just written to it.")
 
@@ -72,7 +72,7 @@ async def pair(
         marker = Marker(store_id=marker.store_id, database_id=pairing.database_id)
         await store.write(MARKER, io.BytesIO(marker.model_dump_json().encode()))
     if adopt or pairing.store_id is None:
-        await collector.take_over()
+        await guard.take_over()
     if not await database.write(pairing_queries.pair, pairing, marker.store_id):
-        return await pair(store, database, collector, is_own=is_own, adopt=False)
+        return await pair(store, database, guard, is_own=is_own, adopt=False)
     return marker

@@ -27,7 +27,7 @@ def read_or_start(db: Connection, new_id: str) -> Pairing:
 
 
 def pair(db: Connection, before: Pairing, store_id: str) -> bool:
-    """False if another process has paired the database with another store since `before`."""
+    """Record the store. Return False if another process has paired another since `before`."""
     if db.scalar(select(blob_store.c.store_id)) not in (before.store_id, store_id):
         return False
     db.execute(update(blob_store).values(store_id=store_id))
@@ -35,7 +35,7 @@ def pair(db: Connection, before: Pairing, store_id: str) -> bool:
 
 
 def location(db: Connection) -> str:
-    """Returns a digest of what a copy does not share: the file, or the server and its database."""
+    """Return a digest of what a copy does not share: the file, or the server and its database."""
     if db.dialect.name == "postgresql":
         first, second = db.execute(_POSTGRES_IDS).one()
     else:

@@ -1,4 +1,4 @@
-"""Holds blobs to the limits, and evicts unpaid ones before it refuses another."""
+"""Enforces the storage quotas, and evicts unpaid blobs before it rejects another."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, problem_in
 
 # An eviction that found nothing is not tried again for this long, unless a block is confirmed.
-_IN_VAIN_SECS = 10
+_RETRY_EVICTION_SECS = 10
 
 Account = tuple[Mapping[str, Usage], int]
 """A wallet's usage with the totals, and its credit."""
@@ -27,77 +27,77 @@ Account = tuple[Mapping[str, Usage], int]
 class QuotaEnforcer:
     def __init__(
         self,
-        room: StorageQuotas,
+        quotas: StorageQuotas,
         evictor: Evictor,
         database: Database,
         delete_files: Callable[[int], Awaitable[None]],
     ) -> None:
-        self._room = room
+        self._quotas = quotas
         self._evictor = evictor
         self._database = database
         self._delete_files = delete_files
         self._evicting = asyncio.Lock()
         self._evictions = 0
-        self._in_vain: dict[str | None, tuple[int, int]] = {}
+        self._found_nothing: dict[str | None, tuple[int, int]] = {}
 
-    async def admit(self, offers: Sequence[NewBlob], until: int) -> list[BlobRecord | Exception]:
-        """Records the offers that fit, and returns for each its record or why it has none."""
+    async def admit(self, blobs: Sequence[NewBlob], until: int) -> list[BlobRecord | Exception]:
+        """Record the blobs that fit, and returns for each its record or why it has none."""
         outcomes: dict[int, BlobRecord | Exception] = {}
-        left = list(range(len(offers)))
+        left = list(range(len(blobs)))
         for attempt in itertools.count():
-            some, free = [offers[at] for at in left], self._room.free_disk()
-            answers = await self._database.write(self._admit, some, until, free)
-            outcomes.update(zip(left, answers, strict=True))
+            some, free = [blobs[at] for at in left], self._quotas.free_disk()
+            results = await self._database.write(self._admit, some, until, free)
+            outcomes.update(zip(left, results, strict=True))
             left = [at for at in left if isinstance(outcomes[at], ApiError)]
-            if not await self._make_room([(offers[at], outcomes[at]) for at in left], attempt):
+            if not await self._evict_for([(blobs[at], outcomes[at]) for at in left], attempt):
                 break
         return list(outcomes.values())
 
     async def account_for(
-        self, offer: NewBlob, objection: Callable[[Mapping[str, Usage], int], ApiError | None]
+        self, blob: NewBlob, check: Callable[[Mapping[str, Usage], int], ApiError | None]
     ) -> Account:
-        """Returns the account of the offer's wallet, once it fits or nothing more can go."""
+        """Return the account of the blob's wallet, once it fits or nothing more can go."""
         for attempt in itertools.count():
-            account = await self._database.read(self._account, offer.wallet)
-            if not await self._make_room([(offer, objection(*account))], attempt):
+            account = await self._database.read(self._account, blob.wallet)
+            if not await self._evict_for([(blob, check(*account))], attempt):
                 break
         return account
 
     async def is_full(self) -> bool:
-        """Returns whether a paying wallet's order would be refused, once unpaid blobs have gone."""
+        """Return whether a paying wallet's order would be rejected, once unpaid blobs have gone."""
         for attempt in itertools.count():
             everyone = await self._database.read(blob_usage.totals)
-            if not self._room.is_full(everyone, await asyncio.to_thread(self._room.free_disk)):
+            if not self._quotas.is_full(everyone, await asyncio.to_thread(self._quotas.free_disk)):
                 break
             if not await self._evict(None, MIN_CHARGED_BYTES << attempt):
                 return True
         return False
 
     def _admit(
-        self, db: Connection, offers: list[NewBlob], until: int, free: int
+        self, db: Connection, blobs: list[NewBlob], until: int, free: int
     ) -> list[BlobRecord | Exception]:
-        wallets = {offer.wallet for offer in offers if not offer.exempt}
+        wallets = {blob.wallet for blob in blobs if not blob.exempt}
         credit = self._evictor.pricing.credit(db, wallets, int(time.time())) if wallets else {}
 
-        def objection(offer: NewBlob, usage: Mapping[str, Usage]) -> ApiError | None:
-            return self._room.objection(offer, usage, free, credit.get(offer.wallet, 0))
+        def check(blob: NewBlob, usage: Mapping[str, Usage]) -> ApiError | None:
+            return self._quotas.check(blob, usage, free, credit.get(blob.wallet, 0))
 
-        return blob_queries.admit(db, offers, until, objection)
+        return blob_queries.admit(db, blobs, until, check)
 
     def _account(self, db: Connection, wallet: str) -> Account:
         credit = self._evictor.pricing.credit(db, [wallet], int(time.time()))
         return blob_usage.usage_of(db, wallet), credit[wallet]
 
-    async def _make_room(self, outcomes: Sequence[tuple[NewBlob, object]], attempt: int) -> bool:
-        """Returns whether anything was evicted for a refused offer. Each attempt takes more."""
+    async def _evict_for(self, outcomes: Sequence[tuple[NewBlob, object]], attempt: int) -> bool:
+        """Return whether anything was evicted for a rejected blob. Each attempt takes more."""
         # A request may have many, and one search for each limit is enough.
         wanted: dict[str | None, int] = {}
-        for offer, outcome in outcomes:
+        for blob, outcome in outcomes:
             code = problem_in(outcome).code if isinstance(outcome, ApiError) else None
-            size = max(offer.size, MIN_CHARGED_BYTES)
+            size = max(blob.size, MIN_CHARGED_BYTES)
             if code == "wallet_storage_full":
-                wanted[offer.wallet] = wanted.get(offer.wallet, 0) + size
-            elif code == "storage_full" and offer.funded:
+                wanted[blob.wallet] = wanted.get(blob.wallet, 0) + size
+            elif code == "storage_full" and blob.funded:
                 wanted[None] = wanted.get(None, 0) + size
         for whose, size in wanted.items():
             if await self._evict(whose, size << attempt):
@@ -105,18 +105,18 @@ class QuotaEnforcer:
         return False
 
     async def _evict(self, wallet: str | None, size: int) -> bool:
-        """Returns whether anything has gone since the call, of that wallet's blobs or of any."""
+        """Return whether anything has gone since the call, of that wallet's blobs or of any."""
         before = self._evictions
         async with self._evicting:
             if self._evictions == before and (now := await self._evictor.confirmed()):
-                # Anyone can be refused again and again, and a search reads every wallet's account.
-                moment = (now.block, now.wall // _IN_VAIN_SECS)
-                self._in_vain = {key: at for key, at in self._in_vain.items() if at == moment}
-                if wallet in self._in_vain:
+                # Anyone can be rejected again and again, and a search reads every wallet's account.
+                moment = (now.block, now.wall // _RETRY_EVICTION_SECS)
+                self._found_nothing = {key: at for key, at in self._found_nothing.items() if at == moment}
+                if wallet in self._found_nothing:
                     return False
                 if await self._evictor.evict_and_log(EvictionRule(now.wall), now, wallet, size):
                     await self._delete_files(now.wall)
                     self._evictions += 1
                 else:
-                    self._in_vain[wallet] = moment
+                    self._found_nothing[wallet] = moment
         return self._evictions != before

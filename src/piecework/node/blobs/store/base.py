@@ -1,4 +1,4 @@
-"""What the node asks of the place where its files are, and how it names them there."""
+"""The interface of a blob store, and the keys of the files in it."""
 
 import io
 import re
@@ -31,25 +31,25 @@ class StoredFile:
 
 
 class BlobStore(Protocol):
-    """Every fault is a `BlobsUnavailable`."""
+    """A folder or a bucket. Every failure is raised as `BlobsUnavailable`."""
 
     name: str
 
     async def write(self, key: str, file: IO[bytes]) -> None:
-        """Whole and durable on return. No reader sees a part."""
+        """Write the file atomically and durably."""
 
     async def create(self, key: str, content: bytes) -> None:
-        """Does nothing if the key is taken. In a bucket, the later of two calls at once may win."""
+        """Write unless the key is taken. In a bucket, the later of two calls at once may win."""
 
     async def find(self, key: str) -> StoredFile | None: ...
 
     def read(self, key: str, start: int, end: int) -> AsyncGenerator[bytes]: ...
 
     def open(self, stored: StoredFile) -> IO[bytes]:
-        """A file that can seek. It blocks, so use it in a thread."""
+        """Return a seekable file. It blocks, so use it in a thread."""
 
     async def delete(self, keys: Sequence[str]) -> None:
-        """A key that is not there is no fault."""
+        """Delete the keys, ignoring any that is missing."""
 
     def listing(self) -> AsyncIterator[list[StoredFile]]: ...
 
@@ -87,7 +87,7 @@ def key_of(cid: str, generation: int) -> str:
 
 
 def blob_at(key: str) -> tuple[bytes, int] | None:
-    """The reverse of `key_of`. None for any other file, such as another node's further down."""
+    """Return the CID and generation in a key, or None for any other file."""
     if (found := _KEY.fullmatch(key)) and is_cid(found[1]):
         cid, generation = found[1], int(found[2] or 0)
         if key == key_of(cid, generation):

@@ -27,12 +27,12 @@ _LONG_WRITES, _SHORT_WRITES = 4, 16
 _DELETES_AT_ONCE = 16
 _CHUNK = 256 * 2**10
 _READ_AHEAD = 4 * 2**20
-# After a request has had no answer, the next ones fail at once for this long.
+# After a request has timed out, the next ones fail at once for this long.
 FAIL_FAST_SECS = 2.0
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
-# S3's name for a fault. The rest of its answer may quote the request, with its credentials.
-_FAULT_CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
+# S3's error code. The rest of its response may quote the request, with its credentials.
+_ERROR_CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 
 
 class BucketStore:
@@ -42,7 +42,7 @@ class BucketStore:
         # Apart, so that a result does not wait behind other people's 200 MiB.
         self._long_writes = ThreadPoolExecutor(_LONG_WRITES, "s3-long-write")
         self._short_writes = ThreadPoolExecutor(_SHORT_WRITES, "s3-short-write")
-        self._resting = (0.0, "")
+        self._failing_until = (0.0, "")
         self._client = _client(url, timedelta(seconds=timeout))
         # A download lasts as long as its reader takes, so each of its chunks is timed instead.
         self._downloads = _client(url, timedelta(days=1))
@@ -50,7 +50,7 @@ class BucketStore:
     async def write(self, key: str, file: IO[bytes]) -> None:
         # In a thread, since a cancelled task would leave its parts in the bucket.
         def put() -> None:
-            with self._faults():
+            with self._errors():
                 self._client.put(key, file, chunk_size=PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
 
         size = file.seek(0, io.SEEK_END)
@@ -61,21 +61,21 @@ class BucketStore:
     async def create(self, key: str, content: bytes) -> None:
         # Not with If-None-Match, which not every S3 interface takes on a put.
         if await self.find(key) is None:
-            with self._faults():
+            with self._errors():
                 await self._timed(self._client.put_async(key, content))
 
     async def find(self, key: str) -> StoredFile | None:
-        with self._faults(), suppress(FileNotFoundError, exceptions.NotFoundError):
+        with self._errors(), suppress(FileNotFoundError, exceptions.NotFoundError):
             facts = await self._timed(self._client.head_async(key))
             return StoredFile(key, facts["size"], facts["last_modified"].timestamp())
         return None
 
     async def read(self, key: str, start: int, end: int) -> AsyncGenerator[bytes]:
-        with self._faults():
+        with self._errors():
             got = await self._timed(self._downloads.get_async(key, options={"range": (start, end)}))
         chunks = got.stream(_CHUNK)
         while True:
-            with self._faults(heeding_rest=False):
+            with self._errors(fail_fast=False):
                 chunk = await self._timed(anext(chunks, None))
             if chunk is None:
                 return
@@ -83,7 +83,7 @@ class BucketStore:
 
     def open(self, stored: StoredFile) -> IO[bytes]:
         def read(start: int, end: int) -> bytes:
-            with self._faults():
+            with self._errors():
                 return bytes(self._client.get_range(stored.key, start=start, end=end))
 
         return io.BufferedReader(_Ranges(read, stored.size), _READ_AHEAD)
@@ -95,18 +95,18 @@ class BucketStore:
     async def listing(self) -> AsyncIterator[list[StoredFile]]:
         pages = self._client.list(chunk_size=1000)
         while True:
-            with self._faults():
+            with self._errors():
                 page = await anext(pages, None)
             if page is None:
                 return
             yield [StoredFile(f["path"], f["size"], f["last_modified"].timestamp()) for f in page]
 
     async def tidy(self) -> None:
-        """The parts of an unfinished upload are for the bucket's lifecycle rule to remove."""
+        """Do nothing: the bucket's lifecycle rule removes the parts of unfinished uploads."""
 
     async def _delete(self, key: str) -> None:
-        # For a key that is not there, GCS answers 404 where AWS answers 204.
-        with self._faults(), suppress(FileNotFoundError, exceptions.NotFoundError):
+        # For a key that is not there, GCS returns 404 where AWS returns 204.
+        with self._errors(), suppress(FileNotFoundError, exceptions.NotFoundError):
             await self._client.delete_async(key)
 
     async def _timed(self, request: Awaitable[T]) -> T:
@@ -114,36 +114,36 @@ class BucketStore:
             return await request
 
     @contextmanager
-    def _faults(self, *, heeding_rest: bool = True) -> Iterator[None]:
-        until, message = self._resting
-        if heeding_rest and time.monotonic() < until:
+    def _errors(self, *, fail_fast: bool = True) -> Iterator[None]:
+        until, message = self._failing_until
+        if fail_fast and time.monotonic() < until:
             raise BlobsUnavailable(message)
         try:
             yield
         except (exceptions.BaseError, OSError) as error:
             message = f"{self.name} cannot be used: {_cause_of(error)}"
-            if _is_silence(error):
-                self._resting = (time.monotonic() + FAIL_FAST_SECS, message)
+            if _is_timeout(error):
+                self._failing_until = (time.monotonic() + FAIL_FAST_SECS, message)
             raise BlobsUnavailable(message) from None
 
 
-def _is_silence(error: Exception) -> bool:
+def _is_timeout(error: Exception) -> bool:
     return isinstance(error, TimeoutError) or bool(re.search("(?i)timed ?out", str(error)))
 
 
 def _cause_of(error: Exception) -> str:
-    code = f" ({found[1]})" if (found := _FAULT_CODE.search(str(error))) else ""
+    code = f" ({found[1]})" if (found := _ERROR_CODE.search(str(error))) else ""
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
         return f"access is denied{code}. Check the AWS_* credentials and what they may do."
     if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
         return f"the bucket or the object is not there{code}. Check the bucket's name."
-    if _is_silence(error):
-        return "it did not answer in time. Check AWS_ENDPOINT_URL and the network."
+    if _is_timeout(error):
+        return "it did not respond in time. Check AWS_ENDPOINT_URL and the network."
     return f"a request failed{code}. Check AWS_ENDPOINT_URL, AWS_REGION and the credentials."
 
 
 def _client(url: str, timeout: timedelta) -> S3Store:
-    """The library reads the other AWS_* variables by itself."""
+    """Return a client. The library reads the other AWS_* variables by itself."""
     for name in _IN_HEADERS:
         if not re.fullmatch("[!-~]*", os.environ.get(name, "")):
             raise InvalidInput(f"{name} has a space, a line break or a letter outside ASCII.")

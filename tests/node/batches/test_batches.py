@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from piecework.runtime.retry import Backoff
 from piecework.node.batches import batch_queries, runner
 from piecework.node.batches import lines as reading
 from piecework.node.batches.plan import allocate
@@ -97,7 +98,7 @@ async def three_confirmations(node, proxy, provider, monkeypatch):
     with monkeypatch.context() as only_for_the_node:
         only_for_the_node.setenv("PIECEWORK_CONFIRMATIONS", "3")
         await node.restart(rpc_url=proxy.url)
-    monkeypatch.setattr(runner, "_PAUSE_SECS", 0.02)
+    monkeypatch.setattr(runner, "PAUSE_SECS", 0.02)
 
 
 def calls_of(monkeypatch, name):
@@ -458,12 +459,12 @@ async def test_a_report_that_meets_a_full_disk_says_so_and_is_written_later(
         def write(self, _):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(runner, "_PAUSE_SECS", 0.02)
+    monkeypatch.setattr(runner, "PAUSE_SECS", 0.02)
     order = await customer.order()
     batch = await Batch.of(customer, [order])
     await jobs_on_chain(node, 1)
     with monkeypatch.context() as disk:
-        disk.setattr(node.inner.blobs.room, "scratch", OnAFullDisk)
+        disk.setattr(node.inner.blobs.quotas, "scratch", OnAFullDisk)
         await provider.claim(order.job_id)
         await provider.settle(order.job_id)
         await eventually(lambda: "No space left on device" in caplog.text, timeout=60)
@@ -541,7 +542,7 @@ async def test_a_rollback_as_the_window_ends_hides_no_result(
             written.set()
 
     monkeypatch.setattr(runner, "write_report", from_an_empty_index)
-    monkeypatch.setattr(runner, "_PAUSE_SECS", 0.02)
+    monkeypatch.setattr(runner, "PAUSE_SECS", 0.02)
     served, left = await orders(customer, 2, expires_in=2 * HOUR)
     batch = await Batch.of(customer, [served, left], completion_window="1h")
     await jobs_on_chain(node, 2)
@@ -565,7 +566,7 @@ async def test_a_cancel_does_not_write_off_a_line_whose_post_a_reorg_has_moved(
     moved, refused = await customer.order(), await other.order()
     rooms = iter([2])
     monkeypatch.setattr(runner, "lines_to_post", lambda *_, **__: next(rooms, 0))
-    monkeypatch.setattr(runner, "_LAST_PAUSE_SECS", 0.1)
+    monkeypatch.setattr(runner, "POST_BACKOFF", Backoff(0.1, 0.1))
     await chain.mine(3)
     fork = await chain.snapshot()
     batch = await Batch.of(customer, [moved, refused])

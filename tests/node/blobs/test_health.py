@@ -15,8 +15,8 @@ def _probes_often(monkeypatch):
 
 async def until(node, reason):
     async def says_so():
-        answer = await node.http.get("/readyz")
-        return (answer.is_success, answer.json()["reason"]) == (reason == "ready", reason)
+        response = await node.http.get("/readyz")
+        return (response.is_success, response.json()["reason"]) == (reason == "ready", reason)
 
     await eventually(says_so)
     ok(await node.http.get("/servingz"))

@@ -236,7 +236,7 @@ async def test_no_batch_is_accepted_whose_file_has_just_gone(node, customer, mon
         await node.inner.collect_blobs(int(time.time()) + DAY)
 
     file = ok(await customer.upload("batch", b"{}"))
-    monkeypatch.setattr(node.inner.blobs, "require_room", collect_meanwhile)
+    monkeypatch.setattr(node.inner.blobs, "require_space", collect_meanwhile)
     assert refusal_of(await create(customer, file["id"])) == (400, "invalid_input_file")
 
 

@@ -58,27 +58,27 @@ PAID = 10**9
     ],
 )
 def test_each_limit_takes_its_last_byte_and_no_more(tmp_path, usage, free, funded, credit, code):
-    def objection(size, exempt=False):
-        room = StorageQuotas(tmp_path, NodeSettings(**LIMITS, max_wallet_unpaid_bytes=300 * K))
+    def check(size, exempt=False):
+        quotas = StorageQuotas(tmp_path, NodeSettings(**LIMITS, max_wallet_unpaid_bytes=300 * K))
         offer = NewBlob("", None, "0xa", funded, exempt, size)
-        return room.objection(offer, NOTHING | usage, free * K, credit)
+        return quotas.check(offer, NOTHING | usage, free * K, credit)
 
-    assert objection(10 * K) is None
-    assert problem_in(objection(10 * K + 1)).code == code
-    assert objection(10**6 * K, exempt=True) is None
+    assert check(10 * K) is None
+    assert problem_in(check(10 * K + 1)).code == code
+    assert check(10**6 * K, exempt=True) is None
 
 
 @pytest.mark.parametrize(("stored", "free"), [(865, 999), (0, 85)])
 def test_a_small_unpaid_order_may_use_half_of_the_reserve(tmp_path, stored, free):
-    def objection(size):
-        room, usage = (
+    def check(size):
+        quotas, usage = (
             StorageQuotas(tmp_path, NodeSettings(**LIMITS)),
             NOTHING | {ALL: Usage(stored * K)},
         )
-        return room.objection(NewBlob("", bytes(size), "0xa"), usage, free * K, 0)
+        return quotas.check(NewBlob("", bytes(size), "0xa"), usage, free * K, 0)
 
-    assert objection(10 * K) is None
-    assert problem_in(objection(10 * K + 1)).code == "storage_full"
+    assert check(10 * K) is None
+    assert problem_in(check(10 * K + 1)).code == "storage_full"
 
 
 @pytest.mark.parametrize(
@@ -92,18 +92,18 @@ def test_a_small_unpaid_order_may_use_half_of_the_reserve(tmp_path, stored, free
     ],
 )
 def test_a_third_upload_at_once_is_one_too_many(tmp_path, limit, wallets, funded):
-    room = StorageQuotas(tmp_path, NodeSettings(**limit))
+    quotas = StorageQuotas(tmp_path, NodeSettings(**limit))
     first, second, third = (PendingUpload(f"0x{wallet}", K, funded) for wallet in wallets)
     with ExitStack() as under_way:
         for arrival in (first, second):
-            under_way.enter_context(room.receiving(arrival, NOTHING))
+            under_way.enter_context(quotas.receiving(arrival, NOTHING))
         with pytest.raises(ApiError) as refused:
-            under_way.enter_context(room.receiving(third, NOTHING))
+            under_way.enter_context(quotas.receiving(third, NOTHING))
         assert problem_in(refused.value).code == "too_many_uploads"
         under_way.enter_context(
-            room.receiving(PendingUpload("0xc", K, True, exempt=funded), NOTHING)
+            quotas.receiving(PendingUpload("0xc", K, True, exempt=funded), NOTHING)
         )
-    assert (room.uploads, room.scratch_bytes) == (0, 0)
+    assert (quotas.uploads, quotas.scratch_bytes) == (0, 0)
 
 
 async def test_strangers_fill_only_their_share_and_a_settle_passes_all(node, customer, provider):
@@ -158,20 +158,20 @@ async def test_an_upload_is_judged_before_its_body_and_leaves_nothing_if_cut_off
     refused.close()
     assert status == 429
     status, writer = await announce(200 * K)
-    room = node.inner.blobs.room
-    assert (status, room.scratch_bytes) == (100, 200 * K)
+    quotas = node.inner.blobs.quotas
+    assert (status, quotas.scratch_bytes) == (100, 200 * K)
 
-    made, scratch = [], room.scratch
+    made, scratch = [], quotas.scratch
     writer.close()
-    await eventually(lambda: room.uploads == 0)
-    room.scratch = lambda: made.append(scratch()) or made[-1]
+    await eventually(lambda: quotas.uploads == 0)
+    quotas.scratch = lambda: made.append(scratch()) or made[-1]
     _, writer = await announce(200 * K)
     writer.write(b'--x\r\ncontent-disposition: form-data; name="file"; filename="f"\r\n\r\nsome')
     await eventually(lambda: made)
     writer.close()
-    await eventually(lambda: room.uploads == 0 and made[0].closed)
+    await eventually(lambda: quotas.uploads == 0 and made[0].closed)
     assert await node.inner.database.read(blob_usage.totals) == Usage()
-    assert list(room.folder.iterdir()) == []
+    assert list(quotas.folder.iterdir()) == []
 
 
 def accounts(db):
@@ -250,7 +250,7 @@ async def test_what_0_1_0_stored_is_counted(start, tmp_path):
 
 
 async def test_the_same_bytes_again_add_no_rows_without_bound(node, customer, monkeypatch):
-    monkeypatch.setattr("piecework.node.blobs.api.routes.MOST_UPLOADERS", 2)
+    monkeypatch.setattr("piecework.node.blobs.api.routes.MAX_UPLOADERS", 2)
     one, another = [await node.new_customer(tokens=0) for _ in range(2)]
     ids = {ok(await one.upload("result", b"same"))["id"] for _ in range(3)}
     ids |= {ok(await customer.upload("result", b"same"))["id"]}
@@ -280,7 +280,7 @@ async def test_settles_that_never_land_do_not_store_without_bound(
 
     cid = ok(await provider.upload("result", bytes(9 * K)))["vorq"]["cid"]
     later = int(time.time()) + 1000
-    monkeypatch.setattr("piecework.node.blobs.service._soon", lambda: later)
+    monkeypatch.setattr("piecework.node.blobs.service.unreferenced_until", lambda: later)
     assert await settle(bytes(9 * K), result=None, result_cid=cid) == 409
     assert refusal_of(await provider.upload("result", b"x" * 9 * K))[0] == 429
 

@@ -249,10 +249,10 @@ async def test_a_silent_s3_is_given_up_on_and_then_left_to_rest(start, s3, monke
         await process.get(CONTENT)
     with pytest.raises(ApiError, match="503"):
         await process.put(CONTENT)
-    with pytest.raises(BlobsUnavailable, match="did not answer in time"):
+    with pytest.raises(BlobsUnavailable, match="did not respond in time"):
         await s3_module.BucketStore(bucket, timeout=0.05).write("key", io.BytesIO(CONTENT))
     s3.heal()
-    with pytest.raises(BlobsUnavailable, match="did not answer in time"):
+    with pytest.raises(BlobsUnavailable, match="did not respond in time"):
         await process.blobs.files.find("store.json")
 
 
@@ -268,12 +268,12 @@ async def test_an_s3_outage_is_a_503_and_costs_nothing(node, s3, customer, provi
 
     s3.fail("403 Forbidden")
     head = await node.chain.head()
-    for answer in (
+    for response in (
         await node.http.get(f"/ipfs/{cid_of(sealed)}"),
         await customer.upload("input", sealed),
         await customer.submit(await customer.order(sealed=sealed + b"x")),
     ):
-        assert (answer.status_code, answer.json()["error"]["type"]) == (503, "pinner_unavailable")
+        assert (response.status_code, response.json()["error"]["type"]) == (503, "pinner_unavailable")
     assert await node.chain.head() == head
     await customer.post()
     settle = await provider.settle_op(job_id, b"result")

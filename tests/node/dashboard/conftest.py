@@ -9,10 +9,10 @@ from tests.support.contracts import deploy
 def _patient_with_a_slow_machine(monkeypatch):
     for module, name in [
         (limits, "CHAIN_WAIT_SECS"),
-        (limits, "_RPC_TIMEOUT_SECS"),
-        (limits, "_WORK_TIMEOUT_SECS"),
+        (limits, "RPC_TIMEOUT_SECS"),
+        (limits, "READ_TIMEOUT_SECS"),
         (sources, "CHAIN_WAIT_SECS"),
-        (sources, "_COUNTING_PATIENCE_SECS"),
+        (sources, "SUMMARY_WAIT_SECS"),
     ]:
         monkeypatch.setattr(module, name, 60)
 

@@ -52,16 +52,16 @@ async def visit(node, path, status=200):
     now = await node.chain.now()
     await node.sync()
     await eventually(has_the_chains_time)
-    answer = await node.http.get(path)
-    assert answer.status_code == status, answer.text
-    return Page(answer.text)
+    response = await node.http.get(path)
+    assert response.status_code == status, response.text
+    return Page(response.text)
 
 
 async def exported(node, path):
-    answer = await node.http.get(path)
-    assert answer.headers["content-type"] == "text/csv; charset=utf-8"
-    assert answer.content.startswith(b"\xef\xbb\xbf")
-    return list(csv.DictReader(io.StringIO(answer.content.decode("utf-8-sig"))))
+    response = await node.http.get(path)
+    assert response.headers["content-type"] == "text/csv; charset=utf-8"
+    assert response.content.startswith(b"\xef\xbb\xbf")
+    return list(csv.DictReader(io.StringIO(response.content.decode("utf-8-sig"))))
 
 
 def numbers_in(text):

@@ -62,13 +62,13 @@ async def test_an_export_is_streamed_and_gives_its_place_back(node, monkeypatch)
         await finish.wait()
 
     async def status():
-        async with node.http.stream("GET", "/jobs.csv") as answer:
-            return answer.status_code
+        async with node.http.stream("GET", "/jobs.csv") as response:
+            return response.status_code
 
     async def is_admitted():
         return await status() == 200
 
-    monkeypatch.setattr("piecework.node.dashboard.export._jobs", slow)
+    monkeypatch.setattr("piecework.node.dashboard.export.job_rows", slow)
     monkeypatch.setattr(site, "EXPORTS_AT_ONCE", 1)
     await node.restart()
     async with node.http.stream("GET", "/jobs.csv") as download:
@@ -84,12 +84,12 @@ async def test_after_a_burst_of_work_the_dashboard_rests():
     share = limits.CpuBudget(lambda: now)
     async with share.turn():
         now += 2
-    assert share.rest_secs == 0
+    assert share.delay_secs == 0
     async with share.turn():
         now += 3
-    assert share.rest_secs == 3
+    assert share.delay_secs == 3
     now += 3
-    assert share.rest_secs == 0
+    assert share.delay_secs == 0
 
 
 async def test_a_gate_turns_away_only_whoever_finds_its_queue_full():

@@ -8,7 +8,7 @@ import pytest
 from nacl.public import PrivateKey
 
 from piecework.node.db.database import StoreError
-from piecework.node.key_escrow.keys import RETIRED_SECS, EscrowKeys
+from piecework.node.key_escrow.keys import RETIRED_SECS, Ring, read_ring, renew_file
 from piecework.protocol import container
 from piecework.protocol.ids import keccak
 from piecework.protocol.wire.escrow import KeyEvidence, ReleaseRequest
@@ -139,9 +139,8 @@ def test_the_evidence_has_the_published_value():
 
 def keys_at(path, now, chain_id=1):
     """As a node that starts at that moment has them."""
-    keys = EscrowKeys(path, chain_id, REGISTRY, 30 * DAY)
-    keys.renew(now)
-    return keys
+    ring = read_ring(path, Ring(chain_id=chain_id, job_registry=REGISTRY, keys=[]))
+    return renew_file(path, ring, now, 30 * DAY)
 
 
 def test_a_key_outlives_restarts_and_its_retirement_by_51_hours(tmp_path):

@@ -40,11 +40,11 @@ def book(clock):
 
 
 def poll(book, provider_id, free, jobs=()):
-    desk = book.desk(MODEL, provider_id)
-    book.hear(Polled(MODEL, provider_id, "poll", True, free), Stamp(1, 0))
-    wanted = jobs[: book.lookahead(MODEL, desk)]
-    book.hear(Polled(MODEL, provider_id, "poll", False, free, 0, wanted), Stamp(2, 0))
-    return list(desk.leases)
+    slots = book.slots(MODEL, provider_id)
+    book.apply(Polled(MODEL, provider_id, "poll", True, free), Stamp(1, 0))
+    wanted = jobs[: book.lookahead(MODEL, slots)]
+    book.apply(Polled(MODEL, provider_id, "poll", False, free, 0, wanted), Stamp(2, 0))
+    return list(slots.leases)
 
 
 def named(book):

@@ -59,14 +59,14 @@ def cell(value: Cell) -> str:
 
 # These two check the request before they return, while an error can still be a page.
 async def jobs_csv(visit: Visit) -> AsyncIterator[bytes]:
-    return _jobs(visit, jobs.search_of(visit), await visit.sources.summary())
+    return job_rows(visit, jobs.search_of(visit), await visit.sources.summary())
 
 
 async def automations_csv(visit: Visit) -> AsyncIterator[bytes]:
-    return _automations(visit, automations.search_of(visit))
+    return automation_rows(visit, automations.search_of(visit))
 
 
-async def _jobs(
+async def job_rows(
     visit: Visit, search: JobSearch | None, summary: IndexSummary
 ) -> AsyncIterator[bytes]:
     yield codecs.BOM_UTF8 + _lines([_JOB_HEADER])
@@ -78,7 +78,7 @@ async def _jobs(
         yield await _formatted(visit, rows, _job_cells)
 
 
-async def _automations(visit: Visit, search: AutomationSearch) -> AsyncIterator[bytes]:
+async def automation_rows(visit: Visit, search: AutomationSearch) -> AsyncIterator[bytes]:
     yield codecs.BOM_UTF8 + _lines([_AUTOMATION_HEADER])
     before = None
     while rows := await visit.sources.read(

@@ -10,7 +10,7 @@ from tests.support import eventually
 from tests.support.proxy import API_KEY
 
 
-async def test_visitors_share_the_chains_answers_and_cannot_pass_the_ration(
+async def test_visitors_share_reads_of_the_chain_and_cannot_pass_the_rate_limit(
     node, chain, proxy, owner, counter, customer, monkeypatch
 ):
     await owner.create(counting(counter))
@@ -34,7 +34,7 @@ async def test_visitors_share_the_chains_answers_and_cannot_pass_the_ration(
     assert f"at block {await chain.head()}" not in page["condition-1"]
 
     await owner.update(1, extend="1d")
-    assert "cannot be asked just now" in (await visit(node, "/automations/1"))["verdict"]
+    assert "cannot be read just now" in (await visit(node, "/automations/1"))["verdict"]
 
 
 async def test_pages_still_come_when_the_chain_hangs_or_is_away(node, proxy, customer, monkeypatch):
@@ -92,11 +92,11 @@ async def test_after_a_burst_of_work_the_dashboard_rests():
     assert share.delay_secs == 0
 
 
-async def test_a_gate_turns_away_only_whoever_finds_its_queue_full():
-    gate, inside, leave = limits.Gate(width=1, queue=1), [], asyncio.Event()
+async def test_a_bounded_queue_rejects_only_when_it_is_full():
+    turn, inside, leave = limits.bounded_queue(at_once=1, waiting=1), [], asyncio.Event()
 
     async def pass_through(name):
-        async with gate.passing():
+        async with turn():
             inside.append(name)
             await leave.wait()
 

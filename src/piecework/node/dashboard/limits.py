@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from piecework.runtime.limits import ConcurrencyLimit
 from piecework.runtime.limits import TokenBucket
 from piecework.chain.rpc.client import RateLimited, Rpc
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.limits import TokenBucket
 
 T = TypeVar("T")
+Turn = Callable[[], AbstractAsyncContextManager[None]]
 
 RPC_PER_SECOND, RPC_BURST = 5, 200
 CHAIN_WAIT_SECS = 3
@@ -25,6 +27,19 @@ _WORK_MS_PER_SECOND, _WORK_BURST_MS = 500, 2_000
 
 class DashboardBusy(PieceworkError):
     """Too many visitors are waiting already."""
+
+
+def bounded_queue(at_once: int, waiting: int) -> Turn:
+    """Return a context that runs `at_once` at a time, and is busy once `waiting` more wait."""
+    limit, running = ConcurrencyLimit(at_once + waiting, DashboardBusy), asyncio.Semaphore(at_once)
+
+    @asynccontextmanager
+    async def turn() -> AsyncIterator[None]:
+        with limit.hold():
+            async with running:
+                yield
+
+    return turn
 
 
 class CpuBudget:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from piecework.runtime.limits import ConcurrencyLimit
 from piecework.node.dashboard import export
-from piecework.node.dashboard.limits import DashboardBusy
+from piecework.node.dashboard.limits import DashboardBusy, Turn, bounded_queue
 from piecework.node.dashboard.pages import automations, jobs, market, overview
 from piecework.node.dashboard.rendering import ASSETS, Asset, templates_for
 from piecework.node.dashboard.sources import Sources, SummaryNotReady
@@ -50,9 +50,8 @@ class Site:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._templates = templates_for(sources)
-        self._pages = ConcurrencyLimit(PAGES_AT_ONCE + PAGES_WAITING, DashboardBusy)
-        self._rendering = asyncio.Semaphore(PAGES_AT_ONCE)
-        self._exports = ConcurrencyLimit(EXPORTS_AT_ONCE, DashboardBusy)
+        self._pages = bounded_queue(PAGES_AT_ONCE, PAGES_WAITING)
+        self._exports = bounded_queue(EXPORTS_AT_ONCE, 0)
 
     @property
     def routes(self) -> list[Route]:
@@ -68,8 +67,7 @@ class Site:
         self, build: Callable[..., Awaitable[PageContent]], request: Request
     ) -> Response:
         try:
-            with self._pages.hold():
-              async with self._rendering:
+            async with self._pages():
                 visit = await self._visit(request)
                 try:
                     return await self._render(visit, await build(visit, **request.path_params))
@@ -113,15 +111,14 @@ class Site:
 
 
 class _Download(StreamingResponse):
-    def __init__(self, content: AsyncIterator[bytes], filename: str, limit: ConcurrencyLimit) -> None:
+    def __init__(self, content: AsyncIterator[bytes], filename: str, turn: Turn) -> None:
         headers = _HEADERS | {"content-disposition": f'attachment; filename="{filename}"'}
         super().__init__(content, headers=headers, media_type="text/csv")
-        self._limit = limit
+        self._turn = turn
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._limit.hold():
-              async with asyncio.timeout(_LONGEST_EXPORT_SECS):
+            async with self._turn(), asyncio.timeout(_LONGEST_EXPORT_SECS):
                 await super().__call__(scope, receive, send)
         except DashboardBusy:
             await _too_busy()(scope, receive, send)

@@ -64,7 +64,7 @@ async def publish_box_key(node):
 
 
 async def until_live(node, running):
-    await eventually(lambda: running() is False or node.inner.book.desk(CHAT, 1).free, timeout=90)
+    await eventually(lambda: running() is False or node.inner.book.slots(CHAT, 1).free, timeout=90)
 
 
 @contextlib.asynccontextmanager

@@ -5,6 +5,7 @@ import gc
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,10 @@ from piecework.node.http.codec import Codec
 from piecework.node.http.traffic import Traffic
 from piecework.node.index_view import IndexView
 from piecework.node.indexer.indexer import Applied, IndexUpdater
-from piecework.node.key_escrow.keys import Keys
-from piecework.node.key_escrow.shared_keys import open_escrow_keys
+from piecework.node.batches.runner import BatchRunner
+from piecework.node.blobs.garbage_collector import collect_garbage, last_confirmed
+from piecework.node.market.long_polls import LongPolls
+from piecework.node.key_escrow.shared_keys import EscrowKeys
 from piecework.node.leader import Leader, check_can_lead
 from piecework.node.limits import Caller, Limits
 from piecework.node.market.catalog import Catalog
@@ -62,7 +65,7 @@ from piecework.protocol.signing import Domains
 from piecework.protocol.wire.discovery import Readiness
 from piecework.runtime.state import lock_folder
 
-Duty = Callable[["Node", LeaderTerm], Coroutine[Any, Any, None]]
+Duty = Callable[[LeaderTerm], Coroutine[Any, Any, None]]
 
 _HOUSEKEEPING_SECS = 60
 # A run of blocks makes tens of thousands of objects and no cycles. At Python's usual threshold,
@@ -92,12 +95,11 @@ class Node:
         self.blobs = blobs
         self.domains = domains
         self.decimals = decimals
-        self.escrow_keys: Keys | None = None
+        self.escrow_keys: EscrowKeys | None = None
         self.contracts = Contracts(rpc, deployment)
         self.health = HealthChecks()
         self._store_health = StoreHealth(blobs, settings.s3_timeout_secs)
         self.health.watch(self._store_health.problems)
-        blobs.evictor.confirmed = self._confirmed
         self.signals = Wakeups()
         self.book = OfferLeases()
         self.allowances = SignerRates()
@@ -117,7 +119,6 @@ class Node:
         self.leader: Leader | None = None
         """Set while this process leads."""
         news.subscribe(Applied, lambda applied, _: self.book.release(applied.moved), replay=True)
-        news.subscribe(Polled, self._on_polled, replay=True)
         news.subscribe(Wake, lambda wake, _: self.signals.send([wake.topic]))
         news.subscribe(CatchUp, self._on_catch_up)
         self.follower = SyncStatus(database, news, self.election, self._own_report)
@@ -129,6 +130,9 @@ class Node:
         self.probe = ReadinessProbe(self.follower, self.election, self.health)
         self.relayer = Outbox(news, self.follower)
         self._wire_writes()
+        blobs.evictor.confirmed = partial(last_confirmed, self.index, self.follower, self.depth, rpc)
+        self.long_polls = LongPolls(database, self.index, self.clock, self.signals, news, self.book, settings.escrow)
+        self.batches = BatchRunner(database, self.index, self.follower, self.clock, self.depth, rpc, self.signals, blobs, self.writes.submit, settings, decimals)
 
     def _wire_writes(self) -> None:
         database, rpc, contracts, settings = self.database, self.rpc, self.contracts, self.settings
@@ -200,7 +204,7 @@ class Node:
                 async with asyncio.TaskGroup() as loops:
                     loops.create_task(leader.run())
                     for duty in duties:
-                        loops.create_task(duty(self, term))
+                        loops.create_task(duty(term))
             finally:
                 self.leader = None
 
@@ -212,31 +216,9 @@ class Node:
             loops.create_task(self._store_health.run())
 
     async def collect_blobs(self, wall: int | None = None) -> None:
-        """An index that is behind may not yet know of the job that needs a blob."""
-        if (leader := self.leader) is None or not self.follower.status.ready:
-            return
-        wall = wall or int(time.time())
-        try:
-            chain = await self.clock.now()
-            await leader.follower.catch_up()
-            await self.blobs.evictor.evict_overdue(wall)
-            await self.blobs.collect(Moment(wall, chain, self.block))
-        except ChainError:
-            pass
-        except BlobsUnavailable as error:
-            self.blobs.note_fault(error)
-
-    async def _confirmed(self) -> Moment | None:
-        """Returns the newest block that is both indexed and confirmed, with its time."""
-        block = self.block
-        if not self.follower.status.ready:
-            return None
-        try:
-            if await self.depth.confirmations() > 1:
-                block = min(block, await self.depth.height())
-            return Moment(int(time.time()), (await get_header(self.rpc, block)).timestamp, block)
-        except ChainError:
-            return None
+        if self.leader is not None:
+            catch_up = self.leader.follower.catch_up
+            await collect_garbage(self.blobs, self.index, self.follower, self.clock, catch_up, wall)
 
     def _own_report(self) -> LeaderReport | None:
         return None if self.leader is None else self.leader.report
@@ -244,11 +226,6 @@ class Node:
     def _on_catch_up(self, asked: CatchUp, _: Stamp) -> None:
         if self.leader is not None:
             self.leader.asked_to_catch_up.put_nowait(asked.request)
-
-    def _on_polled(self, polled: Polled, stamp: Stamp) -> None:
-        self.book.hear(polled, stamp)
-        if polled.is_new:
-            self.signals.send([(polled.model_id, polled.provider_id)])
 
     async def _keep_house(self) -> None:
         """What each process does for itself. The leader has chores of its own."""
@@ -258,7 +235,7 @@ class Node:
             if self.escrow_keys is not None:
                 # The key in use serves on until another can be stored.
                 with suppress(OSError, DatabaseUnavailable):
-                    await self.escrow_keys.keep_up(int(time.time()))
+                    await self.escrow_keys.renew(int(time.time()))
 
 
 @asynccontextmanager
@@ -290,8 +267,8 @@ async def open_node(
         stack.push_async_callback(node.news.aclose)
         await check_can_lead(node)
         if settings.escrow:
-            node.escrow_keys = await open_escrow_keys(node, folder / "escrow-keys.json")
+            node.escrow_keys = EscrowKeys(database, node.news, wallets, folder / "escrow-keys.json", deployment, settings.escrow_key_days)
         await node.news.load(replay=True)
         if node.escrow_keys is not None:
-            await node.escrow_keys.keep_up(int(time.time()))
+            await node.escrow_keys.renew(int(time.time()))
         yield node

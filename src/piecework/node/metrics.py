@@ -78,6 +78,6 @@ class Gauges:
         }
         yield gauge("in_use", "What callers hold now.", {k: v[0] for k, v in rooms.items()}, "of")
         yield gauge("in_use_limit", "And its limit.", {k: v[1] for k, v in rooms.items()}, "of")
-        yield gauge("free_disk_bytes", "Where uploads arrive.", node.blobs.room.free_disk())
+        yield gauge("free_disk_bytes", "Where uploads arrive.", node.blobs.quotas.free_disk())
         faults = {"database": node.database.failures, "blobs": node.blobs.faults}
         yield counter("storage_faults", "Reads and writes that failed.", faults, "store")

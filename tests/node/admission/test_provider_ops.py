@@ -67,7 +67,7 @@ async def test_a_newer_poll_ends_the_older_one(node, provider):
     await until_waiting(node, book_of(CHAT))
     await provider.poll(free=0)
     assert ids(await older) == []
-    assert node.inner.book.desk(CHAT, 1).free == 0
+    assert node.inner.book.slots(CHAT, 1).free == 0
 
 
 async def test_a_provider_that_hangs_up_stops_being_waited_for(node, provider):

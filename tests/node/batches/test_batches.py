@@ -216,7 +216,7 @@ async def test_lines_are_posted_in_full_transactions(node, customer):
     assert sorted(Counter(row.posted_tx for row in rows.values()).values()) == [2, 64, 64]
 
 
-async def test_a_batch_waits_for_room_and_a_cancel_stops_what_is_not_posted(
+async def test_a_batch_waits_for_capacity_and_a_cancel_stops_what_is_not_posted(
     node, customer, provider
 ):
     await node.restart(max_open_orders=2)
@@ -330,7 +330,7 @@ async def test_batches_are_their_owners_alone_and_are_listed_newest_first(node, 
     assert refusal_of(borrowed) == (400, "invalid_input_file")
 
 
-async def test_each_fault_in_a_file_or_a_new_batch_has_its_code(customer):
+async def test_each_error_in_a_file_or_a_new_batch_has_its_code(customer):
     assert refusal_of(await customer.upload("batch", b" \r\n\n")) == (400, "empty_file")
     assert refusal_of(await customer.upload("batch", b"1\n" * 50_001)) == (400, "too_many_lines")
     assert refusal_of(await customer.upload("batch_output", b"1")) == (400, "invalid_purpose")
@@ -387,7 +387,7 @@ def test_a_batch_posts_whole_transactions_within_its_share_of_the_limit(
     assert lines_to_post(left, open_orders, 10_000, patient=patient) == expected
 
 
-async def test_a_plan_spends_each_providers_room_once(node, customer, provider):
+async def test_a_plan_spends_each_providers_capacity_once(node, customer, provider):
     await node.curate("provider_registry", "setCapacityCeiling", provider.id, 10)
     dearer = await node.new_provider(rate_in=3_000_000)
     await provider.claim(await customer.post())
@@ -617,7 +617,7 @@ async def refused_in_a_block(node, proxy, customer, lines, monkeypatch):
 
 @pytest.mark.both_databases
 @pytest.mark.parametrize("count", [1, 2], ids=["reverted", "skipped"])
-async def test_a_line_that_a_block_refused_is_reported_with_its_job_if_a_reorg_posts_it(
+async def test_a_line_that_reverted_is_reported_with_its_job_if_a_reorg_posts_it(
     node, chain, proxy, customer, provider, three_confirmations, count, monkeypatch
 ):
     lines = await orders(customer, count)
@@ -640,7 +640,7 @@ async def test_a_line_that_a_block_refused_is_reported_with_its_job_if_a_reorg_p
 
 
 @pytest.mark.both_databases
-async def test_a_line_that_a_block_refused_fails_only_once_its_order_has_expired(
+async def test_a_line_that_reverted_fails_only_once_its_order_has_expired(
     node, chain, proxy, customer, provider, three_confirmations, monkeypatch
 ):
     lines = await orders(customer, 2)
@@ -700,7 +700,7 @@ async def test_a_file_that_keeps_stopping_the_node_is_set_aside_and_others_go_on
     ],
     ids=["array", "indented", "wide"],
 )
-async def test_a_file_that_is_not_jsonl_is_refused_with_the_cause(customer, content, said):
+async def test_a_file_that_is_not_jsonl_is_rejected_with_the_cause(customer, content, said):
     refused = await customer.upload("batch", content)
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "invalid_input_file")
     assert said in refused.json()["error"]["message"]

@@ -50,7 +50,7 @@ async def test_a_large_blob_comes_back_whole_and_goes_when_it_is_due(start, new_
     assert (await process.keys(), await process.get(IN_THREE_PARTS)) == ([], None)
 
 
-async def test_ranges_are_answered_as_a_plain_file_server_does(start, new_location, tmp_path):
+async def test_ranges_are_served_as_a_plain_file_server_does(start, new_location, tmp_path):
     process, cid, plain = await start(new_location()), cid_of(CONTENT), tmp_path / "plain"
     await process.put(CONTENT)
     plain.write_bytes(CONTENT)
@@ -136,7 +136,7 @@ async def test_a_crash_while_collecting_leaves_no_orphan(start, new_location):
     assert await process.database.read(lambda db: db.execute(blob_trash.select()).all()) == []
 
 
-async def test_a_write_that_is_collected_under_way_is_refused_and_cleared(start, new_location):
+async def test_a_write_that_is_collected_under_way_is_rejected_and_cleared(start, new_location):
     process = await start(new_location())
     write = process.blobs.files.write
 
@@ -220,7 +220,7 @@ async def test_the_nodes_own_folder_outlives_its_database(start, tmp_path):
     assert await (await start(None, home="two")).get(CONTENT) == CONTENT
 
 
-async def test_a_marker_from_a_newer_version_is_refused(start, tmp_path):
+async def test_a_marker_from_a_newer_version_is_rejected(start, tmp_path):
     await start(None)
     (tmp_path / "one" / "blobs" / "store.json").write_text('{"version": 2}')
     with pytest.raises(BlobsUnavailable, match="newer piecework"):

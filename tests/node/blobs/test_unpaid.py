@@ -272,7 +272,7 @@ async def test_what_0_2_0_stored_keeps_its_retention_until_it_is_purged(node, cu
     assert (await purge())["blobs"] == 1
 
 
-async def test_the_migration_promises_each_blob_its_life_and_counts_past_payments(tmp_path):
+async def test_the_migration_promises_each_blob_its_retention_and_counts_past_payments(tmp_path):
     def read(db, table):
         return db.execute(table.select().order_by(*table.primary_key)).all()
 

@@ -17,7 +17,7 @@ from piecework.node.cluster.election import Deposed
 from piecework.node.cluster.wakeups import Wake
 from piecework.node.db.database import DatabaseUnavailable, StoreError
 from piecework.node.key_escrow import key_queries
-from piecework.node.key_escrow.keys import RETIRED_SECS, EscrowKeys
+from piecework.node.key_escrow.keys import RETIRED_SECS, Ring, renew_file
 from piecework.node.key_escrow.tables import escrow_keys
 from piecework.node.market import job_queries
 from piecework.node.relay import outbox_queries
@@ -153,7 +153,7 @@ async def test_leases_and_cursors_hold_when_polls_move_between_processes(cluster
     await held  # A newer poll ends it, wherever that arrives.
     assert {job["job_id"] for job in moved["jobs"]} >= leased[0]
     assert moved["lease_cursor"] >= cursor
-    assert first.inner.book.desk(CHAT, one.id).poll == second.inner.book.desk(CHAT, one.id).poll
+    assert first.inner.book.slots(CHAT, one.id).poll == second.inner.book.slots(CHAT, one.id).poll
 
 
 async def test_a_poll_looks_further_if_a_rival_leases_what_it_has_just_read(
@@ -474,8 +474,8 @@ async def test_a_write_that_stalls_does_not_keep_the_others_from_leading(cluster
 async def test_escrow_keys_are_shared_and_open_only_with_a_relayer_key(cluster, chain):
     registry, now = chain.deployment.contracts.job_registry, await chain.now()
     file = cluster.folder / "node-0" / "escrow-keys.json"
-    from_sqlite = EscrowKeys(file, chain.deployment.chain_id, registry, 30 * DAY)
-    from_sqlite.renew(now)
+    empty = Ring(chain_id=chain.deployment.chain_id, job_registry=registry, keys=[])
+    from_sqlite = renew_file(file, empty, now, 30 * DAY)
     wrap = container.seal(from_sqlite.public_key, b"seed")
     old_key, new_key = chain.wallet("relayer"), await chain.new_wallet(coin=True)
 
@@ -483,20 +483,20 @@ async def test_escrow_keys_are_shared_and_open_only_with_a_relayer_key(cluster, 
     with pytest.raises(StoreError, match=f"one of them too: {old_key.address}"):
         await cluster.add(keys=[new_key])
     second = await cluster.add(keys=[new_key, old_key])
-    assert second.inner.escrow_keys.unwrap(wrap) == b"seed"
+    assert second.inner.escrow_keys.ring.unwrap(wrap) == b"seed"
     dump = await first.inner.database.read(lambda db: db.execute(select(escrow_keys)).all())
-    secret = from_sqlite._ring.keys[0].secret
+    secret = from_sqlite.keys[0].secret
     assert not any(secret.encode() in row.sealed for row in dump)
     assert not any(bytes.fromhex(secret) in row.sealed for row in dump)
 
-    await first.inner.escrow_keys.keep_up(now + 30 * DAY)
+    await first.inner.escrow_keys.renew(now + 30 * DAY)
     published = [(await node.get("/key"))["escrow_public_key"] for node in (first, second)]
     assert published[0] == published[1]
-    assert second.inner.escrow_keys.public_key != from_sqlite.public_key
+    assert second.inner.escrow_keys.ring.public_key != from_sqlite.public_key
     await second.stop()
-    await first.inner.escrow_keys.keep_up(now + 30 * DAY + RETIRED_SECS + 1)
-    await first.inner.escrow_keys.keep_up(now + 30 * DAY + RETIRED_SECS + 2)
-    assert first.inner.escrow_keys.unwrap(wrap) is None
+    await first.inner.escrow_keys.renew(now + 30 * DAY + RETIRED_SECS + 1)
+    await first.inner.escrow_keys.renew(now + 30 * DAY + RETIRED_SECS + 2)
+    assert first.inner.escrow_keys.ring.unwrap(wrap) is None
     copies = await first.inner.database.read(key_queries.copies)
     assert [copy.holder for copy in copies] == [old_key.address]
 
@@ -504,7 +504,7 @@ async def test_escrow_keys_are_shared_and_open_only_with_a_relayer_key(cluster, 
     alone = await cluster.add(database=None, blobs=None)
     await alone.inner.database.write(key_queries.replace, copies)
     await alone.restart(database=None)
-    assert alone.inner.escrow_keys.unwrap(container.seal(first.inner.escrow_keys.public_key, b"x"))
+    assert alone.inner.escrow_keys.ring.unwrap(container.seal(first.inner.escrow_keys.ring.public_key, b"x"))
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ async def test_a_claim_opens_no_other_owners_task(node, customer, provider):
         opened(victims, await release(provider, copied, victims))
 
 
-async def test_each_fault_in_a_release_has_its_code(node, customer, provider):
+async def test_each_error_in_a_release_has_its_code(node, customer, provider):
     sealed = await sealed_to_the_node(node, customer)
     foreign = container.seal_container(b"task", customer.address, bytes(ASKER.public_key))
     job_id, elsewhere = [await customer.post(sealed=s, designated=0) for s in (sealed, foreign)]
@@ -160,7 +160,7 @@ def test_a_key_outlives_restarts_and_its_retirement_by_51_hours(tmp_path):
     assert len(json.loads(path.read_text())["keys"]) == 1
 
 
-def test_a_key_file_that_cannot_be_used_is_refused_and_left_as_it_is(tmp_path):
+def test_a_key_file_that_cannot_be_used_is_rejected_and_left_as_it_is(tmp_path):
     path = tmp_path / "keys.json"
     keys_at(path, 1)
     good = path.read_text()

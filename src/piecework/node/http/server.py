@@ -29,13 +29,13 @@ async def serve(
     node: Node, listener: socket.socket, stop: asyncio.Event, on_serving: Callable[[], None]
 ) -> None:
     """Run the node until `stop` is set. What is still queued then is sent by the next leader."""
-    dashboard = Sources(node)
+    dashboard = Sources(node.deployment, node.decimals, node.relayer_address, node.database, node.index, node.follower, node.clock, lambda: node.relayer.queued)
     app = _answering_if_cut_short(node, create_app(node, Site(dashboard).routes))
     server = HttpServer(app, node.limits.connections)
     server.config.timeout_graceful_shutdown = int(node.settings.drain_secs) + _LAST_ANSWERS_SECS
     async with dashboard, asyncio.TaskGroup() as tasks:
         tallies = tasks.create_task(dashboard.run())
-        loops = tasks.create_task(node.run(run_batches))
+        loops = tasks.create_task(node.run(node.batches.run))
         with suppress(TimeoutError, ChainError, DatabaseUnavailable):
             await asyncio.wait_for(_first_sync(node), _SYNC_BEFORE_SERVING_SECS)
         http = tasks.create_task(server.serve([listener]))

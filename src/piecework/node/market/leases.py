@@ -66,6 +66,8 @@ class OfferLeases:
     def slots(self, model_id: int, provider_id: int) -> ProviderSlots:
         return self._slots.setdefault(model_id, {}).setdefault(provider_id, ProviderSlots())
 
+    desk = slots
+
     def apply(self, polled: Polled, stamp: Stamp) -> None:
         slots = self.slots(polled.model_id, polled.provider_id)
         # An older poll's count of free slots is out of date, so it leases nothing more.

@@ -69,7 +69,18 @@ async def started(
     following.cancel()
     await node.database.write(add_a_block)
 
-    sources = await closing.enter_async_context(Sources(node.deployment, node.decimals, node.relayer_address, node.database, node.index, node.follower, node.clock, lambda: node.relayer.queued))
+    sources = await closing.enter_async_context(
+        Sources(
+            node.deployment,
+            node.decimals,
+            node.relayer_address,
+            node.database,
+            node.index,
+            node.follower,
+            node.clock,
+            lambda: node.relayer.queued,
+        )
+    )
     app = httpx.ASGITransport(create_app(node, Site(sources).routes))
     http = await closing.enter_async_context(httpx.AsyncClient(transport=app, base_url="http://a"))
     began = time.perf_counter()

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from piecework.chain.deployment import Deployment
-from piecework.chain.errors import ChainError
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.confirmations import Confirmations
@@ -31,11 +29,11 @@ from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.sponsored_gas import GasSponsor
 from piecework.node.auth.callers import Callers
 from piecework.node.auth.sessions import Sessions
-from piecework.node.blobs.cleanup.retention import Moment
+from piecework.node.batches.runner import BatchRunner
+from piecework.node.blobs.garbage_collector import collect_garbage, last_confirmed
 from piecework.node.blobs.health import StoreHealth
 from piecework.node.blobs.opening import open_blobs
 from piecework.node.blobs.service import Blobs
-from piecework.node.blobs.store.base import BlobsUnavailable
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import Election, LeaderTerm
 from piecework.node.cluster.sync_status import CatchUp, LeaderReport, SyncStatus
@@ -46,14 +44,12 @@ from piecework.node.http.codec import Codec
 from piecework.node.http.traffic import Traffic
 from piecework.node.index_view import IndexView
 from piecework.node.indexer.indexer import Applied, IndexUpdater
-from piecework.node.batches.runner import BatchRunner
-from piecework.node.blobs.garbage_collector import collect_garbage, last_confirmed
-from piecework.node.market.long_polls import LongPolls
 from piecework.node.key_escrow.shared_keys import EscrowKeys
 from piecework.node.leader import Leader, check_can_lead
 from piecework.node.limits import Caller, Limits
 from piecework.node.market.catalog import Catalog
-from piecework.node.market.leases import OfferLeases, Polled
+from piecework.node.market.leases import OfferLeases
+from piecework.node.market.long_polls import LongPolls
 from piecework.node.readiness import ReadinessProbe
 from piecework.node.relay.balances import RelayerBalances
 from piecework.node.relay.outbox import Outbox
@@ -130,9 +126,25 @@ class Node:
         self.probe = ReadinessProbe(self.follower, self.election, self.health)
         self.relayer = Outbox(news, self.follower)
         self._wire_writes()
-        blobs.evictor.confirmed = partial(last_confirmed, self.index, self.follower, self.depth, rpc)
-        self.long_polls = LongPolls(database, self.index, self.clock, self.signals, news, self.book, settings.escrow)
-        self.batches = BatchRunner(database, self.index, self.follower, self.clock, self.depth, rpc, self.signals, blobs, self.writes.submit, settings, decimals)
+        blobs.evictor.confirmed = partial(
+            last_confirmed, self.index, self.follower, self.depth, rpc
+        )
+        self.long_polls = LongPolls(
+            database, self.index, self.clock, self.signals, news, self.book, settings.escrow
+        )
+        self.batches = BatchRunner(
+            database,
+            self.index,
+            self.follower,
+            self.clock,
+            self.depth,
+            rpc,
+            self.signals,
+            blobs,
+            self.writes.submit,
+            settings,
+            decimals,
+        )
 
     def _wire_writes(self) -> None:
         database, rpc, contracts, settings = self.database, self.rpc, self.contracts, self.settings
@@ -267,7 +279,14 @@ async def open_node(
         stack.push_async_callback(node.news.aclose)
         await check_can_lead(node)
         if settings.escrow:
-            node.escrow_keys = EscrowKeys(database, node.news, wallets, folder / "escrow-keys.json", deployment, settings.escrow_key_days)
+            node.escrow_keys = EscrowKeys(
+                database,
+                node.news,
+                wallets,
+                folder / "escrow-keys.json",
+                deployment,
+                settings.escrow_key_days,
+            )
         await node.news.load(replay=True)
         if node.escrow_keys is not None:
             await node.escrow_keys.renew(int(time.time()))

@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from piecework.runtime.retry import Backoff
 from piecework.node.batches import batch_queries, runner
 from piecework.node.batches import lines as reading
 from piecework.node.batches.plan import allocate
@@ -21,6 +20,7 @@ from piecework.node.indexer.indexer import IndexWriter
 from piecework.node.market import job_queries
 from piecework.protocol.wire.batches import PlanEntry
 from piecework.protocol.wire.orders import Candidate
+from piecework.runtime.retry import Backoff
 from tests.support.http import HANG_UP
 from tests.support.node import CHAT, DAY, EMBEDDER, HOUR, ok, refusal_of, wire
 from tests.support.proxy import answer

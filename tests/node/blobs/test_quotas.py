@@ -106,7 +106,9 @@ def test_a_third_upload_at_once_is_one_too_many(tmp_path, limit, wallets, funded
     assert (quotas.uploads, quotas.scratch_bytes) == (0, 0)
 
 
-async def test_unknown_wallets_fill_only_their_share_and_a_settle_passes_all(node, customer, provider):
+async def test_unknown_wallets_fill_only_their_share_and_a_settle_passes_all(
+    node, customer, provider
+):
     first, second = await customer.post(), await customer.post()
     await node.restart(**LIMITS)
     one, another = [await node.new_customer(tokens=0) for _ in range(2)]

@@ -273,7 +273,10 @@ async def test_an_s3_outage_is_a_503_and_costs_nothing(node, s3, customer, provi
         await customer.upload("input", sealed),
         await customer.submit(await customer.order(sealed=sealed + b"x")),
     ):
-        assert (response.status_code, response.json()["error"]["type"]) == (503, "pinner_unavailable")
+        assert (response.status_code, response.json()["error"]["type"]) == (
+            503,
+            "pinner_unavailable",
+        )
     assert await node.chain.head() == head
     await customer.post()
     settle = await provider.settle_op(job_id, b"result")

@@ -504,7 +504,9 @@ async def test_escrow_keys_are_shared_and_open_only_with_a_relayer_key(cluster, 
     alone = await cluster.add(database=None, blobs=None)
     await alone.inner.database.write(key_queries.replace, copies)
     await alone.restart(database=None)
-    assert alone.inner.escrow_keys.ring.unwrap(container.seal(first.inner.escrow_keys.ring.public_key, b"x"))
+    assert alone.inner.escrow_keys.ring.unwrap(
+        container.seal(first.inner.escrow_keys.ring.public_key, b"x")
+    )
 
 
 @pytest.fixture

@@ -3,25 +3,24 @@
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.node.cluster.sync_status import SyncStatus
-from piecework.chain.rpc.clock import ChainClock
-from piecework.node.blobs.service import Blobs
-from piecework.node.settings import NodeSettings
-from piecework.node.auth.callers import Callers
-from piecework.node.http.codec import Codec
-from piecework.node.http.paging import Paged
-from fastapi import Depends
 from piecework.automation.state import AutomationState, AutomationStatus, RunRecord
 from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.rpc.clock import ChainClock
 from piecework.conditions import decode_metadata
+from piecework.node.auth.callers import Callers
 from piecework.node.automations import automation_queries
 from piecework.node.blobs.blob_queries import NewBlob
+from piecework.node.blobs.service import Blobs
+from piecework.node.cluster.sync_status import SyncStatus
+from piecework.node.db.database import Database
 from piecework.node.errors import invalid, not_found
+from piecework.node.http.codec import Codec
 from piecework.node.http.openapi import takes
+from piecework.node.http.paging import Paged
+from piecework.node.index_view import IndexView
+from piecework.node.settings import NodeSettings
 from piecework.protocol.container import BadContainer, commitment_of
 from piecework.protocol.ids import cid_of, job_id_of
 from piecework.protocol.wire import automations as wire
@@ -30,7 +29,17 @@ from piecework.protocol.wire.base import MAX_JSON_INT, MAX_OPS_BODY, Address
 AutomationId = Annotated[int, Path(ge=0, le=MAX_JSON_INT)]
 
 
-def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainClock, blobs: Blobs, is_funded: Callable[[str], Awaitable[bool]], settings: NodeSettings, callers: Callers, codec: Codec) -> APIRouter:
+def routes(
+    database: Database,
+    index: IndexView,
+    sync: SyncStatus,
+    clock: ChainClock,
+    blobs: Blobs,
+    is_funded: Callable[[str], Awaitable[bool]],
+    settings: NodeSettings,
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
     router = APIRouter(tags=["automations"], dependencies=[Depends(index.ready)])
 
     @router.get("/v1/automations", response_model=wire.Automations)
@@ -56,7 +65,6 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         body = wire.Automations(automations=views, as_of_block=index.block)
         return codec.listing(body, "automations", page)
 
-
     @router.get("/v1/automations/{automation_id}", response_model=wire.OneAutomation)
     async def get_automation(automation_id: AutomationId) -> Response:
         job = await find(automation_id)
@@ -69,11 +77,8 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         )
         return codec.response(view)
 
-
     @router.get("/v1/automations/{automation_id}/runs", response_model=wire.Runs)
-    async def list_runs(
-        automation_id: AutomationId, page: Paged, request: Request
-    ) -> Response:
+    async def list_runs(automation_id: AutomationId, page: Paged, request: Request) -> Response:
         """List an automation's runs, newest first."""
         await find(automation_id)
         async with callers.hold(callers.limits.searches, request):
@@ -83,15 +88,12 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         body = wire.Runs(runs=[_run_view(run) for run in runs], as_of_block=index.block)
         return codec.listing(body, "runs", page)
 
-
     @router.post(
         "/v1/automations/{automation_id}/containers",
         response_model=wire.ContainerKept,
         openapi_extra=takes(wire.AutomationContainer),
     )
-    async def keep_container(
-        automation_id: AutomationId, request: Request
-    ) -> Response:
+    async def keep_container(automation_id: AutomationId, request: Request) -> Response:
         """Store the payload of a compute job that this pending automation will start."""
         body = await callers.read_json(request, MAX_OPS_BODY)
         container = codec.parse(wire.AutomationContainer, body).container
@@ -106,7 +108,9 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         if job.status_at(now) is not AutomationStatus.PENDING:
             raise invalid(f"Automation {job.id} has ended.", "automation_ended")
         job_id = job_id_of(job.account, c)
-        if job_id not in job.compute_jobs or cid.encode() not in automation_queries.locations_in(job):
+        if job_id not in job.compute_jobs or cid.encode() not in automation_queries.locations_in(
+            job
+        ):
             message = f"Automation {job.id} starts no compute job with this container."
             raise invalid(message, "unknown_container", "container")
 
@@ -115,14 +119,11 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         await database.write(automation_queries.keep_containers, [job], retain_until)
         return codec.response(wire.ContainerKept(task_cid=cid, job_id=job_id))
 
-
     async def find(automation_id: int) -> AutomationState:
         job = await database.read(automation_queries.get, automation_id)
         if job is None:
             raise not_found(f"There is no automation {automation_id} on this chain.")
         return job
-
-
 
     return router
 

@@ -119,7 +119,7 @@ def progress(db: Connection, batch_id: str, now: int) -> tuple[BatchRow, int, in
 def record_lines(
     db: Connection, batch_id: str, read: Mapping[int, Submission | LineError]
 ) -> list[int]:
-    """Record each line's job id or its error, once. Return the lines that are still to be posted."""
+    """Record each line's job id or its error, once. Return the lines still to be posted."""
     own = (lines.c.batch_id == batch_id, lines.c.line.between(min(read), max(read)))
     recorded = set(db.scalars(select(lines.c.line).where(*own)))
     new = {number: each for number, each in read.items() if number not in recorded}

@@ -6,7 +6,6 @@ from itertools import groupby
 
 from piecework.node.market.catalog import Catalog
 from piecework.node.market.leases import OfferLeases
-from piecework.node.market import job_queries
 from piecework.protocol.wire.batches import (
     WINDOW_SECS,
     Plan,
@@ -18,7 +17,9 @@ from piecework.protocol.wire.batches import (
 from piecework.protocol.wire.orders import Candidate, Probe
 
 
-def plan_for(request: PlanRequest, catalog: Catalog, leases: OfferLeases, workloads: Counter[int]) -> Plan:
+def plan_for(
+    request: PlanRequest, catalog: Catalog, leases: OfferLeases, workloads: Counter[int]
+) -> Plan:
     spare = Counter({p.id: p.capacity for p in catalog.providers.values()}) - workloads
     planned = []
     for entry in request.models:
@@ -36,7 +37,9 @@ def plan_for(request: PlanRequest, catalog: Catalog, leases: OfferLeases, worklo
     return Plan(plan=planned)
 
 
-def allocate(entry: PlanEntry, offers: Sequence[Candidate], spare: Mapping[int, int]) -> list[Share]:
+def allocate(
+    entry: PlanEntry, offers: Sequence[Candidate], spare: Mapping[int, int]
+) -> list[Share]:
     """Fill the cheapest providers first, and equals evenly as far as their capacity goes."""
 
     def cost(offer: Candidate) -> int:

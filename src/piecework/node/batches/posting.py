@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import IO
 
-from piecework.node.db.database import Database
 from piecework.chain.rpc.clock import ChainClock
 from piecework.node.admission.orders import EXPIRY_PATIENCE_SECS
 from piecework.node.admission.validated import OpResponse
@@ -19,6 +18,7 @@ from piecework.node.batches.lines import order_in, read_lines, uploads_named
 from piecework.node.batches.scanning import InputLost, InputReader
 from piecework.node.blobs import blob_queries
 from piecework.node.cluster.election import LeaderTerm
+from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, problem_in
 from piecework.protocol.jobs import MAX_EXPIRY
 from piecework.protocol.wire.batches import WINDOW_SECS, LineError
@@ -26,7 +26,8 @@ from piecework.protocol.wire.ops import ReclaimOp
 from piecework.protocol.wire.orders import PaymentRequired, Submission
 
 Submit = Callable[
-    [Sequence[Submission | ReclaimOp], None, LeaderTerm | None], Awaitable[list[OpResponse | ApiError]]
+    [Sequence[Submission | ReclaimOp], None, LeaderTerm | None],
+    Awaitable[list[OpResponse | ApiError]],
 ]
 """Admits and relays operations, which have no session, and returns the outcome of each."""
 
@@ -49,12 +50,11 @@ class LinePoster:
         """Retain the uploads that the lines name: a line may wait longer than they last."""
         if named := await self.reader.scan(batch, uploads_named):
             until = int(time.time()) + 2 * WINDOW_SECS[batch.completion_window]
-            await self.database.write(blob_queries.name_uploads, batch.owner, batch.id, named, until)
+            await self.database.write(
+                blob_queries.name_uploads, batch.owner, batch.id, named, until
+            )
 
-
-    async def post_next(
-        self, batch: BatchRow, most: int
-    ) -> bool:
+    async def post_next(self, batch: BatchRow, most: int) -> bool:
         """Post up to `most` lines. Return False if some must be retried (backpressure)."""
         sla_limit = WINDOW_SECS[batch.completion_window]
 
@@ -69,7 +69,9 @@ class LinePoster:
         orders = {number: order for number, order in read.items() if isinstance(order, Submission)}
         # The node would hold such an order until it is valid, and so block other batches.
         latest = await self.clock.now() + MAX_EXPIRY
-        if any(0 < order.expires_at - latest <= 2 * EXPIRY_PATIENCE_SECS for order in orders.values()):
+        if any(
+            0 < order.expires_at - latest <= 2 * EXPIRY_PATIENCE_SECS for order in orders.values()
+        ):
             return False
         unposted = await self.term.write(batch_queries.record_lines, batch.id, read)
 
@@ -80,14 +82,18 @@ class LinePoster:
 
         now = await self.clock.now()
         outcomes = await self.submit([orders[number] for number in unposted], None, self.term)
-        rejected = {n: a for n, a in zip(unposted, outcomes, strict=True) if isinstance(a, ApiError)}
+        rejected = {
+            n: a for n, a in zip(unposted, outcomes, strict=True) if isinstance(a, ApiError)
+        }
         errors = {
             number: error
             for number, rejection in rejected.items()
             if (error := error_for(rejection, orders[number], now))
         }
         moves_on = len(errors) == len(rejected)
-        await self.term.write(batch_queries.note_outcomes, batch.id, errors, end if moves_on else None)
+        await self.term.write(
+            batch_queries.note_outcomes, batch.id, errors, end if moves_on else None
+        )
         return moves_on
 
 

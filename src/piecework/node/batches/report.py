@@ -7,15 +7,14 @@ import uuid
 from contextlib import ExitStack
 from typing import IO, NamedTuple
 
-from piecework.node.db.database import Database
-from piecework.node.blobs.service import Blobs
-from piecework.node.market.catalog import Catalog
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchReport, BatchRow
 from piecework.node.blobs.blob_queries import NewBlob, Upload
-from piecework.node.blobs.service import cid_of_file
+from piecework.node.blobs.service import Blobs, cid_of_file
+from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.market import job_queries
+from piecework.node.market.catalog import Catalog
 from piecework.node.market.job_queries import JobRow
 from piecework.node.market.views import job_view
 from piecework.protocol.jobs import Cause
@@ -50,25 +49,26 @@ class Confirmed(NamedTuple):
 
 
 async def write_report(
-    database: Database, blobs: Blobs, catalog: Catalog, decimals: int, batch: BatchRow, confirmed: Confirmed, *, all_ended: bool
+    database: Database,
+    blobs: Blobs,
+    catalog: Catalog,
+    decimals: int,
+    batch: BatchRow,
+    confirmed: Confirmed,
+    *,
+    all_ended: bool,
 ) -> BatchReport | None:
     """Store the two files, which have no record until the batch is finished with them.
 
     Return None if its jobs had `all_ended`, and one of those endings is undone or not yet final.
     """
     with blobs.as_api_errors(), ExitStack() as stack:
-        files = {
-            kind: stack.enter_context(blobs.quotas.scratch()) for kind in ("output", "error")
-        }
+        files = {kind: stack.enter_context(blobs.quotas.scratch()) for kind in ("output", "error")}
         counts = dict.fromkeys(files, 0)
         posted_any = False
         for after in range(0, batch.total, _ROWS_AT_ONCE):
-            lines = await database.read(
-                batch_queries.lines_after, batch.id, after, _ROWS_AT_ONCE
-            )
-            found = await database.read(
-                job_queries.by_id, [x.job_id for x in lines if x.job_id]
-            )
+            lines = await database.read(batch_queries.lines_after, batch.id, after, _ROWS_AT_ONCE)
+            found = await database.read(job_queries.by_id, [x.job_id for x in lines if x.job_id])
             posted_any |= bool(found)
             for line in lines:
                 job = _if_ended(catalog, found.get(line.job_id), confirmed)
@@ -99,7 +99,9 @@ def _cannot_be_posted(line: batch_queries.LineRow, confirmed: Confirmed) -> bool
     return line.job_id is None or (line.error_code is not None and line.expires_at < confirmed.time)
 
 
-def _row_for(batch_id: str, line: batch_queries.LineRow, job: Job | None, rejected: bool) -> FileRow:
+def _row_for(
+    batch_id: str, line: batch_queries.LineRow, job: Job | None, rejected: bool
+) -> FileRow:
     row_id = f"batch_req_{batch_id.removeprefix('batch_')}_{line.line}"
     if job is not None and job.ended_because is Cause.SETTLED:
         settled = SettledLine(**dict(job), provider=job.provider_id)

@@ -6,31 +6,29 @@ import uuid
 from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from sqlalchemy import Connection
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
 from piecework.chain.rpc.clock import ChainClock
-from piecework.node.blobs.service import Blobs
-from piecework.node.market.leases import OfferLeases
-from piecework.node.cluster.bus import EventBus
-from piecework.node.auth.sessions import Sessions
-from piecework.node.auth.credentials import SessionOwner
 from piecework.node.auth.callers import Callers
-from piecework.node.http.codec import Codec
-from fastapi import Depends
+from piecework.node.auth.credentials import SessionOwner
+from piecework.node.auth.sessions import Sessions
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.plan import plan_for
 from piecework.node.batches.runner import NEW_BATCH
 from piecework.node.batches.scanning import MAX_FAILED_READS, QUARANTINED
 from piecework.node.blobs import blob_queries
+from piecework.node.blobs.service import Blobs
+from piecework.node.cluster.bus import EventBus
 from piecework.node.cluster.wakeups import Wake
-from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.errors import api_error, busy, invalid, not_found
+from piecework.node.http.codec import Codec
 from piecework.node.http.openapi import takes
+from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries
+from piecework.node.market.leases import OfferLeases
 from piecework.protocol.wire import batches as wire
 
 MAX_UNFINISHED = 1000
@@ -48,7 +46,17 @@ _UNREADABLE = wire.FileError(
 _QUARANTINED = wire.FileError(code="invalid_input_file", message=QUARANTINED)
 
 
-def routes(database: Database, index: IndexView, clock: ChainClock, blobs: Blobs, leases: OfferLeases, bus: EventBus, sessions: Sessions, callers: Callers, codec: Codec) -> APIRouter:
+def routes(
+    database: Database,
+    index: IndexView,
+    clock: ChainClock,
+    blobs: Blobs,
+    leases: OfferLeases,
+    bus: EventBus,
+    sessions: Sessions,
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
     logged_in = Depends(sessions.required)
     router = APIRouter(tags=["batches"], dependencies=[logged_in, Depends(index.ready)])
 
@@ -107,12 +115,13 @@ def routes(database: Database, index: IndexView, clock: ChainClock, blobs: Blobs
 
         batch = await database.write(add)
         if batch is None:
-            message = f"This wallet has {MAX_UNFINISHED:,} unfinished batches. Wait for some to end."
+            message = (
+                f"This wallet has {MAX_UNFINISHED:,} unfinished batches. Wait for some to end."
+            )
             raise api_error(429, "rate_limit_exceeded", message, "too_many_batches")
         await wake(NEW_BATCH)
         _require_same(batch, asked)
         return codec.response(_view(batch, 0, 0))
-
 
     @router.get("/v1/batches", response_model=wire.Batches)
     async def list_batches(
@@ -140,14 +149,14 @@ def routes(database: Database, index: IndexView, clock: ChainClock, blobs: Blobs
         )
         return codec.response(page)
 
-
     @router.get("/v1/batches/{batch_id}", response_model=wire.OneBatch)
-    async def get_batch(session: Annotated[SessionOwner, logged_in], batch_id: str, request: Request) -> Response:
+    async def get_batch(
+        session: Annotated[SessionOwner, logged_in], batch_id: str, request: Request
+    ) -> Response:
         batch = _found(await database.read(batch_queries.owned, session.address, batch_id))
         async with callers.hold(callers.limits.searches, request):
             view = await with_progress(batch)
         return codec.response(wire.OneBatch(**dict(view), as_of_block=index.block))
-
 
     @router.post("/v1/batches/{batch_id}/cancel", response_model=wire.Batch)
     async def cancel_batch(
@@ -165,19 +174,13 @@ def routes(database: Database, index: IndexView, clock: ChainClock, blobs: Blobs
         await wake(batch.id)
         return codec.response(view)
 
-
     async def wake(topic: str) -> None:
         """Wake the runner if possible. The change is stored, and the runner also polls."""
         with suppress(DatabaseUnavailable):
             await bus.publish(Wake(topic))
 
-
     async def with_progress(batch: BatchRow) -> wire.Batch:
-        return _view(
-            *await database.search(batch_queries.progress, batch.id, await clock.now())
-        )
-
-
+        return _view(*await database.search(batch_queries.progress, batch.id, await clock.now()))
 
     return router
 

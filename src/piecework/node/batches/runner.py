@@ -6,32 +6,29 @@ import math
 import time
 from dataclasses import dataclass
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.node.cluster.sync_status import SyncStatus
+from piecework.chain.rpc.blocks import get_header
+from piecework.chain.rpc.client import ChainError, Rpc
 from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.confirmations import Confirmations
-from piecework.chain.rpc.client import Rpc
-from piecework.node.cluster.wakeups import Wakeups
-from piecework.node.blobs.service import Blobs
-from piecework.node.settings import NodeSettings
-from piecework.runtime.retry import Backoff
-from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
 from piecework.node.batches.posting import LinePoster, Submit
 from piecework.node.batches.report import Confirmed, write_report
 from piecework.node.batches.scanning import InputLost, InputReader
+from piecework.node.blobs.service import Blobs
 from piecework.node.cluster.election import LeaderTerm
-from piecework.node.cluster.wakeups import Listener
-from piecework.node.db.database import DatabaseUnavailable
+from piecework.node.cluster.sync_status import SyncStatus
+from piecework.node.cluster.wakeups import Listener, Wakeups
+from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.errors import ApiError
+from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries
+from piecework.node.settings import NodeSettings
 from piecework.protocol.jobs import MAX_BATCH_LINES, State
 from piecework.protocol.wire.base import MAX_OPS
 from piecework.protocol.wire.batches import LineError
 from piecework.protocol.wire.ops import ReclaimOp
+from piecework.runtime.retry import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +89,9 @@ def lines_to_post(left: int, open_orders: int, limit: int, *, patient: bool) -> 
 
 
 class _Run:
-    def __init__(self, runner: BatchRunner, poster: LinePoster, posting: asyncio.Semaphore, batch_id: str) -> None:
+    def __init__(
+        self, runner: BatchRunner, poster: LinePoster, posting: asyncio.Semaphore, batch_id: str
+    ) -> None:
         self._runner = runner
         self._read, self._write = poster.term.read, poster.term.write
         self._id = batch_id
@@ -224,7 +223,15 @@ class _Run:
         # The report is read in many steps, and the index must be whole for all of them.
         rollbacks = runner.index.rollbacks
         await runner.sync.catch_up()
-        report = await write_report(runner.database, runner.blobs, runner.index.catalog, runner.decimals, batch, confirmed, all_ended=in_time)
+        report = await write_report(
+            runner.database,
+            runner.blobs,
+            runner.index.catalog,
+            runner.decimals,
+            batch,
+            confirmed,
+            all_ended=in_time,
+        )
         await runner.sync.catch_up()
         if report is None or runner.index.rollbacks != rollbacks:
             await asyncio.sleep(PAUSE_SECS)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import IO, TypeVar
 
-from piecework.node.blobs.service import Blobs
 from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchRow
+from piecework.node.blobs.service import Blobs
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.errors import ApiError

@@ -1,7 +1,7 @@
 """The records of blobs: which the node holds, for whom, until when, and small ones' bytes.
 
-Anyone can name any location on chain, so only a blob's *holders* can extend its retention: those who
-gave the node its bytes, and the first to name an uploaded container. It counts against one of
+Anyone can name any location on chain, so only a blob's *holders* can extend its retention: those
+who gave the node its bytes, and the first to name an uploaded container. It counts against one of
 them, its *owner*.
 """
 
@@ -131,7 +131,9 @@ class _Edit:
         self._db = db
         self._before = records(db, cids)
         self.records = dict(self._before)
-        self.accounts = UsageAccounts(db, {*wallets, *(each.owner for each in self._before.values())})
+        self.accounts = UsageAccounts(
+            db, {*wallets, *(each.owner for each in self._before.values())}
+        )
         self._holders: set[tuple[bytes, str]] = set()
 
     def put(self, cid: bytes, record: BlobRecord, holder: str | None = None) -> None:

@@ -15,7 +15,14 @@ from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.index_view import IndexView
 
 
-async def collect_garbage(blobs: Blobs, index: IndexView, sync: SyncStatus, clock: ChainClock, catch_up: Callable[[], Awaitable[object]], wall: int | None = None) -> None:
+async def collect_garbage(
+    blobs: Blobs,
+    index: IndexView,
+    sync: SyncStatus,
+    clock: ChainClock,
+    catch_up: Callable[[], Awaitable[object]],
+    wall: int | None = None,
+) -> None:
     """Evict and delete what is due. An index that is behind may not know of a job, so it waits."""
     if not sync.status.ready:
         return
@@ -31,7 +38,9 @@ async def collect_garbage(blobs: Blobs, index: IndexView, sync: SyncStatus, cloc
         blobs.log_failure(error)
 
 
-async def last_confirmed(index: IndexView, sync: SyncStatus, confirmations: Confirmations, rpc: Rpc) -> Moment | None:
+async def last_confirmed(
+    index: IndexView, sync: SyncStatus, confirmations: Confirmations, rpc: Rpc
+) -> Moment | None:
     """Return the newest block that is both indexed and confirmed, with its time."""
     block = index.block
     if not sync.status.ready:

@@ -8,11 +8,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from piecework.runtime.limits import ConcurrencyLimit
-from piecework.runtime.limits import TokenBucket
 from piecework.chain.rpc.client import RateLimited, Rpc
 from piecework.protocol.errors import PieceworkError
-from piecework.runtime.limits import TokenBucket
+from piecework.runtime.limits import ConcurrencyLimit, TokenBucket
 
 T = TypeVar("T")
 Turn = Callable[[], AbstractAsyncContextManager[None]]

@@ -9,10 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from piecework.conditions import decode_metadata
-from piecework.node.dashboard.sources import Sources
 from piecework.node.dashboard import formats, plots
 from piecework.node.dashboard.pages.automations import failure_of
 from piecework.node.dashboard.pages.jobs import charge_of, outcome_of
+from piecework.node.dashboard.sources import Sources
 from piecework.node.dashboard.summary import SPANS
 
 _MEDIA_TYPES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -57,7 +57,7 @@ def templates_for(sources: Sources) -> Environment:
     }
     templates.globals |= {
         "deployment": sources.deployment,
-"relayer_address": sources.relayer_address,
+        "relayer_address": sources.relayer_address,
         "asset": _asset_url,
         "outcome_of": outcome_of,
         "charge_of": charge_of,

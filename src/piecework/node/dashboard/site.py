@@ -10,7 +10,6 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from piecework.runtime.limits import ConcurrencyLimit
 from piecework.node.dashboard import export
 from piecework.node.dashboard.limits import DashboardBusy, Turn, bounded_queue
 from piecework.node.dashboard.pages import automations, jobs, market, overview
@@ -102,7 +101,12 @@ class Site:
 
     async def _render(self, visit: Visit, page: PageContent, status: int = 200) -> Response:
         status_now, block = self._sources.sync.status, max(self._sources.index.block, 0)
-        facts: dict[str, Any] = {"visit": visit, "now": visit.now, "index": status_now, "block": block}
+        facts: dict[str, Any] = {
+            "visit": visit,
+            "now": visit.now,
+            "index": status_now,
+            "block": block,
+        }
 
         def render() -> str:
             return self._templates.get_template(page.template).render(facts | page.facts)

@@ -10,22 +10,19 @@ from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from sqlalchemy import Connection
 
-from piecework.chain.deployment import Deployment
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.node.cluster.sync_status import SyncStatus
-from piecework.chain.rpc.clock import ChainClock
 from piecework.automation.inspection import Diagnosis, Inspector
 from piecework.automation.state import AutomationState
+from piecework.chain.deployment import Deployment
 from piecework.chain.rpc.client import ChainError, RateLimited
+from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.tx.transactions import native_balance
-from piecework.node.market.receipts import GasShare, JobTransaction, gas_of
+from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.dashboard import summary
 from piecework.node.dashboard.limits import CHAIN_WAIT_SECS, CpuBudget, RateLimitedRpc, ReadCache
 from piecework.node.dashboard.summary import IndexSummary, IndexTip
-from piecework.node.db.database import DatabaseUnavailable
-from piecework.node.market import job_queries
-from piecework.node.market.job_queries import JobRow, Phase
+from piecework.node.db.database import Database, DatabaseUnavailable
+from piecework.node.index_view import IndexView
+from piecework.node.market.receipts import GasShare, JobTransaction, gas_of
 from piecework.protocol.errors import PieceworkError
 
 P = ParamSpec("P")
@@ -56,7 +53,17 @@ class BlockDiagnosis(NamedTuple):
 
 
 class Sources:
-    def __init__(self, deployment: Deployment, decimals: int, relayer_address: str, database: Database, index: IndexView, sync: SyncStatus, clock: ChainClock, queued: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        decimals: int,
+        relayer_address: str,
+        database: Database,
+        index: IndexView,
+        sync: SyncStatus,
+        clock: ChainClock,
+        queued: Callable[[], int],
+    ) -> None:
         self.deployment = deployment
         self.decimals = decimals
         self.relayer_address = relayer_address
@@ -86,7 +93,13 @@ class Sources:
         if self._counting is not None:
             self._counting.cancel()
             await asyncio.wait([self._counting])
-        for part in (self._gas, self._balance, self._diagnoses, self._for_gas, self._for_conditions):
+        for part in (
+            self._gas,
+            self._balance,
+            self._diagnoses,
+            self._for_gas,
+            self._for_conditions,
+        ):
             await part.aclose()
 
     async def run(self) -> None:

@@ -18,15 +18,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from piecework.chain.errors import ChainError
 from piecework.node import readiness
+from piecework.node.admission import job_routes as job_writes
 from piecework.node.admission import routes as ops
 from piecework.node.app import Node
 from piecework.node.auth import routes as sessions
 from piecework.node.automations import routes as automations
-from piecework.node.admission import job_routes as job_writes
-from piecework.node.batches.lines import count_lines
-from piecework.node.blobs.api.uploads import Uploaders
 from piecework.node.batches import routes as batches
+from piecework.node.batches.lines import count_lines
 from piecework.node.blobs.api import routes as files
+from piecework.node.blobs.api.uploads import Uploaders
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.errors import (
     ApiError,
@@ -52,12 +52,26 @@ def feature_routes(node: Node) -> list[APIRouter]:
     database, index, clock, sync = node.database, node.index, node.clock, node.follower
     contracts, domains, settings, blobs = node.contracts, node.domains, node.settings, node.blobs
     callers, codec = node.callers, node.codec
-    uploaders = Uploaders(database, index, contracts, callers, blobs.quotas, settings, node.decimals)
+    uploaders = Uploaders(
+        database, index, contracts, callers, blobs.quotas, settings, node.decimals
+    )
     return [
         sessions.routes(node.database, node.index, node.domains, node.callers, node.codec),
-        catalog_routes.routes(database, index, sync, clock, contracts, domains, settings.model_hints, callers, codec),
-        job_writes.routes(node.writes.submit_one, node.order_validator.quote, node.book, index, clock, callers, codec),
-job_routes.routes(database, index, clock, node.rpc, node.long_polls, node.sessions, callers, codec),
+        catalog_routes.routes(
+            database, index, sync, clock, contracts, domains, settings.model_hints, callers, codec
+        ),
+        job_writes.routes(
+            node.writes.submit_one,
+            node.order_validator.quote,
+            node.book,
+            index,
+            clock,
+            callers,
+            codec,
+        ),
+        job_routes.routes(
+            database, index, clock, node.rpc, node.long_polls, node.sessions, callers, codec
+        ),
         ops.routes(
             node.writes,
             node.database,
@@ -67,10 +81,23 @@ job_routes.routes(database, index, clock, node.rpc, node.long_polls, node.sessio
             node.callers,
             node.codec,
         ),
-        files.routes(database, blobs, uploaders, count_lines, settings.max_file_bytes, node.sessions, callers, codec),
-        batches.routes(database, index, clock, blobs, node.book, node.news, node.sessions, callers, codec),
+        files.routes(
+            database,
+            blobs,
+            uploaders,
+            count_lines,
+            settings.max_file_bytes,
+            node.sessions,
+            callers,
+            codec,
+        ),
+        batches.routes(
+            database, index, clock, blobs, node.book, node.news, node.sessions, callers, codec
+        ),
         escrow.routes(node.escrow_keys, database, index, clock, contracts, domains, callers, codec),
-        automations.routes(database, index, sync, clock, blobs, uploaders.is_funded, settings, callers, codec),
+        automations.routes(
+            database, index, sync, clock, blobs, uploaders.is_funded, settings, callers, codec
+        ),
     ]
 
 

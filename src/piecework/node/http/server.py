@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from piecework.chain.errors import ChainError
 from piecework.node.app import Node
-from piecework.node.batches.runner import run_batches
 from piecework.node.dashboard.site import Site
 from piecework.node.dashboard.sources import Sources
 from piecework.node.db.database import DatabaseUnavailable
@@ -29,7 +28,16 @@ async def serve(
     node: Node, listener: socket.socket, stop: asyncio.Event, on_serving: Callable[[], None]
 ) -> None:
     """Run the node until `stop` is set. What is still queued then is sent by the next leader."""
-    dashboard = Sources(node.deployment, node.decimals, node.relayer_address, node.database, node.index, node.follower, node.clock, lambda: node.relayer.queued)
+    dashboard = Sources(
+        node.deployment,
+        node.decimals,
+        node.relayer_address,
+        node.database,
+        node.index,
+        node.follower,
+        node.clock,
+        lambda: node.relayer.queued,
+    )
     app = _answering_if_cut_short(node, create_app(node, Site(dashboard).routes))
     server = HttpServer(app, node.limits.connections)
     server.config.timeout_graceful_shutdown = int(node.settings.drain_secs) + _LAST_ANSWERS_SECS

@@ -16,7 +16,9 @@ class SealedRing(NamedTuple):
 
 
 def copies(db: Connection) -> list[SealedRing]:
-    return [SealedRing(*row) for row in db.execute(select(escrow_keys).order_by(escrow_keys.c.holder))]
+    return [
+        SealedRing(*row) for row in db.execute(select(escrow_keys).order_by(escrow_keys.c.holder))
+    ]
 
 
 def replace(db: Connection, new: Sequence[SealedRing]) -> None:

@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.registries.contracts import Contracts
-from piecework.protocol.signing import Domains
-from piecework.node.auth.callers import Callers
-from piecework.node.http.codec import Codec
-from piecework.node.http.bodies import KIB
 from piecework.chain.registries.views import JobView
 from piecework.chain.rpc.client import ChainError
+from piecework.chain.rpc.clock import ChainClock
+from piecework.node.auth.callers import Callers
+from piecework.node.db.database import Database
 from piecework.node.errors import api_error, conflict, invalid, not_found
+from piecework.node.http.bodies import KIB
+from piecework.node.http.codec import Codec
 from piecework.node.http.openapi import takes
+from piecework.node.index_view import IndexView
 from piecework.node.key_escrow.keys import Ring
 from piecework.node.key_escrow.shared_keys import EscrowKeys
 from piecework.node.market import job_queries
@@ -26,10 +25,12 @@ from piecework.protocol.container import SealError, commitment_of_wrap, derive_d
 from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.protocol.jobs import FRESHNESS, State
 from piecework.protocol.keys import signer_of
+from piecework.protocol.signing import Domains
 from piecework.protocol.wire.escrow import EscrowKey, KeyEvidence, Released, ReleaseRequest
+from piecework.runtime.retry import Backoff
 
 # Some daemons hand a job back on any error, so a failed read of the chain is retried.
-_RETRY_DELAYS = (0.1, 0.4, 1.5, 3, 5)
+_RETRIES, _BACKOFF = 5, Backoff(0.1, 4, factor=4)
 _CODES = {"seed_wrap": "bad_container", "ct_hash": "bad_container"}
 
 
@@ -39,7 +40,16 @@ class _OnChain(NamedTuple):
     now: int
 
 
-def routes(escrow_keys: EscrowKeys | None, database: Database, index: IndexView, clock: ChainClock, contracts: Contracts, domains: Domains, callers: Callers, codec: Codec) -> APIRouter:
+def routes(
+    escrow_keys: EscrowKeys | None,
+    database: Database,
+    index: IndexView,
+    clock: ChainClock,
+    contracts: Contracts,
+    domains: Domains,
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
     router = APIRouter(tags=["open orders"])
 
     @router.get("/key", response_model=EscrowKey)
@@ -50,7 +60,6 @@ def routes(escrow_keys: EscrowKeys | None, database: Database, index: IndexView,
             escrow_public_key=key, issued_at=int(time.time()), evidence=KeyEvidence.of(key)
         )
         return codec.response(body)
-
 
     @router.post("/release", response_model=Released, openapi_extra=takes(ReleaseRequest))
     async def release_key(request: Request) -> Response:
@@ -73,12 +82,11 @@ def routes(escrow_keys: EscrowKeys | None, database: Database, index: IndexView,
             message = "The task is not sealed to a key of this node."
             raise invalid(message, "unseal_failed", "seed_wrap")
         try:
-            # Never the seed: with it, whoever copied the wrap into an order could read the original.
+            # Never the seed, or whoever copied the wrap into an order could read the original.
             sealed = seal(asked.response_pubkey, derive_dek(seed, state.job.owner))
         except SealError as error:
             raise invalid(str(error), param="response_pubkey") from None
         return codec.response(Released(dek_sealed=sealed))
-
 
     def ring() -> Ring:
         if escrow_keys is None:
@@ -86,18 +94,20 @@ def routes(escrow_keys: EscrowKeys | None, database: Database, index: IndexView,
             raise api_error(403, "invalid_request_error", message, "escrow_unavailable")
         return escrow_keys.ring
 
-
     async def read_with_retries(job_id: str, signer: str) -> _OnChain:
         """Read the chain, retrying while the endpoint may not have seen an indexed claim."""
-        for delay in _RETRY_DELAYS:
+        for failures in range(_RETRIES):
             indexed = (await database.read(job_queries.by_id, [job_id])).get(job_id)
             with suppress(ChainError):
                 state = await read_chain(job_id, signer)
-                if indexed is None or indexed.state != State.CLAIMED or state.job.state != State.OPEN:
+                if (
+                    indexed is None
+                    or indexed.state != State.CLAIMED
+                    or state.job.state != State.OPEN
+                ):
                     return state
-            await asyncio.sleep(delay)
+            await asyncio.sleep(_BACKOFF.delay(failures + 1))
         return await read_chain(job_id, signer)
-
 
     async def read_chain(job_id: str, signer: str) -> _OnChain:
         row, signing_provider, now = await asyncio.gather(
@@ -125,5 +135,3 @@ def _require_claimant(asked: ReleaseRequest, state: _OnChain) -> None:
     if signing_provider != job.provider_id:
         message = f"This is not signed by the operator of provider {job.provider_id}, the claimant."
         raise api_error(403, "authentication_error", message, "wrong_wallet", "signature")
-
-

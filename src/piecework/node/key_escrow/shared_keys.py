@@ -4,7 +4,6 @@ On SQLite they are a file in the node's folder. On PostgreSQL they are in the da
 to each relayer key, so that a dump alone opens no task. They follow a database that is moved.
 """
 
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from piecework.node.key_escrow.key_queries import SealedRing
 from piecework.node.key_escrow.keys import RETIRED_SECS, Ring, read_ring, renew_file, write_ring
 from piecework.protocol.container import SealError, box_key_of, seal, unseal
 from piecework.protocol.keys import Wallet
-from piecework.runtime.files import write_atomically
 
 _MARK_SEEN_SECS = 3_600
 
@@ -35,7 +33,15 @@ class KeysChanged:
 class EscrowKeys:
     """Keeps `ring` current. Call `renew` once the bus is loaded, and from time to time."""
 
-    def __init__(self, database: Database, bus: EventBus, wallets: Sequence[Wallet], path: Path, deployment: Deployment, lifetime_days: int) -> None:
+    def __init__(
+        self,
+        database: Database,
+        bus: EventBus,
+        wallets: Sequence[Wallet],
+        path: Path,
+        deployment: Deployment,
+        lifetime_days: int,
+    ) -> None:
         self._database = database
         self._bus = bus
         self._box_keys = {wallet.address: box_key_of(wallet) for wallet in wallets}

@@ -5,29 +5,38 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.node.cluster.sync_status import SyncStatus
-from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.registries.contracts import Contracts
-from piecework.protocol.signing import Domains
+from piecework.chain.rpc.clock import ChainClock
 from piecework.node.auth.callers import Callers
+from piecework.node.cluster.sync_status import SyncStatus
+from piecework.node.db.database import Database
+from piecework.node.errors import not_found
 from piecework.node.http.codec import Codec
 from piecework.node.http.paging import Paged
-from fastapi import Depends
-from piecework.node.errors import not_found
+from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries
 from piecework.node.market.catalog import Catalog
 from piecework.node.market.views import logged_json, model_view, provider_view
+from piecework.protocol.signing import Domains
 from piecework.protocol.wire import discovery as wire
 from piecework.protocol.wire.base import Address
 
 OptionalId = Annotated[int | None, Query(ge=0, lt=2**32)]
 
 
-def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainClock, contracts: Contracts, domains: Domains, model_hints: Mapping[str, wire.ModelHints], callers: Callers, codec: Codec) -> APIRouter:
+def routes(
+    database: Database,
+    index: IndexView,
+    sync: SyncStatus,
+    clock: ChainClock,
+    contracts: Contracts,
+    domains: Domains,
+    model_hints: Mapping[str, wire.ModelHints],
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
     router = APIRouter(tags=["discovery"], dependencies=[Depends(index.ready)])
 
     @router.get("/evm/chain", response_model=wire.ChainInfo)
@@ -53,7 +62,6 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         )
         return codec.response(info)
 
-
     @router.get("/v1/models", response_model=wire.Models)
     @router.get("/evm/models", response_model=wire.Models)
     async def list_models(page: Paged) -> Response:
@@ -65,22 +73,25 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         )
         return codec.listing(body, "data", page)
 
-
     @router.get("/v1/models/{name:path}", response_model=wire.OneModel)
     async def get_model(name: str) -> Response:
         model = index.catalog.model_named(name)
         if model is None:
-            raise not_found("There is no model of that name. See GET /v1/models.", "model_not_found")
+            raise not_found(
+                "There is no model of that name. See GET /v1/models.", "model_not_found"
+            )
         view = model_view(model, model_hints)
         return codec.response(wire.OneModel(**dict(view), as_of_block=index.block))
-
 
     @router.get("/evm/providers", response_model=wire.Providers)
     async def list_providers(page: Paged) -> Response:
         active = await database.read(job_queries.active_jobs)
-        shown = [provider_view(p, active[p.id]) for p in page.of([*index.catalog.providers.values()])]
-        return codec.listing(wire.Providers(providers=shown, as_of_block=index.block), "providers", page)
-
+        shown = [
+            provider_view(p, active[p.id]) for p in page.of([*index.catalog.providers.values()])
+        ]
+        return codec.listing(
+            wire.Providers(providers=shown, as_of_block=index.block), "providers", page
+        )
 
     @router.get("/evm/providers/{provider_id}", response_model=wire.OneProvider)
     async def get_provider(provider_id: int) -> Response:
@@ -90,7 +101,6 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         view = provider_view(provider, (await database.read(job_queries.active_jobs))[provider_id])
         return codec.response(wire.OneProvider(**dict(view), as_of_block=index.block))
 
-
     @router.get("/evm/allowlist", response_model=wire.Allowlist)
     async def list_allowlist(page: Paged) -> Response:
         """List the code measurements that curation has marked. Nothing enforces them."""
@@ -98,15 +108,15 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
             wire.AllowlistEntry(key=key, status=status, entry=logged_json(entry))
             for key, (status, entry) in page.of(sorted(index.catalog.allowlist.items()))
         ]
-        return codec.listing(wire.Allowlist(entries=entries, as_of_block=index.block), "entries", page)
-
+        return codec.listing(
+            wire.Allowlist(entries=entries, as_of_block=index.block), "entries", page
+        )
 
     @router.get("/evm/asks", response_model=wire.Asks)
     async def list_asks(page: Paged, model: OptionalId = None) -> Response:
         """List the prices of listed providers."""
         asks = page.of(_listed_asks(index.catalog, model))
         return codec.listing(wire.Asks(asks=asks, as_of_block=index.block), "asks", page)
-
 
     @router.get("/evm/asks/floors", response_model=wire.Floors)
     async def list_floors(
@@ -128,11 +138,8 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         ]
         return codec.listing(wire.Floors(floors=floors, as_of_block=index.block), "floors", page)
 
-
     @router.get("/evm/balances/{address}", response_model=wire.Balances)
-    async def get_balances(
-        address: Annotated[Address, Path()], request: Request
-    ) -> Response:
+    async def get_balances(address: Annotated[Address, Path()], request: Request) -> Response:
         """Return a wallet's token balances, and how much its unclaimed orders need of each."""
         registry = contracts.job_registry
         now = await clock.now()
@@ -154,8 +161,6 @@ def routes(database: Database, index: IndexView, sync: SyncStatus, clock: ChainC
         )
         return codec.response(balances)
 
-
-
     return router
 
 
@@ -173,5 +178,3 @@ def _listed_asks(catalog: Catalog, model_id: int | None) -> list[wire.PublishedA
         for _, ask in sorted(provider.asks.items())
         if model_id in (None, ask.model_id)
     ]
-
-

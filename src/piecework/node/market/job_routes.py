@@ -3,22 +3,19 @@
 from functools import partial
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.client import Rpc
-from piecework.node.auth.sessions import Sessions
+from piecework.chain.rpc.clock import ChainClock
 from piecework.node.auth.callers import Callers
-from piecework.node.http.codec import Codec
-from piecework.node.http.paging import Paged
-from fastapi import Depends
-from piecework.node.admission import orders
-from piecework.node.admission.pipeline import relay_one
 from piecework.node.auth.credentials import SessionOwner
+from piecework.node.auth.sessions import Sessions
+from piecework.node.db.database import Database
 from piecework.node.errors import invalid, no_session, not_found, not_registered
+from piecework.node.http.codec import Codec
 from piecework.node.http.openapi import takes
+from piecework.node.http.paging import Paged
+from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries, totals
 from piecework.node.market.catalog_routes import OptionalId
 from piecework.node.market.job_queries import JobFilter, JobRow, SearchTooWide
@@ -29,16 +26,7 @@ from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import State
 from piecework.protocol.money import AMOUNT_PATTERN, parse_amount
 from piecework.protocol.wire import jobs as wire
-from piecework.protocol.wire.base import MAX_JSON_INT, MAX_OPS_BODY, MAX_WAIT_SECS, Address, Hash
-from piecework.protocol.wire.ops import Cancelled, CancelOp, Signed
-from piecework.protocol.wire.orders import (
-    Candidates,
-    PaymentRequired,
-    Posted,
-    Probe,
-    SignedOrder,
-    Submission,
-)
+from piecework.protocol.wire.base import MAX_JSON_INT, MAX_WAIT_SECS, Address, Hash
 from piecework.runtime.http.server import while_connected
 
 MAX_LEASES = 1000
@@ -47,10 +35,21 @@ JobId = Annotated[Hash, Path()]
 OptionalRate = Annotated[str | None, Query(pattern=AMOUNT_PATTERN)]
 
 
-def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, polls: LongPolls, sessions: Sessions, callers: Callers, codec: Codec) -> APIRouter:
+def routes(
+    database: Database,
+    index: IndexView,
+    clock: ChainClock,
+    rpc: Rpc,
+    polls: LongPolls,
+    sessions: Sessions,
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
     router = APIRouter(tags=["jobs"], dependencies=[Depends(index.ready)])
 
-    @router.post("/v1/jobs/wait", response_model=wire.WaitAnswer, openapi_extra=takes(wire.WaitRequest))
+    @router.post(
+        "/v1/jobs/wait", response_model=wire.WaitAnswer, openapi_extra=takes(wire.WaitRequest)
+    )
     async def wait_for_any(request: Request) -> Response:
         """Respond as soon as one of the jobs has ended, is overdue or is unknown."""
         wanted = codec.parse(wire.WaitRequest, await callers.read_json(request))
@@ -58,12 +57,10 @@ def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, po
         waiting = polls.wait_for_jobs(wanted.job_ids, wanted.wait_secs, hold)
         return codec.response(await while_connected(request, waiting))
 
-
     @router.get("/v1/jobs/{job_id}", response_model=wire.JobStatus)
     async def get_job_status(job_id: JobId) -> Response:
         _, job = await find(job_id)
         return codec.response(status_view(job, index.block))
-
 
     @router.get("/v1/jobs/{job_id}/receipt", response_model=wire.Receipt)
     async def get_receipt(job_id: JobId, request: Request) -> Response:
@@ -71,7 +68,6 @@ def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, po
         row, job = await find(job_id)
         async with callers.reading_chain(request, 3):
             return codec.response(await receipt_of(database, rpc, index, row, job))
-
 
     @router.get("/evm/jobs", response_model=wire.Jobs | wire.Offers)
     async def list_jobs(
@@ -139,7 +135,6 @@ def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, po
         views = [job_view(row, index.catalog, now) for row in rows]
         return codec.listing(wire.Jobs(jobs=views, now=now, as_of_block=index.block), "jobs", page)
 
-
     @router.get("/evm/jobs/summary", response_model=wire.Summary)
     async def summarise_jobs(owner: Annotated[Address, Query()]) -> Response:
         """Return an owner's totals. `escrowed` adds up the escrow of all its jobs."""
@@ -154,19 +149,16 @@ def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, po
         )
         return codec.response(summary)
 
-
     @router.get("/evm/jobs/{job_id}", response_model=wire.OneJob)
     async def get_job(job_id: JobId) -> Response:
         _, job = await find(job_id)
         return codec.response(wire.OneJob(**dict(job), as_of_block=index.block))
-
 
     async def find(job_id: str) -> tuple[JobRow, wire.Job]:
         row = (await database.read(job_queries.by_id, [job_id])).get(job_id)
         if row is None:
             raise not_found(f"There is no job {job_id} on this chain.")
         return row, job_view(row, index.catalog, await clock.now())
-
 
     def polling_provider(session: SessionOwner | None) -> int:
         if session is None:
@@ -176,7 +168,6 @@ def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, po
             raise not_registered(session.address)
         return provider.id
 
-
     def parse_rate(name: str, text: str | None) -> int | None:
         try:
             return None if text is None else parse_amount(text, codec.decimals)
@@ -184,5 +175,3 @@ def routes(database: Database, index: IndexView, clock: ChainClock, rpc: Rpc, po
             raise invalid(str(error), param=name) from None
 
     return router
-
-

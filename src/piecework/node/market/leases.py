@@ -92,7 +92,9 @@ class OfferLeases:
     ) -> None:
         """Fill the free slots from `matching`, which is oldest first."""
         unleased = self.unleased(model_id, matching)
-        slots.lapsed = {k: lease for k, lease in slots.lapsed.items() if lease.job.expires_at >= now}
+        slots.lapsed = {
+            k: lease for k, lease in slots.lapsed.items() if lease.job.expires_at >= now
+        }
 
         def turn(job: OpenJob) -> tuple[bool, int]:
             # A provider may skip a job without saying so. Such jobs must not fill its leases.

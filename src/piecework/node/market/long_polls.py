@@ -2,22 +2,18 @@
 
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
-from piecework.node.index_view import new_jobs_topic
 from piecework.chain.rpc.clock import ChainClock
+from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.wakeups import Wakeups
-from piecework.node.cluster.bus import EventBus
-from piecework.node.cluster.bus import Stamp
-from piecework.node.market.leases import OfferLeases
-from piecework.callers.limits import ANYBODY, Caller
+from piecework.node.db.database import Database
+from piecework.node.index_view import IndexView, new_jobs_topic
 from piecework.node.market import job_queries
 from piecework.node.market.job_queries import JobFilter, JobRow
-from piecework.node.market.leases import Polled
+from piecework.node.market.leases import OfferLeases, Polled
 from piecework.node.market.views import job_view, state_of
 from piecework.protocol.jobs import State
 from piecework.protocol.wire.jobs import Offers, WaitAnswer
@@ -30,7 +26,16 @@ _HEARTBEAT_SECS = 2.0
 
 
 class LongPolls:
-    def __init__(self, database: Database, index: IndexView, clock: ChainClock, wakeups: Wakeups, bus: EventBus, leases: OfferLeases, has_escrow_key: bool) -> None:
+    def __init__(
+        self,
+        database: Database,
+        index: IndexView,
+        clock: ChainClock,
+        wakeups: Wakeups,
+        bus: EventBus,
+        leases: OfferLeases,
+        has_escrow_key: bool,
+    ) -> None:
         self._database = database
         self._index = index
         self._clock = clock
@@ -40,10 +45,13 @@ class LongPolls:
         self._has_escrow_key = has_escrow_key
         bus.subscribe(Polled, self._on_polled, replay=True)
 
-    async def wait_for_jobs(self, 
-        job_ids: Sequence[str], wait_secs: float, hold: Callable[[int], AbstractAsyncContextManager[None]]
+    async def wait_for_jobs(
+        self,
+        job_ids: Sequence[str],
+        wait_secs: float,
+        hold: Callable[[int], AbstractAsyncContextManager[None]],
     ) -> WaitAnswer:
-        """Return the jobs that need their client, waiting for one. `hold` charges the wait limit."""
+        """Wait until a job needs its client, and return those. `hold` charges the wait limit."""
         is_held = False
         deadline = time.monotonic() + wait_secs
         async with AsyncExitStack() as stack:
@@ -68,12 +76,14 @@ class LongPolls:
         rows = await self._database.read(job_queries.by_id, due)
         # A reorg may have come between the two readings.
         views = [
-            job_view(row, self._index.catalog, now) for row in rows.values() if _needs_its_client(row, now)
+            job_view(row, self._index.catalog, now)
+            for row in rows.values()
+            if _needs_its_client(row, now)
         ]
         return WaitAnswer(jobs=views, unknown=unknown, now=now, as_of_block=self._index.block)
 
-
-    async def poll_for_offers(self, 
+    async def poll_for_offers(
+        self,
         provider_id: int,
         model_id: int,
         wanted: JobFilter,
@@ -103,7 +113,9 @@ class LongPolls:
                             continue  # More were leased during the read, so it stopped short.
                         unleased = self._leases.unleased(model_id, found)
                     if unleased or time.monotonic() > published_at + _HEARTBEAT_SECS:
-                        await self._bus.publish(replace(this_poll, is_new=False, now=now, wanted=unleased))
+                        await self._bus.publish(
+                            replace(this_poll, is_new=False, now=now, wanted=unleased)
+                        )
                         published_at = time.monotonic()
 
                 superseded = slots.poll != this_poll.poll
@@ -127,7 +139,6 @@ class LongPolls:
             as_of_block=self._index.block,
         )
 
-
     def _servable(self, provider_id: int, model_id: int, wanted: JobFilter) -> JobFilter:
         """Narrow the filter to what the provider can serve. Some daemons exit on another SLA."""
         # The index may have been rolled back past its registration since the poll came.
@@ -149,5 +160,3 @@ class LongPolls:
 def _needs_its_client(row: JobRow, now: int) -> bool:
     state, _ = state_of(row, now)
     return state.ended or (state is State.CLAIMED and now > row.claimed_at + row.sla_secs)
-
-

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select, tuple_
 
+from piecework.chain.errors import ChainError
 from piecework.chain.rpc.client import Rpc
 from piecework.node.db.database import Database
 from piecework.node.index_view import IndexView
-from piecework.chain.errors import ChainError
 from piecework.node.indexer.tables import catalog_events
 from piecework.node.market import job_queries
 from piecework.node.market.catalog import Catalog
@@ -55,11 +55,21 @@ async def gas_of(tx: JobTransaction, rpc: Rpc, read: Callable[..., Awaitable[int
     return GasShare(int(mined["gasUsed"], 16), max(1, jobs))
 
 
-async def receipt_of(database: Database, rpc: Rpc, index: IndexView, row: JobRow, job: Job) -> Receipt:
+async def receipt_of(
+    database: Database, rpc: Rpc, index: IndexView, row: JobRow, job: Job
+) -> Receipt:
     async def step(tx: JobTransaction) -> Step:
         gas = await gas_of(tx, rpc, database.read)
         event: Any = Cause(row.cause).name.lower() if tx.phase == "ended" else tx.phase
-        return Step(event=event, at=tx.at, block=tx.block, tx_hash=tx.tx_hash, tx_gas=gas.transaction, tx_jobs=gas.jobs, gas=gas.share)
+        return Step(
+            event=event,
+            at=tx.at,
+            block=tx.block,
+            tx_hash=tx.tx_hash,
+            tx_gas=gas.transaction,
+            tx_jobs=gas.jobs,
+            gas=gas.share,
+        )
 
     steps = await asyncio.gather(*map(step, transactions_of(row)))
     payments = await database.read(payments_of, row, job)

@@ -7,30 +7,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException
 
-from piecework.node.db.database import Database
-from piecework.node.blobs.service import Blobs
-from piecework.node.auth.sessions import Sessions
-from piecework.node.auth.credentials import SessionOwner
 from piecework.node.auth.callers import Callers
-from piecework.node.http.codec import Codec
-from piecework.node.http.bodies import KIB
-from piecework.node.http.bodies import MIB
-from fastapi import Depends
+from piecework.node.auth.credentials import SessionOwner
+from piecework.node.auth.sessions import Sessions
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs.api.downloads import BYTES, download
 from piecework.node.blobs.api.uploads import FORM_OVERHEAD, FormOnDisk, Uploaders
 from piecework.node.blobs.blob_queries import Upload
 from piecework.node.blobs.quota.limits import PendingUpload
-from piecework.node.blobs.service import cid_of_file
+from piecework.node.blobs.service import Blobs, cid_of_file
+from piecework.node.db.database import Database
 from piecework.node.errors import api_error, invalid, not_found, too_large
+from piecework.node.http.bodies import KIB, MIB
+from piecework.node.http.codec import Codec
 from piecework.node.http.openapi import takes
 from piecework.protocol.container import HEADER_SIZE, BadContainer, commitment_of_parts
-from piecework.protocol.wire.batches import MAX_FILE_LINES
 from piecework.protocol.wire.discovery import BlobsRequest, File, FileDetails, SmallBlobs
 from piecework.runtime.http.server import bounded_stream
 
@@ -45,7 +41,16 @@ _FORM = {
 }
 
 
-def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_lines: Callable[[IO[bytes]], int], max_file_bytes: int, sessions: Sessions, callers: Callers, codec: Codec) -> APIRouter:
+def routes(
+    database: Database,
+    blobs: Blobs,
+    uploaders: Uploaders,
+    count_batch_lines: Callable[[IO[bytes]], int],
+    max_file_bytes: int,
+    sessions: Sessions,
+    callers: Callers,
+    codec: Codec,
+) -> APIRouter:
     router = APIRouter(tags=["files"])
     logged_in = Depends(sessions.required)
 
@@ -56,7 +61,9 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
             "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}
         },
     )
-    async def upload_file(session: Annotated[SessionOwner, logged_in], request: Request) -> Response:
+    async def upload_file(
+        session: Annotated[SessionOwner, logged_in], request: Request
+    ) -> Response:
         """Store a container or a result that is too large to send inline, or a batch's file."""
         wallet = session.address
         declared = request.headers.get("content-length", "")
@@ -72,11 +79,9 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
                 await form.close()
         return codec.response(await describe(wallet, file_id))
 
-
     @router.get("/v1/files/{file_id}", response_model=File)
     async def get_file(session: Annotated[SessionOwner, logged_in], file_id: str) -> Response:
         return codec.response(await describe(session.address, file_id))
-
 
     @router.get("/v1/files/{file_id}/content", responses={200: {"content": {BYTES: {}}}})
     async def get_file_content(
@@ -84,7 +89,6 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
     ) -> Response:
         file = await describe(session.address, file_id)
         return await get_blob(request, file.vorq.cid)
-
 
     @router.get("/ipfs/{cid}", responses={200: {"content": {BYTES: {}}}})
     async def get_blob(request: Request, cid: str) -> Response:
@@ -95,23 +99,24 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
             raise not_found("This node does not hold that blob. It may have passed its retention.")
         return await download(blobs, cid, stored, request.headers)
 
-
     @router.post("/v1/blobs", response_model=SmallBlobs, openapi_extra=takes(BlobsRequest))
     async def get_small_blobs(request: Request) -> Response:
         """Return many small containers or sealed results at once."""
         wanted = codec.parse(BlobsRequest, await callers.read_json(request, 16 * KIB))
         return codec.response(SmallBlobs(blobs=await blobs.small(wanted.cids)))
 
-
     async def read_form(request: Request) -> FormData:
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise invalid("Send multipart/form-data with the field purpose and one part named file.")
-        stream = bounded_stream(request, max_file_bytes + FORM_OVERHEAD, too_large("file", max_file_bytes))
+            raise invalid(
+                "Send multipart/form-data with the field purpose and one part named file."
+            )
+        stream = bounded_stream(
+            request, max_file_bytes + FORM_OVERHEAD, too_large("file", max_file_bytes)
+        )
         try:
             return await FormOnDisk(request.headers, stream, blobs.quotas.scratch).parse()
         except (MultiPartException, FormParserError) as error:
             raise invalid(f"The form cannot be read: {error}") from None
-
 
     async def store(pending: PendingUpload, form: FormData) -> str:
         purpose, file = form.get("purpose"), form.get("file")
@@ -131,9 +136,7 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
         if not pending.funded:
             others = await database.read(blob_queries.uploaders, cid)
             if pending.wallet not in others and len(others) >= MAX_UPLOADERS:
-                message = (
-                    f"{len(others)} wallets have uploaded these bytes. Fund this wallet to upload them."
-                )
+                message = f"{len(others)} wallets have uploaded these bytes. Fund this one first."
                 raise api_error(429, "rate_limit_exceeded", message, "too_many_uploaders")
         await blobs.store(pending.blob(cid, file.file, file.size, exempt=exempt))
         upload = Upload(
@@ -148,7 +151,6 @@ def routes(database: Database, blobs: Blobs, uploaders: Uploaders, count_batch_l
             created_at=int(time.time()),
         )
         return await database.write(blob_queries.note_upload, upload)
-
 
     async def describe(owner: str, file_id: str) -> File:
         found = await database.read(blob_queries.upload_by_id, owner, file_id)
@@ -175,5 +177,3 @@ def _commitment_of(file: IO[bytes]) -> bytes:
         return commitment_of_parts(file.read(HEADER_SIZE), iter(partial(file.read, MIB), b""))
     except BadContainer as error:
         raise invalid(str(error), "bad_container", "file") from None
-
-

@@ -9,15 +9,15 @@ from typing import IO
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartParser
 
-from piecework.node.db.database import Database
-from piecework.node.index_view import IndexView
 from piecework.chain.registries.contracts import Contracts
-from piecework.node.auth.callers import Callers
-from piecework.node.settings import NodeSettings
 from piecework.chain.rpc.client import ChainError
+from piecework.node.auth.callers import Callers
 from piecework.node.blobs import usage
 from piecework.node.blobs.quota.limits import PendingUpload, StorageQuotas
+from piecework.node.db.database import Database
+from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries
+from piecework.node.settings import NodeSettings
 
 FORM_OVERHEAD = 64 * 2**10
 _BALANCE_SECS = 5
@@ -51,13 +51,11 @@ class Uploaders:
             pass
         return False
 
-
     async def pending_upload(self, wallet: str, size: int) -> PendingUpload:
         caller = await self.callers.of_wallet(wallet)
         has_paid = caller.has_paid or caller.is_provider
         funded = await self.is_funded(wallet)
         return PendingUpload(wallet, size, funded, await self._may_be_a_result(wallet), has_paid)
-
 
     async def _may_be_a_result(self, wallet: str) -> bool:
         """Return whether a provider is within its extra allowance of one file for each claim."""

@@ -111,7 +111,9 @@ class QuotaEnforcer:
             if self._evictions == before and (now := await self._evictor.confirmed()):
                 # Anyone can be rejected again and again, and a search reads every wallet's account.
                 moment = (now.block, now.wall // _RETRY_EVICTION_SECS)
-                self._found_nothing = {key: at for key, at in self._found_nothing.items() if at == moment}
+                self._found_nothing = {
+                    key: at for key, at in self._found_nothing.items() if at == moment
+                }
                 if wallet in self._found_nothing:
                     return False
                 if await self._evictor.evict_and_log(EvictionRule(now.wall), now, wallet, size):

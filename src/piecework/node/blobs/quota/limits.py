@@ -1,7 +1,7 @@
 """The limits on stored bytes and on uploads.
 
-Wallets are free (Sybil), so all those without funds share a quarter of each limit. A cent is nearly free,
-so the last quarter is for bytes that payments cover. Small orders may use half of that quarter.
+Wallets are free (Sybil), so all those without funds share a quarter of each limit. A cent is nearly
+free, so the last quarter is for bytes that payments cover. Small orders may use half of it.
 """
 
 import shutil
@@ -34,9 +34,7 @@ class PendingUpload:
     exempt: bool = False
     has_paid: bool = True
 
-    def blob(
-        self, cid: str, file: IO[bytes] | None, size: int, *, exempt: bool = False
-    ) -> NewBlob:
+    def blob(self, cid: str, file: IO[bytes] | None, size: int, *, exempt: bool = False) -> NewBlob:
         return NewBlob(cid, file, self.wallet, self.funded, exempt, size)
 
 
@@ -144,7 +142,9 @@ class StorageQuotas:
     def _check_concurrency(self, new: PendingUpload) -> ApiError | None:
         limits = self._settings
         if len(self.uploads_of(new.wallet)) >= limits.max_wallet_uploads:
-            return _too_many_uploads(f"A wallet may have {limits.max_wallet_uploads} uploads under way.")
+            return _too_many_uploads(
+                f"A wallet may have {limits.max_wallet_uploads} uploads under way."
+            )
         if self._overflows(self._uploads, new, 1):
             return _too_many_uploads("The node has too many uploads under way.")
         unfunded = {upload for upload in self._uploads if not upload.funded}

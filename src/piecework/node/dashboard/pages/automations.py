@@ -89,7 +89,9 @@ async def one_automation(visit: Visit, number: str) -> PageContent:
     newest = max(0, min(job.runs, (visit.number("before") or job.runs + 1) - 1))
     runs = await sources.read(automation_queries.runs, job.id, RUN_ROWS, job.runs - newest)
     diagnosed = (
-        await sources.diagnose(job) if job.status_at(visit.now) is AutomationStatus.PENDING else None
+        await sources.diagnose(job)
+        if job.status_at(visit.now) is AutomationStatus.PENDING
+        else None
     )
     facts = await sources.compute(_explained, job, diagnosed, visit.now)
     older = runs and runs[-1].number > 1 and runs[-1].number

@@ -15,9 +15,7 @@ from piecework.node.dashboard.visits import (
     Visit,
     bad_parameter,
 )
-from piecework.node.indexer import index_queries
 from piecework.node.market import job_queries
-from piecework.node.market.catalog import Catalog
 from piecework.node.market.job_queries import JobRow
 from piecework.node.market.receipts import GasShare, payments_of, transactions_of
 from piecework.node.market.views import job_view, state_of

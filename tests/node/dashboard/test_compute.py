@@ -3,7 +3,7 @@
 from typing import get_args
 
 from piecework.chain.logs.follower import FollowerStatus, Reason
-from piecework.node.cluster.sync_status import DETAILS, SyncStatus
+from piecework.node.cluster.sync_status import LEADERLESS, SyncStatus
 from piecework.node.dashboard.site import POLICY
 from tests.node.dashboard.pages import exported, numbers_in, one_of_each_outcome, visit
 from tests.support.node import EMBEDDER, HOUR
@@ -129,7 +129,7 @@ async def test_pages_of_jobs_neither_skip_nor_repeat_while_new_ones_come(
 
 
 async def test_the_overview_has_words_for_every_state_of_the_index(node, monkeypatch):
-    reasons, shown = [*get_args(Reason), *DETAILS], set()
+    reasons, shown = [*get_args(Reason), *LEADERLESS], set()
     for reason in reasons:
         monkeypatch.setattr(SyncStatus, "status", FollowerStatus(reason, 1, 1))
         shown.add((await visit(node, "/"))["indexer"])

@@ -24,11 +24,11 @@ _HANDOVER_SECS = 3.0
 _LEADER_CHECK_SECS = 5.0
 PROBE_SECS = 2.0
 _PROBE_THRESHOLD = 3
-_LEADERLESS = {
+LEADERLESS = {
     "no_leader": "No process of this node follows the chain just now.",
     "database_unavailable": "The node cannot use its database.",
 }
-_PUBLIC_MESSAGES = _LEADERLESS | {
+_PUBLIC_MESSAGES = LEADERLESS | {
     "chain_unreachable": "The node cannot read the chain. Check its RPC endpoint.",
     "trailing": "The node's index or its RPC endpoint is behind the chain.",
     "index_mismatch": f"The node's index differs from the contracts. {MISMATCH_ADVICE}",
@@ -175,7 +175,7 @@ class SyncStatus:
         try:
             await self._bus.publish(CatchUp(request))
             while not (await asyncio.wait([reply], timeout=_LEADER_CHECK_SECS))[0]:
-                if self.status.reason in _LEADERLESS:
+                if self.status.reason in LEADERLESS:
                     raise DatabaseUnavailable("no process can lead")
             return reply.result()
         finally:
@@ -205,6 +205,6 @@ class SyncStatus:
 
     def _not_ready(self, reason: Any) -> LeaderReport:
         status = replace(
-            self._last_ready.status, reason=reason, detail=_LEADERLESS.get(reason, _CUT_OFF)
+            self._last_ready.status, reason=reason, detail=LEADERLESS.get(reason, _CUT_OFF)
         )
         return LeaderReport(status, self._last_ready.block_time_ms)

@@ -14,6 +14,7 @@ from tests.node.admission.test_sponsored_gas_queries import (
     database,  # noqa: F401
 )
 from tests.support.node import ok, refusal_of
+from tests.support.writes import WritePath
 
 TOO_LOW = (503, "gas_fee_too_low")
 TOKEN, GAS_FEE = 10**6, 30_000
@@ -31,14 +32,14 @@ async def test_jobs_that_lose_money_stop_at_the_limit_until_the_fee_covers_them(
     await node.restart(coin_price=3000)
     waiting, claimed = await customer.post(), await customer.post()
     ok(await customer.cancel(await customer.post()))
-    assert await node.inner.loss_limit.daily_loss() == 0
+    assert await WritePath(node).loss_limit.daily_loss() == 0
 
     relayer = chain.wallet("relayer").address
     before = await native_balance(chain.rpc, relayer)
     await run_job(customer, provider)
     paid = before - await native_balance(chain.rpc, relayer)
     loss = -(-paid * 3000 * TOKEN // WEI_PER_ETH) - GAS_FEE
-    assert await node.inner.loss_limit.daily_loss() == loss
+    assert await WritePath(node).loss_limit.daily_loss() == loss
 
     await node.restart(coin_price=3000, max_daily_loss=Decimal(loss + 1) / TOKEN)
     await provider.claim(claimed)

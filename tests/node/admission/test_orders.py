@@ -8,6 +8,7 @@ import pytest
 from piecework.protocol.ids import cid_of
 from piecework.runtime.limits import TokenBucket
 from tests.support.node import CHAT, DAY, HOUR, ok, refusal_of, wire
+from tests.support.writes import WritePath
 
 ESCROW = 32_121
 PROBE = {"model_id": CHAT, "sla_secs": HOUR, "units_in": 100, "units_out": 1000}
@@ -77,7 +78,7 @@ def b64(data):
     return base64.b64encode(data).decode()
 
 
-async def test_a_bad_submission_is_refused_with_its_cause_and_costs_no_gas(node, chain, customer):
+async def test_a_bad_submission_is_rejected_with_its_cause_and_costs_no_gas(node, chain, customer):
     order, other = await customer.order(located=False), wire(await customer.order())
     head = await chain.head()
     for change, code, param in [
@@ -193,7 +194,7 @@ async def test_a_wallets_open_orders_are_limited(node, customer):
 
 
 async def test_a_wallets_rate_of_orders_is_limited(node, customer):
-    node.inner.allowances.orders = TokenBucket(per_second=0, burst=1)
+    WritePath(node).rates.orders = TokenBucket(per_second=0, burst=1)
     await customer.post()
     refused = await customer.submit(await customer.order())
     assert refusal_of(refused) == (429, "order_rate")
@@ -201,10 +202,10 @@ async def test_a_wallets_rate_of_orders_is_limited(node, customer):
 
 
 async def test_a_transfer_must_be_signed_by_its_owner(node, customer):
-    stranger = await node.new_customer()
+    unknown = await node.new_customer()
     forged = [
         op.model_copy(update={"owner": customer.address})
-        for op in (await stranger.deposit_op(5), await stranger.withdraw_op(5))
+        for op in (await unknown.deposit_op(5), await unknown.withdraw_op(5))
     ]
-    codes = [answer["body"]["error"]["code"] for answer in await stranger.send_many(forged)]
+    codes = [answer["body"]["error"]["code"] for answer in await unknown.send_many(forged)]
     assert codes == ["invalid_payment_signature"] * 2

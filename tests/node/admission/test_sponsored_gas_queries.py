@@ -18,7 +18,7 @@ from piecework.node.db.database import Database, sqlite_url
 from piecework.node.market.tables import owner_totals
 from piecework.node.relay import outbox_queries
 from piecework.node.relay.gas_estimates import GAS, SPONSORED_GAS, overruns
-from piecework.node.relay.outbox_queries import Entry, Operation
+from piecework.node.relay.outbox_queries import Operation, OutboxEntry
 
 NOW = 10 * DAY
 # Nine orders in all, and three for a wallet.
@@ -115,7 +115,7 @@ async def test_an_overrun_takes_credit_first_and_then_the_common_budget(database
 
 
 @pytest.mark.both_databases
-async def test_a_refused_repeat_does_not_bring_back_the_advance_of_what_landed(database):
+async def test_a_rejected_repeat_does_not_bring_back_the_charge_of_what_was_mined(database):
     deposit = GasCharge("a", 7, operation="deposit")
     for landed, refused in ((["deposit"], []), ([], ["deposit"])):
         await denials(database, [deposit])
@@ -124,19 +124,19 @@ async def test_a_refused_repeat_does_not_bring_back_the_advance_of_what_landed(d
 
 
 @pytest.mark.both_databases
-async def test_an_advance_whose_operation_was_never_queued_comes_back_after_an_hour(database):
+async def test_a_charge_whose_operation_was_never_queued_comes_back_after_an_hour(database):
     await denials(
         database, [GasCharge("a", 1, operation="queued"), GasCharge("a", 2, operation="lost")]
     )
     await database.write(
-        outbox_queries.add, [Entry("queued", 0, Operation("reclaim", (bytes(32),)))]
+        outbox_queries.add, [OutboxEntry("queued", 0, Operation("reclaim", (bytes(32),)))]
     )
     for later, left in ((3_600, 3), (3_601, 1)):
         await database.write(sponsored_gas_queries.tidy, NOW + later)
         assert await database.read(sponsored_gas_queries.spent, NOW) == left
 
 
-def test_only_waste_and_what_a_payer_made_dear_is_an_overrun():
+def test_only_waste_and_what_a_payer_made_costly_is_an_overrun():
     claims = [Operation("claim", (bytes([n]) * 32, 0, b"")) for n in range(2)]
     second = "0x" + "01" * 32
     assert overruns(claims, 2 * GAS["claim"], ()) == []

@@ -14,6 +14,7 @@ from tests.support import eventually
 from tests.support.http import HANG_UP
 from tests.support.node import HOUR, ok, refusal_of
 from tests.support.proxy import answer, forward_then, rpc_error
+from tests.support.writes import WritePath
 
 
 def transactions_of(answers):
@@ -51,7 +52,7 @@ async def test_what_is_queued_together_shares_transactions_of_64_lines(node, cus
 
     steps = (await node.get(f"/v1/jobs/{job_ids[0]}/receipt"))["steps"]
     assert [step["tx_jobs"] for step in steps] == [64, 10, 10]
-    assert await node.inner.database.read(outbox_queries.load) == []
+    assert await WritePath(node).database.read(outbox_queries.load) == []
 
 
 async def test_a_batch_is_estimated_only_if_it_fails_within_what_its_like_needed(
@@ -70,11 +71,11 @@ async def test_a_batch_is_estimated_only_if_it_fails_within_what_its_like_needed
     assert await estimates_for(ids[:4]) == (1, [201] * 4)
     assert await estimates_for(ids[4:8]) == (0, [201] * 4)
     assert await estimates_for(ids[7:11]) == (1, [409, 201, 201, 201])
-    node.inner.leader.previews.remember_gas("claim", 4, 100_000)
+    WritePath(node).simulator.remember_gas("claim", 4, 100_000)
     assert await estimates_for(ids[11:]) == (1, [201] * 4)
 
 
-async def test_a_refused_line_gets_its_own_answer_and_is_not_paid_for(node, customer, provider):
+async def test_a_rejected_line_gets_its_own_response_and_is_not_paid_for(node, customer, provider):
     frozen = await node.new_customer()
     job_ids = [await customer.post(), await frozen.post(), "0x" + "00" * 32, await customer.post()]
     await node.curate("usdc", "blacklist", frozen.address)
@@ -108,7 +109,7 @@ async def overtaken_by_a_cancel(chain, customer, provider, job_ids):
     return await answers
 
 
-async def test_a_line_that_is_skipped_on_chain_is_answered_as_refused(chain, customer, provider):
+async def test_a_line_that_is_skipped_on_chain_is_answered_as_rejected(chain, customer, provider):
     job_ids = [await customer.post(), await customer.post()]
     skipped, applied = await overtaken_by_a_cancel(chain, customer, provider, job_ids)
     assert (skipped["status"], skipped["body"]["reason"]) == (409, "NotOpen")
@@ -198,7 +199,7 @@ async def test_a_restart_finds_the_transaction_that_it_had_sent(node, chain, cus
     await node.start()
     for order in orders:
         await until_state(node, order.job_id, 0)
-    await eventually(lambda: node.inner.relayer.queued == 0)
+    await eventually(lambda: WritePath(node).outbox.queued == 0)
     assert await sent_by_relayer(chain) == before + 1
 
 
@@ -207,11 +208,11 @@ async def test_a_settle_outlives_an_outage_and_a_restart(node, proxy, customer, 
     await provider.claim(job_id)
     await node.restart(rpc_url=proxy.url, receipt_timeout_secs=0.2)
     proxy.down = True
-    await eventually(lambda: node.inner.follower.status.reason == "chain_unreachable")
+    await eventually(lambda: WritePath(node).sync.status.reason == "chain_unreachable")
 
     assert refusal_of(await provider.send(await provider.claim_op(job_id)))[0] == 503
     assert refusal_of(await provider.send(await provider.settle_op(job_id, b"kept")))[0] == 504
-    await node.inner.blobs.collect(Moment(2**31, 2**31, 0))
+    await WritePath(node).blobs.collect(Moment(2**31, 2**31, 0))
     await node.restart()
     await until_state(node, job_id, 2)
     assert (await node.http.get(f"/ipfs/{(await node.job(job_id))['result_cid']}")).text == "kept"
@@ -225,12 +226,12 @@ async def test_a_settle_whose_log_was_left_out_keeps_its_result(node, proxy, cus
     cid = (await provider.settle(job_id, b"paid for"))["result_cid"]
 
     await node.restart()  # The follower's own second look does not outlive this.
-    await node.inner.collect_blobs(int(time.time()) + HOUR)
+    await WritePath(node).collect_blobs(int(time.time()) + HOUR)
     assert (await node.http.get(f"/ipfs/{cid}")).text == "paid for"
     assert (await node.job(job_id))["result_cid"] == cid
 
 
-async def test_an_order_refused_in_an_outage_is_never_sent_later(node, proxy, chain, customer):
+async def test_an_order_rejected_in_an_outage_is_never_sent_later(node, proxy, chain, customer):
     await node.restart(rpc_url=proxy.url)
     order = await customer.order()
     proxy.on("eth_estimateGas", answer(HANG_UP))
@@ -256,14 +257,14 @@ async def test_an_empty_relayer_says_so_and_resumes_on_a_top_up(node, chain, cus
     relayer = chain.wallet("relayer").address
     await chain.set_coin(relayer, 0)
     first = asyncio.create_task(customer.submit(await customer.order()))
-    await eventually(lambda: node.inner.relayer.paused)
+    await eventually(lambda: WritePath(node).outbox.paused)
     assert refusal_of(await customer.submit(await customer.order())) == (503, "relayer_funds")
 
     await chain.set_coin(relayer, 10**20)
     assert ok(await first)["tx_hash"]
 
 
-async def test_a_full_queue_refuses_orders_and_never_a_settle(node, chain, customer, provider):
+async def test_a_full_queue_rejects_orders_and_never_a_settle(node, chain, customer, provider):
     job_id = await customer.post()
     await provider.claim(job_id)
     await node.restart(max_queued_ops=1)

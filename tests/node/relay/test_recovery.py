@@ -18,6 +18,7 @@ from tests.support import eventually
 from tests.support.http import HANG_UP
 from tests.support.node import ok, refusal_of
 from tests.support.proxy import answer, rpc_error
+from tests.support.writes import WritePath
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ async def test_a_write_that_finds_the_disk_full_costs_a_term_and_nothing_else(
     monkeypatch.setattr("piecework.node.cluster.election._PAUSE_AFTER_FAULT_SECS", 0.01)
     monkeypatch.setattr(module, write, no_room)
     await until_state(node, await customer.post(), 0)
-    assert node.inner.election.terms_led == 2
+    assert WritePath(node).election.terms_led == 2
     assert await sent_by_relayer(chain, "pending") == before + 1
 
 
@@ -99,15 +100,15 @@ async def test_an_order_that_the_node_said_it_keeps_trying_outlasts_an_outage(
     assert (await customer.submit(order)).status_code == 504
     if restarts:
         await node.restart(rpc_url=proxy.url)
-    (ticket,) = node.inner.relayer.pending.values()
+    (pending,) = WritePath(node).outbox.pending.values()
     monkeypatch.setattr("piecework.node.relay.batcher.MAX_ATTEMPTS", 1)
-    outages = ticket.outages
-    await eventually(lambda: ticket.outages > outages)
+    outages = pending.outages
+    await eventually(lambda: pending.outages > outages)
     proxy.heal()
     await until_state(node, order.job_id, 0)
 
 
-async def test_a_settle_that_is_queued_is_not_refused_with_the_rest_of_its_request(
+async def test_a_settle_that_is_queued_is_not_rejected_with_the_rest_of_its_request(
     node, customer, provider, monkeypatch
 ):
     def no_room(*_):
@@ -121,19 +122,19 @@ async def test_a_settle_that_is_queued_is_not_refused_with_the_rest_of_its_reque
 
 
 async def test_a_batch_that_a_term_may_cut_short_admits_nobody_elses_order(node, customer):
-    inner, together = node.inner, []
-    accept = inner.relayer.accept
+    parts, together = WritePath(node), []
+    accept = parts.outbox.accept
 
     def counting(operations, exclude=None):
         together.append(len(operations))
         return accept(operations, exclude)
 
-    inner.relayer.accept = counting
-    async with inner.order_admission.lock:
+    parts.outbox.accept = counting
+    async with parts.orders.lock:
         await Batch.of(customer, [await customer.order()])
-        await eventually(lambda: inner.order_admission.waiting)
+        await eventually(lambda: parts.orders.waiting)
         posting = asyncio.create_task(customer.post())
-        await eventually(lambda: len(inner.order_admission.waiting) == 2)
+        await eventually(lambda: len(parts.orders.waiting) == 2)
     await posting
     assert together == [1, 1]
 
@@ -218,9 +219,11 @@ async def test_an_answered_order_that_fails_after_a_reorg_is_sent_again(
     await chain.mine(3)
 
     async def is_confirmed():
-        return not node.inner.relayer.queued and not await read(outbox_queries.unconfirmed_batches)
+        return not WritePath(node).outbox.queued and not await read(
+            outbox_queries.unconfirmed_batches
+        )
 
-    read = node.inner.database.read
+    read = WritePath(node).database.read
     await eventually(is_confirmed)
 
 
@@ -236,8 +239,11 @@ async def test_a_node_that_is_stopping_is_not_ready_and_answers_what_it_holds(
     held = asyncio.create_task(customer.submit(await customer.order()))
     await until_pending(chain)
     stopping = asyncio.create_task(node.stop())
-    await eventually(lambda: node.inner.signals.closed)
-    assert (node.inner.readiness().ready, node.inner.readiness().reason) == (False, "stopping")
+    await eventually(lambda: WritePath(node).wakeups.closed)
+    assert (WritePath(node).readiness().ready, WritePath(node).readiness().reason) == (
+        False,
+        "stopping",
+    )
     await chain.mine()
     assert ok(await held)["tx_hash"]
     await stopping

@@ -18,6 +18,7 @@ from tests.node.relay.test_batcher import sent_by_relayer, until_pending, until_
 from tests.support import eventually
 from tests.support.node import ok, refusal_of
 from tests.support.proxy import rpc_error
+from tests.support.writes import WritePath
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ async def until_sent(chain, keys, count):
     await eventually(arrived)
 
 
-async def test_batches_are_spread_over_the_keys_that_have_coin(node, chain, customer, keys):
+async def test_batches_are_spread_over_the_keys_that_have_eth(node, chain, customer, keys):
     empty, dusty = await chain.new_wallet(), await chain.new_wallet()
     await chain.set_coin(dusty.address, 1000)
     await node.restart(keys=[empty, dusty, *keys], escrow=False)
@@ -45,7 +46,7 @@ async def test_batches_are_spread_over_the_keys_that_have_coin(node, chain, cust
     assert await sent_by(chain, [empty, dusty, *keys]) == [0, 0, 2, 2]
 
 
-async def test_a_jammed_key_does_not_stop_the_other(node, chain, proxy, customer, keys):
+async def test_a_stuck_key_does_not_stop_the_other(node, chain, proxy, customer, keys):
     refused = []
 
     async def jam_the_first_key(request):
@@ -86,7 +87,7 @@ def refuse_next_sender(proxy, message):
 
 
 @pytest.mark.parametrize("refusal", ["insufficient funds", "txpool is full"])
-async def test_a_settle_whose_key_is_empty_or_jammed_is_sent_by_another(
+async def test_a_settle_whose_key_is_empty_or_stuck_is_sent_by_another(
     node, chain, proxy, customer, provider, keys, quick_rescues, refusal
 ):
     job_id = await customer.post()
@@ -97,8 +98,7 @@ async def test_a_settle_whose_key_is_empty_or_jammed_is_sent_by_another(
     if refusal == "txpool is full":
         await eventually(lambda: proxy.count("eth_sendRawTransaction") > 1)
         assert await sent_by(chain, keys, pending=True) == [0, 0]
-        (key,) = [k for k in node.inner.leader.keyring._keys if k.sender.address in jammed]
-        key.turns.update({batch: at - 61 for batch, at in key.turns.items()})
+        WritePath(node).age_transactions(jammed, 61)
 
     mined = await chain.rpc.call("eth_getTransactionReceipt", (await settling)["tx_hash"])
     assert (mined["status"], mined["from"] in jammed) == ("0x1", False)
@@ -128,16 +128,16 @@ async def test_a_lone_operation_is_sent_by_another_key_and_takes_effect_once(
     await landed(customer, await customer.withdraw_op(2))
 
     proxy.heal()
-    await eventually(lambda: not any(s.unmined for s in node.inner.leader.keyring.senders))
+    await eventually(lambda: not any(s.unmined for s in WritePath(node).pool.senders))
     assert sum(await sent_by(chain, keys)) == 3
     assert await chain.contracts.job_registry.read("balanceOf", customer.address) == 3
 
 
-async def test_a_copy_that_fails_is_no_refusal_while_the_first_may_yet_be_mined(
+async def test_a_copy_that_fails_is_no_rejection_while_the_first_may_yet_be_mined(
     node, chain, proxy, customer, keys, quick_rescues
 ):
     await node.restart(keys=keys, rpc_url=proxy.url, escrow=False)
-    senders, token = node.inner.leader.keyring.senders, chain.deployment.contracts.usdc
+    senders, token = WritePath(node).pool.senders, chain.deployment.contracts.usdc
     code = await chain.rpc.call("eth_getCode", token, "latest")
     await chain.automine(False)
     empty = refuse_next_sender(proxy, "insufficient funds")
@@ -160,7 +160,7 @@ async def test_a_batch_of_orders_stays_with_its_key_and_one_of_cancels_does_not(
     node, chain, proxy, customer, keys, quick_rescues
 ):
     await node.restart(keys=keys, rpc_url=proxy.url, escrow=False, receipt_timeout_secs=60)
-    senders, now = node.inner.leader.keyring.senders, await chain.now()
+    senders, now = WritePath(node).pool.senders, await chain.now()
     posted = await customer.send_many([await customer.order() for _ in range(2)])
     cancels = [
         CancelOp(
@@ -187,7 +187,7 @@ async def test_a_batch_of_orders_stays_with_its_key_and_one_of_cancels_does_not(
     assert [await mined_by(chain, answer["body"]) for answer in answers] == empty * 2
 
 
-async def test_the_reserve_and_the_keyring_share_a_reading_of_the_balances(
+async def test_the_reserve_and_the_pool_share_a_reading_of_the_balances(
     node, proxy, customer, provider, keys, monkeypatch
 ):
     monkeypatch.setattr("piecework.node.relay.sender_pool.BALANCES_SECS", 0.02)
@@ -202,7 +202,7 @@ async def test_the_reserve_and_the_keyring_share_a_reading_of_the_balances(
     assert (proxy.count("eth_getBalance"), await sent_by(node.chain, keys)) == (2, [0, 2])
 
 
-async def test_of_two_copies_in_one_block_the_one_that_settled_is_the_answer(
+async def test_of_two_copies_in_one_block_the_one_that_settled_is_the_response(
     node, chain, proxy, customer, provider, keys, quick_rescues, monkeypatch
 ):
     job_id = await customer.post()
@@ -217,16 +217,16 @@ async def test_of_two_copies_in_one_block_the_one_that_settled_is_the_answer(
     monkeypatch.setattr("piecework.node.relay.sender_pool.OTHER_COPIES_SECS", 60)
     await node.restart(keys=keys, escrow=False)
     await until_sent(chain, keys, 2)
-    (ticket,) = node.inner.relayer.pending.values()
+    (pending,) = WritePath(node).outbox.pending.values()
     await chain.mine()
-    landed = await asyncio.wait_for(ticket.outcome, 30)
+    landed = await asyncio.wait_for(pending.outcome, 30)
     receipts = await chain.rpc.call("eth_getBlockReceipts", hex(landed.block))
     assert [each["status"] for each in receipts] == ["0x1", "0x0"]
     assert landed.tx_hash == receipts[0]["transactionHash"]
-    await eventually(lambda: not node.inner.leader.keyring.batches)
+    await eventually(lambda: not WritePath(node).pool.batches)
 
 
-async def test_a_settle_does_not_wait_for_a_batch_that_had_a_refused_line_on_its_job(
+async def test_a_settle_does_not_wait_for_a_batch_that_had_a_rejected_line_on_its_job(
     node, proxy, customer, provider, keys
 ):
     claimed, fresh = await customer.post(), await customer.post()
@@ -242,12 +242,12 @@ async def test_a_settle_does_not_wait_for_a_batch_that_had_a_refused_line_on_its
     assert [answer["status"] for answer in await claiming] == [409, 201]
 
 
-async def test_work_is_refused_only_when_every_key_is_empty(node, chain, customer, keys):
+async def test_work_is_rejected_only_when_every_key_is_empty(node, chain, customer, keys):
     await node.restart(keys=keys, escrow=False)
     await customer.post()
     for key in keys:
         await chain.set_coin(key.address, 0)
-    held, senders = [], node.inner.leader.keyring.senders
+    held, senders = [], WritePath(node).pool.senders
     for count in (1, 2):
         assert (await node.get("/servingz"))["relayer_paused"] is None
         held.append(asyncio.create_task(customer.post()))
@@ -268,10 +268,14 @@ async def test_a_claim_waits_for_its_post_on_another_key(node, chain, customer, 
     posting = asyncio.create_task(customer.submit(order))
     await until_sent(chain, keys, 1)
     claiming = asyncio.create_task(provider.claim(order.job_id))
-    await eventually(lambda: node.inner.relayer.queued == 2)
+    await eventually(lambda: WritePath(node).outbox.queued == 2)
     unrelated = asyncio.create_task(provider.send(await provider.capacity_op(5, later=1)))
     await until_sent(chain, keys, 2)
-    assert [t.batch is None for t in node.inner.relayer.pending.values()] == [False, True, False]
+    assert [t.batch is None for t in WritePath(node).outbox.pending.values()] == [
+        False,
+        True,
+        False,
+    ]
 
     await chain.mine()
     await until_sent(chain, keys, 3)
@@ -299,10 +303,10 @@ async def test_what_a_removed_key_had_in_flight_happens_once(
     await until_sent(chain, keys, int(dropped))
     await chain.mine()
     await until_state(node, order.job_id, 0)
-    await eventually(lambda: node.inner.relayer.queued == 0)
+    await eventually(lambda: WritePath(node).outbox.queued == 0)
 
     async def is_forgotten():
-        records = (await node.inner.database.read(outbox_queries.journal)).values()
+        records = (await WritePath(node).database.read(outbox_queries.journal)).values()
         return not any(chain.wallet("relayer").address in record for record in records)
 
     await eventually(is_forgotten)  # So its return would send nothing.

@@ -14,7 +14,7 @@ gas_advances = Table(
     required("at", BigInteger),
     required("common", Boolean),
     Column("job_id", Text),
-    # The operation's id in the outbox, until it lands.
+    # The operation's id in the outbox, until it is mined.
     Column("operation", Text),
     Index("gas_advances_by_operation", "operation"),
     Index("gas_advances_by_age", "common", "at", "gas"),

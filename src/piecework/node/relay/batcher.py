@@ -24,10 +24,10 @@ from piecework.chain.tx.sender import Rejected, TooMuchGas, TxReceipt
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.market import job_queries
-from piecework.node.relay import outbox_queries
+from piecework.node.relay import job_costs, outbox_queries
 from piecework.node.relay.calls import call_for, skipped_lines
 from piecework.node.relay.gas_estimates import COSTLY_DEPOSIT, record_gas
-from piecework.node.relay.job_meter import JobMeter, JobSpending
+from piecework.node.relay.job_costs import JobMeter, JobSpending
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.ordering import Ordering, subject_of
 from piecework.node.relay.outbox import Finished, Outbox, Queued
@@ -356,7 +356,7 @@ class Batcher:
             # Their requests may be long gone. Any gas that was wasted is charged by the receipt.
             sponsored_gas_queries.close(db, mined, failed)
             if spending is not None:
-                spending.record(db)
+                job_costs.add(db, spending.costs, spending.claimed, int(time.time()))
             if unconfirmed is not None:
                 outbox_queries.add_unconfirmed(db, unconfirmed)
             return Finished.of(outcomes)

@@ -1,13 +1,19 @@
 """What claimed jobs have cost the relayer in the last day, and the gas fees that they paid."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
+from piecework.chain.tx.sender import TxReceipt
 from piecework.node.market.tables import jobs
+from piecework.node.relay.kinds import KINDS
+from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.tables import job_costs
+from piecework.protocol.ids import to_hex
 
+_POSTS_REMEMBERED = 100_000
 _HOUR = 3_600
 _HOURS_KEPT = 24
 
@@ -46,3 +52,35 @@ def add(db: Connection, spent: Costs, claimed: Collection[str], now: int) -> Non
 def last_day(db: Connection, now: int) -> Costs:
     """Return the sum over the last 24 to 25 hours."""
     return total(db.execute(_SINCE, {"hour": now // _HOUR - _HOURS_KEPT}).all())
+
+
+class JobSpending(NamedTuple):
+    costs: Costs
+    claimed: Sequence[str] = ()
+
+
+class JobMeter:
+    """Counts a post only once its job is claimed, or free orders could use up the loss limit."""
+
+    def __init__(self) -> None:
+        self._posts: OrderedDict[str, Costs] = OrderedDict()
+
+    def measure(
+        self, operations: Sequence[Operation], receipt: TxReceipt, skipped: Container[int]
+    ) -> JobSpending | None:
+        """Return what a successful transaction adds to the cost of claimed jobs, if anything."""
+        kind, lines = operations[0].kind, len(operations)
+        share = Costs(-(-receipt.gas_used // lines), -(-receipt.fee // lines))
+        applied = [operation for line, operation in enumerate(operations) if line not in skipped]
+        if kind == "post":
+            self._posts.update((operation.job_id or "", share) for operation in applied)
+            while len(self._posts) > _POSTS_REMEMBERED:
+                self._posts.popitem(last=False)
+        elif kind == "claim":
+            claimed = [to_hex(operation.args[0]) for operation in applied]
+            # A post that an earlier leader sent is taken to have cost as much as its claim.
+            posts = [self._posts.pop(job_id, share) for job_id in claimed]
+            return JobSpending(total(posts + [share] * len(claimed)), claimed)
+        elif KINDS[kind].ends_claim:
+            return JobSpending(total([share] * len(applied)))
+        return None

@@ -18,7 +18,7 @@ from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.relay import outbox_queries
-from piecework.node.relay.outbox_queries import Entry, Operation
+from piecework.node.relay.outbox_queries import Operation, OutboxEntry
 from piecework.node.relay.outcomes import OpDropped, OpMined, OpOutcome
 from piecework.node.relay.pending import OutcomeFuture, PendingOp, SendQueues
 
@@ -28,7 +28,7 @@ _RETRY_SECS = 0.25
 _UNWRITABLE = OpDropped("outbox_unwritable", "The node cannot write to its database.")
 _OUTCOMES = {outcome.stored_name: outcome for outcome in get_args(OpOutcome)}
 
-_Waiters = Sequence[tuple[Entry, OutcomeFuture]]
+_Waiters = Sequence[tuple[OutboxEntry, OutcomeFuture]]
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Outbox:
             return []
         first = self._next_position
         self._next_position += len(operations)
-        entries = [Entry(self.id_of(op), at, op) for at, op in enumerate(operations, first)]
+        entries = [OutboxEntry(self.id_of(op), at, op) for at, op in enumerate(operations, first)]
         waiters = [(entry, OutcomeFuture()) for entry in entries]
         request, may_be_committed = uuid.uuid4().hex, False
 
@@ -170,14 +170,14 @@ class Outbox:
                 self.outcomes[op.operation.kind, name.lower()] += 1
             op.resolve(outcome)
 
-    def _on_loaded(self, stored: Sequence[tuple[Entry, str | None]]) -> None:
+    def _on_loaded(self, stored: Sequence[OutboxEntry]) -> None:
         self._loads += 1
-        self._stored_ids = {entry.operation.id: entry.id for entry, _ in stored}
-        for op_id in self.pending.keys() - {entry.id for entry, _ in stored}:
+        self._stored_ids = {entry.operation.id: entry.id for entry in stored}
+        for op_id in self.pending.keys() - {entry.id for entry in stored}:
             self.pending.pop(op_id).resolve(None)
-        self._add([entry for entry, _ in stored])
+        self._add(stored)
 
-    def _add(self, entries: Sequence[Entry]) -> None:
+    def _add(self, entries: Sequence[OutboxEntry]) -> None:
         new = [PendingOp(entry) for entry in entries if entry.id not in self.pending]
         for op in new:
             self.pending[op.entry.id] = op

@@ -63,7 +63,7 @@ class FailReason:
     fail_detail: bytes | None
 
 
-class Entry(NamedTuple):
+class OutboxEntry(NamedTuple):
     id: str
     position: int
     operation: Operation
@@ -73,20 +73,20 @@ class Unconfirmed(NamedTuple):
     """A batch that was reported as mined, and which a reorg may yet change."""
 
     batch: str
-    lines: Sequence[Entry | None]
+    lines: Sequence[OutboxEntry | None]
     """None for a line that was skipped."""
 
 
-def row_of(entry: Entry) -> dict[str, Any]:
+def row_of(entry: OutboxEntry) -> dict[str, Any]:
     operation = {name: getattr(entry.operation, name) for name in _FIELDS}
     return {"id": entry.id, "position": entry.position, **operation}
 
 
-def entry_of(row: Mapping[Any, Any]) -> Entry:
-    return Entry(row["id"], row["position"], Operation(*(row[name] for name in _FIELDS)))
+def entry_of(row: Mapping[Any, Any]) -> OutboxEntry:
+    return OutboxEntry(row["id"], row["position"], Operation(*(row[name] for name in _FIELDS)))
 
 
-def add(db: Connection, entries: Sequence[Entry]) -> list[dict[str, Any]]:
+def add(db: Connection, entries: Sequence[OutboxEntry]) -> list[dict[str, Any]]:
     """Insert the entries that are not there already, and return their rows."""
     new = {entry.id: entry for entry in entries}
     for held in db.scalars(_HELD, {"ids": list(new)}):
@@ -106,10 +106,10 @@ def remove(db: Connection, entry_ids: Sequence[str]) -> None:
     db.execute(_REMOVE, {"ids": entry_ids})
 
 
-def load(db: Connection) -> list[tuple[Entry, str | None]]:
-    """Return every entry in order, with the batch that it was last put in."""
-    rows = db.execute(select(outbox).order_by(outbox.c.position)).mappings()
-    return [(entry_of(row), row["batch"]) for row in rows]
+def load(db: Connection) -> list[OutboxEntry]:
+    return [
+        entry_of(row) for row in db.execute(select(outbox).order_by(outbox.c.position)).mappings()
+    ]
 
 
 def assignments(db: Connection) -> dict[str, str]:

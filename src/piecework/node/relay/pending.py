@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from piecework.node.relay.kinds import KINDS
-from piecework.node.relay.outbox_queries import Entry, Operation
+from piecework.node.relay.outbox_queries import Operation, OutboxEntry
 from piecework.node.relay.outcomes import OpOutcome
 
 OutcomeFuture = asyncio.Future[OpOutcome | None]
@@ -17,7 +17,7 @@ OutcomeFuture = asyncio.Future[OpOutcome | None]
 class PendingOp:
     """An operation in the outbox. There is one, however many callers submitted it."""
 
-    entry: Entry
+    entry: OutboxEntry
     outcome: OutcomeFuture = field(default_factory=asyncio.Future)
     on_mined: Callable[[], None] | None = None
     # The rest is kept by the leader's batcher.

@@ -1,0 +1,34 @@
+"""The parts of a running node that the tests of its write path watch or adjust."""
+
+from operator import attrgetter
+
+
+def _part(path):
+    return property(attrgetter(f"_node.inner.{path}"))
+
+
+class WritePath:
+    """Follows the node across restarts and changes of term."""
+
+    def __init__(self, node):
+        self._node = node
+
+    database = _part("database")
+    blobs = _part("blobs")
+    collect_blobs = _part("collect_blobs")
+    election = _part("election")
+    sync = _part("follower")
+    wakeups = _part("signals")
+    limits = _part("limits")
+    readiness = _part("probe.check")
+    rates = _part("allowances")
+    loss_limit = _part("loss_limit")
+    orders = _part("order_admission")
+    outbox = _part("relayer")
+    pool = _part("leader.keyring")
+    simulator = _part("leader.previews")
+
+    def age_transactions(self, addresses, secs):
+        """Make the unmined transactions of the one key among `addresses` that much older."""
+        (key,) = [key for key in self.pool._keys if key.sender.address in addresses]
+        key.turns.update({batch: at - secs for batch, at in key.turns.items()})

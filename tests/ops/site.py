@@ -55,7 +55,7 @@ class Site:
         self.setenv("PIECEWORK_DEPLOYMENT", str(self.file))
         return Deployment.load(self.file)
 
-    async def refusal(self, **changes):
+    async def error(self, **changes):
         """Why `deploy` stops, having spent nothing."""
         before = await self.sent()
         outcome = await self.cli(*self.command(**changes))

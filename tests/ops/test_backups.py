@@ -205,7 +205,7 @@ async def backup(cli, tmp_path):
     return tmp_path / "backup"
 
 
-async def test_a_damaged_backup_is_refused_before_anything_is_written(backup, cli, tmp_path):
+async def test_a_damaged_backup_is_rejected_before_anything_is_written(backup, cli, tmp_path):
     blob = next((backup / "blobs").glob("*/*"))
     newer = json.dumps(json.loads((backup / "backup.json").read_text()) | {"format": 2})
     for path, content, reason in [

@@ -38,12 +38,12 @@ def answering(signature, value):
     return fault
 
 
-async def test_a_dry_run_foretells_the_gas_and_the_coin_that_is_enough(site, chain):
+async def test_a_dry_run_foretells_the_gas_and_the_eth_that_is_enough(site, chain):
     plan = await site.cli.json(*site.command(), "--dry-run")
     assert (await site.sent(), site.folder.exists()) == (0, False)
 
     await chain.set_coin(site.deployer.address, plan["needed"] - 1)
-    assert "Send it 0.000000000000000001 or more" in await site.refusal()
+    assert "Send it 0.000000000000000001 or more" in await site.error()
     await chain.set_coin(site.deployer.address, plan["needed"])
     made = await site.cli.json(*site.command())
 
@@ -73,7 +73,7 @@ async def hold_base_fee(site, proxy, wei):
 async def test_it_stops_before_paying_if_a_step_would_pass_the_endpoints_fee_cap(site, proxy):
     for gwei in (400, 130):
         await hold_base_fee(site, proxy, gwei * GWEI)
-        assert "cap on its fee, 1 of the native coin" in await site.refusal()
+        assert "cap on its fee, 1 of the native coin" in await site.error()
 
     proxy.configure(tx_fee_cap=12 * 10**17)
     await site.deploy()
@@ -84,7 +84,7 @@ async def test_it_stops_before_paying_if_a_step_would_pass_the_endpoints_fee_cap
 async def test_it_stops_before_paying_if_the_minimum_tip_is_above_its_cap(site, proxy):
     await hold_base_fee(site, proxy, GWEI)
     site.setenv("PIECEWORK_MAX_PRIORITY_FEE_PER_GAS", "24gwei")
-    assert "requires a tip of 25 gwei, above the cap of 24 gwei" in await site.refusal()
+    assert "requires a tip of 25 gwei, above the cap of 24 gwei" in await site.error()
 
 
 async def test_what_is_written_holds_no_secret_and_is_never_replaced(site, proxy, monkeypatch):
@@ -99,7 +99,7 @@ async def test_what_is_written_holds_no_secret_and_is_never_replaced(site, proxy
     written = json.loads(before := site.file.read_text())
     assert written.keys() == {"format", "node_url", "chain_id", "contracts", "deployed_block"}
     assert (written["format"], site.file.stat().st_mode & 0o777) == (2, 0o644)
-    assert "is never replaced" in await site.refusal()
+    assert "is never replaced" in await site.error()
     assert site.file.read_text() == before
 
     assert find_deployment(site.file).rpc_url == proxy.url
@@ -109,7 +109,7 @@ async def test_what_is_written_holds_no_secret_and_is_never_replaced(site, proxy
 
 
 async def test_a_public_url_is_written_in_the_format_that_every_version_reads(site, chain):
-    assert "no password" in await site.refusal(public_rpc_url="http://me:secret@127.0.0.1:1")
+    assert "no password" in await site.error(public_rpc_url="http://me:secret@127.0.0.1:1")
     deployment = await site.deploy(public_rpc_url=chain.deployment.rpc_url)
     assert (deployment.format, deployment.rpc_url) == (1, chain.deployment.rpc_url)
 
@@ -179,13 +179,13 @@ async def test_nothing_is_spent_on_the_wrong_chain_token_or_addresses(site, chai
         ({"curation": ANVILS_FIRST}, "anvil's and Hardhat's"),
         ({"treasury": development}, "`piecework dev` made it"),
     ):
-        assert why in await site.refusal(**changes)
+        assert why in await site.error(**changes)
 
     unused = await site.cli.json(*site.command(treasury=new_wallet().address), "--dry-run")
     assert "never been used" in "".join(said(unused, "warning"))
     await chain.rpc.call("evm_setBlockGasLimit", hex(5_000_000))
     await chain.mine()
-    assert "would not take JobRegistry" in await site.refusal()
+    assert "would not take JobRegistry" in await site.error()
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ async def test_a_token_must_take_what_we_sign_and_nothing_else(chain, proxy, sig
     assert [why in each.message for each in faults] == ([True] if why else [])
 
 
-async def test_an_endpoints_error_does_not_pass_for_the_tokens_refusal(chain, proxy):
+async def test_an_endpoints_error_does_not_pass_for_the_tokens_rejection(chain, proxy):
     async def failing_where_it_would_revert(request):
         result = await request.forward()
         return result if isinstance(result, str) else rpc_error("internal error", -32603)
@@ -226,7 +226,7 @@ async def test_an_endpoints_error_does_not_pass_for_the_tokens_refusal(chain, pr
     assert (found.status, "internal error" in found.message) == ("fault", True)
 
 
-async def test_a_paused_token_is_refused_with_its_own_reason(chain):
+async def test_a_paused_token_is_rejected_with_its_own_reason(chain):
     await chain.curate(chain.contracts.usdc.call("pause"))
     check = check_token(chain.rpc, chain.deployment.chain_id, chain.contracts.usdc.address)
     (found,) = await run_check("token", check)

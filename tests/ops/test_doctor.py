@@ -179,7 +179,7 @@ async def test_a_gas_fee_under_the_cost_of_gas_loses_money(chain):
         assert (await verdict(check_fees(chain.rpc, chain.deployment, price))).startswith(why)
 
 
-async def test_a_fee_that_default_clients_refuse_is_advised_with_how_they_accept_it(chain):
+async def test_a_fee_that_default_clients_reject_is_advised_with_how_they_accept_it(chain):
     await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
     await chain.mine()
     assert "clients" not in await verdict(check_fees(chain.rpc, chain.deployment, "548"))

@@ -171,10 +171,10 @@ async def test_a_file_that_claims_the_development_chain_is_not_believed(site):
     site.cli.use_key(site.chain.wallet("curation"))
     for command in (("admin", "sla", "allow", 60), ("automation", "list")):
         assert f"serves chain {CHAIN_ID}" in await site.cli.error(*command)
-    assert "development key" in await site.refusal()
+    assert "development key" in await site.error()
 
 
-async def test_the_sdk_refuses_a_development_key_for_the_chain_that_a_node_names(deployed):
+async def test_the_sdk_rejects_a_development_key_for_the_chain_that_a_node_names(deployed):
     class Node(Server):
         async def respond(self, received):
             contracts = deployed.contracts.model_dump(exclude={"automation_registry"})

@@ -11,9 +11,9 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.sender import Sender
+from piecework.ops.deploy.params import DeployParams
 from piecework.ops.deploy.plan import make_plan
-from piecework.ops.deploy.sending import Rollout
-from piecework.ops.deploy.terms import Terms
+from piecework.ops.deploy.rollout import Rollout
 from piecework.ops.doctor.code import check_contracts
 from piecework.ops.doctor.findings import run_check
 from piecework.protocol.ids import ZERO_ADDRESS
@@ -28,7 +28,7 @@ STEPS = 11
 async def roll_out(site, chain):
     """Runs as a new process would, with nothing but the folder."""
     roles = {role: getattr(site, role).address for role in ("deployer", "curation", "treasury")}
-    terms = Terms(chain_id=CHAIN_ID, genesis=None, token=site.token, code_hash="", **roles)
+    terms = DeployParams(chain_id=CHAIN_ID, genesis=None, token=site.token, code_hash="", **roles)
     plan = await make_plan(chain.rpc, terms, Policy(), ())
 
     async def run(rpc=chain.rpc, confirmations=1, say=lambda line: None):
@@ -123,10 +123,10 @@ async def test_a_wallet_that_runs_dry_resumes_only_as_it_began(site, chain, prox
     site.setenv("PIECEWORK_RPC_URL", chain.deployment.rpc_url)
     other = new_wallet()
     for role in ("token", "curation", "treasury"):
-        assert f"was started with the {role}" in await site.refusal(**{role: other.address})
-    assert f"started on chain {CHAIN_ID}, not 1" in await site.refusal(chain_id=1)
+        assert f"was started with the {role}" in await site.error(**{role: other.address})
+    assert f"started on chain {CHAIN_ID}, not 1" in await site.error(chain_id=1)
     site.cli.use_key(other)
-    assert "was started with the deployer" in await site.refusal()
+    assert "was started with the deployer" in await site.error()
 
     site.cli.use_key(site.deployer)
     await chain.set_coin(site.deployer.address, 10**18)
@@ -142,9 +142,9 @@ async def test_a_wallet_that_runs_dry_resumes_only_as_it_began(site, chain, prox
         ({"token": None}, "missing or damaged"),
     ],
 )
-def test_progress_from_another_chain_or_version_is_refused(tmp_path, saved, why):
+def test_progress_from_another_chain_or_version_is_rejected(tmp_path, saved, why):
     fields = dict.fromkeys(("genesis", "deployer", "token", "curation", "treasury"), "0x1")
-    terms = Terms(chain_id=1, code_hash="0x1", **fields)
+    terms = DeployParams(chain_id=1, code_hash="0x1", **fields)
     (path := tmp_path / "terms.json").write_text(json.dumps(terms.model_dump() | saved))
     with pytest.raises(DeploymentError, match=why):
         terms.refuse_if_not_those_in(path)

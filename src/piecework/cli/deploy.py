@@ -15,8 +15,8 @@ from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.ids import parse_address
 
 if TYPE_CHECKING:
-    from piecework.ops.deploy.plan import Line
-    from piecework.ops.deploy.terms import Terms
+    from piecework.ops.deploy.params import DeployParams
+    from piecework.ops.deploy.plan import StepCost
     from piecework.ops.doctor.findings import Finding
 
 _LOCAL_NODE = "http://127.0.0.1:8402"
@@ -61,8 +61,8 @@ async def deploy(
     from piecework.chain.rpc.client import Rpc
     from piecework.chain.settings import ChainSettings
     from piecework.keys.keystore import find_wallet
-    from piecework.ops.deploy.deployer import VERIFICATION, Deployer, refuse_finished
-    from piecework.ops.deploy.terms import Terms, code_hash
+    from piecework.ops.deploy.deployer import VERIFICATION, Deployer, require_unfinished
+    from piecework.ops.deploy.params import DeployParams, code_hash
     from piecework.ops.doctor.endpoint import check_endpoints, genesis_of
     from piecework.ops.doctor.findings import faults_in
 
@@ -75,13 +75,13 @@ async def deploy(
     public_rpc_url = " ".join(_public_url("--public-rpc-url", u) for u in public_rpc_url.split())
     if not (rpc_url := given_rpc_url() or public_rpc_url):
         raise InvalidInput("Set PIECEWORK_RPC_URL to the chain's RPC endpoint.")
-    refuse_finished(folder)
+    require_unfinished(folder)
     policy = ChainSettings.from_environment().policy()
     wallet = find_wallet(None, "deployer")
 
     async with Rpc(rpc_url, chain_id=chain_id) as rpc:
         found = {"genesis": await genesis_of(rpc), "code_hash": code_hash()}
-        terms = Terms.model_validate(
+        terms = DeployParams.model_validate(
             {"chain_id": chain_id, "deployer": wallet.address} | roles | found
         )
         deployer = Deployer(folder, rpc, wallet, terms, policy)
@@ -110,7 +110,7 @@ async def deploy(
     files = {"deployment": str(folder / FILE_NAME), "verification": str(folder / VERIFICATION)}
     steps = _next_steps(terms, files["deployment"])
     if json:
-        hashes = [taken.receipt.tx_hash for taken in deployer.taken]
+        hashes = [step.receipt.tx_hash for step in deployer.mined]
         made = {"contracts": dict(deployment.contracts), "transactions": hashes}
         print_json(report | files | made | {"next_steps": [command for command, _ in steps]})
         return
@@ -143,17 +143,17 @@ def _public_url(option: str, text: str) -> str:
     return text.strip()
 
 
-def _plan_json(plan: list["Line"]) -> dict[str, Any]:
-    from piecework.ops.deploy.plan import coin_needed
+def _plan_json(plan: list["StepCost"]) -> dict[str, Any]:
+    from piecework.ops.deploy.plan import funds_needed
 
     return {
         "plan": [{"step": x.name, "gas": x.gas, "cost": x.cost, "sent": x.sent} for x in plan],
         "cost": sum(line.cost for line in plan if not line.sent),
-        "needed": coin_needed(plan),
+        "needed": funds_needed(plan),
     }
 
 
-def _print_plan(findings: list["Finding"], plan: list["Line"]) -> None:
+def _print_plan(findings: list["Finding"], plan: list["StepCost"]) -> None:
     from piecework.chain.tx.costs import format_native
 
     print_findings(findings)
@@ -169,7 +169,7 @@ def _print_plan(findings: list["Finding"], plan: list["Line"]) -> None:
     say()
 
 
-def _next_steps(terms: "Terms", file: str) -> list[tuple[str, str]]:
+def _next_steps(terms: "DeployParams", file: str) -> list[tuple[str, str]]:
     accept = ("piecework admin curation accept", "until then the deployer is curation")
     return [
         (f"export PIECEWORK_DEPLOYMENT={shlex.quote(file)}", "for every command"),

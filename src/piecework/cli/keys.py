@@ -52,11 +52,11 @@ def import_key(
     from piecework.keys.development import flaw_in_key
     from piecework.protocol.keys import Wallet
 
-    keystore.refuse_existing(file)
+    keystore.require_new_file(file)
     if source is not None:
         wallet = keystore.open_keystore(source)
     elif keystore.has_terminal():
-        wallet = Wallet(keystore.ask_unseen("The key, in hex: "))
+        wallet = Wallet(keystore.prompt_secret("The key, in hex: "))
     else:
         wallet = Wallet(read_text(STDIN, max_bytes=_MAX_KEY_BYTES))
     if flaw := flaw_in_key(wallet):

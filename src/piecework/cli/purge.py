@@ -28,6 +28,7 @@ async def purge(
         Say what would be deleted, and delete nothing.
     """
     from piecework.chain.deployment import find_deployment
+    from piecework.chain.settings import ChainSettings
     from piecework.node.settings import NodeSettings
     from piecework.ops import purge as purging
     from piecework.protocol.ids import parse_address
@@ -40,6 +41,7 @@ async def purge(
             settings,
             folder / "node",
             advance,
+            confirmations=ChainSettings.from_environment().confirmations,
             wallet=None if wallet is None else parse_address(wallet),
             tasks=automations,
             dry_run=dry_run,

@@ -110,7 +110,7 @@ def read_keystore(path: Path) -> Keystore:
     return keystore
 
 
-def refuse_existing(path: Path) -> None:
+def require_new_file(path: Path) -> None:
     if os.path.lexists(_file_name(path)):
         raise _exists(path)
 
@@ -119,7 +119,7 @@ def write_keystore(path: Path, wallet: Wallet) -> None:
     """Write a new version 3 Web3 Secret Storage file, under a new password."""
     from eth_account import Account  # Half a second to import, and rarely needed.
 
-    refuse_existing(path)
+    require_new_file(path)
     password = _new_password(path)
     keystore = Account.encrypt(wallet.secret, password, kdf="scrypt", iterations=SCRYPT_COST)
     try:
@@ -132,7 +132,7 @@ def has_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def ask_unseen(prompt: str) -> str:
+def prompt_secret(prompt: str) -> str:
     try:
         return getpass.getpass(prompt)
     except EOFError:
@@ -207,7 +207,7 @@ def _ask(prompt: str, path: Path) -> str:
             f"The keystore {path} needs a password, and there is no terminal to ask on: "
             f"set {_PASSWORD} or {_PASSWORD_FILE}."
         )
-    return ask_unseen(prompt)
+    return prompt_secret(prompt)
 
 
 def _file_name(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""What `piecework purge` does. It is safe beside a running node."""
+"""Deletes unpaid blobs, for `piecework purge`. It is safe beside a running node."""
 
 import asyncio
 import time
@@ -11,7 +11,6 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.confirmations import Confirmations
-from piecework.chain.settings import ChainSettings
 from piecework.node.blobs.cleanup import retention
 from piecework.node.blobs.cleanup.eviction_queries import EvictionRule
 from piecework.node.blobs.cleanup.evictor import Evicted
@@ -31,11 +30,12 @@ async def purge(
     folder: Path,
     advance: Callable[[int], None],
     *,
+    confirmations: int | None,
     wallet: str | None,
     tasks: bool,
     dry_run: bool,
 ) -> list[Evicted]:
-    """Deletes the unpaid blobs that nothing needs, and returns how much each wallet has lost."""
+    """Delete the unpaid blobs that nothing needs, and return how much each wallet has lost."""
     if (url := existing_database(settings, folder)) is None:
         raise StoreError(f"There is no database in {folder}. Give the node's --dir or --database.")
     with closing(Database(url)) as database:
@@ -44,10 +44,8 @@ async def purge(
         await database.open(deployment.chain_id, deployment.contracts.job_registry)
         async with Rpc.of(deployment) as rpc:
             decimals = await Contracts(rpc, deployment).usdc.read("decimals")
-            depth = Confirmations(
-                rpc, deployment.chain_id, ChainSettings.from_environment().confirmations
-            )
-            confirmed = await get_header(rpc, await depth.height())
+            finality = Confirmations(rpc, deployment.chain_id, confirmations)
+            confirmed = await get_header(rpc, await finality.height())
         await _wait_for_index(database, confirmed.number)
         as_paired = settings.model_copy(update={"adopt_blobs": False})
         blobs = await open_blobs(as_paired, folder, database, decimals)

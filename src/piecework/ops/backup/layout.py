@@ -34,7 +34,7 @@ class Manifest(Stored):
 
 
 def database_file(settings: NodeSettings, folder: Path) -> Path | None:
-    """None on PostgreSQL."""
+    """Return the path of the SQLite database, or None on PostgreSQL."""
     if settings.database is None:
         return folder / DATABASE
     if is_postgres(settings.database):
@@ -48,7 +48,7 @@ def digest_of(path: Path) -> str:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Readable by its owner alone."""
+    """Copy a file, so that only its owner can read the copy."""
     with source.open("rb") as original:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch(mode=0o600)

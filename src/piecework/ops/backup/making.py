@@ -28,7 +28,7 @@ from piecework.runtime.files import sync, write_atomically
 
 
 def back_up(settings: NodeSettings, folder: Path, target: Path, advance: Advance) -> Manifest:
-    """`folder` is the node's own. `target` appears whole, or not at all."""
+    """Copy the node in `folder` to `target`, which appears whole or not at all."""
     database = database_file(settings, folder)
     if database is None:
         raise BackupError(
@@ -80,7 +80,7 @@ def _blob_folder(settings: NodeSettings, folder: Path) -> Path | None:
 
 
 def _snapshot(database: Path, target: Path) -> tuple[int, str, int | None, bool]:
-    """Nothing is migrated, so a newer piecework can back up an older node before it takes over."""
+    """Copy the database unmigrated, so that a newer piecework can back up an older node."""
     try:
         with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect(target)) as copy:
             live.backup(copy)

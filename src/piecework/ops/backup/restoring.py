@@ -33,7 +33,7 @@ from piecework.ops.backup.layout import (
     database_file,
     digest_of,
 )
-from piecework.ops.backup.withdrawal import Withdrawn, withdraw_intentions
+from piecework.ops.backup.stale_work import Withdrawn, drop_stale_work
 from piecework.runtime.files import move_durably, write_atomically
 from piecework.runtime.state import lock_folder
 
@@ -46,7 +46,7 @@ _OTHER_NODES = text(
 async def restore(
     backup: Path, settings: NodeSettings, folder: Path, advance: Advance
 ) -> tuple[Manifest, Withdrawn]:
-    """Into `folder`, or the database and the store that `settings` name. Nothing is overwritten."""
+    """Restore into `folder`, or what `settings` name. Nothing is overwritten."""
     manifest, keys = await asyncio.to_thread(_verified, backup, advance)
     file = database_file(settings, folder)
     with _held(settings, folder) as target:
@@ -56,7 +56,7 @@ async def restore(
             _require_absent(file)
 
         store = None if manifest.blob_files is None else open_store(settings, folder)[0]
-        # A store that is in use may be a running node's, with this restore only a rehearsal.
+        # A store that is in use may be a running node's, with this restore only a test.
         is_ours = store and (is_inside(store, folder) or await read_marker(store) is None)
         if store is not None:
             await _put_blobs(backup / BLOBS, keys, store, advance)
@@ -67,7 +67,7 @@ async def restore(
             copy = Path(aside) / DATABASE
             copy_file(backup / DATABASE, copy)
             with closing(Database(sqlite_url(copy))) as prepared:
-                withdrawn = await prepared.write(withdraw_intentions)
+                withdrawn = await prepared.write(drop_stale_work)
             if file is None:
                 await target.write(_fill, copy, advance)
             else:
@@ -78,7 +78,7 @@ async def restore(
 
 
 async def restore_in_place(settings: NodeSettings, folder: Path) -> Withdrawn:
-    """For a database that was put back by other means, such as pg_restore or a disk's snapshot."""
+    """Prepare a database that was restored by other means, such as pg_restore."""
     file = database_file(settings, folder)
     if file is not None and not file.is_file():
         raise BackupError(f"There is no database at {file}. Give the node's --dir or --database.")
@@ -97,7 +97,7 @@ async def _claim(store: BlobStore, database: Database) -> None:
 
 @contextmanager
 def _held(settings: NodeSettings, folder: Path) -> Iterator[Database]:
-    """The node's database, which is not opened until it is used."""
+    """Lock the node's folder, and yield its database, which opens on first use."""
     with (
         lock_folder(folder, if_held=BackupError(f"A node is using {folder}. Stop it first.")),
         closing(Database(settings.database or sqlite_url(folder / DATABASE))) as database,
@@ -106,7 +106,7 @@ def _held(settings: NodeSettings, folder: Path) -> Iterator[Database]:
 
 
 def _verified(backup: Path, advance: Advance) -> tuple[Manifest, list[str]]:
-    """Its manifest, and the keys of its blobs."""
+    """Check a backup's digests, and return its manifest and the keys of its blobs."""
 
     def damaged(what: str) -> BackupError:
         return BackupError(f"The backup in {backup} is damaged: {what}. Use another.")
@@ -155,7 +155,7 @@ def _require_unused(db: Connection) -> None:
 
 
 async def _put_blobs(source: Path, keys: list[str], store: BlobStore, advance: Advance) -> None:
-    """Those that the store still has, the newer ones too, stay."""
+    """Copy the blobs that the store lacks. Those that it has, newer ones too, stay."""
     if (source / MARKER).exists():
         content = (source / MARKER).read_bytes()
         await store.create(MARKER, content)
@@ -169,7 +169,7 @@ async def _put_blobs(source: Path, keys: list[str], store: BlobStore, advance: A
 
 
 def _put_escrow_keys(source: Path, target: Path, manifest: Manifest) -> None:
-    """A file that is there may have survived, or be from a node that started on the empty disk."""
+    """Merge the backup's keys with any on disk, which may be newer."""
     empty = Ring(chain_id=manifest.chain_id, job_registry=manifest.job_registry, keys=[])
     ring = read_ring(target, empty).taking_in(read_ring(source, empty), int(time.time()))
     write_atomically(target, ring.model_dump_json(exclude={"taken_in"}))
@@ -190,4 +190,4 @@ def _withdraw_alone(db: Connection) -> Withdrawn:
         raise BackupError("That database holds no node's state. Restore the dump into it first.")
     if db.dialect.name == "postgresql" and db.scalar(_OTHER_NODES):
         raise BackupError("A node is using that database. Stop every process first.")
-    return withdraw_intentions(db)
+    return drop_stale_work(db)

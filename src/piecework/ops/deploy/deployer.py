@@ -20,15 +20,15 @@ from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.sender import Sender
 from piecework.ops.deploy.explorer import write_verification
+from piecework.ops.deploy.params import DeployParams
 from piecework.ops.deploy.plan import (
-    Line,
+    StepCost,
     check_fee_limits,
     check_funds,
     make_plan,
     measure_fee_limits,
 )
-from piecework.ops.deploy.sending import Rollout, Taken, names_sent
-from piecework.ops.deploy.terms import Terms
+from piecework.ops.deploy.rollout import MinedStep, Rollout, names_sent
 from piecework.ops.doctor.code import check_contracts
 from piecework.ops.doctor.endpoint import check_clock, check_endpoints
 from piecework.ops.doctor.findings import Finding, Findings, faults_in, run_check
@@ -42,7 +42,7 @@ VERIFICATION = "verification"
 _STATE = "deploy"
 
 
-def refuse_finished(folder: Path) -> None:
+def require_unfinished(folder: Path) -> None:
     if os.path.lexists(folder / FILE_NAME):
         raise DeploymentError(
             f"{folder / FILE_NAME} exists, and a deployment is never replaced. `piecework doctor` "
@@ -51,66 +51,66 @@ def refuse_finished(folder: Path) -> None:
 
 
 class Deployer:
-    """`prepare()` spends and writes nothing. `deploy()` follows it, with the folder held."""
+    """One deployment. `prepare()` spends nothing, and `deploy()` follows it under the lock."""
 
     def __init__(
-        self, folder: Path, rpc: Rpc, wallet: Wallet, terms: Terms, policy: Policy
+        self, folder: Path, rpc: Rpc, wallet: Wallet, params: DeployParams, policy: Policy
     ) -> None:
-        self.plan: list[Line] = []
-        self.taken: list[Taken] = []
+        self.plan: list[StepCost] = []
+        self.mined: list[MinedStep] = []
         self._folder = folder
         self._rpc = rpc
-        self._terms = terms
-        self._terms_path = folder / _STATE / "terms.json"
+        self._params = params
+        self._params_path = folder / _STATE / "terms.json"
         self._policy = policy
         journal = FolderJournal(folder / _STATE / "journal")
-        self._sender = Sender(rpc, wallet, terms.chain_id, journal, policy)
+        self._sender = Sender(rpc, wallet, params.chain_id, journal, policy)
 
     def holding_folder(self) -> AbstractContextManager[None]:
         in_use = DeploymentError(f"Another `piecework deploy` is using {self._folder}.")
         return lock_folder(self._folder / _STATE, if_held=in_use)
 
     async def prepare(self, rpc_url: str) -> list[Finding]:
-        rpc, terms = self._rpc, self._terms
-        refuse_finished(self._folder)
+        rpc, params = self._rpc, self._params
+        require_unfinished(self._folder)
         if any((self._folder / _STATE / "journal").glob("*.json")):
-            terms.refuse_if_not_those_in(self._terms_path)
+            params.require_same_as(self._params_path)
 
-        chain = (rpc, terms.chain_id)
-        findings = await check_endpoints(rpc_url, terms.chain_id, self._policy)
+        chain = (rpc, params.chain_id)
+        findings = await check_endpoints(rpc_url, params.chain_id, self._policy)
         if faults_in(findings):
             return findings
         findings += await run_check("clock", check_clock(*chain))
-        findings += await run_check("token", check_token(*chain, terms.token, new=True))
-        for role, address in (("curation", terms.curation), ("treasury", terms.treasury)):
-            findings += await run_check(role, check_holder(*chain, terms.token, role, address))
+        findings += await run_check("token", check_token(*chain, params.token, new=True))
+        for role, address in (("curation", params.curation), ("treasury", params.treasury)):
+            findings += await run_check(role, check_holder(*chain, params.token, role, address))
         if faults_in(findings):
             return findings
         return findings + await run_check("cost", self._check_cost())
 
     async def deploy(
-        self, node_url: str, public_rpc_url: str, say: Callable[[str], None]
+        self, node_url: str, public_rpc_url: str, report: Callable[[str], None]
     ) -> Deployment:
-        terms = self._terms
+        params = self._params
         if not await self._sender.keys():
-            write_atomically(self._terms_path, terms.model_dump_json(indent=2) + "\n")
-        rollout = Rollout(self._sender, terms, self.plan, say)
+            write_atomically(self._params_path, params.model_dump_json(indent=2) + "\n")
+        rollout = Rollout(self._sender, params, self.plan, report)
         async with self._sender:
             addresses = await rollout.run()
-        self.taken = rollout.taken
+        self.mined = rollout.mined
 
         checked = await run_check(
-            "contracts", check_contracts(self._rpc, terms.chain_id, addresses)
+            "contracts", check_contracts(self._rpc, params.chain_id, addresses)
         )
         if faults := faults_in(checked):
             raise DeploymentError(f"What was deployed does not check out. {faults[0].message}")
-        write_verification(self._folder / VERIFICATION, terms.chain_id, self.taken)
+        write_verification(self._folder / VERIFICATION, params.chain_id, self.mined)
         deployment = Deployment(
             rpc_url=public_rpc_url,
             node_url=node_url,
-            chain_id=terms.chain_id,
+            chain_id=params.chain_id,
             contracts=addresses,
-            deployed_block=min(taken.receipt.block for taken in self.taken),
+            deployed_block=min(mined.receipt.block for mined in self.mined),
         )
         deployment.publish(self._folder / FILE_NAME)
         return deployment
@@ -118,8 +118,8 @@ class Deployer:
     async def _check_cost(self) -> Findings:
         sent, limits = await names_sent(self._sender), self._sender.limits
         await measure_fee_limits(self._rpc, limits)
-        self.plan = await make_plan(self._rpc, self._terms, limits.policy, sent)
+        self.plan = await make_plan(self._rpc, self._params, limits.policy, sent)
         async for finding in check_fee_limits(self._rpc, limits.policy, self.plan):
             yield finding
-        async for finding in check_funds(self._rpc, self._terms.deployer, self.plan):
+        async for finding in check_funds(self._rpc, self._params.deployer, self.plan):
             yield finding

@@ -1,4 +1,4 @@
-"""What a deployment will cost, before anything is sent."""
+"""Estimates what a deployment will cost, before anything is sent."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +16,8 @@ from piecework.chain.tx.policy import (
     with_margin,
 )
 from piecework.chain.tx.transactions import TooMuchGas, estimate_gas, native_balance, suggested_tip
-from piecework.ops.deploy.steps import Step, created_address, lay_out
-from piecework.ops.deploy.terms import Terms
+from piecework.ops.deploy.params import DeployParams
+from piecework.ops.deploy.steps import DeployStep, created_address, run_steps
 from piecework.ops.doctor.findings import Findings, fault, ok
 
 # These steps use contracts that do not exist yet, so no endpoint can estimate them.
@@ -28,35 +28,38 @@ _RISE_PERCENT = 20
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class StepCost:
     name: str
     gas: int
     cost: int
     """In wei, at today's prices."""
     deposit: int
-    """What the wallet must hold for it to be taken: its whole gas limit, at its highest fee."""
+    """What the wallet must hold to send it: its whole gas limit, at its highest fee."""
     sent: bool
 
 
-def coin_needed(plan: Sequence[Line]) -> int:
+def funds_needed(plan: Sequence[StepCost]) -> int:
+    """Return the wei that the deployer must hold for the steps not yet sent."""
     needed = spent = 0
-    for line in plan:
-        if not line.sent:
-            needed = max(needed, spent + line.deposit)
-            spent += line.cost
+    for step in plan:
+        if not step.sent:
+            needed = max(needed, spent + step.deposit)
+            spent += step.cost
     return needed
 
 
-async def make_plan(rpc: Rpc, terms: Terms, policy: Policy, sent: Container[str]) -> list[Line]:
-    # The chain's own gas ceiling. `check_fee_limits` reports the endpoint's, which has a cure.
+async def make_plan(
+    rpc: Rpc, params: DeployParams, policy: Policy, sent: Container[str]
+) -> list[StepCost]:
+    # The chain's own gas ceiling. `check_fee_limits` reports the endpoint's, which can be raised.
     prices = await current_prices(rpc, replace(policy, max_tx_fee=None))
-    plan: list[Line] = []
+    plan: list[StepCost] = []
     largest = (0, 1)
 
-    async def take(step: Step) -> str:
+    async def execute(step: DeployStep) -> str:
         nonlocal largest
         if step.call.to is None:
-            gas = await _gas_to_create(rpc, step, terms.deployer)
+            gas = await _gas_to_create(rpc, step, params.deployer)
             largest = max(largest, (gas, len(step.code)))
         elif step.code:
             gas = largest[0] * len(step.code) // largest[1] + _GAS_OF_LAUNCHING
@@ -67,10 +70,12 @@ async def make_plan(rpc: Rpc, terms: Terms, policy: Policy, sent: Container[str]
         size, limit = len(step.call.data), with_margin(gas, prices.gas_ceiling, policy)
         max_fee = min(prices.fees.max_fee, policy.for_gas(limit).max_fee_per_gas)
         deposit = limit * max_fee + prices.of_mined(0, size)
-        plan.append(Line(step.name, gas, prices.of_mined(gas, size), deposit, step.name in sent))
-        return created_address(terms.deployer, len(plan))
+        plan.append(
+            StepCost(step.name, gas, prices.of_mined(gas, size), deposit, step.name in sent)
+        )
+        return created_address(params.deployer, len(plan))
 
-    await lay_out(rpc, take, terms.deployer, terms.token, terms.curation, terms.treasury)
+    await run_steps(rpc, execute, params.deployer, params.token, params.curation, params.treasury)
     return plan
 
 
@@ -81,11 +86,11 @@ async def measure_fee_limits(rpc: Rpc, limits: FeeLimits) -> None:
     await limits.discover(gas, _risen(head.base_fee), tip)
 
 
-async def check_fee_limits(rpc: Rpc, policy: Policy, plan: Sequence[Line]) -> Findings:
-    """A step that the endpoint would reject must stop the deployment before its first."""
-    if not (left := [line for line in plan if not line.sent]):
+async def check_fee_limits(rpc: Rpc, policy: Policy, plan: Sequence[StepCost]) -> Findings:
+    """Report a step that the endpoint would reject, before the first is sent."""
+    if not (left := [step for step in plan if not step.sent]):
         return
-    largest = max(left, key=lambda line: line.gas)
+    largest = max(left, key=lambda step: step.gas)
     base_fee, tip = _risen((await get_header(rpc)).base_fee), await suggested_tip(rpc)
     if why := below_the_minimum_tip(policy):
         yield fault(why)
@@ -97,18 +102,18 @@ def _risen(base_fee: int) -> int:
     return base_fee * (100 + _RISE_PERCENT) // 100
 
 
-async def check_funds(rpc: Rpc, deployer: str, plan: Sequence[Line]) -> Findings:
-    coin, needed = await native_balance(rpc, deployer), coin_needed(plan)
-    holds = f"{deployer} holds {format_native(coin)} of the native coin, and needs"
-    if coin < needed:
+async def check_funds(rpc: Rpc, deployer: str, plan: Sequence[StepCost]) -> Findings:
+    balance, needed = await native_balance(rpc, deployer), funds_needed(plan)
+    holds = f"{deployer} holds {format_native(balance)} of the native coin, and needs"
+    if balance < needed:
         yield fault(
-            f"{holds} {format_native(needed)}. Send it {format_native(needed - coin)} or more."
+            f"{holds} {format_native(needed)}. Send it {format_native(needed - balance)} or more."
         )
     else:
         yield ok(f"{holds} {format_native(needed)}.")
 
 
-async def _gas_to_create(rpc: Rpc, step: Step, deployer: str) -> int:
+async def _gas_to_create(rpc: Rpc, step: DeployStep, deployer: str) -> int:
     try:
         return await estimate_gas(rpc, step.call, deployer)
     except TooMuchGas:
@@ -117,7 +122,7 @@ async def _gas_to_create(rpc: Rpc, step: Step, deployer: str) -> int:
         raise _does_not_fit(step, error.message) from None
 
 
-def _does_not_fit(step: Step, why: str) -> ChainError:
+def _does_not_fit(step: DeployStep, why: str) -> ChainError:
     return ChainError(
         f"The chain would not take {step.name}: {why}. piecework needs contracts of 24,576 bytes, "
         "and transactions of about 6,000,000 gas."

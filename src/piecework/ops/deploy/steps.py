@@ -26,7 +26,7 @@ CONTRACTS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class DeployStep:
     name: str
     """The contract that it creates, or else the function that it calls."""
     call: Call
@@ -34,7 +34,7 @@ class Step:
     """The creation code, with its constructor's arguments, if it creates a contract."""
 
     def address_from(self, receipt: TxReceipt) -> str:
-        """The contract that it created, or else the one that it called."""
+        """Return the contract that it created, or else the one that it called."""
         if self.call.to is not None:
             return created_address(self.call.to, 1) if self.code else self.call.to
         if receipt.contract_address is None:
@@ -42,23 +42,23 @@ class Step:
         return receipt.contract_address
 
 
-Take = Callable[[Step], Awaitable[str]]
+Execute = Callable[[DeployStep], Awaitable[str]]
 
 
-async def lay_out(
-    rpc: Rpc, take: Take, deployer: str, token: str, curation: str, treasury: str
+async def run_steps(
+    rpc: Rpc, execute: Execute, deployer: str, token: str, curation: str, treasury: str
 ) -> Addresses:
-    """Hand each step to `take`, which answers with its address. No step depends on a nonce.
+    """Hand each step to `execute`, which returns its address. No step depends on a nonce.
 
     The deployer starts as curation and offers the role on, so a wrong address loses nothing.
     """
 
     async def create(contract: str, *args: object) -> str:
-        return await take(_creating(contract, *args))
+        return await execute(_creating(contract, *args))
 
     async def call(contract: str, address: str, function: str, *args: object) -> None:
         made = Contract(rpc, contract, address).call(function, *args)
-        await take(Step(f"{contract}.{function}", made))
+        await execute(DeployStep(f"{contract}.{function}", made))
 
     providers = await create("ProviderRegistry", deployer)
     asks = await create("AskRegistry", providers)
@@ -72,7 +72,7 @@ async def lay_out(
         "AutomationRegistry", interpreter, account, token, jobs, deployer, treasury
     ).data
     launch = Contract(rpc, "Launcher", launcher).call("launch", code)
-    await take(Step("AutomationRegistry", launch, code))
+    await execute(DeployStep("AutomationRegistry", launch, code))
 
     await call("ProviderRegistry", providers, "setJobRegistry", jobs, True)
     if curation.lower() != deployer:
@@ -89,22 +89,22 @@ async def lay_out(
 
 
 async def deploy_registries(sender: Sender, token: str, curation: str, treasury: str) -> Addresses:
-    """In one go, for a chain that mines at once and forgets nothing."""
+    """Deploy without a journal, on a chain that mines at once and has no reorgs."""
 
-    async def take(step: Step) -> str:
+    async def execute(step: DeployStep) -> str:
         return step.address_from(await transact(sender, step.call))
 
-    return await lay_out(sender.rpc, take, sender.address, token, curation, treasury)
+    return await run_steps(sender.rpc, execute, sender.address, token, curation, treasury)
 
 
 async def deploy_dev_token(sender: Sender) -> str:
-    """The development token's address. The sender is its admin."""
+    """Deploy the development token, with the sender as admin, and return its address."""
     step = _creating("DevToken")
     return step.address_from(await transact(sender, step.call))
 
 
 def created_address(deployer: str, nonce: int) -> str:
-    """Where the deployer's transaction with this nonce puts a contract."""
+    """Return the address of the contract that `deployer` creates with this nonce."""
     return to_hex(keccak(rlp.encode([from_hex(deployer), nonce]))[12:])
 
 
@@ -116,6 +116,6 @@ async def transact(sender: Sender, call: Call) -> TxReceipt:
     return receipt
 
 
-def _creating(contract: str, *args: object) -> Step:
+def _creating(contract: str, *args: object) -> DeployStep:
     call = creation(contract, *args)
-    return Step(contract, call, call.data)
+    return DeployStep(contract, call, call.data)

@@ -1,4 +1,4 @@
-"""Whether the contracts on a chain are ours, and are wired to each other."""
+"""Checks that the deployed contracts have our code, and are wired to each other."""
 
 from piecework.chain.abi.artifacts import runtime_of
 from piecework.chain.abi.events import Log
@@ -8,32 +8,9 @@ from piecework.chain.rpc.blocks import head_height
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
-from piecework.protocol.ids import from_hex, keccak
+from piecework.protocol.ids import from_hex
 from piecework.protocol.signing import contract_separator
 
-# The length and Keccak hash of the runtime code that earlier versions deployed.
-RELEASED = {
-    "0.1.0": {
-        "ProviderRegistry": (
-            7_369,
-            "c9c990058442256477cc4a5b9cf402833c0fad34435851ed9b44fb52f403f633",
-        ),
-        "AskRegistry": (3_096, "445a9c6a1f99929941d869b4e059042a4295f10207ac20fe45096c729cf702cf"),
-        "JobRegistry": (24_297, "fd36589f14b959cc4cc59194593193351ddb838153bdc7dbdbbe3eaf97d197b7"),
-        "AutomationInterpreter": (
-            24_009,
-            "6eaa3e9378d17b9959ee3f763720e6a1ab62bd40adc81cd3903b41f675800c4b",
-        ),
-        "AutomationAccount": (
-            3_609,
-            "15df07e4f75f1282890ca96d586ac0e93fc268bd885fb97e61b8e66150fee359",
-        ),
-        "AutomationRegistry": (
-            22_299,
-            "893aace196e593068f948e13cbb9e7f6b7bb7fd11665e4edb5b74d046750cd22",
-        ),
-    },
-}
 _DOMAIN_NAMES = {
     "JobRegistry": "VORQ Jobs",
     "ProviderRegistry": "VORQ Providers",
@@ -42,15 +19,7 @@ _DOMAIN_NAMES = {
 }
 _WIDEST_SEARCH = 10_000
 _MOST_SEARCHES = 40
-_WAY_OUT = "Do not use this deployment file: get the right one from whoever deployed."
-
-
-def is_our_code(contract: str, code: bytes) -> bool:
-    """Vyper puts immutables after the code, so only they are left out of the comparison."""
-    released = (contracts[contract] for contracts in RELEASED.values())
-    return code.startswith(runtime_of(contract)) or any(
-        keccak(code[:length]).hex() == digest for length, digest in released
-    )
+_ADVICE = "Do not use this deployment file: get the right one from whoever deployed."
 
 
 async def check_contracts(rpc: Rpc, chain_id: int, at: Addresses) -> Findings:
@@ -66,14 +35,14 @@ async def check_contracts(rpc: Rpc, chain_id: int, at: Addresses) -> Findings:
     ]
     if automations := at.automation_registry:
         addresses["AutomationRegistry"] = automations
-    flaws = await _flaws_in_code(rpc, addresses)
-    if automations and not flaws:
+    faults = await _faults_in_code(rpc, addresses)
+    if automations and not faults:
         registry = Contract(rpc, "AutomationRegistry", automations)
         parts = {
             "AutomationInterpreter": await registry.read("interpreter"),
             "AutomationAccount": await registry.read("accountCode"),
         }
-        flaws = await _flaws_in_code(rpc, parts)
+        faults = await _faults_in_code(rpc, parts)
         addresses |= parts
         wiring += [
             ("AutomationRegistry", "usdc", at.usdc),
@@ -82,15 +51,15 @@ async def check_contracts(rpc: Rpc, chain_id: int, at: Addresses) -> Findings:
             ("AutomationAccount", "registry", automations),
             ("AutomationAccount", "interpreter", parts["AutomationInterpreter"]),
         ]
-    flaws = flaws or await _flaws_in_wiring(rpc, chain_id, addresses, wiring)
-    for flaw in flaws:
-        yield fault(flaw)
-    if not flaws:
+    faults = faults or await _faults_in_wiring(rpc, chain_id, addresses, wiring)
+    for message in faults:
+        yield fault(message)
+    if not faults:
         yield ok(f"All {len(addresses)} have piecework's code, and are wired to each other.")
 
 
 async def check_first_block(rpc: Rpc, at: Addresses, deployed_block: int) -> Findings:
-    """An index that starts too late, or an endpoint without old logs, misses settings silently."""
+    """Check `deployed_block` and old logs. Without either, an index misses settings."""
     jobs = Contract(rpc, "JobRegistry", at.job_registry)
     head = await head_height(rpc)
     too_late = fault(
@@ -123,7 +92,7 @@ async def check_first_block(rpc: Rpc, at: Addresses, deployed_block: int) -> Fin
 
 
 def _start_with_its_creation(jobs: Contract, logs: list[Log]) -> bool:
-    """Later calls log each of these too, but only the constructor logs them together."""
+    """Return whether the first logs are the constructor's, which come together."""
     first = (log for log in logs if log["transactionHash"] == logs[0]["transactionHash"])
     topics = {log["topics"][0] for log in first}
     return topics >= set(
@@ -131,34 +100,34 @@ def _start_with_its_creation(jobs: Contract, logs: list[Log]) -> bool:
     )
 
 
-async def _flaws_in_code(rpc: Rpc, addresses: dict[str, str]) -> list[str]:
-    flaws = []
+async def _faults_in_code(rpc: Rpc, addresses: dict[str, str]) -> list[str]:
+    faults = []
     for name, address in addresses.items():
         code = from_hex(await rpc.call("eth_getCode", address, "latest"))
         if not code:
-            flaws.append(
+            faults.append(
                 f"There is no {name} at {address}. Check the deployment file, and that the "
                 "endpoint has caught up with the chain."
             )
-        elif not is_our_code(name, code):
-            flaws.append(
+        elif not code.startswith(runtime_of(name)):  # Vyper puts immutables after the code.
+            faults.append(
                 f"The code at {address} is not the {name} of this piecework or an earlier one. "
-                f"If a newer one deployed it, upgrade. Otherwise: {_WAY_OUT}"
+                f"If a newer one deployed it, upgrade. Otherwise: {_ADVICE}"
             )
-    return flaws
+    return faults
 
 
-async def _flaws_in_wiring(
+async def _faults_in_wiring(
     rpc: Rpc, chain_id: int, addresses: dict[str, str], wiring: list[tuple[str, str, str]]
 ) -> list[str]:
     contracts = {name: Contract(rpc, name, address) for name, address in addresses.items()}
-    flaws = [
-        f"{name}.{view}() is {found}, and the deployment has {expected}. {_WAY_OUT}"
+    faults = [
+        f"{name}.{view}() is {found}, and the deployment has {expected}. {_ADVICE}"
         for name, view, expected in wiring
         if (found := await contracts[name].read(view)) != expected
     ]
     for name in filter(contracts.__contains__, _DOMAIN_NAMES):
         ours = contract_separator(_DOMAIN_NAMES[name], "2", chain_id, addresses[name])
         if await contracts[name].read("DOMAIN_SEPARATOR") != ours:
-            flaws.append(f"{name} has another EIP-712 domain than we sign for. {_WAY_OUT}")
-    return flaws
+            faults.append(f"{name} has another EIP-712 domain than we sign for. {_ADVICE}")
+    return faults

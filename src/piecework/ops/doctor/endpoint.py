@@ -1,4 +1,4 @@
-"""Whether an RPC endpoint, and the chain behind it, can do what piecework needs."""
+"""Checks that an RPC endpoint, and the chain behind it, can do what piecework needs."""
 
 import re
 import secrets
@@ -36,7 +36,7 @@ _NOT_SERVED = re.compile(
     re.I,
 )
 
-# Creation code that answers with 42, its own address and that of a contract which it creates.
+# Creation code that returns 42, its own address and that of a contract which it creates.
 _CANCUN_PROBE = bytes.fromhex(
     "602a5f5d"  # tstore(0, 42)
     "5f5c5f52"  # mstore(0, tload(0))
@@ -53,7 +53,7 @@ _REVERT_PROBE = bytes.fromhex("602a60005260206000fd")  # mstore(0, 42) revert(0,
 async def check_endpoints(
     urls: str, chain_id: int, policy: Policy, name: str = "endpoint"
 ) -> list[Finding]:
-    """Each alone, and by its number: fail-over would hide a spare that is of no use."""
+    """Check each endpoint alone, since failover would hide a broken spare."""
     findings, each = [], urls.split()
     for number, url in enumerate(each, 1):
         async with Rpc(url) as rpc:
@@ -102,7 +102,7 @@ async def check_clock(rpc: Rpc, chain_id: int) -> Findings:
 async def _check_evm(rpc: Rpc) -> Findings:
     caller = to_hex(secrets.token_bytes(20))
     try:
-        answer = from_hex(
+        result = from_hex(
             await rpc.call("eth_call", Call(None, _CANCUN_PROBE).as_request(caller), "latest")
         )
     except (RpcError, Reverted) as error:
@@ -111,8 +111,8 @@ async def _check_evm(rpc: Rpc) -> Findings:
             "Cancun or later, and an endpoint that runs creation code in eth_call."
         )
         return
-    parent, child = to_hex(answer[44:64]), to_hex(answer[76:96])
-    if int.from_bytes(answer[:32]) != 42 or child != created_address(parent, 1):
+    parent, child = to_hex(result[44:64]), to_hex(result[76:96])
+    if int.from_bytes(result[:32]) != 42 or child != created_address(parent, 1):
         yield fault("Cancun's opcodes or CREATE do not work as on Ethereum. Use another chain.")
     else:
         yield ok("Cancun's opcodes and CREATE work as on Ethereum.")
@@ -140,23 +140,23 @@ async def _check_evm(rpc: Rpc) -> Findings:
 
 
 async def _check_methods(rpc: Rpc) -> Findings:
-    nobody = to_hex(secrets.token_bytes(20))
-    questions: dict[str, tuple[object, ...]] = {
+    empty_wallet = to_hex(secrets.token_bytes(20))
+    requests: dict[str, tuple[object, ...]] = {
         "eth_blockNumber": (),
-        "eth_getBalance": (nobody, "latest"),
-        "eth_getCode": (nobody, "latest"),
-        "eth_getTransactionCount": (nobody, "latest"),
+        "eth_getBalance": (empty_wallet, "latest"),
+        "eth_getCode": (empty_wallet, "latest"),
+        "eth_getTransactionCount": (empty_wallet, "latest"),
         "eth_getTransactionReceipt": (to_hex(secrets.token_bytes(32)),),
-        "eth_estimateGas": (Call(ZERO_ADDRESS, b"").as_request(nobody),),
+        "eth_estimateGas": (Call(ZERO_ADDRESS, b"").as_request(empty_wallet),),
     }
     missing = [
-        method for method, params in questions.items() if await _refusal(rpc, method, params)
+        method for method, params in requests.items() if await _error_of(rpc, method, params)
     ]
-    # These bytes are no transaction, so every endpoint refuses them. The wording tells why.
-    refusal = await _refusal(rpc, "eth_sendRawTransaction", ("0x02c0",))
-    if isinstance(refusal, ChainUnreachable) or (
-        isinstance(refusal, RpcError)
-        and (refusal.code == _METHOD_NOT_FOUND or _NOT_SERVED.search(refusal.message))
+    # These bytes are no transaction, so every endpoint rejects them. The wording tells why.
+    error = await _error_of(rpc, "eth_sendRawTransaction", ("0x02c0",))
+    if isinstance(error, ChainUnreachable) or (
+        isinstance(error, RpcError)
+        and (error.code == _METHOD_NOT_FOUND or _NOT_SERVED.search(error.message))
     ):
         missing.append("eth_sendRawTransaction")
     try:
@@ -173,7 +173,7 @@ async def _check_logs(rpc: Rpc, head: int) -> Findings:
     for width in _LOG_RANGES:
         first = max(0, head - width + 1)
         search = {"address": ZERO_ADDRESS, "fromBlock": hex(first), "toBlock": hex(head)}
-        if await _refusal(rpc, "eth_getLogs", (search,)):
+        if await _error_of(rpc, "eth_getLogs", (search,)):
             continue
         if width < _FEW_BLOCKS:
             yield warning(
@@ -183,11 +183,11 @@ async def _check_logs(rpc: Rpc, head: int) -> Findings:
         else:
             yield ok(f"It searches the logs of {head - first + 1:,} blocks at once.")
         return
-    yield fault("It refuses eth_getLogs even for one block. Use another endpoint.")
+    yield fault("It rejects eth_getLogs even for one block. Use another endpoint.")
 
 
 async def genesis_of(rpc: Rpc) -> str | None:
-    """The first block's hash, which tells apart two chains of one id. Not every endpoint has it."""
+    """Return the genesis hash, which tells apart two chains of one id, if it is served."""
     try:
         first = await find_header(rpc, 0)
     except RpcError:
@@ -195,10 +195,10 @@ async def genesis_of(rpc: Rpc) -> str | None:
     return first.hash if first else None
 
 
-async def _refusal(
+async def _error_of(
     rpc: Rpc, method: str, params: tuple[object, ...]
 ) -> RpcError | Reverted | ChainUnreachable | None:
-    """Some gateways refuse a method by HTTP status, or let a wide search time out."""
+    """Return a request's error, if any. Some gateways reject by HTTP status or time out."""
     try:
         await rpc.call(method, *params)
     except RateLimited:

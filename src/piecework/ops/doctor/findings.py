@@ -1,4 +1,4 @@
-"""What a check finds. A check is an asynchronous generator of findings."""
+"""The results of checks. A check is an asynchronous generator of findings."""
 
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ def faults_in(findings: Iterable[Finding]) -> list[Finding]:
 
 
 async def run_check(name: str, check: Findings) -> list[Finding]:
-    """A check that raises has found a fault, and stops no other."""
+    """Collect a check's findings. An exception becomes a fault, and stops no other check."""
     found: list[Finding] = []
     try:
         async for finding in check:
@@ -48,5 +48,5 @@ async def run_check(name: str, check: Findings) -> list[Finding]:
         )
     except (ValueError, TypeError, KeyError) as error:
         cause = type(error).__name__
-        found.append(fault(f"An answer was malformed ({cause}). Try another RPC endpoint."))
+        found.append(fault(f"A response was malformed ({cause}). Try another RPC endpoint."))
     return [replace(finding, check=name) for finding in found]

@@ -1,4 +1,4 @@
-"""Who holds curation, where the fees go, whether they cover the gas, and what a key holds."""
+"""Checks curation, the treasury, whether fees cover gas, and what a key holds."""
 
 from typing import Literal
 
@@ -32,7 +32,7 @@ _RESERVED_ADDRESSES = 2**16  # zero, the precompiles and 0x…dEaD
 async def check_holder(
     rpc: Rpc, chain_id: int, token: str, role: str, address: str, known: Deployment | None = None
 ) -> Findings:
-    """`role` is curation or the treasury, for which somebody must be able to act."""
+    """Check that somebody can act for `address`, which is curation or the treasury."""
     ours = dict(known.contracts).values() if known else ()
     if int(address, 16) < _RESERVED_ADDRESSES or address == token or address in ours:
         yield fault(f"Nobody can act for {address}, the {role}. Name a wallet or a multisig.")
@@ -87,7 +87,7 @@ async def check_curation(rpc: Rpc, deployment: Deployment) -> Findings:
 
 
 async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -> Findings:
-    """`coin_price` is the whole tokens that one native coin is worth."""
+    """Check that the gas fee covers gas. `coin_price` is the whole tokens for one ETH."""
     contracts = Contracts(rpc, deployment)
     gas_fee = await contracts.job_registry.read("gasFee")
     decimals = await contracts.usdc.read("decimals")
@@ -131,7 +131,7 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
 
 
 async def check_key(rpc: Rpc, deployment: Deployment, address: str, role: Role | None) -> Findings:
-    """Without `role`, the chain says whether it is curation or a provider."""
+    """Check a key for its `role`. Without one, the chain says if it is curation or a provider."""
     contracts = Contracts(rpc, deployment)
     curators = {
         await registry.read(view)
@@ -149,25 +149,23 @@ async def check_key(rpc: Rpc, deployment: Deployment, address: str, role: Role |
             yield fault(f"{address} is not curation. Set PIECEWORK_KEYSTORE to curation's key.")
         elif role != "curation" and address in curators:
             yield warning(f"The {role} {address} is curation too. Give a server a key of its own.")
-        check = _check_coin(rpc, address, role)
+        check = _check_gas_balance(rpc, address, role)
     async for finding in check:
         yield finding
     if role != "relayer" and await is_frozen(rpc, contracts.usdc.address, address):
         yield fault(f"The token has frozen {address}, so it cannot pay or be paid. Use another.")
 
 
-async def _check_coin(rpc: Rpc, address: str, role: str) -> Findings:
-    coin, cost = (
-        await native_balance(rpc, address),
-        max(1, cost_of_job(await current_prices(rpc, ChainSettings.from_environment().policy()))),
-    )
-    holds = f"The {role} {address} holds {format_native(coin)} of the native coin"
-    if coin < cost:
+async def _check_gas_balance(rpc: Rpc, address: str, role: str) -> Findings:
+    balance = await native_balance(rpc, address)
+    cost = max(1, cost_of_job(await current_prices(rpc, ChainSettings.from_environment().policy())))
+    holds = f"The {role} {address} holds {format_native(balance)} of the native coin"
+    if balance < cost:
         yield fault(f"{holds}, too little for gas. Send it some.")
-    elif role != "curation" and coin < _FEW_JOBS * cost:
-        yield warning(f"{holds}, the gas of about {coin // cost} jobs. Send it more.")
+    elif role != "curation" and balance < _FEW_JOBS * cost:
+        yield warning(f"{holds}, the gas of about {balance // cost} jobs. Send it more.")
     else:
-        yield ok(f"{holds}, the gas of about {coin // cost:,} jobs.")
+        yield ok(f"{holds}, the gas of about {balance // cost:,} jobs.")
 
 
 async def _check_provider(providers: Contract, address: str, provider_id: int) -> Findings:
@@ -179,7 +177,7 @@ async def _check_provider(providers: Contract, address: str, provider_id: int) -
     elif not await providers.read("effectiveCap", provider_id):
         yield fault(f"Provider {provider_id} may hold no job. {ask} set-ceiling {provider_id} N`.")
     else:
-        yield ok(f"{address} operates provider {provider_id}, which is listed. It needs no coin.")
+        yield ok(f"{address} operates provider {provider_id}, which is listed. It pays no gas.")
 
 
 async def _check_client(rpc: Rpc, contracts: Contracts, address: str, *, certain: bool) -> Findings:
@@ -204,14 +202,14 @@ def _curated(contracts: Contracts) -> list[Contract]:
 
 
 def _what_clients_need(gas_fee: int, decimals: int) -> str:
-    """Returns how clients accept a fee that takes most of their default limit, or else nothing."""
+    """Return how clients accept a fee that takes most of their default limit, or else nothing."""
     limit = parse_amount(DEFAULT_MAX_JOB_COST, decimals)
     if 2 * gas_fee <= limit:
         return ""
     jobs = "every job" if gas_fee >= limit else "all but small jobs"
     enough = format_amount(gas_fee + limit, decimals)
     return (
-        f" At a gas fee of {format_amount(gas_fee, decimals)}, clients refuse {jobs} by default, "
+        f" At a gas fee of {format_amount(gas_fee, decimals)}, clients reject {jobs} by default, "
         f"since their limit for one is {DEFAULT_MAX_JOB_COST}. Tell them to set "
         f"PIECEWORK_MAX_JOB_COST={enough}, and PIECEWORK_MAX_TOTAL_COST to match."
     )

@@ -1,4 +1,4 @@
-"""What `piecework doctor` asks of a node's database and blobs. It is safe beside a running node."""
+"""Checks a node's database and blobs. It is safe beside a running node."""
 
 import tempfile
 from contextlib import closing
@@ -75,7 +75,7 @@ async def check_blob_store(settings: NodeSettings, folder: Path) -> Findings:
 
 
 async def check_pairing(settings: NodeSettings, folder: Path) -> Findings:
-    """A node refuses to start on blobs that are not its database's."""
+    """Check that the blobs are the database's own, without which a node does not start."""
     pairing = _UNPAIRED
     if url := existing_database(settings, folder):
         with closing(Database(url)) as database:
@@ -98,7 +98,7 @@ async def check_pairing(settings: NodeSettings, folder: Path) -> Findings:
 
 
 def existing_database(settings: NodeSettings, folder: Path) -> str | URL | None:
-    """Connecting to a file that is missing would make it."""
+    """Return the database's URL, or None if connecting would create its file."""
     url = settings.database or sqlite_url(folder / "node.db")
     return url if is_postgres(url) or _exists(str(make_url(url).database)) else None
 

@@ -1,4 +1,4 @@
-"""Whether a token takes the payments that piecework signs, tried by simulation."""
+"""Checks by simulation that a token accepts the payments that piecework signs."""
 
 import secrets
 
@@ -15,7 +15,7 @@ from piecework.protocol.signing import Domains, contract_separator
 
 USUAL_DECIMALS = 6
 _MOST_DECIMALS = 18
-_WAY_OUT = "Name a token with EIP-3009, such as Circle's own USDC."
+_ADVICE = "Name a token with EIP-3009, such as Circle's own USDC."
 
 
 def token_at(rpc: Rpc, address: str) -> Contract:
@@ -24,7 +24,7 @@ def token_at(rpc: Rpc, address: str) -> Contract:
 
 
 async def check_token(rpc: Rpc, chain_id: int, address: str, *, new: bool = False) -> Findings:
-    """`new` is for a deployment that is yet to be made, and so has the default fees."""
+    """Check a token. `new` is for a future deployment, which will have the default fees."""
     if await rpc.call("eth_getCode", address, "latest") == "0x":
         yield fault(f"There is no contract at {address} on chain {chain_id}. Check the address.")
         return
@@ -35,11 +35,11 @@ async def check_token(rpc: Rpc, chain_id: int, address: str, *, new: bool = Fals
         "allowance": (payer.address, payer.address),
         "authorizationState": (payer.address, bytes(32)),
     }
-    answers = {view: await _read(token, view, *args) for view, args in views.items()}
-    if missing := [f"{view}()" for view, answer in answers.items() if answer is None]:
-        yield fault(f"The token does not answer {', '.join(missing)}. {_WAY_OUT}")
+    results = {view: await _read(token, view, *args) for view, args in views.items()}
+    if missing := [f"{view}()" for view, result in results.items() if result is None]:
+        yield fault(f"The token does not answer {', '.join(missing)}. {_ADVICE}")
         return
-    name, version, decimals = str(answers["name"]), str(answers["version"]), answers["decimals"]
+    name, version, decimals = str(results["name"]), str(results["version"]), results["decimals"]
     assert isinstance(decimals, int)
 
     if decimals != USUAL_DECIMALS:
@@ -53,11 +53,11 @@ async def check_token(rpc: Rpc, chain_id: int, address: str, *, new: bool = Fals
                 else "See to `piecework admin fees` and `piecework admin automation-fees`."
             )
         )
-    if answers["DOMAIN_SEPARATOR"] != contract_separator(name, version, chain_id, address):
+    if results["DOMAIN_SEPARATOR"] != contract_separator(name, version, chain_id, address):
         yield fault(
             f"The token's EIP-712 domain is not its name {name[:80]!r}, its version "
-            f"{version[:20]!r}, this chain and its address, so it would refuse every payment "
-            f"that piecework signs. {_WAY_OUT}"
+            f"{version[:20]!r}, this chain and its address, so it would reject every payment "
+            f"that piecework signs. {_ADVICE}"
         )
         return
     payee = to_hex(secrets.token_bytes(20))
@@ -72,16 +72,16 @@ async def check_token(rpc: Rpc, chain_id: int, address: str, *, new: bool = Fals
 
 
 async def is_frozen(rpc: Rpc, token: str, account: str) -> bool:
-    """As far as a token that has USDC's list says."""
+    """Return whether a token with USDC's blacklist has `account` on it."""
     return await _read(token_at(rpc, token), "isBlacklisted", account) is True
 
 
 async def _flaw_in_payments(
     rpc: Rpc, token: Contract, domains: Domains, payer: Wallet
 ) -> str | None:
-    """Amounts of zero need no funds, and USDC puts them through every check."""
+    """Simulate payments of zero, which need no funds and pass through all USDC's checks."""
     payee, nonce = domains.job_registry, to_hex(secrets.token_bytes(32))
-    stranger = Wallet(secrets.token_bytes(32))
+    other = Wallet(secrets.token_bytes(32))
     expires_at = (await get_header(rpc)).timestamp + 10 * 365 * 86_400
 
     def payment_signed_by(signer: Wallet) -> Call:
@@ -97,23 +97,23 @@ async def _flaw_in_payments(
         "transferFrom": token.call("transferFrom", payer.address, payee, 0),
     }
     for function, call in needed.items():
-        if why := await _refusal(rpc, call, payee):
-            return f"The token refuses {function} ({why}). If it is paused, wait. {_WAY_OUT}"
-    if not await _refusal(rpc, payment_signed_by(stranger), payee):
-        return f"The token takes a payment that its payer did not sign. {_WAY_OUT}"
-    if not await _refusal(rpc, payment_signed_by(payer), stranger.address):
-        return f"The token lets anybody spend a payment, which would strand it. {_WAY_OUT}"
+        if why := await _failure_of(rpc, call, payee):
+            return f"The token rejects {function} ({why}). If it is paused, wait. {_ADVICE}"
+    if not await _failure_of(rpc, payment_signed_by(other), payee):
+        return f"The token takes a payment that its payer did not sign. {_ADVICE}"
+    if not await _failure_of(rpc, payment_signed_by(payer), other.address):
+        return f"The token lets anybody spend a payment, which would strand it. {_ADVICE}"
     return None
 
 
-async def _refusal(rpc: Rpc, call: Call, sender: str) -> str | None:
+async def _failure_of(rpc: Rpc, call: Call, sender: str) -> str | None:
     try:
-        answer = await simulate(rpc, call, sender)
+        result = await simulate(rpc, call, sender)
     except Reverted as error:
         return error.message or "no reason given"
     # The registries' own rule.
-    paid = not answer or (len(answer) >= 32 and any(answer[:32]))
-    return None if paid else "it answers false"
+    paid = not result or (len(result) >= 32 and any(result[:32]))
+    return None if paid else "it returns false"
 
 
 async def _read(token: Contract, view: str, *args: object) -> object:

@@ -1,6 +1,6 @@
-"""Takes out of a restored database the intentions that may have been withdrawn since.
+"""Drops from a restored database the queued work that may have been cancelled since.
 
-After the backup, a caller may have been told that a queued order was refused, or have cancelled a
+After the backup, a caller may have been told that a queued order was rejected, or have cancelled a
 batch, and then have ordered the same work again. To carry on from the backup would charge twice.
 """
 
@@ -23,14 +23,14 @@ class Withdrawn(NamedTuple):
     batches: int
 
 
-def withdraw_intentions(db: Connection) -> Withdrawn:
-    """Works on every revision and migrates none, so the release that wrote it can still open it."""
+def drop_stale_work(db: Connection) -> Withdrawn:
+    """Drop queued work, without migrating, so that the backup's release can still open it."""
     revision_of(db)
     # Its nonces were used long ago, perhaps by versions that it does not know.
     db.execute(delete(sender_journal))
-    for of_the_moment in (unconfirmed, lease, news):
-        if inspect(db).has_table(of_the_moment.name):
-            db.execute(delete(of_the_moment))
+    for transient in (unconfirmed, lease, news):
+        if inspect(db).has_table(transient.name):
+            db.execute(delete(transient))
     dropped = db.execute(delete(outbox).where(outbox.c.kind.not_in(_ENDINGS)))
     db.execute(update(outbox), {"batch": None})
     posting = (batches.c.finished_at.is_(None), batches.c.lines_done < batches.c.total)

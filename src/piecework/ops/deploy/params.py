@@ -1,4 +1,4 @@
-"""What a deployment was started with, and must be finished with."""
+"""The parameters that a deployment was started with, and must be finished with."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from piecework.protocol.ids import keccak, to_hex
 from piecework.runtime.state import Stored
 
 
-class Terms(Stored):
+class DeployParams(Stored):
     chain_id: int
     genesis: str | None
     deployer: str
@@ -18,8 +18,10 @@ class Terms(Stored):
     treasury: str
     code_hash: str
 
-    def refuse_if_not_those_in(self, path: Path) -> None:
-        saved = Terms.parse(path.read_bytes(), path, DeploymentError) if path.exists() else None
+    def require_same_as(self, path: Path) -> None:
+        saved = (
+            DeployParams.parse(path.read_bytes(), path, DeploymentError) if path.exists() else None
+        )
         if saved is None:
             raise DeploymentError(
                 f"{path} is missing or damaged. Restore it, or use another --dir."
@@ -30,7 +32,7 @@ class Terms(Stored):
                 "started, or use another --dir for a new one."
             )
 
-    def _difference_from(self, saved: "Terms") -> str | None:
+    def _difference_from(self, saved: "DeployParams") -> str | None:
         if saved.chain_id != self.chain_id:
             return f"on chain {saved.chain_id}, not {self.chain_id}"
         if saved.genesis and self.genesis and saved.genesis != self.genesis:

@@ -73,7 +73,7 @@ async def hold_base_fee(site, proxy, wei):
 async def test_it_stops_before_paying_if_a_step_would_pass_the_endpoints_fee_cap(site, proxy):
     for gwei in (400, 130):
         await hold_base_fee(site, proxy, gwei * GWEI)
-        assert "cap on its fee, 1 of the native coin" in await site.error()
+        assert "cap on its fee, 1 of the native currency" in await site.error()
 
     proxy.configure(tx_fee_cap=12 * 10**17)
     await site.deploy()
@@ -196,7 +196,7 @@ async def test_nothing_is_spent_on_the_wrong_chain_token_or_addresses(site, chai
         ("decimals()", word(5), "has 5 decimals"),
         ("decimals()", word(18), None),
         ("decimals()", word(19), "has 19 decimals"),
-        ("transfer(address,uint256)", word(0), "refuses transfer (it answers false)"),
+        ("transfer(address,uint256)", word(0), "rejects transfer (it returns false)"),
         ("transfer(address,uint256)", "0x", None),
         (
             "receiveWithAuthorization"
@@ -230,7 +230,7 @@ async def test_a_paused_token_is_rejected_with_its_own_reason(chain):
     await chain.curate(chain.contracts.usdc.call("pause"))
     check = check_token(chain.rpc, chain.deployment.chain_id, chain.contracts.usdc.address)
     (found,) = await run_check("token", check)
-    assert "refuses receiveWithAuthorization (Pausable: paused)" in found.message
+    assert "rejects receiveWithAuthorization (Pausable: paused)" in found.message
 
 
 def with_base_fee(fee):

@@ -9,7 +9,7 @@ import pytest
 from piecework.chain.abi.artifacts import runtime_of
 from piecework.chain.abi.calls import creation
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.tx.policy import GWEI
+from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.node.blobs.opening import open_blobs
 from piecework.node.db.database import Database, sqlite_url
 from piecework.node.settings import NodeSettings
@@ -176,26 +176,32 @@ async def test_a_gas_fee_under_the_cost_of_gas_loses_money(chain):
     await chain.mine()
     # With the tip, gas costs 2 gwei: 0.000912 coins for a job alone, and 0.000346 in a batch.
     for price, why in (("32", "ok"), ("33", "warning"), ("86", "warning"), ("87", "fault")):
-        assert (await verdict(check_fees(chain.rpc, chain.deployment, price))).startswith(why)
+        assert (
+            await verdict(check_fees(chain.rpc, chain.deployment, price, DEFAULT_POLICY))
+        ).startswith(why)
 
 
 async def test_a_fee_that_default_clients_reject_is_advised_with_how_they_accept_it(chain):
     await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
     await chain.mine()
-    assert "clients" not in await verdict(check_fees(chain.rpc, chain.deployment, "548"))
-    assert "all but small jobs" in await verdict(check_fees(chain.rpc, chain.deployment, "549"))
-    advice = await verdict(check_fees(chain.rpc, chain.deployment, "3000"))
-    for part in ("--gas-fee 2.736", "refuse every job", "PIECEWORK_MAX_JOB_COST=3.736"):
+    assert "clients" not in await verdict(
+        check_fees(chain.rpc, chain.deployment, "548", DEFAULT_POLICY)
+    )
+    assert "all but small jobs" in await verdict(
+        check_fees(chain.rpc, chain.deployment, "549", DEFAULT_POLICY)
+    )
+    advice = await verdict(check_fees(chain.rpc, chain.deployment, "3000", DEFAULT_POLICY))
+    for part in ("--gas-fee 2.736", "reject every job", "PIECEWORK_MAX_JOB_COST=3.736"):
         assert part in advice
 
     await chain.curate(chain.contracts.job_registry.call("setFees", 100, 2_736_000))
-    followed = await verdict(check_fees(chain.rpc, chain.deployment, "3000"))
+    followed = await verdict(check_fees(chain.rpc, chain.deployment, "3000", DEFAULT_POLICY))
     assert ("is enough" in followed, "PIECEWORK_MAX_JOB_COST" in followed) == (True, True)
 
 
 async def test_a_key_must_have_what_its_role_needs(chain):
     async def as_role(address, role):
-        return await verdict(check_key(chain.rpc, chain.deployment, address, role))
+        return await verdict(check_key(chain.rpc, chain.deployment, address, role, DEFAULT_POLICY))
 
     nobody = to_hex(keccak(b"nobody")[:20])
     for role, why in (

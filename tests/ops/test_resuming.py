@@ -117,7 +117,7 @@ async def test_a_wallet_that_runs_dry_resumes_only_as_it_began(site, chain, prox
     site.setenv("PIECEWORK_RPC_URL", proxy.url)
     stopped = await site.cli(*site.command())
     assert (stopped.status, site.file.exists()) == (1, False)
-    assert "too little of the chain's native coin" in stopped.err
+    assert "too little of the chain's native currency" in stopped.err
     assert "the same command goes on" in stopped.err
 
     site.setenv("PIECEWORK_RPC_URL", chain.deployment.rpc_url)
@@ -147,4 +147,4 @@ def test_progress_from_another_chain_or_version_is_rejected(tmp_path, saved, why
     terms = DeployParams(chain_id=1, code_hash="0x1", **fields)
     (path := tmp_path / "terms.json").write_text(json.dumps(terms.model_dump() | saved))
     with pytest.raises(DeploymentError, match=why):
-        terms.refuse_if_not_those_in(path)
+        terms.require_same_as(path)

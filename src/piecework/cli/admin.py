@@ -10,7 +10,7 @@ from cyclopts.validators import Number
 
 from piecework.cli.automation_fees import automation_fees
 from piecework.cli.options import Json
-from piecework.cli.output import note, print_fields, print_json, print_table, say
+from piecework.cli.output import note, print_fields, print_json, print_table, progress, say
 from piecework.cli.signing import BY_KEY, Signing
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import ZERO_ADDRESS, parse_address
@@ -54,7 +54,9 @@ async def _transacting(
     """Yield an admin client, then print `report` and the transactions that the block made."""
     from piecework.ops.admin import Curator
 
-    async with Curator.connect(signing=True, multisig=signing.checked_owner()) as curator:
+    async with Curator.connect(
+        signing=True, multisig=signing.checked_owner(), progress=progress
+    ) as curator:
         yield curator
     if signing.unsigned:
         signing.write_batch(curator.safe_batch(), json)

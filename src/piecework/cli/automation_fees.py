@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from piecework.cli.options import Json, given, parsing_option
-from piecework.cli.output import print_fields, print_json
+from piecework.cli.output import print_fields, print_json, progress
 from piecework.cli.signing import BY_KEY, Signing
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.money import MAX_FEE_BPS, format_amount, parse_amount
@@ -86,7 +86,7 @@ async def automation_fees(
     new = given(**asdict(changes or FeeOptions()))
     if (multisig := signing.checked_owner()) and not new:
         raise InvalidInput("Name a setting to change. Without --unsigned, this shows them.")
-    async with Curator.connect(signing=bool(new), multisig=multisig) as curator:
+    async with Curator.connect(signing=bool(new), multisig=multisig, progress=progress) as curator:
         registry = AutomationRegistry(curator.rpc, curator.deployment)
         await registry.verify()
         fees = await registry.fee_settings()

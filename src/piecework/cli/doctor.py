@@ -40,11 +40,13 @@ async def doctor(
         Do not expect a node to be running.
     """
     from piecework.ops.doctor.findings import faults_in
-    from piecework.ops.doctor.run import SetUp, examine
+    from piecework.ops.doctor.run import DoctorOptions, run_doctor
 
     note("Checking")  # No spinner: it would draw over the prompt for a password.
-    setup = SetUp(role, folder, database, blobs, rpc_url, coin_price, with_node=not no_node)
-    findings = await examine(setup)
+    options = DoctorOptions(
+        role, folder, database, blobs, rpc_url, coin_price, with_node=not no_node
+    )
+    findings = await run_doctor(options)
     faults = len(faults_in(findings))
     if json:
         print_json({"faults": faults, "checks": findings_json(findings)})

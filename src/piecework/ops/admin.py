@@ -1,9 +1,9 @@
-"""Curation's side of the registries, for `piecework admin`. It talks to the chain alone."""
+"""The curation role's calls to the registries, for `piecework admin`. It needs no node."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 from piecework.chain.abi.calls import Call
@@ -17,7 +17,6 @@ from piecework.chain.rpc.simulation import simulate
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Sender
-from piecework.cli.output import progress
 from piecework.client.automations.safe_batch import batch_file
 from piecework.keys.development import reject_development_address
 from piecework.keys.keystore import find_wallet
@@ -25,7 +24,9 @@ from piecework.ops.deploy.steps import transact
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.ids import ZERO_ADDRESS, parse_address
 
-_REFUSALS = {
+Progress = Callable[[str], AbstractContextManager[object]]
+
+_REVERT_MESSAGES = {
     "NotCuration": "{wallet} is not curation. Set PIECEWORK_KEY to curation's key, or for a "
     "multisig give --from ADDRESS --unsigned",
     "NotPendingCuration": "Curation has not been offered to {wallet}",
@@ -47,7 +48,7 @@ _PROVIDER_VIEWS = {
 
 
 class Curator:
-    def __init__(self, rpc: Rpc, deployment: Deployment) -> None:
+    def __init__(self, rpc: Rpc, deployment: Deployment, progress: Progress) -> None:
         self.rpc = rpc
         self.deployment = deployment
         self.contracts = Contracts(rpc, deployment)
@@ -56,6 +57,7 @@ class Curator:
         has_automations = deployment.contracts.automation_registry is not None
         self.automations = self.contracts.automation_registry if has_automations else None
         self.receipts: list[TxReceipt] = []
+        self._progress = progress
         self._sender: Sender | None = None
         self._multisig: str | None = None
         self._unsigned: dict[str, Call] = {}
@@ -63,21 +65,20 @@ class Curator:
     @classmethod
     @asynccontextmanager
     async def connect(
-        cls, *, signing: bool, multisig: str | None = None
+        cls, *, signing: bool, multisig: str | None = None, progress: Progress = nullcontext
     ) -> AsyncIterator["Curator"]:
-        """For a `multisig`, calls are only tried and gathered: see `safe_batch`."""
+        """Open the deployment. For a `multisig`, calls are only simulated: see `safe_batch`."""
         deployment = find_deployment()
         wallet = find_wallet(deployment, "curation") if signing and not multisig else None
         async with Rpc.of(deployment) as rpc:
-            curator = cls(rpc, deployment)
+            curator = cls(rpc, deployment, progress)
             await curator.contracts.verify()
             curator._multisig = multisig and curator.wallet_address(multisig)
             if wallet is None:
                 yield curator
                 return
-            async with Sender.one_shot(
-                rpc, wallet, deployment.chain_id, ChainSettings.from_environment().policy()
-            ) as curator._sender:
+            policy = ChainSettings.from_environment().policy()
+            async with Sender.one_shot(rpc, wallet, deployment.chain_id, policy) as curator._sender:
                 yield curator
 
     @property
@@ -95,19 +96,19 @@ class Curator:
                 await simulate(self.rpc, call, self.address)
                 self._unsigned[name] = call
                 return {}
-            with progress(f"Sending {name}"):
+            with self._progress(f"Sending {name}"):
                 receipt = await transact(self._sender, call)
-        except Reverted as refusal:
-            if refusal.name not in _REFUSALS:
+        except Reverted as revert:
+            if revert.name not in _REVERT_MESSAGES:
                 raise
-            message = _REFUSALS[refusal.name].format(wallet=self.address)
-            raise PieceworkError(f"{message} ({refusal.name}).") from None
+            message = _REVERT_MESSAGES[revert.name].format(wallet=self.address)
+            raise PieceworkError(f"{message} ({revert.name}).") from None
         self.receipts.append(receipt)
         events = filter(None, map(self.contracts.decode, receipt.logs))
         return next((event.args for event in events), {})
 
     def safe_batch(self) -> dict[str, Any]:
-        """The calls that were gathered, as the file that Safe's Transaction Builder imports."""
+        """Return the simulated calls as a file for Safe's Transaction Builder."""
         return batch_file(
             list(self._unsigned.values()),
             safe=self.address,
@@ -120,12 +121,12 @@ class Curator:
         """Call each registry where we hold `role`, so that a half-done hand-over can be resumed."""
         registries = [*filter(None, (self.jobs, self.providers, self.automations))]
         held = [each for each in registries if await each.read(role) == self.address]
-        # With none, the contract's own refusal says why.
+        # With none, the contract's own revert says why.
         for registry in held or registries:
             await self.send(registry, function, *args)
 
     def wallet_address(self, text: str) -> str:
-        """An address that money or authority can be given to without being lost."""
+        """Parse an address that can safely be given money or authority."""
         address = parse_address(text)
         if address == ZERO_ADDRESS or address in dict(self.deployment.contracts).values():
             raise InvalidInput(f"Nobody can act for {address}. Name a wallet.")

@@ -10,7 +10,7 @@ from the job's owner makes the copy useless.
 import hmac
 import secrets
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Protocol
 
 from Crypto.Hash import keccak as streaming_keccak
 from nacl.exceptions import CryptoError
@@ -19,7 +19,6 @@ from nacl.secret import SecretBox
 
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import from_hex, keccak
-from piecework.protocol.keys import Wallet
 
 VERSION = b"\x01"
 WRAP_SIZE = 80  # the sealed seed
@@ -39,12 +38,16 @@ class SealError(PieceworkError):
     """A key cannot seal, or does not open what was sealed."""
 
 
-def result_key_of(wallet: Wallet) -> PrivateKey:
+class TextSigner(Protocol):
+    def sign_text(self, text: str) -> bytes: ...
+
+
+def result_key_of(wallet: TextSigner) -> PrivateKey:
     """Derive the key that a wallet's results are sealed to. The wallet can always recover it."""
     return PrivateKey(keccak(wallet.sign_text("VORQ-ENC-V1")))
 
 
-def box_key_of(operator: Wallet) -> PrivateKey:
+def box_key_of(operator: TextSigner) -> PrivateKey:
     """Derive a provider's default box key: from the secret, since a signature can be phished."""
     return PrivateKey(_hkdf(operator.secret, b"piecework-box-key-v1"))
 

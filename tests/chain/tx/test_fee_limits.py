@@ -141,7 +141,9 @@ async def test_a_call_that_cannot_fit_the_cap_is_rejected_for_free(sending, chai
     nonce = await sending.nonce()
     async with sending.sender(**words) as sender:
         for _found_then_known in range(2):
-            with pytest.raises(Rejected, match=r"5,000,000 gas would pass.*1 of the native coin"):
+            with pytest.raises(
+                Rejected, match=r"5,000,000 gas would pass.*1 of the native currency"
+            ):
                 await sender.send(sending.mint(10), least_gas=BIG)
         await sender.send(sending.mint(), least_gas=BIG // 2)
     assert (await sending.minted(), await sending.nonce()) == (1, nonce + 1)
@@ -187,7 +189,9 @@ async def test_an_empty_wallet_is_noticed_in_unknown_words(sending, chain, proxy
     await chain.set_coin(sending.wallet.address, 0)
     async with sending.sender(patience=0, bump_after=0) as sender:
         send = await sending.start(sender, "key")
-        assert "too little of the chain's native coin" in await eventually(lambda: sender.paused)
+        assert "too little of the chain's native currency" in await eventually(
+            lambda: sender.paused
+        )
         await chain.set_coin(sending.wallet.address, ETHER)
         assert (await send).success
 

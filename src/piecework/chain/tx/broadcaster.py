@@ -54,7 +54,7 @@ class Broadcaster:
         self._limits = limits
         self._policy = policy
         self.no_funds = (
-            f"{signer.address} has too little of the chain's native coin to pay for gas: "
+            f"{signer.address} has too little of the chain's native currency to pay for gas: "
             "send it some."
         )
 

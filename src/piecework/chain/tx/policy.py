@@ -116,8 +116,8 @@ def above_the_tx_fee_cap(gas: int, base_fee: int, tip: int, policy: Policy) -> s
         return None
     return (
         f"At a base fee of {in_gwei(base_fee)}, a transaction of {gas:,} gas would pass the RPC "
-        f"endpoint's cap on its fee, {format_amount(policy.max_tx_fee, 18)} of the native coin: "
-        "wait, raise the endpoint's --rpc.txfeecap, or use another endpoint."
+        f"endpoint's cap on its fee, {format_amount(policy.max_tx_fee, 18)} of the native "
+        "currency: wait, raise the endpoint's --rpc.txfeecap, or use another endpoint."
     )
 
 

@@ -104,7 +104,7 @@ def _risen(base_fee: int) -> int:
 
 async def check_funds(rpc: Rpc, deployer: str, plan: Sequence[StepCost]) -> Findings:
     balance, needed = await native_balance(rpc, deployer), funds_needed(plan)
-    holds = f"{deployer} holds {format_native(balance)} of the native coin, and needs"
+    holds = f"{deployer} holds {format_native(balance)} of the native currency, and needs"
     if balance < needed:
         yield fault(
             f"{holds} {format_native(needed)}. Send it {format_native(needed - balance)} or more."

@@ -6,7 +6,6 @@ from piecework.chain.deployment import Deployment
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.costs import (
     JOB_GAS,
     WEI_PER_ETH,
@@ -16,6 +15,7 @@ from piecework.chain.tx.costs import (
     current_prices,
     format_native,
 )
+from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.transactions import native_balance, nonce_of
 from piecework.keys.development import DevelopmentKey, reject_development_address
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
@@ -86,12 +86,14 @@ async def check_curation(rpc: Rpc, deployment: Deployment) -> Findings:
         yield warning("There is no provider yet. Run `piecework admin provider register`.")
 
 
-async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -> Findings:
+async def check_fees(
+    rpc: Rpc, deployment: Deployment, coin_price: str | None, policy: Policy
+) -> Findings:
     """Check that the gas fee covers gas. `coin_price` is the whole tokens for one ETH."""
     contracts = Contracts(rpc, deployment)
     gas_fee = await contracts.job_registry.read("gasFee")
     decimals = await contracts.usdc.read("decimals")
-    prices = await current_prices(rpc, ChainSettings.from_environment().policy())
+    prices = await current_prices(rpc, policy)
     alone, batched = cost_of_job(prices), cost_of_batched_job(prices)
 
     def tokens(atomic: int) -> str:
@@ -109,9 +111,9 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
             even = tokens(gas_fee * WEI_PER_ETH // alone)
             assumed = tokens(assumed_native_price(deployment.chain_id, decimals))
             yield warning(
-                f"{fee} covers a job's gas only while one native coin is worth at most {even} "
-                "tokens. Give --coin-price to have that checked. Without PIECEWORK_COIN_PRICE, a "
-                f"node counts its losses at {assumed}."
+                f"{fee} covers a job's gas only while one unit of the native currency is worth at "
+                f"most {even} tokens. Give --coin-price to have that checked. Without "
+                f"PIECEWORK_COIN_PRICE, a node counts its losses at {assumed}."
             )
         return
     price = parse_amount(coin_price.strip(), decimals)
@@ -130,7 +132,9 @@ async def check_fees(rpc: Rpc, deployment: Deployment, coin_price: str | None) -
         yield ok(f"{fee} is enough: {costs}.")
 
 
-async def check_key(rpc: Rpc, deployment: Deployment, address: str, role: Role | None) -> Findings:
+async def check_key(
+    rpc: Rpc, deployment: Deployment, address: str, role: Role | None, policy: Policy
+) -> Findings:
     """Check a key for its `role`. Without one, the chain says if it is curation or a provider."""
     contracts = Contracts(rpc, deployment)
     curators = {
@@ -149,17 +153,17 @@ async def check_key(rpc: Rpc, deployment: Deployment, address: str, role: Role |
             yield fault(f"{address} is not curation. Set PIECEWORK_KEYSTORE to curation's key.")
         elif role != "curation" and address in curators:
             yield warning(f"The {role} {address} is curation too. Give a server a key of its own.")
-        check = _check_gas_balance(rpc, address, role)
+        check = _check_gas_balance(rpc, address, role, policy)
     async for finding in check:
         yield finding
     if role != "relayer" and await is_frozen(rpc, contracts.usdc.address, address):
         yield fault(f"The token has frozen {address}, so it cannot pay or be paid. Use another.")
 
 
-async def _check_gas_balance(rpc: Rpc, address: str, role: str) -> Findings:
+async def _check_gas_balance(rpc: Rpc, address: str, role: str, policy: Policy) -> Findings:
     balance = await native_balance(rpc, address)
-    cost = max(1, cost_of_job(await current_prices(rpc, ChainSettings.from_environment().policy())))
-    holds = f"The {role} {address} holds {format_native(balance)} of the native coin"
+    cost = max(1, cost_of_job(await current_prices(rpc, policy)))
+    holds = f"The {role} {address} holds {format_native(balance)} of the native currency"
     if balance < cost:
         yield fault(f"{holds}, too little for gas. Send it some.")
     elif role != "curation" and balance < _FEW_JOBS * cost:
@@ -187,7 +191,7 @@ async def _check_client(rpc: Rpc, contracts: Contracts, address: str, *, certain
     holds = (
         f"{address} holds {format_amount(held, decimals)} tokens, "
         f"{format_amount(prepaid, decimals)} prepaid and "
-        f"{format_native(await native_balance(rpc, address))} of the native coin"
+        f"{format_native(await native_balance(rpc, address))} of the native currency"
     )
     if max(held, prepaid) > await contracts.job_registry.read("gasFee"):
         yield ok(f"{holds}.")

@@ -1,4 +1,4 @@
-"""The checks of `piecework doctor`, in order. A fault skips those that it would confuse."""
+"""Runs the checks of `piecework doctor`, in order. A fault skips those that depend on it."""
 
 import secrets
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import Policy
 from piecework.client.verification import NodeVerifier
 from piecework.keys.development import reject_development_key
 from piecework.keys.keystore import find_relayer_wallets, find_wallet, given_wallet
@@ -23,7 +24,7 @@ from piecework.protocol.wire.discovery import Readiness
 
 
 @dataclass(frozen=True, repr=False)
-class SetUp:
+class DoctorOptions:
     role: Role | None
     folder: Path | None
     database: str | None
@@ -33,9 +34,9 @@ class SetUp:
     with_node: bool
 
 
-async def examine(setup: SetUp) -> list[Finding]:
+async def run_doctor(options: DoctorOptions) -> list[Finding]:
     try:
-        deployment = find_deployment(state_dir=setup.folder, rpc_url=setup.rpc_url)
+        deployment = find_deployment(state_dir=options.folder, rpc_url=options.rpc_url)
         policy = ChainSettings.from_environment().policy()
         rpc = Rpc.of(deployment)
     except PieceworkError as error:
@@ -43,10 +44,10 @@ async def examine(setup: SetUp) -> list[Finding]:
     async with rpc:
         findings = await check_endpoints(deployment.rpc_url, deployment.chain_id, policy)
         if await _serves(rpc, deployment.chain_id):
-            findings += await _on_chain(rpc, deployment, setup)
+            findings += await _on_chain(rpc, deployment, options, policy)
         else:
             findings.append(Finding("skipped", "This needs a working endpoint.", "contracts"))
-    return findings + await _stores(deployment, setup)
+    return findings + await _stores(deployment, options)
 
 
 async def _serves(rpc: Rpc, chain_id: int) -> bool:
@@ -56,7 +57,9 @@ async def _serves(rpc: Rpc, chain_id: int) -> bool:
         return False
 
 
-async def _on_chain(rpc: Rpc, deployment: Deployment, setup: SetUp) -> list[Finding]:
+async def _on_chain(
+    rpc: Rpc, deployment: Deployment, options: DoctorOptions, policy: Policy
+) -> list[Finding]:
     chain, at = (rpc, deployment.chain_id), deployment.contracts
     findings = await run_check("clock", check_clock(*chain))
     findings += await run_check("token", check_token(*chain, at.usdc))
@@ -65,14 +68,16 @@ async def _on_chain(rpc: Rpc, deployment: Deployment, setup: SetUp) -> list[Find
         return [*findings, Finding("skipped", "This needs the right contracts.", "curation")]
     findings += await run_check("contracts", check_first_block(rpc, at, deployment.deployed_block))
     findings += await run_check("curation", check_curation(rpc, deployment))
-    findings += await run_check("fees", check_fees(rpc, deployment, setup.coin_price))
-    findings += await run_check("key", _check_keys(rpc, deployment, setup.role))
-    if setup.with_node:
+    findings += await run_check("fees", check_fees(rpc, deployment, options.coin_price, policy))
+    findings += await run_check("key", _check_keys(rpc, deployment, options.role, policy))
+    if options.with_node:
         findings += await run_check("node", _check_node(deployment))
     return findings
 
 
-async def _check_keys(rpc: Rpc, deployment: Deployment, role: Role | None) -> Findings:
+async def _check_keys(
+    rpc: Rpc, deployment: Deployment, role: Role | None, policy: Policy
+) -> Findings:
     if role == "relayer":
         wallets = find_relayer_wallets(deployment)
     elif wallet := find_wallet(deployment, role) if role else given_wallet():
@@ -82,7 +87,7 @@ async def _check_keys(rpc: Rpc, deployment: Deployment, role: Role | None) -> Fi
         return
     for wallet in wallets:
         reject_development_key(wallet, deployment.chain_id, deployment)
-        async for finding in check_key(rpc, deployment, wallet.address, role):
+        async for finding in check_key(rpc, deployment, wallet.address, role, policy):
             yield finding
 
 
@@ -110,15 +115,15 @@ async def _check_node(deployment: Deployment) -> Findings:
         await http.close()
 
 
-async def _stores(deployment: Deployment, setup: SetUp) -> list[Finding]:
+async def _stores(deployment: Deployment, options: DoctorOptions) -> list[Finding]:
     from piecework.node.settings import NodeSettings
 
     try:
-        settings = NodeSettings.from_environment(database=setup.database, blobs=setup.blobs)
+        settings = NodeSettings.from_environment(database=options.database, blobs=options.blobs)
     except PieceworkError as error:
         return [Finding("fault", str(error), "settings")]
     # A worker's or a keeper's --dir holds no node.
-    has_folder = setup.folder is not None and setup.role in (None, "relayer")
+    has_folder = options.folder is not None and options.role in (None, "relayer")
     if not (has_folder or settings.database or settings.blobs):
         return [
             Finding("skipped", "Give a node's --dir to have it and the blobs checked.", "database")
@@ -126,7 +131,7 @@ async def _stores(deployment: Deployment, setup: SetUp) -> list[Finding]:
 
     from piecework.ops.doctor.storage import check_blob_store, check_database, check_pairing
 
-    folder, findings = (setup.folder or Path()).expanduser() / "node", []
+    folder, findings = (options.folder or Path()).expanduser() / "node", []
     if has_folder or settings.database:
         findings += await run_check("database", check_database(deployment, settings, folder))
     if has_folder or settings.blobs:

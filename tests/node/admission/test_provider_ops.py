@@ -7,6 +7,7 @@ from piecework.protocol.ids import cid_of
 from piecework.runtime.limits import TokenBucket
 from tests.support import eventually
 from tests.support.node import CHAT, DAY, HOUR, ok, refusal_of, wire
+from tests.support.writes import WritePath
 
 
 def ids(answer):
@@ -14,7 +15,7 @@ def ids(answer):
 
 
 async def until_waiting(node, topic, count=1):
-    await eventually(lambda: node.inner.signals.listeners_on(topic) == count)
+    await eventually(lambda: WritePath(node).wakeups.listeners_on(topic) == count)
 
 
 async def test_a_job_is_leased_to_one_provider_until_it_leaves_open(node, customer, provider):
@@ -56,8 +57,8 @@ async def test_a_waiting_poll_is_woken_by_a_new_job_and_not_by_an_old(node, cust
 async def test_a_waiting_poll_outlasts_an_index_that_starts_over(node, customer, provider):
     waiting = asyncio.create_task(provider.poll(wait_secs=60))
     await until_waiting(node, book_of(CHAT))
-    node.inner.leader.follower.read_again()
-    await eventually(lambda: node.inner.indexer.rollbacks and node.inner.follower.status.ready)
+    WritePath(node).follower.read_again()
+    await eventually(lambda: WritePath(node).index.rollbacks and WritePath(node).sync.status.ready)
     job_id = await customer.post()
     assert ids(await waiting) == [job_id]
 
@@ -67,7 +68,7 @@ async def test_a_newer_poll_ends_the_older_one(node, provider):
     await until_waiting(node, book_of(CHAT))
     await provider.poll(free=0)
     assert ids(await older) == []
-    assert node.inner.book.slots(CHAT, 1).free == 0
+    assert WritePath(node).leases.slots(CHAT, 1).free == 0
 
 
 async def test_a_provider_that_hangs_up_stops_being_waited_for(node, provider):
@@ -157,15 +158,15 @@ async def test_a_result_cannot_be_swapped_under_a_signed_location(customer, prov
         assert refusal_of(await provider.send(settle.model_copy(update=change))) == refusal
 
 
-async def test_a_refusal_by_the_chain_is_its_errors_name(customer, provider):
+async def test_a_revert_on_the_chain_is_its_errors_name(customer, provider):
     refused = await provider.send(await provider.settle_op(await customer.post()))
     assert (refused.status_code, refused.json()) == (409, {"ok": False, "reason": "NotClaimed"})
     stale = await provider.send(await provider.capacity_op(5, later=-100))
     assert refusal_of(stale) == (409, "StaleOp")
 
 
-async def test_a_provider_that_only_hands_back_has_its_claims_refused(node, customer, provider):
-    node.inner.allowances.hand_backs = TokenBucket(per_second=0, burst=1)
+async def test_a_provider_that_only_hands_back_has_its_claims_rejected(node, customer, provider):
+    WritePath(node).rates.hand_backs = TokenBucket(per_second=0, burst=1)
     job_ids = [await customer.post() for _ in range(3)]
     for job_id in job_ids[:2]:
         await provider.claim(job_id)
@@ -208,8 +209,8 @@ async def test_a_snapshot_changes_only_the_pairs_that_it_lists(node, provider):
     assert len((await node.get("/evm/asks"))["asks"]) == 3
 
 
-async def test_a_snapshot_that_the_contract_would_skip_is_refused(node, chain, provider):
-    ask, last = [(CHAT, HOUR, 1, 1)], node.inner.catalog.providers[1].asks_signed_at
+async def test_a_snapshot_that_the_contract_would_skip_is_rejected(node, chain, provider):
+    ask, last = [(CHAT, HOUR, 1, 1)], WritePath(node).index.catalog.providers[1].asks_signed_at
     assert refusal_of(await provider.publish(ask, signed_at=last)) == (409, "stale_snapshot")
     assert refusal_of(await provider.publish(ask, provider_id=2)) == (403, "provider_mismatch")
     ahead = await provider.publish(ask, signed_at=await chain.now() + HOUR + 60)

@@ -38,7 +38,7 @@ async def test_a_write_that_finds_the_disk_full_costs_a_term_and_nothing_else(
         raise DatabaseUnavailable("database or disk is full")
 
     real, before = getattr(module, write), await sent_by_relayer(chain)
-    monkeypatch.setattr("piecework.node.cluster.election._PAUSE_AFTER_FAULT_SECS", 0.01)
+    monkeypatch.setattr("piecework.node.cluster.election.PAUSE_AFTER_FAULT_SECS", 0.01)
     monkeypatch.setattr(module, write, no_room)
     await until_state(node, await customer.post(), 0)
     assert WritePath(node).election.terms_led == 2

@@ -33,7 +33,7 @@ T = TypeVar("T")
 _HEARTBEAT_SECS = 0.5
 # Longer than a heartbeat and an RPC call, so that a process that can reach the chain wins.
 _HEAD_START_SECS = 2.0
-_PAUSE_AFTER_FAULT_SECS = 1.0
+PAUSE_AFTER_FAULT_SECS = 1.0
 _RESIGN_SECS = 3.0
 _TAKEN = "Another process has taken the lead."
 _FAILED = "The database cannot be used."
@@ -173,7 +173,7 @@ class Election:
                 why = str(fault)
             log.warning("This process is not the leader for now. %s", why)
             await self._resign()
-            await asyncio.sleep(_PAUSE_AFTER_FAULT_SECS)
+            await asyncio.sleep(PAUSE_AFTER_FAULT_SECS)
 
     async def _try_to_win(self) -> LeaderTerm | None:
         if not self._bus.shared:

@@ -38,16 +38,18 @@ class SealError(PieceworkError):
     """A key cannot seal, or does not open what was sealed."""
 
 
-class TextSigner(Protocol):
+class LocalKey(Protocol):
+    @property
+    def secret(self) -> bytes: ...
     def sign_text(self, text: str) -> bytes: ...
 
 
-def result_key_of(wallet: TextSigner) -> PrivateKey:
+def result_key_of(wallet: LocalKey) -> PrivateKey:
     """Derive the key that a wallet's results are sealed to. The wallet can always recover it."""
     return PrivateKey(keccak(wallet.sign_text("VORQ-ENC-V1")))
 
 
-def box_key_of(operator: TextSigner) -> PrivateKey:
+def box_key_of(operator: LocalKey) -> PrivateKey:
     """Derive a provider's default box key: from the secret, since a signature can be phished."""
     return PrivateKey(_hkdf(operator.secret, b"piecework-box-key-v1"))
 

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from piecework.chain.deployment import FILE_NAME, Deployment, find_deployment
+from piecework.chain.deployment import Deployment, find_deployment
 from piecework.devnet.chain import dev_chain
+from piecework.keys.accounts import FILE_NAME
 from piecework.worker import Request, Worker
 
 PIECEWORK = Path(sys.executable).with_name("piecework")

@@ -5,8 +5,9 @@ import json
 import pytest
 from eth_account import Account
 
-from piecework.chain.deployment import Deployment, default_dev_dir, find_deployment
+from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.errors import DeploymentError
+from piecework.keys.accounts import default_dev_dir
 from piecework.keys.keystore import NoWallet, find_wallet
 from piecework.protocol.ids import checksummed
 from piecework.protocol.keys import Wallet

@@ -9,9 +9,10 @@ import pytest
 from Crypto.Cipher import AES
 
 from piecework import AsyncClient
-from piecework.chain.deployment import Account, default_dev_dir, find_deployment
+from piecework.chain.deployment import Account, find_deployment
 from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
+from piecework.keys.accounts import default_dev_dir
 from piecework.keys.development import (
     DevelopmentKey,
     new_development_wallet,

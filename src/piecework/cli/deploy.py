@@ -57,9 +57,10 @@ async def deploy(
     dry_run
         Check everything and show the plan and its cost, but send and write nothing.
     """
-    from piecework.chain.deployment import FILE_NAME, given_rpc_url
+    from piecework.chain.deployment import given_rpc_url
     from piecework.chain.rpc.client import Rpc
     from piecework.chain.settings import ChainSettings
+    from piecework.keys.accounts import FILE_NAME
     from piecework.keys.keystore import find_wallet
     from piecework.ops.deploy.deployer import VERIFICATION, Deployer, require_unfinished
     from piecework.ops.deploy.params import DeployParams, code_hash

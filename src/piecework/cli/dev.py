@@ -47,8 +47,8 @@ async def dev(
     """
     import asyncio
 
-    from piecework.chain.deployment import FILE_NAME, default_dev_dir
     from piecework.devnet.stack import DevStack
+    from piecework.keys.accounts import FILE_NAME, default_dev_dir
     from piecework.runtime.logs import log_to_stderr
     from piecework.runtime.signals import until_signalled
     from piecework.worker import embedder_model, fetch_model, server_model

@@ -13,9 +13,10 @@ from itertools import starmap
 
 from sqlalchemy import Connection
 
-from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.contracts import Contracts, simulate
-from piecework.chain.rpc.client import ChainError, Reverted, Rpc
+from piecework.chain.errors import ChainError, DeploymentError, Reverted
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.rpc.simulation import simulate
 from piecework.node.admission.validated import ValidatedOp
 from piecework.node.auth.callers import Callers
 from piecework.node.errors import ApiError, api_error, invalid

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from piecework.chain.tx.costs import WEI_PER_COIN, assumed_coin_price, cost_of_job
+from piecework.chain.tx.costs import WEI_PER_ETH, assumed_native_price, cost_of_job
 from piecework.node.admission.validated import ValidatedOp
 from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, api_error
@@ -75,11 +75,11 @@ class LossLimit:
         return min(limits, default=None)
 
     def _in_tokens(self, wei: int) -> int:
-        return -(-wei * self._coin_price() // WEI_PER_COIN)
+        return -(-wei * self._coin_price() // WEI_PER_ETH)
 
     def _coin_price(self) -> int:
         if self._settings.coin_price is None:
-            return assumed_coin_price(self._chain_id, self._decimals)
+            return assumed_native_price(self._chain_id, self._decimals)
         return math.ceil(self._settings.coin_price.scaleb(self._decimals))
 
     def _too_low(self, gas_fee: int, cost: int) -> ApiError:

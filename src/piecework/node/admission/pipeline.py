@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
 
-from piecework.chain.rpc.client import ChainUnreachable, RpcError
+from piecework.chain.errors import ChainUnreachable, RpcError
 from piecework.node.admission.order_admission import OrderAdmission
 from piecework.node.admission.queueing import Admissions, Enqueuer
 from piecework.node.admission.sponsored_gas import GasSponsor

@@ -14,7 +14,8 @@ from http import HTTPStatus
 
 from sqlalchemy import Connection
 
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.errors import ChainError
+from piecework.chain.rpc.client import Rpc
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.loss_limit import LossLimit
 from piecework.node.admission.sponsored_gas_queries import Denial, GasBudget, GasCharge

@@ -15,7 +15,7 @@ from piecework.automation.state import (
     id_in,
     runs_in,
 )
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 from piecework.conditions import decode_metadata
 from piecework.conditions.posting import posted_locations
 from piecework.node.automations.tables import LISTS_COMPUTE, automations

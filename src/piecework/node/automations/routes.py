@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from piecework.automation.state import AutomationState, AutomationStatus, RunRecord
-from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.abi.artifacts import revert_reason
 from piecework.chain.rpc.clock import ChainClock
 from piecework.conditions import decode_metadata
 from piecework.node.auth.callers import Callers

@@ -6,8 +6,9 @@ import math
 import time
 from dataclasses import dataclass
 
+from piecework.chain.errors import ChainError
 from piecework.chain.rpc.blocks import get_header
-from piecework.chain.rpc.client import ChainError, Rpc
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.node.batches import batch_queries

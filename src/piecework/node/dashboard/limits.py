@@ -8,7 +8,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from piecework.chain.rpc.client import RateLimited, Rpc
+from piecework.chain.errors import RateLimited
+from piecework.chain.rpc.client import Rpc
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.limits import ConcurrencyLimit, TokenBucket
 

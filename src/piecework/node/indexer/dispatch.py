@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from piecework.chain.abi.events import Event
 from piecework.chain.deployment import Addresses
-from piecework.chain.registries.contracts import Event
 from piecework.node.indexer.handlers.base import ALL_OTHERS, BlockRange, Handler
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
+from piecework.chain.errors import ChainError
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.registries.views import JobView
-from piecework.chain.rpc.client import ChainError
 from piecework.chain.rpc.clock import ChainClock
 from piecework.node.auth.callers import Callers
 from piecework.node.db.database import Database

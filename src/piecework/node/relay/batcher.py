@@ -15,12 +15,15 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from piecework.chain.abi.calls import Call
+from piecework.chain.abi.events import Event
+from piecework.chain.errors import ChainError, ChainUnreachable, Reverted, RpcError, is_transient
 from piecework.chain.logs.follower import Follower
-from piecework.chain.registries.contracts import Call, Contracts, Event
-from piecework.chain.rpc.client import ChainError, ChainUnreachable, Reverted, RpcError
+from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.confirmations import Confirmations
-from piecework.chain.rpc.errors import may_pass
-from piecework.chain.tx.sender import Rejected, TooMuchGas, TxReceipt
+from piecework.chain.tx.journal import TxReceipt
+from piecework.chain.tx.sender import Rejected
+from piecework.chain.tx.transactions import TooMuchGas
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.market import job_queries
@@ -320,7 +323,7 @@ class Batcher:
     def _may_drop(self, op: PendingOp, outage: Exception) -> bool:
         """Drop an operation only while its HTTP caller can still receive the error."""
         is_late = time.monotonic() > op.held_since + self._receipt_timeout_secs
-        if (op.is_acknowledged or is_late) and may_pass(outage):
+        if (op.is_acknowledged or is_late) and is_transient(outage):
             return False
         return op.is_droppable and op.outages >= MAX_ATTEMPTS
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from piecework.chain.registries.contracts import Call, Contract, Contracts, Event
+from piecework.chain.abi.calls import Call
+from piecework.chain.abi.events import Event
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.contract import Contract
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.outcomes import OpReverted

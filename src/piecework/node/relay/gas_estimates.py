@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Container, Sequence
 
-from piecework.chain.tx.sender import TxReceipt
+from piecework.chain.tx.journal import TxReceipt
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.sponsored_gas_queries import GasCharge
 from piecework.node.cluster.election import LeaderTerm

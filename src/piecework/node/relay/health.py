@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from piecework.chain.rpc.client import ChainError
+from piecework.chain.errors import ChainError
 from piecework.chain.tx.costs import format_native
 from piecework.node.db.database import DatabaseUnavailable
 from piecework.node.health import HealthProblem

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
-from piecework.chain.tx.sender import TxReceipt
+from piecework.chain.tx.journal import TxReceipt
 from piecework.node.market.tables import jobs
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.outbox_queries import Operation

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from piecework.chain.registries.contracts import error_name
+from piecework.chain.abi.artifacts import error_name
 
 
 @dataclass(frozen=True)

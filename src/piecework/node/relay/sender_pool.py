@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from piecework.chain.registries.contracts import Call
-from piecework.chain.rpc.client import ChainError, Rpc
-from piecework.chain.tx.journal import Journal, TxRecord
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainError
+from piecework.chain.rpc.client import Rpc
+from piecework.chain.tx.journal import Journal, TxReceipt, TxRecord
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
-from piecework.chain.tx.sender import Rejected, Sender, TxReceipt
+from piecework.chain.tx.sender import Rejected, Sender
 from piecework.chain.tx.transactions import find_receipt
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.relay import outbox_queries

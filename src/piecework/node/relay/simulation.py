@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from piecework.chain.deployment import DeploymentError
-from piecework.chain.registries.contracts import Call, Contracts, error_name, simulate
-from piecework.chain.rpc.client import ChainUnreachable, Reverted, Rpc, RpcError
+from piecework.chain.abi.artifacts import error_name
+from piecework.chain.abi.calls import Call
+from piecework.chain.errors import ChainUnreachable, DeploymentError, Reverted, RpcError
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import check_pending
+from piecework.chain.rpc.simulation import simulate
 from piecework.chain.tx.costs import current_prices
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
 from piecework.chain.tx.transactions import estimate_gas

@@ -13,12 +13,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from piecework.chain.deployment import FILE_NAME, Deployment
+from piecework.chain.deployment import Deployment
 from piecework.chain.errors import DeploymentError
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.sender import Sender
+from piecework.keys.accounts import FILE_NAME
 from piecework.ops.deploy.explorer import write_verification
 from piecework.ops.deploy.params import DeployParams
 from piecework.ops.deploy.plan import (

@@ -9,8 +9,8 @@ from typing import IO
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartParser
 
+from piecework.chain.errors import ChainError
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.rpc.client import ChainError
 from piecework.node.auth.callers import Callers
 from piecework.node.blobs import usage
 from piecework.node.blobs.quota.limits import PendingUpload, StorageQuotas

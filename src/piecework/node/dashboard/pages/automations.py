@@ -3,7 +3,7 @@
 from typing import Any
 
 from piecework.automation.state import AutomationState, AutomationStatus, EndCause, RunRecord
-from piecework.chain.registries.compiled import revert_reason
+from piecework.chain.abi.artifacts import revert_reason
 from piecework.conditions import (
     BadDefinition,
     Definition,

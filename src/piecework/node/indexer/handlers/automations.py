@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 from piecework.node.automations import automation_queries
 from piecework.node.indexer.handlers.base import ALL_OTHERS, BlockRange, Handler
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from sqlalchemy import Connection
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 from piecework.node.market.catalog import Catalog
 
 Values = dict[str, Any]

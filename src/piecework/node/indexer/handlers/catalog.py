@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, delete, insert
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 from piecework.node.indexer.handlers.base import ALL_OTHERS, BlockRange, Handler, Values
 from piecework.node.indexer.tables import catalog_events
 

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from piecework.chain.registries.contracts import Event
+from piecework.chain.abi.events import Event
 from piecework.node.admission import sponsored_gas_queries
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs.blob_queries import RESULTS, Naming

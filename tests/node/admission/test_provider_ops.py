@@ -165,7 +165,7 @@ async def test_a_revert_on_the_chain_is_its_errors_name(customer, provider):
     assert refusal_of(stale) == (409, "StaleOp")
 
 
-async def test_a_provider_that_only_hands_back_has_its_claims_rejected(node, customer, provider):
+async def test_a_provider_that_only_hands_back_has_its_claims_refused(node, customer, provider):
     WritePath(node).rates.hand_backs = TokenBucket(per_second=0, burst=1)
     job_ids = [await customer.post() for _ in range(3)]
     for job_id in job_ids[:2]:

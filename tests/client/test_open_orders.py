@@ -4,23 +4,18 @@ import pytest
 
 from piecework import AsyncClient
 from piecework.nodeapi import NodeError
-from piecework.protocol.container import wrap_of
 from piecework.protocol.errors import InvalidInput
 from tests.cli.invoke import Cli
-
-
-def node_can_read(node, draft):
-    return node.inner.escrow_keys.unwrap(wrap_of(draft.container)) is not None
 
 
 async def test_only_an_order_that_is_asked_to_be_open_is_sealed_to_the_node(node, provider):
     async with AsyncClient(node.deployment) as client:
         for options in ({}, {"open_order": False}, {"open_order": "no"}):
             draft = await client.prepare("chat", "Hello", **options)
-            assert (draft.order.designated, node_can_read(node, draft)) == (provider.id, False)
+            assert (draft.order.designated, node.can_read(draft.container)) == (provider.id, False)
 
         draft = await client.prepare("chat", "Hello", open_order=True, rate_out="0.5")
-        assert (draft.order.designated, node_can_read(node, draft)) == (0, True)
+        assert (draft.order.designated, node.can_read(draft.container)) == (0, True)
         assert (draft.order.rate_in, draft.order.rate_out) == (1_000_000, 500_000)
 
         with pytest.raises(InvalidInput, match="Only an open order has rates"):

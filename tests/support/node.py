@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from piecework.protocol import container, payloads
+from piecework.protocol.container import wrap_of
 from piecework.protocol.ids import cid_of, job_id_of
 from piecework.protocol.jobs import Order
 from piecework.protocol.wire import ops
@@ -98,6 +99,10 @@ class NodeUnderTest:
     @property
     def health(self):
         return self.inner.health
+
+    def can_read(self, container):
+        """Whether the container is sealed to one of the node's escrow keys."""
+        return self.inner.escrow_keys.unwrap(wrap_of(container)) is not None
 
     async def sync(self):
         """Returns once the node has indexed what was sent straight to the chain."""

@@ -11,8 +11,8 @@ from piecework.chain.rpc.confirmations import SLOWEST_BLOCK_SECS
 from piecework.chain.tx.sender import Sender, Stuck
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.errors import InsufficientFunds, JobError, JobUnreachable
-from piecework.client.funds import require_amount
-from piecework.client.retries import retry_deadline, retry_transient, waits
+from piecework.client.funds import balances_after, require_amount
+from piecework.client.retries import retry_deadline, waits
 from piecework.client.settings import ClientConfig
 from piecework.client.verification import NodeVerifier
 from piecework.nodeapi import OutcomeUnknown, Refused, is_transient
@@ -87,12 +87,7 @@ class DirectCalls:
             amount = held if amount is None else amount
             require_amount(amount, held, f"The prepaid balance of {owner}", await self.connect())
             await self._send(self._registry.call("withdraw", to, amount))
-        try:
-            return await retry_transient(self.balances, self._patience)
-        except PieceworkError as error:
-            raise PieceworkError(
-                f"The withdrawal succeeded, but the new balance cannot be read. {error}"
-            ) from error
+        return await balances_after("withdrawal", self.balances, self._patience)
 
     async def cancel(self, job_id: str) -> Job:
         return await self._end(job_id, "cancelAsSender", set(Cause) - {Cause.NONE})

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from piecework.client.errors import InsufficientFunds
 from piecework.client.retries import retry_deadline, retry_transient
@@ -99,18 +99,23 @@ class PrepaidBalance:
                         f"{SIGNATURE_LIFETIME // 60} minutes. {error} Check the balance before "
                         "you repeat it."
                     ) from error
-        try:
-            return await retry_transient(self.balances, self._patience)
-        except PieceworkError as error:
-            raise PieceworkError(
-                f"The request to {op.op} succeeded, but the new balance cannot be read. {error}"
-            ) from error
+        return await balances_after(f"request to {op.op}", self.balances, self._patience)
 
     async def _shows(self, is_applied: Callable[[Balances], bool]) -> bool:
         try:
             return is_applied(await self.balances())
         except PieceworkError:
             return False
+
+
+async def balances_after(
+    what: str, read: Callable[[], Awaitable[Balances]], patience: float
+) -> Balances:
+    try:
+        return await retry_transient(read, patience)
+    except PieceworkError as error:
+        message = f"The {what} succeeded, but the new balance cannot be read. {error}"
+        raise PieceworkError(message) from error
 
 
 def require_amount(amount: int, held: int, holder: str, decimals: int) -> None:

@@ -5,6 +5,7 @@ import difflib
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from piecework.client.errors import NoProvider, UnknownModel
 from piecework.client.orders import checked_fees
@@ -36,11 +37,14 @@ class Demand:
     provider: int
 
 
-@dataclass(frozen=True)
-class ProviderOffer:
+class ProviderOffer(NamedTuple):
     model_id: int
     candidate: Candidate
     fees: Fees
+
+    @property
+    def rates(self) -> tuple[int, int]:
+        return self.candidate.rate_in, self.candidate.rate_out
 
 
 Units = tuple[int, int]
@@ -119,35 +123,19 @@ class OfferFinder:
 
     async def _offers(self, demand: Demand, jobs: list[Units]) -> list[ProviderOffer]:
         """Return an offer for each job, from one probe. The cheapest providers take turns."""
-        probe = Probe(
-            model_id=await self._model_id(demand.model),
-            sla_secs=await self._allowed(demand.sla),
-            units_in=sum(units_in for units_in, _ in jobs) // len(jobs),
-            units_out=sum(units_out for _, units_out in jobs) // len(jobs),
-            designated=demand.provider,
-            include_busy=True,
-        )
+        mean_in, mean_out = (sum(units) // len(jobs) for units in zip(*jobs, strict=True))
         deadline = retry_deadline(self._disagreement_secs)
         while True:
-            response = await self._node.call("POST", "/v1/jobs", Candidates, body=probe, expect=402)
-            if not response.candidates:
+            if not (offers := await self.survey(demand, (mean_in, mean_out))):
                 raise await self._no_provider(demand)
-            rates = [(each.rate_in, each.rate_out) for each in response.candidates]
-            best = [c for c, r in zip(response.candidates, rates, strict=True) if r == rates[0]]
-            fault = await self._find_mismatch(best, demand, probe.model_id)
-            if fault is None:
-                fees = checked_fees(response.fee_bps, response.gas_fee)
-                return [
-                    ProviderOffer(probe.model_id, best[n % len(best)], fees)
-                    for n in range(len(jobs))
-                ]
+            best = [offer for offer in offers if offer.rates == offers[0].rates]
+            if (fault := await self._find_mismatch(best, demand)) is None:
+                return [best[n % len(best)] for n in range(len(jobs))]
             if not await deadline.sleep():
                 raise BadAnswer(f"{fault} Nothing was sealed. Try again, or use another node.")
 
-    async def _find_mismatch(
-        self, best: list[Candidate], demand: Demand, model_id: int
-    ) -> str | None:
-        for candidate in best:
+    async def _find_mismatch(self, offers: list[ProviderOffer], demand: Demand) -> str | None:
+        for model_id, candidate, _ in offers:
             provider_id = candidate.provider_id
             if not 0 < provider_id < 2**32 or demand.provider not in (0, provider_id):
                 return f"The node offered provider {provider_id}, which was not asked for."

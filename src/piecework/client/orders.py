@@ -1,6 +1,6 @@
 """Signs an order, and checks a quote against our own arithmetic. No I/O."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from piecework.nodeapi import BadAnswer
 from piecework.protocol.ids import cid_of
@@ -56,17 +56,9 @@ def sign(draft: Draft, wallet: Wallet, domains: Domains) -> Submission:
         payment = domains.payment(wallet.address, draft.job_id, draft.escrow, order.expires_at)
         auth_sig = wallet.sign(payment)
     return Submission(
-        c=order.c,
+        **asdict(order),
         owner=wallet.address,
         job_id=draft.job_id,
-        model_id=order.model_id,
-        sla_secs=order.sla_secs,
-        rate_in=order.rate_in,
-        rate_out=order.rate_out,
-        units_in=order.units_in,
-        units_out=order.units_out,
-        designated=order.designated,
-        expires_at=order.expires_at,
         signature=wallet.sign(digest),
         task_cid=task_cid,
         amount=draft.escrow,

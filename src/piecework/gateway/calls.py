@@ -131,9 +131,8 @@ class Calls:
         finally:
             pending.callers -= 1
             if not pending.callers:
-                self._schedule_cleanup(
-                    pending, 0 if pending.record.answered else grace_after(attempt.retries)
-                )
+                grace = 0 if pending.record.answered else grace_after(attempt.retries)
+                self._schedule_cleanup(pending, grace)
 
     def _schedule_cleanup(self, pending: InFlightCall, grace: float) -> None:
         call_id = pending.record.id

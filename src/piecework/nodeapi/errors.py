@@ -83,11 +83,6 @@ def is_busy(error: BaseException | None) -> bool:
     return isinstance(error, NodeError) and error.type == "busy"
 
 
-def is_catching_up(error: BaseException) -> bool:
-    """Return whether the node is running, but its index cannot be used for now."""
-    return isinstance(error, NodeError) and error.type in ("not_ready", "chain_unreachable")
-
-
 def pause_asked_by(error: BaseException) -> float:
     """Return the seconds of a busy node's `Retry-After`, or 0 for any other error."""
     return error.retry_after if isinstance(error, NodeError) and is_busy(error) else 0

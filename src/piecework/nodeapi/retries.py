@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from piecework.nodeapi.errors import NodeError, NodeUnreachable, is_catching_up, pause_asked_by
+from piecework.nodeapi.errors import NodeError, NodeUnreachable, pause_asked_by
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.retry import DEFAULT_BACKOFF
 
 T = TypeVar("T")
 
 ATTEMPTS = 4
+_INDEX_UNUSABLE = ("not_ready", "chain_unreachable")
 _report_wait: ContextVar[Callable[[str], None] | None] = ContextVar("report_wait", default=None)
 
 
@@ -44,11 +45,12 @@ class RequestRetries:
 
         self._failures += 1
         retry_after = pause_asked_by(error)
-        retryable = error.retryable if isinstance(error, NodeError) else False
+        retryable = isinstance(error, NodeError) and error.retryable
+        is_syncing = isinstance(error, NodeError) and error.type in _INDEX_UNUSABLE
         # A longer wait is the caller's decision.
         is_brief = self._failures < ATTEMPTS and retry_after <= 1
         if not (is_brief and (retryable or isinstance(error, NodeUnreachable))):
-            if (report := _report_wait.get()) is None or not is_catching_up(error):
+            if (report := _report_wait.get()) is None or not is_syncing:
                 return False
             if str(error) != self._reported:
                 self._reported = str(error)

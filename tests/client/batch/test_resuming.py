@@ -248,7 +248,7 @@ async def test_a_line_whose_cancel_a_reorg_undoes_keeps_its_job(desk, node, prox
         running = asyncio.create_task(client.run_batch(desk.file, desk.output))
         await desk.until(claimed=1, open=1)
         [job], at, fork = await desk.jobs(State.OPEN), await chain.now(), await chain.snapshot()
-        signature = owner.sign(node.inner.domains.cancel(job.job_id, at))
+        signature = owner.sign((await client.connect()).domains.cancel(job.job_id, at))
         proxy.requests.clear()
         await node.curate("job_registry", "cancel", job.job_id, at, signature)
         await eventually(lambda: proxy.count("eth_call") > 6)

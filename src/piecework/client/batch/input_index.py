@@ -30,7 +30,7 @@ _SCHEMA = """
 _LINE = "SELECT number, key, model, units_in, units_out, size, orders FROM lines"
 
 
-class InputLine(NamedTuple):
+class IndexedLine(NamedTuple):
     number: int
     key: bytes
     model: str
@@ -44,7 +44,7 @@ class InputLine(NamedTuple):
 class LineResult(NamedTuple):
     custom_id: str
     job_id: str
-    answer: Any
+    response: Any
     miscount: str | None
 
 
@@ -64,7 +64,7 @@ class InputIndex:
         if not retry_failed:
             self._execute(ended.format("failure IS NOT NULL"), ("failed",))
 
-    def request(self, line: InputLine) -> LineRequest:
+    def request(self, line: IndexedLine) -> LineRequest:
         (text,) = self._execute(
             "SELECT text FROM texts WHERE number = ?", (line.number,)
         ).fetchone()
@@ -72,15 +72,15 @@ class InputIndex:
         assert isinstance(request, LineRequest)
         return request
 
-    def find(self, key: bytes) -> InputLine | None:
+    def find(self, key: bytes) -> IndexedLine | None:
         row = self._execute(f"{_LINE} WHERE key = ?", (key,)).fetchone()
-        return None if row is None else InputLine(*row)
+        return None if row is None else IndexedLine(*row)
 
-    def page(self, stage: Stage, model: str, most: int, after: int = 0) -> list[InputLine]:
+    def page(self, stage: Stage, model: str, most: int, after: int = 0) -> list[IndexedLine]:
         query = f"{_LINE} WHERE stage = ? AND model = ? AND number > ? ORDER BY number LIMIT ?"
-        return [InputLine(*row) for row in self._execute(query, (stage, model, after, most))]
+        return [IndexedLine(*row) for row in self._execute(query, (stage, model, after, most))]
 
-    def each(self, stage: Stage, model: str) -> Iterator[InputLine]:
+    def each(self, stage: Stage, model: str) -> Iterator[IndexedLine]:
         """Yield a model's lines at a stage. They may be moved to another stage meanwhile."""
         after = 0
         while page := self.page(stage, model, LINES_PER_TURN, after):
@@ -113,11 +113,11 @@ class InputIndex:
             AND NOT EXISTS (SELECT 1 FROM lines WHERE lines.key = jobs.key)"""
         return int(self._execute(query).fetchone()[0])
 
-    def move(self, line: InputLine, stage: Stage) -> None:
+    def move(self, line: IndexedLine, stage: Stage) -> None:
         query = "UPDATE lines SET stage = ?, orders = ? WHERE number = ?"
         self._execute(query, (stage, line.orders, line.number))
 
-    def skip(self, line: InputLine, problem: LineProblem) -> None:
+    def skip(self, line: IndexedLine, problem: LineProblem) -> None:
         """Skip a line, for this run only."""
         query = "UPDATE lines SET stage = 'skipped', problem = ? WHERE number = ?"
         self._execute(query, (self._state.seal(problem), line.number))

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from piecework.client.batch.context import BatchContext, gather_or_cancel
-from piecework.client.batch.input_index import InputIndex, InputLine
+from piecework.client.batch.input_index import IndexedLine, InputIndex
 from piecework.client.batch.ordering import LineOrderer
 from piecework.client.batch.plan import PriceCap
 from piecework.client.batch.progress import BatchProgress
@@ -85,7 +85,7 @@ class OrderTerms(NamedTuple):
 
 @dataclass(eq=False)
 class _PostedJob:
-    line: InputLine
+    line: IndexedLine
     job_id: str
     terms: OrderTerms
     served_before: int
@@ -114,16 +114,18 @@ class ModelRun:
         self._served = 0
         self._job_ended = asyncio.Event()
 
-    async def run(self, under_way: list[tuple[InputLine, Job]]) -> None:
+    async def run(self, under_way: list[tuple[IndexedLine, Job]]) -> None:
         async with asyncio.TaskGroup() as tasks:
 
-            def follow(line: InputLine, job_id: str, order: Order | Job, *, resumed: bool) -> None:
+            def follow(
+                line: IndexedLine, job_id: str, order: Order | Job, *, resumed: bool
+            ) -> None:
                 posted = _PostedJob(line, job_id, OrderTerms.of(order), self._served)
                 self._in_flight.add(posted)
                 self._progress.under_way += 1
                 tasks.create_task(self._follow(posted, resumed))
 
-            def on_posted(line: InputLine, draft: Draft) -> None:
+            def on_posted(line: IndexedLine, draft: Draft) -> None:
                 follow(line, draft.job_id, draft.order, resumed=False)
 
             for line, job in under_way:
@@ -143,7 +145,7 @@ class ModelRun:
 
     # Ordering
 
-    async def _next_round(self) -> list[tuple[InputLine, int]] | None:
+    async def _next_round(self) -> list[tuple[IndexedLine, int]] | None:
         """Return lines with their providers once there is capacity, or None when all have ended."""
         while True:
             if not self._index.page("to_order", self._model, 1):
@@ -160,7 +162,7 @@ class ModelRun:
         for line in self._index.each("to_order", self._model):
             self._progress.skip(line, NO_PROVIDER)
 
-    def _assign_to(self, providers: list[int]) -> list[tuple[InputLine, int]]:
+    def _assign_to(self, providers: list[int]) -> list[tuple[IndexedLine, int]]:
         lines = self._index.page("to_order", self._model, PER_MODEL + 1)
         loads = Counter(posted.terms.designated for posted in self._in_flight)
         assigned = assign_providers(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from piecework.client.batch.context import BatchContext, gather_or_cancel
-from piecework.client.batch.input_index import InputIndex, InputLine
+from piecework.client.batch.input_index import IndexedLine, InputIndex
 from piecework.client.batch.plan import PriceCap
 from piecework.client.batch.reports import LineProblem
 from piecework.client.batch.state import BatchState
@@ -24,7 +24,7 @@ from piecework.protocol.jobs import MAX_BATCH_LINES
 LAST_POST_SECS = 30
 _FULL = ("too_many_open_orders", "wallet_gas_budget", "gas_budget")
 
-Drafted = tuple[InputLine, Draft]
+Drafted = tuple[IndexedLine, Draft]
 
 
 class LineOrderer:
@@ -33,7 +33,7 @@ class LineOrderer:
         context: BatchContext,
         state: BatchState,
         index: InputIndex,
-        skip: Callable[[InputLine, LineProblem], None],
+        skip: Callable[[IndexedLine, LineProblem], None],
     ) -> None:
         self._context = context
         self._state = state
@@ -41,7 +41,9 @@ class LineOrderer:
         self._skip = skip
         self._posts: set[asyncio.Task[PieceworkError | None]] = set()
 
-    async def draft(self, lines: list[tuple[InputLine, int]], price_cap: PriceCap) -> list[Drafted]:
+    async def draft(
+        self, lines: list[tuple[IndexedLine, int]], price_cap: PriceCap
+    ) -> list[Drafted]:
         """Draft and save each line, unless its provider has gone or raised its price."""
         drafts = await gather_or_cancel(
             self._draft(line, provider, price_cap) for line, provider in lines
@@ -52,7 +54,7 @@ class LineOrderer:
     async def post(
         self,
         waiting: list[Drafted],
-        on_posted: Callable[[InputLine, Draft], None],
+        on_posted: Callable[[IndexedLine, Draft], None],
         is_busy: Callable[[], bool],
     ) -> None:
         """Post the drafts, and requeue under backpressure. Never time out while `is_busy()`."""
@@ -99,7 +101,7 @@ class LineOrderer:
                 for post in self._posts:
                     post.cancel()
 
-    async def _draft(self, line: InputLine, provider: int, price_cap: PriceCap) -> Draft | None:
+    async def _draft(self, line: IndexedLine, provider: int, price_cap: PriceCap) -> Draft | None:
         config = self._context.config
         if (draft := self._state.draft(line.key)) is None:
             request = self._index.request(line)

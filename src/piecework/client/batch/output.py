@@ -78,6 +78,6 @@ def row_of(outcome: LineResult | LineError) -> JsonObject:
     return {
         "id": f"batch_req_{outcome.job_id.removeprefix('0x')}",
         "custom_id": outcome.custom_id,
-        "response": {"status_code": 200, "request_id": outcome.job_id, "body": outcome.answer},
+        "response": {"status_code": 200, "request_id": outcome.job_id, "body": outcome.response},
         "error": None,
     } | ({"miscount": outcome.miscount} if outcome.miscount else {})

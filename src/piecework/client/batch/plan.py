@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from piecework.client.batch.context import BatchContext, ended_unpaid, gather_or_cancel
-from piecework.client.batch.input_index import InputIndex, InputLine
+from piecework.client.batch.input_index import IndexedLine, InputIndex
 from piecework.client.batch.reports import MAX_REPORTED, BatchPlan, LineProblem
 from piecework.client.batch.state import BatchState
 from piecework.client.errors import InsufficientFunds, NoProvider, SpendingLimit, UnknownModel
@@ -30,18 +30,15 @@ class PriceCap:
     def admits(self, order: Order) -> bool:
         return order.rate_in <= self.rate_in and order.rate_out <= self.rate_out
 
-    def escrow(self, line: InputLine) -> int:
+    def escrow(self, line: IndexedLine) -> int:
         cap = price(self.rate_in, line.units_in, self.rate_out, line.units_out)
         return self.fees.escrow_for(cap)
 
 
 def price_cap_of(offers: list[ProviderOffer], units: tuple[int, int], premium: int) -> PriceCap:
     """Return the rates of the cheapest offer for these units, plus `premium` per cent."""
-    best = min(
-        offers, key=lambda o: o.candidate.rate_in * units[0] + o.candidate.rate_out * units[1]
-    )
-    rates = (best.candidate.rate_in, best.candidate.rate_out)
-    rate_in, rate_out = (rate * (100 + premium) // 100 for rate in rates)
+    best = min(offers, key=lambda offer: offer.rates[0] * units[0] + offer.rates[1] * units[1])
+    rate_in, rate_out = (rate * (100 + premium) // 100 for rate in best.rates)
     return PriceCap(rate_in, rate_out, best.fees)
 
 
@@ -51,7 +48,7 @@ class BatchPlanner:
         self._state = state
         self._index = index
         self.price_caps: dict[str, PriceCap] = {}
-        self.under_way: list[tuple[InputLine, Job]] = []
+        self.under_way: list[tuple[IndexedLine, Job]] = []
         self.orphaned_jobs: dict[bytes, str] = {}
         """Jobs whose lines are no longer in the file."""
         self._to_sign = self._gas_fees = 0
@@ -151,7 +148,7 @@ class BatchPlanner:
                 )
         return offers
 
-    def _admit(self, line: InputLine, price_cap: PriceCap) -> int:
+    def _admit(self, line: IndexedLine, price_cap: PriceCap) -> int:
         """Return the line's highest cost, or skip it and return 0 if it exceeds the limit."""
         escrow, limit = price_cap.escrow(line), self._context.limiter.max_job_cost
         if draft := self._state.draft(line.key):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from piecework.client.batch.input_index import InputIndex, InputLine
+from piecework.client.batch.input_index import IndexedLine, InputIndex
 from piecework.client.batch.reports import BatchPlan, BatchSummary, LineProblem
 from piecework.client.batch.state import BatchState
 from piecework.client.results import Result
@@ -26,7 +26,7 @@ class BatchProgress:
         self.cost = 0
         self.under_way = 0
 
-    def complete(self, line: InputLine, result: Result) -> None:
+    def complete(self, line: IndexedLine, result: Result) -> None:
         call = self._index.request(line).call
         try:
             response = build_response(call, result.body, result.job_id, result.job.posted_at)
@@ -37,13 +37,13 @@ class BatchProgress:
         self._index.move(line, "completed")
         self._count(completed=1, cost=result.cost)
 
-    def fail(self, line: InputLine, problem: LineProblem, cost: int) -> None:
+    def fail(self, line: IndexedLine, problem: LineProblem, cost: int) -> None:
         """Record a failure that cost money. Later runs skip the line unless told to retry."""
         self._state.fail(line.key, problem)
         self._index.move(line, "failed")
         self._count(failed=1, cost=cost)
 
-    def skip(self, line: InputLine, problem: LineProblem) -> None:
+    def skip(self, line: IndexedLine, problem: LineProblem) -> None:
         self._index.skip(line, problem)
         self._count(failed=1)
 

@@ -172,7 +172,7 @@ async def test_nothing_is_spent_on_the_wrong_chain_token_or_addresses(site, chai
     for changes, why in (
         ({"chain_id": 1}, f"serves chain {CHAIN_ID}, not 1"),
         ({"token": site.curation.address}, "no contract at"),
-        ({"token": chain.contracts.ask_registry.address}, "does not answer name()"),
+        ({"token": chain.contracts.ask_registry.address}, "does not implement name()"),
         ({"token": "USDC"}, "--token: That is not an address"),
         ({"curation": ZERO_ADDRESS}, "Nobody can act for"),
         ({"treasury": site.token}, "Nobody can act for"),
@@ -192,7 +192,7 @@ async def test_nothing_is_spent_on_the_wrong_chain_token_or_addresses(site, chai
     ("signature", "value", "why"),
     [
         ("DOMAIN_SEPARATOR()", word(1), "EIP-712 domain is not"),
-        ("version()", rpc_error("execution reverted", 3), "does not answer version()"),
+        ("version()", rpc_error("execution reverted", 3), "does not implement version()"),
         ("decimals()", word(5), "has 5 decimals"),
         ("decimals()", word(18), None),
         ("decimals()", word(19), "has 19 decimals"),

@@ -34,7 +34,7 @@ class RpcError(ChainError):
     """The endpoint responded with a JSON-RPC error."""
 
     def __init__(self, code: int, message: str) -> None:
-        super().__init__(f"The chain's RPC endpoint refused a request: {message} (code {code})")
+        super().__init__(f"The chain's RPC endpoint rejected a request: {message} (code {code})")
         self.code = code
         self.message = message
 

@@ -22,7 +22,7 @@ def sync_metrics(status: FollowerStatus) -> Iterator[Metric]:
 def rollback_metrics(follower: Follower) -> Iterator[Metric]:
     yield counter("reorgs", "Index rollbacks caused by a reorg.", follower.reorgs)
     yield counter("log_repairs", "Index rollbacks caused by missing logs.", follower.repairs)
-    yield gauge("audited_block", "The last block whose logs are verified.", follower.audited_block)
+    yield gauge("audited_block", "The last block whose logs are verified.", follower.verified_block)
 
 
 def endpoint_metrics(rpc: Rpc) -> Iterator[Metric]:

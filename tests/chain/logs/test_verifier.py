@@ -35,7 +35,7 @@ async def register(chain):
 def repaired(chain, fresh_sync):
     async def repaired(follower, sink):
         whole, head = await fresh_sync(), await chain.head()
-        await eventually(lambda: sink.events == whole and follower.audited_block == head)
+        await eventually(lambda: sink.events == whole and follower.verified_block == head)
 
     return repaired
 

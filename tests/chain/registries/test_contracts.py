@@ -78,7 +78,7 @@ async def test_a_deployment_for_another_chain_or_without_code_is_rejected(chain)
     contracts = Contracts(chain.rpc, chain.deployment)
     with pytest.raises(DeploymentError, match="no AskRegistry"):
         await contracts.verify()
-    with pytest.raises(DeploymentError, match="does not answer"):
+    with pytest.raises(DeploymentError, match="does not implement"):
         await contracts.ask_registry.read("registry")
 
 

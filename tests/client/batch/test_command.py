@@ -119,5 +119,7 @@ async def test_a_run_says_once_what_it_is_waiting_for(
     proxy.heal()
     outcome = await running
     assert (outcome.status, desk.answers()) == (0, ["done"] * 2)
-    said = "Waiting, and trying again. The chain's RPC endpoint refused a request: down for repairs"
+    said = (
+        "Waiting, and trying again. The chain's RPC endpoint rejected a request: down for repairs"
+    )
     assert outcome.err.count(said) == 1

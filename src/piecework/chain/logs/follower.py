@@ -139,7 +139,7 @@ class Follower:
         return FollowerStatus(self._reason, cursor, head, self._detail, self._head_stuck)
 
     @property
-    def audited_block(self) -> int | None:
+    def verified_block(self) -> int | None:
         """The block up to which a second reading has found nothing more."""
         return self._verifier.block
 

@@ -35,7 +35,7 @@ class Contract:
             values = functions_of(self.name)[function][0].outputs.decode(data)
         except ValueError:
             raise DeploymentError(
-                f"{self.address} does not answer {function} as a {self.name} does: "
+                f"{self.address} does not implement {function} as a {self.name} does: "
                 "check that the deployment belongs to this chain."
             ) from None
         return values[0] if len(values) == 1 else values

@@ -37,7 +37,7 @@ async def check_token(rpc: Rpc, chain_id: int, address: str, *, new: bool = Fals
     }
     results = {view: await _read(token, view, *args) for view, args in views.items()}
     if missing := [f"{view}()" for view, result in results.items() if result is None]:
-        yield fault(f"The token does not answer {', '.join(missing)}. {_ADVICE}")
+        yield fault(f"The token does not implement {', '.join(missing)}. {_ADVICE}")
         return
     name, version, decimals = str(results["name"]), str(results["version"]), results["decimals"]
     assert isinstance(decimals, int)

@@ -103,7 +103,9 @@ class Scene:
 
     async def diagnose(self, job_id, **options):
         chain, job = self.chain, await self.job(job_id)
-        async with Inspector(chain.rpc, chain.deployment, self.owner.address, **options) as one:
+        async with Inspector(
+            chain.rpc, chain.deployment, self.owner.address, DEFAULT_POLICY, **options
+        ) as one:
             return await one.diagnose(job)
 
     async def sent_by(self, wallet):

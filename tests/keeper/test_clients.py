@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from piecework.automation.inspection import Inspector
-from piecework.automation.reads import MAX_READS, Reader
+from piecework.automation.reads import MAX_READS, LensReader
 from piecework.automation.state import AutomationStatus
 from piecework.chain.errors import RpcError
 from piecework.chain.logs.follower import Follower
@@ -41,7 +41,7 @@ async def viewed(scene, proxy, sender=None):
 
 
 async def reader_of(scene, block):
-    return Reader(block, await scene.registry.read("interpreter"))
+    return LensReader(block, await scene.registry.read("interpreter"))
 
 
 def long_reads(environment, count):
@@ -247,7 +247,10 @@ async def test_block_is_the_height_that_the_evm_sees(scene, chain, proxy):
     jobs = [await scene.job(early), await scene.job(late)]
     local = chain.deployment.model_copy()
     count_parent_blocks(chain, proxy)
-    async with Rpc(proxy.url) as rpc, Inspector(rpc, local, scene.owner.address) as inspector:
+    async with (
+        Rpc(proxy.url) as rpc,
+        Inspector(rpc, local, scene.owner.address, DEFAULT_POLICY) as inspector,
+    ):
         assert [(await inspector.diagnose(job)).runnable for job in jobs] == [True, False]
     async with scene.keeper(rpc_url=proxy.url):
         await scene.says(f"Ran automation {early}")

@@ -8,7 +8,7 @@ import pytest
 
 from piecework.chain.registries import state_diff
 from piecework.keeper import Keeper
-from piecework.keeper.state import BadState, open_folder
+from piecework.keeper.state import KeeperStateError, open_folder
 from tests.keeper.scene import REWARD, soon
 from tests.support import eventually
 from tests.support.ahead import StateAhead
@@ -47,8 +47,8 @@ async def test_two_keepers_run_each_job_once_and_the_loser_loses_little(scene, c
 
 
 async def test_a_full_disk_stops_the_keeper_with_the_way_out(scene, chain, monkeypatch):
-    def cramped(path, connect=sqlite3.connect):
-        db = connect(path)
+    def cramped(path, connect=sqlite3.connect, **options):
+        db = connect(path, **options)
         db.execute("PRAGMA max_page_count = 1")
         return db
 
@@ -59,7 +59,7 @@ async def test_a_full_disk_stops_the_keeper_with_the_way_out(scene, chain, monke
     job_ids = await scene.submit(scene.creation(job), scene.creation(job))
     with monkeypatch.context() as patch:
         patch.setattr(sqlite3, "connect", cramped)
-        with pytest.raises(BadState, match=r"disk is full\. Make room"):
+        with pytest.raises(KeeperStateError, match=r"disk is full\. Make room"):
             await Keeper(chain.deployment, scene.wallet, scene.folder / scene.wallet.address).run()
     async with scene.keeper():
         await scene.reaches(job_ids[1])
@@ -258,10 +258,10 @@ async def test_a_restart_does_not_send_again_what_is_still_in_the_pool(scene, ch
 
 
 def test_a_folder_has_one_keeper_and_one_chain_and_registry(tmp_path):
-    with open_folder(tmp_path, 1, "0xaa"), pytest.raises(BadState, match="Another keeper"):
+    with open_folder(tmp_path, 1, "0xaa"), pytest.raises(KeeperStateError, match="Another keeper"):
         open_folder(tmp_path, 1, "0xaa").__enter__()
     for other in ((2, "0xaa"), (1, "0xbb")):
-        with pytest.raises(BadState, match="belongs to registry 0xaa on chain 1"):
+        with pytest.raises(KeeperStateError, match="belongs to registry 0xaa on chain 1"):
             open_folder(tmp_path, *other).__enter__()
     with open_folder(tmp_path, 1, "0xaa") as folder:
         assert folder.spending.debts == {}
@@ -273,5 +273,5 @@ def test_a_folder_has_one_keeper_and_one_chain_and_registry(tmp_path):
 )
 def test_state_that_cannot_be_read_is_refused_with_the_way_out(tmp_path, text, advice):
     (tmp_path / "state.json").write_text(text)
-    with pytest.raises(BadState, match=advice):
+    with pytest.raises(KeeperStateError, match=advice):
         open_folder(tmp_path, 1, "0xaa").__enter__()

@@ -162,7 +162,7 @@ async def test_a_job_whose_gas_the_wallet_cannot_cover_holds_up_no_other(scene, 
     await chain.set_coin(scene.wallet.address, 2 * 10**16)
     greedy = await scene.create(gas=11_000_000)
     async with scene.keeper():
-        await scene.says(f"Automation {greedy} is not running", "too little of the native coin")
+        await scene.says(f"Automation {greedy} is not running", "too little of the native currency")
         await scene.turn()
 
 

@@ -92,7 +92,7 @@ async def test_a_rollups_charge_for_data_is_counted(scene, chain, address):
 async def test_an_empty_wallet_is_named_and_a_top_up_is_all_that_it_takes(scene, chain):
     wallet, job_id = await chain.new_wallet(), await scene.create()
     async with scene.keeper(wallet):
-        await scene.says(wallet.address, "too little of the native coin")
+        await scene.says(wallet.address, "too little of the native currency")
         await chain.set_coin(wallet.address, 10**18)
         await chain.advance(60)
         await scene.reaches(job_id)

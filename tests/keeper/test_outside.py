@@ -92,8 +92,8 @@ async def test_nothing_is_fetched_from_an_unlisted_host_or_for_another_signer(sc
 async def test_a_slow_url_holds_up_no_other_job(scene, api):
     await scene.create(vars=outside(scene, f"{api.url}/slow"), when="price > 0")
     quick = await scene.create(vars=outside(scene, api.url), when="price > 0")
-    async with scene.keeper(hosts=[api.host]) as keeper:
-        keeper._fetcher._timeout = 3_600  # Only a keeper that does not wait can pass.
+    # Only a keeper that does not wait can pass.
+    async with scene.keeper(hosts=[api.host], fetch_timeout=3_600):
         await scene.reaches(quick)
         await scene.turn()
     assert api.asked.count("/slow") == 1
@@ -212,7 +212,7 @@ async def test_no_fault_in_fetching_stops_the_keeper(scene, api, monkeypatch):
     async def broken(self, url):
         raise AssertionError(url)
 
-    monkeypatch.setattr(Fetcher, "_download", broken)
+    monkeypatch.setattr(Fetcher, "fetch", broken)
     job_id = await scene.create(vars=outside(scene, api.url), when="price > 1")
     async with scene.keeper(hosts=[api.host]):
         await scene.says(f"Automation {job_id} is not running", "(AssertionError)")

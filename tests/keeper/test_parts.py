@@ -1,6 +1,8 @@
 """The keeper's decisions and its index, with no chain."""
 
 import contextlib
+import sqlite3
+from dataclasses import astuple
 
 import pytest
 
@@ -9,8 +11,8 @@ from piecework.chain.rpc.blocks import BlockRef
 from piecework.keeper.deadlines import ComputeJob
 from piecework.keeper.index import EventIndex
 from piecework.keeper.spending import Spending
-from piecework.keeper.state import BadState
-from piecework.keeper.timers import AFTER_REFUSAL, Timers
+from piecework.keeper.state import KeeperStateError
+from piecework.keeper.timers import AFTER_FAILURE, Timers
 
 DAY = 86_400
 
@@ -27,7 +29,7 @@ def test_a_timer_fires_once_at_its_latest_setting():
 
 
 def test_a_dead_job_is_tried_a_few_hundred_times_a_day():
-    waits = [AFTER_REFUSAL.after(failures) for failures in range(1, 300)]
+    waits = [AFTER_FAILURE.delay(failures) for failures in range(1, 300)]
     assert waits[:3] == [1, 2, 4]
     assert sum(waits) > DAY
 
@@ -95,7 +97,29 @@ def test_the_index_keeps_an_ended_job_for_as_long_as_a_reorg_could_bring_it_back
         assert list(index.events()) == [event(0)]
 
 
+def write_old_index(path, text):
+    EventIndex(path).close()
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute("PRAGMA user_version = 0")
+        db.execute("INSERT INTO events VALUES ('1', 1, 0, ?)", [text])
+
+
+def test_events_saved_as_python_literals_are_converted_exactly(tmp_path):
+    old = event(1)
+    old.args.update(nested=((b"", -1), ()), hex="00", flag=True)
+    write_old_index(tmp_path / "index.db", repr(astuple(old)))
+    for _ in range(2):
+        with contextlib.closing(EventIndex(tmp_path / "index.db")) as index:
+            assert repr(list(index.events())) == repr([old])
+
+
+def test_an_old_index_with_a_damaged_event_says_that_it_can_be_deleted(tmp_path):
+    write_old_index(tmp_path / "index.db", "('Defined', {")
+    with pytest.raises(KeeperStateError, match="delete it"):
+        EventIndex(tmp_path / "index.db")
+
+
 def test_a_damaged_index_says_that_it_can_be_deleted(tmp_path):
     (tmp_path / "index.db").write_bytes(b"not a database" * 100)
-    with pytest.raises(BadState, match="delete it"):
+    with pytest.raises(KeeperStateError, match="delete it"):
         EventIndex(tmp_path / "index.db")

@@ -4,7 +4,7 @@ import pytest
 
 from piecework.automation.history import load, load_all
 from piecework.automation.inspection import Inspector, NotRunnable
-from piecework.automation.reads import MAX_READS, OffChain, Reader
+from piecework.automation.reads import MAX_READS, LensReader, OffChain
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.next_block import next_block
 from piecework.chain.tx.policy import DEFAULT_POLICY
@@ -16,7 +16,7 @@ from tests.support.proxy import rpc_error
 
 async def reader_on(scene, rpc):
     block = await next_block(rpc, scene.wallet.address, await scene.chain.now(), DEFAULT_POLICY)
-    return Reader(block, await scene.registry.read("interpreter"))
+    return LensReader(block, await scene.registry.read("interpreter"))
 
 
 def static(call, gas=100_000):
@@ -92,10 +92,14 @@ async def test_a_diagnosis_names_every_other_cause_too(scene, chain):
 async def test_only_a_named_keeper_can_prepare_what_anyone_can_diagnose(scene, chain):
     job = await scene.job(await scene.create(keepers=[scene.wallet.address]))
     assert (await scene.diagnose(job.id)).runnable
-    async with Inspector(chain.rpc, chain.deployment, scene.owner.address) as inspector:
+    async with Inspector(
+        chain.rpc, chain.deployment, scene.owner.address, DEFAULT_POLICY
+    ) as inspector:
         with pytest.raises(NotRunnable, match="it names its keepers"):
             await inspector.prepare(job)
-    async with Inspector(chain.rpc, chain.deployment, scene.wallet.address) as inspector:
+    async with Inspector(
+        chain.rpc, chain.deployment, scene.wallet.address, DEFAULT_POLICY
+    ) as inspector:
         await chain.send(scene.wallet, await inspector.prepare(job))
     assert (await scene.diagnose(job.id)).reason == "it has ended as executed"
 

@@ -1,1 +1,1 @@
-"""What the keeper, the node and the commands all need to know about an automation."""
+"""An automation's state, reads and verdicts, shared by the SDK, the keeper and the node."""

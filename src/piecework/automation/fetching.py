@@ -1,4 +1,4 @@
-"""Fetching JSON from a URL that a stranger chose."""
+"""Fetches JSON from untrusted URLs, with a host allowlist against SSRF."""
 
 import asyncio
 import json
@@ -26,11 +26,11 @@ _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity"}
 
 
 class NoValue(PieceworkError):
-    """An outside value cannot be had. The message never holds what the server sent."""
+    """An outside value is unavailable. The message never holds what the server sent."""
 
 
 class Fetcher:
-    """Asks only `hosts`. Each is a name or an address, for ports 80 and 443, or `host:port`."""
+    """An HTTP client limited to `hosts`: names or addresses (ports 80 and 443), or `host:port`."""
 
     def __init__(self, hosts: Iterable[str], timeout: float = TIMEOUT) -> None:
         self._allowed = {_parse_host(host) for host in hosts}
@@ -46,7 +46,7 @@ class Fetcher:
             await self._http.close()
 
     def _check(self, text: str) -> URL:
-        """The URL, if it may be fetched."""
+        """Return the URL if it may be fetched, or raise NoValue."""
         try:
             url = URL(text)
             host, port = url.raw_host, None if url.port in (80, 443) else url.port
@@ -60,7 +60,7 @@ class Fetcher:
         return url
 
     async def fetch(self, text: str) -> object:
-        """The document, with every number a Decimal. Callers at one time share one request."""
+        """Return the document, with every number a Decimal. Concurrent callers share a request."""
         url = self._check(text)
         if url not in self._requests:
             self._requests[url] = asyncio.create_task(self._document(url))

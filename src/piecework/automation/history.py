@@ -1,4 +1,4 @@
-"""A few automations' states and runs, straight from the logs, for callers that follow nothing."""
+"""Loads automations' states and runs from the logs, for callers that keep no index."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class History:
 
 
 async def load(rpc: Rpc, deployment: Deployment, job_id: int) -> History | None:
-    """None if there is no such automation."""
+    """Return an automation's history, or None if there is no such automation."""
     found = await _Search(rpc, deployment).histories([job_id], await head_height(rpc))
     return next(iter(found), None)
 
 
 async def load_all(rpc: Rpc, deployment: Deployment, owner: str | None = None) -> list[History]:
-    """Every automation, or those of `owner`, oldest first."""
+    """Return the history of every automation, or of those of `owner`, oldest first."""
     search, head = _Search(rpc, deployment), await head_height(rpc)
     topics = [search.registry.topic("Created"), None, owner and _topic(int(owner, 16))]
     ids = [event.args["id"] for event in await search.events(topics, head)]
@@ -58,7 +58,7 @@ class _Search:
         ]
 
     async def events(self, topics: Sequence[object], head: int) -> list[Event]:
-        """Asks for everything at once, and for less whenever the endpoint refuses."""
+        """Return the matching events, halving the block range whenever the endpoint rejects it."""
         events: list[Event] = []
         first, span = self._first_block, head + 1
         while first <= head:

@@ -1,4 +1,4 @@
-"""One automation, looked at once: why it is not running, or the call that runs it."""
+"""Diagnoses one automation: why it is not running, or the call that runs it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from typing import Self
 
 from piecework.automation import lines
 from piecework.automation.fetching import Fetcher
-from piecework.automation.outside import Gathered, Outside
-from piecework.automation.reads import Question, Reader
+from piecework.automation.outside import Gathered, OutsideValues
+from piecework.automation.reads import LensReader, ReadQuery
 from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import Action, BlockTime, format_time, judge, run_of
 from piecework.chain.abi.artifacts import revert_reason
@@ -18,8 +18,8 @@ from piecework.chain.errors import Reverted, RpcError
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.next_block import NextBlock, next_block
+from piecework.chain.tx.policy import Policy
 from piecework.conditions import Condition, decode, explain
 from piecework.conditions.definition import Definition
 from piecework.conditions.errors import BadDefinition
@@ -51,23 +51,20 @@ class Diagnosis:
     """It can run, and would be paid for, but one of its calls would fail."""
 
 
+@dataclass(repr=False)
 class Inspector:
-    """`signer` signs the outside values that name it, which are fetched from `hosts` alone."""
+    """Diagnoses automations. `signer` signs its outside values, fetched from `hosts` alone."""
 
-    def __init__(
-        self,
-        rpc: Rpc,
-        deployment: Deployment,
-        sender: str,
-        signer: Wallet | None = None,
-        hosts: Iterable[str] = (),
-    ) -> None:
-        self._rpc = rpc
-        self._chain_id = deployment.chain_id
-        self._registry = Contracts(rpc, deployment).automation_registry
-        self._sender = sender
-        self._signer = signer
-        self._fetcher = Fetcher(hosts)
+    rpc: Rpc
+    deployment: Deployment
+    sender: str
+    policy: Policy
+    signer: Wallet | None = None
+    hosts: Iterable[str] = ()
+
+    def __post_init__(self) -> None:
+        self._registry = Contracts(self.rpc, self.deployment).automation_registry
+        self._fetcher = Fetcher(self.hosts)
 
     async def __aenter__(self) -> Self:
         self._interpreter: str = await self._registry.read("interpreter")
@@ -77,18 +74,18 @@ class Inspector:
         await self._fetcher.aclose()
 
     async def diagnose(self, job: AutomationState) -> Diagnosis:
-        """As a keeper that the job allows would find it, whoever asks."""
+        """Diagnose the job as a keeper that it allows would, whoever asks."""
         return await self._inspect(job, for_sender=False)
 
     async def prepare(self, job: AutomationState) -> Call:
-        """The call by which the sender runs the job now. Raises NotRunnable."""
+        """Return the call by which the sender runs the job now. Raises NotRunnable."""
         diagnosis = await self._inspect(job, for_sender=True)
         if diagnosis.call is None:
             raise NotRunnable(job.id, diagnosis.reason)
         return diagnosis.call
 
     async def _inspect(self, job: AutomationState, *, for_sender: bool) -> Diagnosis:
-        now = await next_block_time(self._rpc)
+        now = await next_block_time(self.rpc)
         if job.ended:
             return Diagnosis(False, f"it has ended as {job.status.name.lower()}")
         if now > job.expires_at:
@@ -98,22 +95,22 @@ class Inspector:
         except BadDefinition as error:
             return Diagnosis(False, lines.unreadable(error))
 
-        allowed = for_sender or self._sender in definition.keepers or not definition.keepers
-        keeper = self._sender if allowed else definition.keepers[0]
-        block = await next_block(self._rpc, keeper, now, ChainSettings.from_environment().policy())
+        allowed = for_sender or self.sender in definition.keepers or not definition.keepers
+        keeper = self.sender if allowed else definition.keepers[0]
+        block = await next_block(self.rpc, keeper, now, self.policy)
         at = BlockTime(now, block.number)
         signers = {definition.reads[index].signer for index in definition.outside}
-        signer = self._signer if self._signer and self._signer.address in signers else None
-        outside = Outside(self._fetcher, signer, self._chain_id, self._interpreter)
+        signer = self.signer if self.signer and self.signer.address in signers else None
+        outside = OutsideValues(self._fetcher, signer, self.deployment.chain_id, self._interpreter)
         gathered = await outside.gather(definition, at.now)
 
-        answers: dict[Question, bytes | None] = {}
+        results: dict[ReadQuery, bytes | None] = {}
         while True:
-            verdict = judge(job, definition, keeper, at, answers, gathered, may_stop=False)
-            if verdict.needs_answer is None:
+            verdict = judge(job, definition, keeper, at, results, gathered, may_stop=False)
+            if verdict.needs_read is None:
                 break
-            await self._ask(block, verdict.needs_answer, answers)
-        conditions = await self._explain(block, job, definition, at, answers, gathered)
+            await self._ask(block, verdict.needs_read, results)
+        conditions = await self._explain(block, job, definition, at, results, gathered)
         upcoming = next_due(definition.schedule, job.created_at, job.last_run_at, at.now)
         diagnosis = Diagnosis(False, verdict.reason, conditions, upcoming)
         if verdict.action is Action.RUN and definition.reward_at(block.base_fee) > job.budget:
@@ -126,9 +123,9 @@ class Inspector:
         return diagnosis
 
     async def _ask(
-        self, block: NextBlock, question: Question, answers: dict[Question, bytes | None]
+        self, block: NextBlock, query: ReadQuery, results: dict[ReadQuery, bytes | None]
     ) -> None:
-        answers[question] = (await Reader(block, self._interpreter).read([question]))[question].data
+        results[query] = (await LensReader(block, self._interpreter).read([query]))[query].data
 
     async def _explain(
         self,
@@ -136,42 +133,42 @@ class Inspector:
         job: AutomationState,
         definition: Definition,
         at: BlockTime,
-        answers: dict[Question, bytes | None],
+        results: dict[ReadQuery, bytes | None],
         gathered: Gathered,
     ) -> list[Condition]:
         while True:
             try:
-                return list(explain(run_of(job, definition, at, answers, gathered)))
+                return list(explain(run_of(job, definition, at, results, gathered)))
             except Missing as missing:
                 if missing.request is None:  # Every outside value was gathered, or has failed.
                     raise
-                await self._ask(block, missing.request, answers)
+                await self._ask(block, missing.request, results)
 
     async def _try(
         self, block: NextBlock, call: Call, gas: int, diagnosis: Diagnosis, about_inputs: str
     ) -> None:
-        """The chain has the last word."""
+        """Simulate the call and record the result in `diagnosis`: the chain has the last word."""
         try:
-            answer = await block.call(call, gas)
+            result = await block.call(call, gas)
         except RpcError as error:
             diagnosis.reason = lines.not_simulated(error)
             return
-        except Reverted as refusal:
-            known = about_inputs if refusal.name == "InputRefused" else _failed_call(refusal)
-            diagnosis.reason = known or lines.explain(refusal.message)
+        except Reverted as revert:
+            known = about_inputs if revert.name == "InputRefused" else _failed_call(revert)
+            diagnosis.reason = known or lines.explain(revert.message)
             return
         diagnosis.runnable, diagnosis.call = True, call
-        diagnosis.will_fail = not self._registry.decode_result("execute", answer)
+        diagnosis.will_fail = not self._registry.decode_result("execute", result)
         diagnosis.reason = (
             "it can run now" + diagnosis.will_fail * ", but one of its calls would fail"
         )
 
 
-def _failed_call(refusal: Reverted) -> str | None:
-    if refusal.name != "CallFailed":
+def _failed_call(revert: Reverted) -> str | None:
+    if revert.name != "CallFailed":
         return None
     try:
-        index, data = _CALL_FAILED.decode(refusal.data[4:])
+        index, data = _CALL_FAILED.decode(revert.data[4:])
     except ValueError:
         return None
     cause = ascii(revert_reason(data) or to_hex(data[:36])) if data else "no reason"

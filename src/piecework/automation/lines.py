@@ -1,4 +1,4 @@
-"""The calls that anyone may make on an automation: building, batching and previewing them."""
+"""Builds, batches and simulates the registry calls that anyone may make on an automation."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ Inputs = Mapping[int, bytes]
 _RESOLVER_INPUT = 255
 _REGISTRY_GAS = 600_000
 _SWEEP_GAS = 270_000
-_REFUSALS = {
+_REVERT_REASONS = {
     "AlreadyRanInBlock": ALREADY_RAN,
     "BudgetTooLow": BUDGET_TOO_LOW,
     "CallFailed": "one of its calls would fail, and it waits until that succeeds",
@@ -41,8 +41,6 @@ _REFUSALS = {
 class Preview(NamedTuple):
     obstacle: str | None
     """Why it cannot be done, as `explain` puts it."""
-    failed: bool = False
-    """The run is paid, but its calls fail."""
     gas_used: int = 0
 
 
@@ -51,20 +49,16 @@ def batch_call(registry: Contract, calls: Sequence[Call], function: str = "execu
     return registry.call(function, lines)
 
 
-def refusal_named(selector: bytes) -> str | None:
-    return error_name(selector) or to_hex(selector) if any(selector) else None
-
-
 async def preview(
     block: NextBlock, registry: Contract, calls: Sequence[Call], gas: int
 ) -> list[Preview]:
-    """What each call would do in the next block, by itself, in a transaction of at most `gas`."""
+    """Simulate each call by itself in the next block, in a transaction of at most `gas`."""
 
     async def check(some: Sequence[Call]) -> list[Preview]:
-        answer = await block.call(batch_call(registry, some, "checkMany"), gas)
+        result = await block.call(batch_call(registry, some, "checkMany"), gas)
         return [
-            Preview(explain(name) if (name := refusal_named(refusal)) else None, failed, gas_used)
-            for refusal, failed, gas_used, _ in registry.decode_result("checkMany", answer)
+            Preview(explain(error_name(error) or to_hex(error)) if any(error) else None, used)
+            for error, _, used, _ in registry.decode_result("checkMany", result)
         ]
 
     return await bisecting(check, calls, lambda error: Preview(not_simulated(error)))
@@ -78,7 +72,7 @@ def not_simulated(error: ChainError) -> str:
 
 
 def call_for(registry: Contract, job: AutomationState, verdict: Verdict, inputs: Inputs) -> Call:
-    """The call that carries out a verdict. `inputs` are the job's signed outside values."""
+    """Return the call that carries out a verdict. `inputs` are signed outside values."""
     if verdict.resolver_data is not None:
         inputs = {**inputs, _RESOLVER_INPUT: verdict.resolver_data}
     packed = b"".join(bytes([i]) + len(body).to_bytes(2) + body for i, body in inputs.items())
@@ -91,14 +85,14 @@ def call_for(registry: Contract, job: AutomationState, verdict: Verdict, inputs:
 
 
 def most_gas(job: AutomationState, definition: Definition | None) -> int:
-    """What always suffices for one line. An eviction or a sweep needs no definition."""
+    """Return gas that always suffices for one call. An eviction or sweep needs no definition."""
     run = 0 if definition is None else (definition.gas + definition.check_gas) * 66 // 64
     sweep = _SWEEP_GAS * (len(job.tokens) + 2) if job.has_own_account else 0
     return run + sweep + _REGISTRY_GAS
 
 
 def simulation_gas(most: int) -> int:
-    """Ample gas for lines that may use `most`, and near enough to their transaction's limit."""
+    """Return ample gas for calls that may use `most`, yet near their transaction's limit."""
     return 2 * most
 
 
@@ -106,5 +100,5 @@ def unreadable(error: BadDefinition) -> str:
     return f"its definition cannot be read ({str(error).rstrip('.')})"
 
 
-def explain(refusal: str) -> str:
-    return _REFUSALS.get(refusal, f"the registry refuses it with {refusal}")
+def explain(error: str) -> str:
+    return _REVERT_REASONS.get(error, f"the registry refuses it with {error}")

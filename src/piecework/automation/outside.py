@@ -1,4 +1,4 @@
-"""Outside values: taking each from its JSON document exactly, and signing it for one run."""
+"""Extracts outside values from JSON documents exactly, and signs them for one run."""
 
 import asyncio
 import math
@@ -32,16 +32,14 @@ class Gathered:
     problems: tuple[str, ...] = ()
 
 
-class Outside:
+@dataclass(frozen=True, repr=False)
+class OutsideValues:
     """Fetches only the values that `signer` can sign, or with no signer all, to be shown."""
 
-    def __init__(
-        self, fetcher: Fetcher, signer: Wallet | None, chain_id: int, interpreter: str
-    ) -> None:
-        self._fetcher = fetcher
-        self._signer = signer
-        self._chain_id = chain_id
-        self._interpreter = interpreter
+    fetcher: Fetcher
+    signer: Wallet | None
+    chain_id: int
+    interpreter: str
 
     async def gather(self, definition: Definition, now: int) -> Gathered:
         reads = {index: definition.reads[index] for index in definition.outside}
@@ -50,26 +48,26 @@ class Outside:
         return Gathered(now, values, tuple(each for each in found if isinstance(each, str)))
 
     def signed(self, job: AutomationState, gathered: Gathered) -> dict[int, bytes]:
-        """The bodies of the job's inputs. They are dated from before the fetch, never after."""
-        if self._signer is None:
+        """Return the signed inputs, by index. They are dated from before the fetch, never after."""
+        if self.signer is None:
             return {}
         bodies = {}
         for index, value in gathered.values.items():
             if value is not None:
                 about = (job.id, job.revision, index, job.runs, gathered.asked_at)
-                digest = outside_value_digest(self._chain_id, self._interpreter, *about, value)
-                bodies[index] = gathered.asked_at.to_bytes(8) + self._signer.sign(digest) + value
+                digest = outside_value_digest(self.chain_id, self.interpreter, *about, value)
+                bodies[index] = gathered.asked_at.to_bytes(8) + self.signer.sign(digest) + value
         return bodies
 
     async def _value_or_problem(self, read: Read) -> bytes | str:
         try:
-            if self._signer is not None and self._signer.address != read.signer:
+            if self.signer is not None and self.signer.address != read.signer:
                 raise NoValue(f"only {read.signer} can sign it")
-            document = await self._fetcher.fetch(read.url)
+            document = await self.fetcher.fetch(read.url)
             return encode(pick(document, read.path), read.type)
         except NoValue as problem:
             cause = str(problem)
-        except Exception as error:  # A stranger chose the URL, and the other jobs must go on.
+        except Exception as error:  # The URL is untrusted, and the other jobs must go on.
             cause = f"fetching it failed ({type(error).__name__})"
         return f"the outside value {read.name} cannot be had: {cause}"
 
@@ -94,7 +92,7 @@ def pick(document: object, path: str) -> object:
 
 
 def encode(value: object, kind: Type) -> bytes:
-    """A word, or a string's bytes. A decimal is cut to 18 places, and nothing else is rounded."""
+    """Return a word, or a string's bytes. Only a decimal is rounded: it is cut to 18 places."""
     try:
         match kind, value:
             case Type.UINT | Type.INT | Type.DECIMAL, Decimal() | str():

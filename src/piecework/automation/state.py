@@ -51,7 +51,7 @@ class AutomationState:
     last_run_at: int = 0
     last_keeper: str | None = None
     tokens: tuple[str, ...] = ()
-    """What a sweep covers. The zero address is the native coin."""
+    """What a sweep covers. The zero address is the native currency."""
     compute_jobs: tuple[str, ...] = ()
     """All that the registry lists, which takes in those of earlier definitions."""
     status: AutomationStatus = AutomationStatus.PENDING
@@ -66,7 +66,7 @@ class AutomationState:
 
     @property
     def current_compute_jobs(self) -> tuple[str, ...]:
-        """Those that the present definition posts."""
+        """Return the compute jobs that the current definition posts."""
         posted = posted_jobs(self.definition, self.account) if self.compute_jobs else set()
         return tuple(job_id for job_id in self.compute_jobs if job_id in posted)
 
@@ -89,12 +89,12 @@ class RunRecord:
 
 
 def id_in(event: Event) -> int | None:
-    """The automation that an event of the automation registry is about, if any."""
+    """Return the id of the automation that a registry event is about, if any."""
     return event.args.get("id")
 
 
 def fold(job: AutomationState | None, event: Event) -> AutomationState:
-    """The state after one of the job's events. Raises MissingHistory if one was skipped."""
+    """Return the state after one of the job's events. Raises MissingHistory after a gap."""
     args = event.args
     if event.name == "Created":
         return AutomationState(
@@ -146,7 +146,7 @@ def fold(job: AutomationState | None, event: Event) -> AutomationState:
 
 
 def runs_in(events: list[Event]) -> list[RunRecord]:
-    """The runs among one job's events, oldest first."""
+    """Return the runs among one job's events, oldest first."""
     runs: list[RunRecord] = []
     for event in events:
         args = event.args

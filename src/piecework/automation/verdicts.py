@@ -1,4 +1,4 @@
-"""What can be done with an automation now, and until when that answer stands. No I/O."""
+"""Decides what can be done with an automation now, and how long that holds. No I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple, cast
 
 from piecework.automation.outside import Gathered
-from piecework.automation.reads import OffChain, Question
+from piecework.automation.reads import OffChain, ReadQuery
 from piecework.automation.state import AutomationState
 from piecework.conditions.definition import Definition
 from piecework.conditions.errors import Fault
@@ -26,7 +26,7 @@ class Action(Enum):
 
 
 class BlockTime(NamedTuple):
-    """The next block."""
+    """The next block's timestamp and number."""
 
     now: int
     block: int
@@ -34,33 +34,33 @@ class BlockTime(NamedTuple):
 
 @dataclass(slots=True)
 class Verdict:
-    """There is an action, or something is needed first, or else there is a reason."""
+    """An action to take, or an input that is needed first, or the reason for doing nothing."""
 
     action: Action | None = None
     reason: str = ""
     """Holds no present value, so it stays the same for as long as the cause does."""
-    needs_answer: Question | None = None
+    needs_read: ReadQuery | None = None
     needs_outside: bool = False
     due: int = 0
     resolver_data: bytes | None = None
     # Until the job or one of these changes, the verdict stands.
-    questions: set[Question] = field(default_factory=set)
+    queries: set[ReadQuery] = field(default_factory=set)
     wake_at: int = 0
     uses_block: bool = False
 
 
-Answers = Mapping[Question, bytes | None]
+ReadResults = Mapping[ReadQuery, bytes | None]
 
 
 def run_of(
     job: AutomationState,
     definition: Definition,
     at: BlockTime,
-    answers: Answers,
+    results: ReadResults,
     outside: Gathered | None,
 ) -> Evaluator:
     context = Context(at.now, at.block, job.runs, job.owner, job.account, job.variables)
-    known = cast("Mapping[ReadRequest, bytes | None]", answers)
+    known = cast("Mapping[ReadRequest, bytes | None]", results)
     return Evaluator(definition, context, known, {} if outside is None else outside.values)
 
 
@@ -69,13 +69,13 @@ def judge(
     definition: Definition,
     keeper: str,
     at: BlockTime,
-    answers: Answers,
+    results: ReadResults,
     outside: Gathered | None,
     *,
     may_stop: bool = True,
 ) -> Verdict:
-    """For a job that is pending at `at`. No read is asked for before it could matter."""
-    run = run_of(job, definition, at, answers, outside)
+    """Return the verdict on a job that is pending at `at`. Reads are requested lazily."""
+    run = run_of(job, definition, at, results, outside)
     verdict = Verdict(wake_at=job.expires_at + 1)
     try:
         if may_stop and _should_stop(run):
@@ -84,20 +84,20 @@ def judge(
             verdict.reason = obstacle
         elif run.choose() is None:
             verdict.reason = CONDITION_FALSE
-        elif definition.resolver is not None and not _resolver_agrees(run, answers, verdict):
+        elif definition.resolver is not None and not _resolver_agrees(run, results, verdict):
             verdict.reason = "its resolver's check says that there is nothing to do"
         elif definition.outside and outside is None:
             verdict.needs_outside = True  # For its calls, or for its variables' updates.
         else:
             verdict.action = Action.RUN
-    except _Unanswered as missing:
-        verdict.needs_answer = missing.question
+    except _MissingRead as missing:
+        verdict.needs_read = missing.query
     except Missing as missing:
-        verdict.needs_answer, verdict.needs_outside = missing.request, missing.request is None
+        verdict.needs_read, verdict.needs_outside = missing.request, missing.request is None
     except Fault as fault:
         problems = outside.problems if outside and fault.name == "InputRefused" else ()
         verdict.reason = "; ".join(problems) or str(fault)
-    verdict.questions.update(run.requests)
+    verdict.queries.update(run.requests)
     verdict.wake_at = min(verdict.wake_at, run.wake_at or verdict.wake_at)
     verdict.uses_block = run.uses_block
     return verdict
@@ -107,9 +107,9 @@ def format_time(timestamp: int) -> str:
     return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-class _Unanswered(Exception):
-    def __init__(self, question: Question) -> None:
-        self.question = question
+class _MissingRead(Exception):
+    def __init__(self, query: ReadQuery) -> None:
+        self.query = query
 
 
 def _should_stop(run: Evaluator) -> bool:
@@ -141,14 +141,14 @@ def _obstacle(
     return None
 
 
-def _resolver_agrees(run: Evaluator, answers: Answers, verdict: Verdict) -> bool:
+def _resolver_agrees(run: Evaluator, results: ReadResults, verdict: Verdict) -> bool:
     request = run.resolver_check()
-    question = OffChain(request) if run.definition.off_chain else request
-    verdict.questions.add(question)
-    if question not in answers:
-        raise _Unanswered(question)
-    answer = answers[question]
-    if not run.definition.off_chain and answer is not None and any(answer[:32]):
+    query = OffChain(request) if run.definition.off_chain else request
+    verdict.queries.add(query)
+    if query not in results:
+        raise _MissingRead(query)
+    result = results[query]
+    if not run.definition.off_chain and result is not None and any(result[:32]):
         return True  # Its data may have been cut short here, and the run asks for it again.
-    verdict.resolver_data = decode_resolver_result(answer)
+    verdict.resolver_data = decode_resolver_result(result)
     return verdict.resolver_data is not None

@@ -1,4 +1,4 @@
-"""The keeper: runs automations for their rewards, and does the chain's unpaid tidying."""
+"""The keeper: runs automations for their rewards, and does unpaid maintenance on chain."""
 
 from piecework.keeper.keeper import Keeper
 from piecework.keeper.settings import KeeperSettings

@@ -1,4 +1,4 @@
-"""When each claimed compute job becomes overdue, from the job registry's logs. No I/O."""
+"""Compute jobs' deadlines, folded from the job registry's events. No I/O."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ EVENTS = ("Posted", "Claimed", "Settled", "Ended")
 
 @dataclass(frozen=True, slots=True)
 class ComputeJob:
-    """One that has not ended."""
+    """A compute job that has not ended."""
 
     sla_secs: int
     expires_at: int
@@ -17,7 +17,7 @@ class ComputeJob:
 
     @property
     def overdue_at(self) -> int | None:
-        """Its provider may still settle at the deadline itself."""
+        """Return when it can be reclaimed. Its provider may still settle at the deadline itself."""
         return None if self.claimed_at is None else self.claimed_at + self.sla_secs + 1
 
 

@@ -1,9 +1,9 @@
-"""Simulates what looks possible, sends what is worth it, and learns from the receipts."""
+"""Simulates candidates, sends those that pay, and books gains and losses from the receipts."""
 
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 
 from piecework.automation import lines
 from piecework.automation.verdicts import Action
@@ -11,200 +11,191 @@ from piecework.chain.errors import ChainError, ChainUnreachable
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.next_block import NextBlock
-from piecework.keeper.book import Book
-from piecework.keeper.candidates import Candidate, Market, gas_for, pack
-from piecework.keeper.loss_budget import LossBudget, coin
+from piecework.keeper.candidates import CandidateCall, gas_for, pack
+from piecework.keeper.in_flight import InFlightTxs
+from piecework.keeper.live_jobs import LiveJobs
+from piecework.keeper.loss_budget import LossBudget
 from piecework.keeper.maintenance import Collector
-from piecework.keeper.outbox import Outbox
+from piecework.keeper.profitability import Pricing
 from piecework.keeper.scheduler import Scheduler
-from piecework.keeper.timers import AFTER_LOW_REWARD, AFTER_REFUSAL
+from piecework.keeper.timers import AFTER_FAILURE, AFTER_LOW_REWARD
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.money import format_amount
 from piecework.runtime.tasks import all_of
 
 log = logging.getLogger(__name__)
 
-_TOO_DEAR = "its reward does not cover its gas"
+_UNPROFITABLE = "its reward does not cover its gas"
 _OVER_LIMIT = "that would pass the limit on unpaid work (--unpaid-limit)"
-_WARY = "the limit on losses is reached (--loss-limit), and this job could add to them"
+_AT_LOSS_LIMIT = "the limit on losses is reached (--loss-limit), and this job could add to them"
 _DONE = {Action.RUN: "Ran", Action.STOP: "Stopped", Action.EVICT: "Evicted", Action.SWEEP: "Swept"}
-_ENDS = ("done", "overtaken", "refused", "unsent")
+_OUTCOMES = ("done", "overtaken", "refused", "unsent")
 
 
+@dataclass
 class Dispatcher:
-    def __init__(
-        self,
-        contracts: Contracts,
-        book: Book,
-        watch: Scheduler,
-        outbox: Outbox,
-        purse: LossBudget,
-        collector: Collector,
-    ) -> None:
-        self._contracts = contracts
-        self._registry = contracts.automation_registry
-        self._book = book
-        self._watch = watch
-        self._outbox = outbox
-        self._purse = purse
-        self._collector = collector
-        self.outcomes = Counter({(action, end): 0 for action in Action for end in _ENDS})
+    contracts: Contracts
+    jobs: LiveJobs
+    scheduler: Scheduler
+    in_flight: InFlightTxs
+    budget: LossBudget
+    collector: Collector
+
+    def __post_init__(self) -> None:
+        self._registry = self.contracts.automation_registry
+        self.outcomes = Counter({(action, end): 0 for action in Action for end in _OUTCOMES})
         self.earned = 0
 
     async def dispatch(
         self,
-        errands: list[Candidate],
+        candidates: list[CandidateCall],
         block: NextBlock,
-        survey: Callable[[], Awaitable[Market]],
+        get_pricing: Callable[[], Awaitable[Pricing]],
         now: int,
     ) -> None:
-        """Each errand is either sent, or given back to the watch."""
+        """Send each candidate, or return it to the scheduler."""
         try:
-            market = await survey()
-            possible = await self._simulate(errands, block, market.prices.gas_ceiling, now)
+            pricing = await get_pricing()
+            possible = await self._simulate(candidates, block, pricing.prices.gas_ceiling, now)
         except PieceworkError:
-            for errand in errands:
-                self._watch.release(errand.job.id)
+            for each in candidates:
+                self.scheduler.release(each.job.id)
             raise
-        self._purse.forgive(now)
-        possible = [errand for errand in possible if self._is_affordable(errand, market, now)]
-        runs = [e for e in possible if e.action is Action.RUN and self._is_worth_it(e, market, now)]
+        self.budget.forgive(now)
+        possible = [each for each in possible if self._is_affordable(each, pricing, now)]
+        runs = [e for e in possible if e.action is Action.RUN and self._should_run(e, pricing, now)]
         # The best paid go first, and so share a transaction's overhead with one another.
-        for batch in self._batches(sorted(runs, key=market.margin, reverse=True), market):
-            if market.profit(batch) >= 0:
-                self._send(batch, market, now)
+        for batch in self._batches(sorted(runs, key=pricing.margin, reverse=True), pricing):
+            if pricing.pays(batch):
+                self._send(batch, pricing, now)
             else:
-                for errand in batch:
-                    self._watch.put_off(errand, _TOO_DEAR, AFTER_LOW_REWARD, now)
+                for each in batch:
+                    self.scheduler.defer(each, _UNPROFITABLE, AFTER_LOW_REWARD, now)
 
-        chores = sorted((e for e in possible if e.action is not Action.RUN), key=market.margin)
-        for batch in self._batches(chores[::-1], market):
-            while batch and not self._purse.reserve(-market.profit(batch), now):
-                self._watch.put_off(batch.pop(), _OVER_LIMIT, AFTER_REFUSAL, now)
+        unpaid = sorted((e for e in possible if e.action is not Action.RUN), key=pricing.margin)
+        for batch in self._batches(unpaid[::-1], pricing):
+            while batch and not self.budget.reserve(-pricing.profit(batch), now):
+                self.scheduler.defer(batch.pop(), _OVER_LIMIT, AFTER_FAILURE, now)
             if batch:
-                self._send(batch, market, now)
+                self._send(batch, pricing, now)
 
     async def _simulate(
-        self, errands: list[Candidate], block: NextBlock, ceiling: int, now: int
-    ) -> list[Candidate]:
-        batches = list(pack(errands, ceiling))
+        self, candidates: list[CandidateCall], block: NextBlock, ceiling: int, now: int
+    ) -> list[CandidateCall]:
+        batches = list(pack(candidates, ceiling))
         previews = await all_of(
             lines.preview(
                 block,
                 self._registry,
-                [errand.call for errand in batch],
-                lines.simulation_gas(sum(errand.most_gas for errand in batch)),
+                [each.call for each in batch],
+                lines.simulation_gas(sum(each.most_gas for each in batch)),
             )
             for batch in batches
         )
         possible = []
-        for batch, answers in zip(batches, previews, strict=True):
-            for errand, answer in zip(batch, answers, strict=True):
+        for batch, results in zip(batches, previews, strict=True):
+            for each, result in zip(batch, results, strict=True):
                 # Not left to the simulation, in which Hardhat's base fee is zero.
-                if (
-                    errand.action is Action.RUN
-                    and errand.reward_at(block.base_fee) > errand.job.budget
-                ):
-                    self._watch.put_off(errand, lines.BUDGET_TOO_LOW, AFTER_LOW_REWARD, now)
-                elif answer.obstacle is None:
-                    possible.append(replace(errand, gas=answer.gas_used))
-                elif answer.obstacle == lines.ALREADY_RAN and block.counts_parent_blocks:
-                    self._watch.wait_for_block(errand)
+                if each.action is Action.RUN and each.reward_at(block.base_fee) > each.job.budget:
+                    self.scheduler.defer(each, lines.BUDGET_TOO_LOW, AFTER_LOW_REWARD, now)
+                elif result.obstacle is None:
+                    possible.append(replace(each, gas=result.gas_used))
+                elif result.obstacle == lines.ALREADY_RAN and block.counts_parent_blocks:
+                    self.scheduler.wait_for_block(each)
                 else:
-                    self._watch.put_off(errand, answer.obstacle, AFTER_REFUSAL, now)
+                    self.scheduler.defer(each, result.obstacle, AFTER_FAILURE, now)
         return possible
 
-    def _is_affordable(self, errand: Candidate, market: Market, now: int) -> bool:
-        """A transaction that the wallet cannot cover would hold up all those behind it."""
-        if gas_for([errand]) > market.affordable_gas(errand.size):
-            reason = f"{self._outbox.address} has too little of the native coin for its gas"
-            self._watch.put_off(errand, reason, AFTER_LOW_REWARD, now)
+    def _is_affordable(self, call: CandidateCall, pricing: Pricing, now: int) -> bool:
+        """Defer a call that the wallet cannot cover: it would hold up all those behind it."""
+        if gas_for([call]) > pricing.affordable_gas(call.size):
+            reason = f"{self.in_flight.address} has too little of the native currency for its gas"
+            self.scheduler.defer(call, reason, AFTER_LOW_REWARD, now)
             return False
         return True
 
-    def _is_worth_it(self, errand: Candidate, market: Market, now: int) -> bool:
-        if market.margin(errand) < 0:
-            self._watch.put_off(errand, _TOO_DEAR, AFTER_LOW_REWARD, now)
+    def _should_run(self, call: CandidateCall, pricing: Pricing, now: int) -> bool:
+        if pricing.margin(call) < 0:
+            self.scheduler.defer(call, _UNPROFITABLE, AFTER_LOW_REWARD, now)
             return False
-        job = errand.job
-        proven = job.last_keeper == self._outbox.address and not self._purse.is_owed_by(job.id)
-        if self._purse.is_wary(now) and not (proven or market.cannot_lose(errand)):
-            self._watch.put_off(errand, _WARY, AFTER_REFUSAL, now)
+        job = call.job
+        proven = job.last_keeper == self.in_flight.address and not self.budget.is_owed_by(job.id)
+        if self.budget.at_loss_limit(now) and not (proven or pricing.cannot_lose(call)):
+            self.scheduler.defer(call, _AT_LOSS_LIMIT, AFTER_FAILURE, now)
             return False
         return True
 
-    def _batches(self, errands: list[Candidate], market: Market) -> list[list[Candidate]]:
-        """A job that has cost us money goes alone and last, where it can harm no other."""
-        clean = [e for e in errands if not self._purse.is_owed_by(e.job.id)]
-        alone = [[e] for e in errands if self._purse.is_owed_by(e.job.id)]
-        affordable = market.affordable_gas(sum(errand.size for errand in clean))
-        return [*pack(clean, min(market.prices.gas_ceiling, affordable)), *alone]
+    def _batches(
+        self, candidates: list[CandidateCall], pricing: Pricing
+    ) -> list[list[CandidateCall]]:
+        """Pack the calls. A job in debt goes alone and last, where it can harm no other."""
+        clean = [e for e in candidates if not self.budget.is_owed_by(e.job.id)]
+        alone = [[e] for e in candidates if self.budget.is_owed_by(e.job.id)]
+        affordable = pricing.affordable_gas(sum(each.size for each in clean))
+        return [*pack(clean, min(pricing.prices.gas_ceiling, affordable)), *alone]
 
-    def _send(self, batch: list[Candidate], market: Market, now: int) -> None:
+    def _send(self, batch: list[CandidateCall], pricing: Pricing, now: int) -> None:
         def settle(outcome: TxReceipt | ChainError, now: int) -> None:
             if isinstance(outcome, TxReceipt):
-                self._settle(batch, outcome, market, now)
+                self._settle(batch, outcome, pricing, now)
                 return
             if batch[0].action is not Action.RUN:
-                self._purse.spend_on_chores(min(0, market.profit(batch)), now)
+                self.budget.spend_unpaid(min(0, pricing.profit(batch)), now)
             if len(batch) > 1 and not isinstance(outcome, ChainUnreachable):
                 # Each was possible by itself, so one of them spoils it for the others.
-                self._purse.note_loss([errand.job.id for errand in batch], 0, now)
+                self.budget.note_loss([each.job.id for each in batch], 0, now)
             reason = f"it could not be sent ({str(outcome).rstrip('.')})"
-            for errand in batch:
-                self._watch.put_off(errand, reason, AFTER_REFUSAL, now)
-                self.outcomes[errand.action, "unsent"] += 1
+            for each in batch:
+                self.scheduler.defer(each, reason, AFTER_FAILURE, now)
+                self.outcomes[each.action, "unsent"] += 1
 
-        call = lines.batch_call(self._registry, [errand.call for errand in batch])
-        self._outbox.send(call, gas_for(batch), settle)
+        call = lines.batch_call(self._registry, [each.call for each in batch])
+        self.in_flight.send(call, gas_for(batch), settle)
 
-    def _settle(self, batch: list[Candidate], receipt: TxReceipt, market: Market, now: int) -> None:
-        events = list(filter(None, map(self._contracts.decode, receipt.logs)))
+    def _settle(
+        self, batch: list[CandidateCall], receipt: TxReceipt, pricing: Pricing, now: int
+    ) -> None:
+        events = list(filter(None, map(self.contracts.decode, receipt.logs)))
         ours = [event for event in events if event.address == self._registry.address]
         skipped = {event.args["index"] for event in ours if event.name == "LineSkipped"}
         earned = sum(e.args["reward"] for e in ours if e.name in ("Ran", "EvictionRewarded"))
         missed = [e for i, e in enumerate(batch) if i in skipped or not receipt.success]
-        cost = market.prices.of_mined(receipt.gas_used, sum(errand.size for errand in batch))
-        loss = cost - market.worth(earned)
+        cost = pricing.prices.of_mined(receipt.gas_used, sum(each.size for each in batch))
+        loss = cost - pricing.worth(earned)
         if earned:
             self.earned += earned
-            self._collector.note_earnings()
+            self.collector.note_earnings()
 
         if batch[0].action is not Action.RUN:
-            self._purse.spend_on_chores(max(0, loss) - max(0, -market.profit(batch)), now)
+            self.budget.spend_unpaid(max(0, loss) - max(0, -pricing.profit(batch)), now)
         # A lost race costs less than the runs would have. Anything more is some job's doing.
-        foreseen = market.prices.overhead + sum(market.prices.of_line(e.gas, e.size) for e in batch)
-        overran = cost > foreseen * 5 // 4
-        suspects = [errand for errand in missed if overran or not self._was_overtaken(errand)]
+        expected = pricing.prices.overhead + pricing.cost_of(batch)
+        overran = cost > expected * 5 // 4
+        suspects = [each for each in missed if overran or not self._was_overtaken(each)]
         if not suspects and overran and loss > 0:
             suspects = batch
         if suspects:
-            lost = max(loss, cost - foreseen + _cost_of(missed, market), 0)
-            self._purse.note_loss(
-                [errand.job.id for errand in suspects], lost, now, raced=not overran
-            )
-            fields = {"coin": coin(lost), "tx_hash": receipt.tx_hash}
-            log.warning("Lost %(coin)s of the coin in %(tx_hash)s.", fields)
+            lost = max(loss, cost - expected + pricing.cost_of(missed), 0)
+            self.budget.note_loss([each.job.id for each in suspects], lost, now, raced=not overran)
+            fields = {"coin": format_amount(lost, 18), "tx_hash": receipt.tx_hash}
+            log.warning("Lost %(coin)s of the native currency in %(tx_hash)s.", fields)
         elif len(batch) == 1 and not missed:
-            self._purse.note_gain(batch[0].job.id, max(0, -loss))
+            self.budget.note_gain(batch[0].job.id, max(0, -loss))
 
-        for errand in batch:
-            self._watch.release(errand.job.id)
-            why_missed = "refused" if errand in suspects else "overtaken"
-            self._report(errand, why_missed if errand in missed else "done", receipt.tx_hash)
+        for each in batch:
+            self.scheduler.release(each.job.id)
+            why_missed = "refused" if each in suspects else "overtaken"
+            self._report(each, why_missed if each in missed else "done", receipt.tx_hash)
 
-    def _report(self, errand: Candidate, end: str, tx_hash: str) -> None:
-        self.outcomes[errand.action, end] += 1
+    def _report(self, call: CandidateCall, outcome: str, tx_hash: str) -> None:
+        self.outcomes[call.action, outcome] += 1
         messages = {
-            "done": f"{_DONE[errand.action]} automation %(automation_id)d in %(tx_hash)s.",
+            "done": f"{_DONE[call.action]} automation %(automation_id)d in %(tx_hash)s.",
             "overtaken": "Automation %(automation_id)d was dealt with by somebody else first.",
-            "refused": "Automation %(automation_id)d passed simulation and was refused on chain.",
+            "refused": "Automation %(automation_id)d passed simulation and reverted on chain.",
         }
-        fields = {"automation_id": errand.job.id, "tx_hash": tx_hash, "outcome": end}
-        log.info(messages[end], fields)
+        fields = {"automation_id": call.job.id, "tx_hash": tx_hash, "outcome": outcome}
+        log.info(messages[outcome], fields)
 
-    def _was_overtaken(self, errand: Candidate) -> bool:
-        return self._book.automations.get(errand.job.id) != errand.job
-
-
-def _cost_of(errands: Sequence[Candidate], market: Market) -> int:
-    return sum(market.prices.of_line(errand.gas, errand.size) for errand in errands)
+    def _was_overtaken(self, call: CandidateCall) -> bool:
+        return self.jobs.automations.get(call.job.id) != call.job

@@ -1,21 +1,26 @@
-"""The logs of the jobs that are still alive, on disk, so that a restart reads only what is new."""
+"""Saves the events of live jobs, so that a restart reads only new logs.
+
+Format 2 (`user_version`) stores each as a JSON object of `Event`'s fields, with bytes as
+`{"hex": "..."}` and tuples as arrays. Earlier formats stored a Python literal.
+"""
 
 import ast
+import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from piecework.chain.abi.events import Event
 from piecework.chain.logs.checksums import VerifiedBlock
 from piecework.chain.rpc.blocks import BlockRef
-from piecework.keeper.state import BadState
+from piecework.keeper.state import KeeperStateError
+from piecework.runtime.sqlite import SqliteFile
 
-# A deeper reorg than this many readings makes the keeper read everything again.
+# A deeper reorg than this many checkpoints makes the keeper read everything again.
 _CHECKPOINTS = 256
 _SCHEMA = """
-    PRAGMA journal_mode = WAL;
-    PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS checkpoints (block INTEGER PRIMARY KEY, hash TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS events (
         subject TEXT NOT NULL, block INTEGER NOT NULL, place INTEGER NOT NULL, event TEXT NOT NULL,
@@ -27,27 +32,42 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS audited (block INTEGER NOT NULL, tally INTEGER NOT NULL);
 
     -- Checkpoints from before there were tallies are taken as audited.
-    BEGIN;
     INSERT INTO audited SELECT block, 0 FROM checkpoints WHERE NOT EXISTS (SELECT 1 FROM tallies)
         ORDER BY block DESC LIMIT 1;
     INSERT OR IGNORE INTO tallies SELECT block, 0 FROM checkpoints;
-    COMMIT;
 """
 
 
+def _encode(event: Event) -> str:
+    return json.dumps(asdict(event), default=lambda data: {"hex": data.hex()})
+
+
+def _decode(row: tuple[str]) -> Event:
+    fields = json.loads(row[0])
+    fields["args"] = {name: _abi_value(value) for name, value in fields["args"].items()}
+    return Event(**fields)
+
+
+def _abi_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_abi_value, value))
+    return bytes.fromhex(value["hex"]) if isinstance(value, dict) else value
+
+
+def _convert_literals(db: sqlite3.Connection) -> None:
+    db.create_function("to_json", 1, lambda text: _encode(Event(*ast.literal_eval(text))))
+    db.execute("UPDATE events SET event = to_json(event)")
+
+
+_ADVICE = "If its disk has room, delete it: it is rebuilt from the chain."
+_FILE = SqliteFile([_SCHEMA, _convert_literals], KeeperStateError, _ADVICE, synchronous="NORMAL")
+
+
 class EventIndex:
-    """A subject is whatever a run of events is about: one automation, or one compute job."""
+    """Events and checkpoints in SQLite, by subject: one automation, or one compute job."""
 
     def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path)
-        try:
-            self._db.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
-            self.close()
-            raise BadState(
-                f"{path} cannot be used ({error}). If its disk has room, delete it: it is rebuilt "
-                "from the chain."
-            ) from None
+        self._db = _FILE.open(path)
 
     def close(self) -> None:
         self._db.close()
@@ -70,11 +90,11 @@ class EventIndex:
             self._db.execute("INSERT INTO audited VALUES (?, ?)", mark)
 
     def events(self) -> Iterator[Event]:
-        return _parsed(self._db.execute("SELECT event FROM events ORDER BY block, place"))
+        return map(_decode, self._db.execute("SELECT event FROM events ORDER BY block, place"))
 
     def events_of(self, subject: str) -> Iterator[Event]:
         query = "SELECT event FROM events WHERE subject = ? ORDER BY block, place"
-        return _parsed(self._db.execute(query, [subject]))
+        return map(_decode, self._db.execute(query, [subject]))
 
     def append(
         self,
@@ -83,11 +103,11 @@ class EventIndex:
         upto: BlockRef,
         tally: int = 0,
     ) -> None:
-        """The events of a `finished` subject are dropped once no rollback can reach them."""
+        """Save events up to a block. A `finished` subject's go once no rollback can reach them."""
         with self._db:
             self._db.executemany(
                 "INSERT INTO events VALUES (?, ?, ?, ?)",
-                ((subject, e.block, e.log_index, repr(astuple(e))) for subject, e in events),
+                ((subject, e.block, e.log_index, _encode(e)) for subject, e in events),
             )
             self._db.executemany(
                 "INSERT OR REPLACE INTO finished VALUES (?, ?)",
@@ -102,7 +122,7 @@ class EventIndex:
             self._prune()
 
     def rollback(self, to: BlockRef | None) -> list[str]:
-        """Returns the subjects that lost an event, or that are no longer finished."""
+        """Undo the blocks after `to`. Return the subjects that lost an event or their end."""
         last = [-1 if to is None else to.number]
         rows = self._db.execute(
             "SELECT subject FROM events WHERE block > ? "
@@ -128,8 +148,3 @@ class EventIndex:
             oldest,
         )
         self._db.execute("DELETE FROM finished WHERE block <= ?", oldest)
-
-
-def _parsed(rows: Iterable[tuple[str]]) -> Iterator[Event]:
-    # Python's literals keep bytes, tuples and 256-bit integers exactly, and JSON would not.
-    return (Event(*ast.literal_eval(text)) for (text,) in rows)

@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client import Metric
 
 from piecework.automation.fetching import Fetcher
-from piecework.automation.outside import Outside
+from piecework.automation.outside import OutsideValues
 from piecework.chain.deployment import Deployment
 from piecework.chain.logs.follower import Follower
 from piecework.chain.registries.contracts import Contracts
@@ -18,19 +18,19 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.sender import Sender
 from piecework.keeper import cross_check
-from piecework.keeper.book import Book
 from piecework.keeper.dispatch import Dispatcher
 from piecework.keeper.heartbeat import Heartbeat
+from piecework.keeper.in_flight import InFlightTxs
 from piecework.keeper.index import EventIndex
+from piecework.keeper.live_jobs import LiveJobs
 from piecework.keeper.loop import KeeperLoop
 from piecework.keeper.loss_budget import LossBudget
 from piecework.keeper.maintenance import Collector, Reclaimer
-from piecework.keeper.metrics import Gauges
-from piecework.keeper.outbox import Outbox
-from piecework.keeper.read_cache import ReadCache
+from piecework.keeper.metrics import read_metrics
+from piecework.keeper.read_cache import SharedReadCache
 from piecework.keeper.scheduler import Scheduler
 from piecework.keeper.settings import DEFAULT_LIMIT, DEVELOPMENT_LIMIT, KeeperSettings
-from piecework.keeper.state import BadState, open_folder
+from piecework.keeper.state import KeeperStateError, open_folder
 from piecework.protocol.errors import InvalidInput, first_error
 from piecework.protocol.keys import Wallet
 from piecework.runtime.tasks import wait_or_cancel
@@ -50,24 +50,25 @@ class Keeper:
         if self._settings.coin_price is None and not deployment.is_development:
             raise InvalidInput(
                 f"A keeper on chain {deployment.chain_id} must know what its gas costs. Give "
-                "--coin-price, the payment tokens that one native coin is worth."
+                "--coin-price, the payment tokens that 1 ETH is worth."
             )
         self._deployment = deployment
         self._wallet = wallet
         self._folder = folder
-        self._fetcher = Fetcher(self._settings.hosts)
+        self._policy = ChainSettings.from_environment().policy()
+        self._fetcher = Fetcher(self._settings.hosts, self._settings.fetch_timeout)
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
         self._drained = asyncio.Event()
-        self._gauges: Gauges | None = None
+        self._loop: KeeperLoop | None = None
 
     async def run(self) -> None:
-        """Keep until `stop()`. What is unmined then is in its folder, for the next start."""
+        """Run until `stop()`. Unmined transactions stay in the journal for the next start."""
         working = asyncio.create_task(self._work())
         await wait_or_cancel(working, when=self._drained)
         if not working.cancelled() and (error := working.exception()):
             if isinstance(error := first_error(error), sqlite3.OperationalError):
-                raise BadState(
+                raise KeeperStateError(
                     f"The keeper's index in {self._folder} cannot be written: {error}. Make room "
                     "on its disk and start the keeper again. Nothing is lost."
                 ) from None
@@ -84,13 +85,13 @@ class Keeper:
             self._drained.set()
 
     async def readiness(self) -> str:
-        """`ready`, or a word for why it would run no automation now."""
+        """Return `ready`, or the reason why it would run no automation now."""
         if self._stopping.is_set():
             return "stopping"
-        return "starting" if self._gauges is None else await self._gauges.rounds.readiness()
+        return "starting" if self._loop is None else await self._loop.readiness()
 
     async def metrics(self) -> list[Metric]:
-        return [] if self._gauges is None else await self._gauges.read()
+        return [] if self._loop is None else await read_metrics(self._loop)
 
     async def _work(self) -> None:
         deployment, wallet, settings = self._deployment, self._wallet, self._settings
@@ -106,58 +107,50 @@ class Keeper:
 
             wake = asyncio.Event()
             index = held.enter_context(closing(EventIndex(folder.index_path)))
-            book = Book(contracts, index, wake.set)
+            jobs = LiveJobs(contracts, index, wake.set)
             sender = await held.enter_async_context(
-                Sender(
-                    rpc, wallet, chain_id, folder.journal, ChainSettings.from_environment().policy()
-                )
+                Sender(rpc, wallet, chain_id, folder.journal, self._policy)
             )
             follower = Follower(
                 rpc,
                 contracts.log_filter,
-                book,
+                jobs,
                 start_block=deployment.deployed_block,
                 poll_interval=settings.poll_interval or (0.25 if development else 1.0),
                 development=development,
-                cross_check=partial(cross_check.difference, book, rpc, contracts),
+                cross_check=partial(cross_check.difference, jobs, rpc, contracts),
                 awaits_block=lambda: sender.unmined > 0 and not (sender.paused or sender.held_back),
             )
             tasks = await held.enter_async_context(asyncio.TaskGroup())
 
             default = DEVELOPMENT_LIMIT if development else DEFAULT_LIMIT
             limits = (settings.unpaid_limit, settings.loss_limit)
-            purse = LossBudget(folder, *(default if limit is None else limit for limit in limits))
-            outbox = Outbox(sender, follower, tasks, wake.set)
-            board = ReadCache(interpreter)
-            outside = Outside(self._fetcher, wallet, chain_id, interpreter)
-            watch = Scheduler(
-                wallet.address, registry, book, board, outside, purse, tasks, wake.set
+            budget = LossBudget(folder, *(default if limit is None else limit for limit in limits))
+            in_flight = InFlightTxs(sender, follower, tasks, wake.set)
+            reads = SharedReadCache(interpreter)
+            outside = OutsideValues(self._fetcher, wallet, chain_id, interpreter)
+            scheduler = Scheduler(
+                wallet.address, registry, jobs, reads, outside, budget, tasks, wake.set
             )
-            collector = Collector(contracts, outbox)
-            rounds = KeeperLoop(
+            collector = Collector(contracts, in_flight)
+            loop = self._loop = KeeperLoop(
                 rpc=rpc,
                 registry=registry,
                 follower=follower,
-                book=book,
-                watch=watch,
-                dispatcher=Dispatcher(contracts, book, watch, outbox, purse, collector),
-                reclaimer=Reclaimer(rpc, contracts, book, outbox, purse),
+                jobs=jobs,
+                scheduler=scheduler,
+                dispatcher=Dispatcher(contracts, jobs, scheduler, in_flight, budget, collector),
+                reclaimer=Reclaimer(rpc, contracts, jobs, in_flight, budget),
                 collector=collector,
-                heartbeat=Heartbeat(watch, outbox, purse),
-                outbox=outbox,
+                heartbeat=Heartbeat(scheduler, in_flight, budget),
+                in_flight=in_flight,
                 wake=wake,
                 coin_price=settings.coin_price,
                 development=development,
             )
             tasks.create_task(follower.run())
             log.info("Keeping automations on chain %d as %s.", chain_id, wallet.address)
-            self._gauges = Gauges(rounds, contracts, purse)
             self._ready.set()
-            await wait_or_cancel(tasks.create_task(_keep(rounds)), when=self._stopping)
-            await rounds.drain()
+            await wait_or_cancel(tasks.create_task(loop.run()), when=self._stopping)
+            await loop.drain()
             self._drained.set()
-
-
-async def _keep(rounds: KeeperLoop) -> None:
-    await rounds.outbox.finish_earlier()
-    await rounds.run()

@@ -17,12 +17,12 @@ from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx.costs import current_prices
 from piecework.chain.tx.next_block import NextBlock, next_block
 from piecework.chain.tx.transactions import native_balance
-from piecework.keeper.book import Book
-from piecework.keeper.candidates import LEAST_USEFUL_GAS, Market
 from piecework.keeper.dispatch import Dispatcher
 from piecework.keeper.heartbeat import Heartbeat
+from piecework.keeper.in_flight import InFlightTxs
+from piecework.keeper.live_jobs import LiveJobs
 from piecework.keeper.maintenance import Collector, Reclaimer
-from piecework.keeper.outbox import Outbox
+from piecework.keeper.profitability import LEAST_USEFUL_GAS, Pricing
 from piecework.keeper.scheduler import Scheduler
 from piecework.runtime.metrics import if_known
 from piecework.runtime.tasks import sleep_unless
@@ -30,7 +30,7 @@ from piecework.runtime.tasks import sleep_unless
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
-# A contract's answer can depend on the time, so reads are made again if no block comes for so long.
+# A read's result can depend on the time, so reads are made again if no block comes for so long.
 _IDLE_REFRESH = 15
 _IDLE_REFRESH_IN_DEVELOPMENT = 3
 _FAILURES_BEFORE_WARNING = 3
@@ -44,13 +44,13 @@ class KeeperLoop:
     rpc: Rpc
     registry: Contract
     follower: Follower
-    book: Book
-    watch: Scheduler
+    jobs: LiveJobs
+    scheduler: Scheduler
     dispatcher: Dispatcher
     reclaimer: Reclaimer
     collector: Collector
     heartbeat: Heartbeat
-    outbox: Outbox
+    in_flight: InFlightTxs
     wake: asyncio.Event
     coin_price: int | None
     development: bool
@@ -76,17 +76,18 @@ class KeeperLoop:
             return "starting"
         if time.monotonic() - self.finished_at > _STALLED_AFTER:
             return "stalled"
-        if (market := await if_known(self._market())) is None:
+        if (pricing := await if_known(self._pricing())) is None:
             return "chain_unreachable"
-        if self.outbox.sender.stuck:
+        if self.in_flight.sender.stuck:
             return "sender_stuck"
-        if self.outbox.sender.held_back:
+        if self.in_flight.sender.held_back:
             return "fee_cap"
-        if self.outbox.sender.paused or market.affordable_gas() < LEAST_USEFUL_GAS:
+        if self.in_flight.sender.paused or pricing.affordable_gas() < LEAST_USEFUL_GAS:
             return "no_funds"
         return "ready"
 
     async def run(self) -> None:
+        await self.in_flight.finish_earlier()
         while True:
             self.wake.clear()
             try:
@@ -105,62 +106,62 @@ class KeeperLoop:
                 await (asyncio.sleep(0) if more else sleep_unless(_TICK, unless=self.wake))
 
     async def drain(self) -> None:
-        """See what was sent into a block, so that its cost counts against the limits."""
-        self.outbox.settle(self.now)
-        if not self.outbox.is_empty:
+        """Wait for in-flight transactions, so that their cost counts against the limits."""
+        self.in_flight.settle(self.now)
+        if not self.in_flight.is_empty:
             log.info("Stopping, once what was sent is mined or %d s have passed.", DRAIN_SECS)
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECS):
-                while not self.outbox.is_empty:
+                while not self.in_flight.is_empty:
                     await self.wake.wait()
                     self.wake.clear()
-                    self.outbox.settle(self.now)
+                    self.in_flight.settle(self.now)
 
     async def _round(self) -> bool:
-        """Returns whether there is more to do at once."""
+        """Do one round of work. Return whether there is more to do at once."""
         # Before the index has caught up, it would offer work that was done long ago.
-        if self.book.cursor is None or self.follower.status.reason in ("cold_start", "reorg"):
+        if self.jobs.cursor is None or self.follower.status.reason in ("cold_start", "reorg"):
             return False
         now = await self._time()
-        if (cursor := self.book.cursor) is None:
+        if (cursor := self.jobs.cursor) is None:
             return False
-        self._take_news(now)
-        if self.outbox.is_full:
+        self._apply_changes(now)
+        if self.in_flight.is_full:
             return False
         if cursor != self._refreshed or self._has_idled(now):
-            if self.watch.follows_blocks:
-                await self.watch.refresh(await self._next_block(cursor, now))
+            if self.scheduler.follows_blocks:
+                await self.scheduler.refresh(await self._next_block(cursor, now))
             self._refreshed, self._refreshed_at = cursor, now
 
-        if self.watch.has_more or self.watch.timers.is_due(now):
+        if self.scheduler.has_more or self.scheduler.timers.is_due(now):
             block = await self._next_block(cursor, now)
-            if errands := await self.watch.look(block, now):
-                await self.dispatcher.dispatch(errands, block, self._market, now)
-        if self._block and not self.watch.has_more and self.heartbeat.is_due(self._block, now):
-            self.heartbeat.send(await self._market(), now)
+            if candidates := await self.scheduler.look(block, now):
+                await self.dispatcher.dispatch(candidates, block, self._pricing, now)
+        if self._block and not self.scheduler.has_more and self.heartbeat.is_due(self._block, now):
+            self.heartbeat.send(await self._pricing(), now)
         if self.reclaimer.timers.is_due(now):
-            await self.reclaimer.reclaim(await self._market(), now)
-        if not self.watch.has_more and self.collector.is_due(now):
-            await self.collector.collect(await self._market())
-        return self.watch.has_more or self.reclaimer.timers.is_due(now)
+            await self.reclaimer.reclaim(await self._pricing(), now)
+        if not self.scheduler.has_more and self.collector.is_due(now):
+            await self.collector.collect(await self._pricing())
+        return self.scheduler.has_more or self.reclaimer.timers.is_due(now)
 
-    def _take_news(self, now: int) -> None:
-        self.outbox.settle(now)
-        for subject in self.book.take_changed():
+    def _apply_changes(self, now: int) -> None:
+        self.in_flight.settle(now)
+        for subject in self.jobs.take_changed():
             if isinstance(subject, int):
-                self.watch.note_change(subject)
+                self.scheduler.note_change(subject)
             else:
                 self.reclaimer.note_change(subject)
-                self.watch.note_compute_change(subject)
+                self.scheduler.note_compute_change(subject)
 
     async def _time(self) -> int:
-        """The next block's time. Only a development chain's can jump, so it is always asked."""
+        """Return the next block's time. A development chain's can jump, so it is always asked."""
         elapsed = time.monotonic() - self._timed_at
-        if self.book.cursor == self._refreshed and elapsed < (
+        if self.jobs.cursor == self._refreshed and elapsed < (
             _TICK / 2 if self.development else _IDLE_REFRESH
         ):
             guess = self.now + int(elapsed)
-            if not (self.watch.timers.is_due(guess) or self.reclaimer.timers.is_due(guess)):
+            if not (self.scheduler.timers.is_due(guess) or self.reclaimer.timers.is_due(guess)):
                 return guess
         asked_at = time.monotonic()
         self.now, self._timed_at = await next_block_time(self.rpc), asked_at
@@ -168,8 +169,8 @@ class KeeperLoop:
 
     async def _next_block(self, cursor: BlockRef, now: int) -> NextBlock:
         if self._block is None or self._block_asked_at != (cursor, now):
-            policy = self.outbox.sender.limits.policy
-            self._block = await next_block(self.rpc, self.outbox.address, now, policy)
+            policy = self.in_flight.sender.limits.policy
+            self._block = await next_block(self.rpc, self.in_flight.address, now, policy)
             self._block_asked_at = (cursor, now)
         return self._block
 
@@ -177,7 +178,7 @@ class KeeperLoop:
         longest = _IDLE_REFRESH_IN_DEVELOPMENT if self.development else _IDLE_REFRESH
         return abs(now - self._refreshed_at) > longest
 
-    async def _market(self) -> Market:
-        balance = await native_balance(self.rpc, self.outbox.address)
-        prices = await current_prices(self.rpc, self.outbox.sender.limits.policy)
-        return Market(prices, self.coin_price, balance)
+    async def _pricing(self) -> Pricing:
+        balance = await native_balance(self.rpc, self.in_flight.address)
+        prices = await current_prices(self.rpc, self.in_flight.sender.limits.policy)
+        return Pricing(prices, self.coin_price, balance)

@@ -1,13 +1,6 @@
-"""The operator's limits, held against what the keeper has spent. Every change is saved."""
+"""Enforces the daily limits on unpaid work and on losses. Every change is saved."""
 
 from piecework.keeper.state import KeeperFolder
-from piecework.protocol.money import format_amount
-
-_COIN_DECIMALS = 18
-
-
-def coin(wei: int) -> str:
-    return format_amount(wei, _COIN_DECIMALS)
 
 
 class LossBudget:
@@ -18,21 +11,21 @@ class LossBudget:
         self._loss_limit = loss_limit
 
     def reserve(self, wei: int, now: int) -> bool:
-        """Count the unpaid part of a chore before it is sent, if the limit has room for it."""
+        """Count unpaid work before it is sent. Return False if that would pass the limit."""
         if wei <= 0:
             return True
         if self._spending.chores.at(now) + wei > self._unpaid_limit:
             return False
-        self.spend_on_chores(wei, now)
+        self.spend_unpaid(wei, now)
         return True
 
-    def spend_on_chores(self, wei: int, now: int) -> None:
-        """A negative amount gives back what was reserved and not used."""
+    def spend_unpaid(self, wei: int, now: int) -> None:
+        """Count unpaid work. A negative amount returns what was reserved and not used."""
         if wei:
             self._spending.chores.add(wei, now)
             self._save()
 
-    def is_wary(self, now: int) -> bool:
+    def at_loss_limit(self, now: int) -> bool:
         return self._spending.losses.at(now) >= self._loss_limit
 
     def used(self, now: int) -> dict[str, int]:
@@ -41,7 +34,7 @@ class LossBudget:
     def is_owed_by(self, job_id: int) -> bool:
         return job_id in self._spending.debts
 
-    def rests_until(self, job_id: int) -> int:
+    def backoff_until(self, job_id: int) -> int:
         debt = self._spending.debts.get(job_id)
         return 0 if debt is None else debt.rests_until
 

@@ -10,11 +10,11 @@ from piecework.chain.rpc.simulation import simulate
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.next_block import bisecting
 from piecework.chain.tx.transactions import estimate_gas
-from piecework.keeper.book import Book
-from piecework.keeper.candidates import Market
+from piecework.keeper.in_flight import InFlightTxs
+from piecework.keeper.live_jobs import LiveJobs
 from piecework.keeper.loss_budget import LossBudget
-from piecework.keeper.outbox import Outbox
-from piecework.keeper.timers import AFTER_REFUSAL, Timers
+from piecework.keeper.profitability import Pricing
+from piecework.keeper.timers import AFTER_FAILURE, Timers
 from piecework.protocol.jobs import MAX_BATCH_LINES
 
 log = logging.getLogger(__name__)
@@ -29,22 +29,27 @@ class Reclaimer:
     """Ends compute jobs whose providers have missed their deadlines. Nobody pays for this."""
 
     def __init__(
-        self, rpc: Rpc, contracts: Contracts, book: Book, outbox: Outbox, purse: LossBudget
+        self,
+        rpc: Rpc,
+        contracts: Contracts,
+        jobs: LiveJobs,
+        in_flight: InFlightTxs,
+        budget: LossBudget,
     ) -> None:
         self.timers: Timers[str] = Timers()
         self._rpc = rpc
         self._registry = contracts.job_registry
-        self._book = book
-        self._outbox = outbox
-        self._purse = purse
+        self._jobs = jobs
+        self._in_flight = in_flight
+        self._budget = budget
         self._failures: dict[str, int] = {}
 
     def note_change(self, job_id: str) -> None:
-        job = self._book.compute_jobs.get(job_id)
+        job = self._jobs.compute_jobs.get(job_id)
         self.timers.set(job_id, None if job is None else job.overdue_at)
         self._failures.pop(job_id, None)
 
-    async def reclaim(self, market: Market, now: int) -> None:
+    async def reclaim(self, pricing: Pricing, now: int) -> None:
         due = self.timers.take_due(now)
         for job_id in due[MAX_BATCH_LINES:]:
             self.timers.set(job_id, now)
@@ -56,8 +61,8 @@ class Reclaimer:
 
         while True:
             call = self._registry.call("reclaimMany", ids)
-            gas = await estimate_gas(self._rpc, call, self._outbox.address)
-            if self._purse.reserve(cost := market.prices.of_mined(gas, len(call.data)), now):
+            gas = await estimate_gas(self._rpc, call, self._in_flight.address)
+            if self._budget.reserve(cost := pricing.prices.of_mined(gas, len(call.data)), now):
                 break
             if not (ids := ids[: len(ids) // 2]):
                 if self._failures.get(due[0]) == 1:
@@ -66,46 +71,46 @@ class Reclaimer:
 
         def settle(outcome: TxReceipt | ChainError, now: int) -> None:
             if isinstance(outcome, TxReceipt):
-                spent = market.prices.of_mined(outcome.gas_used, len(call.data))
+                spent = pricing.prices.of_mined(outcome.gas_used, len(call.data))
                 log.info(
                     "Reclaimed overdue compute jobs in %(tx_hash)s.", {"tx_hash": outcome.tx_hash}
                 )
             else:
                 spent = 0
                 log.warning("Overdue compute jobs were not reclaimed. %s", outcome)
-            self._purse.spend_on_chores(spent - cost, now)
+            self._budget.spend_unpaid(spent - cost, now)
             self._try_later(ids, now)
 
         for job_id in ids:
             self.timers.set(job_id, None)
-        self._outbox.send(call, 0, settle)
+        self._in_flight.send(call, 0, settle)
 
     async def _reclaimable(self, ids: list[str]) -> list[str]:
-        """Those that the chain finds overdue, of as many as the endpoint simulates at once."""
+        """Return the jobs that are overdue on chain, of as many as one simulation holds."""
         passed: list[list[str]] = []
 
         async def check(some: Sequence[str]) -> list[None]:
             call = self._registry.call("reclaimMany", some)
-            answer = await simulate(self._rpc, call, self._outbox.address)
-            refusals = self._registry.decode_result("reclaimMany", answer)
-            passed.append([each for each, why in zip(some, refusals, strict=True) if not any(why)])
+            result = await simulate(self._rpc, call, self._in_flight.address)
+            errors = self._registry.decode_result("reclaimMany", result)
+            passed.append([each for each, why in zip(some, errors, strict=True) if not any(why)])
             return [None] * len(some)
 
         await bisecting(check, ids, lambda _: None)
         return max(passed, key=len)
 
     def _try_later(self, ids: list[str], now: int) -> None:
-        for job_id in filter(self._book.compute_jobs.__contains__, ids):
+        for job_id in filter(self._jobs.compute_jobs.__contains__, ids):
             failures = self._failures[job_id] = self._failures.get(job_id, 0) + 1
-            self.timers.set(job_id, now + AFTER_REFUSAL.after(failures))
+            self.timers.set(job_id, now + int(AFTER_FAILURE.delay(failures)))
 
 
 class Collector:
     """Moves what the registry owes the keeper to its wallet."""
 
-    def __init__(self, contracts: Contracts, outbox: Outbox) -> None:
+    def __init__(self, contracts: Contracts, in_flight: InFlightTxs) -> None:
         self._registry = contracts.automation_registry
-        self._outbox = outbox
+        self._in_flight = in_flight
         self._look_at: int | None = 0
         self._failures = 0
 
@@ -113,15 +118,15 @@ class Collector:
         self._look_at = self._look_at or 0
 
     def is_due(self, now: int) -> bool:
-        return self._look_at is not None and self._look_at <= now and self._outbox.is_empty
+        return self._look_at is not None and self._look_at <= now and self._in_flight.is_empty
 
-    async def collect(self, market: Market) -> None:
-        owed = await self._registry.read("balanceOf", self._outbox.address)
+    async def collect(self, pricing: Pricing) -> None:
+        owed = await self._registry.read("balanceOf", self._in_flight.address)
         self._look_at = None
-        cost = market.prices.of_mined(_WITHDRAWAL_GAS, _WITHDRAWAL_BYTES)
-        if owed and market.worth(owed) >= _WORTH_COLLECTING * cost:
-            call = self._registry.call("withdraw", self._outbox.address, owed)
-            self._outbox.send(call, 0, self._settle)
+        cost = pricing.prices.of_mined(_WITHDRAWAL_GAS, _WITHDRAWAL_BYTES)
+        if owed and pricing.worth(owed) >= _WORTH_COLLECTING * cost:
+            call = self._registry.call("withdraw", self._in_flight.address, owed)
+            self._in_flight.send(call, 0, self._settle)
 
     def _settle(self, outcome: TxReceipt | ChainError, now: int) -> None:
         if isinstance(outcome, TxReceipt) and outcome.success:
@@ -131,7 +136,7 @@ class Collector:
             )
             return
         self._failures += 1
-        self._look_at = now + AFTER_REFUSAL.after(self._failures)
+        self._look_at = now + int(AFTER_FAILURE.delay(self._failures))
         if self._failures == 1:
             cause = f"{outcome.tx_hash} reverted." if isinstance(outcome, TxReceipt) else outcome
             log.warning("The keeper's earnings stay in the registry. %s", cause)

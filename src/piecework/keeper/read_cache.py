@@ -1,8 +1,8 @@
-"""The reads that jobs are waiting on. Each is made once, however many jobs share it."""
+"""Caches the contract reads that jobs wait on. Each is made once, however many share it."""
 
 from itertools import chain, islice
 
-from piecework.automation.reads import MAX_READS, Question, Reader, ReadResult
+from piecework.automation.reads import MAX_READS, LensReader, ReadQuery, ReadResult
 from piecework.chain.tx.next_block import NextBlock
 
 # A read whose gas moves by less than this has not become a different kind of read.
@@ -10,59 +10,59 @@ _GAS_NOISE = 200_000
 _LENS_GAS = 100_000
 
 
-class ReadCache:
+class SharedReadCache:
     def __init__(self, interpreter: str) -> None:
-        self.answers: dict[Question, bytes | None] = {}
+        self.results: dict[ReadQuery, bytes | None] = {}
         self._interpreter = interpreter
-        self._gas: dict[Question, int] = {}
-        self._watchers: dict[Question, set[int]] = {}
-        self._watched: dict[int, tuple[Question, ...]] = {}
+        self._gas: dict[ReadQuery, int] = {}
+        self._watchers: dict[ReadQuery, set[int]] = {}
+        self._watched: dict[int, tuple[ReadQuery, ...]] = {}
         # Dictionaries for their order. The second holds what costly jobs asked for.
-        self._unanswered: tuple[dict[Question, None], dict[Question, None]] = ({}, {})
+        self._unread: tuple[dict[ReadQuery, None], dict[ReadQuery, None]] = ({}, {})
 
     @property
-    def has_unanswered(self) -> bool:
-        return any(self._unanswered)
+    def has_unread(self) -> bool:
+        return any(self._unread)
 
-    def gas_of(self, questions: set[Question]) -> int:
-        """Roughly what those reads use, beyond what it takes to make any read."""
-        return sum(max(0, self._gas.get(question, 0) - _LENS_GAS) for question in questions)
+    def gas_of(self, queries: set[ReadQuery]) -> int:
+        """Return roughly the gas that these reads use, beyond the overhead of any read."""
+        return sum(max(0, self._gas.get(query, 0) - _LENS_GAS) for query in queries)
 
-    def watch(self, job_id: int, questions: set[Question], *, costly: bool = False) -> None:
+    def watch(self, job_id: int, queries: set[ReadQuery], *, costly: bool = False) -> None:
         """Replace what a job depends on. What nobody depends on is no longer read."""
         before = self._watched.pop(job_id, ())
-        if questions:
-            self._watched[job_id] = tuple(questions)
-        for question in questions:
-            self._watchers.setdefault(question, set()).add(job_id)
-            if question not in self.answers:
-                self._unanswered[costly][question] = None
-        for question in set(before) - questions:
-            self._watchers[question].discard(job_id)
-            if not self._watchers[question]:
-                for table in (self._watchers, self.answers, self._gas, *self._unanswered):
-                    table.pop(question, None)
+        if queries:
+            self._watched[job_id] = tuple(queries)
+        for query in queries:
+            self._watchers.setdefault(query, set()).add(job_id)
+            if query not in self.results:
+                self._unread[costly][query] = None
+        for query in set(before) - queries:
+            self._watchers[query].discard(job_id)
+            if not self._watchers[query]:
+                for table in (self._watchers, self.results, self._gas, *self._unread):
+                    table.pop(query, None)
 
     async def refresh(self, block: NextBlock) -> set[int]:
         """Make every read again. Returns the jobs that are affected."""
-        return self._take(await Reader(block, self._interpreter).read(list(self.answers)))
+        return self._take(await LensReader(block, self._interpreter).read(list(self.results)))
 
-    async def answer_some(self, block: NextBlock) -> set[int]:
-        """One request's worth of new reads, so that no queue of them holds up a block's work."""
-        plain, costly = self._unanswered
-        questions = chain(islice(plain, MAX_READS), islice(costly, 0 if plain else MAX_READS))
-        return self._take(await Reader(block, self._interpreter).read_some(list(questions)))
+    async def read_new(self, block: NextBlock) -> set[int]:
+        """Make one request's worth of new reads, so that a backlog holds up no block's work."""
+        plain, costly = self._unread
+        queries = chain(islice(plain, MAX_READS), islice(costly, 0 if plain else MAX_READS))
+        return self._take(await LensReader(block, self._interpreter).read_some(list(queries)))
 
-    def _take(self, answers: dict[Question, ReadResult]) -> set[int]:
+    def _take(self, results: dict[ReadQuery, ReadResult]) -> set[int]:
         affected: set[int] = set()
-        for question, (data, gas) in answers.items():
-            for queue in self._unanswered:
-                queue.pop(question, None)
+        for query, (data, gas) in results.items():
+            for queue in self._unread:
+                queue.pop(query, None)
             if (
-                question not in self.answers
-                or data != self.answers[question]
-                or abs(gas - self._gas[question]) > _GAS_NOISE
+                query not in self.results
+                or data != self.results[query]
+                or abs(gas - self._gas[query]) > _GAS_NOISE
             ):
-                self.answers[question], self._gas[question] = data, gas
-                affected |= self._watchers[question]
+                self.results[query], self._gas[query] = data, gas
+                affected |= self._watchers[query]
         return affected

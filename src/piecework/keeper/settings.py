@@ -1,8 +1,9 @@
-"""What a keeper's operator chooses."""
+"""A keeper's settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from piecework.automation.fetching import TIMEOUT
 from piecework.chain.tx.costs import WEI_PER_ETH
 from piecework.protocol.errors import InvalidInput
 
@@ -13,7 +14,7 @@ DEVELOPMENT_LIMIT = 100 * WEI_PER_ETH
 @dataclass(frozen=True, slots=True)
 class KeeperSettings:
     coin_price: int | None = None
-    """Atomic token units for one whole native coin. Only the development chain needs none."""
+    """Atomic token units for 1 ETH. Only the development chain needs none."""
     unpaid_limit: int | None = None
     """Wei in a day for evictions, sweeps and reclaims, beyond what they earn."""
     loss_limit: int | None = None
@@ -22,9 +23,10 @@ class KeeperSettings:
     """Where outside values may be fetched from."""
     poll_interval: float | None = None
     """Seconds between looks for a new block. None is 1, or 0.25 on the development chain."""
+    fetch_timeout: float = TIMEOUT
 
     def __post_init__(self) -> None:
         if self.coin_price is not None and self.coin_price <= 0:
-            raise InvalidInput("The coin's price must be above zero.")
+            raise InvalidInput("The native currency's price must be above zero.")
         if self.poll_interval is not None and not 0.01 <= self.poll_interval <= 60:
             raise InvalidInput("The poll interval must be between 0.01 and 60 seconds.")

@@ -1,4 +1,4 @@
-"""What the keeper has spent without being paid, and what that still allows. No I/O.
+"""The record of a keeper's unpaid work, its losses and each job's debt. No I/O.
 
 Amounts are wei, and times are the chain's.
 """
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from piecework.keeper.timers import AFTER_LOSS, AFTER_REFUSAL
+from piecework.keeper.timers import AFTER_FAILURE, AFTER_LOSS
 
 _HOUR = 3_600
 _HOURS_KEPT = 24
@@ -39,7 +39,7 @@ class Debt(BaseModel):
 
 
 class Spending(BaseModel):
-    chores: DailyTotal = DailyTotal()
+    chores: DailyTotal = DailyTotal()  # Unpaid work. These names are keys in state.json.
     losses: DailyTotal = DailyTotal()
     debts: dict[int, Debt] = {}
 
@@ -49,9 +49,9 @@ class Spending(BaseModel):
         """Share a transaction's loss among the jobs that may have caused it.
 
         A job in debt is sent alone, so its next loss is known to be its own. It counts for a
-        quarter of the limit at most, so that one job cannot make the keeper wary of all the others.
+        quarter of the limit at most, so that one job cannot grief all the others by using it up.
 
-        `raced` is a refusal that cost no more than the run would have. Anyone can cause one by
+        `raced` is a revert that cost no more than the run would have. Anyone can cause one by
         moving a price first, but so can a job that fools simulation. So it is held against the
         job only once the job owes that quarter.
         """
@@ -65,9 +65,9 @@ class Spending(BaseModel):
                 debt.races += 1
             else:
                 debt.losses += 1
-            rest = max(AFTER_REFUSAL.after(debt.races), AFTER_LOSS.after(debt.losses))
-            grave = len(job_ids) == 1 and amount > most
-            debt.rests_until = now + (AFTER_LOSS.longest if grave else rest)
+            delay = max(int(AFTER_FAILURE.delay(debt.races)), int(AFTER_LOSS.delay(debt.losses)))
+            severe = len(job_ids) == 1 and amount > most
+            debt.rests_until = now + (int(AFTER_LOSS.longest) if severe else delay)
         self.losses.add(min(counted, most), now)
 
     def forgive(self, now: int) -> bool:
@@ -78,7 +78,7 @@ class Spending(BaseModel):
         return bool(old)
 
     def note_gain(self, job_id: int, amount: int) -> None:
-        """Only full repayment clears a record, or small gains could excuse large losses."""
+        """Reduce a debt. Only full repayment clears it, or small gains could excuse big losses."""
         if (debt := self.debts.get(job_id)) is not None:
             debt.amount -= amount
             if debt.amount <= 0:

@@ -18,7 +18,7 @@ from piecework.runtime.files import write_atomically
 from piecework.runtime.state import Stored, check_deployment, lock_folder
 
 
-class BadState(PieceworkError):
+class KeeperStateError(PieceworkError):
     """The keeper's folder cannot be used."""
 
 
@@ -33,14 +33,19 @@ class KeeperFolder:
         self.journal = FolderJournal(folder / "journal")
         self.index_path = folder / "index.db"
         self._path = folder / "state.json"
-        if self._path.exists():
-            self._saved = _load(self._path)
-        else:
+        if not self._path.exists():
             self._saved = Saved(chain_id=chain_id, automation_registry=registry)
             self.save()
+        elif saved := Saved.parse(self._path.read_bytes(), self._path, KeeperStateError):
+            self._saved = saved
+        else:
+            raise KeeperStateError(
+                f"{self._path} is damaged. Delete it: the keeper will forget only what it has "
+                "spent today."
+            )
         its = (self._saved.chain_id, self._saved.automation_registry)
         check_deployment(
-            folder, its, (chain_id, registry), BadState, "Give the keeper another folder."
+            folder, its, (chain_id, registry), KeeperStateError, "Give the keeper another folder."
         )
 
     @property
@@ -54,17 +59,9 @@ class KeeperFolder:
 @contextmanager
 def open_folder(folder: Path, chain_id: int, registry: str) -> Iterator[KeeperFolder]:
     """Hold the folder against other keepers until the block ends, or the process dies."""
-    in_use = BadState(
+    in_use = KeeperStateError(
         f"Another keeper is using {folder}. Stop it first; `piecework dev` runs one unless it "
         "is given --no-keeper."
     )
     with lock_folder(folder, if_held=in_use):
         yield KeeperFolder(folder, chain_id, registry)
-
-
-def _load(path: Path) -> Saved:
-    if saved := Saved.parse(path.read_bytes(), path, BadState):
-        return saved
-    raise BadState(
-        f"{path} is damaged. Delete it: the keeper will forget only what it has spent today."
-    )

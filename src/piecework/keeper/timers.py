@@ -1,8 +1,9 @@
-"""When each job should be looked at again, and how that grows after failures. No I/O."""
+"""Per-job timers, and the backoffs that set them after failures. No I/O."""
 
 import heapq
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from piecework.runtime.retry import Backoff
 
 Key = TypeVar("Key", int, str)
 
@@ -38,21 +39,8 @@ class Timers(Generic[Key]):
         return due
 
 
-@dataclass(frozen=True, slots=True)
-class Backoff:
-    """Waits in seconds of the chain's time."""
-
-    first: int
-    factor: int
-    longest: int
-
-    def after(self, failures: int) -> int:
-        wait: int = self.first * self.factor ** min(max(failures - 1, 0), 32)
-        return min(wait, self.longest)
-
-
-# A simulation costs a request, and its answer may change with any block.
-AFTER_REFUSAL = Backoff(first=1, factor=2, longest=300)
+# In seconds of chain time. A simulation costs a request, and its result may change with any block.
+AFTER_FAILURE = Backoff(first=1, factor=2, longest=300)
 AFTER_LOW_REWARD = Backoff(first=2, factor=2, longest=60)
-# A transaction costs coin. An honest job's price may cross back once before the block is made.
+# A transaction costs gas. An honest job's price may cross back once before the block is made.
 AFTER_LOSS = Backoff(first=1, factor=8, longest=86_400)

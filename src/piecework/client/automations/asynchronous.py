@@ -314,7 +314,9 @@ class AsyncAutomations:
 
     def _inspector(self, wallet: Wallet) -> Inspector:
         registry, hosts = self._registry, self._options.get("allow_hosts", ())
-        return Inspector(registry.rpc, registry.deployment, wallet.address, wallet, hosts)
+        return Inspector(
+            registry.rpc, registry.deployment, wallet.address, self._policy, wallet, hosts
+        )
 
     async def _send_call(self, verb: str, job: AutomationState, call: Call) -> Automation:
         purpose = f"{verb} automation {job.id}"

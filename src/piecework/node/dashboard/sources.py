@@ -15,6 +15,7 @@ from piecework.automation.state import AutomationState
 from piecework.chain.deployment import Deployment
 from piecework.chain.rpc.client import ChainError, RateLimited
 from piecework.chain.rpc.clock import ChainClock
+from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.transactions import native_balance
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.dashboard import summary
@@ -170,7 +171,8 @@ class Sources:
             if not rpc.can_afford(_CALLS_FOR_A_DIAGNOSIS):
                 raise RateLimited
             # No host is listed, so no outside value is ever fetched.
-            async with Inspector(rpc, self.deployment, _NOBODY, hosts=()) as inspector:
+            policy = ChainSettings.from_environment().policy()
+            async with Inspector(rpc, self.deployment, _NOBODY, policy, hosts=()) as inspector:
                 return BlockDiagnosis(await inspector.diagnose(job), job, block)
 
         diagnosed = await self._diagnoses.get(job.id, find, version=(job, block))

@@ -1,4 +1,4 @@
-"""The jobs that may still need a keeper, as the follower's sink."""
+"""The automations and compute jobs that may still need a keeper. The log follower's sink."""
 
 from collections.abc import Callable, Iterable
 
@@ -20,7 +20,7 @@ Subject = int | str
 """An automation's id, or a compute job's."""
 
 
-class Book:
+class LiveJobs:
     def __init__(self, contracts: Contracts, index: EventIndex, wake: Callable[[], None]) -> None:
         self.automations: dict[int, AutomationState] = {}
         self.compute_jobs: dict[str, ComputeJob] = {}
@@ -71,7 +71,7 @@ class Book:
 
     def _subject_of(self, event: Event) -> Subject | None:
         if event.address == self._contracts.automation_registry.address:
-            # Anyone may sweep a job that ended long ago, and that the book no longer has.
+            # Anyone may sweep a job that ended long ago, and that is no longer held here.
             job_id = state.id_in(event)
             known = job_id in self.automations or event.name not in _AFTER_THE_END
             return job_id if known else None
@@ -80,7 +80,7 @@ class Book:
         return None
 
     def _fold(self, events: Iterable[Event]) -> set[Subject]:
-        """Returns the subjects that need nothing more."""
+        """Apply the events, and return the subjects that need nothing more."""
         touched: set[Subject] = set()
         for event in events:
             if (subject := self._subject_of(event)) is None:

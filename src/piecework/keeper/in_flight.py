@@ -1,4 +1,4 @@
-"""The keeper's transactions while they are under way, so that its loop never waits for a block."""
+"""Tracks in-flight transactions, so that the keeper's loop never waits for a block."""
 
 import asyncio
 import contextlib
@@ -14,11 +14,11 @@ from piecework.chain.tx.sender import Rejected, Sender
 Settle = Callable[[TxReceipt | ChainError, int], None]
 """Takes the receipt, or why there will be none, and the chain's time."""
 
-_MOST_UNDER_WAY = 32
-_INDEX_PATIENCE = 30.0
+_MAX_IN_FLIGHT = 32
+_INDEX_TIMEOUT = 30.0
 
 
-class Outbox:
+class InFlightTxs:
     def __init__(
         self, sender: Sender, follower: Follower, tasks: asyncio.TaskGroup, wake: Callable[[], None]
     ) -> None:
@@ -27,17 +27,17 @@ class Outbox:
         self._follower = follower
         self._tasks = tasks
         self._wake = wake
-        self.under_way = 0
-        self._answered: list[tuple[Settle, TxReceipt | ChainError]] = []
+        self.count = 0
+        self._finished: list[tuple[Settle, TxReceipt | ChainError]] = []
 
     @property
     def is_empty(self) -> bool:
-        return not self.under_way
+        return not self.count
 
     @property
     def is_full(self) -> bool:
-        """More would only go stale behind what is waiting."""
-        return self.under_way >= _MOST_UNDER_WAY or self.sender.paused is not None
+        """Return whether to apply backpressure: more would go stale behind what is waiting."""
+        return self.count >= _MAX_IN_FLIGHT or self.sender.paused is not None
 
     async def finish_earlier(self) -> None:
         """Wait for what the last process sent, which would otherwise be sent a second time."""
@@ -47,27 +47,27 @@ class Outbox:
             await self.sender.forget(key)
 
     def send(self, call: Call, least_gas: int, settle: Settle) -> None:
-        self.under_way += 1
-        self._tasks.create_task(self._carry(call, least_gas, settle))
+        self.count += 1
+        self._tasks.create_task(self._send(call, least_gas, settle))
 
     def settle(self, now: int) -> None:
-        """Hand over the outcomes that have come. The book is at or past their blocks."""
-        answered, self._answered = self._answered, []
-        for settle, outcome in answered:
-            self.under_way -= 1
+        """Pass finished outcomes to their callbacks. The index is at or past their blocks."""
+        finished, self._finished = self._finished, []
+        for settle, outcome in finished:
+            self.count -= 1
             settle(outcome, now)
 
-    async def _carry(self, call: Call, least_gas: int, settle: Settle) -> None:
+    async def _send(self, call: Call, least_gas: int, settle: Settle) -> None:
         key = uuid.uuid4().hex
         outcome: TxReceipt | ChainError
         try:
             outcome = await self.sender.send(call, key, least_gas=least_gas)
             # After a reorg the chain may be shorter than that, and an idle one stays so.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_INDEX_PATIENCE):
+                async with asyncio.timeout(_INDEX_TIMEOUT):
                     await self._follower.reach(outcome.block)
         except ChainError as error:
             outcome = error
         await self.sender.forget(key)
-        self._answered.append((settle, outcome))
+        self._finished.append((settle, outcome))
         self._wake()

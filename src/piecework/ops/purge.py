@@ -49,7 +49,7 @@ async def purge(
         await _wait_for_index(database, confirmed.number)
         as_paired = settings.model_copy(update={"adopt_blobs": False})
         blobs = await open_blobs(as_paired, folder, database, decimals)
-        if not await blobs.collector.may_delete():
+        if not await blobs.deletion_guard.may_delete():
             raise StoreError(MAY_BE_A_COPY.format(store=blobs.files.name))
 
         now = Moment(int(time.time()), confirmed.timestamp, confirmed.number)

@@ -109,8 +109,8 @@ def order_in(
     try:
         order = Submission.from_wire(body, decimals)
     except ValidationError as error:
-        fault = problem_in(bad_field(error.errors(include_input=False)[0]))
-        message = f"A line must be a signed order with its payment. {fault.message}"
+        problem = problem_in(bad_field(error.errors(include_input=False)[0]))
+        message = f"A line must be a signed order with its payment. {problem.message}"
         return LineError(code="invalid_line", message=message)
     if order.sla_secs > sla_limit:
         message = f"The order's SLA is longer than the batch's window of {sla_limit} s."

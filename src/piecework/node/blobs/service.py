@@ -74,7 +74,7 @@ class Blobs:
     ) -> None:
         self.files = store
         self.quotas = quotas
-        self.deletion_guard = self.collector = deletion_guard
+        self.deletion_guard = deletion_guard
         self.evictor = evictor
         self.enforcer = QuotaEnforcer(quotas, evictor, database, self._try_to_empty_trash)
         self.collected = 0

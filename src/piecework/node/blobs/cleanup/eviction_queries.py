@@ -14,14 +14,11 @@ from piecework.node.automations import automation_queries
 from piecework.node.automations.tables import automation_events
 from piecework.node.batches.tables import batches
 from piecework.node.blobs import blob_queries
-from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.blob_queries import PROMISED, BlobRecord, results_of
 from piecework.node.blobs.cleanup import retention
 from piecework.node.blobs.cleanup.retention import Moment
-from piecework.node.blobs.tables import blob_usage as blob_usage_table
-from piecework.node.blobs.tables import blobs as blobs_table
-from piecework.node.blobs.tables import files
-from piecework.node.blobs.usage import MIN_CHARGED_BYTES
+from piecework.node.blobs.tables import blob_usage, blobs, files
+from piecework.node.blobs.usage import MIN_CHARGED_BYTES, UsageAccounts, usage_of
 from piecework.node.market import payments
 from piecework.node.market.tables import jobs
 from piecework.node.relay.outbox_queries import unconfirmed_batches
@@ -44,7 +41,7 @@ class StoragePricing:
     def credit(self, db: Connection, wallets: Collection[str], now: int) -> dict[str, int]:
         """Return the bytes that each has paid for, less its results. It may be negative."""
         paid = payments.paid_since(db, wallets, now - self.retention_secs - _LONGEST_JOB_SECS)
-        usage = blob_usage.UsageAccounts(db, [results_of(wallet) for wallet in wallets]).usage
+        usage = UsageAccounts(db, [results_of(wallet) for wallet in wallets]).usage
         return {
             wallet: paid[wallet] * self.bytes_per_token // 10**self.decimals
             - usage[results_of(wallet)].stored
@@ -73,8 +70,8 @@ def unpaid_bytes(
     db: Connection, pricing: StoragePricing, now: int, wallet: str | None
 ) -> dict[str, int]:
     """Return the wallets that have any, those with most first. `wallet` limits it to one."""
-    account = blob_usage_table.c.account
-    query = select(account, blob_usage_table.c.stored)
+    account = blob_usage.c.account
+    query = select(account, blob_usage.c.stored)
     query = query.where(account.startswith("0x") if wallet is None else account == wallet)
     stored = dict(db.execute(query).all())
     credit = pricing.credit(db, stored, now)
@@ -90,14 +87,16 @@ def find(
     wallet: str,
     wanted: int,
     after: Cursor | None,
+    *,
+    drop: bool = False,
 ) -> EvictionPage:
-    """Return the next of a wallet's blobs that may go, until they add up to `wanted` bytes.
+    """Return the next of a wallet's blobs that may go, up to `wanted` bytes. `drop` evicts them.
 
     `now` is a confirmed block and its time, so no reorg revives a job that ended by then.
     """
     if not retention.has_reached(db, now.block):
         return EvictionPage({}, 0, None)
-    table = blobs_table.c
+    table = blobs.c
     is_idle = table.used_until <= rule.used_before
     query = select(table.used_until, table.cid).where(
         table.owner == wallet,
@@ -116,22 +115,9 @@ def find(
         if cid not in needed and size < wanted:
             found[cid] = records[cid]
             size += max(records[cid].size, MIN_CHARGED_BYTES)
+    if drop:
+        blob_queries.drop(db, found, now.wall)
     return EvictionPage(found, size, (rows[-1][0], rows[-1][1]) if len(rows) == _PAGE else None)
-
-
-def evict(
-    db: Connection,
-    pricing: StoragePricing,
-    rule: EvictionRule,
-    now: Moment,
-    wallet: str,
-    wanted: int,
-    after: Cursor | None,
-) -> EvictionPage:
-    """Drop what `find` returns."""
-    page = find(db, pricing, rule, now, wallet, wanted, after)
-    blob_queries.drop(db, page.blobs, now.wall)
-    return page
 
 
 def _needed(
@@ -191,5 +177,5 @@ def _keeps_task(
     if not rule.takes_tasks or task.size <= FREE_TASK_BYTES:
         return True
     # Anyone can fetch a blob and post it again, after which it counts against them.
-    stored = blob_usage.usage_of(db, owner)[owner].stored
+    stored = usage_of(db, owner)[owner].stored
     return stored + task.size <= pricing.credit(db, [owner], now.wall)[owner]

@@ -70,7 +70,7 @@ class Evictor:
                 # Most pages have nothing to take, and must not hold up the one writer.
                 page = await database.search(eviction_queries.find, *asked)
                 if page.blobs and not dry_run:
-                    page = await database.write(eviction_queries.evict, *asked)
+                    page = await database.write(eviction_queries.find, *asked, drop=True)
                 if page.blobs:
                     yield Evicted(owner, len(page.blobs), page.size)
                 left, enough = left - page.size, enough - page.size

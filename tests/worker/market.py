@@ -24,7 +24,7 @@ def function_model(handler=echo, name="chat", **settings):
 
 
 class Held:
-    """A function back end whose calls wait until they are released."""
+    """A function backend whose calls wait until they are released."""
 
     def __init__(self):
         self.calls = []
@@ -90,6 +90,11 @@ class Market:
 
     async def reputation(self):
         return await self.chain.contracts.provider_registry.read("reputationOf", 1)
+
+    @property
+    def free_slots(self):
+        """What the node believes of the worker's chat model."""
+        return self.node.inner.book.desk(1, 1).free
 
     @property
     def polls(self):

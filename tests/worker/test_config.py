@@ -94,7 +94,7 @@ def test_a_file_that_cannot_be_used_says_why(text, message):
         load(head=text)
 
 
-def test_an_option_beside_the_file_is_refused_and_not_ignored(capsys):
+def test_an_option_beside_the_file_is_rejected_and_not_ignored(capsys):
     assert main(["worker", "--config", "worker.toml", "--rate-in", "3"]) == 1
     assert "--rate-in cannot go with --config" in capsys.readouterr().err
 

@@ -11,6 +11,7 @@ from piecework.nodeapi import NodeClient
 from piecework.protocol.ids import cid_of
 from piecework.protocol.jobs import Cause, State
 from piecework.worker import loop
+from piecework.worker.jobs import sweeper
 from piecework.worker.state import SavedJob, StateFolder
 from tests.support import eventually
 from tests.support.node import HOUR
@@ -96,7 +97,7 @@ async def test_the_result_of_a_job_that_the_chain_has_lost_is_dropped_in_the_end
     await save_result(market, job_id, b"sealed")
     async with market.serving():
         assert market.saved_job_ids() == {job_id}
-        monkeypatch.setattr(loop, "LOST_AFTER_SECS", 0)
+        monkeypatch.setattr(sweeper, "LOST_AFTER_SECS", 0)
         await eventually(lambda: not market.saved_job_ids())
 
 
@@ -109,13 +110,13 @@ async def test_a_cancel_returns_only_with_a_job_that_has_ended(market, careful, 
     await market.ended(job_id)
     assert await keeps_waiting(cancelling, proxy)
 
-    # With no coin, the node cannot send it again before the client has seen it undone.
+    # With no ETH, the node cannot send it again before the client has seen it undone.
     await chain.revert(fork)
-    await chain.set_coin(node.inner.relayer_address, 0)
+    await chain.set_coin(chain.wallet("relayer").address, 0)
     await chain.mine(3)
     await node.sync()
     await eventually(lambda: cancelling.done() or len(relayed) > 1, timeout=60)
-    await chain.set_coin(node.inner.relayer_address, 10**20)
+    await chain.set_coin(chain.wallet("relayer").address, 10**20)
 
     async def is_done():
         await chain.mine()

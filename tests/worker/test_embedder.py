@@ -64,7 +64,7 @@ async def test_the_last_token_that_fits_is_read(embed):
     assert not np.array_equal(*vectors(body))
 
 
-async def test_one_token_more_is_refused_with_the_item_its_size_and_the_limit(embed):
+async def test_one_token_more_is_rejected_with_the_item_its_size_and_the_limit(embed):
     with pytest.raises(Refusal, match="input_too_long") as refused:
         await embed(["fits", "word " * 511])
     assert refused.value.detail.startswith("input[1] has 513 tokens")
@@ -72,7 +72,7 @@ async def test_one_token_more_is_refused_with_the_item_its_size_and_the_limit(em
 
 
 @pytest.mark.parametrize("texts", [["a"] * 2049, ["word " * 500] * 600], ids=["texts", "tokens"])
-async def test_a_job_past_the_limits_is_refused_before_any_work(embed, texts):
+async def test_a_job_past_the_limits_is_rejected_before_any_work(embed, texts):
     with pytest.raises(Refusal, match="input_too_long") as refused:
         await embed(texts)
     assert "several jobs" in refused.value.detail
@@ -137,7 +137,7 @@ async def test_a_named_folder_is_used_and_its_faults_are_named(model_files, tmp_
     await Embedder().open()
 
 
-async def test_files_that_work_but_are_not_the_pinned_ones_are_refused(model_files, tmp_path):
+async def test_files_that_work_but_are_not_the_pinned_ones_are_rejected(model_files, tmp_path):
     shutil.copy(model_files.weights, tmp_path)
     other = model_files.vocabulary.read_bytes().replace(b'"lowercase": true', b'"lowercase": false')
     (tmp_path / "tokenizer.json").write_bytes(other)
@@ -158,7 +158,7 @@ async def test_a_cached_model_costs_no_request(model_files, monkeypatch):
     assert hub.received == []
 
 
-async def test_a_model_that_cannot_be_downloaded_names_the_way_out(tmp_path, monkeypatch):
+async def test_a_model_that_cannot_be_downloaded_names_the_fix(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     async with ModelServer() as hub:
         hub.script = [Answer(b"", 403)] * 10

@@ -8,7 +8,8 @@ import pytest
 
 from piecework.nodeapi import NodeError
 from piecework.protocol.jobs import FRESHNESS, Cause, State
-from piecework.worker import intake, loop, relay
+from piecework.worker import loop
+from piecework.worker.jobs import intake, submitter
 from piecework.worker.state import SavedJob, SavedJobs
 from tests.support import eventually
 from tests.support.http import HANG_UP
@@ -44,7 +45,7 @@ async def test_an_offer_with_forged_rates_is_never_claimed(market, caplog):
 
 
 async def test_a_node_that_does_not_hold_the_poll_is_not_asked_without_a_pause(market, monkeypatch):
-    monkeypatch.setattr(intake, "IDLE_ANSWER_PAUSE", 3600)
+    monkeypatch.setattr(intake, "IDLE_POLL_DELAY", 3600)
 
     async def answer_at_once(received):
         received.target = received.target.replace("wait_secs=20", "wait_secs=0")
@@ -57,7 +58,7 @@ async def test_a_node_that_does_not_hold_the_poll_is_not_asked_without_a_pause(m
 
 
 async def test_no_work_is_done_on_a_claim_that_only_the_node_has_seen(market, monkeypatch):
-    monkeypatch.setattr(relay, "CONFIRMATION_SECS", 0.1)
+    monkeypatch.setattr(submitter, "CONFIRMATION_SECS", 0.1)
 
     async def pretend(received):
         landed = {"tx_hash": "0x" + "11" * 32, "status": "success", "block_number": 1}
@@ -174,7 +175,7 @@ async def test_stopping_finishes_what_is_quick_and_hands_back_the_rest(market, m
     await market.settled(jobs[0])
     assert (await market.ended(jobs[1])).fail_code == "worker_stopping"
     assert await market.state_of(too_late) == State.OPEN
-    assert market.node.inner.book.desk(1, 1).free == 0
+    assert market.free_slots == 0
 
 
 async def test_a_job_of_a_model_that_is_no_longer_served_is_handed_back(market, provider):

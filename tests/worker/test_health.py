@@ -98,7 +98,7 @@ async def test_while_a_server_has_asked_for_a_wait_it_is_not_even_tested(model_s
     assert [each.json["max_tokens"] for each in model_server.received] == [50, 50]
 
 
-async def test_a_job_that_runs_out_of_time_pauses_claims_until_the_server_answers(model_server):
+async def test_a_job_that_runs_out_of_time_pauses_claims_until_the_server_responds(model_server):
     model_server.gate.clear()
     async with opened(model_server.url) as backend:
         running = asyncio.create_task(backend.run(REQUEST))

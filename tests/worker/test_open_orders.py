@@ -1,8 +1,7 @@
 """The worker gets an open order's key from the node, after its claim."""
 
-import itertools
-
-from piecework.worker import release
+from piecework.runtime.retry import Backoff
+from piecework.worker.jobs import key_release
 from tests.support import eventually
 from tests.support.http import HANG_UP
 from tests.support.node import DAY
@@ -19,7 +18,7 @@ async def post_open(market):
 
 
 async def test_a_release_is_asked_for_again_through_an_outage_and_a_long_reorg(market, monkeypatch):
-    monkeypatch.setattr(release, "backoff", lambda: itertools.repeat(0))
+    monkeypatch.setattr(key_release, "Backoff", lambda: Backoff(0, 0))
     faults = [HANG_UP, *[NOT_CLAIMED] * 20]
 
     async def fault(received):

@@ -8,8 +8,9 @@ from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import job_id_of
 from piecework.protocol.jobs import FAIL_GRACE, Ask
 from piecework.worker import ServedModel, embedder_model
+from piecework.worker.jobs.policy import reason_to_skip, retry_delay, time_allowed
+from piecework.worker.listing import Listing, ask_changes
 from piecework.worker.models import DEFAULT_TIMEOUT, RELAY_MARGIN
-from piecework.worker.policy import Listing, ask_changes, objection_to, retry_delay, time_allowed
 
 OWNER, C = "0x" + "11" * 20, b"\x22" * 32
 LISTING = Listing(embedder_model(), 1, 2, rate_in=10, rate_out=20, slas=(3600,))
@@ -23,9 +24,9 @@ def offer(**changes):
 
 
 def test_an_offer_at_or_above_the_ask_is_taken():
-    assert objection_to(offer(), LISTING) is None
-    assert objection_to(offer(designated=0), LISTING) is None
-    assert objection_to(offer(rate_in=11, rate_out=21), LISTING) is None
+    assert reason_to_skip(offer(), LISTING) is None
+    assert reason_to_skip(offer(designated=0), LISTING) is None
+    assert reason_to_skip(offer(rate_in=11, rate_out=21), LISTING) is None
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_an_offer_at_or_above_the_ask_is_taken():
     ],
 )
 def test_any_other_offer_is_left(change, reason):
-    assert reason in objection_to(offer(**change), LISTING)
+    assert reason in reason_to_skip(offer(**change), LISTING)
 
 
 books = st.dictionaries(st.tuples(st.integers(1, 3), st.integers(1, 2)), st.integers(1, 2))
@@ -58,7 +59,7 @@ def test_ask_changes_lead_to_the_wanted_prices_and_each_is_needed(published, wan
 
 
 @pytest.mark.parametrize("late_by", [0, 1, 100, DEFAULT_TIMEOUT - 1])
-def test_a_default_time_out_ends_within_the_grace_however_late_the_work_starts(late_by):
+def test_a_default_timeout_ends_within_the_grace_however_late_the_work_starts(late_by):
     allowed = time_allowed(DEFAULT_TIMEOUT, 1000, 3600, 1000 + late_by)
     assert late_by + allowed == FAIL_GRACE - RELAY_MARGIN
 
@@ -83,9 +84,9 @@ def test_retries_thin_out_to_a_limit():
         ({"rate_in": "0.00"}, "two zeros"),
         ({"rate_in": "1", "slots": 0}, "slots"),
         ({"rate_in": "1", "slots": 1001}, "slots"),
-        ({"rate_in": "1", "timeout": float("nan")}, "time-out"),
+        ({"rate_in": "1", "timeout": float("nan")}, "timeout"),
     ],
 )
-def test_a_model_that_could_not_be_served_is_refused(settings, reason):
+def test_a_model_that_could_not_be_served_is_rejected(settings, reason):
     with pytest.raises(InvalidInput, match=reason):
         ServedModel("m", None, **settings)

@@ -49,7 +49,7 @@ def test_a_base_url_works_with_or_without_its_version(base, path):
 
 
 @pytest.mark.parametrize("url", ["localhost:8000", "ftp://127.0.0.1", "", "http://a:b@127.0.0.1"])
-def test_a_url_that_cannot_be_used_is_refused(url):
+def test_a_url_that_cannot_be_used_is_rejected(url):
     with pytest.raises(InvalidInput, match="URL"):
         base_of(url)
 
@@ -71,7 +71,7 @@ async def test_the_order_and_the_provider_decide_what_the_client_may_not(ask, mo
     }
 
 
-async def test_the_answer_passes_through_and_its_own_usage_is_billed(ask, model_server):
+async def test_the_response_passes_through_and_its_own_usage_is_billed(ask, model_server):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     model_server.script = [Answer(cut_short := completion("Well", 41, "length"))]
     reply = await ask({"messages": messages})
@@ -129,7 +129,7 @@ async def test_retry_after_is_honoured_up_to_a_minute(ask, model_server, monkeyp
         await ask("Hi")
     assert slept == [60]
 
-    # A longer time-out waits for longer, here until a date.
+    # A longer timeout waits for longer, here until a date.
     date = formatdate(time.time() + 600, usegmt=True)
     model_server.script = [Answer({}, 503, {"Retry-After": date})]
     await ask("Hi", timeout=2400)
@@ -173,7 +173,7 @@ async def test_a_complaint_reaches_only_the_client_and_only_if_it_is_theirs(
     assert len(model_server.received) == 1
 
 
-async def test_an_answer_is_read_only_up_to_the_limit(ask, model_server, monkeypatch):
+async def test_a_response_is_read_only_up_to_the_limit(ask, model_server, monkeypatch):
     size = len(Answer(completion()).serialised().split(b"\r\n\r\n")[1])
     monkeypatch.setattr(upstream, "MAX_RESPONSE_BYTES", size)
     await ask("Hi")

@@ -15,7 +15,8 @@ from piecework.protocol.ids import cid_of
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.payloads import units_in_of
 from piecework.protocol.wire.base import MAX_INLINE_BYTES
-from piecework.worker import Refusal, Reply, embedder_model, intake, server_model
+from piecework.worker import Refusal, Reply, embedder_model, server_model
+from piecework.worker.jobs import intake
 from tests.support import eventually
 from tests.support.node import EMBEDDER
 from tests.worker.market import Held, function_model
@@ -32,7 +33,7 @@ async def test_a_task_of_nested_arrays_is_handed_back_unparsed(market):
         await market.settled(await market.post())
 
 
-async def test_the_embedder_serves_a_paid_job_and_says_why_it_refuses_one(market, model_files):
+async def test_the_embedder_serves_a_paid_job_and_says_why_it_rejects_one(market, model_files):
     async with market.serving(embedder_model()):
         embedded = await market.client.embed(["one", "two"])
         with pytest.raises(JobFailed) as failed:
@@ -52,7 +53,7 @@ async def test_a_servers_count_is_billed_up_to_the_orders_units(market, model_se
     assert [(chat.text, chat.job.completion_tok) for chat in chats] == [("A", 7), ("B", 9)]
 
 
-async def test_a_function_may_answer_with_text_a_dict_or_a_billed_reply(market):
+async def test_a_function_may_return_text_a_dict_or_a_billed_reply(market):
     answers = ["text", {"any": 1}, Reply.text("billed", 5)]
     async with market.serving(function_model(lambda request: answers.pop(0))):
         text, fields, billed = [await market.client.run("chat", "Hi") for _ in range(3)]
@@ -84,7 +85,7 @@ async def test_no_more_is_claimed_than_the_slots_and_the_capacity_hold(market, s
     async with market.serving(function_model(held.handle, slots=slots)):
         jobs = await market.post_many(5)
         await eventually(lambda: len(held.calls) == 2)
-        await eventually(lambda: market.node.inner.book.desk(1, 1).free == 0)
+        await eventually(lambda: market.free_slots == 0)
         assert len(market.proxy.sent("claim")) == 2
         held.release.set()
         await asyncio.gather(*map(market.settled, jobs))
@@ -119,7 +120,7 @@ async def test_a_container_that_does_not_match_is_never_claimed_and_blocks_nothi
     assert market.polls < 20
 
 
-async def test_a_claim_that_the_token_refuses_is_backed_off_and_tried_again(market):
+async def test_a_claim_that_the_token_rejects_is_backed_off_and_tried_again(market):
     frozen = await market.node.new_customer()
     stuck = await frozen.post(sealed=market.sealed(owner=frozen.wallet))
     await market.node.curate("usdc", "blacklist", frozen.address)
@@ -214,14 +215,14 @@ async def test_a_call_that_overruns_is_handed_back_and_keeps_its_slot_until_it_r
     async with market.serving(model):
         assert (await market.ended(await market.post())).fail_code == "timeout"
         waiting = await market.post()
-        await eventually(lambda: market.node.inner.book.desk(1, 1).free == 0)
+        await eventually(lambda: market.free_slots == 0)
         assert await market.state_of(waiting) == State.OPEN
         unblock.set()
         await eventually(lambda: len(market.proxy.sent("claim")) == 2)
 
 
 async def test_large_tasks_are_claimed_only_as_memory_allows(market, monkeypatch):
-    monkeypatch.setattr("piecework.worker.tasks.OPEN_BYTES", 150_000)
+    monkeypatch.setattr("piecework.worker.jobs.containers.OPEN_BYTES", 150_000)
     held = Held()
     async with market.serving(function_model(held.handle)):
         jobs = [await market.client.submit("chat", "x" * size) for size in (10**5, 10**5, 1)]

@@ -42,14 +42,14 @@ def test_state_is_never_used_against_another_chain_or_registry(tmp_path, other):
 
 
 @pytest.mark.parametrize(("text", "reason"), [('{"format": 2}', "Upgrade"), ("{", "damaged")])
-def test_a_header_that_cannot_be_read_is_refused_and_left_alone(tmp_path, text, reason):
+def test_a_header_that_cannot_be_read_is_rejected_and_left_alone(tmp_path, text, reason):
     (tmp_path / "state.json").write_text(text)
     with pytest.raises(BadState, match=reason):
         StateFolder(tmp_path, 1, REGISTRY)
     assert (tmp_path / "state.json").read_text() == text
 
 
-async def test_a_damaged_result_counts_as_none_and_a_newer_one_is_refused(tmp_path):
+async def test_a_damaged_result_counts_as_none_and_a_newer_one_is_rejected(tmp_path):
     def record(text):
         with closing(sqlite3.connect(tmp_path / "jobs.db")) as db, db:
             db.execute("REPLACE INTO jobs VALUES (?, ?)", (JOB, text))
@@ -62,7 +62,7 @@ async def test_a_damaged_result_counts_as_none_and_a_newer_one_is_refused(tmp_pa
             await state.jobs.load(JOB)
 
 
-def test_a_damaged_database_is_refused_with_the_way_out(tmp_path):
+def test_a_damaged_database_is_rejected_with_the_fix(tmp_path):
     (tmp_path / "jobs.db").write_text("Not a database.")
     with pytest.raises(BadState, match="delete it"):
         StateFolder(tmp_path, 1, REGISTRY)

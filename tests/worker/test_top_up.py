@@ -1,8 +1,8 @@
-"""A worker whose node runs out of the native coin."""
+"""A worker whose node runs out of ETH."""
 
 import logging
 
-from piecework.worker import intake, policy
+from piecework.worker.jobs import intake, policy
 from tests.support import eventually
 
 

@@ -12,9 +12,9 @@ async def publish_box_key(*, json: Json = False) -> None:
     from piecework.keys.keystore import find_wallet
     from piecework.nodeapi import NodeClient
     from piecework.protocol.wire.ops import Relayed, SetIdentityOp
-    from piecework.worker.worker import given_box_key
+    from piecework.worker.settings import WorkerSettings
 
-    secret = given_box_key()
+    secret = WorkerSettings.from_environment().parse_box_key()
     if secret is None:
         raise InvalidInput("Set PIECEWORK_BOX_KEY to the daemon's secret box key, in hex.")
     box_key = bytes(secret.public_key)

@@ -1,4 +1,4 @@
-"""The provider's side: claims jobs, runs them on a back end, and settles or hands them back."""
+"""The provider's side: claims jobs, runs them on a backend, and settles or hands them back."""
 
 from piecework.worker.backends.base import Backend, Refusal, Reply, Request
 from piecework.worker.backends.minilm import (

@@ -28,7 +28,7 @@ _KINDS = {
 
 
 def models_in(text: str, path: Path) -> list[ServedModel]:
-    """`path` names the file in errors, and relative folders start beside it."""
+    """Parse a file into models. `path` names it in errors, and anchors relative folders."""
     try:
         tables = _tables(tomllib.loads(text, parse_float=Decimal))
     except InvalidInput as error:
@@ -57,7 +57,7 @@ def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
         )
     if type(version) is not int or version != VERSION:
         raise InvalidInput(f"its first line must be `version = {VERSION}`.")
-    _refuse_unknown(document, ("version", "models"), "the top of the file")
+    _reject_unknown(document, ("version", "models"), "the top of the file")
     if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
         raise InvalidInput("it needs at least one model, each under a line `[[models]]`.")
     return tables
@@ -68,7 +68,7 @@ def _model(table: dict[str, Any], folder: Path) -> ServedModel:
     if not (isinstance(kind, str) and kind in _KINDS):
         raise InvalidInput(f"`kind` must be one of {', '.join(_KINDS)}.")
     known, needed = _KINDS[kind]
-    _refuse_unknown(table, known, f"a model of the kind {kind}")
+    _reject_unknown(table, known, f"a model of the kind {kind}")
     if missing := [key for key in needed if key not in table]:
         raise InvalidInput(f"`{missing[0]}` is missing.")
     values = {key: _READERS[key](key, value) for key, value in table.items()}
@@ -83,7 +83,7 @@ def _model(table: dict[str, Any], folder: Path) -> ServedModel:
     return embedder_model(model_dir and folder / Path(model_dir).expanduser(), **values)
 
 
-def _refuse_unknown(table: Iterable[str], known: tuple[str, ...], place: str) -> None:
+def _reject_unknown(table: Iterable[str], known: tuple[str, ...], place: str) -> None:
     for key in table:
         if key not in known:
             near = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)

@@ -5,35 +5,43 @@ import asyncio
 from prometheus_client import Metric
 
 from piecework.chain.metrics import endpoint_metrics
+from piecework.chain.registries.contracts import Contracts
 from piecework.runtime.metrics import counter, gauge, if_known
 from piecework.worker.loop import WorkerLoop
 
 
-async def metrics_of(shift: WorkerLoop, operator: str) -> list[Metric]:
-    ledger, tally = shift.ledger, shift.runner.tally
+async def metrics_of(loop: WorkerLoop, operator: str) -> list[Metric]:
+    stats, contracts = loop.runner.stats, loop.registry.contracts
     capacity, reputation, tokens = await asyncio.gather(
-        if_known(ledger.capacity(shift.provider_id)),
-        if_known(ledger.reputation(shift.provider_id)),
-        if_known(ledger.tokens(operator)),
+        if_known(contracts.provider_registry.read("effectiveCap", loop.runner.provider_id)),
+        if_known(contracts.provider_registry.read("reputationOf", loop.runner.provider_id)),
+        if_known(_balances(contracts, operator)),
     )
     outcomes = {
-        "claimed": tally.claimed,
-        "settled": tally.settled,
-        "handed_back": tally.handed_back.total(),
-        "skipped": sum(intake.skipped for intake in shift.intakes),
+        "claimed": stats.claimed,
+        "settled": stats.settled,
+        "handed_back": stats.handed_back.total(),
+        "skipped": sum(intake.skipped for intake in loop.intakes),
     }
-    waiting = {intake.model.name: intake.waiting for intake in shift.intakes}
-    paused = {intake.model.name: bool(intake.model.backend.paused) for intake in shift.intakes}
+    waiting = {intake.model.name: intake.waiting for intake in loop.intakes}
+    paused = {intake.model.name: bool(intake.model.backend.paused) for intake in loop.intakes}
     return [
-        *endpoint_metrics(ledger.rpc),
-        counter("worker_jobs", "Jobs, by what happened to them.", outcomes, "outcome"),
-        counter("worker_hand_backs", "Hand-backs, by their code.", tally.handed_back, "code"),
-        counter("worker_charged_tokens", "Settled charges, in atomic units.", tally.charged),
-        *tally.seconds.collect(),
-        gauge("worker_jobs_in_hand", "Jobs that hold a slot.", len(shift.slots.jobs)),
+        *endpoint_metrics(loop.registry.rpc),
+        counter(
+            "worker_jobs", "Jobs claimed, settled, handed_back or skipped.", outcomes, "outcome"
+        ),
+        counter("worker_hand_backs", "Hand-backs, by fail code.", stats.handed_back, "code"),
+        counter("worker_charged_tokens", "Settled charges, in atomic units.", stats.charged),
+        *stats.seconds.collect(),
+        gauge("worker_jobs_in_hand", "Jobs that hold a slot.", len(loop.slots.running)),
         gauge("worker_offers_waiting", "Offered jobs that have no slot.", waiting, "model"),
         gauge("worker_backend_paused", "1 while a model takes no work.", paused, "model"),
-        gauge("worker_capacity", "The jobs that the chain lets it hold.", capacity),
+        gauge("worker_capacity", "The provider's on-chain job limit.", capacity),
         gauge("worker_reputation", "The provider's reputation.", reputation),
-        gauge("token_balance", "Its tokens, in atomic units.", tokens, "held_in"),
+        gauge("token_balance", "Token balance, in atomic units.", tokens, "held_in"),
     ]
+
+
+async def _balances(contracts: Contracts, operator: str) -> dict[str, int]:
+    holders = {"wallet": contracts.usdc, "registry": contracts.job_registry}
+    return {place: await each.read("balanceOf", operator) for place, each in holders.items()}

@@ -1,4 +1,4 @@
-"""A model that the worker serves: its back end, its prices and its limits."""
+"""A model that the worker serves: its backend, its prices and its limits."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.jobs import FAIL_GRACE
 from piecework.protocol.money import AMOUNT_PATTERN
+from piecework.runtime.settings import variable_of
 from piecework.worker.backends.base import Backend
 from piecework.worker.backends.embedder import Embedder
 from piecework.worker.backends.minilm import EMBEDDER_NAME
@@ -17,7 +18,7 @@ from piecework.worker.backends.server import DEFAULT_MAX_WAIT, DEFAULT_RETRIES, 
 RELAY_MARGIN = 60
 DEFAULT_TIMEOUT = FAIL_GRACE - RELAY_MARGIN
 DEFAULT_SLOTS = 8
-KEY_VARIABLE = "PIECEWORK_BACKEND_KEY"
+KEY_VARIABLE = variable_of("backend_key")
 MAX_SLOTS = 1000  # one page of offers
 
 
@@ -44,7 +45,7 @@ class ServedModel:
         if not 1 <= self.slots <= MAX_SLOTS:
             raise InvalidInput(f"{self.name} needs from 1 to {MAX_SLOTS:,} slots.")
         if not self.timeout > 0:
-            raise InvalidInput(f"{self.name} needs a time-out above 0 seconds.")
+            raise InvalidInput(f"{self.name} needs a timeout above 0 seconds.")
 
 
 def embedder_model(
@@ -54,7 +55,7 @@ def embedder_model(
     slots: int = 64,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> ServedModel:
-    """The built-in embedder. Its slots fill a whole batch, which is what makes gas cheap."""
+    """Return the built-in embedder. Its slots fill a whole batch, which makes gas cheap."""
     backend = Embedder(folder)
     return ServedModel(EMBEDDER_NAME, backend, rate_in, "0", slots, timeout, 4 * 2**20)
 
@@ -72,7 +73,7 @@ def server_model(
     retries: int = DEFAULT_RETRIES,
     api_key_env: str | None = KEY_VARIABLE,
 ) -> ServedModel:
-    """An OpenAI-compatible server, which knows the model as `backend_model` or else as `name`.
+    """Return a model on an OpenAI-compatible server, which calls it `backend_model` or `name`.
 
     Its API key comes from the variable `api_key_env`. Only the default one may be unset.
     """

@@ -20,19 +20,21 @@ from pydantic import BaseModel
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.coalesce import Coalescer
 from piecework.runtime.files import write_atomically
+from piecework.runtime.sqlite import SqliteFile
 from piecework.runtime.state import Stored, check_deployment, lock_folder
 
 log = logging.getLogger("piecework.worker")
 
-_SET_UP = """
-    PRAGMA journal_mode = WAL;
-    PRAGMA synchronous = FULL;
-    CREATE TABLE IF NOT EXISTS jobs (job_id TEXT PRIMARY KEY, record TEXT NOT NULL);
-"""
-
 
 class BadState(PieceworkError):
     """The worker's folder cannot be used."""
+
+
+_JOBS_FILE = SqliteFile(
+    ["CREATE TABLE IF NOT EXISTS jobs (job_id TEXT PRIMARY KEY, record TEXT NOT NULL);"],
+    BadState,
+    "If it is damaged, delete it: its jobs are then run again.",
+)
 
 
 class CapacityRequest(BaseModel):
@@ -53,7 +55,7 @@ class SavedJob(Stored):
 
 
 class StateFolder:
-    """Holds the folder against other workers until `close()`, or until the process dies."""
+    """The folder, locked against other workers until `close()` or until the process dies."""
 
     def __init__(self, folder: Path, chain_id: int, job_registry: str) -> None:
         self._header_path = folder / "state.json"
@@ -90,27 +92,24 @@ class StateFolder:
 
 
 class SavedJobs:
-    """Changes that come together share one sync to disk. One that fails is only logged."""
+    """The jobs table. Concurrent writes share one fsync, and a failed write is only logged."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1, "worker-state")
         self._changes = Coalescer(self._commit, lanes=1, max_items=2**32)
-        self._db = sqlite3.connect(path, check_same_thread=False)
-        try:
-            self._db.executescript(_SET_UP)
+        self._db = _JOBS_FILE.open(path, check_same_thread=False)
+        with _JOBS_FILE.errors(path), ExitStack() as on_failure:
+            on_failure.callback(self.close)
             self.job_ids = {job_id for (job_id,) in self._db.execute("SELECT job_id FROM jobs")}
-        except sqlite3.Error as error:
-            self.close()
-            way_out = "If it is damaged, delete it: its jobs are then run again."
-            raise BadState(f"{path} cannot be opened: {error}. {way_out}") from None
+            on_failure.pop_all()
 
     def close(self) -> None:
         self._thread.shutdown()
         self._db.close()
 
     async def load(self, job_id: str) -> SavedJob:
-        """A damaged record counts as none, since the job can be run again."""
+        """Return a job's record. A damaged one counts as empty, since the job can be run again."""
         query = "SELECT record FROM jobs WHERE job_id = ?"
         try:
             row = await self._in_thread(lambda: self._db.execute(query, [job_id]).fetchone())
@@ -137,7 +136,7 @@ class SavedJobs:
         try:
             await self._in_thread(write)
         except sqlite3.Error as error:  # a full disk is no reason to lose a job
-            log.warning("%d job(s) go on unsaved: %s.", len(latest), error)
+            log.warning("Could not save %d job(s), which continue: %s.", len(latest), error)
         else:
             self.job_ids.update(saved)
             self.job_ids -= gone

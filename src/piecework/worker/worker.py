@@ -1,49 +1,50 @@
-"""The worker as programs see it."""
+"""`Worker`: the public interface, and the wiring of its parts."""
 
 import asyncio
 import logging
 import math
-import os
-import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from nacl.public import PrivateKey
 from prometheus_client import Metric
 
-from piecework.chain.deployment import FILE_NAME, Deployment, default_dev_dir, find_deployment
+from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.errors import DeploymentError
-from piecework.chain.errors import is_transient as may_pass
+from piecework.chain.errors import is_transient as is_transient_on_chain
+from piecework.chain.registries.reader import RegistryReader
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.settings import ChainSettings
+from piecework.keys.accounts import FILE_NAME, default_dev_dir
 from piecework.keys.keystore import find_wallet
-from piecework.nodeapi import NodeClient, NodeError, backoff, is_transient
+from piecework.nodeapi import NodeClient, NodeError, is_transient
 from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
-from piecework.protocol.ids import from_hex
 from piecework.protocol.keys import Wallet
 from piecework.runtime.logs import chosen_level, stderr_handler
 from piecework.runtime.monitoring import LOOPBACK, monitored
+from piecework.runtime.retry import Backoff
 from piecework.runtime.signals import drain_on_signal
 from piecework.runtime.tasks import wait_or_cancel
 from piecework.worker.backends.function import FunctionBackend, Handler
-from piecework.worker.ledger import Ledger
+from piecework.worker.jobs.runner import JobRunner
+from piecework.worker.listing import Listing
 from piecework.worker.loop import WorkerLoop
 from piecework.worker.metrics import metrics_of
 from piecework.worker.models import DEFAULT_SLOTS, DEFAULT_TIMEOUT, ServedModel, embedder_model
-from piecework.worker.policy import Listing
 from piecework.worker.registration import register
-from piecework.worker.runner import Runner
+from piecework.worker.settings import WorkerSettings
 from piecework.worker.state import StateFolder
 
 log = logging.getLogger("piecework.worker")
 
 H = TypeVar("H", bound=Handler)
 
-# A node that was started at the same moment gets this long to answer.
-STARTUP_PATIENCE = 10
+# A node that was started at the same moment gets this long to respond.
+STARTUP_TIMEOUT = 10
 
 
 class Worker:
@@ -64,13 +65,15 @@ class Worker:
         self.deployment = deployment = find_deployment(deployment)
         self.wallet = wallet or find_wallet(deployment, "provider")
         self.folder = Path(folder) if folder else _default_folder(deployment, self.wallet)
-        self._box_key = box_key or given_box_key() or box_key_of(self.wallet)
+        box_key = box_key or WorkerSettings.from_environment().parse_box_key()
+        self._box_key = box_key or box_key_of(self.wallet)
+        self._confirmations = ChainSettings.from_environment().confirmations
         self._models: list[ServedModel] = []
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
-        self._shift: WorkerLoop | None = None
+        self._loop: WorkerLoop | None = None
         for model in models:
             self._add(model)
 
@@ -98,7 +101,7 @@ class Worker:
     def main(self, *, metrics_port: int | None = None, metrics_host: str = LOOPBACK) -> None:
         """Run until Ctrl-C, SIGTERM or SIGHUP, logging to stderr. A second Ctrl-C cuts it short."""
         if not log.hasHandlers():
-            # Not the worker's logger alone: its RPC client speaks too.
+            # Not the worker's logger alone: its RPC client logs too.
             ours = logging.getLogger("piecework")
             ours.addHandler(stderr_handler())
             ours.setLevel(chosen_level())
@@ -111,14 +114,14 @@ class Worker:
         asyncio.run(run_until_signal())
 
     async def run(self) -> None:
-        """Serve until `stop()`. Cancelling it is like a crash: the next start takes up its jobs."""
+        """Serve until `stop()`. Cancelling it is like a crash: the next start resumes its jobs."""
         try:
             async with AsyncExitStack() as resources:
                 starting = asyncio.create_task(self._start(resources))
                 await wait_or_cancel(starting, when=self._stopping)
                 if not starting.cancelled():
-                    self._shift = starting.result()
-                    await self._shift.work(self._ready, self._stopping)
+                    self._loop = starting.result()
+                    await self._loop.work(self._ready, self._stopping)
         except Exception as error:
             self._failure = first_error(error)
             raise self._failure from self._failure.__cause__
@@ -136,15 +139,15 @@ class Worker:
         self._stopping.set()
 
     async def readiness(self) -> str:
-        """`ready`, or a word for why it would take no job now."""
+        """Return `ready`, or the reason why it would take no job now."""
         if self._stopping.is_set() or self._ended.is_set():
             return "stopping"
-        if self._shift is None or not self._ready.is_set():
+        if self._loop is None or not self._ready.is_set():
             return "starting"
-        return await self._shift.readiness()
+        return await self._loop.readiness()
 
     async def metrics(self) -> list[Metric]:
-        return [] if self._shift is None else await metrics_of(self._shift, self.wallet.address)
+        return [] if self._loop is None else await metrics_of(self._loop, self.wallet.address)
 
     def _add(self, model: ServedModel) -> None:
         if any(served.name == model.name for served in self._models):
@@ -158,50 +161,49 @@ class Worker:
         for model in models:
             await model.backend.open()
             resources.push_async_callback(model.backend.close)
-        link = NodeClient(deployment.node_url, self.wallet, role="provider")
-        await resources.enter_async_context(link)
-        ledger = Ledger(await resources.enter_async_context(Rpc.of(deployment)), deployment)
-        resources.push_async_callback(ledger.close)
-        listings = await self._enrol(link, ledger, state, models)
-        runner = Runner(link, ledger, state, listings[0].provider_id, self._box_key)
-        return WorkerLoop(link, ledger, state, runner, listings)
+        node = NodeClient(deployment.node_url, self.wallet, role="provider")
+        await resources.enter_async_context(node)
+        rpc = await resources.enter_async_context(Rpc.of(deployment))
+        registry = RegistryReader(rpc, deployment, self._confirmations)
+        resources.push_async_callback(registry.close)
+        listings = await self._register(node, registry, state, models)
+        runner = JobRunner(node, registry, state.jobs, listings[0].provider_id, self._box_key)
+        return WorkerLoop(node, registry, state.jobs, runner, listings)
 
-    async def _enrol(
-        self, link: NodeClient, ledger: Ledger, state: StateFolder, models: list[ServedModel]
+    async def _register(
+        self,
+        node: NodeClient,
+        registry: RegistryReader,
+        state: StateFolder,
+        models: list[ServedModel],
     ) -> list[Listing]:
-        """Wait out whatever the node answers, and give up only on one that never does."""
-        give_up_at = time.monotonic() + STARTUP_PATIENCE
-        pauses, said = backoff(most=2), None
+        """Register, retrying for ever on error responses, and briefly on an unreachable node."""
+        give_up_at = time.monotonic() + STARTUP_TIMEOUT
+        delays, logged = Backoff(longest=2).delays(), None
         while True:
             try:
-                return await register(link, ledger, state, models, bytes(self._box_key.public_key))
+                return await register(
+                    node, registry, state, models, bytes(self._box_key.public_key)
+                )
             except PieceworkError as error:
+                transient = is_transient(error) or is_transient_on_chain(error)
                 if isinstance(error, NodeError):
                     give_up_at = math.inf
-                elif not (is_transient(error) or may_pass(error)) or time.monotonic() > give_up_at:
+                elif not transient or time.monotonic() > give_up_at:
                     raise
-                if str(error) != said:
-                    limit = "" if give_up_at == math.inf else f" up to {STARTUP_PATIENCE} s"
-                    log.warning("Waiting%s: %s", limit, said := str(error))
-            await asyncio.sleep(next(pauses))
-
-
-def given_box_key() -> PrivateKey | None:
-    text = os.environ.get("PIECEWORK_BOX_KEY", "").strip().lower()
-    if text and not re.fullmatch("(0x)?[0-9a-f]{64}", text):
-        raise InvalidInput("PIECEWORK_BOX_KEY is not an X25519 secret key, which is 64 hex digits.")
-    return PrivateKey(from_hex(text)) if text else None
+                if str(error) != logged:
+                    limit = "" if give_up_at == math.inf else f" up to {STARTUP_TIMEOUT} s"
+                    log.warning("Waiting%s: %s", limit, logged := str(error))
+            await asyncio.sleep(next(delays))
 
 
 def _default_folder(deployment: Deployment, wallet: Wallet) -> Path:
-    """A twin of the worker in `piecework dev` gets the same folder, so that only one runs."""
-    try:
+    """Return the state folder. The dev provider shares `piecework dev`'s, so that only one runs."""
+    with suppress(DeploymentError):
         dev = Deployment.load(default_dev_dir() / FILE_NAME)
-    except DeploymentError:
-        dev = None
-    is_dev = dev and (dev.chain_id, dev.contracts) == (deployment.chain_id, deployment.contracts)
-    provider = dev.accounts.get("provider") if dev and is_dev else None
-    if provider is not None and provider.address == wallet.address:
-        return default_dev_dir() / "worker"
+        is_dev = (dev.chain_id, dev.contracts) == (deployment.chain_id, deployment.contracts)
+        provider = dev.accounts.get("provider")
+        if is_dev and provider is not None and provider.address == wallet.address:
+            return default_dev_dir() / "worker"
     name = f"{deployment.chain_id}-{deployment.contracts.job_registry}-{wallet.address}"
     return default_dev_dir().parent / "workers" / name

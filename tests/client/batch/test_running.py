@@ -10,7 +10,7 @@ from openai.types.responses import Response
 
 from piecework import Client, InsufficientFunds, SpendingLimit, State, format_amount
 from piecework.client.batch import model_run
-from piecework.worker import intake, settle_batcher
+from piecework.worker.jobs import intake, settle_batcher
 from tests.client.batch.files import EMBEDDER, line, lines
 
 

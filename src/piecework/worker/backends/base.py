@@ -56,7 +56,7 @@ class Reply:
 
 
 class Refusal(PieceworkError):
-    """Raise it to hand a job back.
+    """The error that a backend raises to hand a job back.
 
     `code` is public. `detail` is sealed to the client, so it may quote the input, and for that
     reason it is no part of the exception's text.
@@ -71,12 +71,12 @@ class Refusal(PieceworkError):
 
 
 class Backend(ABC):
-    """`run` is called concurrently, and is cancelled when its time is up."""
+    """What runs a model. `run` is called concurrently, and is cancelled at its timeout."""
 
     abandoned = 0
     """Calls that were cancelled and could not be stopped. Each still fills a slot."""
     paused = False
-    """While it is, none of this back end's jobs are claimed. Change it with `set_paused`."""
+    """While true, none of this backend's jobs are claimed. Change it with `set_paused`."""
     on_change: Callable[[], None] | None = None
     """Set by the worker, to be called when `abandoned` falls or `paused` changes."""
 
@@ -92,7 +92,7 @@ class Backend(ABC):
         """Release what `open` took."""
 
     async def check(self) -> None:  # noqa: B027 (optional)
-        """Called just before each claim, which is not made if this pauses the back end."""
+        """Check health before each claim. If this pauses the backend, no claim is made."""
 
     @abstractmethod
     async def run(self, request: Request) -> Reply:

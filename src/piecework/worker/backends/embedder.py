@@ -67,7 +67,7 @@ class Embedder(Backend):
 
 
 def _read(parameters: JsonObject) -> tuple[list[str], bool]:
-    """The texts, and whether their vectors are wanted in base64."""
+    """Return the texts, and whether their vectors are wanted in base64."""
     given = parameters.get("input")
     texts = [given] if isinstance(given, str) else given
     if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):

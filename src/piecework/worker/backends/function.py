@@ -1,4 +1,4 @@
-"""A Python function as a back end."""
+"""A Python function as a backend."""
 
 import asyncio
 import inspect
@@ -9,36 +9,36 @@ from concurrent.futures import Future
 from piecework.protocol.payloads import JsonObject
 from piecework.worker.backends.base import Backend, Reply, Request
 
-Answer = Reply | JsonObject | str
-Handler = Callable[[Request], Answer | Awaitable[Answer]]
+Output = Reply | JsonObject | str
+Handler = Callable[[Request], Output | Awaitable[Output]]
 
 
 class FunctionBackend(Backend):
-    """An async function runs on the worker's event loop, and any other in a thread."""
+    """Runs an async function on the worker's event loop, and any other in a thread."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
 
     async def run(self, request: Request) -> Reply:
         if inspect.iscoroutinefunction(self._handler):
-            answer: Answer | Awaitable[Answer] = self._handler(request)
+            output: Output | Awaitable[Output] = self._handler(request)
         else:
-            answer = await self._call_in_thread(request)
-        if inspect.isawaitable(answer):
-            answer = await answer
-        if isinstance(answer, Reply):
-            return answer
-        return Reply.text(answer) if isinstance(answer, str) else Reply(answer)
+            output = await self._call_in_thread(request)
+        if inspect.isawaitable(output):
+            output = await output
+        if isinstance(output, Reply):
+            return output
+        return Reply.text(output) if isinstance(output, str) else Reply(output)
 
-    async def _call_in_thread(self, request: Request) -> Answer | Awaitable[Answer]:
+    async def _call_in_thread(self, request: Request) -> Output | Awaitable[Output]:
         loop = asyncio.get_running_loop()
-        call: Future[Answer | Awaitable[Answer]] = Future()
+        call: Future[Output | Awaitable[Output]] = Future()
         call.set_running_or_notify_cancel()
 
         def work() -> None:
             try:
                 call.set_result(self._handler(request))
-            except StopIteration as error:  # an asyncio future refuses to carry this one
+            except StopIteration as error:  # an asyncio future cannot carry this one
                 call.set_exception(RuntimeError().with_traceback(error.__traceback__))
             except BaseException as error:
                 call.set_exception(error)

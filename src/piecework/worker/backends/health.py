@@ -1,11 +1,11 @@
-"""Whether a server can be given work. A job that is claimed in vain costs its client a gas fee."""
+"""A server's circuit breaker. A job that is claimed in vain costs its client a gas fee."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from piecework.nodeapi import backoff
+from piecework.runtime.retry import Backoff
 
 log = logging.getLogger("piecework.worker")
 
@@ -13,7 +13,7 @@ FIRST_CHECK_SECS = 0.25
 LAST_CHECK_SECS = 15.0
 MAX_HOLD_SECS = 3_600.0
 
-# Says what is wrong with the server, or None if nothing is.
+# Returns what is wrong with the server, or None if nothing is.
 Check = Callable[[], Awaitable[str | None]]
 
 
@@ -47,19 +47,19 @@ class Health:
             self._recovery = asyncio.create_task(self._recover())
 
     async def _recover(self) -> None:
-        pauses, said = backoff(FIRST_CHECK_SECS, LAST_CHECK_SECS), None
+        delays, logged = Backoff(FIRST_CHECK_SECS, LAST_CHECK_SECS).delays(), None
         while (hold := self._not_before - time.monotonic()) > 0 or self._checks:
             if hold > 0:
                 log.info("Claims for %s pause for %.0f s, as its server asks.", self._model, hold)
                 await asyncio.sleep(hold)
-            elif (trouble := await self._checks[0]()) is None:
+            elif (failure := await self._checks[0]()) is None:
                 del self._checks[0]
             else:
-                if trouble != said:
-                    log.warning("Claims for %s are paused: its server %s.", self._model, trouble)
-                said = trouble
-                await asyncio.sleep(next(pauses))
-        if said:
-            log.info("The server of %s answers, and claims go on.", self._model)
+                if failure != logged:
+                    log.warning("Claims for %s are paused: its server %s.", self._model, failure)
+                logged = failure
+                await asyncio.sleep(next(delays))
+        if logged:
+            log.info("The server of %s has recovered. Claims resume.", self._model)
         self._recovery = None
         self._on_pause(False)

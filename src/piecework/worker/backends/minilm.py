@@ -1,6 +1,6 @@
 """The all-MiniLM-L6-v2 model: its files, its tokenizer and one text's vector.
 
-The heavy libraries are imported where they are used, so that other back ends never load them.
+The heavy libraries are imported where they are used, so that other backends never load them.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.worker.settings import WorkerSettings
 
 log = logging.getLogger("piecework.worker")
 
@@ -31,7 +32,7 @@ MAX_TOKENS = 512
 # It was tuned on shorter texts, and its authors embed no more than this at once.
 PIECE_TOKENS = 256
 
-_WAY_OUT = (
+_ADVICE = (
     f"set PIECEWORK_MODEL_DIR to a folder with {VOCABULARY} and {WEIGHTS} from {REPOSITORY}, "
     f"revision {REVISION}"
 )
@@ -54,7 +55,7 @@ def fetch_model(folder: Path | None = None) -> ModelFiles:
 
     Only what the cache lacks is downloaded, with a progress bar on standard error.
     """
-    if named := folder or os.environ.get("PIECEWORK_MODEL_DIR"):
+    if named := folder or WorkerSettings.from_environment().model_dir:
         root = Path(named).expanduser()
         return ModelFiles(_in_folder(root, WEIGHTS), _in_folder(root, VOCABULARY))
     return ModelFiles(_from_hub(WEIGHTS), _from_hub(VOCABULARY))
@@ -79,7 +80,7 @@ def split_text(text: str, max_tokens: int = PIECE_TOKENS, folder: Path | None = 
 
 
 class Tokenizer:
-    """Never truncates and never pads, though the model's own settings ask for both."""
+    """The model's tokenizer, without the truncation and padding that its settings ask for."""
 
     def __init__(self, vocabulary: Path) -> None:
         import tokenizers
@@ -101,7 +102,7 @@ class Tokenizer:
 
 
 class MiniLM:
-    """Safe to share between threads. Each call keeps to one core."""
+    """The loaded model. It is thread-safe, and each call uses one core."""
 
     def __init__(self, files: ModelFiles) -> None:
         for name, path in ((WEIGHTS, files.weights), (VOCABULARY, files.vocabulary)):
@@ -124,7 +125,7 @@ class MiniLM:
             raise _unreadable(files.weights) from error
 
     def embed(self, ids: list[int]) -> bytes:
-        """The unit vector of one text, as little-endian 32-bit floats.
+        """Return the unit vector of one text, as little-endian 32-bit floats.
 
         Texts are never batched: the quantized model scales its activations over the whole
         batch, so a vector would depend on its neighbours.
@@ -157,7 +158,7 @@ def _in_folder(folder: Path, name: str) -> Path:
     for path in (folder / name, folder / Path(name).name):
         if path.is_file():
             return path
-    raise ModelUnavailable(f"There is no {name} in {folder}. To use the embedder, {_WAY_OUT}.")
+    raise ModelUnavailable(f"There is no {name} in {folder}. To use the embedder, {_ADVICE}.")
 
 
 def _is_pinned(name: str, path: Path) -> bool:
@@ -181,11 +182,11 @@ def _from_hub(name: str) -> Path:
     except Exception as error:  # its HTTP client's errors come through unwrapped
         raise ModelUnavailable(
             f"The model {EMBEDDER_NAME} could not be downloaded from Hugging Face "
-            f"({type(error).__name__}). Check the connection and try again, or {_WAY_OUT}."
+            f"({type(error).__name__}). Check the connection and try again, or {_ADVICE}."
         ) from error
 
 
 def _unreadable(path: Path) -> ModelUnavailable:
     return ModelUnavailable(
-        f"{path} is damaged, or of another model. Delete it and get it again, or {_WAY_OUT}."
+        f"{path} is damaged, or of another model. Delete it and get it again, or {_ADVICE}."
     )

@@ -1,14 +1,14 @@
-"""Any OpenAI-compatible server as a back end, for chat or for embeddings."""
+"""Any OpenAI-compatible server as a backend, for chat or for embeddings."""
 
 import asyncio
 import logging
 import re
 from typing import Any, Literal
 
-from piecework.nodeapi import backoff
 from piecework.protocol.openai.requests import OVERRIDES
 from piecework.protocol.payloads import TOKEN_CEILINGS, JsonObject, compact_json
 from piecework.runtime.coalesce import Coalescer
+from piecework.runtime.retry import Backoff
 from piecework.worker.backends.base import Backend, Refusal, Reply, Request
 from piecework.worker.backends.health import Health
 from piecework.worker.backends.upstream import Outcome, Upstream
@@ -25,7 +25,7 @@ DEFAULT_MAX_WAIT = 60.0
 PROBE_SECS = 10
 TRIAL_SECS = 120
 
-# These would multiply the work, change the answer's form or act on the provider's account.
+# These would multiply the work, change the response's form or act on the provider's account.
 _DROPPED = frozenset(
     {"n", "best_of", "stream", "stream_options", "service_tier", "user", "metadata", "store"}
     | {*TOKEN_CEILINGS, *OVERRIDES, "model"}
@@ -76,14 +76,14 @@ class ServerBackend(Backend):
 
     async def run(self, request: Request) -> Reply:
         outcome = await self._post(self._content(request.parameters, request.units_out))
-        if self._is_answer(outcome):
+        if self._is_result(outcome):
             return Reply(outcome.body, self._billed_count(outcome.body))
         if outcome.status in _CLIENTS_FAULT:
-            raise self._complaint(outcome)
-        # It may be this input alone that fails, so the worker asks, and no client pays to find out.
+            raise self._input_error(outcome)
+        # Perhaps only this input fails. A trial request finds out, at no cost to clients.
         self._health.pause_until(self._trial)
-        code = "backend_unavailable" if outcome.may_pass else "backend_error"
-        raise Refusal(code, f"The provider's server {self._trouble(outcome)}.")
+        code = "backend_unavailable" if outcome.is_transient else "backend_error"
+        raise Refusal(code, f"The provider's server {self._describe_failure(outcome)}.")
 
     def _content(self, parameters: JsonObject, units_out: int) -> bytes:
         kept = {name: value for name, value in parameters.items() if name not in _DROPPED}
@@ -95,22 +95,22 @@ class ServerBackend(Backend):
         return compact_json(kept)
 
     async def _post(self, content: bytes) -> Outcome:
-        pauses, retries = backoff(FIRST_RETRY_SECS, LAST_RETRY_SECS), self._retries
+        delays, retries = Backoff(FIRST_RETRY_SECS, LAST_RETRY_SECS).delays(), self._retries
         try:
             while True:
                 outcome = await self._exchange(content)
                 asked = outcome.retry_after or 0
-                if not (outcome.may_pass and retries and asked <= self._max_wait):
+                if not (outcome.is_transient and retries and asked <= self._max_wait):
                     return outcome
                 retries -= 1
-                await asyncio.sleep(asked or next(pauses))
+                await asyncio.sleep(asked or next(delays))
         except asyncio.CancelledError:
             self._health.pause_until(self._trial)  # its time ran out, and the server may be stuck
             raise
 
     async def _exchange(self, content: bytes, timeout: float | None = None) -> Outcome:
         outcome = await self._server.exchange(self._route, content, timeout)
-        if outcome.may_pass and outcome.retry_after:
+        if outcome.is_transient and outcome.retry_after:
             self._health.pause_for(outcome.retry_after)
         return outcome
 
@@ -126,43 +126,45 @@ class ServerBackend(Backend):
             return 200
 
     async def _probe(self) -> str | None:
-        """Costs the server nothing, and shows only that it is there."""
+        """Return why the server is unreachable, or None. It runs no inference."""
         status = await self._status()
         if status not in _DOWN:
             return None
-        return f"answered {status}" if status else "does not answer. Check that it is running"
+        return f"returned {status}" if status else "does not respond. Check that it is running"
 
     async def _trial(self) -> str | None:
-        """The smallest real request."""
+        """Send the smallest real request, and return why it failed, or None."""
         try:
             outcome = await self._exchange(self._content({"input": "Hello"}, 1), TRIAL_SECS)
         except Refusal:
-            return "answered at too great a length"
-        if self._is_answer(outcome) or outcome.status in _CLIENTS_FAULT:
+            return "returned too large a response"
+        if self._is_result(outcome) or outcome.status in _CLIENTS_FAULT:
             return None
-        advice = "" if outcome.may_pass else ". Check its URL, its name for the model and its key"
-        return self._trouble(outcome) + advice
+        advice = (
+            "" if outcome.is_transient else ". Check its URL, its name for the model and its key"
+        )
+        return self._describe_failure(outcome) + advice
 
-    def _is_answer(self, outcome: Outcome) -> bool:
-        """Some servers report an error with status 200, and nobody should pay for that."""
+    def _is_result(self, outcome: Outcome) -> bool:
+        """Return whether there is a result to bill. Some servers report errors with status 200."""
         rows = outcome.body.get(self._rows) if isinstance(outcome.body, dict) else None
         return outcome.is_success and isinstance(rows, list) and bool(rows)
 
-    def _trouble(self, outcome: Outcome) -> str:
-        return f"answered without `{self._rows}`" if outcome.is_success else outcome.summary
+    def _describe_failure(self, outcome: Outcome) -> str:
+        return f"responded without `{self._rows}`" if outcome.is_success else outcome.summary
 
-    def _complaint(self, outcome: Outcome) -> Refusal:
-        words = _words_in(outcome.body)
+    def _input_error(self, outcome: Outcome) -> Refusal:
+        message = _error_message_in(outcome.body)
         if self._api_key:
-            words = words.replace(self._api_key, "…")
-        too_long = outcome.status == 413 or _TOO_LONG.search(words)
-        detail = f"The provider's server {outcome.summary}. {words}".strip()
+            message = message.replace(self._api_key, "…")
+        too_long = outcome.status == 413 or _TOO_LONG.search(message)
+        detail = f"The provider's server {outcome.summary}. {message}".strip()
         return Refusal("input_too_long" if too_long else "invalid_input", detail)
 
-    def _billed_count(self, answer: JsonObject) -> int:
+    def _billed_count(self, body: JsonObject) -> int:
         if self._kind == "embeddings":
             return 0
-        usage = answer.get("usage")
+        usage = body.get("usage")
         count = usage.get("completion_tokens") if isinstance(usage, dict) else None
         if type(count) is int and count >= 0:
             return count
@@ -185,9 +187,9 @@ def _chat_request(parameters: JsonObject, units_out: int) -> JsonObject:
     return body | {"messages": messages}
 
 
-def _words_in(answer: Any) -> str:
-    """Servers say it in `error.message`, `error`, `message` or `detail`."""
+def _error_message_in(body: Any) -> str:
+    """Return the text in `error.message`, `error`, `message` or `detail`."""
     for name in ("error", "message", "detail"):
-        if isinstance(answer, dict) and name in answer:
-            answer = answer[name]
-    return "" if answer is None else str(answer)
+        if isinstance(body, dict) and name in body:
+            body = body[name]
+    return "" if body is None else str(body)

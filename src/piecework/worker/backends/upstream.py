@@ -21,10 +21,12 @@ _TRANSIENT = frozenset({408, 429, 500, 502, 503, 504, 529})
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one HTTP request."""
+
     status: int
-    """0 if there was no answer."""
+    """0 if there was no response."""
     summary: str
-    """Completes "The server …". It never quotes the server, whose words may hold a secret."""
+    """Completes "The server …". It never quotes the server, whose text may hold a secret."""
     body: Any = None
     retry_after: float | None = None
 
@@ -33,14 +35,14 @@ class Outcome:
         return 200 <= self.status < 300
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status == 0 or self.status in _TRANSIENT
 
 
 class Upstream:
     def __init__(self, url: str, api_key: str) -> None:
         if not re.fullmatch("[!-~]*", api_key):
-            raise InvalidInput("The back end's API key has a space or an unusual character in it.")
+            raise InvalidInput("The backend's API key has a space or an unusual character in it.")
         self._base = base_of(url)
         self._headers = {"content-type": "application/json"}
         if api_key:
@@ -55,7 +57,7 @@ class Upstream:
     async def exchange(
         self, route: str, content: bytes | None = None, timeout: float | None = None
     ) -> Outcome:
-        """A POST if there is `content`, and else a GET."""
+        """Send a POST if there is `content`, and else a GET."""
         try:
             async with (
                 asyncio.timeout(timeout),
@@ -70,27 +72,27 @@ class Upstream:
             ):
                 body = await _read_json(response)
         except (aiohttp.ClientError, OSError) as error:
-            return Outcome(0, f"gave no answer ({type(error).__name__})")
+            return Outcome(0, f"did not respond ({type(error).__name__})")
         pause = retry_after(response.headers.get("retry-after", ""), time.time())
-        return Outcome(response.status, f"answered {response.status}", body, pause)
+        return Outcome(response.status, f"returned {response.status}", body, pause)
 
 
 def base_of(text: str) -> URL:
-    """`/v1` is added unless the path names a version already, as `/v1beta/openai` does."""
+    """Return the base URL. `/v1` is added unless the path has a version, like `/v1beta/openai`."""
     try:
         url = URL(text.strip())
     except ValueError:
         url = URL()
     if url.scheme not in ("http", "https") or not url.host:
-        raise InvalidInput("The back end's URL must look like http://127.0.0.1:8000/v1.")
+        raise InvalidInput("The backend's URL must look like http://127.0.0.1:8000/v1.")
     if url.user or url.password:
-        raise InvalidInput("Put the back end's key in an environment variable, and not in its URL.")
+        raise InvalidInput("Put the backend's key in an environment variable, and not in its URL.")
     path = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/embeddings")
     return url.with_path(path if re.search(r"/v\d", path) else f"{path}/v1", keep_query=True)
 
 
 def retry_after(header: str, now: float) -> float | None:
-    """The seconds that a Retry-After header asks for, as a number or as a date."""
+    """Return the seconds that a Retry-After header asks for, as a number or as a date."""
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
         return float(header)
     try:
@@ -101,15 +103,15 @@ def retry_after(header: str, now: float) -> float | None:
 
 
 async def _read_json(response: aiohttp.ClientResponse) -> Any:
-    """None if the body is not JSON."""
+    """Return the parsed body, or None if it is not JSON."""
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > MAX_RESPONSE_BYTES:
-            raise Refusal("result_too_large", f"The answer passed {MAX_RESPONSE_BYTES:,} bytes.")
+            raise Refusal("result_too_large", f"The response passed {MAX_RESPONSE_BYTES:,} bytes.")
     try:
         return parse_json(body, RESULT_LIMITS)
     except TooManyValues as error:
-        raise Refusal("result_too_large", f"The answer {error.cause}.") from None
+        raise Refusal("result_too_large", f"The response {error.cause}.") from None
     except BadJson:
         return None

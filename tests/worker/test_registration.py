@@ -61,7 +61,7 @@ async def test_a_new_configuration_replaces_the_old_one(market, monkeypatch):
         (("setAllowedModels", 1, [EMBEDDER], False), "provider set-models 1 2,1"),
     ],
 )
-async def test_a_worker_that_may_not_serve_names_the_way_out(market, change, command):
+async def test_a_worker_that_may_not_serve_names_the_fix(market, change, command):
     await market.node.curate("provider_registry", *change)
     head = await market.chain.head()
     with pytest.raises(CannotServe, match=f"`piecework admin {command}"):
@@ -114,7 +114,7 @@ async def test_a_worker_outwaits_a_node_that_the_chain_contradicts(
             answer.body |= wrong
         return answer
 
-    monkeypatch.setattr(worker_module, "STARTUP_PATIENCE", 0)
+    monkeypatch.setattr(worker_module, "STARTUP_TIMEOUT", 0)
     market.proxy.fault = misstate
     worker = market.worker()
     running = asyncio.create_task(worker.run())
@@ -143,6 +143,6 @@ async def test_a_silent_node_is_waited_for_and_then_reported(market, monkeypatch
     worker.stop()
     await running
 
-    monkeypatch.setattr(worker_module, "STARTUP_PATIENCE", 0)
+    monkeypatch.setattr(worker_module, "STARTUP_TIMEOUT", 0)
     with pytest.raises(NodeUnreachable, match="did not answer"):
         await market.worker().run()

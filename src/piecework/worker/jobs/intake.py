@@ -1,65 +1,31 @@
-"""Taking in one model's jobs: the long poll, the slots, and the jobs that are skipped."""
+"""Long-polls the node for one model's offers, starts them, and backs off from skipped ones."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from piecework.nodeapi import NodeClient, NodeError, backoff
+from piecework.nodeapi import NodeClient, NodeError
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.money import format_amount
 from piecework.protocol.wire.jobs import Job, Offers
+from piecework.runtime.retry import Backoff
+from piecework.worker.jobs.policy import retry_delay
+from piecework.worker.jobs.runner import JobRunner, Skipped
+from piecework.worker.jobs.settle_batcher import SettleBatcher
+from piecework.worker.listing import Listing
 from piecework.worker.models import MAX_SLOTS
-from piecework.worker.policy import Listing, retry_delay
-from piecework.worker.runner import Runner, Skipped
-from piecework.worker.settle_batcher import SettleBatcher
+from piecework.worker.slots import Slots
 
 log = logging.getLogger("piecework.worker")
 
 POLL_SECS = 20
 # Offers that came together are claimed together, unless one takes this long to fetch.
 GATHER_SECS = 1
-IDLE_ANSWER_PAUSE = 0.25
-FAREWELL_SECS = 1
-
-
-class Slots:
-    """The jobs in hand, over all models, against the provider's capacity on chain."""
-
-    def __init__(self, tasks: asyncio.TaskGroup) -> None:
-        self._capacity = 0
-        self.watchers: list[Callable[[], None]] = []
-        self.jobs: dict[str, asyncio.Task[None]] = {}
-        self._tasks = tasks
-        self._models: dict[str, int] = {}
-
-    def room(self, listing: Listing) -> int:
-        model = listing.model
-        if model.backend.paused:
-            return 0
-        used = list(self._models.values()).count(listing.model_id) + model.backend.abandoned
-        return max(0, min(model.slots - used, self._capacity - len(self.jobs)))
-
-    def fill(self, job_id: str, model_id: int, work: Coroutine[Any, Any, None]) -> None:
-        self._models[job_id] = model_id
-        self.jobs[job_id] = self._tasks.create_task(work)
-        self.jobs[job_id].add_done_callback(lambda _: self._empty(job_id))
-
-    def resize(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._changed()
-
-    def _changed(self) -> None:
-        for watcher in self.watchers:
-            watcher()
-
-    def _empty(self, job_id: str) -> None:
-        del self.jobs[job_id], self._models[job_id]
-        self._changed()
+IDLE_POLL_DELAY = 0.25
+LEAVE_SECS = 1
 
 
 @dataclass(frozen=True)
@@ -70,19 +36,19 @@ class _Skip:
 
 
 class Intake:
-    def __init__(self, link: NodeClient, runner: Runner, slots: Slots, listing: Listing) -> None:
+    def __init__(self, node: NodeClient, runner: JobRunner, slots: Slots, listing: Listing) -> None:
         self.live = asyncio.Event()
         self.failing = False
         self.skipped = 0
         self.model = listing.model
-        self._link = link
+        self._node = node
         self._runner = runner
         self._slots = slots
         self._listing = listing
         self._leased: dict[str, Job] = {}
         self._claimed: set[str] = set()
         self._skips: dict[str, _Skip] = {}
-        self._convoy = SettleBatcher()
+        self._settle_batcher = SettleBatcher()
         self._cursor = 0
         self._changed = asyncio.Event()
         slots.watchers.append(self._changed.set)
@@ -90,49 +56,48 @@ class Intake:
 
     @property
     def waiting(self) -> int:
-        """The jobs that the node has offered and that have no slot."""
-        return len(self._leased.keys() - self._slots.jobs.keys())
+        """The number of offered jobs that have no slot."""
+        return len(self._leased.keys() - self._slots.running.keys())
 
     async def run(self) -> None:
-        """Until it is cancelled, or this key is no longer a provider's."""
-        pauses = backoff(most=2)
+        """Poll until cancelled, or until this key is no longer a provider's."""
+        delays = Backoff(longest=2).delays()
         while True:
             try:
                 await self._poll_once(POLL_SECS if self.live.is_set() and not self.failing else 0)
             except PieceworkError as error:
                 forbidden = isinstance(error, NodeError) and error.status == 403
-                if forbidden and await self._runner.is_dismissed():
+                if forbidden and await self._runner.is_deregistered():
                     raise
                 if not self.failing:
-                    log.warning("No jobs can be taken, until this passes: %s", error)
+                    log.warning("Cannot poll for jobs, and will retry: %s", error)
                 self.failing, self._cursor = True, 0
-                await asyncio.sleep(next(pauses))
+                await asyncio.sleep(next(delays))
             else:
                 if self.failing:
-                    log.info("The node answers again.")
-                pauses, self.failing = backoff(most=2), False
+                    log.info("Polling has recovered.")
+                delays, self.failing = Backoff(longest=2).delays(), False
                 self.live.set()
-                await self._sit_out_pause()
+                await self._wait_while_paused()
 
     async def leave(self) -> None:
         """Tell the node that no slot is free, so that clients choose another provider."""
         with suppress(PieceworkError, TimeoutError):
-            async with asyncio.timeout(FAREWELL_SECS):
+            async with asyncio.timeout(LEAVE_SECS):
                 await self._poll(free=0, wait_secs=0)
 
-    async def _sit_out_pause(self) -> None:
-        """A provider that polls is named to clients, whose orders would only wait."""
-        backend = self._listing.model.backend
-        if backend.paused:
+    async def _wait_while_paused(self) -> None:
+        """Stop polling while the backend is paused, so that clients are not sent to it."""
+        if self.model.backend.paused:
             await self.leave()
-        while backend.paused:
+        while self.model.backend.paused:
             self._changed.clear()
             await self._changed.wait()
 
     async def _poll_once(self, wait_secs: float) -> None:
         """Hold one poll open, and start jobs meanwhile. Drop it if its `free` goes out of date."""
         self._start_jobs()
-        reported, asked_at = self._free(), time.monotonic()
+        reported, asked_at = self._free_to_report(), time.monotonic()
         poll = asyncio.create_task(self._poll(reported, wait_secs))
         poll.add_done_callback(lambda _: self._changed.set())
         try:
@@ -144,9 +109,9 @@ class Intake:
                 if poll.done():
                     break
                 self._start_jobs()
-                free, full = self._free(), self._slots.room(self._listing) == 0
-                paused = self._listing.model.backend.paused
-                if wait_secs and (paused or free > reported or (full and free < reported)):
+                free, full = self._free_to_report(), self._slots.free(self._listing) == 0
+                stale = free > reported or (full and free < reported)
+                if wait_secs and (stale or self.model.backend.paused):
                     return
         finally:
             poll.cancel()
@@ -157,11 +122,11 @@ class Intake:
         self._accept(offers)
         early = time.monotonic() - asked_at < min(1, wait_secs)
         if early and all(job.job_id in known for job in offers.jobs):
-            # A node that does not hold the poll, or a twin that keeps ending it, must not spin us.
-            await asyncio.sleep(IDLE_ANSWER_PAUSE)
+            # A node that does not hold the poll, or a second worker that ends it, must not spin us.
+            await asyncio.sleep(IDLE_POLL_DELAY)
 
     async def _poll(self, free: int, wait_secs: float) -> Offers:
-        listing, decimals = self._listing, self._link.info.decimals
+        listing, decimals = self._listing, self._node.info.decimals
         query: dict[str, str | int | float] = {
             "state": "Open",
             "model": listing.model_id,
@@ -172,7 +137,7 @@ class Intake:
             "wait_secs": wait_secs,
             "after_lease": self._cursor,
         }
-        return await self._link.get(
+        return await self._node.get(
             "/evm/jobs", Offers, params=query, session=True, held_secs=wait_secs
         )
 
@@ -185,33 +150,35 @@ class Intake:
             if skip.expires_at >= offers.now or job_id in self._leased
         }
 
-    def _free(self) -> int:
-        """The node counts leases against `free`, so add those that are not waiting for a slot."""
-        idle = sum(job_id in self._slots.jobs or self._resting(job_id) for job_id in self._leased)
-        return min(self._slots.room(self._listing) + idle, MAX_SLOTS)
+    def _free_to_report(self) -> int:
+        """Return the poll's `free`. The node subtracts leases, so add those that need no slot."""
+        idle = sum(
+            job_id in self._slots.running or self._backing_off(job_id) for job_id in self._leased
+        )
+        return min(self._slots.free(self._listing) + idle, MAX_SLOTS)
 
-    def _resting(self, job_id: str) -> bool:
+    def _backing_off(self, job_id: str) -> bool:
         return job_id in self._skips and self._skips[job_id].retry_at > time.monotonic()
 
     def _until_next_retry(self) -> float:
-        due = (self._skips[job_id].retry_at for job_id in self._leased if self._resting(job_id))
+        due = (self._skips[job_id].retry_at for job_id in self._leased if self._backing_off(job_id))
         return min(min(due, default=math.inf) - time.monotonic(), POLL_SECS)
 
     def _start_jobs(self) -> None:
         waiting = [
             job
             for job_id, job in self._leased.items()
-            if job_id not in self._slots.jobs and not self._resting(job_id)
+            if job_id not in self._slots.running and not self._backing_off(job_id)
         ]
         # Jobs that failed before go last, so that they cannot keep new ones from a slot.
         waiting.sort(key=lambda job: job.job_id in self._skips)
-        group = waiting[: self._slots.room(self._listing)]
-        gate = _Gate(len(group))
+        group = waiting[: self._slots.free(self._listing)]
+        barrier = _Barrier(len(group))
         for job in group:
-            self._convoy.expect(job.job_id)
-            self._slots.fill(job.job_id, job.model_id, self._take(job, gate))
+            self._settle_batcher.expect(job.job_id)
+            self._slots.start(job.job_id, job.model_id, self._take(job, barrier))
 
-    async def _take(self, job: Job, gate: "_Gate") -> None:
+    async def _take(self, job: Job, barrier: "_Barrier") -> None:
         def claimed() -> None:
             self._claimed.add(job.job_id)
             self._leased.pop(job.job_id, None)
@@ -219,28 +186,29 @@ class Intake:
             self._changed.set()
 
         async def computed() -> None:
-            await self._convoy.join(job.job_id, slots_are_full=self._slots.room(self._listing) == 0)
+            full = self._slots.free(self._listing) == 0
+            await self._settle_batcher.join(job.job_id, slots_are_full=full)
 
-        backend = self._listing.model.backend
+        backend = self.model.backend
         try:
             try:
                 container = await self._runner.check(job, self._listing)
             finally:
-                gate.arrive()
-            await gate.opened()
+                barrier.arrive()
+            await barrier.opened()
             await backend.check()
             if backend.paused:
-                raise Skipped("its back end cannot take work")
+                raise Skipped("its backend cannot take work")
             await self._runner.take(job, self._listing, container, claimed, computed)
         except Skipped as skipped:
             self._skip(job, skipped)
         finally:
             self._claimed.discard(job.job_id)
-            self._convoy.give_up_on(job.job_id)
+            self._settle_batcher.forget(job.job_id)
 
     def _skip(self, job: Job, skipped: Skipped) -> None:
         failures = self._skips[job.job_id].failures + 1 if job.job_id in self._skips else 1
-        delay = math.inf if skipped.for_good else retry_delay(failures, outage=skipped.outage)
+        delay = math.inf if skipped.permanent else retry_delay(failures, outage=skipped.outage)
         self._skips[job.job_id] = _Skip(failures, time.monotonic() + delay, job.expires_at)
         level = logging.INFO if failures == 1 else logging.DEBUG
         fields = {"job_id": job.job_id, "reason": str(skipped).rstrip(".")}
@@ -248,7 +216,7 @@ class Intake:
         self.skipped += 1
 
 
-class _Gate:
+class _Barrier:
     """Releases a group in one turn of the event loop, so that its claims share a transaction."""
 
     def __init__(self, expected: int) -> None:

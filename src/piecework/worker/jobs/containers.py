@@ -1,4 +1,4 @@
-"""From a job's location to a task that a back end may be given, or the reason why not."""
+"""Fetches, verifies and decrypts a job's container, and validates the task inside."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from nacl.public import PrivateKey
 
+from piecework.chain.registries.views import JobView
 from piecework.nodeapi import NodeClient, ResponseTooLarge
 from piecework.protocol.bounded_json import TASK_LIMITS, TooManyValues, parse_json
 from piecework.protocol.container import (
@@ -21,7 +22,6 @@ from piecework.protocol.container import (
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.payloads import BadEnvelope, Task, units_in_of
 from piecework.worker.backends.base import Refusal
-from piecework.worker.ledger import Row
 
 T = TypeVar("T")
 
@@ -31,27 +31,27 @@ SMALL_BYTES = 64 * 2**10
 OPEN_BYTES = 64 * 2**20
 
 
-class Containers:
+class ContainerFetcher:
     """Fetches containers, and limits how much of them is open at once."""
 
-    def __init__(self, link: NodeClient) -> None:
-        self._link = link
+    def __init__(self, node: NodeClient) -> None:
+        self._node = node
         self._one_oversized = asyncio.Lock()
         self._open_bytes = 0
         self._closed_one = asyncio.Event()
 
     async def fetch(self, task_cid: str, c: bytes, max_bytes: int) -> bytes | None:
-        """The container that `c` names, or None if it is that one and passes `max_bytes`."""
+        """Return the container that matches commitment `c`, or None if it is over `max_bytes`."""
         try:
-            return await self._checked(await self._link.download(task_cid, max_bytes=max_bytes), c)
+            return await self._checked(await self._node.download(task_cid, max_bytes=max_bytes), c)
         except ResponseTooLarge:
             async with self._one_oversized:
-                await self._checked(await self._link.download(task_cid), c)
+                await self._checked(await self._node.download(task_cid), c)
             return None
 
     @asynccontextmanager
-    async def room_for(self, container: bytes | None) -> AsyncIterator[None]:
-        """Small containers never wait for large ones, and any size fits alone."""
+    async def reserve_memory(self, container: bytes | None) -> AsyncIterator[None]:
+        """Wait for memory. Small containers never wait, and any size fits alone."""
         size = len(container) if container and len(container) > SMALL_BYTES else 0
         while size and self._open_bytes and self._open_bytes + size > OPEN_BYTES:
             self._closed_one.clear()
@@ -65,34 +65,34 @@ class Containers:
 
     @staticmethod
     async def _checked(container: bytes, c: bytes) -> bytes:
-        require_commitment(await by_size(container, lambda: commitment_of(container)), c)
+        require_commitment(await offload(container, lambda: commitment_of(container)), c)
         return container
 
 
-async def by_size(data: bytes, work: Callable[[], T]) -> T:
+async def offload(data: bytes, work: Callable[[], T]) -> T:
     """Do `work` on `data` here if it is small, and in a thread if not."""
     return work() if len(data) <= SMALL_BYTES else await asyncio.to_thread(work)
 
 
 class Unservable(Refusal):
-    """A task is refused before any back end sees it."""
+    """A task is rejected before any backend sees it."""
 
     def __init__(self, code: str, detail: str, result_key: bytes | None = None) -> None:
         super().__init__(code, detail)
         self.result_key = result_key
 
 
-def read_task(container: bytes, row: Row, key: PrivateKey | bytes) -> Task:
-    """`key` is our box key, or the task's own as the node released it."""
+def read_task(container: bytes, job: JobView, key: PrivateKey | bytes) -> Task:
+    """Decrypt and validate a task, with our box key or the key that the node released."""
     try:
         if isinstance(key, PrivateKey):
-            plaintext = open_container(container, row.owner, key)
+            plaintext = open_container(container, job.owner, key)
         else:
             plaintext = decrypt_container(container, key)
     except SealError as error:
         raise Unservable("cannot_open", str(error)) from None
     try:
-        task = Task.decode(plaintext, row.owner)
+        task = Task.decode(plaintext, job.owner)
     except TooManyValues as error:
         raise Unservable("task_too_large", f"The task {error.cause}.") from None
     except BadEnvelope as error:
@@ -103,17 +103,17 @@ def read_task(container: bytes, row: Row, key: PrivateKey | bytes) -> Task:
         needed = units_in_of(task.input)
     except InvalidInput as error:
         raise Unservable("bad_envelope", str(error), task.result_key) from None
-    if row.order.units_in < needed:
+    if job.units_in < needed:
         raise Unservable(
             "units_too_low",
-            f"The order declares units_in of {row.order.units_in:,}, and its input is {needed:,}.",
+            f"The order declares units_in of {job.units_in:,}, and its input is {needed:,}.",
             task.result_key,
         )
     return task
 
 
 def _result_key_in(plaintext: bytes) -> bytes | None:
-    """A bad envelope may still say where the reason should be sealed to."""
+    """Return a bad envelope's result key, if it has one, to seal the error to."""
     try:
         key = bytes.fromhex(parse_json(plaintext, TASK_LIMITS)["result_key"])
     except (ValueError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""Getting the key of an open order's task from the node, once the job is claimed."""
+"""Gets an open order's task key from the node's key escrow, once the job is claimed."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable
 from nacl.public import PrivateKey
 from nacl.secret import SecretBox
 
-from piecework.nodeapi import NodeClient, NodeError, backoff, is_transient
+from piecework.nodeapi import NodeClient, NodeError, is_transient
 from piecework.protocol.container import HEADER_SIZE, SealError, unseal, wrap_of
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import keccak
 from piecework.protocol.wire.escrow import Released, ReleaseRequest
-from piecework.worker.tasks import Unservable, by_size
+from piecework.runtime.retry import Backoff
+from piecework.worker.jobs.containers import Unservable, offload
 
 # We have seen our claim on chain. So the node's endpoint is behind ours, or a reorg has taken the
 # claim away until it is mined again, or the job has ended.
@@ -19,26 +20,26 @@ _CLAIM_UNSEEN = ("no_claim", "not_claimed")
 
 
 async def released_key(
-    link: NodeClient, job_id: str, container: bytes, has_ended: Callable[[str], Awaitable[bool]]
+    node: NodeClient, job_id: str, container: bytes, has_ended: Callable[[str], Awaitable[bool]]
 ) -> bytes:
-    """Rides out an outage or a reorg for as long as the caller's time limit lets it."""
+    """Return the task's key, retrying through outages and reorgs until the caller times out."""
     response_key = PrivateKey.generate()
     public_key, seed_wrap = bytes(response_key.public_key), wrap_of(container)
-    ct_hash = await by_size(container, lambda: keccak(container[HEADER_SIZE:]))
-    pauses = backoff()
+    ct_hash = await offload(container, lambda: keccak(container[HEADER_SIZE:]))
+    delays = Backoff().delays()
     while True:
-        issued_at = link.now()
-        digest = link.domains.release(job_id, seed_wrap, ct_hash, public_key, issued_at)
+        issued_at = node.now()
+        digest = node.domains.release(job_id, seed_wrap, ct_hash, public_key, issued_at)
         request = ReleaseRequest(
             job_id=job_id,
             seed_wrap=seed_wrap,
             ct_hash=ct_hash,
             response_pubkey=public_key,
             issued_at=issued_at,
-            signature=link.wallet.sign(digest),
+            signature=node.wallet.sign(digest),
         )
         try:
-            released = await link.call("POST", "/release", Released, body=request)
+            released = await node.call("POST", "/release", Released, body=request)
             key = unseal(response_key, released.dek_sealed)
             if len(key) != SecretBox.KEY_SIZE:
                 raise SealError("The node released something that is not a key.")
@@ -47,4 +48,4 @@ async def released_key(
             is_unseen = isinstance(error, NodeError) and error.code in _CLAIM_UNSEEN
             if not (is_transient(error) or (is_unseen and not await has_ended(job_id))):
                 raise Unservable("key_not_released", str(error)) from None
-        await asyncio.sleep(next(pauses))
+        await asyncio.sleep(next(delays))

@@ -1,0 +1,1 @@
+"""Escrowed jobs: offers, claims, results, settlement, hand-backs and recovery after a crash."""

@@ -17,11 +17,9 @@ from _unverified import trust_the_index
 from sqlalchemy import Connection, func, insert, select
 
 from piecework.chain.deployment import Deployment
+from piecework.chain.settings import ChainSettings
 from piecework.devnet.chain import dev_chain
 from piecework.node.app import Node, open_node
-from piecework.node.dashboard.site import Site
-from piecework.node.dashboard.sources import Sources
-from piecework.node.http.app import create_app
 from piecework.node.indexer.tables import checkpoints
 from piecework.node.settings import NodeSettings
 from piecework.protocol.keys import Wallet
@@ -62,26 +60,15 @@ async def started(
     trust_the_index()
     relayer = Wallet(deployment.accounts["relayer"].key)
     node = await closing.enter_async_context(
-        open_node(deployment, relayer, folder, NodeSettings.from_environment())
+        open_node(deployment, relayer, folder, NodeSettings.from_environment(), ChainSettings())
     )
     following = asyncio.create_task(node.run())
-    await node.follower.catch_up()
+    await node.sync.catch_up()
     following.cancel()
     await node.database.write(add_a_block)
 
-    sources = await closing.enter_async_context(
-        Sources(
-            node.deployment,
-            node.decimals,
-            node.relayer_address,
-            node.database,
-            node.index,
-            node.follower,
-            node.clock,
-            lambda: node.relayer.queued,
-        )
-    )
-    app = httpx.ASGITransport(create_app(node, Site(sources).routes))
+    sources = await closing.enter_async_context(node.dashboard())
+    app = httpx.ASGITransport(node.asgi_app(sources))
     http = await closing.enter_async_context(httpx.AsyncClient(transport=app, base_url="http://a"))
     began = time.perf_counter()
     while (await http.get("/providers")).status_code == 503:

@@ -19,6 +19,7 @@ from sqlalchemy import func, select
 from piecework.chain.deployment import Deployment
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
+from piecework.chain.settings import ChainSettings
 from piecework.devnet.chain import dev_chain
 from piecework.node.app import open_node
 from piecework.node.market.tables import jobs
@@ -57,11 +58,11 @@ async def index_from_empty(deployment: Deployment, expected: int) -> float:
     relayer = Wallet(deployment.accounts["relayer"].key)
     with tempfile.TemporaryDirectory() as folder:
         async with open_node(
-            deployment, relayer, Path(folder), NodeSettings.from_environment()
+            deployment, relayer, Path(folder), NodeSettings.from_environment(), ChainSettings()
         ) as node:
             start = time.perf_counter()
             following = asyncio.create_task(node.run())
-            await node.follower.catch_up()
+            await node.sync.catch_up()
             seconds = time.perf_counter() - start
             following.cancel()
             count = select(func.count()).where(jobs.c.state == State.SETTLED)

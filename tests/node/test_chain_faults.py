@@ -109,7 +109,7 @@ async def test_an_endpoint_that_is_syncing_makes_the_node_wait_and_lose_nothing(
     assert await readiness(node, "trailing") == 503
     proxy.heal()
     assert await readiness(node, "ready") == 200
-    assert ((await node.job(job_id))["state"], node.inner.leader.follower.reorgs) == (0, 0)
+    assert ((await node.job(job_id))["state"], node.leader.follower.reorgs) == (0, 0)
 
 
 async def test_a_block_that_cannot_be_read_shows_in_readiness_and_is_not_skipped(
@@ -131,7 +131,7 @@ async def test_a_post_that_was_left_out_before_a_restart_is_indexed_after_it(
 ):
     following(audit_after=0.02)
     await node.restart()
-    await eventually(lambda: node.inner.database.read(index_queries.audited))
+    await eventually(lambda: node.database.read(index_queries.audited))
     following(audit_after=3_600)
     await node.restart(rpc_url=proxy.url)
     proxy.on(LOGS, answer([]))
@@ -153,9 +153,7 @@ async def test_the_contracts_own_state_shows_what_the_index_lacks(
     monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 0.05)
     following(audit_after=3_600)
     await node.restart(rpc_url=proxy.url)
-    difference = partial(
-        cross_check.difference, node.inner.database, chain.rpc, chain.contracts, True
-    )
+    difference = partial(cross_check.difference, node.database, chain.rpc, chain.contracts, True)
     async with AsyncAutomations(node.deployment) as owner:
         await owner.create(counting(await deploy(chain, "Counter")))
     await customer.post(expires_in=600)
@@ -185,7 +183,7 @@ async def test_the_state_of_a_block_being_mined_is_no_difference(node, chain, pr
         await StateAhead(chain, mining).hide(looks=3)
         await chain.curate(chain.contracts.provider_registry.call("registerModel", "late"))
         contracts = Contracts(rpc, chain.deployment)
-        assert await cross_check.difference(node.inner.database, rpc, contracts, True) is None
+        assert await cross_check.difference(node.database, rpc, contracts, True) is None
 
 
 @pytest.mark.parametrize("prepaid", [False, True])
@@ -221,7 +219,7 @@ async def test_the_node_goes_on_through_its_second_endpoint(node, chain, proxy, 
         proxy.down = True
         await customer.post()
         assert await readiness(node, "ready") == 200
-        assert (node.inner.rpc.current.number, node.inner.leader.follower.reorgs) == (2, 0)
+        assert (node.rpc.current.number, node.leader.follower.reorgs) == (2, 0)
         await node.stop()
 
 
@@ -236,7 +234,7 @@ async def test_above_the_fee_cap_the_node_says_so_and_resumes_below_it(
     await node.restart()
     await set_base_fee(10 * GWEI)
     first = asyncio.create_task(customer.submit(await customer.order()))
-    await eventually(lambda: node.inner.relayer.paused)
+    await eventually(lambda: node.outbox.paused)
     refused = await customer.submit(await customer.order())
     assert refusal_of(refused)[0] == 503
     for shown in (refused, await node.http.get("/readyz"), await node.http.get("/")):

@@ -10,8 +10,7 @@ import pytest
 
 from piecework import AsyncClient
 from piecework.devnet.stack import node_settings
-from piecework.node.admission import sponsored_gas, sponsored_gas_queries
-from piecework.node.admission.sponsored_gas_queries import GasCharge
+from piecework.node.admission import sponsored_gas
 from piecework.node.auth import credentials
 from piecework.node.batches import routes as batch_routes
 from piecework.node.errors import ApiError, problem_in
@@ -19,6 +18,8 @@ from piecework.node.http import body_timeout
 from piecework.node.limits import ANONYMOUS, LOOKUPS_AT_ONCE, Caller, TieredLimit, TieredRate
 from piecework.node.relay.gas_estimates import GAS, MAX_DEPOSIT_GAS, SPONSORED_GAS
 from piecework.node.relay.reserve import PRICE_MARGIN
+from piecework.node.sponsorship import sponsored_gas_queries
+from piecework.node.sponsorship.sponsored_gas_queries import GasCharge
 from piecework.nodeapi import NodeError
 from piecework.nodeapi.client import RELAY_LANES
 from piecework.protocol.jobs import MAX_EXPIRY
@@ -33,15 +34,15 @@ DELEGATION = "0xef0100" + "11" * 20
 
 
 def tighten(node, **settings):
-    vars(node.inner.settings).update(settings)
+    vars(node.settings).update(settings)
 
 
 async def spent(node):
-    return await node.inner.database.read(sponsored_gas_queries.spent, int(time.time()))
+    return await node.database.read(sponsored_gas_queries.spent, int(time.time()))
 
 
 async def burn(node, gas):
-    await node.inner.database.write(
+    await node.database.write(
         sponsored_gas_queries.charge, [GasCharge("0x0", gas)], int(time.time())
     )
 
@@ -56,7 +57,7 @@ def use_up(node, name):
     """Leaves strangers nothing for the length of any test, and paying wallets their part."""
     ration = TieredRate(1e-9, 1_000, name, {"rpc_calls": "rpc_rate", "logins": "login_rate"}[name])
     ration.take(1_000)
-    setattr(node.inner.limits, name, ration)
+    setattr(node.limits, name, ration)
 
 
 def crowd(stack, *rooms):
@@ -140,7 +141,7 @@ async def test_fresh_wallets_burn_no_more_than_the_budget_even_after_a_restart(n
     (deposit,) = await second.send_many([await second.deposit_op(1)])
     assert (codes([deposit]), deposit["retry_after"]) == ([(429, "gas_budget")], 5)
     ok(await second.cancel(job_id))
-    assert node.inner.limits.refusals == {"gas_budget": 2}
+    assert node.limits.rejections == {"gas_budget": 2}
 
     numbers = range(began + 1, await chain.head() + 1)
     blocks = [await chain.rpc.call("eth_getBlockByNumber", hex(n), False) for n in numbers]
@@ -158,7 +159,7 @@ async def test_paid_and_refused_work_leaves_the_budget_whole_and_earns_credit(
     await provider.claim(answers[0]["body"]["job_id"])
     assert await spent(node) == 0
 
-    await burn(node, node.inner.settings.max_unpaid_gas)
+    await burn(node, node.settings.max_unpaid_gas)
     newcomer = await node.new_customer()
     assert refusal_of(await newcomer.submit(await newcomer.order())) == (429, "gas_budget")
     await pay_for_a_job(customer, provider)
@@ -184,11 +185,11 @@ async def test_an_advance_comes_back_if_it_is_declined_after_its_request_has_end
     stopped.set()
     await chain.advance(601)
     await node.start()
-    await eventually(lambda: node.inner.relayer.queued == 0)
+    await eventually(lambda: node.outbox.queued == 0)
     assert (await node.http.get(f"/evm/jobs/{order.job_id}")).status_code == 404
     assert await spent(node) == SPONSORED_GAS["post"]
 
-    await node.inner.database.write(
+    await node.database.write(
         sponsored_gas_queries.tidy, int(time.time()) + sponsored_gas_queries.DAY
     )
     assert ((await node.job(landed))["state"], await spent(node)) == (0, SPONSORED_GAS["post"])
@@ -288,7 +289,7 @@ async def test_a_wallet_that_waits_for_gas_does_not_use_up_the_reads_of_the_chai
 ):
     monkeypatch.setattr(sponsored_gas, "DENIAL_SECS", 10**12)
     tighten(node, max_wallet_unpaid_gas=SPONSORED_GAS["post"])
-    node.inner.limits.rpc_calls = TieredRate(1e-9, 8, "calls", "rpc_rate")
+    node.limits.rpc_calls = TieredRate(1e-9, 8, "calls", "rpc_rate")
     job_id, order = await customer.post(), await customer.order()
     for _ in range(3):
         assert refusal_of(await customer.submit(order)) == (429, "wallet_gas_budget")
@@ -298,7 +299,7 @@ async def test_a_wallet_that_waits_for_gas_does_not_use_up_the_reads_of_the_chai
 
 async def test_one_request_for_many_wallets_does_not_crowd_itself_out(node):
     wallets = [Customer(node, Wallet(secrets.token_bytes(32))) for _ in range(2 * LOOKUPS_AT_ONCE)]
-    node.inner.limits.lookups.size = 2 * LOOKUPS_AT_ONCE
+    node.limits.lookups.size = 2 * LOOKUPS_AT_ONCE
     many = [await each.order(prepaid=True) for each in wallets]
     many += [await each.withdraw_op(1) for each in wallets]
     answers = await wallets[0].send_many(many)
@@ -306,18 +307,18 @@ async def test_one_request_for_many_wallets_does_not_crowd_itself_out(node):
 
 
 async def test_the_sdk_waits_for_room_to_deposit(node, customer):
-    node.inner.allowances.transfers = TokenBucket(0, 0)
+    node.signer_rates.transfers = TokenBucket(0, 0)
     async with AsyncClient(node.deployment, key=customer.wallet, patience=0.3) as client:
         with pytest.raises(NodeError, match="too often"):
             await client.deposit("1")
-    assert node.inner.limits.refusals["transfer_rate"] > 1
+    assert node.limits.rejections["transfer_rate"] > 1
 
 
 async def test_the_relayer_keeps_the_coin_for_what_it_let_be_claimed(
     node, chain, customer, provider
 ):
     first, second, third = [await customer.post() for _ in range(3)]
-    relayer, reserve = chain.wallet("relayer").address, node.inner.reserve
+    relayer, reserve = chain.wallet("relayer").address, node.reserve
     reserve.price_secs = float("inf")
     await provider.claim(first)
     price = reserve.needed // (GAS["claim"] + GAS["submitAndSettle"])
@@ -339,7 +340,7 @@ async def test_the_relayer_keeps_the_coin_for_what_it_let_be_claimed(
 async def test_strangers_reads_of_the_chain_are_rationed_and_paid_work_is_not(
     node, customer, provider
 ):
-    node.inner.limits.rpc_calls = ration = TieredRate(1e-9, 8, "calls", "rpc_rate")
+    node.limits.rpc_calls = ration = TieredRate(1e-9, 8, "calls", "rpc_rate")
     await pay_for_a_job(customer, provider)
     job_id, stranger = await customer.post(), await node.new_customer(0)
     assert ration.left == 8
@@ -367,12 +368,12 @@ async def test_a_settle_passes_with_every_limit_exhausted(node, chain, customer,
     settled, handed_back = await customer.post(), await customer.post()
     for job_id in (settled, handed_back):
         await provider.claim(job_id)
-    stranger, limits = await node.new_customer(), node.inner.limits
+    stranger, limits = await node.new_customer(), node.limits
     login = await stranger.login_request()
 
-    await burn(node, 2 * node.inner.settings.max_unpaid_gas)
+    await burn(node, 2 * node.settings.max_unpaid_gas)
     tighten(node, max_queued_ops=0)
-    node.inner.allowances.hand_backs = TokenBucket(0, 0)
+    node.signer_rates.hand_backs = TokenBucket(0, 0)
     for name in ("rpc_calls", "logins"):
         use_up(node, name)
     for room in (limits.waits, limits.writes, limits.lookups, limits.searches, limits.body_bytes):
@@ -407,7 +408,7 @@ async def test_a_settle_passes_with_every_limit_exhausted(node, chain, customer,
 
 async def test_the_sdk_loses_nothing_at_a_node_that_strangers_have_filled(node, customer, provider):
     await pay_for_a_job(customer, provider)
-    limits = node.inner.limits
+    limits = node.limits
     use_up(node, "logins")
     async with AsyncClient(node.deployment, key=customer.wallet, patience=60) as client:
         with ExitStack() as strangers:
@@ -415,10 +416,10 @@ async def test_the_sdk_loses_nothing_at_a_node_that_strangers_have_filled(node, 
             limits.waits.size = 0
             job_id = (await client.submit("chat", "Hello")).job_id
             result = asyncio.create_task(client.result(job_id))
-            await eventually(lambda: limits.refusals["too_many_waits"])
+            await eventually(lambda: limits.rejections["too_many_waits"])
             await provider.answer(job_id, {"said": "Hello"})
             assert (await result).body["said"] == "Hello"
-    assert limits.refusals["too_many_writes"] == 1
+    assert limits.rejections["too_many_writes"] == 1
     assert (await node.get("/evm/jobs/summary", owner=customer.address))["jobs"] == 2
 
 
@@ -428,7 +429,7 @@ async def test_bodies_count_until_they_are_answered_and_may_not_stall(node, monk
         writer.write(b"POST /v1/jobs HTTP/1.1\r\ncontent-length: 200000\r\n\r\n" + b" " * 100_000)
         return reader, writer
 
-    room = node.inner.limits.body_bytes
+    room = node.limits.body_bytes
     _, writer = await start_a_body()
     await eventually(lambda: room.used > 60_000)
     writer.close()
@@ -463,7 +464,7 @@ async def test_strangers_evict_neither_nonces_nor_the_sessions_of_those_who_matt
     actors = [provider, customer, *[await node.new_customer(0) for _ in range(3)]]
     assert all([await is_logged_in(actor) for actor in actors])
     monkeypatch.setattr(credentials, "MAX_UNKNOWN_WALLET_SESSIONS", 2)
-    await node.inner.database.write(credentials.remove_expired)
+    await node.database.write(credentials.remove_expired)
     assert [await is_logged_in(actor) for actor in actors] == [True, True, False, True, True]
 
     login, late = await customer.login_request(), time.time_ns() + credentials.NONCE_SECS * 10**9
@@ -492,7 +493,7 @@ async def test_a_batch_goes_on_as_the_budget_allows_and_an_early_one_holds_no_tu
     for line in lines:
         await eventually(lambda job_id=line.job_id: is_posted(job_id), timeout=60)
         await provider.claim(line.job_id)
-    assert node.inner.limits.early_orders.used == 0
+    assert node.limits.early_orders.used == 0
     listed = ok(await stranger.request("GET", "/v1/batches"))["data"]
     assert [each["request_counts"]["failed"] for each in listed] == [0] * 4
     assert (
@@ -505,10 +506,10 @@ async def test_requests_that_wait_for_their_turn_share_a_transaction_but_no_fund
     just_one = await node.new_customer((await customer.order()).amount)
     first, second, other = await just_one.order(), await just_one.order(), await customer.order()
     sending = []
-    async with node.inner.order_admission.lock:
+    async with node.order_admission.lock:
         for order in (first, first, second, other):
             sending.append(asyncio.create_task(customer.submit(order)))
-            await eventually(lambda: len(node.inner.order_admission.waiting) == len(sending))
+            await eventually(lambda: len(node.order_admission.waiting) == len(sending))
     once, again, refused, beside = await asyncio.gather(*sending)
     assert refusal_of(refused) == (400, "insufficient_funds")
     assert ok(once)["tx_hash"] == ok(again)["tx_hash"] == ok(beside)["tx_hash"]

@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-from piecework.node.metrics import Gauges
 from tests.runtime.scraping import Port, coin_of, watching
 from tests.support.commands import free_port, serving
 from tests.support.proxy import API_KEY
@@ -14,7 +13,7 @@ async def test_the_metrics_agree_with_the_chain(node, chain, customer):
     before = await coin_of(chain, key)
     await node.http.get(f"/evm/jobs/{await customer.post()}")
     await node.http.get("/no/such/page")
-    async with watching(Gauges(node.inner)) as port:
+    async with watching(node.metrics) as port:
         seen = await port.shows("queued_operations", 0)
 
     (sent,) = (await chain.rpc.call("eth_getBlockByNumber", "latest", False))["transactions"]

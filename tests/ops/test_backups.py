@@ -61,7 +61,7 @@ async def work_past_a_backup(node, back_up, **settings):
     lines = await orders(payer, 5)
     batch, line_ids = await Batch.of(payer, lines), [line.job_id for line in lines]
     await jobs_on_chain(node, 4)
-    await eventually(lambda: node.inner.relayer.queued == 0, timeout=60)
+    await eventually(lambda: node.outbox.queued == 0, timeout=60)
 
     async def is_in_flight():
         return await sent_by_the_relayer(chain) > sent

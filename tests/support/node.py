@@ -14,6 +14,7 @@ from piecework.protocol.ids import cid_of, job_id_of
 from piecework.protocol.jobs import Order
 from piecework.protocol.wire import ops
 from piecework.protocol.wire.orders import Submission
+from tests.support.node_parts import NodeParts
 
 CHAT, EMBEDDER = 1, 2
 HOUR, DAY = 3_600, 86_400
@@ -42,10 +43,10 @@ async def customer(node):
     return Customer(node, node.chain.wallet("client"))
 
 
-class NodeUnderTest:
+class NodeUnderTest(NodeParts):
     def __init__(self, chain, folder, database=None):
         self.chain = chain
-        self.database = database
+        self.database_url = database
         self.folder = folder
         self.deployment_file = folder / "deployment.json"
         self.port = 0
@@ -54,12 +55,12 @@ class NodeUnderTest:
 
     async def start(self, *, rpc_url=None, keys=None, **settings):
         """Starts on the port and the folder of the last run."""
+        from piecework.chain.settings import ChainSettings
         from piecework.node.app import open_node
-        from piecework.node.http.server import serve
         from piecework.node.settings import NodeSettings
         from piecework.runtime.http.server import listen, url_of
 
-        settings.setdefault("database", self.database)
+        settings.setdefault("database", self.database_url)
         settings.setdefault("drain_secs", 2)
         listener = listen("127.0.0.1", self.port)
         self.port, self.url = listener.getsockname()[1], url_of(listener)
@@ -76,10 +77,14 @@ class NodeUnderTest:
             relayer = keys or self.chain.wallet("relayer")
             with listener:
                 async with open_node(
-                    own, relayer, self.folder, NodeSettings.from_environment(**settings)
+                    own,
+                    relayer,
+                    self.folder,
+                    NodeSettings.from_environment(**settings),
+                    ChainSettings.from_environment(),
                 ) as inner:
                     self.inner = inner
-                    await serve(inner, listener, self._stop, lambda: serving.set_result(None))
+                    await inner.serve(listener, self._stop, lambda: serving.set_result(None))
 
         self._task = asyncio.create_task(run())
         await asyncio.wait([self._task, serving], return_when=asyncio.FIRST_COMPLETED)
@@ -96,17 +101,13 @@ class NodeUnderTest:
         await self.stop()
         await self.start(**options)
 
-    @property
-    def health(self):
-        return self.inner.health
-
     def can_read(self, container):
         """Whether the container is sealed to one of the node's escrow keys."""
-        return self.inner.escrow_keys.unwrap(wrap_of(container)) is not None
+        return self.escrow_keys.ring.unwrap(wrap_of(container)) is not None
 
     async def sync(self):
         """Returns once the node has indexed what was sent straight to the chain."""
-        await self.inner.follower.catch_up()
+        await self.inner.sync.catch_up()
 
     async def curate(self, contract, function, *args):
         await self.chain.curate(getattr(self.chain.contracts, contract).call(function, *args))
@@ -147,7 +148,7 @@ class Actor:
 
     def __init__(self, node, wallet):
         self.node, self.wallet, self.address = node, wallet, wallet.address
-        self.domains = node.inner.domains
+        self.domains = node.domains
         self._headers = None
 
     async def login_request(self, role=None):
@@ -195,11 +196,11 @@ class Customer(Actor):
     async def order(self, *, located=True, prepaid=False, expires_in=HOUR, sealed=None, **terms):
         """A signed submission. Its container is noise unless `sealed` is given."""
         sealed = sealed or b"\x01" + secrets.token_bytes(200)
-        expires_at = await self.node.inner.clock.now() + expires_in
+        expires_at = await self.node.clock.now() + expires_in
         c = container.commitment_of(sealed)
         fields = vars(Terms(**terms)) | {"c": c, "expires_at": expires_at}
         order, job_id, cid = Order(**fields), job_id_of(self.address, c), cid_of(sealed)
-        amount = self.node.inner.catalog.fees.escrow_for(order.cap)
+        amount = self.node.catalog.fees.escrow_for(order.cap)
         if prepaid:
             digest, auth_sig = self.domains.prepaid_order(order, cid, amount), None
         else:
@@ -249,7 +250,7 @@ class ScriptedProvider(Actor):
 
     def __init__(self, node, wallet):
         super().__init__(node, wallet)
-        self.id = node.inner.catalog.provider_of(wallet.address).id
+        self.id = node.catalog.provider_of(wallet.address).id
         self.box_key = container.box_key_of(wallet)
 
     async def open_shop(self, rate_in=1_000_000, rate_out=2_000_000):
@@ -272,7 +273,7 @@ class ScriptedProvider(Actor):
         return ops.RequestCapacityOp(n=n, issued_at=at, signature=signature)
 
     async def publish(self, asks, *, signed_at=None, provider_id=None):
-        last = self.node.inner.catalog.providers[self.id].asks_signed_at
+        last = self.node.catalog.providers[self.id].asks_signed_at
         snapshot = ops.AskSnapshot(
             provider_id=provider_id or self.id,
             signed_at=signed_at or max(last + 1, await self.node.chain.now()),

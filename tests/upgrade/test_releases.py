@@ -111,8 +111,7 @@ async def test_the_migrations_keep_every_row(folder, version):
     assert rows_in(path, columns)[1] == before
 
 
-async def test_doctor_knows_the_contracts_when_todays_code_differs(old_chain, monkeypatch):
-    monkeypatch.setattr("piecework.ops.doctor.code.runtime_of", lambda name: b"other code")
+async def test_doctor_knows_the_contracts_of_earlier_releases(old_chain):
     deployment = old_chain.deployment
     check = check_contracts(old_chain.rpc, deployment.chain_id, deployment.contracts)
     assert [finding.status async for finding in check] == ["ok"]
@@ -129,7 +128,7 @@ async def test_the_node_serves_what_it_did_and_finishes_what_it_began(node, fact
         if "summary" not in path:
             new = ok(await node.http.get(path, headers=sessions["customer"]))
             assert kept_of(old, new) == old, path
-    await node.inner.collect_blobs(int(time.time()) + HOUR)
+    await node.collect_blobs(int(time.time()) + HOUR)
     for cid in facts["cids"]:
         assert cid_of((await node.http.get(f"/ipfs/{cid}")).content) == cid
 

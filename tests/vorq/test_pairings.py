@@ -17,7 +17,7 @@ async def test_a_result_is_paid_for_and_a_failure_costs_the_gas_fee_alone(node, 
     assert await client.outcome(served) == "Grüße, 世界"
     assert await client.outcome(failed) == "provider_fail"
 
-    job, fees = await node.job(served), node.inner.catalog.fees
+    job, fees = await node.job(served), node.catalog.fees
     assert (job["designated"], job["completion_tok"]) == (1, TOKENS)
     charge = -(-(job["units_in"] + 4 * TOKENS) // 10)  # 0.1 and 0.4 atomic units each, rounded up
     assert await balance(node, "provider") == before[1] + charge

@@ -64,13 +64,13 @@ async def publish_box_key(node):
 
 
 async def until_live(node, running):
-    await eventually(lambda: running() is False or node.inner.book.slots(CHAT, 1).free, timeout=90)
+    await eventually(lambda: running() is False or node.provider_slots(CHAT, 1).free, timeout=90)
 
 
 @contextlib.asynccontextmanager
 async def their_worker(node, model, folder, **settings):
     """What the `vorqd` command runs, without the cost of a process."""
-    if node.inner.catalog.providers[1].box_key is None:
+    if node.catalog.providers[1].box_key is None:
         await publish_box_key(node)
     daemon = build_daemon(load_config(daemon_config(node, model, folder, **settings)))
     await daemon.start()

@@ -46,10 +46,9 @@ async def node(
         task. It has no bearing on money.
     """
     from piecework.chain.deployment import find_deployment
+    from piecework.chain.settings import ChainSettings
     from piecework.keys.keystore import find_relayer_wallets
     from piecework.node.app import open_node
-    from piecework.node.http.server import serve
-    from piecework.node.metrics import Gauges
     from piecework.node.settings import NodeSettings
     from piecework.runtime.http.server import listen, url_of
     from piecework.runtime.logs import log_to_stderr
@@ -58,6 +57,7 @@ async def node(
 
     escrow = False if no_escrow else None
     settings = NodeSettings.from_environment(database=database, blobs=blobs, escrow=escrow)
+    chain_settings = ChainSettings.from_environment()
     deployment = find_deployment(state_dir=folder, rpc_url=rpc_url)
     wallets = find_relayer_wallets(deployment)
     payers = " and ".join(wallet.address for wallet in wallets)
@@ -69,7 +69,7 @@ async def node(
     with listen(host, port) as listener:
         ready = f"The node is at {url_of(listener)}, and {payers} {pay} for its gas."
         async with (
-            open_node(deployment, wallets, folder / "node", settings) as opened,
-            monitored(Gauges(opened), metrics_port, metrics_host),
+            open_node(deployment, wallets, folder / "node", settings, chain_settings) as opened,
+            monitored(opened.metrics, metrics_port, metrics_host),
         ):
-            await serve(opened, listener, stop, on_serving=lambda: log.info(ready))
+            await opened.serve(listener, stop, on_serving=lambda: log.info(ready))

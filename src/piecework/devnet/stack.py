@@ -13,7 +13,6 @@ from piecework.devnet.binary import Progress
 from piecework.devnet.chain import dev_chain
 from piecework.keeper import Keeper
 from piecework.node.app import open_node
-from piecework.node.http.server import serve
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import Wallet
@@ -60,14 +59,14 @@ class DevStack:
             return await supervisor.unless_one_fails(body(deployment))
 
     async def _start(self, started: AsyncExitStack, supervisor: "_Supervisor") -> Deployment:
-        settings = node_settings()
+        settings, chain_settings = node_settings(), ChainSettings.from_environment()
         listener = started.enter_context(listen(LOOPBACK, self.port)) if self.with_node else None
         chain = dev_chain(
             self.folder if self.keeps_chain else None,
             node_url=url_of(listener) if listener else f"http://{LOOPBACK}:{self.port}",
             block_time=self.block_time,
             chat_model=self.chat_model,
-            policy=ChainSettings.from_environment().policy(),
+            policy=chain_settings.policy(),
             progress=self.progress,
             on_exit=lambda: supervisor.fail(PieceworkError(_ANVIL_DIED)),
         )
@@ -79,10 +78,10 @@ class DevStack:
 
         relayer = Wallet(deployment.accounts["relayer"].key)
         node = await started.enter_async_context(
-            open_node(deployment, relayer, self.folder / "node", settings)
+            open_node(deployment, relayer, self.folder / "node", settings, chain_settings)
         )
         stop, serving = asyncio.Event(), asyncio.Event()
-        await supervisor.start(serve(node, listener, stop, serving.set), serving.wait, stop.set)
+        await supervisor.start(node.serve(listener, stop, serving.set), serving.wait, stop.set)
         if self.models:
             provider = Wallet(deployment.accounts["provider"].key)
             worker = Worker(deployment, provider, self.folder / "worker", self.models)

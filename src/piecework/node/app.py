@@ -1,21 +1,33 @@
-"""The node's parts, put together, and the loops that keep them going."""
+"""Builds the node's parts, hands them to each other, and runs them.
+
+This is the only module that knows every part, and nothing in the node imports it.
+"""
 
 import asyncio
 import gc
+import socket
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+from fastapi import APIRouter
+from starlette.types import ASGIApp
 
 from piecework.chain.deployment import Deployment
+from piecework.chain.errors import ChainError
+from piecework.chain.logs.follower import Follower
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
-from piecework.node.admission import sponsored_gas_queries
+from piecework.chain.tx.journal import Journal
+from piecework.chain.tx.sender import Sender
+from piecework.node import readiness
+from piecework.node.admission import job_routes as job_writes
+from piecework.node.admission import routes as ops
 from piecework.node.admission.client_ops import ClientOpValidator
 from piecework.node.admission.funds import FundsChecker
 from piecework.node.admission.loss_limit import LossLimit
@@ -27,54 +39,80 @@ from piecework.node.admission.provider_ops import ProviderOpValidator
 from piecework.node.admission.queueing import Enqueuer
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.sponsored_gas import GasSponsor
+from piecework.node.auth import credentials
+from piecework.node.auth import routes as auth
 from piecework.node.auth.callers import Callers
 from piecework.node.auth.sessions import Sessions
+from piecework.node.automations import routes as automations
+from piecework.node.batches import routes as batches
+from piecework.node.batches.lines import count_lines
 from piecework.node.batches.runner import BatchRunner
+from piecework.node.blobs.api import routes as files
+from piecework.node.blobs.api.uploads import Uploaders
 from piecework.node.blobs.garbage_collector import collect_garbage, last_confirmed
 from piecework.node.blobs.health import StoreHealth
 from piecework.node.blobs.opening import open_blobs
 from piecework.node.blobs.service import Blobs
-from piecework.node.cluster.bus import EventBus, Stamp
+from piecework.node.cluster import bus_log
+from piecework.node.cluster.bus import KEPT_SECS, EventBus, Stamp
 from piecework.node.cluster.election import Election, LeaderTerm
-from piecework.node.cluster.sync_status import CatchUp, LeaderReport, SyncStatus
+from piecework.node.cluster.sync_status import CatchUp, SyncStatus
 from piecework.node.cluster.wakeups import Wake, Wakeups
+from piecework.node.dashboard.site import Site
+from piecework.node.dashboard.sources import Sources
 from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url
 from piecework.node.health import HealthChecks
+from piecework.node.http.asgi import create_app
 from piecework.node.http.codec import Codec
 from piecework.node.http.traffic import Traffic
 from piecework.node.index_view import IndexView
-from piecework.node.indexer.indexer import Applied, IndexUpdater
+from piecework.node.indexer import cross_check
+from piecework.node.indexer.indexer import Applied, IndexUpdater, IndexWriter
+from piecework.node.key_escrow import routes as escrow
 from piecework.node.key_escrow.shared_keys import EscrowKeys
-from piecework.node.leader import Leader, check_can_lead
-from piecework.node.limits import Caller, Limits
-from piecework.node.market.catalog import Catalog
+from piecework.node.leader import Leader, awaits_block, check_can_lead
+from piecework.node.limits import Limits
+from piecework.node.market import catalog_routes, job_routes
 from piecework.node.market.leases import OfferLeases
 from piecework.node.market.long_polls import LongPolls
+from piecework.node.metrics import NodeMetrics
 from piecework.node.readiness import ReadinessProbe
 from piecework.node.relay.balances import RelayerBalances
+from piecework.node.relay.batcher import Batcher
+from piecework.node.relay.health import RelayerHealth
 from piecework.node.relay.outbox import Outbox
 from piecework.node.relay.reserve import Reserve
+from piecework.node.relay.sender_pool import SenderPool
 from piecework.node.relay.simulation import BatchSimulator
 from piecework.node.settings import NodeSettings
+from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
-from piecework.protocol.wire.discovery import Readiness
+from piecework.runtime.http.server import HttpServer
 from piecework.runtime.state import lock_folder
 
-Duty = Callable[[LeaderTerm], Coroutine[Any, Any, None]]
-
-_HOUSEKEEPING_SECS = 60
+_MAINTENANCE_SECS = 60
+# On a fast chain the last event has its confirmations by then.
+_IDLE_AFTER_SECS = 60
+# Some clients exit on a 503 at start-up, so a short sync is done before serving. A long one is
+# not, or nobody could ask /readyz how it is going.
+_SYNC_BEFORE_SERVING_SECS = 5
+# For the last responses to be written, after the drain.
+LAST_RESPONSES_SECS = 3
 # A run of blocks makes tens of thousands of objects and no cycles. At Python's usual threshold,
 # looking for cycles took a quarter of the indexer's time.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Node:
+    """One process of a node, with all its parts. `open_node` builds it."""
+
     def __init__(
         self,
         deployment: Deployment,
         wallets: Sequence[Wallet],
         settings: NodeSettings,
+        chain_settings: ChainSettings,
         rpc: Rpc,
         database: Database,
         blobs: Blobs,
@@ -86,6 +124,7 @@ class Node:
         self.relayer_addresses = [wallet.address for wallet in wallets]
         self.relayer_address = self.relayer_addresses[0]
         self.settings = settings
+        self._fee_policy = chain_settings.policy()
         self.rpc = rpc
         self.database = database
         self.blobs = blobs
@@ -96,60 +135,74 @@ class Node:
         self.health = HealthChecks()
         self._store_health = StoreHealth(blobs, settings.s3_timeout_secs)
         self.health.watch(self._store_health.problems)
-        self.signals = Wakeups()
-        self.book = OfferLeases()
-        self.allowances = SignerRates()
+        self.wakeups = Wakeups()
+        self.leases = OfferLeases()
+        self.signer_rates = SignerRates()
         self.limits = Limits(settings)
         self.traffic = Traffic()
         # Asking a local chain is free, and its clock and state are moved from outside.
         max_age = 0 if deployment.is_development else 1.0
         self.clock = ChainClock(rpc, max_age=max_age)
-        self.depth = Confirmations(
-            rpc, deployment.chain_id, ChainSettings.from_environment().confirmations
-        )
+        self.confirmations = Confirmations(rpc, deployment.chain_id, chain_settings.confirmations)
         self.balances = RelayerBalances(rpc, self.relayer_addresses)
         self.reserve = Reserve(rpc, database, self.balances, max_age=max_age)
 
-        self.news = news = EventBus(database)
-        self.election = Election(database, news, rpc, settings.lease_secs)
+        self.bus = bus = EventBus(database)
+        self.election = Election(database, bus, rpc, settings.lease_secs)
         self.leader: Leader | None = None
         """Set while this process leads."""
-        news.subscribe(Applied, lambda applied, _: self.book.release(applied.moved), replay=True)
-        news.subscribe(Wake, lambda wake, _: self.signals.send([wake.topic]))
-        news.subscribe(CatchUp, self._on_catch_up)
-        self.follower = SyncStatus(database, news, self.election, self._own_report)
-        self.index = self.indexer = IndexView(self.follower)
-        IndexUpdater(database, news, self.signals, self.index)
+        bus.subscribe(Applied, lambda applied, _: self.leases.release(applied.moved), replay=True)
+        bus.subscribe(Wake, lambda wake, _: self.wakeups.send([wake.topic]))
+        bus.subscribe(CatchUp, self._on_catch_up)
+        self.sync = SyncStatus(
+            database, bus, self.election, lambda: self.leader.report if self.leader else None
+        )
+        self.index = IndexView(self.sync)
+        IndexUpdater(database, bus, self.wakeups, self.index)
         self.codec = Codec(decimals)
-        self.sessions = Sessions(database)
         self.callers = Callers(database, self.index, self.limits, sponsored_gas_queries.has_record)
-        self.probe = ReadinessProbe(self.follower, self.election, self.health)
-        self.relayer = Outbox(news, self.follower)
+        self.probe = ReadinessProbe(self.sync, self.election, self.health)
+        self.outbox = Outbox(bus, self.sync)
         self._wire_writes()
         blobs.evictor.confirmed = partial(
-            last_confirmed, self.index, self.follower, self.depth, rpc
+            last_confirmed, self.index, self.sync, self.confirmations, rpc
         )
         self.long_polls = LongPolls(
-            database, self.index, self.clock, self.signals, news, self.book, settings.escrow
+            database, self.index, self.clock, self.wakeups, bus, self.leases, settings.escrow
         )
         self.batches = BatchRunner(
             database,
             self.index,
-            self.follower,
+            self.sync,
             self.clock,
-            self.depth,
+            self.confirmations,
             rpc,
-            self.signals,
+            self.wakeups,
             blobs,
             self.writes.submit,
             settings,
             decimals,
         )
+        self.metrics = NodeMetrics(
+            self.probe,
+            self.sync,
+            self.election,
+            lambda: self.leader,
+            rpc,
+            self.relayer_addresses,
+            self.outbox,
+            self.loss_limit,
+            settings.max_unpaid_gas,
+            database,
+            blobs,
+            self.limits,
+            self.traffic,
+        )
 
     def _wire_writes(self) -> None:
         database, rpc, contracts, settings = self.database, self.rpc, self.contracts, self.settings
-        index, clock, domains, sync = self.index, self.clock, self.domains, self.follower
-        outbox, callers, limits, rates = self.relayer, self.callers, self.limits, self.allowances
+        index, clock, domains, sync = self.index, self.clock, self.domains, self.sync
+        outbox, callers, limits, rates = self.outbox, self.callers, self.limits, self.signer_rates
         self.loss_limit = LossLimit(
             database, index, self.reserve, settings, domains.chain_id, self.decimals
         )
@@ -166,7 +219,7 @@ class Node:
         )
         payloads = PayloadResolver(database, self.blobs)
         self.order_validator = OrderValidator(
-            index, clock, domains, payloads, rates, callers, self.book, sponsor
+            index, clock, domains, payloads, rates, callers, self.leases, sponsor
         )
         validators = validators_of(
             self.order_validator,
@@ -183,78 +236,226 @@ class Node:
             enqueuer,
             outbox,
             BatchSimulator(rpc, contracts, self.relayer_address),
-            lambda batch: self.leader.keyring.tx_hash_of(batch) if self.leader else None,
+            lambda batch: self.leader.pool.tx_hash_of(batch) if self.leader else None,
             database,
             index,
             callers,
             settings,
         )
 
-    @property
-    def catalog(self) -> Catalog:
-        return self.indexer.catalog
+    def _routers(self) -> list[APIRouter]:
+        database, index, clock, sync = self.database, self.index, self.clock, self.sync
+        contracts, domains, settings, blobs = (
+            self.contracts,
+            self.domains,
+            self.settings,
+            self.blobs,
+        )
+        callers, codec, sessions = self.callers, self.codec, Sessions(database)
+        uploaders = Uploaders(
+            database, index, contracts, callers, blobs.quotas, settings, self.decimals
+        )
+        return [
+            auth.routes(database, index, domains, callers, codec),
+            catalog_routes.routes(
+                database,
+                index,
+                sync,
+                clock,
+                contracts,
+                domains,
+                settings.model_hints,
+                callers,
+                codec,
+            ),
+            job_writes.routes(
+                self.writes.submit_one,
+                self.order_validator.quote,
+                self.leases,
+                index,
+                clock,
+                callers,
+                codec,
+            ),
+            job_routes.routes(
+                database, index, clock, self.rpc, self.long_polls, sessions, callers, codec
+            ),
+            ops.routes(self.writes, database, index, clock, sessions, callers, codec),
+            files.routes(
+                database,
+                blobs,
+                uploaders,
+                count_lines,
+                settings.max_file_bytes,
+                sessions,
+                callers,
+                codec,
+            ),
+            batches.routes(
+                database, index, clock, blobs, self.leases, self.bus, sessions, callers, codec
+            ),
+            escrow.routes(
+                self.escrow_keys, database, index, clock, contracts, domains, callers, codec
+            ),
+            automations.routes(
+                database, index, sync, clock, blobs, uploaders.is_funded, settings, callers, codec
+            ),
+        ]
 
-    @property
-    def block(self) -> int:
-        return self.indexer.block
+    async def _lead(self, term: LeaderTerm) -> None:
+        """Build the leader's parts for one term, and run them."""
+        rpc, contracts, deployment = self.rpc, self.contracts, self.deployment
+        local = deployment.is_development
+        senders = SenderPool(rpc, term, self.balances)
+        index_writer = IndexWriter(term, self.index, self.settings, deployment.contracts)
+        follower = Follower(
+            rpc,
+            contracts.log_filter,
+            index_writer,
+            start_block=deployment.deployed_block,
+            poll_interval=0.1 if local else 1.0,
+            development=local,
+            idle_after=_IDLE_AFTER_SECS,
+            cross_check=partial(cross_check.difference, self.database, rpc, contracts),
+            awaits_block=partial(awaits_block, senders),
+        )
+        simulator = BatchSimulator(rpc, contracts, self.relayer_address)
+        relayer_health = RelayerHealth(self.reserve, senders, interval=1 if local else 5)
+        health = HealthChecks()
+        health.watch(lambda: self.health.problems)
+        health.watch(relayer_health.problems)
 
-    async def caller(self, wallet: str) -> Caller:
-        return await self.callers.of_wallet(wallet)
+        def new_sender(wallet: Wallet, journal: Journal) -> Sender:
+            return Sender(rpc, wallet, deployment.chain_id, journal, self._fee_policy)
 
-    def require_ready(self) -> None:
-        self.index.require_ready()
+        self.leader = leader = Leader(self.bus, index_writer, follower, senders, simulator, health)
+        try:
+            await senders.load(self.wallets, new_sender)
+            batcher = Batcher(
+                term,
+                self.outbox,
+                senders,
+                simulator,
+                contracts,
+                follower,
+                self.confirmations,
+                self.settings.receipt_timeout_secs,
+            )
+            await leader.run(
+                batcher.run,
+                relayer_health.run,
+                partial(self.batches.run, term),
+                partial(self._maintain_database, term),
+            )
+        finally:
+            self.leader = None
 
-    def readiness(self) -> Readiness:
-        return self.probe.check()
+    def asgi_app(self, dashboard: Sources) -> ASGIApp:
+        """Return the HTTP API and the dashboard as one application."""
+        return create_app(
+            self._routers(),
+            self._sync_before_request if self.bus.shared else None,
+            readiness.routes(self.probe, self.codec),
+            Site(dashboard).routes,
+            self.codec,
+            self.limits,
+            self.traffic,
+        )
 
-    async def run(self, *duties: Duty) -> None:
-        """Runs until it is cancelled, with `duties` while it leads. Only a bug stops it sooner."""
+    def dashboard(self) -> Sources:
+        """Return the dashboard's data sources, which the caller must enter and run."""
+        return Sources(
+            self.deployment,
+            self.decimals,
+            self.relayer_address,
+            self.database,
+            self.index,
+            self.sync,
+            self.clock,
+            lambda: self.outbox.queued,
+        )
 
-        async def lead(term: LeaderTerm) -> None:
-            self.leader = leader = Leader(self, term)
-            try:
-                async with asyncio.TaskGroup() as loops:
-                    loops.create_task(leader.run())
-                    for duty in duties:
-                        loops.create_task(duty(term))
-            finally:
-                self.leader = None
-
+    async def run(self) -> None:
+        """Run the background loops until cancelled. Only a bug stops them sooner."""
         async with asyncio.TaskGroup() as loops:
-            loops.create_task(self.election.run(lead, self.follower.own_report_json))
-            loops.create_task(self.news.run())
-            loops.create_task(self.follower.run(self.rpc))
-            loops.create_task(self._keep_house())
+            loops.create_task(self.election.run(self._lead, self.sync.own_report_json))
+            loops.create_task(self.bus.run())
+            loops.create_task(self.sync.run(self.rpc))
+            loops.create_task(self._maintain_process())
             loops.create_task(self._store_health.run())
 
+    async def serve(
+        self, listener: socket.socket, stop: asyncio.Event, on_serving: Callable[[], None]
+    ) -> None:
+        """Run and serve HTTP until `stop` is set. The next leader sends what is still queued."""
+        settings, dashboard = self.settings, self.dashboard()
+        server = HttpServer(self.asgi_app(dashboard), self.limits.connections)
+        server.config.timeout_graceful_shutdown = int(settings.drain_secs) + LAST_RESPONSES_SECS
+        async with dashboard, asyncio.TaskGroup() as tasks:
+            summaries = tasks.create_task(dashboard.run())
+            loops = tasks.create_task(self.run())
+            with suppress(TimeoutError, ChainError, DatabaseUnavailable):
+                await asyncio.wait_for(self.sync.first_sync(), _SYNC_BEFORE_SERVING_SECS)
+            http = tasks.create_task(server.serve([listener]))
+            on_serving()
+
+            await stop.wait()
+            summaries.cancel()
+            self.probe.stopping = True
+            # A load balancer needs time to see /servingz fail, and sends requests until then.
+            await asyncio.sleep(settings.drain_delay_secs)
+            server.should_exit = True
+            self.wakeups.close()
+            # Keep leading meanwhile: there may be no other process to send what callers wait for.
+            await asyncio.wait([http], timeout=settings.drain_secs)
+            self.outbox.let_go()
+            await http
+            loops.cancel()
+
     async def collect_blobs(self, wall: int | None = None) -> None:
+        """Delete the blobs whose retention has ended, if this process leads."""
         if self.leader is not None:
             catch_up = self.leader.follower.catch_up
-            await collect_garbage(self.blobs, self.index, self.follower, self.clock, catch_up, wall)
+            await collect_garbage(self.blobs, self.index, self.sync, self.clock, catch_up, wall)
 
-    def _own_report(self) -> LeaderReport | None:
-        return None if self.leader is None else self.leader.report
+    async def _sync_before_request(self) -> None:
+        """Make another process's confirmed writes visible. In an outage the route reports it."""
+        if self.election.is_current:
+            with suppress(DatabaseUnavailable):
+                await self.bus.sync()
 
-    def _on_catch_up(self, asked: CatchUp, _: Stamp) -> None:
+    def _on_catch_up(self, message: CatchUp, _: Stamp) -> None:
         if self.leader is not None:
-            self.leader.asked_to_catch_up.put_nowait(asked.request)
+            self.leader.catch_up_requests.put_nowait(message.request)
 
-    async def _keep_house(self) -> None:
-        """What each process does for itself. The leader has chores of its own."""
+    async def _maintain_process(self) -> None:
         while True:
-            await asyncio.sleep(_HOUSEKEEPING_SECS)
-            self.allowances.forget_full()
+            await asyncio.sleep(_MAINTENANCE_SECS)
+            self.signer_rates.forget_full()
             if self.escrow_keys is not None:
-                # The key in use serves on until another can be stored.
+                # The current key stays in use until another can be stored.
                 with suppress(OSError, DatabaseUnavailable):
                     await self.escrow_keys.renew(int(time.time()))
+
+    async def _maintain_database(self, term: LeaderTerm) -> None:
+        while True:
+            await asyncio.sleep(_MAINTENANCE_SECS)
+            await term.write(credentials.remove_expired)
+            await term.write(sponsored_gas_queries.tidy, int(time.time()))
+            if self.bus.shared:
+                await term.write(bus_log.prune, KEPT_SECS)
+            await self.collect_blobs()
 
 
 @asynccontextmanager
 async def open_node(
-    deployment: Deployment, keys: Wallet | Sequence[Wallet], folder: Path, settings: NodeSettings
+    deployment: Deployment,
+    keys: Wallet | Sequence[Wallet],
+    folder: Path,
+    settings: NodeSettings,
+    chain_settings: ChainSettings,
 ) -> AsyncIterator[Node]:
-    """A node with its state loaded from `folder`, and not yet running."""
+    """Yield a node with its state loaded from `folder`, and not yet running."""
     wallets = [keys] if isinstance(keys, Wallet) else keys
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     in_use = StoreError(f"Another node is using {folder}. Stop it, or use another --dir.")
@@ -275,19 +476,21 @@ async def open_node(
         await database.open(deployment.chain_id, at.job_registry)
         blobs = await open_blobs(settings, folder, database, decimals)
 
-        node = Node(deployment, wallets, settings, rpc, database, blobs, domains, decimals)
-        stack.push_async_callback(node.news.aclose)
-        await check_can_lead(node)
+        node = Node(
+            deployment, wallets, settings, chain_settings, rpc, database, blobs, domains, decimals
+        )
+        stack.push_async_callback(node.bus.aclose)
+        await check_can_lead(database, wallets, deployment.chain_id)
         if settings.escrow:
             node.escrow_keys = EscrowKeys(
                 database,
-                node.news,
+                node.bus,
                 wallets,
                 folder / "escrow-keys.json",
                 deployment,
                 settings.escrow_key_days,
             )
-        await node.news.load(replay=True)
+        await node.bus.load(replay=True)
         if node.escrow_keys is not None:
             await node.escrow_keys.renew(int(time.time()))
         yield node

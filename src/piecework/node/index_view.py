@@ -1,8 +1,8 @@
 """What each process holds of the index in memory, and whether it is fit to serve from."""
 
+from piecework.node.catalog import Catalog
 from piecework.node.cluster.sync_status import SyncStatus, public_message
 from piecework.node.errors import api_error, chain_unreachable
-from piecework.node.market.catalog import Catalog
 
 BEFORE_GENESIS = -1
 

@@ -31,7 +31,7 @@ class Caller:
     is_provider: bool = False
 
 
-ANONYMOUS = ANYBODY = Caller()
+ANONYMOUS = Caller()
 
 
 class TieredLimit:
@@ -67,8 +67,6 @@ class TieredLimit:
             return nullcontext()
         return self._limit.hold(amount, caller.wallet, 0 if caller.has_paid else self.size // 4)
 
-    place = hold
-
 
 class TieredRate:
     """A rate limit for everyone, and as much again that is reserved for paying wallets."""
@@ -102,8 +100,6 @@ class TieredRate:
             self._reserved.adjust(None, amount)
             self._shares.adjust(caller.wallet, amount)
 
-    give_back = refund
-
 
 class Limits:
     """All of the limits. They add up to fewer than the connections, so one can always be closed."""
@@ -128,7 +124,7 @@ class Limits:
             rate, round(rate * RPC_BURST_SECS), "reads of the chain for callers", "rpc_rate"
         )
         self.logins = TieredRate(LOGINS_PER_SECOND, LOGIN_BURST, "logins", "login_rate")
-        self.refusals: Counter[str] = Counter()
+        self.rejections: Counter[str] = Counter()
         """The count of rejected requests and operations, by error code."""
         self._looking_up = asyncio.Semaphore(LOOKUPS_AT_ONCE)
 
@@ -136,7 +132,7 @@ class Limits:
         """Count an error for the metrics, if a limit or an outage caused it."""
         if error.status in (408, 413, 429, 503):
             problem = problem_in(error)
-            self.refusals[problem.code or problem.type] += 1
+            self.rejections[problem.code or problem.type] += 1
 
     @asynccontextmanager
     async def reading_chain(

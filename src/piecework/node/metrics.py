@@ -1,8 +1,8 @@
-"""What a node's process shows on its metrics port."""
+"""The node's Prometheus metrics."""
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from prometheus_client import Metric
@@ -14,70 +14,97 @@ from piecework.chain.metrics import (
     sender_metrics,
     sync_metrics,
 )
-from piecework.node.admission import sponsored_gas_queries
-from piecework.node.app import Node
+from piecework.chain.rpc.client import Rpc
+from piecework.node.admission.loss_limit import LossLimit
 from piecework.node.blobs import usage as blob_usage
+from piecework.node.blobs.service import Blobs
+from piecework.node.cluster.election import Election
+from piecework.node.cluster.sync_status import SyncStatus
+from piecework.node.db.database import Database
+from piecework.node.http.traffic import Traffic
+from piecework.node.leader import Leader
+from piecework.node.limits import Limits
+from piecework.node.readiness import ReadinessProbe
+from piecework.node.relay.outbox import Outbox
+from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.runtime.metrics import counter, gauge, if_known
 
 
 @dataclass(frozen=True)
-class Gauges:
-    node: Node
+class NodeMetrics:
+    """Reads the metrics from the parts of one process, at each scrape."""
+
+    probe: ReadinessProbe
+    sync: SyncStatus
+    election: Election
+    leader: Callable[[], Leader | None]
+    rpc: Rpc
+    relayer_addresses: list[str]
+    outbox: Outbox
+    loss_limit: LossLimit
+    max_unpaid_gas: int
+    database: Database
+    blobs: Blobs
+    limits: Limits
+    traffic: Traffic
 
     async def readiness(self) -> str:
-        return self.node.readiness().reason
+        return self.probe.check().reason
 
     async def metrics(self) -> list[Metric]:
-        node = self.node
-        coin, usage, unpaid, loss, loss_limit = await asyncio.gather(
-            balance_metric(node.rpc, node.relayer_addresses),
-            if_known(node.database.read(blob_usage.totals)),
-            if_known(node.database.read(sponsored_gas_queries.spent, int(time.time()))),
-            if_known(node.loss_limit.daily_loss()),
-            if_known(node.loss_limit.max_daily_loss()),
+        balances, usage, sponsored, loss, max_loss = await asyncio.gather(
+            balance_metric(self.rpc, self.relayer_addresses),
+            if_known(self.database.read(blob_usage.totals)),
+            if_known(self.database.read(sponsored_gas_queries.spent, int(time.time()))),
+            if_known(self.loss_limit.daily_loss()),
+            if_known(self.loss_limit.max_daily_loss()),
         )
         stored = {"all": usage.stored, "unused": usage.unnamed} if usage else None
-        causes = {cause.code: 1 for cause in node.readiness().causes}
+        causes = {cause.code: 1 for cause in self.probe.check().causes}
         return [
-            coin,
-            gauge("blob_bytes", "Stored, and of that what no job names.", stored, "kind"),
-            gauge("unpaid_gas", "Relayed in the last day, and not paid for.", unpaid),
-            gauge("unpaid_gas_limit", "The most that may be.", node.settings.max_unpaid_gas),
+            balances,
+            gauge("blob_bytes", "Bytes of blobs: all, or unused by any job.", stored, "kind"),
+            gauge("unpaid_gas", "Sponsored gas in the last 24 hours.", sponsored),
+            gauge("unpaid_gas_limit", "The daily limit on sponsored gas.", self.max_unpaid_gas),
             gauge("not_ready", "1 for each cause that /readyz names.", causes, "cause"),
-            gauge("daily_loss", "The last day's job gas, less gas fees, in tokens.", loss),
-            gauge("daily_loss_limit", "The limit on that loss.", loss_limit),
-            *sync_metrics(node.follower.status),
-            *endpoint_metrics(node.rpc),
-            *self._of_relaying(),
-            *self._of_serving(),
+            gauge("daily_loss", "The last day's job gas beyond gas fees, in atomic tokens.", loss),
+            gauge("daily_loss_limit", "The limit on the daily loss, in atomic tokens.", max_loss),
+            *sync_metrics(self.sync.status),
+            *endpoint_metrics(self.rpc),
+            *self._relay_metrics(),
+            *self._serving_metrics(),
         ]
 
-    def _of_relaying(self) -> Iterator[Metric]:
-        node = self.node
-        yield gauge("leader", "1 in the process that leads.", node.election.leads)
-        yield counter("terms_led", "Times that it has taken the lead.", node.election.terms_led)
-        yield gauge("queued_operations", "Accepted and not yet answered.", node.relayer.queued)
-        yield gauge("relayer_paused", "1 while no key can send.", bool(node.relayer.paused))
+    def _relay_metrics(self) -> Iterator[Metric]:
+        election, outbox = self.election, self.outbox
+        yield gauge("leader", "1 in the process that leads.", election.leads)
+        yield counter("terms_led", "Times that this process became the leader.", election.terms_led)
+        yield gauge("queued_operations", "Operations that wait for an outcome.", outbox.queued)
+        yield gauge("relayer_paused", "1 while no relayer key can send.", bool(outbox.paused))
         yield counter(
-            "operations", "Relayed, by outcome.", node.relayer.outcomes, "kind", "outcome"
+            "operations",
+            "Relayed operations by kind and outcome: landed (mined), declined (reverted) or "
+            "unsent (dropped).",
+            outbox.outcomes,
+            "kind",
+            "outcome",
         )
-        if (leader := node.leader) is not None:
+        if (leader := self.leader()) is not None:
             yield from rollback_metrics(leader.follower)
-            yield from sender_metrics(leader.keyring.senders)
+            yield from sender_metrics(leader.pool.senders)
 
-    def _of_serving(self) -> Iterator[Metric]:
-        node, limits = self.node, self.node.limits
-        yield counter("http_answers", "By status.", node.traffic.answers, "route", "status")
-        yield from node.traffic.seconds.collect()
-        yield counter("refusals", "For a limit or an outage, by code.", limits.refusals, "code")
-        rooms = {
-            "connections": (len(limits.connections), limits.connections.most),
-            "waits": (limits.waits.used, limits.waits.size),
-            "writes": (limits.writes.used, limits.writes.size),
-            "body_bytes": (limits.body_bytes.used, limits.body_bytes.size),
-        }
-        yield gauge("in_use", "What callers hold now.", {k: v[0] for k, v in rooms.items()}, "of")
-        yield gauge("in_use_limit", "And its limit.", {k: v[1] for k, v in rooms.items()}, "of")
-        yield gauge("free_disk_bytes", "Where uploads arrive.", node.blobs.quotas.free_disk())
-        faults = {"database": node.database.failures, "blobs": node.blobs.faults}
-        yield counter("storage_faults", "Reads and writes that failed.", faults, "store")
+    def _serving_metrics(self) -> Iterator[Metric]:
+        limits, responses = self.limits, self.traffic.responses
+        yield counter("http_answers", "HTTP responses.", responses, "route", "status")
+        yield from self.traffic.seconds.collect()
+        rejected = limits.rejections
+        yield counter("refusals", "Requests rejected for a limit or an outage.", rejected, "code")
+        held = {"waits": limits.waits, "writes": limits.writes, "body_bytes": limits.body_bytes}
+        used = {"connections": len(limits.connections)} | {k: v.used for k, v in held.items()}
+        sizes = {"connections": limits.connections.most} | {k: v.size for k, v in held.items()}
+        yield gauge("in_use", "Connections, waits, writes and body_bytes in use.", used, "of")
+        yield gauge("in_use_limit", "The limit on each series of in_use.", sizes, "of")
+        free = self.blobs.quotas.free_disk()
+        yield gauge("free_disk_bytes", "Free space on the disk that uploads pass through.", free)
+        faults = {"database": self.database.failures, "blobs": self.blobs.faults}
+        yield counter("storage_faults", "Failed calls to the database or blobs.", faults, "store")

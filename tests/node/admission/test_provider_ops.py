@@ -2,7 +2,7 @@
 
 import asyncio
 
-from piecework.node.indexer.indexer import book_of
+from piecework.node.index_view import new_jobs_topic
 from piecework.protocol.ids import cid_of
 from piecework.runtime.limits import TokenBucket
 from tests.support import eventually
@@ -47,7 +47,7 @@ async def test_a_waiting_poll_is_woken_by_a_new_job_and_not_by_an_old(node, cust
     old = await customer.post()
     cursor = (await provider.poll(wait_secs=60))["lease_cursor"]
     waiting = asyncio.create_task(provider.poll(wait_secs=60, after_lease=cursor))
-    await until_waiting(node, book_of(CHAT))
+    await until_waiting(node, new_jobs_topic(CHAT))
     assert not waiting.done()
 
     new = await customer.post()
@@ -56,7 +56,7 @@ async def test_a_waiting_poll_is_woken_by_a_new_job_and_not_by_an_old(node, cust
 
 async def test_a_waiting_poll_outlasts_an_index_that_starts_over(node, customer, provider):
     waiting = asyncio.create_task(provider.poll(wait_secs=60))
-    await until_waiting(node, book_of(CHAT))
+    await until_waiting(node, new_jobs_topic(CHAT))
     WritePath(node).follower.read_again()
     await eventually(lambda: WritePath(node).index.rollbacks and WritePath(node).sync.status.ready)
     job_id = await customer.post()
@@ -65,7 +65,7 @@ async def test_a_waiting_poll_outlasts_an_index_that_starts_over(node, customer,
 
 async def test_a_newer_poll_ends_the_older_one(node, provider):
     older = asyncio.create_task(provider.poll(wait_secs=60))
-    await until_waiting(node, book_of(CHAT))
+    await until_waiting(node, new_jobs_topic(CHAT))
     await provider.poll(free=0)
     assert ids(await older) == []
     assert WritePath(node).leases.slots(CHAT, 1).free == 0
@@ -73,9 +73,9 @@ async def test_a_newer_poll_ends_the_older_one(node, provider):
 
 async def test_a_provider_that_hangs_up_stops_being_waited_for(node, provider):
     poll = asyncio.create_task(provider.poll(wait_secs=60))
-    await until_waiting(node, book_of(CHAT))
+    await until_waiting(node, new_jobs_topic(CHAT))
     poll.cancel()
-    await until_waiting(node, book_of(CHAT), 0)
+    await until_waiting(node, new_jobs_topic(CHAT), 0)
 
 
 async def test_a_poll_needs_a_provider_session_a_state_and_a_model(node, customer, provider):

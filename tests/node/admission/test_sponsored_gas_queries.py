@@ -5,20 +5,20 @@ from contextlib import closing
 import pytest
 from sqlalchemy import func, insert, select
 
-from piecework.node.admission import sponsored_gas_queries
-from piecework.node.admission.sponsored_gas_queries import (
+from piecework.node.db.database import Database, sqlite_url
+from piecework.node.market.tables import owner_totals
+from piecework.node.relay import outbox_queries
+from piecework.node.relay.gas_estimates import GAS, SPONSORED_GAS, overruns
+from piecework.node.relay.outbox_queries import Operation, OutboxEntry
+from piecework.node.sponsorship import sponsored_gas_queries
+from piecework.node.sponsorship.sponsored_gas_queries import (
     CREDIT_FOR_A_JOB,
     DAY,
     Denial,
     GasBudget,
     GasCharge,
 )
-from piecework.node.admission.tables import gas_advances
-from piecework.node.db.database import Database, sqlite_url
-from piecework.node.market.tables import owner_totals
-from piecework.node.relay import outbox_queries
-from piecework.node.relay.gas_estimates import GAS, SPONSORED_GAS, overruns
-from piecework.node.relay.outbox_queries import Operation, OutboxEntry
+from piecework.node.sponsorship.tables import gas_advances
 
 NOW = 10 * DAY
 # Nine orders in all, and three for a wallet.

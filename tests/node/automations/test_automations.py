@@ -103,10 +103,10 @@ async def test_a_payload_is_kept_for_as_long_as_its_automation_may_need_it(node,
         }
     )
     await node.sync()
-    container = await node.inner.database.read(lambda db: db.scalar(select(small_blobs.c.content)))
+    container = await node.database.read(lambda db: db.scalar(select(small_blobs.c.content)))
 
     async def held_after(days):
-        await node.inner.collect_blobs(int(time.time()) + days * DAY)
+        await node.collect_blobs(int(time.time()) + days * DAY)
         return (await node.http.get(f"/ipfs/{cid_of(container)}")).is_success
 
     async def store(content):

@@ -162,7 +162,7 @@ async def test_a_batch_reports_how_each_of_its_jobs_ended(node, customer, provid
     ]
     assert refusal_of(await batch.cancel()) == (400, "batch_not_cancellable")
 
-    await node.inner.collect_blobs(done["created_at"] + 29 * DAY)
+    await node.collect_blobs(done["created_at"] + 29 * DAY)
     file = ok(await customer.request("GET", f"/v1/files/{done['error_file_id']}"))
     assert (file["purpose"], file["status"], file["vorq"]["lines"]) == (
         "batch_output",
@@ -212,7 +212,7 @@ async def test_a_bad_line_is_reported_by_number_and_the_others_go_on(node, custo
 async def test_lines_are_posted_in_full_transactions(node, customer):
     await Batch.of(customer, await orders(customer, 130))
     job_ids = [job["job_id"] for job in await jobs_on_chain(node, 130)]
-    rows = await node.inner.database.read(job_queries.by_id, job_ids)
+    rows = await node.database.read(job_queries.by_id, job_ids)
     assert sorted(Counter(row.posted_tx for row in rows.values()).values()) == [2, 64, 64]
 
 
@@ -249,8 +249,8 @@ async def test_an_upload_that_a_waiting_line_names_is_kept_for_it(node, customer
     await Batch.of(customer, [first, wire(large) | {"container": None, "container_cid": cid}])
     await jobs_on_chain(node, 1)
 
-    await node.inner.collect_blobs(int(time.time()) + 9 * DAY)
-    assert [bool(await node.inner.blobs.find(each)) for each in (cid, unnamed)] == [True, False]
+    await node.collect_blobs(int(time.time()) + 9 * DAY)
+    assert [bool(await node.blobs.find(each)) for each in (cid, unnamed)] == [True, False]
     await provider.claim(first.job_id)
     assert large.job_id in [job["job_id"] for job in await jobs_on_chain(node, 2)]
 
@@ -273,7 +273,7 @@ async def test_a_restart_loses_no_line_that_was_on_its_way(node, customer, provi
     lines = await orders(customer, 3)
     await node.chain.automine(False)
     batch = await Batch.of(customer, lines)
-    await eventually(lambda: node.inner.relayer.queued == 3, timeout=60)
+    await eventually(lambda: node.outbox.queued == 3, timeout=60)
     if cancelled:
         ok(await batch.cancel())
     await node.restart()
@@ -290,12 +290,12 @@ async def test_a_restart_loses_no_line_that_was_on_its_way(node, customer, provi
 
 
 async def test_lines_that_the_node_cannot_take_just_now_are_posted_later(node, customer):
-    allowance = node.inner.allowances.orders
+    allowance = node.signer_rates.orders
     allowance.adjust(customer.address, -(10**9))
     batch = await Batch.of(customer, ["not JSON", *await orders(customer, 2)])
 
     async def is_held_up():
-        return await node.inner.database.read(batch_queries.lines_after, batch.id, 2, 1)
+        return await node.database.read(batch_queries.lines_after, batch.id, 2, 1)
 
     await eventually(is_held_up, timeout=60)
     assert (await node.get("/evm/jobs"))["jobs"] == []
@@ -306,7 +306,7 @@ async def test_lines_that_the_node_cannot_take_just_now_are_posted_later(node, c
 
 async def test_a_batch_whose_file_is_lost_fails_and_says_why(node, customer):
     file = ok(await customer.upload("batch", b"{}"))
-    await node.inner.blobs.files.delete([(await node.inner.blobs.find(file["vorq"]["cid"])).key])
+    await node.blobs.files.delete([(await node.blobs.find(file["vorq"]["cid"])).key])
     batch = Batch()
     batch.customer, batch.id = customer, ok(await create(customer, file["id"]))["id"]
     done, output, errors = await batch.finished()
@@ -464,7 +464,7 @@ async def test_a_report_that_meets_a_full_disk_says_so_and_is_written_later(
     batch = await Batch.of(customer, [order])
     await jobs_on_chain(node, 1)
     with monkeypatch.context() as disk:
-        disk.setattr(node.inner.blobs.quotas, "scratch", OnAFullDisk)
+        disk.setattr(node.blobs.quotas, "scratch", OnAFullDisk)
         await provider.claim(order.job_id)
         await provider.settle(order.job_id)
         await eventually(lambda: "No space left on device" in caplog.text, timeout=60)
@@ -534,8 +534,8 @@ async def test_a_rollback_as_the_window_ends_hides_no_result(
     async def from_an_empty_index(*arguments, **options):
         if not written.is_set():
             monkeypatch.setattr(IndexWriter, "apply", held_up)
-            node.inner.leader.follower.read_again()
-            await eventually(lambda: node.inner.indexer.rollbacks, timeout=60)
+            node.leader.follower.read_again()
+            await eventually(lambda: node.rollbacks, timeout=60)
         try:
             return await write_report(*arguments, **options)
         finally:
@@ -562,7 +562,7 @@ async def test_a_cancel_does_not_write_off_a_line_whose_post_a_reorg_has_moved(
     node, chain, proxy, customer, provider, three_confirmations, monkeypatch
 ):
     other = await node.new_customer()
-    node.inner.allowances.orders.adjust(other.address, -(10**9))
+    node.signer_rates.orders.adjust(other.address, -(10**9))
     moved, refused = await customer.order(), await other.order()
     rooms = iter([2])
     monkeypatch.setattr(runner, "lines_to_post", lambda *_, **__: next(rooms, 0))
@@ -571,7 +571,7 @@ async def test_a_cancel_does_not_write_off_a_line_whose_post_a_reorg_has_moved(
     fork = await chain.snapshot()
     batch = await Batch.of(customer, [moved, refused])
     await jobs_on_chain(node, 1)
-    await eventually(lambda: node.inner.relayer.queued == 0, timeout=60)
+    await eventually(lambda: node.outbox.queued == 0, timeout=60)
 
     *_, post = (r for r in proxy.requests if r.method == "eth_sendRawTransaction")
     proxy.on("eth_sendRawTransaction", answer(HANG_UP))
@@ -579,7 +579,7 @@ async def test_a_cancel_does_not_write_off_a_line_whose_post_a_reorg_has_moved(
     await chain.mine(2)
     await node.sync()
     ok(await batch.cancel())
-    looks = calls_of(monkeypatch, "has_lines_on_their_way")
+    looks = calls_of(monkeypatch, "has_lines_in_flight")
 
     async def has_decided():
         return len(looks) > 2 or (await batch.read())["status"] in FINISHED

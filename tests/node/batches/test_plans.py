@@ -17,6 +17,7 @@ from piecework.node.indexer import index_queries
 from piecework.node.indexer.tables import catalog_events
 from piecework.node.market import job_queries, totals
 from piecework.node.market.job_queries import JobFilter, SearchTooWide
+from piecework.node.market.receipts import payee_history
 from piecework.node.market.tables import jobs, owner_totals
 from piecework.protocol.jobs import State
 
@@ -158,7 +159,7 @@ def test_a_receipt_reads_only_the_events_that_name_payees(histories):
     db = histories[0]
     prices = [{"block": n, "log_index": 0, "name": "AsksPublished", "args": {}} for n in range(500)]
     db.execute(catalog_events.insert(), prices)
-    assert steps(db, lambda db: index_queries.payee_history(db, 500, 0)) <= 200
+    assert steps(db, lambda db: payee_history(db, 500, 0)) <= 200
 
 
 def matches(row, m):

@@ -118,7 +118,7 @@ async def test_unknown_wallets_fill_only_their_share_and_a_settle_passes_all(
     assert (
         refusal_of(await customer.upload("result", bytes(60 * K)))[1] == "too_many_unused_uploads"
     )
-    await node.inner.collect_blobs(int(time.time()) + DAY)
+    await node.collect_blobs(int(time.time()) + DAY)
     ok(await another.upload("result", bytes(6 * K)))
     file = ok(await one.upload("batch", b"{}"))
 
@@ -160,7 +160,7 @@ async def test_an_upload_is_judged_before_its_body_and_leaves_nothing_if_cut_off
     refused.close()
     assert status == 429
     status, writer = await announce(200 * K)
-    quotas = node.inner.blobs.quotas
+    quotas = node.blobs.quotas
     assert (status, quotas.scratch_bytes) == (100, 200 * K)
 
     made, scratch = [], quotas.scratch
@@ -172,7 +172,7 @@ async def test_an_upload_is_judged_before_its_body_and_leaves_nothing_if_cut_off
     await eventually(lambda: made)
     writer.close()
     await eventually(lambda: quotas.uploads == 0 and made[0].closed)
-    assert await node.inner.database.read(blob_usage.totals) == Usage()
+    assert await node.database.read(blob_usage.totals) == Usage()
     assert list(quotas.folder.iterdir()) == []
 
 
@@ -233,7 +233,7 @@ async def test_what_0_1_0_stored_is_counted(start, tmp_path):
     engine, now = create_engine(sqlite_url(tmp_path / "two" / "node.db")), int(time.time())
     with engine.begin() as db:
         config = Config(attributes={"connection": db})
-        config.set_main_option("script_location", "piecework.node.store:migrations")
+        config.set_main_option("script_location", "piecework.node.db:migrations")
         command.upgrade(config, "0001")
         for cid, secs in ((small, DAY), (upload, 290), (inline, DAY)):
             db.execute(
@@ -256,7 +256,7 @@ async def test_the_same_bytes_again_add_no_rows_without_bound(node, customer, mo
     one, another = [await node.new_customer(tokens=0) for _ in range(2)]
     ids = {ok(await one.upload("result", b"same"))["id"] for _ in range(3)}
     ids |= {ok(await customer.upload("result", b"same"))["id"]}
-    rows = await node.inner.database.read(lambda db: db.execute(files.select()).all())
+    rows = await node.database.read(lambda db: db.execute(files.select()).all())
     assert len(ids) == len(rows) == 2
 
     assert refusal_of(await another.upload("result", b"same")) == (429, "too_many_uploaders")

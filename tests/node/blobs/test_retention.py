@@ -37,8 +37,8 @@ def _unpaid_blobs_last(monkeypatch, _away_from_the_users_settings):
 
 
 async def held(node, after, *contents):
-    await eventually(lambda: node.inner.follower.status.ready and not node.inner.relayer.queued)
-    await node.inner.collect_blobs(int(time.time()) + after)
+    await eventually(lambda: node.status.ready and not node.outbox.queued)
+    await node.collect_blobs(int(time.time()) + after)
     cids = [each if isinstance(each, str) else cid_of(each) for each in contents]
     return [(await node.http.get(f"/ipfs/{cid}")).is_success for cid in cids]
 
@@ -53,11 +53,11 @@ async def post_on_chain(node, order):
 
 
 async def reorg(node, snapshot):
-    rollbacks = node.inner.indexer.rollbacks
+    rollbacks = node.rollbacks
     head = await node.chain.head()
     await node.chain.revert(snapshot)
     await node.chain.mine(head + 1 - await node.chain.head())
-    await eventually(lambda: node.inner.indexer.rollbacks > rollbacks)
+    await eventually(lambda: node.rollbacks > rollbacks)
     await node.sync()
 
 
@@ -112,7 +112,7 @@ async def test_a_container_may_be_uploaded_after_its_job_was_posted(node, custom
     for content in (A, B):
         ok(await customer.upload("input", content))
     assert await held(node, UNREFERENCED_SECS + 1, A, B) == [True, True]
-    assert (await node.inner.database.read(blob_usage.totals)).unnamed == 0
+    assert (await node.database.read(blob_usage.totals)).unnamed == 0
 
 
 async def test_a_late_container_outlasts_a_reorg_of_its_jobs_end(node, customer):
@@ -140,7 +140,7 @@ async def test_a_result_uploaded_after_its_settle_lasts_what_is_left_of_the_rete
     for content in (A, B):
         ok(await provider.upload("result", content))
     assert await held(node, UNREFERENCED_SECS + 1, A, B) == [False, True]
-    usage = await node.inner.database.read(blob_usage.usage_of, provider.wallet.address)
+    usage = await node.database.read(blob_usage.usage_of, provider.wallet.address)
     assert (usage[provider.wallet.address].stored, usage[blob_usage.ALL].unnamed) == (0, 0)
     assert await held(node, 20 * DAY, B) == [True]
     assert await held(node, 20 * DAY + UNREFERENCED_SECS + MARGIN, B) == [False]
@@ -182,10 +182,10 @@ async def test_nothing_goes_until_the_node_has_read_what_it_missed(node, proxy, 
     order = await customer.order(sealed=A)
     proxy.down = True
     await post_on_chain(node, order)
-    await node.inner.collect_blobs(int(time.time()) + DAY)
-    await eventually(lambda: not node.inner.follower.status.ready)
-    await node.inner.collect_blobs(int(time.time()) + DAY)
-    assert node.inner.blobs.collected == 0
+    await node.collect_blobs(int(time.time()) + DAY)
+    await eventually(lambda: not node.status.ready)
+    await node.collect_blobs(int(time.time()) + DAY)
+    assert node.blobs.collected == 0
 
     await node.restart()
     assert await held(node, DAY, A, B) == [True, False]
@@ -201,9 +201,9 @@ async def test_a_reorg_and_a_rebuilt_index_lose_no_blob_and_keep_none_for_ever(n
 
     await customer.post(sealed=B)
     await node.stop()
-    with closing(Database(node.database or sqlite_url(node.folder / "node.db"))) as database:
+    with closing(Database(node.database_url or sqlite_url(node.folder / "node.db"))) as database:
         await database.write(index_queries.roll_back, -1)
-        long_after = Moment(2**31, 0, node.inner.block)
+        long_after = Moment(2**31, 0, node.block)
         assert await database.write(release_due, long_after, RETENTION, 10) == (0, 0)
     await node.start()
     assert await held(node, 100 * DAY, A, B) == [False, True]
@@ -224,7 +224,7 @@ async def test_a_batch_keeps_its_files_while_it_runs_and_then_for_the_retention(
     ok(await batch.cancel())
     ok(await customer.cancel(first.job_id))
     done, _, _ = await batch.finished()
-    holders = await node.inner.database.read(blob_queries.holders, [cid_of(A).encode()])
+    holders = await node.database.read(blob_queries.holders, [cid_of(A).encode()])
     assert holders == set()
     report = ok(await customer.request("GET", f"/v1/files/{done['error_file_id']}"))["vorq"]["cid"]
     assert await held(node, RETENTION - MARGIN, file, report, A) == [True, True, False]
@@ -233,10 +233,10 @@ async def test_a_batch_keeps_its_files_while_it_runs_and_then_for_the_retention(
 
 async def test_no_batch_is_accepted_whose_file_has_just_gone(node, customer, monkeypatch):
     async def collect_meanwhile(*_):
-        await node.inner.collect_blobs(int(time.time()) + DAY)
+        await node.collect_blobs(int(time.time()) + DAY)
 
     file = ok(await customer.upload("batch", b"{}"))
-    monkeypatch.setattr(node.inner.blobs, "require_space", collect_meanwhile)
+    monkeypatch.setattr(node.blobs, "require_space", collect_meanwhile)
     assert refusal_of(await create(customer, file["id"])) == (400, "invalid_input_file")
 
 
@@ -250,9 +250,7 @@ def computing(node, text):
 
 
 async def containers(node):
-    return set(
-        await node.inner.database.read(lambda db: [*db.scalars(select(small_blobs.c.content))])
-    )
+    return set(await node.database.read(lambda db: [*db.scalars(select(small_blobs.c.content))]))
 
 
 async def test_the_job_that_an_automation_starts_keeps_its_container_as_any_does(node, provider):
@@ -274,14 +272,12 @@ async def test_anyone_may_upload_an_automations_container_after_it_was_created(n
         await owner.send(plan)
     container = plan.tasks[0].container
     cids = [cid_of(container).encode()]
-    await node.inner.database.write(
-        lambda db: blob_queries.drop(db, blob_queries.records(db, cids), 0)
-    )
+    await node.database.write(lambda db: blob_queries.drop(db, blob_queries.records(db, cids), 0))
     signer = await node.new_customer(tokens=0)
     for content in (container, A):
         ok(await signer.upload("input", content))
     assert await held(node, UNREFERENCED_SECS + 1, container, A) == [True, False]
-    assert (await node.inner.database.read(blob_usage.totals)).unnamed == 0
+    assert (await node.database.read(blob_usage.totals)).unnamed == 0
     assert await held(node, 100 * DAY, container) == [True]
 
 

@@ -281,7 +281,7 @@ async def test_an_s3_outage_is_a_503_and_costs_nothing(node, s3, customer, provi
     await customer.post()
     settle = await provider.settle_op(job_id, b"result")
     ok(await provider.send(settle.model_copy(update={"result": None, "result_cid": result_cid})))
-    await node.inner.collect_blobs(int(time.time()) + LATER)
+    await node.collect_blobs(int(time.time()) + LATER)
     assert "access is denied" in caplog.text
     assert "made-up" not in caplog.text
 
@@ -315,7 +315,7 @@ async def test_a_batch_waits_out_an_s3_outage(node, s3, customer):
     file = ok(await customer.upload("batch", jsonl(["", await customer.order(), "{}"])))
     s3.fail("404 Not Found")
     batch.customer, batch.id = customer, ok(await create(customer, file["id"]))["id"]
-    await eventually(lambda: node.inner.blobs.faults)
+    await eventually(lambda: node.blobs.faults)
     s3.heal()
     await customer.cancel((await jobs_on_chain(node, 1))[0]["job_id"])
     _, _, errors = await batch.finished()

@@ -55,7 +55,7 @@ async def pay(customer, provider, units=1_000, result=None, sealed=None):
 @pytest.fixture
 def purge(node, tmp_path, monkeypatch, capsys):
     cli = Cli(node.deployment, tmp_path, monkeypatch, capsys)
-    database = node.database or f"sqlite:///{node.folder / 'node.db'}"
+    database = node.database_url or f"sqlite:///{node.folder / 'node.db'}"
     where = ("--dir", tmp_path, "--database", database, "--blobs", node.folder / "blobs")
     (tmp_path / "node").symlink_to(node.folder)
     return lambda *options, via=Cli.json: via(cli, "purge", *where, *options)
@@ -142,7 +142,7 @@ async def test_nothing_is_evicted_that_a_reorg_could_need_again(node, customer, 
 @pytest.mark.both_databases
 async def test_a_payment_that_a_reorg_undoes_buys_nothing(node, customer, provider):
     async def paid():
-        found = await node.inner.database.read(payments.paid_since, [customer.address], 0)
+        found = await node.database.read(payments.paid_since, [customer.address], 0)
         return found[customer.address]
 
     before = await node.chain.contracts.usdc.read("balanceOf", customer.address)
@@ -181,9 +181,7 @@ async def tasks(node, provider):
         for text in ("small", "x" * 2**20):
             await owner.create(computing(node, text))
     by_size = select(blobs.c.cid).order_by(blobs.c.size)
-    return [
-        cid.decode() for cid in await node.inner.database.read(lambda db: [*db.scalars(by_size)])
-    ]
+    return [cid.decode() for cid in await node.database.read(lambda db: [*db.scalars(by_size)])]
 
 
 async def test_a_pending_automation_keeps_an_unpaid_task_of_any_size(node, tasks):
@@ -257,15 +255,15 @@ async def test_purge_deletes_nothing_by_an_index_that_is_behind(node, customer, 
     monkeypatch.setattr("piecework.ops.purge.INDEX_WAIT_SECS", 0)
     await customer.post()
     await node.stop()
-    with closing(Database(node.database or sqlite_url(node.folder / "node.db"))) as database:
-        await database.write(index_queries.roll_back, node.inner.block - 1)
+    with closing(Database(node.database_url or sqlite_url(node.folder / "node.db"))) as database:
+        await database.write(index_queries.roll_back, node.block - 1)
     assert "let it catch up" in await purge(via=Cli.error)
 
 
 async def test_what_0_2_0_stored_keeps_its_retention_until_it_is_purged(node, customer, purge):
     sealed = await cancelled(customer, 60 * K)
     promised = blobs.update().values(used_until=PROMISED)
-    await node.inner.database.write(lambda db: db.execute(promised))
+    await node.database.write(lambda db: db.execute(promised))
     await node.restart(max_stored_bytes=100 * K)
     assert refusal_of(await customer.upload("input", task(60 * K))) == (503, "storage_full")
     assert await held(node, RETENTION, sealed) == [True]

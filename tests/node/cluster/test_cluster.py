@@ -84,20 +84,20 @@ async def until_reason(node, reason):
 
 async def until_leading(node):
     def leads():
-        return node.inner.election.leads and node.inner.leader.follower.status.ready
+        return node.election.leads and node.leader.follower.status.ready
 
-    await eventually(lambda: node.inner.leader and leads(), **PATIENCE)
+    await eventually(lambda: node.leader and leads(), **PATIENCE)
 
 
 def deafen(node):
     """It then hears the news only when a request makes it."""
-    hear = node.inner.news.sync
+    hear = node.bus.sync
 
     async def unless_in_the_background():
         if asyncio.current_task().get_coro().__qualname__ != "EventBus.run":
             await hear()
 
-    node.inner.news.sync = unless_in_the_background
+    node.bus.sync = unless_in_the_background
 
 
 async def relayed_since(chain, block):
@@ -148,28 +148,28 @@ async def test_leases_and_cursors_hold_when_polls_move_between_processes(cluster
 
     cursor = offers[0]["lease_cursor"]
     held = asyncio.create_task(one.poll(free=3, after_lease=cursor, wait_secs=25))
-    await eventually(lambda: first.inner.signals.listeners_on((CHAT, one.id)))
+    await eventually(lambda: first.wakeups.listeners_on((CHAT, one.id)))
     moved = await provider_of(second).poll(free=3, after_lease=cursor)
     await held  # A newer poll ends it, wherever that arrives.
     assert {job["job_id"] for job in moved["jobs"]} >= leased[0]
     assert moved["lease_cursor"] >= cursor
-    assert first.inner.book.slots(CHAT, one.id).poll == second.inner.book.slots(CHAT, one.id).poll
+    assert first.provider_slots(CHAT, one.id).poll == second.provider_slots(CHAT, one.id).poll
 
 
 async def test_a_poll_looks_further_if_a_rival_leases_what_it_has_just_read(
     node, customer, provider
 ):
-    rival, read = await node.new_provider(), node.inner.database.read
+    rival, read = await node.new_provider(), node.database.read
     job_ids = [await customer.post(designated=0) for _ in range(2)]
 
     async def overtaken(query, *args):
         found = await read(query, *args)
         if query is job_queries.open_jobs:
-            node.inner.database.read = read
+            node.database.read = read
             await rival.poll(free=1)
         return found
 
-    node.inner.database.read = overtaken
+    node.database.read = overtaken
     assert [job["job_id"] for job in (await provider.poll(free=1))["jobs"]] == job_ids[1:]
 
 
@@ -202,7 +202,7 @@ async def test_two_processes_do_not_admit_the_same_funds_twice(cluster, chain):
         return held
 
     for node in nodes:
-        node.inner.relayer.accept = after_both_have_checked(node.inner.relayer.accept)
+        node.outbox.accept = after_both_have_checked(node.outbox.accept)
     owners = [Customer(node, wallet) for node in nodes]
     answers = await asyncio.gather(*[owner.submit(await owner.order()) for owner in owners])
     accepted, refused = sorted(answers, key=lambda answer: answer.status_code)
@@ -216,7 +216,7 @@ async def test_an_order_sent_to_two_processes_is_posted_once_across_a_handover(c
     first = asyncio.create_task(customer_of(leader).submit(order))
     await until_pending(chain)
     second = asyncio.create_task(customer_of(other).submit(order))
-    (ticket,) = await eventually(lambda: list(other.inner.relayer.pending.values()))
+    (ticket,) = await eventually(lambda: list(other.outbox.pending.values()))
     await eventually(lambda: ticket.outcome._callbacks)
 
     await leader.stop()
@@ -231,7 +231,7 @@ async def test_a_leader_that_does_not_know_it_was_deposed_can_write_nothing(
     cluster, chain, postgres
 ):
     node = await cluster.add()
-    term, index, start = node.inner.election.term, node.inner.leader.index, await chain.head()
+    term, index, start = node.election.term, node.leader.index_writer, await chain.head()
     # Neither its heartbeat nor the news tells it, so only the fence stands in its way.
     term.end = lambda why: None
     postgres.execute("UPDATE lease SET term = term + 1, holder = 'another'", cluster.url)
@@ -239,15 +239,15 @@ async def test_a_leader_that_does_not_know_it_was_deposed_can_write_nothing(
         await index.apply([], BlockRef(start + 1, "0x" + "11" * 32))
     with pytest.raises(Deposed):
         await term.write(outbox_queries.save_record, "name", "record")
-    assert node.inner.block == start
-    assert await node.inner.database.read(outbox_queries.journal) == {}
+    assert node.block == start
+    assert await node.database.read(outbox_queries.journal) == {}
     del term.end
 
 
 async def test_a_deposed_leader_posts_no_line_of_a_batch(cluster, postgres):
     """The next may have reported the line as cancelled by the time that the old one wakes."""
     node = await cluster.add()
-    relayer, term, tried = node.inner.relayer, node.inner.election.term, asyncio.Event()
+    relayer, term, tried = node.outbox, node.election.term, asyncio.Event()
     accept = relayer.accept
 
     async def after_being_deposed(operations, exclude=None):
@@ -263,19 +263,19 @@ async def test_a_deposed_leader_posts_no_line_of_a_batch(cluster, postgres):
     await Batch.of(customer_of(node), [await customer_of(node).order()])
     await eventually(tried.is_set, **PATIENCE)
     del term.end
-    assert await node.inner.database.read(outbox_queries.load) == []
+    assert await node.database.read(outbox_queries.load) == []
 
 
 async def test_a_batch_that_is_stored_is_not_refused_for_its_announcement(cluster):
     node = await cluster.add()
-    tell = node.inner.news.publish
+    tell = node.bus.publish
 
     async def failing_to_wake(message):
         if isinstance(message, Wake):
             raise DatabaseUnavailable("the connection was lost")
         await tell(message)
 
-    node.inner.news.publish = failing_to_wake
+    node.bus.publish = failing_to_wake
     batch = await Batch.of(customer_of(node), [await customer_of(node).order()])
     assert ok(await batch.cancel())["status"] in ("cancelling", "cancelled")
 
@@ -289,7 +289,7 @@ async def test_without_a_leader_readiness_says_so_and_a_settle_is_kept(cluster, 
     await until_reason(node, "no_leader")
     assert refusal_of(await customer.submit(await customer.order())) == (503, "no_leader")
     settling = asyncio.create_task(provider.settle(job_id))
-    await eventually(lambda: node.inner.relayer.queued)
+    await eventually(lambda: node.outbox.queued)
 
     postgres.execute("UPDATE lease SET expires_at = 0", cluster.url)
     assert (await settling)["status"] == "success"
@@ -305,7 +305,7 @@ async def test_a_caller_gets_its_answer_across_a_crash_of_the_database(cluster, 
     await chain.mine()
     for node in (leader, other):
         await until_reason(node, "database_unavailable")
-    await eventually(lambda: not leader.inner.election.leads)
+    await eventually(lambda: not leader.election.leads)
 
     await asyncio.to_thread(postgres.start)
     job_id = await asyncio.wait_for(posting, 60)
@@ -318,7 +318,7 @@ async def test_a_caller_gets_its_answer_across_a_crash_of_the_database(cluster, 
 @pytest.mark.parametrize("committed", [True, False])
 async def test_a_commit_in_doubt_is_answered_by_what_became_of_it(cluster, chain, committed):
     node = await cluster.add()
-    database, write = node.inner.database, node.inner.database.write
+    database, write = node.database, node.database.write
 
     async def losing_the_reply(change, *args, **kwargs):
         def watched(db):
@@ -338,23 +338,23 @@ async def test_a_commit_in_doubt_is_answered_by_what_became_of_it(cluster, chain
     answer = await customer_of(node).submit(await customer_of(node).order())
     assert database.write is write
     assert answer.is_success if committed else refusal_of(answer) == (503, "outbox_unwritable")
-    assert node.inner.relayer.queued == 0
+    assert node.outbox.queued == 0
     assert await relayed_since(chain, start) == [1] * committed
 
 
 async def test_a_write_that_stays_in_doubt_is_not_said_to_be_queued(cluster, monkeypatch):
     monkeypatch.setattr("piecework.node.relay.outbox.IN_DOUBT_SECS", 0)
     node = await cluster.add()
-    write = node.inner.database.write
+    write = node.database.write
 
     async def losing_the_commit(change, *args):
         def undone(db):
             change(db)
             raise DatabaseUnavailable("the connection was lost")
 
-        return await (write(undone) if node.inner.relayer._unqueued else write(change, *args))
+        return await (write(undone) if node.is_committing_operations else write(change, *args))
 
-    node.inner.database.write = losing_the_commit
+    node.database.write = losing_the_commit
     answer = await customer_of(node).submit(await customer_of(node).order())
     assert answer.status_code == 504
     assert "repeat this request" in answer.json()["error"]["message"]
@@ -362,13 +362,13 @@ async def test_a_write_that_stays_in_doubt_is_not_said_to_be_queued(cluster, mon
 
 async def test_an_order_in_doubt_is_not_refused_if_its_message_was_missed(cluster):
     node = await cluster.add()
-    database, write = node.inner.database, node.inner.database.write
+    database, write = node.database, node.database.write
 
     async def freezing_for_long(change, *args, **kwargs):
-        if not node.inner.relayer._unqueued:
+        if not node.is_committing_operations:
             return await write(change, *args, **kwargs)
         database.write = write
-        async with node.inner.news._sync_lock:
+        async with node.bus_paused():
             await write(change)
             await write(bus_log.add, "Wake", {"topic": "anything"})
             await write(bus_log.prune, 0)
@@ -382,35 +382,35 @@ async def test_an_order_in_doubt_is_not_refused_if_its_message_was_missed(cluste
 
 async def test_a_crowd_shares_one_commit_and_the_chores_tell_nothing(cluster):
     node = await cluster.add()
-    inner, heard = node.inner, []
-    before = await inner.database.read(bus_log.end)
-    await inner.collect_blobs()
-    assert await inner.database.read(bus_log.end) == before
+    heard = []
+    before = await node.database.read(bus_log.end)
+    await node.collect_blobs()
+    assert await node.database.read(bus_log.end) == before
 
-    inner.news.subscribe(Wake, lambda wake, _: heard.append(wake.topic))
+    node.bus.subscribe(Wake, lambda wake, _: heard.append(wake.topic))
     topics = [str(number) for number in range(20)]
-    await asyncio.gather(*(inner.news.publish(Wake(topic)) for topic in topics))
+    await asyncio.gather(*(node.bus.publish(Wake(topic)) for topic in topics))
     assert heard == topics
     commits = text("SELECT count(DISTINCT xmin::text) FROM news WHERE topic = 'Wake'")
-    assert await inner.database.read(lambda db: db.scalar(commits)) == 1
+    assert await node.database.read(lambda db: db.scalar(commits)) == 1
 
 
 async def test_a_process_follows_a_reorg_and_recovers_from_news_that_it_missed(cluster, chain):
     leader, other = await cluster.pair()
     snapshot = await chain.snapshot()
     await leader.curate("provider_registry", "register", "0x" + "12" * 20, 1000, True, 1000)
-    await eventually(lambda: other.inner.catalog.provider_of("0x" + "12" * 20))
+    await eventually(lambda: other.catalog.provider_of("0x" + "12" * 20))
     await chain.revert(snapshot)
     await chain.mine(2)
     await other.sync()
-    assert other.inner.catalog.provider_of("0x" + "12" * 20) is None
+    assert other.catalog.provider_of("0x" + "12" * 20) is None
 
-    async with other.inner.news._sync_lock:
+    async with other.bus_paused():
         await leader.curate("provider_registry", "register", "0x" + "34" * 20, 1000, True, 1000)
-        await leader.inner.database.write(bus_log.prune, 0)
-    await other.inner.news.sync()
-    assert other.inner.catalog.provider_of("0x" + "34" * 20)
-    assert (other.inner.catalog, other.inner.block) == (leader.inner.catalog, leader.inner.block)
+        await leader.database.write(bus_log.prune, 0)
+    await other.bus.sync()
+    assert other.catalog.provider_of("0x" + "34" * 20)
+    assert (other.catalog, other.block) == (leader.catalog, leader.block)
 
 
 async def test_a_leader_that_has_lost_the_chain_makes_way(cluster, proxy, monkeypatch):
@@ -432,7 +432,7 @@ async def test_a_process_without_the_chain_takes_the_lease_only_if_no_other_does
         return HANG_UP
 
     leader, cut_off = await cluster.add(), await cluster.add(rpc_url=proxy.url)
-    election, mended = cut_off.inner.election, asyncio.Event()
+    election, mended = cut_off.election, asyncio.Event()
     monkeypatch.setattr("piecework.node.cluster.election._HEAD_START_SECS", 0.05 if silent else 600)
     proxy.on("eth_blockNumber", never_answer)
     proxy.down = not silent
@@ -455,10 +455,10 @@ async def test_a_write_that_stalls_does_not_keep_the_others_from_leading(cluster
         holding.set()
         thawed.wait(60)
 
-    frozen = asyncio.create_task(stalled.inner.database.write(freeze))
+    frozen = asyncio.create_task(stalled.database.write(freeze))
     await eventually(holding.is_set)
-    behind = asyncio.create_task(other.inner.database.write(outbox_queries.journal))
-    heart = lease.LeaseRenewer(other.inner.database, "impatient", lease_secs=0.2)
+    behind = asyncio.create_task(other.database.write(outbox_queries.journal))
+    heart = lease.LeaseRenewer(other.database, "impatient", lease_secs=0.2)
 
     async def is_through():
         await heart.renew(None, None)
@@ -483,30 +483,28 @@ async def test_escrow_keys_are_shared_and_open_only_with_a_relayer_key(cluster, 
     with pytest.raises(StoreError, match=f"one of them too: {old_key.address}"):
         await cluster.add(keys=[new_key])
     second = await cluster.add(keys=[new_key, old_key])
-    assert second.inner.escrow_keys.ring.unwrap(wrap) == b"seed"
-    dump = await first.inner.database.read(lambda db: db.execute(select(escrow_keys)).all())
+    assert second.escrow_keys.ring.unwrap(wrap) == b"seed"
+    dump = await first.database.read(lambda db: db.execute(select(escrow_keys)).all())
     secret = from_sqlite.keys[0].secret
     assert not any(secret.encode() in row.sealed for row in dump)
     assert not any(bytes.fromhex(secret) in row.sealed for row in dump)
 
-    await first.inner.escrow_keys.renew(now + 30 * DAY)
+    await first.escrow_keys.renew(now + 30 * DAY)
     published = [(await node.get("/key"))["escrow_public_key"] for node in (first, second)]
     assert published[0] == published[1]
-    assert second.inner.escrow_keys.ring.public_key != from_sqlite.public_key
+    assert second.escrow_keys.ring.public_key != from_sqlite.public_key
     await second.stop()
-    await first.inner.escrow_keys.renew(now + 30 * DAY + RETIRED_SECS + 1)
-    await first.inner.escrow_keys.renew(now + 30 * DAY + RETIRED_SECS + 2)
-    assert first.inner.escrow_keys.ring.unwrap(wrap) is None
-    copies = await first.inner.database.read(key_queries.copies)
+    await first.escrow_keys.renew(now + 30 * DAY + RETIRED_SECS + 1)
+    await first.escrow_keys.renew(now + 30 * DAY + RETIRED_SECS + 2)
+    assert first.escrow_keys.ring.unwrap(wrap) is None
+    copies = await first.database.read(key_queries.copies)
     assert [copy.holder for copy in copies] == [old_key.address]
 
     # As a restore from PostgreSQL into SQLite leaves them.
     alone = await cluster.add(database=None, blobs=None)
-    await alone.inner.database.write(key_queries.replace, copies)
+    await alone.database.write(key_queries.replace, copies)
     await alone.restart(database=None)
-    assert alone.inner.escrow_keys.ring.unwrap(
-        container.seal(first.inner.escrow_keys.ring.public_key, b"x")
-    )
+    assert alone.escrow_keys.ring.unwrap(container.seal(first.escrow_keys.ring.public_key, b"x"))
 
 
 @pytest.fixture
@@ -534,8 +532,8 @@ async def test_a_leader_that_is_frozen_or_killed_is_replaced_and_nothing_is_sent
 ):
     async def process_leads():
         # A slow machine may let its short lease run out.
-        if survivor.inner.election.leads:
-            survivor.inner.election.term.end("The test wants the other to lead.")
+        if survivor.election.leads:
+            survivor.election.term.end("The test wants the other to lead.")
         readiness = (await http.get("/readyz")).json()
         return readiness["leads"] and readiness["ready"]
 
@@ -553,7 +551,7 @@ async def test_a_leader_that_is_frozen_or_killed_is_replaced_and_nothing_is_sent
             await chain.automine(True)
 
             job_id = await asyncio.wait_for(in_flight, 60)
-            assert survivor.inner.election.leads
+            assert survivor.election.leads
             if fault == signal.SIGSTOP:
                 process.send_signal(signal.SIGCONT)
                 await eventually(lambda: is_following(http), **PATIENCE)

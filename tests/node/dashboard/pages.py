@@ -47,7 +47,7 @@ class Page(HTMLParser):
 
 async def visit(node, path, status=200):
     async def has_the_chains_time():
-        return await node.inner.clock.now() >= now - 1
+        return await node.clock.now() >= now - 1
 
     now = await node.chain.now()
     await node.sync()

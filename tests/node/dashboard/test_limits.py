@@ -46,7 +46,7 @@ async def test_pages_still_come_when_the_chain_hangs_or_is_away(node, proxy, cus
     assert ("Posted" in timeline, "gas" in timeline) == (True, False)
 
     proxy.down = True
-    await eventually(lambda: node.inner.follower.status.reason == "chain_unreachable", timeout=60)
+    await eventually(lambda: node.status.reason == "chain_unreachable", timeout=60)
     page = Page((await node.http.get("/")).text)
     assert "cannot reach the chain" in page["behind"]
     assert "Chain unreachable" in page["indexer"]

@@ -12,6 +12,7 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import bindparam, func, insert, select, update
 
 from piecework import AsyncAutomations
+from piecework.node import app  # noqa: F401 (it imports every table)
 from piecework.node.db.bulk import execute_many
 from piecework.node.db.columns import metadata
 from piecework.node.db.database import Database, DatabaseUnavailable, StoreError, sqlite_url

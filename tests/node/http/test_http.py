@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from sqlalchemy import select
 
-from piecework.node.auth import credentials
+from piecework.node.auth import credentials, tables
 from piecework.node.blobs.blob_queries import UNREFERENCED_SECS
-from piecework.node.db import schema
 from piecework.node.http import codec
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_INLINE_BYTES
@@ -68,8 +67,8 @@ async def test_the_thirty_third_session_evicts_the_oldest(node, customer):
 async def test_a_session_outlives_a_restart_but_not_its_day(node, customer, monkeypatch):
     token = ok(await log_in(node, await customer.login_request()))["token"]
     await node.restart()
-    rows = select(schema.credentials)
-    stored = await node.inner.database.read(lambda db: db.execute(rows).all())
+    rows = select(tables.credentials)
+    stored = await node.database.read(lambda db: db.execute(rows).all())
     assert stored
     assert token not in repr(stored)
     started = time.time_ns()
@@ -124,7 +123,7 @@ async def test_a_bad_upload_is_refused_with_its_cause(node, customer):
 
 async def test_a_blob_is_kept_while_a_job_names_it_and_for_the_retention(node, customer):
     async def held_after(seconds):
-        await node.inner.collect_blobs(int(time.time()) + seconds)
+        await node.collect_blobs(int(time.time()) + seconds)
         return [(await node.http.get(f"/ipfs/{cid}")).is_success for cid in cids]
 
     await node.restart(unpaid_retention_days=100)

@@ -25,8 +25,8 @@ async def assert_equals_a_fresh_sync(node, tmp_path):
     await fresh.start()
     try:
         await node.sync()
-        assert await node.inner.database.read(tables) == await fresh.inner.database.read(tables)
-        assert node.inner.catalog == fresh.inner.catalog
+        assert await node.database.read(tables) == await fresh.database.read(tables)
+        assert node.catalog == fresh.catalog
     finally:
         await fresh.stop()
         await fresh.http.aclose()
@@ -220,10 +220,10 @@ async def test_an_event_about_a_provider_whose_log_was_left_out_repairs_the_inde
     proxy.on("eth_getLogs", answer([]))
     await node.curate("provider_registry", "register", operator, 1000, True, 1000)
     proxy.heal()
-    missed = len(node.inner.catalog.providers) + 1
+    missed = len(node.catalog.providers) + 1
 
     registry = node.chain.contracts.provider_registry
     await node.chain.curate(registry.call("setListed", missed, False))
-    await eventually(lambda: node.inner.catalog.provider_of(operator))
+    await eventually(lambda: node.catalog.provider_of(operator))
     await node.sync()
-    assert not node.inner.catalog.providers[missed].listed
+    assert not node.catalog.providers[missed].listed

@@ -111,10 +111,10 @@ async def test_the_chain_decides_even_when_the_index_knows_otherwise(
     async def ignore(*_):
         pass
 
-    monkeypatch.setattr(node.inner.leader.index, "apply", ignore)
+    monkeypatch.setattr(node.leader.index_writer, "apply", ignore)
     registry = node.chain.contracts.provider_registry
     await node.chain.curate(registry.call("setOperator", provider.id, successor.address))
-    assert node.inner.catalog.providers[provider.id].operator == provider.address
+    assert node.catalog.providers[provider.id].operator == provider.address
     assert refusal_of(await release(provider, job_id, sealed)) == (403, "wrong_wallet")
     assert opened(sealed, await release(successor, job_id, sealed)) == b"the task"
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from piecework.node.catalog import Catalog, ProviderEntry
 from piecework.node.cluster.bus import Stamp
-from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.node.market.job_queries import OpenJob
 from piecework.node.market.leases import LEASE_SECS, LIVE_SECS, OfferLeases, Polled
 from piecework.protocol.jobs import Ask

@@ -10,7 +10,6 @@ from piecework.chain.tx.costs import JOB_GAS
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import run_anvil
-from piecework.node.metrics import Gauges
 from piecework.ops.deploy.steps import deploy_registries, transact
 from piecework.protocol.keys import Wallet
 from tests.runtime.scraping import watching
@@ -80,7 +79,7 @@ async def test_a_job_uses_the_stated_gas_and_with_no_price_only_gas_bounds_the_l
     await node.restart(keys=relayer, max_unpaid_gas=sum(used) + JOB_GAS // 2)
     await gas_of_a_job(node.chain, customer, provider)
     assert await is_stopped(customer)
-    async with watching(Gauges(node.inner)) as port:
+    async with watching(node.metrics) as port:
         shown = await port.scrape()
     assert shown["daily_loss"] > shown["daily_loss_limit"]
 

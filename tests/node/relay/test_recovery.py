@@ -116,7 +116,7 @@ async def test_a_settle_that_is_queued_is_not_rejected_with_the_rest_of_its_requ
 
     claimed, fresh = await customer.post(), await customer.post()
     await provider.claim(claimed)
-    monkeypatch.setattr("piecework.node.admission.sponsored_gas_queries.wallet_payers", no_room)
+    monkeypatch.setattr("piecework.node.sponsorship.sponsored_gas_queries.wallet_payers", no_room)
     ops = [await provider.settle_op(claimed), await provider.claim_op(fresh)]
     assert [each["status"] for each in await provider.send_many(ops)] == [201, 503]
 
@@ -183,8 +183,8 @@ async def test_a_write_that_outlives_its_term_is_not_counted_twice_by_the_next(d
     def adopt(state):
         mirrored[:] = state
 
-    news.mirror(lambda db: list(stored), adopt)
-    news.on(Wake, lambda wake, _: mirrored.append(wake.topic))
+    news.snapshot(lambda db: list(stored), adopt)
+    news.subscribe(Wake, lambda wake, _: mirrored.append(wake.topic))
     writing = asyncio.create_task(news.write(slow_write))
     await eventually(lambda: stored)
     loading = asyncio.create_task(news.load())
@@ -252,7 +252,7 @@ async def test_a_node_that_is_stopping_is_not_ready_and_answers_what_it_holds(
 async def test_what_outlasts_the_drain_is_told_what_to_do(
     node, chain, proxy, customer, monkeypatch
 ):
-    monkeypatch.setattr("piecework.node.http.server._LAST_ANSWERS_SECS", 2)
+    monkeypatch.setattr("piecework.node.app.LAST_RESPONSES_SECS", 2)
     await node.restart(rpc_url=proxy.url, drain_secs=0)
     await chain.automine(False)
     queued = asyncio.create_task(customer.submit(await customer.order()))

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.clock import ChainClock
-from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.sponsored_gas import EXEMPT_MARGIN_SECS
 from piecework.node.admission.validated import (
@@ -20,6 +19,7 @@ from piecework.node.market import job_queries
 from piecework.node.market.views import state_of
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.outcomes import OpReverted
+from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.protocol.ids import from_hex
 from piecework.protocol.jobs import FRESHNESS, State
 from piecework.protocol.keys import signer_of

@@ -119,7 +119,7 @@ class OrderAdmission:
 
         A later leader may already have reported such a batch line as never posted.
         """
-        ended = {term for term in {op.term for op in orders} if term and not term.stands(db)}
+        ended = {term for term in {op.term for op in orders} if term and not term.holds_lease(db)}
         late = {op: database_unavailable() for op in orders if op.term in ended}
         return late | self._funds.shortfalls(
             db, [op for op in orders if op not in late], funds, now

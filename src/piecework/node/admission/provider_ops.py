@@ -15,11 +15,11 @@ from piecework.node.admission.validated import (
 )
 from piecework.node.auth.credentials import SessionOwner
 from piecework.node.blobs.blob_queries import UNSETTLED
+from piecework.node.catalog import ProviderEntry
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.errors import ApiError, api_error, busy, conflict, invalid, no_session
 from piecework.node.index_view import IndexView
 from piecework.node.limits import Limits
-from piecework.node.market.catalog import ProviderEntry
 from piecework.node.relay.outbox_queries import FailReason, Operation
 from piecework.node.relay.outcomes import OpMined, OpReverted
 from piecework.protocol.ids import from_hex

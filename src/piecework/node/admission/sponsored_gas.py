@@ -16,9 +16,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.errors import ChainError
 from piecework.chain.rpc.client import Rpc
-from piecework.node.admission import sponsored_gas_queries
 from piecework.node.admission.loss_limit import LossLimit
-from piecework.node.admission.sponsored_gas_queries import Denial, GasBudget, GasCharge
 from piecework.node.admission.validated import OpResponse, ValidatedOp, op_reverted
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.errors import ApiError, api_error, busy, chain_unreachable
@@ -30,6 +28,8 @@ from piecework.node.relay.outbox import Outbox
 from piecework.node.relay.outcomes import OpReverted
 from piecework.node.relay.reserve import Reserve
 from piecework.node.settings import NodeSettings
+from piecework.node.sponsorship import sponsored_gas_queries
+from piecework.node.sponsorship.sponsored_gas_queries import Denial, GasBudget, GasCharge
 from piecework.protocol.ids import to_hex
 
 DENIAL_SECS = 1

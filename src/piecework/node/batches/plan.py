@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from piecework.node.market.catalog import Catalog
+from piecework.node.catalog import Catalog
 from piecework.node.market.leases import OfferLeases
 from piecework.protocol.wire.batches import (
     WINDOW_SECS,

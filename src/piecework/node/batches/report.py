@@ -11,10 +11,10 @@ from piecework.node.batches import batch_queries
 from piecework.node.batches.batch_queries import BatchReport, BatchRow
 from piecework.node.blobs.blob_queries import NewBlob, Upload
 from piecework.node.blobs.service import Blobs, cid_of_file
+from piecework.node.catalog import Catalog
 from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.market import job_queries
-from piecework.node.market.catalog import Catalog
 from piecework.node.market.job_queries import JobRow
 from piecework.node.market.views import job_view
 from piecework.protocol.jobs import Cause

@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from sqlalchemy import Connection
 
@@ -21,13 +21,19 @@ from piecework.runtime.tasks import sleep_unless
 
 log = logging.getLogger(__name__)
 
-M = TypeVar("M")
 T = TypeVar("T")
+M = TypeVar("M", bound="Message")
 
 KEPT_SECS = 600
 _REPLAYED_SECS = 20
 _POLL_SECS = 0.25
 _RECONNECT_SECS = 1.0
+
+
+class Message(Protocol):
+    """A frozen dataclass whose topic and field names are stored, and so must never change."""
+
+    TOPIC: ClassVar[str]
 
 
 class Stamp(NamedTuple):
@@ -48,15 +54,15 @@ class EventBus:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.shared = database.shared
-        self._subscribers: dict[type, list[Subscriber]] = defaultdict(list)
-        self._replayed: dict[type, list[Subscriber]] = defaultdict(list)
+        self._subscribers: dict[type[Message], list[Subscriber]] = defaultdict(list)
+        self._replayed: dict[type[Message], list[Subscriber]] = defaultdict(list)
         self._snapshots: list[tuple[Callable[[Connection], Any], Callable[[Any], None]]] = []
-        self._cursor = bus_log.Cursor()
+        self._position = bus_log.BusPosition()
         self._numbers = itertools.count(1)
         self._sync_lock = asyncio.Lock()
         self._next_sync: asyncio.Task[None] | None = None
         self._publish_lock = asyncio.Lock()
-        self._unpublished: list[object] = []
+        self._unpublished: list[Message] = []
         self._next_publish: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._notified = asyncio.Event()
@@ -81,12 +87,12 @@ class EventBus:
         """Return the number of the last message whose change `db` shows."""
         return bus_log.end(db).number if self.shared else 0
 
-    async def write(self, change: Callable[[Connection], object | None]) -> None:
+    async def write(self, change: Callable[[Connection], Message | None]) -> None:
         """Commit `change` with the message that it returns, and deliver that in this process."""
         # A caller who is cancelled must not come between a commit and its message.
         await asyncio.shield(self._start(self._write(change)))
 
-    async def publish(self, message: object) -> None:
+    async def publish(self, message: Message) -> None:
         """Publish a message that goes with no change. Concurrent calls share one commit."""
         if self.shared:
             self._unpublished.append(message)
@@ -100,8 +106,6 @@ class EventBus:
         if self.shared:
             self._next_sync = self._next_sync or self._start(self._sync())
             await asyncio.shield(self._next_sync)
-
-    on, mirror, tell, hear = subscribe, snapshot, publish, sync
 
     async def load(self, *, replay: bool = False) -> None:
         """Restore every snapshot from the database."""
@@ -131,7 +135,7 @@ class EventBus:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _write(self, change: Callable[[Connection], object | None]) -> None:
+    async def _write(self, change: Callable[[Connection], Message | None]) -> None:
         def with_its_message(db: Connection) -> None:
             if (message := change(db)) is not None:
                 _add(db, message)
@@ -154,7 +158,7 @@ class EventBus:
             await self._database.write(add_all)
         await self.sync()
 
-    async def _deliver_locally(self, message: object) -> None:
+    async def _deliver_locally(self, message: Message) -> None:
         async with self._sync_lock:
             stamp = Stamp(next(self._numbers), time.time_ns() // 1000)
             await _deliver(self._subscribers, message, stamp)
@@ -162,24 +166,24 @@ class EventBus:
     async def _sync(self) -> None:
         async with self._sync_lock:
             self._next_sync = None
-            entries = await self._database.read(bus_log.after, self._cursor)
+            entries = await self._database.read(bus_log.after, self._position)
             if entries is None:
                 log.warning("This process missed messages on the event bus. Reloading its state.")
                 await self._load(replay=False)
             for entry in entries or ():
                 await _deliver_entry(self._subscribers, entry)
-                self._cursor = bus_log.Cursor(entry.number, entry.at)
+                self._position = bus_log.BusPosition(entry.number, entry.at)
 
     async def _load(self, *, replay: bool) -> None:
-        def read(db: Connection) -> tuple[list[Any], bus_log.Cursor, list[bus_log.Entry]]:
-            topics = [_topic(kind) for kind in self._replayed if replay]
+        def read(db: Connection) -> tuple[list[Any], bus_log.BusPosition, list[bus_log.Entry]]:
+            topics = [kind.TOPIC for kind in self._replayed if replay]
             return (
                 self._read_snapshots(db),
                 bus_log.end(db),
                 bus_log.recent(db, topics, _REPLAYED_SECS),
             )
 
-        states, self._cursor, recent = await self._database.read(read)
+        states, self._position, recent = await self._database.read(read)
         self._restore(states)
         for entry in recent:
             await _deliver_entry(self._replayed, entry)
@@ -217,23 +221,21 @@ class EventBus:
         return task
 
 
-def _add(db: Connection, message: object) -> None:
-    bus_log.add(db, _topic(type(message)), vars(message))
+def _add(db: Connection, message: Message) -> None:
+    bus_log.add(db, message.TOPIC, vars(message))
 
 
-async def _deliver_entry(subscribers: dict[type, list[Subscriber]], entry: bus_log.Entry) -> None:
-    if kind := next((kind for kind in subscribers if _topic(kind) == entry.topic), None):
+async def _deliver_entry(
+    subscribers: dict[type[Message], list[Subscriber]], entry: bus_log.Entry
+) -> None:
+    if kind := next((kind for kind in subscribers if entry.topic == kind.TOPIC), None):
         stamp = Stamp(entry.number, entry.at, max(0, entry.age_micros) / 10**6)
         await _deliver(subscribers, kind(**entry.body), stamp)
 
 
 async def _deliver(
-    subscribers: dict[type, list[Subscriber]], message: object, stamp: Stamp
+    subscribers: dict[type[Message], list[Subscriber]], message: Message, stamp: Stamp
 ) -> None:
     for subscriber in subscribers.get(type(message), ()):
         if (pending := subscriber(message, stamp)) is not None:
             await pending
-
-
-def _topic(kind: type) -> str:
-    return getattr(kind, "TOPIC", kind.__name__)

@@ -25,14 +25,14 @@ MICROS_NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 
 _NOW = literal_column(MICROS_NOW, BigInteger)
 _LAST = select(func.coalesce(func.max(news.c.number), 0)).scalar_subquery()
-_CURSORS = select(news.c.number, news.c.at)
-_AHEAD = _CURSORS.where(news.c.number >= bindparam("number")).order_by(news.c.number).limit(2)
+_POSITIONS = select(news.c.number, news.c.at)
+_AHEAD = _POSITIONS.where(news.c.number >= bindparam("number")).order_by(news.c.number).limit(2)
 _ENTRIES = select(news.c.number, news.c.at, _NOW - news.c.at, news.c.topic, news.c.body)
 _AFTER = _ENTRIES.where(news.c.number > bindparam("number")).order_by(news.c.number)
 _ADD = insert(news).values(number=_LAST + 1, at=_NOW).returning(func.pg_notify(CHANNEL, ""))
 
 
-class Cursor(NamedTuple):
+class BusPosition(NamedTuple):
     """How far a process has read."""
 
     number: int = 0
@@ -53,21 +53,23 @@ def add(db: Connection, topic: str, body: Mapping[str, Any]) -> None:
     db.execute(_ADD, {"topic": topic, "body": body})
 
 
-def end(db: Connection) -> Cursor:
-    return Cursor(*db.execute(_CURSORS.order_by(news.c.number.desc()).limit(1)).first() or ())
+def end(db: Connection) -> BusPosition:
+    return BusPosition(
+        *db.execute(_POSITIONS.order_by(news.c.number.desc()).limit(1)).first() or ()
+    )
 
 
-def after(db: Connection, cursor: Cursor) -> list[Entry] | None:
-    """Return the later entries, or None if `cursor` was pruned or the database was restored."""
-    found = [Cursor(*row) for row in db.execute(_AHEAD, {"number": cursor.number})]
-    if cursor.number == 0:
+def after(db: Connection, position: BusPosition) -> list[Entry] | None:
+    """Return the later entries, or None if `position` was pruned or the database was restored."""
+    found = [BusPosition(*row) for row in db.execute(_AHEAD, {"number": position.number})]
+    if position.number == 0:
         if found and found[0].number != 1:
             return None
-    elif found[:1] != [cursor]:
+    elif found[:1] != [position]:
         return None
-    if not found or found[-1] == cursor:
+    if not found or found[-1] == position:
         return []
-    return [Entry(*row) for row in db.execute(_AFTER, {"number": cursor.number})]
+    return [Entry(*row) for row in db.execute(_AFTER, {"number": position.number})]
 
 
 def recent(db: Connection, topics: Collection[str], secs: int) -> list[Entry]:

@@ -20,7 +20,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.errors import ChainError
 from piecework.chain.rpc.client import Rpc
-from piecework.node.cluster.bus import EventBus, Stamp
+from piecework.node.cluster.bus import EventBus, Message, Stamp
 from piecework.node.cluster.lease import Lease, LeaseRenewer, acquire, is_held, release
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.runtime.tasks import sleep_unless
@@ -79,7 +79,7 @@ class LeaderTerm:
         with self._ending_on_failure():
             return await self._database.write(self._fenced(lambda db: change(db, *args, **kwargs)))
 
-    async def announce(self, change: Callable[[Connection], object]) -> None:
+    async def write_and_publish(self, change: Callable[[Connection], Message | None]) -> None:
         """Commit `change` with the bus message that it returns."""
         with self._ending_on_failure():
             await self._bus.write(self._fenced(change))
@@ -88,13 +88,13 @@ class LeaderTerm:
         self.end_reason = self.end_reason or why
         self.over.set()
 
-    def stands(self, db: Connection) -> bool:
+    def holds_lease(self, db: Connection) -> bool:
         """Return whether the term holds the lease. Within a write, that stays so until commit."""
         return not self._bus.shared or is_held(db, self.number, self._holder)
 
     def _fenced(self, change: Callable[[Connection], T]) -> Callable[[Connection], T]:
         def fenced(db: Connection) -> T:
-            if not self.stands(db):
+            if not self.holds_lease(db):
                 raise _FencedOff
             return change(db)
 

@@ -168,6 +168,13 @@ class SyncStatus:
         if not reached:
             raise ChainUnreachable("The node cannot reach its chain.")
 
+    async def first_sync(self) -> None:
+        """Catch up, and wait until this process also sees the index as ready."""
+        await self.catch_up()
+        # The leader's report, and the first reading of the lease, may be a heartbeat behind.
+        while self._bus.shared and not self.status.ready:
+            await self._election.next_heartbeat()
+
     async def _request(self) -> bool | None:
         """Return whether the leader reached the head, or None if the request may have been lost."""
         request = uuid.uuid4().hex

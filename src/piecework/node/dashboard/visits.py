@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+from piecework.node.catalog import Catalog
 from piecework.node.dashboard.sources import Sources
-from piecework.node.market.catalog import Catalog
 from piecework.protocol.errors import PieceworkError
 
 PAGE_ROWS = 50

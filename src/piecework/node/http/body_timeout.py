@@ -1,4 +1,4 @@
-"""Ends a request whose body stalls or trickles, and lets go of what a request held."""
+"""Ends a request whose body stalls or trickles, and releases what a request held."""
 
 import asyncio
 import time
@@ -14,12 +14,12 @@ SLOWEST_BYTES_A_SECOND = 1_000
 
 
 def slack_after(slack: float, waited: float, received: int) -> float:
-    """How long the next piece may take. A quick start buys no time for a trickle."""
+    """Return how long the next chunk may take. A quick start buys no time for a trickle."""
     return min(SILENCE_SECS, slack - waited + received / SLOWEST_BYTES_A_SECOND)
 
 
-class Pace:
-    """`request.state.held` is an exit stack that lasts until the request has been answered."""
+class BodyTimeout:
+    """Middleware. It also sets `request.state.held`, an exit stack that closes on responding."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -36,11 +36,11 @@ class Pace:
                 async with asyncio.timeout(slack):
                     message = await receive()
             except TimeoutError:
-                words = (
+                text = (
                     f"The body fell {SILENCE_SECS:g} s behind this node's limit of "
                     f"{SLOWEST_BYTES_A_SECOND:,} bytes a second. Send it again."
                 )
-                raise api_error(408, "busy", words, "body_too_slow") from None
+                raise api_error(408, "busy", text, "body_too_slow") from None
             slack = slack_after(slack, time.monotonic() - asked_at, len(message.get("body", b"")))
             in_body = message.get("more_body", False)
             return message

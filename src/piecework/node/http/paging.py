@@ -12,6 +12,8 @@ DEFAULT_PAGE = 100
 
 @dataclass(frozen=True)
 class Page:
+    """The part of a listing that a request asks for."""
+
     limit: int | None
     offset: int
 

@@ -20,10 +20,10 @@ from piecework.chain.rpc.blocks import BlockRef
 from piecework.chain.rpc.client import Rpc
 from piecework.node.automations import automation_queries
 from piecework.node.automations.tables import automations
+from piecework.node.catalog import Catalog, ProviderEntry
 from piecework.node.db.database import Database
 from piecework.node.indexer import index_queries
 from piecework.node.market import job_queries
-from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.node.market.tables import jobs
 from piecework.protocol.ids import to_hex
 from piecework.protocol.jobs import State

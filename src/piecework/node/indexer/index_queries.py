@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, tuple_
+from sqlalchemy import Connection, bindparam, delete, func, insert, select
 
 from piecework.chain.logs.checksums import VerifiedBlock
 from piecework.chain.rpc.blocks import BlockRef
@@ -59,7 +59,7 @@ def audited(db: Connection) -> VerifiedBlock | None:
 
 def mark_audited(db: Connection, mark: VerifiedBlock) -> None:
     db.execute(delete(audit_mark))
-    db.execute(insert(audit_mark), mark._asdict())
+    db.execute(insert(audit_mark), {"block": mark.block, "tally": mark.checksum})
 
 
 def recent_checkpoints(db: Connection) -> list[tuple[int, str]]:
@@ -69,12 +69,3 @@ def recent_checkpoints(db: Connection) -> list[tuple[int, str]]:
 
 def catalog_history(db: Connection) -> list[tuple[str, Values]]:
     return [(row.name, row.args) for row in db.execute(_HISTORY)]
-
-
-def payee_history(db: Connection, block: int, log_index: int) -> list[tuple[str, Values]]:
-    """The events that say who the operators and the treasury were at that moment."""
-    query = _HISTORY.where(
-        catalog_events.c.name.in_(["ProviderRegistered", "OperatorChanged", "TreasuryChanged"]),
-        tuple_(catalog_events.c.block, catalog_events.c.log_index) < (block, log_index),
-    )
-    return [(row.name, row.args) for row in db.execute(query)]

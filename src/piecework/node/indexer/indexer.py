@@ -14,6 +14,7 @@ from piecework.chain.deployment import Addresses
 from piecework.chain.logs.checksums import VerifiedBlock, checksum_of
 from piecework.chain.logs.follower import MissingHistory
 from piecework.chain.rpc.blocks import BlockRef
+from piecework.node.catalog import Catalog
 from piecework.node.cluster.bus import EventBus, Stamp
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.cluster.wakeups import Wakeups
@@ -23,10 +24,7 @@ from piecework.node.indexer import index_queries
 from piecework.node.indexer.dispatch import EventRouter
 from piecework.node.indexer.handlers import HANDLERS
 from piecework.node.indexer.handlers.base import BlockRange, Values
-from piecework.node.market.catalog import Catalog
 from piecework.node.settings import NodeSettings
-
-book_of = new_jobs_topic
 
 
 @dataclass(frozen=True)
@@ -130,11 +128,11 @@ class IndexWriter:
             models = list(blocks.models_with_new_jobs)
             return Applied(upto.number, blocks.catalog_events, blocks.changed_jobs, models)
 
-        await self._term.announce(write)
+        await self._term.write_and_publish(write)
 
     async def rollback(self, to: BlockRef | None) -> None:
         def write(db: Connection) -> RolledBack:
             index_queries.roll_back(db, BEFORE_GENESIS if to is None else to.number)
             return RolledBack()
 
-        await self._term.announce(write)
+        await self._term.write_and_publish(write)

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.clock import ChainClock
 from piecework.node.auth.callers import Callers
+from piecework.node.catalog import Catalog
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.db.database import Database
 from piecework.node.errors import not_found
@@ -17,7 +18,6 @@ from piecework.node.http.codec import Codec
 from piecework.node.http.paging import Paged
 from piecework.node.index_view import IndexView
 from piecework.node.market import job_queries
-from piecework.node.market.catalog import Catalog
 from piecework.node.market.views import logged_json, model_view, provider_view
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire import discovery as wire

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from piecework.node.catalog import Catalog, ProviderEntry
 from piecework.node.cluster.bus import Stamp
-from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.node.market.job_queries import OpenJob
 from piecework.protocol.money import price
 from piecework.protocol.wire.orders import Candidate, Probe

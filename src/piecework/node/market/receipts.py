@@ -8,11 +8,11 @@ from sqlalchemy import Connection, select, tuple_
 
 from piecework.chain.errors import ChainError
 from piecework.chain.rpc.client import Rpc
+from piecework.node.catalog import Catalog
 from piecework.node.db.database import Database
 from piecework.node.index_view import IndexView
 from piecework.node.indexer.tables import catalog_events
 from piecework.node.market import job_queries
-from piecework.node.market.catalog import Catalog
 from piecework.node.market.job_queries import JobRow, Phase
 from piecework.protocol.jobs import Cause
 from piecework.protocol.money import Fees, price, refund, settlement
@@ -76,16 +76,22 @@ async def receipt_of(
     return Receipt(job=job, steps=steps, payments=payments, as_of_block=index.block)
 
 
+def payee_history(db: Connection, block: int, log_index: int) -> list[tuple[str, Any]]:
+    """Return the events that say who the operators and the treasury were at that moment."""
+    event = catalog_events.c
+    history = select(event.name, event.args).where(
+        event.name.in_(["ProviderRegistered", "OperatorChanged", "TreasuryChanged"]),
+        tuple_(event.block, event.log_index) < (block, log_index),
+    )
+    rows = db.execute(history.order_by(event.block, event.log_index))
+    return [(row.name, row.args) for row in rows]
+
+
 def payments_of(db: Connection, row: JobRow, job: Job) -> list[Payment]:
     """Return who was paid when the job ended, by the operators and the treasury of that moment."""
     if not (row.claimed_tx and row.ended_tx):
         return []
-    event = catalog_events.c
-    history = select(event.name, event.args).where(
-        event.name.in_(["ProviderRegistered", "OperatorChanged", "TreasuryChanged"]),
-        tuple_(event.block, event.log_index) < (row.ended_block, row.ended_log_index),
-    )
-    payees = Catalog.from_history(db.execute(history.order_by(event.block, event.log_index)))
+    payees = Catalog.from_history(payee_history(db, row.ended_block, row.ended_log_index))
     cap = price(job.rate_in, job.units_in, job.rate_out, job.units_out)
     fees = Fees(job.fee_bps, job.gas_fee)
     settled = job.ended_because is Cause.SETTLED

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from piecework.node.market.catalog import Catalog, ModelEntry, ProviderEntry
+from piecework.node.catalog import Catalog, ModelEntry, ProviderEntry
 from piecework.node.market.job_queries import JobRow
 from piecework.protocol.bounded_json import BadJson, JsonLimits, parse_json
 from piecework.protocol.ids import to_hex

@@ -24,7 +24,6 @@ from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Rejected
 from piecework.chain.tx.transactions import TooMuchGas
-from piecework.node.admission import sponsored_gas_queries
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.market import job_queries
 from piecework.node.relay import job_costs, outbox_queries
@@ -39,6 +38,7 @@ from piecework.node.relay.outcomes import OpDropped, OpMined, OpOutcome, OpRever
 from piecework.node.relay.pending import PendingOp, SendQueues, queue_order
 from piecework.node.relay.sender_pool import IsDecisive, SenderPool
 from piecework.node.relay.simulation import BatchSimulator
+from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.protocol.jobs import State
 from piecework.runtime.retry import Backoff
 
@@ -282,7 +282,7 @@ class Batcher:
             outbox_queries.remove_unconfirmed(db, sent.batch)
             return Queued("", outbox_queries.add(db, again)) if lost else None
 
-        await self._term.announce(close)
+        await self._term.write_and_publish(close)
         for entry in again:
             if op := self._outbox.pending.get(entry.id):
                 op.is_acknowledged = True
@@ -365,7 +365,7 @@ class Batcher:
             return Finished.of(outcomes)
 
         if outcomes:
-            await self._term.announce(remove)
+            await self._term.write_and_publish(remove)
             # The rest of their batch may be long in being mined.
             self._queues.put(self._ordering.end(outcomes))
 

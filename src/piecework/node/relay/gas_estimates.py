@@ -4,12 +4,12 @@ import time
 from collections.abc import Collection, Container, Sequence
 
 from piecework.chain.tx.journal import TxReceipt
-from piecework.node.admission import sponsored_gas_queries
-from piecework.node.admission.sponsored_gas_queries import GasCharge
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.outcomes import OpReverted
+from piecework.node.sponsorship import sponsored_gas_queries
+from piecework.node.sponsorship.sponsored_gas_queries import GasCharge
 from piecework.protocol.ids import to_hex
 
 GAS = {name: kind.gas for name, kind in KINDS.items()}

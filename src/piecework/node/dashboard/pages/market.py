@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple, TypeVar
 
+from piecework.node.catalog import Catalog, ProviderEntry
 from piecework.node.dashboard import plots
 from piecework.node.dashboard.formats import counted
 from piecework.node.dashboard.pages.overview import fitting_span, period_title, time_labels
 from piecework.node.dashboard.plots import Column
 from piecework.node.dashboard.summary import SPANS
 from piecework.node.dashboard.visits import PAGE_ROWS, PageContent, Visit
-from piecework.node.market.catalog import Catalog, ProviderEntry
 from piecework.protocol.jobs import Ask
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from sqlalchemy import Connection
 
 from piecework.chain.abi.events import Event
-from piecework.node.market.catalog import Catalog
+from piecework.node.catalog import Catalog
 
 Values = dict[str, Any]
 

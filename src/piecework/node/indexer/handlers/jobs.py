@@ -3,7 +3,6 @@
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from piecework.chain.abi.events import Event
-from piecework.node.admission import sponsored_gas_queries
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs.blob_queries import RESULTS, Naming
 from piecework.node.blobs.tables import blobs
@@ -11,6 +10,7 @@ from piecework.node.db.bulk import execute_many
 from piecework.node.indexer.handlers.base import BlockRange, Handler, Values
 from piecework.node.market import totals
 from piecework.node.market.tables import jobs
+from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.protocol.ids import to_hex
 from piecework.protocol.jobs import MAX_EXPIRY, Cause, State
 from piecework.protocol.money import Fees, price

@@ -27,9 +27,9 @@ from sqlalchemy import (
     update,
 )
 
-from piecework.node.admission.tables import gas_advances
 from piecework.node.market.tables import jobs, owner_totals
 from piecework.node.relay.tables import outbox
+from piecework.node.sponsorship.tables import gas_advances
 
 DAY = 86_400
 # What one settled job adds to its owner's credit: one more order.

@@ -37,7 +37,7 @@ async def test_a_job_may_reach_its_limit_and_not_pass_it(new_client, escrow, wir
     ("gas_fee", "cause"),
     [(1_000_000, "gas fee alone is 1 a job"), (999_999, "0.999999 is the deployment's gas fee")],
 )
-async def test_a_job_that_is_too_dear_for_its_gas_fee_says_so(
+async def test_a_job_that_is_too_expensive_for_its_gas_fee_says_so(
     client, node, provider, gas_fee, cause
 ):
     await node.curate("job_registry", "setFees", 100, gas_fee)
@@ -80,7 +80,7 @@ async def test_the_default_total_admits_1000_jobs_on_the_development_chain_alone
             budget.reserve("one more", 1, Fees(0, 0))
 
 
-async def test_a_misspelt_limit_is_refused(new_client):
+async def test_a_misspelt_limit_is_rejected(new_client):
     with pytest.raises(TypeError, match="no option 'max_cost'"):
         new_client(max_cost="0.1")
 
@@ -130,7 +130,7 @@ async def test_a_withdrawal_goes_where_it_is_told_and_never_to_a_contract(client
         await client.withdraw()
 
 
-async def test_an_amount_is_exact_or_refused(client):
+async def test_an_amount_is_exact_or_rejected(client):
     refusals = {
         0.1: "as a string",
         5: "as a string",

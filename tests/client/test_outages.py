@@ -28,7 +28,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-async def test_an_order_whose_reply_is_lost_is_posted_once(client, provider, wire, loss):
+async def test_an_order_whose_response_is_lost_is_posted_once(client, provider, wire, loss):
     wire.on(MANY, LOSSES[loss], times=1)
     submitted = await client.submit("chat", "hi")
 
@@ -59,7 +59,7 @@ async def test_an_order_of_unknown_fate_keeps_its_id_and_its_share_of_the_limit(
     assert (len(await client.list()), client.spent) == (1, draft.escrow)
 
 
-async def test_a_certain_refusal_frees_the_limit(client, provider, wire):
+async def test_a_certain_rejection_frees_the_limit(client, provider, wire):
     wire.on(MANY, instead(refusal(429, "rate_limit_exceeded")))
     with pytest.raises(NodeError, match="rate_limit_exceeded"):
         await client.submit("chat", "hi")
@@ -114,7 +114,7 @@ async def test_an_endpoints_own_error_is_waited_out_and_a_missing_method_is_not(
 
 
 @pytest.mark.parametrize("loss", ["dropped after", "dropped before"])
-async def test_money_moves_once_and_a_cancel_lands_when_replies_are_lost(
+async def test_money_moves_once_and_a_cancel_lands_when_responses_are_lost(
     client, provider, wire, loss
 ):
     wire.on(MANY, LOSSES[loss], times=1)

@@ -7,7 +7,7 @@ from tests.support.node import CHAT
 from tests.support.proxy import answer, rpc_error
 
 
-async def test_an_order_that_a_block_refused_is_the_same_job_when_it_is_posted_again(
+async def test_an_order_that_a_block_rejected_is_the_same_job_when_it_is_posted_again(
     node, proxy, provider
 ):
     async def disable_first(request):

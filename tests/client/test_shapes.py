@@ -33,7 +33,7 @@ def test_only_what_must_be_an_embedding_declares_no_output(given, units_out):
 
 
 @pytest.mark.parametrize("given", ["", [], ["a", ""], {}, {"messages": []}, {"input": None}])
-def test_an_empty_input_is_refused_before_it_costs_a_gas_fee(given):
+def test_an_empty_input_is_rejected_before_it_costs_a_gas_fee(given):
     with pytest.raises(InvalidInput, match="empty"):
         inputs.request_of(given)
 
@@ -44,7 +44,7 @@ def test_another_kind_of_input_is_told_the_kinds(given):
         inputs.request_of(given)
 
 
-def test_what_no_worker_could_parse_is_refused():
+def test_what_no_worker_could_parse_is_rejected():
     nested = "core"
     for _ in range(190):
         nested = [nested]

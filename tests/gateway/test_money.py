@@ -147,7 +147,7 @@ async def test_after_a_crash_in_mid_post_the_retry_makes_no_second_job(
     assert gateway.spent == answer.piecework["cost"]
 
 
-async def test_a_refusal_that_cost_nothing_is_tried_again_as_a_job_of_its_own(
+async def test_a_rejection_that_cost_nothing_is_tried_again_as_a_job_of_its_own(
     gateway, backend, market, monkeypatch
 ):
     grace_of(600, monkeypatch)

@@ -148,7 +148,7 @@ async def test_a_count_that_disagrees_with_the_result_is_told(gateway, provider,
     assert answer.piecework["miscount"] in caplog.text
 
 
-async def test_what_cannot_be_served_is_refused_in_openais_shape_before_any_order(
+async def test_what_cannot_be_served_is_rejected_in_openais_shape_before_any_order(
     gateway, provider, monkeypatch
 ):
     sdk = gateway.sdk

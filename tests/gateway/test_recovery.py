@@ -12,7 +12,7 @@ from tests.worker.market import RATES
 from tests.worker.servers import completion
 
 
-async def test_an_order_that_a_block_refused_for_its_fees_is_not_paid_twice_after_a_reorg(
+async def test_an_order_that_a_block_rejected_for_its_fees_is_not_paid_twice_after_a_reorg(
     gateway, market, node, chain, proxy, provider
 ):
     sent = []

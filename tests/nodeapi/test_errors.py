@@ -31,7 +31,7 @@ def envelope(code=None, message="Why."):
         (404, None, BadAnswer, BadAnswer),
     ],
 )
-def test_only_the_nodes_own_refusal_says_that_a_write_did_nothing(
+def test_only_the_nodes_own_rejection_says_that_a_write_did_nothing(
     status, body, of_a_read, of_a_write
 ):
     assert type(error_of(status, body, retryable=False, write=False)) is of_a_read

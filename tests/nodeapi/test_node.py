@@ -54,7 +54,7 @@ def capacity(client, n):
     return client.relay_dated(sign)
 
 
-async def test_concurrent_operations_share_a_request_and_keep_their_own_answers(
+async def test_concurrent_operations_share_a_request_and_keep_their_own_responses(
     client, wire, customer
 ):
     orders = [await customer.order() for _ in range(3)]
@@ -189,7 +189,7 @@ async def test_long_polls_keep_no_other_request_waiting(client, wire, customer):
     await asyncio.gather(*polls)
 
 
-async def test_a_node_that_changes_deployment_is_refused(client, wire):
+async def test_a_node_that_changes_deployment_is_rejected(client, wire):
     await client.connect()
     wire.on("/evm/chain", editing(lambda info: info.update(chain_id=1)))
     with pytest.raises(BadAnswer, match="another deployment"):
@@ -222,6 +222,6 @@ async def test_a_dead_node_is_named_without_the_urls_password(node, chain):
 
 
 @pytest.mark.parametrize("url", ["", "127.0.0.1:8402", "ftp://127.0.0.1", "http://127.0.0.1:99999"])
-async def test_a_url_that_cannot_work_is_refused(chain, url):
+async def test_a_url_that_cannot_work_is_rejected(chain, url):
     with pytest.raises(InvalidInput, match="URL looks like"):
         NodeClient(url, chain.wallet("client"))

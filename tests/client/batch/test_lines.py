@@ -128,7 +128,7 @@ def test_a_file_has_at_most_fifty_thousand_lines(read):
     ],
     ids=["empty", "wide", "indented", "cut"],
 )
-def test_a_file_that_is_no_batch_is_refused_whole(read, content, said):
+def test_a_file_that_is_no_batch_is_rejected_whole(read, content, said):
     with pytest.raises(InvalidInput, match=said):
         read(content)
 

@@ -141,7 +141,7 @@ async def test_a_draft_is_on_disk_before_it_is_sent_and_stays_one_job(desk, land
     assert len(desk.prompts) == 3
 
 
-async def test_orders_that_expired_meanwhile_are_ordered_again_and_strays_are_cancelled(
+async def test_orders_that_expired_meanwhile_are_ordered_again_and_orphans_are_cancelled(
     desk, node, provider
 ):
     async def abandoned(open_jobs):

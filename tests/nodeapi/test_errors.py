@@ -5,8 +5,8 @@ from piecework.nodeapi import (
     NodeError,
     NodeUnreachable,
     NotFound,
+    OpRejected,
     OutcomeUnknown,
-    Refused,
     Requote,
 )
 from piecework.nodeapi.errors import error_of, is_busy, is_transient, pause_asked_by
@@ -21,8 +21,8 @@ def envelope(code=None, message="Why."):
     [
         (400, envelope(), NodeError, NodeError),
         (404, envelope(), NotFound, NotFound),
-        (409, envelope("DuplicateJob"), Refused, Refused),
-        (409, {"ok": False, "reason": "NotOpen"}, Refused, Refused),
+        (409, envelope("DuplicateJob"), OpRejected, OpRejected),
+        (409, {"ok": False, "reason": "NotOpen"}, OpRejected, OpRejected),
         (409, {"quote": {}}, Requote, Requote),
         (503, envelope(), NodeError, NodeError),
         (500, envelope(), NodeError, OutcomeUnknown),

@@ -9,8 +9,8 @@ from piecework.nodeapi import (
     NodeError,
     NodeUnreachable,
     NotFound,
+    OpRejected,
     OutcomeUnknown,
-    Refused,
     ResponseTooLarge,
 )
 from piecework.nodeapi.http import MAX_SHORT_REQUESTS
@@ -162,7 +162,7 @@ async def test_only_what_changed_nothing_is_retried_and_not_for_ever(client, wir
     wire.on(MANY, afterwards(HANG_UP), times=1)
     with pytest.raises(OutcomeUnknown):
         await client.relay(order)
-    with pytest.raises(Refused) as repeat:
+    with pytest.raises(OpRejected) as repeat:
         await client.relay(order)
     assert (repeat.value.code, len(wire.seen(MANY))) == ("DuplicateJob", 4)
 

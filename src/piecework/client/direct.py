@@ -15,7 +15,7 @@ from piecework.client.funds import balances_after, require_amount
 from piecework.client.retries import retry_deadline, waits
 from piecework.client.settings import ClientConfig
 from piecework.client.verification import NodeVerifier
-from piecework.nodeapi import OutcomeUnknown, Refused, is_transient
+from piecework.nodeapi import OpRejected, OutcomeUnknown, is_transient
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause
 from piecework.protocol.wire.discovery import Balances
@@ -135,7 +135,7 @@ class DirectCalls:
             async with sender, waiting:
                 receipt = await sender.send(call, key, on_recorded=recorded, on_mined=mined)
         except Reverted as revert:
-            raise Refused(
+            raise OpRejected(
                 str(revert), status=409, type="invalid_request_error", code=revert.name or "unknown"
             ) from None
         except Stuck as stuck:

@@ -7,15 +7,14 @@ from piecework.nodeapi.errors import (
     NodeError,
     NodeUnreachable,
     NotFound,
+    OpRejected,
     OutcomeUnknown,
-    Refused,
     Requote,
     ResponseTooLarge,
     is_busy,
     is_transient,
     pause_asked_by,
 )
-from piecework.nodeapi.http import backoff
 from piecework.nodeapi.retries import waiting_for_index
 
 __all__ = [
@@ -25,11 +24,10 @@ __all__ = [
     "NodeError",
     "NodeUnreachable",
     "NotFound",
+    "OpRejected",
     "OutcomeUnknown",
-    "Refused",
     "Requote",
     "ResponseTooLarge",
-    "backoff",
     "is_busy",
     "is_transient",
     "pause_asked_by",

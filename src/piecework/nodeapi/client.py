@@ -12,7 +12,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from piecework.keys.development import reject_development_key
-from piecework.nodeapi.errors import BadAnswer, OutcomeUnknown, Refused, error_of
+from piecework.nodeapi.errors import BadAnswer, OpRejected, OutcomeUnknown, error_of
 from piecework.nodeapi.http import Http, HttpResponse
 from piecework.nodeapi.retries import retrying
 from piecework.protocol.errors import PieceworkError
@@ -311,7 +311,7 @@ class NodeClient:
         for pause in STALE_PAUSES:
             try:
                 return await self.relay(sign(issued_at))
-            except Refused as error:
+            except OpRejected as error:
                 if error.code != "StaleOp":
                     raise
             await asyncio.sleep(pause)

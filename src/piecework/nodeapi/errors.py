@@ -35,7 +35,7 @@ class NotFound(NodeError):
     """The node knows no such job, blob, model or provider."""
 
 
-class Refused(NodeError):
+class OpRejected(NodeError):
     """The operation reverts. `code` is the contract's error, or `unknown` for the token's own."""
 
 
@@ -98,7 +98,7 @@ def error_of(
     if status == 409 and fields.get("ok") is False:
         reason, detail = _text(fields.get("reason")), _text(fields.get("message"))
         message = f"The contract rejected the operation: {detail or reason}."
-        return Refused(message, status=status, type="invalid_request_error", code=reason)
+        return OpRejected(message, status=status, type="invalid_request_error", code=reason)
 
     envelope = fields.get("error")
     if not isinstance(envelope, dict):
@@ -118,7 +118,7 @@ def error_of(
     message = _text(envelope.get("message")) or f"The node returned status {status}."
     if write and status >= 500 and status != 503:
         return OutcomeUnknown(message)
-    return {404: NotFound, 409: Refused}.get(status, NodeError)(
+    return {404: NotFound, 409: OpRejected}.get(status, NodeError)(
         message,
         status=status,
         type=_text(envelope.get("type")) or "unknown",

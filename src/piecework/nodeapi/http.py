@@ -4,9 +4,8 @@ import asyncio
 import base64
 import io
 import ipaddress
-import random
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -110,14 +109,6 @@ class Http:
     async def close(self) -> None:
         if self._session is not None:
             await self._session.close()
-
-
-def backoff(first: float = 0.1, most: float = 5.0) -> Iterator[float]:
-    """Pauses that double, with jitter so that callers who failed together return apart."""
-    pause = first
-    while True:
-        yield pause * random.uniform(0.75, 1.25)
-        pause = min(2 * pause, most)
 
 
 def session_for(base: URL) -> aiohttp.ClientSession:

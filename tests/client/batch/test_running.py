@@ -81,7 +81,7 @@ async def test_a_limit_that_gas_fees_pass_names_them_and_not_max_tokens(desk):
     assert "gas fee alone is 2 a job" in desk.rows()[0]["error"]["message"]
 
 
-async def test_a_file_past_the_limit_or_the_funds_is_refused_before_anything_is_ordered(desk):
+async def test_a_file_past_the_limit_or_the_funds_is_rejected_before_anything_is_ordered(desk):
     desk.write(*lines(3))
     async with desk.serving():
         cost = (await desk.plan()).highest_cost
@@ -153,7 +153,7 @@ async def test_a_long_file_travels_in_whole_batches(desk, monkeypatch):
     assert 3 * 192 / sum(len(block["transactions"]) for block in blocks) >= 32
 
 
-async def test_lines_go_to_all_the_cheapest_providers_and_to_dearer_ones_only_if_asked(desk):
+async def test_lines_go_to_all_the_cheapest_providers_and_to_costlier_ones_only_if_asked(desk):
     desk.write(*lines(6))
     twin, dearer = await desk.new_operator(), await desk.new_operator()
     async with (

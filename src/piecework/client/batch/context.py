@@ -14,7 +14,7 @@ from piecework.client.jobs.containers import ContainerCache
 from piecework.client.market import OfferFinder
 from piecework.client.settings import ClientConfig
 from piecework.client.spending_limit import SpendingLimiter
-from piecework.nodeapi import NodeClient, Refused
+from piecework.nodeapi import NodeClient, OpRejected
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.wire.jobs import Job
 
@@ -43,7 +43,7 @@ class BatchContext:
         try:
             return await self.client.cancel(job_id)
         except JobError as error:
-            if isinstance(error.__cause__, Refused) and error.__cause__.code == "NotCancellable":
+            if isinstance(error.__cause__, OpRejected) and error.__cause__.code == "NotCancellable":
                 return await self.look_up(job_id)
             raise
 

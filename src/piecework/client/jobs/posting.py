@@ -16,8 +16,8 @@ from piecework.nodeapi import (
     NodeClient,
     NodeError,
     NodeUnreachable,
+    OpRejected,
     OutcomeUnknown,
-    Refused,
     Requote,
     is_busy,
     is_transient,
@@ -134,7 +134,7 @@ def _may_be_mined(error: PieceworkError) -> bool:
     """Return whether the order may have been broadcast. If it reverted, a reorg can revive it."""
     if isinstance(error, Requote):
         return error.body.get("maybe_sent") is True
-    if isinstance(error, Refused):
+    if isinstance(error, OpRejected):
         return error.code == "unknown" or (error.code or "")[:1].isupper()
     if isinstance(error, NodeError):
         # The 503s with which a node drops a queued order, perhaps after it has reverted once.

@@ -16,7 +16,7 @@ from piecework.client.jobs.long_polls import JobPoller
 from piecework.client.results import Result, result_of
 from piecework.client.retries import retry_deadline, retry_transient
 from piecework.client.verification import NodeVerifier
-from piecework.nodeapi import BadAnswer, NodeClient, NotFound, Refused
+from piecework.nodeapi import BadAnswer, NodeClient, NotFound, OpRejected
 from piecework.protocol.container import SealError, result_key_of
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Cause
@@ -41,7 +41,7 @@ def as_job_errors(job_id: str) -> Iterator[None]:
         yield
     except JobError:
         raise
-    except Refused as revert:
+    except OpRejected as revert:
         message = _REVERT_MESSAGES.get(revert.code or "", "Job {} is unchanged.").format(job_id)
         raise JobError(job_id, f"{message} ({revert.code})") from revert
     except (BadAnswer, BadResult) as error:
@@ -92,7 +92,7 @@ class JobWaiter:
                     return job
             else:
                 # Overdue. Somebody else may end it first, or our clocks may be a second apart.
-                with suppress(Refused):
+                with suppress(OpRejected):
                     await self._relay_reclaim(job_id)
                 await asyncio.sleep(next(pauses))
 
@@ -113,7 +113,7 @@ class JobWaiter:
     async def reclaim(self, job_id: str) -> Job:
         try:
             return await self._end(job_id, lambda: self._relay_reclaim(job_id))
-        except Refused:
+        except OpRejected:
             # It may have been our own first attempt, whose response was lost.
             if (job := await self.read(job_id)).ended_because is Cause.RECLAIMED:
                 return job

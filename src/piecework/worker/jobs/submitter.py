@@ -6,7 +6,7 @@ import time
 
 from piecework.chain.registries.reader import RegistryReader
 from piecework.chain.registries.views import JobView
-from piecework.nodeapi import NodeClient, OutcomeUnknown, Refused, is_transient
+from piecework.nodeapi import NodeClient, OpRejected, OutcomeUnknown, is_transient
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import cid_of, to_hex
 from piecework.protocol.jobs import State
@@ -49,7 +49,7 @@ class OpSubmitter:
                 except (OutcomeUnknown, TimeoutError):
                     in_doubt = True
                 except PieceworkError as error:
-                    if isinstance(error, Refused) and error.code == "NotOpen":
+                    if isinstance(error, OpRejected) and error.code == "NotOpen":
                         left_open_at = time.monotonic()  # perhaps through an earlier claim of ours
                     elif not in_doubt:
                         raise
@@ -86,7 +86,7 @@ class OpSubmitter:
                 await self._node.relay_dated(signed)
                 break
             except PieceworkError as error:
-                code = error.code if isinstance(error, Refused) else None
+                code = error.code if isinstance(error, OpRejected) else None
                 if code in _NO_LONGER_OURS:
                     return False
                 now = self._node.now()
@@ -119,7 +119,7 @@ class OpSubmitter:
                     await self._node.relay_dated(signed)
                 return
             except (PieceworkError, TimeoutError) as error:
-                if isinstance(error, Refused) and error.code in _NO_LONGER_OURS:
+                if isinstance(error, OpRejected) and error.code in _NO_LONGER_OURS:
                     return
                 if attempt == 0:
                     log.warning(

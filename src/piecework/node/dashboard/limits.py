@@ -92,7 +92,7 @@ class _Entry(Generic[T]):
     at: float
 
 
-class ReadCache(Generic[T]):
+class SharedReads(Generic[T]):
     """A cache of reads from the chain. Visitors share one attempt, and none waits long for it."""
 
     def __init__(self, size: int, max_age: float = float("inf")) -> None:

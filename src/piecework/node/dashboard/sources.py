@@ -13,13 +13,13 @@ from sqlalchemy import Connection
 from piecework.automation.inspection import Diagnosis, Inspector
 from piecework.automation.state import AutomationState
 from piecework.chain.deployment import Deployment
-from piecework.chain.rpc.client import ChainError, RateLimited
+from piecework.chain.errors import ChainError, RateLimited
 from piecework.chain.rpc.clock import ChainClock
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.transactions import native_balance
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.dashboard import summary
-from piecework.node.dashboard.limits import CHAIN_WAIT_SECS, CpuBudget, RateLimitedRpc, ReadCache
+from piecework.node.dashboard.limits import CHAIN_WAIT_SECS, CpuBudget, RateLimitedRpc, SharedReads
 from piecework.node.dashboard.summary import IndexSummary, IndexTip
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.index_view import IndexView
@@ -82,10 +82,10 @@ class Sources:
         # Two rate limits, so that neither kind of page can starve the other.
         self._for_gas = RateLimitedRpc.of(deployment)
         self._for_conditions = RateLimitedRpc.of(deployment)
-        self._gas = ReadCache[GasShare](size=4_096)
-        self._sample = ReadCache[list[str]](size=1, max_age=_SAMPLE_SECS)
-        self._balance = ReadCache[int](size=1, max_age=10)
-        self._diagnoses = ReadCache[BlockDiagnosis](size=256, max_age=5)
+        self._gas = SharedReads[GasShare](size=4_096)
+        self._sample = SharedReads[list[str]](size=1, max_age=_SAMPLE_SECS)
+        self._balance = SharedReads[int](size=1, max_age=10)
+        self._diagnoses = SharedReads[BlockDiagnosis](size=256, max_age=5)
 
     async def __aenter__(self) -> Self:
         return self

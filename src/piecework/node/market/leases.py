@@ -22,7 +22,7 @@ MAX_CANDIDATES = 3
 
 
 @dataclass(frozen=True)
-class Lease:
+class OfferLease:
     job: OpenJob
     granted_at: float
     cursor: int
@@ -51,8 +51,8 @@ class ProviderSlots:
     polled_at: float = float("-inf")
     free: int = 0
     poll: str | None = None
-    leases: dict[str, Lease] = field(default_factory=dict)
-    lapsed: dict[str, Lease] = field(default_factory=dict)
+    leases: dict[str, OfferLease] = field(default_factory=dict)
+    lapsed: dict[str, OfferLease] = field(default_factory=dict)
 
 
 class OfferLeases:
@@ -65,8 +65,6 @@ class OfferLeases:
 
     def slots(self, model_id: int, provider_id: int) -> ProviderSlots:
         return self._slots.setdefault(model_id, {}).setdefault(provider_id, ProviderSlots())
-
-    desk = slots
 
     def apply(self, polled: Polled, stamp: Stamp) -> None:
         slots = self.slots(polled.model_id, polled.provider_id)
@@ -104,7 +102,7 @@ class OfferLeases:
         available = sorted(unleased, key=turn)
         for job in available[: max(0, slots.free - len(slots.leases))]:
             self._cursor += 1
-            slots.leases[job.job_id] = Lease(job, slots.polled_at, self._cursor)
+            slots.leases[job.job_id] = OfferLease(job, slots.polled_at, self._cursor)
 
     def release(self, job_ids: Iterable[str]) -> None:
         """Drop the leases of jobs that are no longer open."""

@@ -145,7 +145,7 @@ class Node:
         self.clock = ChainClock(rpc, max_age=max_age)
         self.confirmations = Confirmations(rpc, deployment.chain_id, chain_settings.confirmations)
         self.balances = RelayerBalances(rpc, self.relayer_addresses)
-        self.reserve = Reserve(rpc, database, self.balances, max_age=max_age)
+        self.reserve = Reserve(rpc, self._fee_policy, database, self.balances, max_age=max_age)
 
         self.bus = bus = EventBus(database)
         self.election = Election(database, bus, rpc, settings.lease_secs)
@@ -235,7 +235,7 @@ class Node:
             sponsor,
             enqueuer,
             outbox,
-            BatchSimulator(rpc, contracts, self.relayer_address),
+            BatchSimulator(rpc, self._fee_policy, contracts, self.relayer_address),
             lambda batch: self.leader.pool.tx_hash_of(batch) if self.leader else None,
             database,
             index,
@@ -319,7 +319,7 @@ class Node:
             cross_check=partial(cross_check.difference, self.database, rpc, contracts),
             awaits_block=partial(awaits_block, senders),
         )
-        simulator = BatchSimulator(rpc, contracts, self.relayer_address)
+        simulator = BatchSimulator(rpc, self._fee_policy, contracts, self.relayer_address)
         relayer_health = RelayerHealth(self.reserve, senders, interval=1 if local else 5)
         health = HealthChecks()
         health.watch(lambda: self.health.problems)

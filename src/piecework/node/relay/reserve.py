@@ -9,6 +9,7 @@ from sqlalchemy import Connection, func, select
 
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.costs import Prices, current_prices
+from piecework.chain.tx.policy import Policy
 from piecework.node.db.database import Database
 from piecework.node.market.tables import jobs
 from piecework.node.relay.balances import RelayerBalances
@@ -51,9 +52,15 @@ class Reserve:
     """The relayer's `balance` and what is `needed` of it, in wei, as last worked out."""
 
     def __init__(
-        self, rpc: Rpc, database: Database, balances: RelayerBalances, max_age: float
+        self,
+        rpc: Rpc,
+        policy: Policy,
+        database: Database,
+        balances: RelayerBalances,
+        max_age: float,
     ) -> None:
         self._rpc = rpc
+        self._policy = policy
         self._database = database
         self._balances = balances
         self._max_age = max_age
@@ -87,7 +94,7 @@ class Reserve:
         gas, balance = gas + gas_to_cover("claim"), sum(self._balances.wei.values())
         # Prices take several calls to read, so a relayer that has plenty goes by older ones.
         if (now := time.monotonic()) - self._idle_priced_at > _IDLE_PRICE_SECS:
-            self._idle_price = _price_with_margin(await current_prices(self._rpc))
+            self._idle_price = _price_with_margin(await current_prices(self._rpc, self._policy))
             self._idle_priced_at = now
         if balance >= _PLENTY * gas * self._idle_price:
             return 0
@@ -97,7 +104,7 @@ class Reserve:
         """Return prices no older than `price_secs`."""
         now = time.monotonic()
         if self._prices is None or now - self._priced_at > self.price_secs:
-            self._prices, self._priced_at = await current_prices(self._rpc), now
+            self._prices, self._priced_at = await current_prices(self._rpc, self._policy), now
         return self._prices
 
     async def _read(self, *, wanted: bool) -> None:

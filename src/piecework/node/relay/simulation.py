@@ -11,7 +11,7 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import check_pending
 from piecework.chain.rpc.simulation import simulate
 from piecework.chain.tx.costs import current_prices
-from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
+from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, Policy
 from piecework.chain.tx.transactions import estimate_gas
 from piecework.node.relay.calls import call_for
 from piecework.node.relay.gas_estimates import MAX_DEPOSIT_GAS
@@ -25,8 +25,9 @@ _HEADROOM_PERCENT = 10
 
 
 class BatchSimulator:
-    def __init__(self, rpc: Rpc, contracts: Contracts, sender: str) -> None:
+    def __init__(self, rpc: Rpc, policy: Policy, contracts: Contracts, sender: str) -> None:
         self._rpc = rpc
+        self._policy = policy
         self._contracts = contracts
         self._sender = sender
         # A batch's fixed gas is shared by its lines, so only batches of like size are compared.
@@ -81,7 +82,7 @@ class BatchSimulator:
         is_suspect = op.reverts or gas > MAX_DEPOSIT_GAS
         if not is_suspect or await self._rpc.call("eth_getCode", owner, "latest") == "0x":
             return gas
-        prices = await current_prices(self._rpc)
+        prices = await current_prices(self._rpc, self._policy)
         for_data = prices.of_data(len(call.data)) // prices.per_gas if prices.data_in_gas else 0
         return None if op.reverts or gas - for_data > MAX_DEPOSIT_GAS else gas
 

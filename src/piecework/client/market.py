@@ -73,9 +73,7 @@ class OfferFinder:
 
     async def offer(self, demand: Demand, units_in: int, units_out: int) -> ProviderOffer:
         if demand not in self._probes:
-            self._probes[demand] = Coalescer(
-                partial(self._offers, demand), lanes=1, max_items=2**32
-            )
+            self._probes[demand] = Coalescer(partial(self._offers, demand))
         try:
             return await self._probes[demand]((units_in, units_out))
         except (InvalidInput, NoProvider):

@@ -1,12 +1,11 @@
 """A client's options, and their defaults."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from piecework.chain.deployment import Deployment, find_deployment
+from piecework.chain.deployment import Deployment, DeploymentSettings, find_deployment
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.policy import Policy
 from piecework.client.inputs import Tokens, atomic
@@ -104,7 +103,7 @@ def resolve_config(source: DeploymentSource, options: ClientOptions) -> ClientCo
     """Return the options, completed from the environment and the defaults."""
     reject_unknown_options(options, ClientOptions)
     node_url, key = options.get("node_url"), options.get("key")
-    if node_url and not (source or os.environ.get("PIECEWORK_DEPLOYMENT")):
+    if node_url and not (source or DeploymentSettings.from_environment().deployment):
         # A development deployment that happens to be on this machine says nothing of that node.
         deployment = None
         if not (is_loopback_url(node_url) or options.get("trust_node") is True):

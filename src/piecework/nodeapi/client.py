@@ -63,11 +63,11 @@ class NodeClient:
         self._http = Http(url)
         self.url = self._http.url
         self._chain: tuple[ChainInfo, Domains] | None = None
-        self._connecting = Coalescer(self._read_chain, lanes=1, max_items=2**32)
+        self._connecting = Coalescer(self._read_chain)
         self._time_seen = (0, 0.0)
         self._session: SessionGrant | None = None
         self._always_authenticate = False
-        self._logging_in = Coalescer(self._log_in, lanes=1, max_items=2**32)
+        self._logging_in = Coalescer(self._log_in)
         self._relaying = Coalescer(
             self._send_ops, lanes=RELAY_LANES, max_items=MAX_OPS, max_size=MAX_OPS_BODY - 16
         )

@@ -59,7 +59,7 @@ class JobClient:
         self._containers = ContainerCache(node, config.patience)
         self._funds = PrepaidBalance(node, config.patience)
         self._limiter: SpendingLimiter | None = None
-        self._connecting = Coalescer(self._check_node, lanes=1, max_items=2**32)
+        self._connecting = Coalescer(self._check_node)
 
     async def __aenter__(self) -> Self:
         return self

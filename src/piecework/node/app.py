@@ -372,6 +372,7 @@ class Node:
             self.index,
             self.sync,
             self.clock,
+            self._fee_policy,
             lambda: self.outbox.queued,
         )
 

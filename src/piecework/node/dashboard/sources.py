@@ -15,7 +15,7 @@ from piecework.automation.state import AutomationState
 from piecework.chain.deployment import Deployment
 from piecework.chain.errors import ChainError, RateLimited
 from piecework.chain.rpc.clock import ChainClock
-from piecework.chain.settings import ChainSettings
+from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.transactions import native_balance
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.dashboard import summary
@@ -63,6 +63,7 @@ class Sources:
         index: IndexView,
         sync: SyncStatus,
         clock: ChainClock,
+        policy: Policy,
         queued: Callable[[], int],
     ) -> None:
         self.deployment = deployment
@@ -72,6 +73,7 @@ class Sources:
         self.sync = sync
         self._database = database
         self._clock = clock
+        self._policy = policy
         self._queued = queued
         self.samples: deque[HealthSample] = deque(maxlen=SAMPLES)
         self._cpu = CpuBudget()
@@ -171,8 +173,9 @@ class Sources:
             if not rpc.can_afford(_CALLS_FOR_A_DIAGNOSIS):
                 raise RateLimited
             # No host is listed, so no outside value is ever fetched.
-            policy = ChainSettings.from_environment().policy()
-            async with Inspector(rpc, self.deployment, _NOBODY, policy, hosts=()) as inspector:
+            async with Inspector(
+                rpc, self.deployment, _NOBODY, self._policy, hosts=()
+            ) as inspector:
                 return BlockDiagnosis(await inspector.diagnose(job), job, block)
 
         diagnosed = await self._diagnoses.get(job.id, find, version=(job, block))

@@ -66,9 +66,6 @@ class EscrowKeys:
             await self._database.write(key_queries.replace, [])
         self.ring = renew_file(self._path, self.ring, now, self._lifetime_secs)
 
-    def unwrap(self, seed_wrap: bytes) -> bytes | None:
-        return self.ring.unwrap(seed_wrap)
-
     def _renew_table(self, db: Connection, now: int) -> KeysChanged | None:
         copies = key_queries.copies(db)
         before = _open(copies, self._box_keys) if copies else self.ring

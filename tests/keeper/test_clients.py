@@ -166,7 +166,7 @@ async def test_nothing_is_sent_early_where_the_pending_block_runs_ahead(
 
 
 @through("bor", "erigon")
-async def test_jobs_whose_answers_pass_the_size_limit_together_are_all_run(
+async def test_jobs_whose_results_pass_the_size_limit_together_are_all_run(
     scene, proxy, environment
 ):
     def job(first):
@@ -186,7 +186,7 @@ async def test_jobs_whose_answers_pass_the_size_limit_together_are_all_run(
 
 
 @through("bor", "erigon")
-async def test_answers_that_pass_the_size_limit_are_asked_for_in_halves(scene, proxy, environment):
+async def test_results_that_pass_the_size_limit_are_asked_for_in_halves(scene, proxy, environment):
     async with viewed(scene, proxy) as block:
         reader = await reader_of(scene, block)
         for count, requests in ((84, 1), (85, 4)):

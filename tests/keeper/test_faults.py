@@ -271,7 +271,7 @@ def test_a_folder_has_one_keeper_and_one_chain_and_registry(tmp_path):
     ("text", "advice"),
     [(json.dumps({"format": 2}), "Upgrade"), ("{", "damaged"), ("[]", "damaged")],
 )
-def test_state_that_cannot_be_read_is_refused_with_the_way_out(tmp_path, text, advice):
+def test_state_that_cannot_be_read_is_rejected_with_the_way_out(tmp_path, text, advice):
     (tmp_path / "state.json").write_text(text)
     with pytest.raises(KeeperStateError, match=advice):
         open_folder(tmp_path, 1, "0xaa").__enter__()

@@ -105,7 +105,7 @@ async def test_a_job_that_fails_only_on_chain_is_tried_ever_more_rarely(
     assert scene.said(f"Automation {hostile} is not running: it has cost this keeper gas")
 
 
-async def test_a_retried_job_that_is_front_run_rests_only_briefly(scene, chain, proxy):
+async def test_a_retried_job_that_is_front_run_backs_off_only_briefly(scene, chain, proxy):
     async def sandwich(request):
         sent = await scene.sent_by(scene.wallet)
 
@@ -133,7 +133,7 @@ async def test_a_retried_job_that_is_front_run_rests_only_briefly(scene, chain, 
         await scene.reaches(job_id)
 
 
-async def test_a_paid_run_that_burns_far_more_than_it_pays_rests_for_a_day(
+async def test_a_paid_run_that_burns_far_more_than_it_pays_backs_off_for_a_day(
     scene, chain, treacherous
 ):
     settings = {"coin_price": 100 * 10**6, "loss_limit": 10**15}

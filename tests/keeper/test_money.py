@@ -22,7 +22,7 @@ COIN_PRICE = 1_000 * 10**6
 SLA = 3_600
 
 
-async def test_off_the_development_chain_it_will_not_guess_the_coins_price(scene, chain):
+async def test_off_the_development_chain_it_will_not_guess_the_eth_price(scene, chain):
     elsewhere = chain.deployment.model_copy(update={"chain_id": 8453})
     with pytest.raises(InvalidInput, match="--coin-price"):
         Keeper(elsewhere, scene.wallet, scene.folder)

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from piecework.automation.fetching import LARGEST_DOCUMENT, Fetcher, NoValue, parse_exactly
-from piecework.automation.outside import encode, pick
+from piecework.automation.outside_values import encode, pick
 from piecework.conditions import Type
 from piecework.protocol.errors import InvalidInput
 
@@ -186,7 +186,7 @@ def test_a_value_is_exact(text, kind, word):
     ],
     ids=lambda each: each[:12],
 )
-def test_a_value_that_does_not_fit_is_refused_and_not_bent(text, kind):
+def test_a_value_that_does_not_fit_is_rejected_and_not_bent(text, kind):
     with pytest.raises(NoValue, match="does not fit"):
         encode(parsed(text), kind)
 

@@ -58,7 +58,7 @@ def test_one_job_counts_for_a_quarter_of_the_loss_limit_and_for_a_day():
     assert (spending.losses.at(DAY), spending.losses.at(DAY + 3_600)) == (250, 0)
 
 
-def test_lost_races_rest_a_job_for_minutes_until_they_have_cost_a_quarter_of_the_limit():
+def test_lost_races_delay_a_job_for_minutes_until_they_have_cost_a_quarter_of_the_limit():
     spending, rests = Spending(), []
     for _ in range(27):
         spending.note_loss([1], 10, now=0, limit=800, raced=True)
@@ -68,7 +68,7 @@ def test_lost_races_rest_a_job_for_minutes_until_they_have_cost_a_quarter_of_the
     assert spending.losses.at(0) == 200
 
 
-def test_shared_blame_costs_no_long_rest_and_lapses():
+def test_shared_blame_costs_no_long_backoff_and_lapses():
     spending = Spending()
     spending.note_loss([1, 2], 10**9, now=0, limit=1_000)
     assert [debt.rests_until for debt in spending.debts.values()] == [1, 1]

@@ -23,7 +23,7 @@ def static(call, gas=100_000):
     return ReadRequest(Mode.STATIC, call.to, call.data, gas)
 
 
-async def test_many_reads_take_few_requests_and_each_gets_its_own_answer(scene, chain, proxy):
+async def test_many_reads_take_few_requests_and_each_gets_its_own_result(scene, chain, proxy):
     hostile = await deploy(chain, "Hostile")
     echoes = {static(hostile.call("echo", n.to_bytes(32))): n for n in range(MAX_READS + 1)}
     async with Rpc(proxy.url) as rpc:
@@ -34,7 +34,7 @@ async def test_many_reads_take_few_requests_and_each_gets_its_own_answer(scene, 
     assert proxy.count("eth_call") == 2
 
 
-async def test_reads_that_burn_gas_or_answer_at_length_spoil_no_others(scene, chain):
+async def test_reads_that_burn_gas_or_return_much_data_spoil_no_others(scene, chain):
     hostile = await deploy(chain, "Hostile")
     burners = [static(hostile.call("burn"), gas) for gas in (12_000_000, 11_000_000, 2**32 - 1)]
     oversized = static(hostile.call("echo", bytes(4_000)))
@@ -126,7 +126,7 @@ async def test_the_folded_state_is_the_registrys_through_a_narrow_endpoint(scene
     assert (job.runs, job.failures, job.variables) == (1, 1, (5,))
 
 
-async def test_an_off_chain_checks_long_answer_is_bounded_and_counts_as_costly(scene, chain):
+async def test_an_off_chain_checks_long_result_is_bounded_and_counts_as_costly(scene, chain):
     account = (await scene.job(await scene.create())).account
     call = (await deploy(chain, HERE / "Verbose.vy")).call("checkUpkeep", b"")
     check = OffChain(ReadRequest(Mode.SIMULATE, call.to, call.data, 5_000_000, account))

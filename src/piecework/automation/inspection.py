@@ -6,7 +6,7 @@ from typing import Self
 
 from piecework.automation import lines
 from piecework.automation.fetching import Fetcher
-from piecework.automation.outside import Gathered, OutsideValues
+from piecework.automation.outside_values import Gathered, OutsideValues
 from piecework.automation.reads import LensReader, ReadQuery
 from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import Action, BlockTime, format_time, judge, run_of

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from enum import Enum
 from typing import NamedTuple, cast
 
-from piecework.automation.outside import Gathered
+from piecework.automation.outside_values import Gathered
 from piecework.automation.reads import OffChain, ReadQuery
 from piecework.automation.state import AutomationState
 from piecework.conditions.definition import Definition

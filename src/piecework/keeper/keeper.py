@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client import Metric
 
 from piecework.automation.fetching import Fetcher
-from piecework.automation.outside import OutsideValues
+from piecework.automation.outside_values import OutsideValues
 from piecework.chain.deployment import Deployment
 from piecework.chain.logs.follower import Follower
 from piecework.chain.registries.contracts import Contracts

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from piecework.automation import lines
-from piecework.automation.outside import Gathered, OutsideValues
+from piecework.automation.outside_values import Gathered, OutsideValues
 from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import (
     CONDITION_FALSE,

@@ -40,7 +40,7 @@ async def test_it_works_through_ranges_of_ten_blocks_and_a_change_of_endpoint(
 
 
 async def test_a_job_whose_logs_are_always_left_out_is_run(scene, proxy, monkeypatch):
-    monkeypatch.setattr("piecework.keeper.keeper.Follower", partial(Follower, audit_after=0.05))
+    monkeypatch.setattr("piecework.keeper.keeper.Follower", partial(Follower, verify_after=0.05))
     async with scene.keeper(rpc_url=proxy.url):
         await scene.turn()
         proxy.on(LOGS, answer([]))
@@ -76,14 +76,14 @@ def test_the_audited_mark_outlasts_a_restart_and_comes_down_with_a_rollback(tmp_
     with closing(EventIndex(tmp_path / "index.db")) as index:
         for block in (1, 2, 3):
             index.append([], [], BlockRef(block, "a"), 10)
-        assert index.audited() is None
-        index.mark_audited(VerifiedBlock(3, index.tally_at(3)))
+        assert index.last_verified() is None
+        index.mark_verified(VerifiedBlock(3, index.checksum_at(3)))
     with closing(EventIndex(tmp_path / "index.db")) as index:
-        assert index.audited() == (3, 30)
+        assert index.last_verified() == (3, 30)
         index.rollback(BlockRef(2, "a"))
-        assert (index.audited(), index.tally_at(3)) == ((2, 20), None)
+        assert (index.last_verified(), index.checksum_at(3)) == ((2, 20), None)
         index.rollback(None)
-        assert index.audited() is None
+        assert index.last_verified() is None
 
 
 def test_an_index_from_before_there_were_tallies_is_taken_as_audited(tmp_path):
@@ -94,4 +94,4 @@ def test_an_index_from_before_there_were_tallies_is_taken_as_audited(tmp_path):
         )
     with closing(EventIndex(tmp_path / "index.db")) as index:
         index.append([], [], BlockRef(6, "c"), 10)
-        assert (index.audited(), index.tally_at(4), index.tally_at(6)) == ((5, 0), 0, 10)
+        assert (index.last_verified(), index.checksum_at(4), index.checksum_at(6)) == ((5, 0), 0, 10)

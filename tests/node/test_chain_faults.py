@@ -129,10 +129,10 @@ async def test_a_block_that_cannot_be_read_shows_in_readiness_and_is_not_skipped
 async def test_a_post_that_was_left_out_before_a_restart_is_indexed_after_it(
     node, chain, proxy, customer, following, tmp_path
 ):
-    following(audit_after=0.02)
+    following(verify_after=0.02)
     await node.restart()
-    await eventually(lambda: node.database.read(index_queries.audited))
-    following(audit_after=3_600)
+    await eventually(lambda: node.database.read(index_queries.last_verified))
+    following(verify_after=3_600)
     await node.restart(rpc_url=proxy.url)
     proxy.on(LOGS, answer([]))
     job_id = await post_directly(customer)
@@ -141,7 +141,7 @@ async def test_a_post_that_was_left_out_before_a_restart_is_indexed_after_it(
     async def is_indexed():
         return (await node.http.get(f"/evm/jobs/{job_id}")).is_success
 
-    following(audit_after=0.02)
+    following(verify_after=0.02)
     await node.restart(rpc_url=proxy.url)
     await eventually(is_indexed)
     await assert_equals_a_fresh_sync(node, tmp_path)
@@ -151,7 +151,7 @@ async def test_the_contracts_own_state_shows_what_the_index_lacks(
     node, chain, proxy, customer, provider, following, monkeypatch
 ):
     monkeypatch.setattr(state_diff, "LONGEST_MINING_SECS", 0.05)
-    following(audit_after=3_600)
+    following(verify_after=3_600)
     await node.restart(rpc_url=proxy.url)
     difference = partial(cross_check.difference, node.database, chain.rpc, chain.contracts, True)
     async with AsyncAutomations(node.deployment) as owner:

@@ -76,15 +76,15 @@ class EventIndex:
         rows = self._db.execute("SELECT block, hash FROM checkpoints ORDER BY block DESC")
         return [BlockRef(*row) for row in rows]
 
-    def tally_at(self, block: int) -> int | None:
+    def checksum_at(self, block: int) -> int | None:
         rows = self._db.execute("SELECT tally FROM tallies WHERE block = ?", [block]).fetchall()
         return int(rows[0][0]) if rows else None
 
-    def audited(self) -> VerifiedBlock | None:
+    def last_verified(self) -> VerifiedBlock | None:
         rows = self._db.execute("SELECT block, tally FROM audited").fetchall()
         return VerifiedBlock(*rows[0]) if rows else None
 
-    def mark_audited(self, mark: VerifiedBlock) -> None:
+    def mark_verified(self, mark: VerifiedBlock) -> None:
         with self._db:
             self._db.execute("DELETE FROM audited")
             self._db.execute("INSERT INTO audited VALUES (?, ?)", mark)

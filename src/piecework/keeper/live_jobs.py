@@ -39,14 +39,14 @@ class LiveJobs:
     async def checkpoints(self) -> list[BlockRef]:
         return self._index.checkpoints()
 
-    async def tally_at(self, block: int) -> int | None:
-        return self._index.tally_at(block)
+    async def checksum_at(self, block: int) -> int | None:
+        return self._index.checksum_at(block)
 
-    async def audited(self) -> VerifiedBlock | None:
-        return self._index.audited()
+    async def last_verified(self) -> VerifiedBlock | None:
+        return self._index.last_verified()
 
-    async def mark_audited(self, mark: VerifiedBlock) -> None:
-        self._index.mark_audited(mark)
+    async def mark_verified(self, mark: VerifiedBlock) -> None:
+        self._index.mark_verified(mark)
 
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         finished = self._fold(events)

@@ -18,15 +18,15 @@ class ListSink:
     async def checkpoints(self):
         return list(self._checkpoints)
 
-    async def tally_at(self, block):
+    async def checksum_at(self, block):
         if any(each.number == block for each in self._checkpoints):
             return checksum_of(event for event in self.events if event.block <= block)
         return None
 
-    async def audited(self):
+    async def last_verified(self):
         return self.mark
 
-    async def mark_audited(self, mark):
+    async def mark_verified(self, mark):
         self.mark = mark
 
     async def apply(self, events, upto):

@@ -211,7 +211,7 @@ async def test_a_head_that_the_node_with_the_logs_lacks_loses_no_event(chain, pr
         reply = await request.forward()
         return reply if isinstance(reply, Reply) else []
 
-    async with follow(sink, poll_interval=3_600, audit_after=0.01) as follower:
+    async with follow(sink, poll_interval=3_600, verify_after=0.01) as follower:
         await follower.catch_up()
         await chain.mine()
         await set_fee(chain, 1)
@@ -292,7 +292,7 @@ async def test_an_idle_follower_makes_one_pass_in_five_polls(
     proxy, follow, sink, fast_chain, chain, idle_after, share
 ):
     await chain.mine()
-    async with follow(sink, idle_after=idle_after, audit_after=3_600) as follower:
+    async with follow(sink, idle_after=idle_after, verify_after=3_600) as follower:
         await follower.catch_up()
         proxy.requests.clear()
         await eventually(lambda: proxy.count(BLOCK) >= 4)
@@ -309,7 +309,7 @@ async def test_an_idle_follower_misses_no_event_and_is_not_behind_for_empty_bloc
 
     monkeypatch.setattr("piecework.chain.logs.follower.QUICK_CHECKS_BETWEEN_PASSES", 10**9)
     await chain.mine()
-    async with follow(sink, idle_after=0, audit_after=3_600) as follower:
+    async with follow(sink, idle_after=0, verify_after=3_600) as follower:
         await eventually(lambda: glances(proxy) > 3)
         proxy.on(LOGS, at_most_five_blocks)
         await chain.mine(20)

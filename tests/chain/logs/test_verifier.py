@@ -44,7 +44,7 @@ def repaired(chain, fresh_sync):
 async def test_logs_that_are_always_left_out_are_taken_from_receipts(
     chain, proxy, follow, sink, repaired, kept
 ):
-    async with follow(sink, audit_after=0.02) as follower:
+    async with follow(sink, verify_after=0.02) as follower:
         await repaired(follower, sink)
         before = await chain.head()
         proxy.on(LOGS, leaving_out(before + 1, kept))
@@ -57,16 +57,16 @@ async def test_logs_that_are_always_left_out_are_taken_from_receipts(
 async def test_logs_that_were_left_out_before_a_restart_are_found_after_it(
     chain, proxy, follow, sink, repaired
 ):
-    async with follow(sink, audit_after=0.02) as follower:
+    async with follow(sink, verify_after=0.02) as follower:
         await repaired(follower, sink)
     proxy.on(LOGS, leaving_out(block := await set_fee(chain, 1)))
-    async with follow(sink, audit_after=3_600) as follower:
+    async with follow(sink, verify_after=3_600) as follower:
         await follower.reach(block)
     assert sink.fees == []
 
     proxy.heal()
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
-    async with follow(sink, audit_after=0.02) as follower:
+    async with follow(sink, verify_after=0.02) as follower:
         await repaired(follower, sink)
     assert (sink.fees, [each.number for each in sink.rollbacks]) == ([1], [block - 1])
 
@@ -76,7 +76,7 @@ async def test_old_history_is_verified_too(chain, proxy, follow, repaired):
     await chain.advance(86_400)
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
     proxy.on(LOGS, leaving_out(block), times=1)
-    async with follow(sink, audit_after=0.02) as follower:
+    async with follow(sink, verify_after=0.02) as follower:
         await repaired(follower, sink)
     assert (sink.fees, sink.rollbacks) == ([1], [None])
 
@@ -87,7 +87,7 @@ async def test_another_endpoint_supplies_what_the_first_never_gives(
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)))
     for each in (proxy, second_proxy):
         each.on(RECEIPTS, NO_SUCH_METHOD)
-    async with follow(sink, f"{proxy.url} {second_proxy.url}", audit_after=0.02) as follower:
+    async with follow(sink, f"{proxy.url} {second_proxy.url}", verify_after=0.02) as follower:
         await repaired(follower, sink)
     assert (sink.fees, follower.repairs) == ([1], 1)
 
@@ -115,7 +115,7 @@ async def test_a_spare_whose_logs_are_wrong_changes_nothing(
         return spoil(await request.forward())
 
     second_proxy.on(LOGS, spoiled)
-    async with follow(sink, f"{proxy.url} {second_proxy.url}", audit_after=0.02) as follower:
+    async with follow(sink, f"{proxy.url} {second_proxy.url}", verify_after=0.02) as follower:
         await repaired(follower, sink)
         await register(chain)
         await repaired(follower, sink)
@@ -130,7 +130,7 @@ async def test_a_repair_of_more_events_than_are_held_in_memory_is_made_once(
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)))
     await register(chain)
     await set_fee(chain, 2)
-    async with follow(sink, f"{proxy.url} {second_proxy.url}", audit_after=0.02) as follower:
+    async with follow(sink, f"{proxy.url} {second_proxy.url}", verify_after=0.02) as follower:
         await repaired(follower, sink)
     assert (sink.fees, follower.repairs) == ([1, 2], 1)
 
@@ -145,7 +145,7 @@ async def test_a_long_history_is_not_verified_through_a_spare_with_narrow_ranges
     monkeypatch.setattr(verifier, "_MOST_RANGES_FROM_A_SPARE", 4)
     second_proxy.on(LOGS, one_block_at_a_time)
     await chain.mine(20)
-    async with follow(sink, f"{proxy.url} {second_proxy.url}", audit_after=0.02) as follower:
+    async with follow(sink, f"{proxy.url} {second_proxy.url}", verify_after=0.02) as follower:
         await repaired(follower, sink)
     assert second_proxy.count(LOGS) < 20
 
@@ -155,7 +155,7 @@ async def test_logs_that_both_readings_lacked_are_found_by_a_later_one(
 ):
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)), times=2)
-    async with follow(sink, audit_after=0.005) as follower:
+    async with follow(sink, verify_after=0.005) as follower:
         await repaired(follower, sink)
     assert sink.fees == [1]
 
@@ -171,11 +171,11 @@ async def test_a_difference_from_the_contracts_has_everything_read_again(
 
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)))
-    async with follow(sink, audit_after=0.01, cross_check=cross_check) as follower:
+    async with follow(sink, verify_after=0.01, cross_check=cross_check) as follower:
         await eventually(lambda: sink.mark)
     proxy.heal()
     healed.set()
-    async with follow(sink, audit_after=0.01, cross_check=cross_check) as follower:
+    async with follow(sink, verify_after=0.01, cross_check=cross_check) as follower:
         await repaired(follower, sink)
     assert sink.fees == [1]
 
@@ -189,7 +189,7 @@ async def test_a_sink_that_misses_an_earlier_event_gets_it_from_receipts(chain, 
             await super().apply(events, upto)
 
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)))
-    async with follow(sink := Strict(), audit_after=3_600) as follower:
+    async with follow(sink := Strict(), verify_after=3_600) as follower:
         await follower.reach(await set_fee(chain, 2))
     assert sink.fees == [1, 2]
 
@@ -205,13 +205,13 @@ async def test_a_second_reading_that_lacks_logs_neither_passes_nor_rolls_back(
 
     proxy.on(RECEIPTS, NO_SUCH_METHOD)
     proxy.on(LOGS, second_is_short)
-    async with follow(sink, audit_after=0.02) as follower:
+    async with follow(sink, verify_after=0.02) as follower:
         await repaired(follower, sink)
     assert (readings[:3], sink.rollbacks) == ([None] * 3, [])
 
 
 async def test_an_honest_endpoint_is_asked_twice_more_and_then_left_alone(proxy, follow, sink):
-    async with follow(sink, audit_after=0.001):
+    async with follow(sink, verify_after=0.001):
         await eventually(lambda: proxy.count(LOGS) == 3)
         polls = proxy.count(BLOCK)
         await eventually(lambda: proxy.count(BLOCK) > polls + 10)
@@ -219,7 +219,7 @@ async def test_an_honest_endpoint_is_asked_twice_more_and_then_left_alone(proxy,
 
 
 async def test_a_reorg_below_the_verified_block_is_no_missed_log(chain, follow, sink, repaired):
-    async with follow(sink, audit_after=0.02) as follower:
+    async with follow(sink, verify_after=0.02) as follower:
         await follower.catch_up()
         fork = await chain.snapshot()
         await set_fee(chain, 1)

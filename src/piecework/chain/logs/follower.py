@@ -89,7 +89,7 @@ class Follower:
         development: bool = False,
         stall_after: float = 120.0,
         idle_after: float = math.inf,
-        audit_after: float = 15.0,
+        verify_after: float = 15.0,
         cross_check: CrossCheck | None = None,
         awaits_block: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -114,7 +114,7 @@ class Follower:
             sink,
             self._repair,
             start_block=start_block,
-            after=audit_after,
+            after=verify_after,
             cross_check=cross_check,
         )
         self._index_check = IndexCheck(sink, self._verifier, cross_check, self.read_again)

@@ -37,7 +37,7 @@ class IndexCheck:
 
     async def resume_from(self, block: int) -> None:
         """Note where a stored index ended, so that what is added to it is read twice."""
-        if (checksum := await self._sink.tally_at(block)) is not None:
+        if (checksum := await self._sink.checksum_at(block)) is not None:
             self._resumed_at = VerifiedBlock(block, checksum)
 
     def rolled_back(self, *, is_rebuild: bool) -> None:
@@ -63,9 +63,9 @@ class IndexCheck:
         """Look for the missing logs, with a longer pause after each attempt."""
         if time.monotonic() < self._repair_at:
             return
-        audited, surplus = await self._sink.audited(), None
-        if audited is not None:
-            surplus = await self._verifier.reread(audited, self._repairs)
+        verified, surplus = await self._sink.last_verified(), None
+        if verified is not None:
+            surplus = await self._verifier.reread(verified, self._repairs)
         if (surplus or 0) <= 0:
             surplus = await self._verifier.reread(None, self._repairs)
         # The sink may be damaged. It is kept if the endpoint has less history than it was made of.

@@ -56,13 +56,13 @@ class ChecksumStore(Protocol):
     async def checkpoints(self) -> list[BlockRef]:
         """Return the ends of recent runs of blocks, newest first. The first is the cursor."""
 
-    async def tally_at(self, block: int) -> int | None:
+    async def checksum_at(self, block: int) -> int | None:
         """Return the checksum of all events up to that checkpoint, if it is still kept."""
 
-    async def audited(self) -> VerifiedBlock | None:
+    async def last_verified(self) -> VerifiedBlock | None:
         """Return the last verified block. A rollback lowers it to its checkpoint."""
 
-    async def mark_audited(self, mark: VerifiedBlock) -> None: ...
+    async def mark_verified(self, mark: VerifiedBlock) -> None: ...
 
 
 @dataclass
@@ -110,7 +110,7 @@ class LogVerifier:
 
     async def run(self) -> None:
         async with self._no_rollback:
-            self._soon.start = self._late.start = await self._sink.audited()
+            self._soon.start = self._late.start = await self._sink.last_verified()
         await self.caught_up.wait()
         await self._extend(self._late)
         while True:
@@ -128,7 +128,7 @@ class LogVerifier:
         async with self._no_rollback:
             yield
             last = -1 if to is None else to.number
-            checksum = await self._sink.tally_at(last)
+            checksum = await self._sink.checksum_at(last)
             for span in (self._soon, self._late):
                 if span.end is not None and span.end.block > last:
                     span.end = None
@@ -174,7 +174,7 @@ class LogVerifier:
         async with self._no_rollback:
             for cursor in (await self._sink.checkpoints())[:1]:
                 is_new = span.start is None or cursor.number > span.start.block
-                if is_new and (checksum := await self._sink.tally_at(cursor.number)) is not None:
+                if is_new and (checksum := await self._sink.checksum_at(cursor.number)) is not None:
                     span.end, span.end_hash = VerifiedBlock(cursor.number, checksum), cursor.hash
 
     async def _check(self, span: _BlockRange) -> None:
@@ -198,7 +198,7 @@ class LogVerifier:
                 span.attempts += 1
             else:
                 if span is self._soon:
-                    await self._sink.mark_audited(end)
+                    await self._sink.mark_verified(end)
                 span.start, span.end = end, None
                 span.attempts = span.short_readings = 0
 

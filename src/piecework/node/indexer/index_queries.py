@@ -42,22 +42,22 @@ def roll_back(db: Connection, block: int) -> None:
     db.execute(delete(summaries).where(summaries.c.block > block))
     db.execute(delete(checkpoints).where(checkpoints.c.block > block))
     if db.execute(delete(audit_mark).where(audit_mark.c.block > block)).rowcount and (
-        (tally := tally_at(db, block)) is not None
+        (tally := checksum_at(db, block)) is not None
     ):
-        mark_audited(db, VerifiedBlock(block, tally))
+        mark_verified(db, VerifiedBlock(block, tally))
 
 
-def tally_at(db: Connection, block: int) -> int | None:
+def checksum_at(db: Connection, block: int) -> int | None:
     tally: int | None = db.scalar(select(checkpoints.c.tally).where(checkpoints.c.block == block))
     return tally
 
 
-def audited(db: Connection) -> VerifiedBlock | None:
+def last_verified(db: Connection) -> VerifiedBlock | None:
     row = db.execute(select(audit_mark)).first()
     return None if row is None else VerifiedBlock(row.block, row.tally)
 
 
-def mark_audited(db: Connection, mark: VerifiedBlock) -> None:
+def mark_verified(db: Connection, mark: VerifiedBlock) -> None:
     db.execute(delete(audit_mark))
     db.execute(insert(audit_mark), {"block": mark.block, "tally": mark.checksum})
 

@@ -103,14 +103,14 @@ class IndexWriter:
     async def checkpoints(self) -> list[BlockRef]:
         return [BlockRef(*row) for row in await self._term.read(index_queries.recent_checkpoints)]
 
-    async def tally_at(self, block: int) -> int | None:
-        return await self._term.read(index_queries.tally_at, block)
+    async def checksum_at(self, block: int) -> int | None:
+        return await self._term.read(index_queries.checksum_at, block)
 
-    async def audited(self) -> VerifiedBlock | None:
-        return await self._term.read(index_queries.audited)
+    async def last_verified(self) -> VerifiedBlock | None:
+        return await self._term.read(index_queries.last_verified)
 
-    async def mark_audited(self, mark: VerifiedBlock) -> None:
-        await self._term.write(index_queries.mark_audited, mark)
+    async def mark_verified(self, mark: VerifiedBlock) -> None:
+        await self._term.write(index_queries.mark_verified, mark)
 
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         # Readers keep the old catalog until the database has the new one's events.

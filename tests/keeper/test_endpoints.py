@@ -94,4 +94,8 @@ def test_an_index_from_before_there_were_tallies_is_taken_as_audited(tmp_path):
         )
     with closing(EventIndex(tmp_path / "index.db")) as index:
         index.append([], [], BlockRef(6, "c"), 10)
-        assert (index.last_verified(), index.checksum_at(4), index.checksum_at(6)) == ((5, 0), 0, 10)
+        assert (index.last_verified(), index.checksum_at(4), index.checksum_at(6)) == (
+            (5, 0),
+            0,
+            10,
+        )

@@ -144,11 +144,3 @@ def _read_object(path: Path) -> dict[str, object]:
         f"Cannot read the deployment {path}: {fault}. "
         f"Name a {FILE_NAME} such as the one that `piecework dev` or `piecework deploy` writes."
     )
-
-
-__all__ = [
-    "DEVELOPMENT_CHAIN_ID",
-    "FILE_NAME",
-    "DeploymentError",
-    "default_dev_dir",
-]  # MOVED

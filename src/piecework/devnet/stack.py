@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from piecework.chain.deployment import FILE_NAME, Deployment
+from piecework.chain.deployment import Deployment
 from piecework.chain.settings import ChainSettings
 from piecework.devnet.binary import Progress
 from piecework.devnet.chain import dev_chain
 from piecework.keeper import Keeper
+from piecework.keys.accounts import FILE_NAME
 from piecework.node.app import open_node
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import PieceworkError

@@ -9,10 +9,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from piecework.chain.abi.events import Event
 from piecework.chain.errors import ChainError, RateLimited
+from piecework.chain.logs.filter import LogFilter
 from piecework.chain.logs.index_check import IndexCheck
 from piecework.chain.logs.reader import LogReader, RangeRejected
 from piecework.chain.logs.reorgs import Forked, common_ancestor, is_orphaned
@@ -81,7 +82,7 @@ class Follower:
     def __init__(
         self,
         rpc: Rpc,
-        log_filter: Any,
+        log_filter: LogFilter,
         sink: Sink,
         *,
         start_block: int = 0,
@@ -93,7 +94,6 @@ class Follower:
         cross_check: CrossCheck | None = None,
         awaits_block: Callable[[], bool] = lambda: False,
     ) -> None:
-        log_filter = getattr(log_filter, "log_filter", log_filter)  # MOVED
         self.reorgs = 0
         self.repairs = 0
         self._rpc = rpc
@@ -398,8 +398,3 @@ class Follower:
             await asyncio.sleep(retry_delay(error, failures))
         else:
             await sleep_unless(retry_delay(error, failures), unless=self._wake)
-
-
-__all__ = [
-    "BlockRef",
-]  # MOVED

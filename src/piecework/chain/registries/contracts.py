@@ -63,19 +63,3 @@ class Contracts:
                     f"There is no {registry.name} at {registry.address} on chain {chain_id}. The "
                     "deployment is out of date, or the endpoint has not caught up with the chain."
                 )
-
-
-from piecework.chain.abi.artifacts import error_name as error_name  # noqa: E402
-from piecework.chain.abi.calls import Call as Call  # noqa: E402
-from piecework.chain.abi.calls import creation as creation  # noqa: E402
-from piecework.chain.rpc.simulation import simulate as simulate  # noqa: E402
-
-__all__ = [
-    "Call",
-    "Contract",
-    "Contracts",
-    "Event",
-    "creation",
-    "error_name",
-    "simulate",
-]  # MOVED

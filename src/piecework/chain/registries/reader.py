@@ -136,7 +136,3 @@ async def _by_lens(
     except ChainError:
         pass
     return ()
-
-
-read_rows = read_jobs  # MOVED
-MAX_ROWS = MAX_JOBS_PER_READ  # MOVED

@@ -142,7 +142,3 @@ async def _read_words(rpc: Rpc, address: str, signature: str, *arguments: int) -
     except Reverted:
         return []
     return [int.from_bytes(result[at : at + 32]) for at in range(0, len(result), 32)]
-
-
-WEI_PER_COIN = WEI_PER_ETH  # MOVED
-assumed_coin_price = assumed_native_price  # MOVED

@@ -113,10 +113,10 @@ class NextBlock:
         return from_hex(await in_next_block(self._rpc, "eth_call", request, *overrides))
 
 
-async def next_block(rpc: Rpc, sender: str, now: int, policy: Policy | None = None) -> NextBlock:
+async def next_block(rpc: Rpc, sender: str, now: int, policy: Policy) -> NextBlock:
     """Ask the EVM about the next block, whose time `now` is by `next_block_time`.
 
-    Gas is priced as a sender with `policy`, or else the environment's, would price it.
+    Gas is priced as a sender with `policy` would price it.
     """
     head = await get_header(rpc)
     fees = await current_fees(rpc, head.base_fee, policy)

@@ -14,7 +14,6 @@ from piecework.chain.errors import ChainError, RateLimited
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.retries import retry_delay
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import Journal, MemoryJournal, TxReceipt
 from piecework.chain.tx.monitor import TxMonitor
@@ -58,9 +57,8 @@ class Sender:
         wallet: Wallet,
         chain_id: int,
         journal: Journal,
-        policy: Policy | None = None,
+        policy: Policy,
     ) -> None:
-        policy = policy or ChainSettings.from_environment().policy()
         reject_development_key(wallet, chain_id)
         self.address = wallet.address
         self.rpc = rpc
@@ -76,15 +74,12 @@ class Sender:
         self._reported: str | None = None
 
     @classmethod
-    def one_shot(
-        cls, rpc: Rpc, wallet: Wallet, chain_id: int, policy: Policy | None = None
-    ) -> Self:
+    def one_shot(cls, rpc: Rpc, wallet: Wallet, chain_id: int, policy: Policy) -> Self:
         """Return a sender for an interactive command: no funds or too high a fee is `Rejected`.
 
         It keeps no files, so nothing would repair a later reorg: a send waits for confirmations. It
         raises `Stuck` if its transaction is not mined in `Policy.stuck_after`.
         """
-        policy = policy or ChainSettings.from_environment().policy()
         policy = replace(policy, wait_for_funds=False, wait_for_confirmations=True)
         return cls(rpc, wallet, chain_id, MemoryJournal(), policy)
 
@@ -363,12 +358,3 @@ class Sender:
         await self._monitor.review()
         if any(tx.due and tx not in already_due for tx in self._txs):
             self._wake.set()
-
-
-__all__ = [
-    "Journal",
-    "MemoryJournal",
-    "Policy",
-    "TooMuchGas",
-    "TxReceipt",
-]  # MOVED

@@ -12,7 +12,7 @@ from piecework.automation.state import AutomationState
 from piecework.automation.verdicts import Action, BlockTime, format_time, judge, run_of
 from piecework.chain.abi.artifacts import revert_reason
 from piecework.chain.abi.calls import Call
-from piecework.chain.abi.codec import Codec
+from piecework.chain.abi.codec import AbiCodec
 from piecework.chain.deployment import Deployment
 from piecework.chain.errors import Reverted, RpcError
 from piecework.chain.registries.contracts import Contracts
@@ -29,7 +29,7 @@ from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import to_hex
 from piecework.protocol.keys import Wallet
 
-_CALL_FAILED = Codec([{"name": "index", "type": "uint256"}, {"name": "reason", "type": "bytes"}])
+_CALL_FAILED = AbiCodec([{"name": "index", "type": "uint256"}, {"name": "reason", "type": "bytes"}])
 
 
 class NotRunnable(PieceworkError):

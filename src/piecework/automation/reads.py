@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from piecework.chain.abi.calls import Call, creation
-from piecework.chain.abi.codec import Codec
+from piecework.chain.abi.codec import AbiCodec
 from piecework.chain.errors import ChainError, Reverted, RpcError
 from piecework.chain.tx.next_block import NextBlock, bisecting
 from piecework.conditions.definition import MAX_GAS, MAX_RESOLVER_DATA, MAX_RETURN_DATA, Mode
@@ -20,7 +20,7 @@ _BYTES_BESIDE_DATA = 224
 # A boolean, an offset and a length come first.
 _LONGEST_CHECK = 96 + MAX_RESOLVER_DATA
 _FIELDS = [{"name": "", "type": name} for name in ("bool", "uint256", "bytes")]
-_RESULTS = Codec([{"name": "", "type": "tuple[]", "components": _FIELDS}])
+_RESULTS = AbiCodec([{"name": "", "type": "tuple[]", "components": _FIELDS}])
 
 
 @dataclass(frozen=True, slots=True)

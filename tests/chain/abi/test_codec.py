@@ -5,7 +5,7 @@ from eth_abi import abi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from piecework.chain.abi.codec import Codec, canonical_type
+from piecework.chain.abi.codec import AbiCodec, canonical_type
 from piecework.protocol.errors import InvalidInput
 
 LEAVES = {
@@ -40,7 +40,7 @@ def typed_values(draw, depth=3):
 
 
 def codec_of(name):
-    return Codec([{"name": "", "type": name}])
+    return AbiCodec([{"name": "", "type": name}])
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -49,7 +49,7 @@ def test_any_value_is_encoded_as_eth_abi_does_and_comes_back(typed, data):
     parameters = [parameter for parameter, _ in typed]
     values = tuple(data.draw(strategy) for _, strategy in typed)
     encoded = abi.encode([canonical_type(parameter) for parameter in parameters], values)
-    codec = Codec(parameters)
+    codec = AbiCodec(parameters)
     assert codec.encode(values) == encoded
     assert codec.decode(encoded) == values
     if encoded:

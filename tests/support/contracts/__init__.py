@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from piecework.chain.abi.calls import Call
-from piecework.chain.abi.codec import Codec, signature_hash
+from piecework.chain.abi.codec import AbiCodec, signature_hash
 from piecework.protocol.ids import from_hex, to_hex
 
 FOLDER = Path(__file__).parent
@@ -43,7 +43,9 @@ class Deployed:
 
     def call(self, function, *args):
         entry = self._functions[function]
-        return Call(self.address, signature_hash(entry)[:4] + Codec(entry["inputs"]).encode(args))
+        return Call(
+            self.address, signature_hash(entry)[:4] + AbiCodec(entry["inputs"]).encode(args)
+        )
 
     async def send(self, function, *args):
         return await self._chain.curate(self.call(function, *args))
@@ -51,7 +53,7 @@ class Deployed:
     async def read(self, function, *args):
         request = {"to": self.address, "data": to_hex(self.call(function, *args).data)}
         answer = from_hex(await self._chain.rpc.call("eth_call", request, "latest"))
-        values = Codec(self._functions[function]["outputs"]).decode(answer)
+        values = AbiCodec(self._functions[function]["outputs"]).decode(answer)
         return values[0] if len(values) == 1 else values
 
 
@@ -59,5 +61,5 @@ async def deploy(chain, name, *args):
     """Deploy from curation's key on a `tests.support.chain.Chain`."""
     abi, bytecode = compiled(name)["abi"], from_hex(compiled(name)["bytecode"])
     inputs = [p for entry in abi if entry["type"] == "constructor" for p in entry["inputs"]]
-    receipt = await chain.curate(Call(None, bytecode + Codec(inputs).encode(args)))
+    receipt = await chain.curate(Call(None, bytecode + AbiCodec(inputs).encode(args)))
     return Deployed(chain, abi, receipt.contract_address)

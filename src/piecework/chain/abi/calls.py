@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from piecework.chain.abi.artifacts import abi_of, bytecode_of
-from piecework.chain.abi.codec import AbiEntry, Codec, signature_hash
+from piecework.chain.abi.codec import AbiCodec, AbiEntry, signature_hash
 from piecework.protocol.ids import to_hex
 
 
@@ -23,8 +23,8 @@ class Call:
 class FunctionAbi:
     def __init__(self, entry: AbiEntry) -> None:
         self.selector = signature_hash(entry)[:4]
-        self.inputs = Codec(entry["inputs"])
-        self.outputs = Codec(entry["outputs"])
+        self.inputs = AbiCodec(entry["inputs"])
+        self.outputs = AbiCodec(entry["outputs"])
 
 
 @cache
@@ -40,4 +40,4 @@ def functions_of(contract: str) -> dict[str, list[FunctionAbi]]:
 def creation(contract: str, *args: object) -> Call:
     """Return the call that deploys `contract` with these constructor arguments."""
     inputs = [p for e in abi_of(contract) if e["type"] == "constructor" for p in e["inputs"]]
-    return Call(None, bytecode_of(contract) + Codec(inputs).encode(args))
+    return Call(None, bytecode_of(contract) + AbiCodec(inputs).encode(args))

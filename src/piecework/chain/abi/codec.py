@@ -38,7 +38,7 @@ class _Dynamic(NamedTuple):
 _Type = _Static | _Dynamic
 
 
-class Codec:
+class AbiCodec:
     """Encodes and decodes one list of ABI parameters."""
 
     def __init__(self, parameters: Sequence[AbiEntry], topics: int = 0) -> None:

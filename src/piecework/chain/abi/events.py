@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from piecework.chain.abi.artifacts import abi_of
-from piecework.chain.abi.codec import AbiEntry, Codec, signature_hash
+from piecework.chain.abi.codec import AbiCodec, AbiEntry, signature_hash
 from piecework.protocol.ids import to_hex
 
 Log = Mapping[str, Any]
@@ -30,7 +30,7 @@ class EventAbi:
         self.name: str = entry["name"]
         indexed = [each for each in entry["inputs"] if each["indexed"]]
         others = [each for each in entry["inputs"] if not each["indexed"]]
-        self._codec = Codec(indexed + others, topics=len(indexed))
+        self._codec = AbiCodec(indexed + others, topics=len(indexed))
 
     def decode(self, log: Log, address: str) -> Event:
         words = "".join([part[2:] for part in (*log["topics"][1:], log["data"])])

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from piecework.chain.abi.calls import creation
-from piecework.chain.abi.codec import Codec
+from piecework.chain.abi.codec import AbiCodec
 from piecework.chain.deployment import Deployment
 from piecework.chain.errors import ChainError, DeploymentError, RateLimited, Reverted
 from piecework.chain.registries.contracts import Contracts
@@ -21,7 +21,7 @@ from piecework.runtime.tasks import all_of
 
 MAX_JOBS_PER_READ = 64
 
-_ROWS = Codec([{"name": "rows", "type": "bytes[]"}])
+_ROWS = AbiCodec([{"name": "rows", "type": "bytes[]"}])
 
 
 class RegistryReader:

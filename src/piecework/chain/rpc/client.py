@@ -204,12 +204,3 @@ class Rpc:
                 self.current.leave(now, self._timing)
             self.current, self.switches = chosen, self.switches + 1
             log.info("Using RPC endpoint %(endpoint)d.", {"endpoint": chosen.number})
-
-
-__all__ = [
-    "ChainError",
-    "ChainUnreachable",
-    "RateLimited",
-    "Reverted",
-    "RpcError",
-]  # MOVED

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from piecework.chain.errors import Reverted
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, GasFees, Policy, market_fees, max_gas
 from piecework.chain.tx.transactions import suggested_tip
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
@@ -93,9 +92,8 @@ def format_native(wei: int) -> str:
     return format_amount(-(-wei // unit) * unit, 18)
 
 
-async def current_fees(rpc: Rpc, base_fee: int, policy: Policy | None = None) -> GasFees:
+async def current_fees(rpc: Rpc, base_fee: int, policy: Policy) -> GasFees:
     """Return the fee fields that a sender with `policy` would sign now."""
-    policy = policy or ChainSettings.from_environment().policy()
     return market_fees(base_fee, await suggested_tip(rpc), policy)
 
 
@@ -107,9 +105,8 @@ def effective_gas_price(fees: GasFees, base_fee: int) -> int:
     return max(base_fee, min(fees.max_fee, base_fee + fees.tip))
 
 
-async def current_prices(rpc: Rpc, policy: Policy | None = None) -> Prices:
+async def current_prices(rpc: Rpc, policy: Policy) -> Prices:
     """Return what a sender with `policy` would pay now."""
-    policy = policy or ChainSettings.from_environment().policy()
     head = await get_header(rpc)
     fees = await current_fees(rpc, head.base_fee, policy)
     per_gas, per_byte, per_transaction = effective_gas_price(fees, head.base_fee), 0, 0

@@ -72,10 +72,11 @@ def error_entry(signature: str) -> AbiEntry:
 
 
 def declared_errors() -> dict[str, str]:
-    """The constants of errors.vy and the errors that they stand for: NOT_OPEN is NotOpen()."""
-    module = ast.parse_to_ast((SOURCES / "shared" / "errors.vy").read_text(encoding="utf-8"))
+    """Map the constants of each errors.vy to their errors: NOT_OPEN is NotOpen()."""
+    modules = (ast.parse_to_ast(path.read_text("utf-8")) for path in SOURCES.glob("*/errors.vy"))
     return {
         declaration.target.id: declaration.value.args[0].value
+        for module in modules
         for declaration in module.get_children(ast.VariableDecl, {"value.func.id": "method_id"})
     }
 

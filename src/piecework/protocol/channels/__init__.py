@@ -1,0 +1,1 @@
+"""Payment channels: what is signed, what is charged, and the encrypted frames. No I/O."""

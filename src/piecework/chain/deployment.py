@@ -34,6 +34,13 @@ class _Model(BaseModel):
     model_config = ConfigDict(hide_input_in_errors=True)
 
 
+class ChannelAddresses(_Model):
+    escrow: Address
+    collector: Address
+    router: Address
+    payout_code: Address
+
+
 class Addresses(_Model):
     job_registry: Address
     provider_registry: Address
@@ -41,6 +48,8 @@ class Addresses(_Model):
     automation_registry: Address | None = None
     """None for a deployment that has only compute jobs."""
     usdc: Address
+    channels: ChannelAddresses | None = None
+    """None until `piecework deploy` has added the channel contracts."""
 
 
 class Account(_Model):

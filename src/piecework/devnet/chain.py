@@ -13,6 +13,7 @@ from piecework.chain.tx.policy import DEFAULT_POLICY, Policy
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import Anvil, check_block_time, run_anvil
 from piecework.devnet.binary import Progress
+from piecework.devnet.channels import add_channels
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.development import new_development_wallet
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
@@ -99,6 +100,8 @@ async def _deploy(anvil: Anvil, node_url: str, policy: Policy) -> Deployment:
                 for role, wallet in wallets.items()
             },
         )
+        addresses = deployment.contracts
+        addresses.channels = await add_channels(curation, addresses.job_registry)
         contracts = Contracts(anvil.rpc, deployment)
         provider = (wallets["provider"].address, PROVIDER_CEILING, True, PROVIDER_REPUTATION)
         await transact(curation, contracts.provider_registry.call("register", *provider))

@@ -7,10 +7,11 @@ each digest equal to eth-account's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 from piecework.protocol.ids import from_hex, keccak
 from piecework.protocol.jobs import Ask, Order
+from piecework.protocol.typed_data import contract_separator, digest, hash_struct, hash_text
 
 _ORDER_FIELDS = (
     "bytes32 c,uint32 modelId,uint32 slaSecs,uint128 rateIn,uint128 rateOut,"
@@ -42,9 +43,6 @@ OUTSIDE_VALUE = (
     "bytes value)"
 )
 
-_CONTRACT_DOMAIN = (
-    "EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
-)
 _NODE_DOMAIN = "EIP712Domain(string name,string version,uint256 chainId)"
 
 
@@ -63,65 +61,70 @@ class Domains:
     def order(self, order: Order, task_cid: str | None) -> bytes:
         """Return a wallet-funded order's digest. With `task_cid`, no relayer can swap the task."""
         if task_cid is None:
-            return _digest(self._jobs, ORDER, *order.values)
-        return _digest(self._jobs, LOCATED_ORDER, *order.values, _text(task_cid))
+            return digest(self._jobs, ORDER, *order.values)
+        return digest(self._jobs, LOCATED_ORDER, *order.values, hash_text(task_cid))
 
     def prepaid_order(self, order: Order, task_cid: str, escrow: int) -> bytes:
-        return _digest(self._jobs, PREPAID_ORDER, *order.values, _text(task_cid), escrow)
+        return digest(self._jobs, PREPAID_ORDER, *order.values, hash_text(task_cid), escrow)
 
     def payment(self, owner: str, job_id: str, escrow: int, expires_at: int) -> bytes:
         """Return the digest of the EIP-3009 authorisation that a claim spends."""
-        return self._authorization(owner, escrow, expires_at + 1, from_hex(job_id))
+        return self.authorization(
+            owner, self.job_registry, escrow, expires_at + 1, from_hex(job_id)
+        )
 
     def deposit(self, owner: str, amount: int, valid_before: int, salt: bytes) -> bytes:
         # The tag keeps a job's public authorisation from working as a deposit.
-        nonce = keccak(_text("piecework.deposit") + salt)
-        return self._authorization(owner, amount, valid_before, nonce)
+        nonce = keccak(hash_text("piecework.deposit") + salt)
+        return self.authorization(owner, self.job_registry, amount, valid_before, nonce)
 
     def withdrawal(self, owner: str, to: str, amount: int, nonce: int, deadline: int) -> bytes:
-        return _digest(self._jobs, WITHDRAWAL, owner, to, amount, nonce, deadline)
+        return digest(self._jobs, WITHDRAWAL, owner, to, amount, nonce, deadline)
 
     def claim(self, job_id: str, issued_at: int) -> bytes:
-        return _digest(self._jobs, CLAIM, job_id, issued_at)
+        return digest(self._jobs, CLAIM, job_id, issued_at)
 
     def settle(
         self, job_id: str, completion_tok: int, result_cid: str | None, issued_at: int
     ) -> bytes:
         """Return a settlement's digest. With `result_cid`, no relayer can swap the result."""
         if result_cid is None:
-            return _digest(self._jobs, SETTLE, job_id, completion_tok, issued_at)
-        location = _text(result_cid)
-        return _digest(self._jobs, LOCATED_SETTLE, job_id, completion_tok, location, issued_at)
+            return digest(self._jobs, SETTLE, job_id, completion_tok, issued_at)
+        location = hash_text(result_cid)
+        return digest(self._jobs, LOCATED_SETTLE, job_id, completion_tok, location, issued_at)
 
     def fail(self, job_id: str, issued_at: int) -> bytes:
-        return _digest(self._jobs, FAIL, job_id, issued_at)
+        return digest(self._jobs, FAIL, job_id, issued_at)
 
     def cancel(self, job_id: str, issued_at: int) -> bytes:
-        return _digest(self._jobs, CANCEL, job_id, issued_at)
+        return digest(self._jobs, CANCEL, job_id, issued_at)
 
     def request_capacity(self, n: int, issued_at: int) -> bytes:
-        return _digest(self._providers, REQUEST_CAPACITY, n, issued_at)
+        return digest(self._providers, REQUEST_CAPACITY, n, issued_at)
 
     def set_identity(self, box_key: bytes, evidence: bytes, issued_at: int) -> bytes:
-        return _digest(self._providers, SET_IDENTITY, box_key, keccak(evidence), issued_at)
+        return digest(self._providers, SET_IDENTITY, box_key, keccak(evidence), issued_at)
 
     def asks(self, provider_id: int, signed_at: int, quotes: Sequence[Ask]) -> bytes:
-        hashed = keccak(b"".join(_hash_struct(ASK, *ask.values) for ask in quotes))
-        return _digest(self._asks, ASK_SNAPSHOT, provider_id, signed_at, hashed)
+        hashed = keccak(b"".join(hash_struct(ASK, *ask.values) for ask in quotes))
+        return digest(self._asks, ASK_SNAPSHOT, provider_id, signed_at, hashed)
 
     def session(self, address: str, nonce: str) -> bytes:
-        return _digest(self._sessions, SESSION, address, _text(nonce))
+        return digest(self._sessions, SESSION, address, hash_text(nonce))
 
     def release(
         self, job_id: str, seed_wrap: bytes, ct_hash: bytes, response_key: bytes, issued_at: int
     ) -> bytes:
         """Return the digest of a claimant's request for the key of an open order's task."""
         words = (job_id, keccak(seed_wrap), ct_hash, response_key, issued_at)
-        return _digest(self._escrow, RELEASE, *words)
+        return digest(self._escrow, RELEASE, *words)
 
-    def _authorization(self, owner: str, value: int, valid_before: int, nonce: bytes) -> bytes:
-        words = (owner, self.job_registry, value, 0, valid_before, nonce)
-        return _digest(self._token, RECEIVE_WITH_AUTHORIZATION, *words)
+    def authorization(
+        self, payer: str, payee: str, value: int, valid_before: int, nonce: bytes, after: int = 0
+    ) -> bytes:
+        """Return the digest of an ERC-3009 payment that `payee` may collect."""
+        words = (payer, payee, value, after, valid_before, nonce)
+        return digest(self._token, RECEIVE_WITH_AUTHORIZATION, *words)
 
     def _separator(self, name: str, version: str, contract: str) -> bytes:
         return contract_separator(name, version, self.chain_id, contract)
@@ -144,15 +147,11 @@ class Domains:
 
     @cached_property
     def _sessions(self) -> bytes:
-        return _hash_struct(_NODE_DOMAIN, _text("VORQ Session"), _text("1"), self.chain_id)
+        return hash_struct(_NODE_DOMAIN, hash_text("VORQ Session"), hash_text("1"), self.chain_id)
 
     @cached_property
     def _escrow(self) -> bytes:
-        return _hash_struct(_NODE_DOMAIN, _text("VORQ Escrow"), _text("1"), self.chain_id)
-
-
-def contract_separator(name: str, version: str, chain_id: int, contract: str) -> bytes:
-    return _hash_struct(_CONTRACT_DOMAIN, _text(name), _text(version), chain_id, contract)
+        return hash_struct(_NODE_DOMAIN, hash_text("VORQ Escrow"), hash_text("1"), self.chain_id)
 
 
 def outside_value_digest(
@@ -167,26 +166,4 @@ def outside_value_digest(
 ) -> bytes:
     """Return the digest of an outside value, for one read of one run of an automation."""
     separator = contract_separator("piecework Automations", "2", chain_id, interpreter)
-    return _digest(separator, OUTSIDE_VALUE, job_id, revision, read, run, signed_at, keccak(value))
-
-
-def _digest(separator: bytes, signed_type: str, *members: int | str | bytes) -> bytes:
-    return keccak(b"\x19\x01" + separator + _hash_struct(signed_type, *members))
-
-
-def _hash_struct(signed_type: str, *members: int | str | bytes) -> bytes:
-    return keccak(_type_hash(signed_type) + b"".join(map(_word, members)))
-
-
-def _word(member: int | str | bytes) -> bytes:
-    """Encode an integer, a hex address or id, or 32 bytes as one word."""
-    if isinstance(member, int):
-        return member.to_bytes(32)
-    return (from_hex(member) if isinstance(member, str) else member).rjust(32, b"\0")
-
-
-def _text(text: str) -> bytes:
-    return keccak(text.encode())
-
-
-_type_hash = cache(_text)
+    return digest(separator, OUTSIDE_VALUE, job_id, revision, read, run, signed_at, keccak(value))

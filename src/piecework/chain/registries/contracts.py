@@ -4,6 +4,7 @@ from piecework.chain.abi.events import Event, Log
 from piecework.chain.deployment import Deployment
 from piecework.chain.errors import DeploymentError
 from piecework.chain.logs.filter import LogFilter
+from piecework.chain.registries.channels import ChannelContracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.runtime.tasks import all_of
@@ -24,6 +25,9 @@ class Contracts:
         if addresses.automation_registry is not None:
             self._automations = Contract(rpc, "AutomationRegistry", addresses.automation_registry)
             self.registries.append(self._automations)
+        self.channels = addresses.channels and ChannelContracts(
+            rpc, deployment.chain_id, addresses.channels
+        )
         self.log_filter = LogFilter(self.registries)
         self._with_token = LogFilter([*self.registries, self.usdc])
         self._rpc = rpc

@@ -103,6 +103,12 @@ async def deploy_dev_token(sender: Sender) -> str:
     return step.address_from(await transact(sender, step.call))
 
 
+async def deploy_contract(sender: Sender, contract: str, *args: object) -> str:
+    """Create one contract, and return its address."""
+    step = _creating(contract, *args)
+    return step.address_from(await transact(sender, step.call))
+
+
 def created_address(deployer: str, nonce: int) -> str:
     """Return the address of the contract that `deployer` creates with this nonce."""
     return to_hex(keccak(rlp.encode([from_hex(deployer), nonce]))[12:])

@@ -9,7 +9,7 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
 from piecework.protocol.ids import from_hex
-from piecework.protocol.signing import contract_separator
+from piecework.protocol.typed_data import contract_separator
 
 _DOMAIN_NAMES = {
     "JobRegistry": "VORQ Jobs",

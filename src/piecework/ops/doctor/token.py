@@ -11,7 +11,8 @@ from piecework.chain.rpc.simulation import simulate
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
 from piecework.protocol.ids import from_hex, to_hex
 from piecework.protocol.keys import Wallet
-from piecework.protocol.signing import Domains, contract_separator
+from piecework.protocol.signing import Domains
+from piecework.protocol.typed_data import contract_separator
 
 USUAL_DECIMALS = 6
 _MOST_DECIMALS = 18

@@ -112,6 +112,14 @@ class Failure(Message):
 
 # A frame names its message by these numbers, so none may be reused.
 KINDS: dict[int, type[Message]] = {
-    **{1: Attach, 2: Call, 3: Credit, 4: Cancel, 5: Close},
-    **{16: Attached, 17: Chunk, 18: End, 19: Closed, 20: Failure},
+    1: Attach,
+    2: Call,
+    3: Credit,
+    4: Cancel,
+    5: Close,
+    16: Attached,
+    17: Chunk,
+    18: End,
+    19: Closed,
+    20: Failure,
 }

@@ -2,19 +2,20 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.protocol.payloads import JsonObject
+from piecework.protocol.payloads import JsonObject, compact_json
 
 
 @dataclass(frozen=True)
 class Request:
-    """One claimed job's input, and the units that its order pays for."""
+    """The input of one job or call, and the units that it pays for."""
 
     job_id: str
+    """For a call over a channel, its request id."""
     owner: str
     input: Any = field(repr=False)
     units_in: int
@@ -53,6 +54,18 @@ class Reply:
             },
         }
         return cls(body, completion_tok)
+
+
+@dataclass(frozen=True, slots=True)
+class StreamChunk:
+    """One piece of a stream. A stream that is left early is billed its chunks with content."""
+
+    data: bytes = field(repr=False)
+    """The JSON of one of OpenAI's chat completion chunks, on one line."""
+    has_content: bool
+    completion_tok: int | None = None
+    """The output units of the whole stream so far. The last count that is given is billed, and a
+    stream that gives none is billed its chunks with content."""
 
 
 class Refusal(PieceworkError):
@@ -97,3 +110,14 @@ class Backend(ABC):
     @abstractmethod
     async def run(self, request: Request) -> Reply:
         """Do one job, or raise `Refusal`."""
+
+    async def stream(self, request: Request) -> AsyncGenerator[StreamChunk]:
+        """Yield a chat completion's chunks, or raise `Refusal`. Closing it stops the model."""
+        reply = await self.run(request)
+        choices = [
+            {name: value for name, value in choice.items() if name != "message"}
+            | {"delta": choice.get("message", {})}
+            for choice in reply.body.get("choices", ())
+        ]
+        chunk = reply.body | {"object": "chat.completion.chunk", "choices": choices}
+        yield StreamChunk(compact_json(chunk), True, reply.completion_tok)

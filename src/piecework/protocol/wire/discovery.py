@@ -18,6 +18,7 @@ from piecework.protocol.wire.base import (
     Signature,
     Wire,
 )
+from piecework.protocol.wire.channels import ChannelContractAddresses, ProviderChannels
 
 _IF_SET = Field(exclude_if=lambda value: value is None)
 
@@ -65,6 +66,8 @@ class ChainInfo(Wire):
     allowed_slas: list[int]
     now: int
     """The time of the next block. Deadlines follow this clock and not the wall clock."""
+    channels: Annotated[ChannelContractAddresses | None, _IF_SET] = None
+    """Absent if the deployment has no channel contracts."""
 
     @property
     def fees(self) -> Fees:
@@ -124,6 +127,8 @@ class Provider(Wire):
     capacity: int
     """How many jobs it may hold claimed at once."""
     active_jobs: int
+    channels: Annotated[ProviderChannels | None, _IF_SET] = None
+    """Absent unless it offers payment channels."""
 
 
 class OneProvider(Provider, Indexed):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -21,6 +21,13 @@ RpcUrl = Annotated[
 MaxJobCost = Annotated[
     str | None,
     Parameter(help="A job's escrow limit, in whole tokens. Else PIECEWORK_MAX_JOB_COST, else 1."),
+]
+Payment = Annotated[
+    Literal["auto", "channel", "job"] | None,
+    Parameter(
+        help="Pay over a channel or with escrowed jobs. Else PIECEWORK_PAYMENT, else auto: a "
+        "channel if a provider offers one. --prepaid implies job."
+    ),
 ]
 Prepaid = Annotated[bool, Parameter(help="Pay from the prepaid balance and not from the wallet.")]
 Sla = Annotated[int, Parameter(help="The seconds that a provider has for a job, from its claim.")]

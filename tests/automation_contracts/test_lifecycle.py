@@ -6,7 +6,7 @@ import boa
 import eth_abi
 import pytest
 
-from piecework.ops.deploy.steps import created_address
+from piecework.chain.tx.transactions import created_address
 from tests.automation_contracts.world import (
     BY_EVICTION,
     BY_FAILURES,

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import boa
 
+from piecework.chain.tx.transactions import created_address
 from piecework.conditions import Facts, build_job, compile_job, decode
 from piecework.conditions.encoding.encoder import encode
-from piecework.ops.deploy.steps import created_address
 from tests.contracts.evm import Contract, artifact, now, warp
 from tests.contracts.market import ALICE, BOB, CURATION, FUNDS, TREASURY, Market, deploy
 from tests.contracts.signing import Key

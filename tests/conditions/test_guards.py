@@ -8,7 +8,7 @@ from piecework.conditions import Context, Evaluator, Fault, decode, describe
 from piecework.conditions.definition import MAX_DEFINITION, MAX_GAS
 from piecework.conditions.encoding.bytecode import assemble
 from piecework.conditions.encoding.encoder import encode
-from piecework.conditions.guards import guard_of, with_guard
+from piecework.conditions.encoding.guards import guard_of, with_guard
 from piecework.conditions.program import Op, Term
 from tests.conditions.jobs import (
     ACCOUNT,

@@ -1,4 +1,4 @@
-from piecework.ops.deploy.steps import created_address
+from piecework.chain.tx.transactions import created_address
 from tests.contracts.evm import artifact, refused
 from tests.contracts.market import CURATION, STRANGER, deploy
 

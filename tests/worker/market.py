@@ -94,7 +94,7 @@ class Market:
     @property
     def free_slots(self):
         """What the node believes of the worker's chat model."""
-        return self.node.inner.book.slots(1, 1).free
+        return self.node.provider_slots(1, 1).free
 
     @property
     def polls(self):

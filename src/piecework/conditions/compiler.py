@@ -21,9 +21,9 @@ from piecework.conditions.definition import (
 )
 from piecework.conditions.encoding.decoder import decode
 from piecework.conditions.encoding.encoder import encode
+from piecework.conditions.encoding.guards import guard_of, with_guard
 from piecework.conditions.encoding.metadata import encode_metadata
 from piecework.conditions.errors import BadDefinition, JobFileError
-from piecework.conditions.guards import guard_of, with_guard
 from piecework.conditions.job import (
     NATIVE,
     NATIVE_DECIMALS,

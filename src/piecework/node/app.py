@@ -48,6 +48,7 @@ from piecework.node.batches import routes as batches
 from piecework.node.batches.lines import count_lines
 from piecework.node.batches.runner import BatchRunner
 from piecework.node.blobs.api import routes as files
+from piecework.node.blobs.api.automation_uploads import store_container
 from piecework.node.blobs.api.uploads import Uploaders
 from piecework.node.blobs.garbage_collector import collect_garbage, last_confirmed
 from piecework.node.blobs.health import StoreHealth
@@ -255,6 +256,7 @@ class Node:
         uploaders = Uploaders(
             database, index, contracts, callers, blobs.quotas, settings, self.decimals
         )
+        store = partial(store_container, database, blobs, uploaders.is_funded, settings)
         return [
             auth.routes(database, index, domains, callers, codec),
             catalog_routes.routes(
@@ -297,9 +299,7 @@ class Node:
             escrow.routes(
                 self.escrow_keys, database, index, clock, contracts, domains, callers, codec
             ),
-            automations.routes(
-                database, index, sync, clock, blobs, uploaders.is_funded, settings, callers, codec
-            ),
+            automations.routes(database, index, sync, clock, store, callers, codec),
         ]
 
     async def _lead(self, term: LeaderTerm) -> None:

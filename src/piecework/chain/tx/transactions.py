@@ -144,3 +144,8 @@ def _receipt(tx_hash: str, fields: Mapping[str, Any]) -> TxReceipt:
         fee=gas_used * price + for_data,
         gas_for_data=int(fields.get("gasUsedForL1") or "0", 16),
     )
+
+
+def created_address(deployer: str, nonce: int) -> str:
+    """Return the address of the contract that `deployer` creates with this nonce."""
+    return to_hex(keccak(rlp.encode([from_hex(deployer), nonce]))[12:])

@@ -10,8 +10,8 @@ from piecework.chain.abi.events import Event
 from piecework.client.automations.revert_reasons import reason_in
 from piecework.conditions import decode, decode_metadata, format_value, next_due
 from piecework.conditions.definition import Definition, DefinitionTooLarge
+from piecework.conditions.encoding.guards import guard_of
 from piecework.conditions.errors import BadDefinition
-from piecework.conditions.guards import guard_of
 from piecework.protocol.errors import InvalidInput
 
 

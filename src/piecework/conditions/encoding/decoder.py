@@ -20,9 +20,9 @@ from piecework.conditions.definition import (
 )
 from piecework.conditions.encoding.bytecode import StackChecker, disassemble, walk
 from piecework.conditions.encoding.cursor import Cursor
+from piecework.conditions.encoding.guards import without_guard
 from piecework.conditions.encoding.metadata import MetadataReader
 from piecework.conditions.errors import BadDefinition
-from piecework.conditions.guards import without_guard
 from piecework.conditions.program import Op, Program, Term
 from piecework.conditions.schedule import MAX_OFFSETS, Cron, Schedule
 from piecework.protocol.ids import to_hex

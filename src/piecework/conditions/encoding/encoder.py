@@ -17,7 +17,7 @@ from piecework.conditions.definition import (
 )
 from piecework.conditions.encoding.bytecode import assemble
 from piecework.conditions.encoding.decoder import NO_HOP
-from piecework.conditions.guards import with_guard
+from piecework.conditions.encoding.guards import with_guard
 from piecework.conditions.program import Program, Term
 from piecework.conditions.schedule import Schedule
 from piecework.protocol.errors import InvalidInput

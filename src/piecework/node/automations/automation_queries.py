@@ -20,15 +20,17 @@ from piecework.conditions import decode_metadata
 from piecework.conditions.posting import posted_locations
 from piecework.node.automations.tables import LISTS_COMPUTE, automations
 from piecework.node.automations.tables import automation_events as events
-from piecework.node.blobs import blob_queries
 from piecework.node.db.bulk import chunks
 
 
-def apply(db: Connection, new_events: Sequence[Event], retain_until: int) -> None:
-    """Fold the automation registry's events into the index. Raises MissingHistory."""
+def apply(db: Connection, new_events: Sequence[Event]) -> list[AutomationState]:
+    """Fold in the registry's events, and return the definitions that began or were superseded.
+
+    Raises MissingHistory.
+    """
     own = [(job_id, event) for event in new_events if (job_id := id_in(event)) is not None]
     if not own:
-        return
+        return []
     jobs = by_id(db, {job_id for job_id, _ in own})
     superseded = []
     for job_id, event in own:
@@ -38,8 +40,7 @@ def apply(db: Connection, new_events: Sequence[Event], retain_until: int) -> Non
     db.execute(insert(events), [_event_row(job_id, event) for job_id, event in own])
     _save(db, jobs)
     defined = [jobs[job_id] for job_id, event in own if event.name == "Defined"]
-    # A reorg may bring back what was superseded, so the retention of its containers starts now.
-    keep_containers(db, superseded + defined, retain_until)
+    return superseded + defined
 
 
 def roll_back(db: Connection, block: int) -> None:
@@ -59,16 +60,6 @@ def roll_back(db: Connection, block: int) -> None:
 def locations_in(job: AutomationState) -> list[bytes]:
     """Return its containers' CIDs. Other bytes may look like a post, so the count is capped."""
     return posted_locations(job.definition)[: len(job.compute_jobs)]
-
-
-def keep_containers(db: Connection, jobs: Sequence[AutomationState], retain_until: int) -> None:
-    """Retain their containers until then, and afterwards while their automation lists them."""
-    listed = [(cid, job) for job in jobs for cid in locations_in(job)]
-    blob_queries.name(
-        db, [blob_queries.Naming(cid, job.owner, retain_until) for cid, job in listed]
-    )
-    # The account is who posts the job.
-    blob_queries.share(db, [(cid, job.owner, job.account) for cid, job in listed])
 
 
 def unended(

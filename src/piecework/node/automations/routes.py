@@ -11,8 +11,6 @@ from piecework.chain.rpc.clock import ChainClock
 from piecework.conditions import decode_metadata
 from piecework.node.auth.callers import Callers
 from piecework.node.automations import automation_queries
-from piecework.node.blobs.blob_queries import NewBlob
-from piecework.node.blobs.service import Blobs
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.db.database import Database
 from piecework.node.errors import invalid, not_found
@@ -20,7 +18,6 @@ from piecework.node.http.codec import Codec
 from piecework.node.http.openapi import takes
 from piecework.node.http.paging import Paged
 from piecework.node.index_view import IndexView
-from piecework.node.settings import NodeSettings
 from piecework.protocol.container import BadContainer, commitment_of
 from piecework.protocol.ids import cid_of, job_id_of
 from piecework.protocol.wire import automations as wire
@@ -34,9 +31,7 @@ def routes(
     index: IndexView,
     sync: SyncStatus,
     clock: ChainClock,
-    blobs: Blobs,
-    is_funded: Callable[[str], Awaitable[bool]],
-    settings: NodeSettings,
+    store_container: Callable[[AutomationState, str, bytes], Awaitable[None]],
     callers: Callers,
     codec: Codec,
 ) -> APIRouter:
@@ -114,9 +109,7 @@ def routes(
             message = f"Automation {job.id} starts no compute job with this container."
             raise invalid(message, "unknown_container", "container")
 
-        await blobs.store(NewBlob(cid, container, job.owner, await is_funded(job.owner)))
-        retain_until = settings.retain_until()
-        await database.write(automation_queries.keep_containers, [job], retain_until)
+        await store_container(job, cid, container)
         return codec.response(wire.ContainerKept(task_cid=cid, job_id=job_id))
 
     async def find(automation_id: int) -> AutomationState:

@@ -17,19 +17,29 @@ from sqlalchemy import (
     select,
 )
 
-from piecework.node.cluster.tables import news
+from piecework.node.cluster.tables import bus_messages
 
 CHANNEL = "piecework"
 # Every process goes by the database's clock, so theirs need not agree.
 MICROS_NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 
 _NOW = literal_column(MICROS_NOW, BigInteger)
-_LAST = select(func.coalesce(func.max(news.c.number), 0)).scalar_subquery()
-_POSITIONS = select(news.c.number, news.c.at)
-_AHEAD = _POSITIONS.where(news.c.number >= bindparam("number")).order_by(news.c.number).limit(2)
-_ENTRIES = select(news.c.number, news.c.at, _NOW - news.c.at, news.c.topic, news.c.body)
-_AFTER = _ENTRIES.where(news.c.number > bindparam("number")).order_by(news.c.number)
-_ADD = insert(news).values(number=_LAST + 1, at=_NOW).returning(func.pg_notify(CHANNEL, ""))
+_LAST = select(func.coalesce(func.max(bus_messages.c.number), 0)).scalar_subquery()
+_POSITIONS = select(bus_messages.c.number, bus_messages.c.at)
+_AHEAD = (
+    _POSITIONS.where(bus_messages.c.number >= bindparam("number"))
+    .order_by(bus_messages.c.number)
+    .limit(2)
+)
+_ENTRIES = select(
+    bus_messages.c.number,
+    bus_messages.c.at,
+    _NOW - bus_messages.c.at,
+    bus_messages.c.topic,
+    bus_messages.c.body,
+)
+_AFTER = _ENTRIES.where(bus_messages.c.number > bindparam("number")).order_by(bus_messages.c.number)
+_ADD = insert(bus_messages).values(number=_LAST + 1, at=_NOW).returning(func.pg_notify(CHANNEL, ""))
 
 
 class BusPosition(NamedTuple):
@@ -55,7 +65,7 @@ def add(db: Connection, topic: str, body: Mapping[str, Any]) -> None:
 
 def end(db: Connection) -> BusPosition:
     return BusPosition(
-        *db.execute(_POSITIONS.order_by(news.c.number.desc()).limit(1)).first() or ()
+        *db.execute(_POSITIONS.order_by(bus_messages.c.number.desc()).limit(1)).first() or ()
     )
 
 
@@ -73,10 +83,16 @@ def after(db: Connection, position: BusPosition) -> list[Entry] | None:
 
 
 def recent(db: Connection, topics: Collection[str], secs: int) -> list[Entry]:
-    wanted = _ENTRIES.where(news.c.topic.in_(topics), news.c.at > _NOW - secs * 10**6)
-    return [Entry(*row) for row in db.execute(wanted.order_by(news.c.number))]
+    wanted = _ENTRIES.where(
+        bus_messages.c.topic.in_(topics), bus_messages.c.at > _NOW - secs * 10**6
+    )
+    return [Entry(*row) for row in db.execute(wanted.order_by(bus_messages.c.number))]
 
 
 def prune(db: Connection, secs: int) -> None:
     """Delete entries older than `secs`, except the last: the next number follows from it."""
-    db.execute(delete(news).where(news.c.at < _NOW - secs * 10**6, news.c.number < _LAST))
+    db.execute(
+        delete(bus_messages).where(
+            bus_messages.c.at < _NOW - secs * 10**6, bus_messages.c.number < _LAST
+        )
+    )

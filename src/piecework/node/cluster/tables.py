@@ -13,7 +13,7 @@ lease = Table(
     Column("report", Text),
 )
 
-news = Table(
+bus_messages = Table(
     "news",
     metadata,
     Column("number", BigInteger, primary_key=True, autoincrement=False),

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, delete, inspect, update
 
 from piecework.node.batches.batch_queries import RESTORED
 from piecework.node.batches.tables import batches
-from piecework.node.cluster.tables import lease, news
+from piecework.node.cluster.tables import bus_messages, lease
 from piecework.node.db.database import revision_of
 from piecework.node.relay.tables import outbox, sender_journal, unconfirmed
 
@@ -28,7 +28,7 @@ def drop_stale_work(db: Connection) -> Withdrawn:
     revision_of(db)
     # Its nonces were used long ago, perhaps by versions that it does not know.
     db.execute(delete(sender_journal))
-    for transient in (unconfirmed, lease, news):
+    for transient in (unconfirmed, lease, bus_messages):
         if inspect(db).has_table(transient.name):
             db.execute(delete(transient))
     dropped = db.execute(delete(outbox).where(outbox.c.kind.not_in(_ENDINGS)))

@@ -15,9 +15,15 @@ from piecework.chain.tx.policy import (
     below_the_minimum_tip,
     with_margin,
 )
-from piecework.chain.tx.transactions import TooMuchGas, estimate_gas, native_balance, suggested_tip
+from piecework.chain.tx.transactions import (
+    TooMuchGas,
+    created_address,
+    estimate_gas,
+    native_balance,
+    suggested_tip,
+)
 from piecework.ops.deploy.params import DeployParams
-from piecework.ops.deploy.steps import DeployStep, created_address, run_steps
+from piecework.ops.deploy.steps import DeployStep, run_steps
 from piecework.ops.doctor.findings import Findings, fault, ok
 
 # These steps use contracts that do not exist yet, so no endpoint can estimate them.

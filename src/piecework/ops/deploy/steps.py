@@ -3,8 +3,6 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import rlp
-
 from piecework.chain.abi.calls import Call, creation
 from piecework.chain.deployment import Addresses
 from piecework.chain.errors import ChainError
@@ -12,7 +10,7 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Sender
-from piecework.protocol.ids import from_hex, keccak, to_hex
+from piecework.chain.tx.transactions import created_address
 
 CONTRACTS = (
     "ProviderRegistry",
@@ -101,11 +99,6 @@ async def deploy_dev_token(sender: Sender) -> str:
     """Deploy the development token, with the sender as admin, and return its address."""
     step = _creating("DevToken")
     return step.address_from(await transact(sender, step.call))
-
-
-def created_address(deployer: str, nonce: int) -> str:
-    """Return the address of the contract that `deployer` creates with this nonce."""
-    return to_hex(keccak(rlp.encode([from_hex(deployer), nonce]))[12:])
 
 
 async def transact(sender: Sender, call: Call) -> TxReceipt:

@@ -11,9 +11,8 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.idle import is_idle
 from piecework.chain.rpc.simulation import in_next_block
 from piecework.chain.tx.policy import GWEI, MAX_TRANSACTION_GAS, Policy
-from piecework.chain.tx.transactions import suggested_tip
+from piecework.chain.tx.transactions import created_address, suggested_tip
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
-from piecework.ops.deploy.steps import created_address
 from piecework.ops.doctor.findings import (
     Finding,
     Findings,

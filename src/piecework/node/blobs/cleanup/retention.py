@@ -13,6 +13,7 @@ from sqlalchemy import Connection, bindparam, delete, func, select, update
 from piecework.node.automations import automation_queries
 from piecework.node.batches.tables import batches
 from piecework.node.blobs import blob_queries
+from piecework.node.blobs.automation_containers import keep_containers
 from piecework.node.blobs.blob_queries import NOBODY, RESULTS, Naming
 from piecework.node.blobs.tables import blob_trash, files
 from piecework.node.blobs.tables import blobs as blob_records
@@ -102,7 +103,7 @@ def _name_late_blobs(db: Connection, cids: Collection[bytes], now: Moment, reten
         waiting = [
             job for job in pending if unnamed.intersection(automation_queries.locations_in(job))
         ]
-        automation_queries.keep_containers(db, waiting, now.wall + _DAY)
+        keep_containers(db, waiting, now.wall + _DAY)
     blob_queries.name(db, namings)
 
 

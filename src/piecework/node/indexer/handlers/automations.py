@@ -4,6 +4,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.abi.events import Event
 from piecework.node.automations import automation_queries
+from piecework.node.blobs.automation_containers import keep_containers
 from piecework.node.indexer.handlers.base import ALL_OTHERS, BlockRange, Handler
 
 
@@ -18,7 +19,9 @@ class AutomationHandler(Handler):
         self._events.append(event)
 
     def write(self, db: Connection) -> None:
-        automation_queries.apply(db, self._events, self.blocks.retain_until)
+        # A reorg may bring back a superseded definition, so its containers' retention starts now.
+        if changed := automation_queries.apply(db, self._events):
+            keep_containers(db, changed, self.blocks.retain_until)
 
     @staticmethod
     def roll_back(db: Connection, block: int) -> None:

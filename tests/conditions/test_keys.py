@@ -13,9 +13,9 @@ from piecework.conditions import (
     read_job,
     with_reward,
 )
+from piecework.conditions.compute_calls import posted_jobs, posted_locations, posted_orders
 from piecework.conditions.definition import MAX_GAS
 from piecework.conditions.language.signatures import parse_function
-from piecework.conditions.posting import posted_jobs, posted_locations, posted_orders
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import cid_of, job_id_of, keccak
 from piecework.protocol.jobs import Order

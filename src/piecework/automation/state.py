@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from piecework.chain.abi.events import Event
 from piecework.chain.logs.follower import MissingHistory
-from piecework.conditions.posting import posted_jobs
+from piecework.conditions.compute_calls import posted_jobs
 from piecework.protocol.ids import to_hex
 
 

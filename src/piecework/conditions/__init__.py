@@ -5,6 +5,7 @@ text --read_job--> Job --compile_job--> bytes --decode--> Definition --Evaluator
 
 from piecework.conditions.calldata import encode_call
 from piecework.conditions.compiler import Compiled, Facts, compile_job
+from piecework.conditions.compute_calls import SealedOrder
 from piecework.conditions.definition import Definition, Metadata, Mode, ResolverKind
 from piecework.conditions.encoding.decoder import decode
 from piecework.conditions.encoding.encoder import with_reward
@@ -15,7 +16,6 @@ from piecework.conditions.explanation import Clause, Condition, describe, descri
 from piecework.conditions.job import NATIVE, Compute, Job
 from piecework.conditions.language.json_path import parse_path
 from piecework.conditions.parsing.reader import build_job, read_job, schema
-from piecework.conditions.posting import SealedOrder
 from piecework.conditions.return_data import decode_resolver_result
 from piecework.conditions.schedule import Schedule, due_time, next_due
 from piecework.conditions.source.yaml_text import MAX_FILE_BYTES

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from piecework.conditions import check_gas, warnings
+from piecework.conditions.compute_calls import SealedOrder, posting_calls
 from piecework.conditions.definition import (
     MAX_CALLS,
     MAX_ESCROW,
@@ -37,7 +38,6 @@ from piecework.conditions.job import (
 from piecework.conditions.language.cron import offsets_of
 from piecework.conditions.language.types import number
 from piecework.conditions.lowering import Lowering
-from piecework.conditions.posting import SealedOrder, posting_calls
 from piecework.conditions.schedule import Schedule
 from piecework.protocol.ids import keccak
 from piecework.protocol.money import format_amount

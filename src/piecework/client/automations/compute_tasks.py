@@ -13,8 +13,8 @@ from piecework.client.orders import Draft, default_lifetime
 from piecework.client.retries import retry_transient
 from piecework.client.settings import JobOptions
 from piecework.conditions import SealedOrder
+from piecework.conditions.compute_calls import posted_orders
 from piecework.conditions.job import Compute, Job
-from piecework.conditions.posting import posted_orders
 from piecework.protocol.container import result_key_of
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import cid_of

@@ -17,7 +17,7 @@ from piecework.automation.state import (
 )
 from piecework.chain.abi.events import Event
 from piecework.conditions import decode_metadata
-from piecework.conditions.posting import posted_locations
+from piecework.conditions.compute_calls import posted_locations
 from piecework.node.automations.tables import LISTS_COMPUTE, automations
 from piecework.node.automations.tables import automation_events as events
 from piecework.node.db.bulk import chunks

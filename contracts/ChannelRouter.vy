@@ -198,14 +198,15 @@ def collect(
 def requestClose(config: types.ChannelConfig, signature: Bytes[ecdsa.MAX_BYTES]):
     """
     @notice Let anyone refund a channel through its payout contract, after its `withdrawDelay`.
-    @dev The request is permanent, so it covers later deposits too.
-    @param signature The `payerAuthorizer`'s. It is ignored if that or the payer is the caller.
+    @dev The request is permanent. This contract takes no more deposits for the channel.
+    @param signature The payer's or its authorizer's. It is ignored if either is the caller.
     """
     id: bytes32 = staticcall escrow.getChannelId(config)
     message: bytes32 = keccak256(abi_encode(CLOSE_CHANNEL_TYPEHASH, id))
     errors.require(
         msg.sender in [config.payer, config.payerAuthorizer]
-        or self.is_signed(config.payerAuthorizer, message, signature),
+        or self.is_signed(config.payerAuthorizer, message, signature)
+        or self.is_signed(config.payer, message, signature),
         errors.INVALID_SIGNATURE,
     )
     errors.require(self.closableAt[id] == 0, errors.CLOSE_ALREADY_REQUESTED)
@@ -233,7 +234,13 @@ def setPayoutAddress(providerId: uint32, payee: address, signature: Bytes[ecdsa.
             a stolen operator key cannot. A change of operator makes the new operator the payee.
     @param signature The present payee's. It is ignored if that is the caller.
     """
-    errors.require(payee != empty(address), errors.INVALID_PAYOUT_ADDRESS)
+    # None of these could spend the earnings or name another payee, and the payout contract would
+    # take the fee from them again at each `payOut`.
+    payout: address = self.payout_of(providerId, staticcall jobRegistry.feeBps())
+    errors.require(
+        payee not in [empty(address), self, escrow.address, token.usdc, payout],
+        errors.INVALID_PAYOUT_ADDRESS,
+    )
     present: address = self.payee_of(providerId)
     nonce: uint256 = self.payoutNonce[providerId]
     message: bytes32 = keccak256(abi_encode(SET_PAYOUT_ADDRESS_TYPEHASH, providerId, payee, nonce))
@@ -303,8 +310,14 @@ def register(deposit: Deposit) -> bytes32:
     # Without one the payer's own account signs vouchers, and it could gain code that voids them.
     errors.require(config.payerAuthorizer != empty(address), errors.NO_PAYER_AUTHORIZER)
     errors.require(deposit.gasFee >= staticcall jobRegistry.gasFee(), errors.GAS_FEE_TOO_LOW)
-
     id: bytes32 = staticcall escrow.getChannelId(config)
+    errors.require(self.closableAt[id] == 0, errors.CLOSE_ALREADY_REQUESTED)
+    # A channel keeps the rate that it was opened at, so only its first deposit is held to it.
+    errors.require(
+        self.deposits[id] != 0 or deposit.feeBps == staticcall jobRegistry.feeBps(),
+        errors.WRONG_FEE_RATE,
+    )
+
     self.deposits[id] += 1
     log ChannelFunded(
         channelId=id, payer=config.payer, payerAuthorizer=config.payerAuthorizer, deposit=deposit
@@ -328,8 +341,7 @@ def forward(id: bytes32, deposit: Deposit):
 def create_payout(provider_id: uint32, fee_bps: uint16) -> address:
     payout: address = self.payout_of(provider_id, fee_bps)
     if not payout.is_contract:
-        operator: address = staticcall PROVIDERS.operatorOf(provider_id)
-        errors.require(operator != empty(address), errors.UNKNOWN_PROVIDER_ID)
+        _: address = staticcall PROVIDERS.operatorOf(provider_id)  # reverts for an unknown id
         errors.require(fee_bps <= MAX_FEE_BPS, errors.FEE_TOO_HIGH)
         payout = raw_create(self.payout_init_code(provider_id, fee_bps), salt=empty(bytes32))
         log PayoutCreated(providerId=provider_id, feeBps=fee_bps, payout=payout)

@@ -60,8 +60,8 @@ ONLY_X402_BATCH_SETTLEMENT: constant(bytes4) = method_id(
 )
 
 # The router and the payout contracts
-UNKNOWN_PROVIDER_ID: constant(bytes4) = method_id("UnknownProviderId()", output_type=bytes4)
 FEE_TOO_HIGH: constant(bytes4) = method_id("FeeTooHigh()", output_type=bytes4)
+WRONG_FEE_RATE: constant(bytes4) = method_id("WrongFeeRate()", output_type=bytes4)
 WRONG_RECEIVER: constant(bytes4) = method_id("WrongReceiver()", output_type=bytes4)
 WRONG_TOKEN: constant(bytes4) = method_id("WrongToken()", output_type=bytes4)
 NO_PAYER_AUTHORIZER: constant(bytes4) = method_id("NoPayerAuthorizer()", output_type=bytes4)

@@ -35,6 +35,7 @@ interface JobRegistry:
     def registry() -> address: view
     def usdc() -> address: view
     def treasury() -> address: view
+    def feeBps() -> uint16: view
     def gasFee() -> uint128: view
 
 

@@ -27,6 +27,18 @@ class Answer(Reply):
         super().__init__(status, body, headers or {})
 
 
+class Events:
+    """A reply of server-sent events. Unless it `ends`, the connection then stays open."""
+
+    def __init__(self, *pieces, ends=True):
+        self._pieces = [*pieces, b""] if ends else pieces
+
+    def serialised(self):
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
+        body = b"".join(b"%x\r\n%b\r\n" % (len(piece), piece) for piece in self._pieces)
+        return head + b"transfer-encoding: chunked\r\n\r\n" + body
+
+
 def completion(text="Hello.", tokens=7, finish_reason="stop"):
     message = {"role": "assistant", "content": text}
     return {

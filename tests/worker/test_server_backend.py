@@ -122,7 +122,7 @@ async def test_retry_after_is_honoured_up_to_a_minute(ask, model_server, monkeyp
     async def note(secs):
         slept.append(secs)
 
-    sleepless = SimpleNamespace(sleep=note, CancelledError=asyncio.CancelledError)
+    sleepless = SimpleNamespace(**vars(asyncio) | {"sleep": note})
     monkeypatch.setattr(backend_module, "asyncio", sleepless)
     model_server.script = [Answer({}, 429, {"Retry-After": secs}) for secs in (60, 61)]
     with pytest.raises(Refusal, match="backend_unavailable"):

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.openai.deltas import delta_of, has_content
 from piecework.protocol.payloads import JsonObject, compact_json
+
+NO_STREAMS = "Only a chat completion can be streamed, and this model gives something else."
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Request:
     input: Any = field(repr=False)
     units_in: int
     units_out: int
+    is_call: bool = False
+    """It is paid over a channel: its client may cancel it, and its failure costs nothing."""
 
     @property
     def parameters(self) -> JsonObject:
@@ -113,11 +118,15 @@ class Backend(ABC):
 
     async def stream(self, request: Request) -> AsyncGenerator[StreamChunk]:
         """Yield a chat completion's chunks, or raise `Refusal`. Closing it stops the model."""
-        reply = await self.run(request)
-        choices = [
-            {name: value for name, value in choice.items() if name != "message"}
-            | {"delta": choice.get("message", {})}
-            for choice in reply.body.get("choices", ())
-        ]
-        chunk = reply.body | {"object": "chat.completion.chunk", "choices": choices}
-        yield StreamChunk(compact_json(chunk), True, reply.completion_tok)
+        yield chunk_of(await self.run(request))
+
+
+def chunk_of(reply: Reply) -> StreamChunk:
+    """Return a whole chat completion as a stream's only chunk."""
+    try:
+        choice = {"index": 0, "finish_reason": "stop"} | reply.body["choices"][0]
+        choice["delta"] = delta_of(choice.pop("message"))
+    except (LookupError, TypeError, AttributeError):
+        raise Refusal("invalid_input", NO_STREAMS) from None
+    chunk = reply.body | {"object": "chat.completion.chunk", "choices": [choice]}
+    return StreamChunk(compact_json(chunk), has_content(chunk), reply.completion_tok)

@@ -26,6 +26,7 @@ class Health:
         self._checks: list[Check] = []
         self._not_before = 0.0
         self._recovery: asyncio.Task[None] | None = None
+        self._inquiry: asyncio.Task[None] | None = None
 
     def pause_for(self, secs: float) -> None:
         self._not_before = max(self._not_before, time.monotonic() + min(secs, MAX_HOLD_SECS))
@@ -36,10 +37,22 @@ class Health:
             self._checks.append(check)
         self._pause()
 
+    def pause_if_failing(self, check: Check) -> None:
+        """Run `check` in the background, one at a time, and pause only if it fails."""
+
+        async def inquire() -> None:
+            if await check() is not None:
+                self.pause_until(check)
+            self._inquiry = None
+
+        if self._inquiry is None and check not in self._checks:
+            self._inquiry = asyncio.create_task(inquire())
+
     async def close(self) -> None:
-        if self._recovery is not None:
-            self._recovery.cancel()
-            await asyncio.wait([self._recovery])
+        if tasks := [task for task in (self._inquiry, self._recovery) if task is not None]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     def _pause(self) -> None:
         if self._recovery is None:

@@ -3,13 +3,25 @@
 import asyncio
 import logging
 import re
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import closing
 from typing import Any, Literal
 
+from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, parse_json
+from piecework.protocol.openai.deltas import has_content
 from piecework.protocol.openai.requests import OVERRIDES
 from piecework.protocol.payloads import TOKEN_CEILINGS, JsonObject, compact_json
 from piecework.runtime.coalesce import Coalescer
 from piecework.runtime.retry import Backoff
-from piecework.worker.backends.base import Backend, Refusal, Reply, Request
+from piecework.worker.backends.base import (
+    NO_STREAMS,
+    Backend,
+    Refusal,
+    Reply,
+    Request,
+    StreamChunk,
+    chunk_of,
+)
 from piecework.worker.backends.health import Health
 from piecework.worker.backends.upstream import Outcome, Upstream
 
@@ -75,42 +87,101 @@ class ServerBackend(Backend):
         await self._checks(None)
 
     async def run(self, request: Request) -> Reply:
-        outcome = await self._post(self._content(request.parameters, request.units_out))
-        if self._is_result(outcome):
-            return Reply(outcome.body, self._billed_count(outcome.body))
-        if outcome.status in _CLIENTS_FAULT:
-            raise self._input_error(outcome)
-        # Perhaps only this input fails. A trial request finds out, at no cost to clients.
-        self._health.pause_until(self._trial)
-        code = "backend_unavailable" if outcome.is_transient else "backend_error"
-        raise Refusal(code, f"The provider's server {self._describe_failure(outcome)}.")
+        content = self._content(request.parameters, request.units_out)
+        return self._reply(await self._post(request, content), request)
 
-    def _content(self, parameters: JsonObject, units_out: int) -> bytes:
+    async def stream(self, request: Request) -> AsyncGenerator[StreamChunk]:
+        if self._kind != "chat":
+            raise Refusal("invalid_input", NO_STREAMS)
+        content = self._content(request.parameters, request.units_out, stream=True)
+        outcome = await self._post(request, content, stream=True)
+        if (events := outcome.events) is None:  # an error, or a server that cannot stream
+            yield chunk_of(self._reply(outcome, request))
+            return
+        is_started = is_finished = False
+        with closing(events):
+            while batch := await events.read():
+                for data in batch:
+                    if data == b"[DONE]":
+                        if not is_started:
+                            raise self._failure(Outcome(502, "sent an empty stream"), request)
+                        await events.drain()
+                        return
+                    if (chunk := self._chunk(data, request)) is not None:
+                        is_started = True
+                        is_finished |= any(each.get("finish_reason") for each in chunk["choices"])
+                        yield StreamChunk(data, has_content(chunk), _completion_tokens(chunk))
+        # Some servers send no `[DONE]`, so only a finish reason tells an end from a crash.
+        if not is_finished:
+            raise self._failure(Outcome(0, "broke off its stream"), request)
+
+    def _chunk(self, data: bytes, request: Request) -> JsonObject | None:
+        """Return an event's chunk, or None for a keep-alive. Raise the error that it reports."""
+        try:
+            event = parse_json(data, RESULT_LIMITS)
+        except BadJson:
+            event = None
+        if not isinstance(event, dict):
+            raise self._failure(Outcome(501, "sent a chunk that is not a JSON object"), request)
+        if error := event.get("error") or (event.get("object") == "error" and event):
+            code = error.get("code") if isinstance(error, dict) else None
+            status = code if type(code) is int and code >= 400 else 500
+            raise self._failure(Outcome(status, "reported an error in its stream", event), request)
+        if not (event.get("choices") or event.get("usage")):
+            return None
+        choices = event["choices"] = event.get("choices") or []
+        if not (isinstance(choices, list) and all(isinstance(each, dict) for each in choices)):
+            raise self._failure(Outcome(501, "sent a chunk with malformed `choices`"), request)
+        return event
+
+    def _reply(self, outcome: Outcome, request: Request) -> Reply:
+        if not self._is_result(outcome):
+            raise self._failure(outcome, request)
+        return Reply(outcome.body, self._billed_count(outcome.body))
+
+    def _failure(self, outcome: Outcome, request: Request) -> Refusal:
+        if outcome.status in _CLIENTS_FAULT:
+            return self._input_error(outcome)
+        # Perhaps only this input fails. A trial request finds out, at no cost to clients. A failed
+        # call is free, so it must not be enough to pause the model for everyone.
+        if request.is_call:
+            self._health.pause_if_failing(self._trial)
+        else:
+            self._health.pause_until(self._trial)
+        code = "backend_unavailable" if outcome.is_transient else "backend_error"
+        return Refusal(code, f"The provider's server {self._describe_failure(outcome)}.")
+
+    def _content(self, parameters: JsonObject, units_out: int, *, stream: bool = False) -> bytes:
         kept = {name: value for name, value in parameters.items() if name not in _DROPPED}
         kept["model"] = self._model
+        if stream:
+            kept |= {"stream": True, "stream_options": {"include_usage": True}}
         if self._kind == "chat":
             return compact_json(_chat_request(kept, units_out))
         if not kept.get("input"):
             raise Refusal("invalid_input", "An embedding job needs `input`.")
         return compact_json(kept)
 
-    async def _post(self, content: bytes) -> Outcome:
-        delays, retries = Backoff(FIRST_RETRY_SECS, LAST_RETRY_SECS).delays(), self._retries
+    async def _post(self, request: Request, content: bytes, *, stream: bool = False) -> Outcome:
         try:
-            while True:
-                outcome = await self._exchange(content)
-                asked = outcome.retry_after or 0
-                if not (outcome.is_transient and retries and asked <= self._max_wait):
-                    return outcome
-                retries -= 1
-                await asyncio.sleep(asked or next(delays))
+            outcome = await self._exchange(content, stream)
+            if outcome.is_transient:
+                delays = Backoff(FIRST_RETRY_SECS, LAST_RETRY_SECS).delays()
+                for _ in range(self._retries):
+                    asked = outcome.retry_after or 0
+                    if not outcome.is_transient or asked > self._max_wait:
+                        break
+                    await asyncio.sleep(asked or next(delays))
+                    outcome = await self._exchange(content, stream)
+            return outcome
         except asyncio.CancelledError:
-            self._health.pause_until(self._trial)  # its time ran out, and the server may be stuck
+            if not request.is_call:  # a job's time ran out, and the server may be stuck
+                self._health.pause_until(self._trial)
             raise
 
-    async def _exchange(self, content: bytes, timeout: float | None = None) -> Outcome:
-        outcome = await self._server.exchange(self._route, content, timeout)
-        if outcome.is_transient and outcome.retry_after:
+    async def _exchange(self, content: bytes, stream: bool = False) -> Outcome:
+        outcome = await self._server.exchange(self._route, content, stream=stream)
+        if outcome.retry_after and outcome.is_transient:
             self._health.pause_for(outcome.retry_after)
         return outcome
 
@@ -121,7 +192,7 @@ class ServerBackend(Backend):
 
     async def _status(self) -> int:
         try:
-            return (await self._server.exchange("models", timeout=PROBE_SECS)).status
+            return (await _within(PROBE_SECS, self._server.exchange("models"))).status
         except Refusal:  # a list too long to read
             return 200
 
@@ -135,7 +206,9 @@ class ServerBackend(Backend):
     async def _trial(self) -> str | None:
         """Send the smallest real request, and return why it failed, or None."""
         try:
-            outcome = await self._exchange(self._content({"input": "Hello"}, 1), TRIAL_SECS)
+            outcome = await _within(
+                TRIAL_SECS, self._exchange(self._content({"input": "Hello"}, 1))
+            )
         except Refusal:
             return "returned too large a response"
         if self._is_result(outcome) or outcome.status in _CLIENTS_FAULT:
@@ -164,12 +237,24 @@ class ServerBackend(Backend):
     def _billed_count(self, body: JsonObject) -> int:
         if self._kind == "embeddings":
             return 0
-        usage = body.get("usage")
-        count = usage.get("completion_tokens") if isinstance(usage, dict) else None
-        if type(count) is int and count >= 0:
+        if (count := _completion_tokens(body)) is not None:
             return count
         log.warning("The server of %s reports no usage, so its output is not billed.", self._model)
         return 0
+
+
+async def _within(secs: float, exchange: Awaitable[Outcome]) -> Outcome:
+    try:
+        async with asyncio.timeout(secs):
+            return await exchange
+    except TimeoutError:
+        return Outcome(0, f"did not respond in {secs} s")
+
+
+def _completion_tokens(body: JsonObject) -> int | None:
+    usage = body.get("usage")
+    count = usage.get("completion_tokens") if isinstance(usage, dict) else None
+    return count if type(count) is int and count >= 0 else None
 
 
 def _chat_request(parameters: JsonObject, units_out: int) -> JsonObject:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
@@ -14,9 +15,43 @@ from piecework.nodeapi.http import body_of, session_for
 from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import InvalidInput
 from piecework.worker.backends.base import Refusal
+from piecework.worker.backends.sse import EventParser
 
 MAX_RESPONSE_BYTES = 64 * 2**20
+STREAM_BUFFER_BYTES = 2**13
+DRAIN_SECS = 0.02
 _TRANSIENT = frozenset({408, 429, 500, 502, 503, 504, 529})
+_BROKEN = (aiohttp.ClientError, OSError)
+_ROUTES = ("chat/completions", "embeddings", "models")
+
+
+class EventStream:
+    """A response's server-sent events. The server is read no faster than they are asked for."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self._parser = EventParser()
+
+    async def read(self) -> list[bytes]:
+        """Return the data of the next events, or none if the stream has ended or broken."""
+        try:
+            while piece := await self._response.content.read(STREAM_BUFFER_BYTES):
+                if events := self._parser.feed(piece):
+                    return events
+        except _BROKEN:
+            return []
+        return self._parser.finish()
+
+    async def drain(self) -> None:
+        """Wait briefly for the response's end, so that its connection can be used again."""
+        if not self._response.content.is_eof():
+            with suppress(*_BROKEN):
+                async with asyncio.timeout(DRAIN_SECS):
+                    await self._response.content.wait_eof()
+
+    def close(self) -> None:
+        """Close the connection if the response is unfinished, which stops the model."""
+        self._response.close()
 
 
 @dataclass(frozen=True)
@@ -29,6 +64,7 @@ class Outcome:
     """Completes "The server …". It never quotes the server, whose text may hold a secret."""
     body: Any = None
     retry_after: float | None = None
+    events: EventStream | None = None
 
     @property
     def is_success(self) -> bool:
@@ -43,7 +79,10 @@ class Upstream:
     def __init__(self, url: str, api_key: str) -> None:
         if not re.fullmatch("[!-~]*", api_key):
             raise InvalidInput("The backend's API key has a space or an unusual character in it.")
-        self._base = base_of(url)
+        self._base = base = base_of(url)
+        self._urls = {
+            route: base.with_path(f"{base.path}/{route}", keep_query=True) for route in _ROUTES
+        }
         self._headers = {"content-type": "application/json"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
@@ -55,25 +94,30 @@ class Upstream:
         await self._session.close()
 
     async def exchange(
-        self, route: str, content: bytes | None = None, timeout: float | None = None
+        self, route: str, content: bytes | None = None, *, stream: bool = False
     ) -> Outcome:
-        """Send a POST if there is `content`, and else a GET."""
+        """Send a POST if there is `content`, and else a GET.
+
+        With `stream`, an event stream is left unread, and the caller must close `events`.
+        """
         try:
-            async with (
-                asyncio.timeout(timeout),
-                self._session.request(
-                    "GET" if content is None else "POST",
-                    self._base.with_path(f"{self._base.path}/{route}", keep_query=True),
-                    data=body_of(content),
-                    headers=self._headers,
-                    allow_redirects=False,
-                    auto_decompress=True,
-                ) as response,
-            ):
+            response = await self._session.request(
+                "GET" if content is None else "POST",
+                self._urls[route],
+                data=body_of(content),
+                headers=self._headers,
+                allow_redirects=False,
+                auto_decompress=True,
+                read_bufsize=STREAM_BUFFER_BYTES if stream else None,
+            )
+            if stream and response.status == 200 and response.content_type == "text/event-stream":
+                return Outcome(200, "returned 200", events=EventStream(response))
+            async with response:
                 body = await _read_json(response)
-        except (aiohttp.ClientError, OSError) as error:
+        except _BROKEN as error:
             return Outcome(0, f"did not respond ({type(error).__name__})")
-        pause = retry_after(response.headers.get("retry-after", ""), time.time())
+        asked = response.headers.get("retry-after")
+        pause = retry_after(asked, time.time()) if asked else None
         return Outcome(response.status, f"returned {response.status}", body, pause)
 
 

@@ -1,7 +1,8 @@
 """An encrypted session between a client and a worker, over a WebSocket."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol, Self
 
 from piecework.protocol.channels.encryption import (
@@ -25,6 +26,8 @@ from piecework.protocol.keys import Wallet, signer_of
 HANDSHAKE_SECS = 10
 # `drain` waits while more than this is queued for a slow reader.
 _HIGH_WATER_BYTES = 256 * 2**10
+# A worker reads no more requests while this much of its replies is unread.
+MAX_UNREAD_BYTES = 4 * 2**20
 
 
 class Disconnected(PieceworkError):
@@ -47,9 +50,11 @@ class Session:
     The owner reads it from one task, and must `close` it.
     """
 
-    def __init__(self, socket: Socket, cipher: Cipher, max_body_bytes: int) -> None:
+    def __init__(self, socket: Socket, cipher: Cipher, *, is_worker: bool) -> None:
         self.id = cipher.session_id
-        self.parser = FrameParser(max_body_bytes)
+        self.is_open = True
+        self.parser = FrameParser(0 if is_worker else MAX_BODY_BYTES)
+        self._is_worker = is_worker
         self._socket = socket
         self._cipher = cipher
         self._queued = bytearray()
@@ -63,13 +68,13 @@ class Session:
     ) -> Self:
         """Shake hands as the client. `operator` is the provider's, as the chain has it."""
         handshake = ClientHandshake()
-        async with asyncio.timeout(HANDSHAKE_SECS):
+        async with _handshake_deadline():
             await socket.send(handshake.hello)
             cipher, signature = handshake.finish(await socket.receive())
             if signer_of(domains.handshake(provider_id, cipher.session_id), signature) != operator:
                 raise ProtocolError(f"The other end is not the operator of provider {provider_id}.")
             await socket.send(cipher.header)
-        return cls(socket, cipher, MAX_BODY_BYTES)
+        return cls(socket, cipher, is_worker=False)
 
     @classmethod
     async def accept(
@@ -80,15 +85,11 @@ class Session:
         def sign(session_id: bytes) -> bytes:
             return operator.sign(domains.handshake(provider_id, session_id))
 
-        async with asyncio.timeout(HANDSHAKE_SECS):
+        async with _handshake_deadline():
             cipher, reply = answer_hello(await socket.receive(), sign)
             await socket.send(reply)
             cipher.accept_header(await socket.receive())
-        return cls(socket, cipher, 0)
-
-    @property
-    def is_open(self) -> bool:
-        return not self._writer.done()
+        return cls(socket, cipher, is_worker=True)
 
     def send(self, call_id: int, message: Message, body: bytes = b"") -> None:
         """Queue a frame. It is dropped if the session has closed, which `receive` reports."""
@@ -104,12 +105,16 @@ class Session:
 
     async def receive(self) -> Frame:
         """Return the next frame. Raises `Disconnected` or `ProtocolError`."""
+        # Only one end may wait here, or each could wait for the other.
+        if self._is_worker and len(self._queued) >= MAX_UNREAD_BYTES:
+            await self.drain(MAX_UNREAD_BYTES)
         while (frame := self.parser.next_frame()) is None:
             self.parser.feed(self._cipher.decrypt(await self._socket.receive()))
         return frame
 
     async def close(self) -> None:
         """Close at once. To deliver what is queued, `drain(below=1)` first."""
+        self._stop_sending()
         self._writer.cancel()
         await self._socket.close()
 
@@ -125,5 +130,18 @@ class Session:
                         del self._queued[: len(plaintext)]
                         self._has_room.set()
         finally:
-            self._queued.clear()
-            self._has_room.set()
+            self._stop_sending()
+
+    def _stop_sending(self) -> None:
+        self.is_open = False
+        self._queued.clear()
+        self._has_room.set()
+
+
+@asynccontextmanager
+async def _handshake_deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(HANDSHAKE_SECS):
+            yield
+    except TimeoutError:
+        raise Disconnected(f"The handshake took more than {HANDSHAKE_SECS} s.") from None

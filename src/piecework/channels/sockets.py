@@ -1,15 +1,19 @@
 """The WebSockets that sessions run on: aiohttp's to dial out, and Starlette's to listen."""
 
+import asyncio
 from contextlib import suppress
 
 import aiohttp
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from piecework.channels.session import HANDSHAKE_SECS, Disconnected
+from piecework.channels.session import Disconnected
 from piecework.protocol.channels.encryption import MAX_RECORD_BYTES
 
 # Keeps a NAT's mapping alive, and notices a peer that has vanished.
 PING_SECS = 15
+# Saying goodbye waits for a peer that may have stopped reading.
+CLOSE_SECS = 2.0
+_MAX_REASON_BYTES = 123  # RFC 6455
 
 
 class DialledSocket:
@@ -23,7 +27,10 @@ class DialledSocket:
             raise Disconnected(f"The connection failed ({type(error).__name__}).") from None
 
     async def receive(self) -> bytes:
-        message = await self._socket.receive()
+        try:
+            message = await self._socket.receive()
+        except (aiohttp.ClientError, OSError) as error:  # in answering a ping
+            raise Disconnected(f"The connection failed ({type(error).__name__}).") from None
         if message.type is not aiohttp.WSMsgType.BINARY:
             reason = message.extra if message.type is aiohttp.WSMsgType.CLOSE else None
             raise Disconnected(f"The connection was closed: {reason or 'no reason was given'}.")
@@ -31,7 +38,9 @@ class DialledSocket:
         return data
 
     async def close(self) -> None:
-        await self._socket.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLOSE_SECS):
+                await self._socket.close()
 
 
 class AcceptedSocket:
@@ -45,14 +54,18 @@ class AcceptedSocket:
             raise Disconnected("The connection was closed.") from None
 
     async def receive(self) -> bytes:
-        data: bytes | None = (await self._socket.receive()).get("bytes")
+        data: bytes | None = None
+        with suppress(RuntimeError):  # it has closed before
+            data = (await self._socket.receive()).get("bytes")
         if data is None:
             raise Disconnected("The connection was closed.")
         return data
 
     async def close(self, reason: str = "") -> None:
-        with suppress(WebSocketDisconnect, RuntimeError):
-            await self._socket.close(reason=reason)
+        fitting = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+        with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
+            async with asyncio.timeout(CLOSE_SECS):
+                await self._socket.close(reason=fitting)
 
 
 async def dial(
@@ -60,10 +73,6 @@ async def dial(
 ) -> DialledSocket:
     """Open a WebSocket. Raises aiohttp's errors, and `WSServerHandshakeError` has the status."""
     socket = await http.ws_connect(
-        url,
-        headers=headers,
-        heartbeat=PING_SECS,
-        max_msg_size=MAX_RECORD_BYTES + 1,
-        timeout=aiohttp.ClientWSTimeout(ws_close=HANDSHAKE_SECS),
+        url, headers=headers, heartbeat=PING_SECS, max_msg_size=MAX_RECORD_BYTES + 1
     )
     return DialledSocket(socket)

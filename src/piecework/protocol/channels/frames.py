@@ -9,9 +9,8 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from piecework.protocol.channels.messages import KINDS, Message
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import InvalidInput, PieceworkError
 
-MAX_HEAD_BYTES = 2**16 - 1
 MAX_BODY_BYTES = 64 * 2**20
 
 _PREFIX = struct.Struct(">BIHI")
@@ -29,6 +28,9 @@ class Frame(NamedTuple):
 
 
 def encode_frame(call_id: int, message: Message, body: bytes = b"") -> bytes:
+    """Return a frame's bytes. A body that would end the other calls of its session is rejected."""
+    if len(body) > MAX_BODY_BYTES:
+        raise InvalidInput(f"A body has {len(body):,} bytes, and the limit is {MAX_BODY_BYTES:,}.")
     head = message.__pydantic_serializer__.to_json(message)
     return _PREFIX.pack(_KIND_OF[type(message)], call_id, len(head), len(body)) + head + body
 

@@ -12,10 +12,13 @@ from piecework.protocol.channels.signing import ChannelConfig
 
 # The bytes of a stream's chunks that a worker may send before the client grants more.
 STREAM_WINDOW_BYTES = 64 * 2**10
+# How long a worker keeps the response of a call that is not a stream, for a repeat of its request.
+RESPONSE_RETENTION_SECS = 86_400
 
 Amount = Annotated[int, Field(ge=0, lt=2**128)]
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 Signature = Annotated[bytes, Field(min_length=65, max_length=65)]
+Code = Annotated[str, Field(pattern="^[a-z][a-z0-9_]{0,63}$")]
 
 
 class Message(BaseModel):
@@ -95,6 +98,8 @@ class End(Message):
     signature: Signature
     replayed: bool = False
     """It was charged when it first ran, and is not charged again."""
+    stopped: Code | None = None
+    """Why a stream ended early: `cancelled`, `slow_reader`, `superseded` or `too_long`."""
 
 
 class Closed(Message):
@@ -105,7 +110,7 @@ class Closed(Message):
 class Failure(Message):
     """The request was rejected or has failed, and costs nothing."""
 
-    code: Annotated[str, Field(pattern="^[a-z][a-z0-9_]{0,63}$")]
+    code: Code
     message: Annotated[str, Field(max_length=4096)]
     retryable: bool = False
 

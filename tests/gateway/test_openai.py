@@ -40,6 +40,7 @@ async def test_a_chat_is_a_paid_job_and_streams_to_the_same_answer(gateway, back
     assert answer._request_id == job.job_id
     cost = job.charge + job.fee + job.gas_fee
     billed = {"job_id": job.job_id, "cost": cost, "billed_tokens": 7, "miscount": None}
+    billed["provider"] = job.provider_id
     assert (answer.piecework, gateway.spent) == (billed, cost)
     sent = {"model": "chat", "messages": HI, "temperature": 0.5, "max_tokens": 20}
     assert backend.received[0].json == sent

@@ -12,10 +12,15 @@ from piecework.gateway.access import admit
 from piecework.gateway.calls import Calls
 from piecework.gateway.errors import GatewayError, to_gateway_error
 from piecework.gateway.retries import attempt_of
-from piecework.gateway.streams import stream_of
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.openai import ENDPOINTS, BadRequest, build_response, parse_request
+from piecework.protocol.openai import (
+    ENDPOINTS,
+    BadRequest,
+    build_response,
+    parse_request,
+    replay_as_stream,
+)
 from piecework.protocol.payloads import JsonObject, compact_json
 from piecework.runtime.http.server import bounded_body, while_connected
 
@@ -90,17 +95,18 @@ class App:
         result = await while_connected(request, self._calls.result(call, attempt))
         if result.miscount:
             log.warning("%s", result.miscount)
-        reply = build_response(call, result.body, result.job_id, result.job.posted_at)
-        reply["piecework"] = {
+        billing = {
             "job_id": result.job_id,
+            "provider": result.job.provider_id,
             "cost": result.cost,
             "billed_tokens": result.job.completion_tok,
             "miscount": result.miscount,
         }
-        headers = {"x-request-id": result.job_id}
+        fields, headers = {"piecework": billing}, {"x-request-id": result.job_id}
+        finished = (call, result.body, result.job_id, result.job.posted_at)
         if call.stream:
-            return Response(stream_of(call, reply), 200, headers, "text/event-stream")
-        return _json(reply, 200, headers)
+            return Response(replay_as_stream(*finished, fields), 200, headers, "text/event-stream")
+        return _json(build_response(*finished) | fields, 200, headers)
 
 
 def _json(body: JsonObject, status: int = 200, headers: dict[str, str] | None = None) -> Response:

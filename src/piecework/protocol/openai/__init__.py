@@ -11,6 +11,7 @@ from piecework.protocol.openai.requests import (
     parse_request,
 )
 from piecework.protocol.openai.results import build_response
+from piecework.protocol.openai.streams import encoder_for, replay_as_stream
 
 __all__ = [
     "CHAT",
@@ -21,6 +22,8 @@ __all__ = [
     "OpenAiRequest",
     "WrongShape",
     "build_response",
+    "encoder_for",
     "endpoint_of",
     "parse_request",
+    "replay_as_stream",
 ]

@@ -47,34 +47,72 @@ def chat_request_of(request: JsonObject) -> JsonObject:
     return chat
 
 
-def response_of(completion: JsonObject, request: JsonObject, job_id: str) -> JsonObject:
+def response_of(completion: JsonObject, request: JsonObject, call_id: str) -> JsonObject:
     """Convert a well-formed chat completion to the response to a Responses API `request`."""
     choice = completion["choices"][0]
-    message, cut_by = choice["message"], _INCOMPLETE.get(choice["finish_reason"])
-    status, suffix = "incomplete" if cut_by else "completed", job_id.removeprefix("0x")
+    message, status = choice["message"], status_of(choice["finish_reason"])
 
-    output: list[JsonObject] = [
-        {"type": "function_call", "id": f"fc_{suffix[:48]}_{n}", "status": status}
-        | {"call_id": call["id"], "name": call["function"]["name"]}
-        | {"arguments": call["function"]["arguments"]}
-        for n, call in enumerate(message.get("tool_calls", ()))
+    output = [
+        function_call_item(call_id, n, call) for n, call in enumerate(message.get("tool_calls", ()))
     ]
     parts: list[JsonObject] = []
     if message["content"] or not (output or message["refusal"]):
-        text = message["content"] or ""
-        parts.append({"type": "output_text", "text": text, "annotations": [], "logprobs": []})
+        parts.append(content_part("output_text", message["content"] or ""))
     if message["refusal"]:
-        parts.append({"type": "refusal", "refusal": message["refusal"]})
+        parts.append(content_part("refusal", message["refusal"]))
     if parts:
-        said = {"type": "message", "id": f"msg_{suffix[:48]}", "status": status}
-        output.insert(0, said | {"role": "assistant", "content": parts})
+        output.insert(0, content_item("message", call_id, parts))
+    if reasoning := reasoning_of(message):
+        parts = [content_part("reasoning_text", reasoning)]
+        output.insert(0, content_item("reasoning", call_id, parts))
+    output = [item | {"status": status} for item in output]
+    return response_with(output, choice["finish_reason"], completion, request, call_id)
 
+
+def status_of(finish_reason: str | None) -> str:
+    return "incomplete" if finish_reason in _INCOMPLETE else "completed"
+
+
+def reasoning_of(message: JsonObject) -> str:
+    """Return the reasoning in a message or a delta. Servers have two names for it."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else ""
+
+
+def content_part(kind: str, text: str) -> JsonObject:
+    if kind == "output_text":
+        return {"type": kind, "text": text, "annotations": [], "logprobs": []}
+    return {"type": kind, "refusal" if kind == "refusal" else "text": text}
+
+
+def content_item(kind: str, call_id: str, parts: list[JsonObject]) -> JsonObject:
+    """Return a `message` or a `reasoning` item, without its status."""
+    if kind == "reasoning":
+        return {"type": kind, "id": f"rs_{call_id[2:50]}", "summary": [], "content": parts}
+    return {"type": kind, "id": f"msg_{call_id[2:50]}", "role": "assistant", "content": parts}
+
+
+def function_call_item(call_id: str, n: int, tool_call: JsonObject) -> JsonObject:
+    function = tool_call["function"]
+    item = {"type": "function_call", "id": f"fc_{call_id[2:50]}_{n}", "call_id": tool_call["id"]}
+    return item | {"name": function["name"], "arguments": function["arguments"]}
+
+
+def response_with(
+    output: list[JsonObject],
+    finish_reason: str | None,
+    completion: JsonObject,
+    request: JsonObject,
+    call_id: str,
+) -> JsonObject:
+    """Return a response with this output, and the time, model and usage of `completion`."""
+    cut_by = _INCOMPLETE.get(finish_reason or "")
     return {
-        "id": f"resp_{suffix}",
+        "id": f"resp_{call_id.removeprefix('0x')}",
         "object": "response",
         "created_at": completion["created"],
         "model": completion["model"],
-        "status": status,
+        "status": status_of(finish_reason),
         "error": None,
         "incomplete_details": {"reason": cut_by} if cut_by else None,
         "output": output,
@@ -130,6 +168,9 @@ def _messages(items: Any, instructions: Any) -> list[JsonObject]:
             case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
                 content = _content(output, f"{where}.output")
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+            case {"type": "reasoning"}:
+                # Callers send a response's whole output back, and a chat has no place for this.
+                pass
             case {"role": str(role), "content": content} if role in _ROLES:
                 content = _content(content, f"{where}.content")
                 messages.append({"role": _ROLES[role], "content": content})

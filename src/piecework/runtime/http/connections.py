@@ -18,6 +18,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_PIPELINED = 16
 MAX_UNREAD_BYTES = 256 * 2**20
+# An application waits while its WebSocket is unread, so only replies to pings can reach this.
+MAX_UNREAD_WEBSOCKET_BYTES = 2**20
 # For a request's whole head to arrive, and for any part of a response to be read.
 TIMEOUT_SECS = 30.0
 # The database, the RPC endpoints, the blobs and the interpreter have files open too.
@@ -116,7 +118,7 @@ class LimitedConnection(asyncio.Protocol):
     """A protocol in front of uvicorn's, which limits neither heads nor unread responses.
 
     It finds the bounds of requests with a parser of its own, and so needs nothing of uvicorn's
-    protocol but the methods of `asyncio.Protocol`.
+    protocol but the methods of `asyncio.Protocol`. A WebSocket counts as one long request.
     """
 
     def __init__(self, connections: Connections, app_state: dict[str, Any], **options: Any) -> None:
@@ -125,6 +127,7 @@ class LimitedConnection(asyncio.Protocol):
         self._parser = HttpRequestParser(self._requests)
         state = app_state | {__name__: self._requests}
         self._http: asyncio.Protocol = HttpToolsProtocol(app_state=state, **options)
+        self._is_websocket = False
         self._call_later = asyncio.get_running_loop().call_later
         self._head_timer: asyncio.TimerHandle | None = None
         self._response_timer: asyncio.TimerHandle | None = None
@@ -149,9 +152,14 @@ class LimitedConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._connections.touch(self)
+        if self._is_websocket:
+            self._http.data_received(data)
+            if self.transport.get_write_buffer_size() > MAX_UNREAD_WEBSOCKET_BYTES:
+                self._connections.drop(self, "answer_unread")
+            return
         # In pieces, so that a head is measured whatever the size of a read.
         for start in range(0, len(data), MAX_HEAD_BYTES):
-            if not self.transport.is_closing():
+            if not (self.transport.is_closing() or self._is_websocket):
                 self._receive(data[start : start + MAX_HEAD_BYTES])
 
     def pause_writing(self) -> None:
@@ -178,7 +186,11 @@ class LimitedConnection(asyncio.Protocol):
             self._connections.drop(self, "too_many_pipelined")
             return
         self._http.data_received(piece)
-        if requests.head_bytes >= MAX_HEAD_BYTES:
+        if (upgraded := self.transport.get_protocol()) not in (self, None):
+            # uvicorn has given the transport to its WebSocket protocol. Stay in front of that too.
+            self._http, self._is_websocket = cast(asyncio.Protocol, upgraded), True
+            self.transport.set_protocol(self)
+        elif requests.head_bytes >= MAX_HEAD_BYTES:
             self._connections.drop(self, "head_too_large")
         elif requests.head_bytes and not requests.in_body:
             self._expect_head()

@@ -12,6 +12,7 @@ import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp
 
+from piecework.protocol.channels.encryption import MAX_RECORD_BYTES
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.http.connections import Connections, LimitedConnection, counting_responses
 
@@ -48,9 +49,14 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer(uvicorn.Server):
-    """uvicorn, with limits on `connections`. `serve([listener])` runs until `should_exit`."""
+    """uvicorn, with limits on `connections`. `serve([listener])` runs until `should_exit`.
 
-    def __init__(self, app: ASGIApp, connections: Connections | None = None) -> None:
+    With `websockets` it accepts upgrades, for messages no larger than a session's records.
+    """
+
+    def __init__(
+        self, app: ASGIApp, connections: Connections | None = None, *, websockets: bool = False
+    ) -> None:
         protocol: Any = "httptools"
         if connections is not None:
             app, protocol = counting_responses(app), partial(LimitedConnection, connections)
@@ -59,7 +65,9 @@ class HttpServer(uvicorn.Server):
                 app,
                 http=protocol,
                 lifespan="off",
-                ws="none",
+                ws="websockets-sansio" if websockets else "none",
+                ws_max_size=MAX_RECORD_BYTES,
+                ws_per_message_deflate=False,
                 log_config=None,
                 access_log=False,
                 server_header=False,

@@ -19,6 +19,8 @@ from .shared import ecdsa
 
 initializes: token
 
+exports: token.usdc
+
 
 event PaidOut:
     payee: indexed(address)
@@ -31,7 +33,7 @@ PROXY_BYTES: constant(uint256) = 45
 
 escrow: public(immutable(interfaces.Escrow))
 jobRegistry: public(immutable(interfaces.JobRegistry))
-PROVIDERS: immutable(interfaces.ProviderRegistry)
+registry: public(immutable(interfaces.ProviderRegistry))
 
 # The gas fees of sponsored deposits, which come out of the provider's next earnings.
 gasFeesOwed: public(uint256)
@@ -44,7 +46,7 @@ heldForProvider: public(uint256)
 def __init__(channelEscrow: interfaces.Escrow, jobs: interfaces.JobRegistry):
     escrow = channelEscrow
     jobRegistry = jobs
-    PROVIDERS = interfaces.ProviderRegistry(staticcall jobs.registry())
+    registry = interfaces.ProviderRegistry(staticcall jobs.registry())
     token.__init__(staticcall jobs.usdc())
 
 
@@ -102,7 +104,7 @@ def isValidSignature(digest: bytes32, signature: Bytes[ecdsa.MAX_BYTES]) -> byte
     @dev Nobody else is told so. USDC accepts ERC-1271 too, and the operator could otherwise sign
          away this contract's tokens.
     """
-    operator: address = staticcall PROVIDERS.operatorOf(self.provider_id())
+    operator: address = staticcall registry.operatorOf(self.provider_id())
     if msg.sender == escrow.address and ecdsa.signed_by(operator, digest, ecdsa.parse(signature)):
         return ERC1271_MAGIC_VALUE
     return empty(bytes4)

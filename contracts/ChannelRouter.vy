@@ -85,7 +85,7 @@ escrow: public(immutable(interfaces.Escrow))
 collector: public(immutable(address))
 payoutCode: public(immutable(address))
 jobRegistry: public(immutable(interfaces.JobRegistry))
-PROVIDERS: immutable(interfaces.ProviderRegistry)
+registry: public(immutable(interfaces.ProviderRegistry))
 
 # How many of a channel's deposits have paid a gas fee.
 deposits: public(HashMap[bytes32, uint256])
@@ -108,7 +108,7 @@ def __init__(
     collector = erc3009Collector
     payoutCode = payout
     jobRegistry = jobs
-    PROVIDERS = interfaces.ProviderRegistry(staticcall jobs.registry())
+    registry = interfaces.ProviderRegistry(staticcall jobs.registry())
 
 
 # Deposits
@@ -157,7 +157,9 @@ def sponsorDeposit(
 ):
     """
     @notice Submit a stock x402 client's deposit, and charge its gas fee to the provider.
-    @dev The operator's signature cannot be used twice, because `collectorData` cannot.
+    @dev The operator's signature cannot be used twice, because `collectorData` cannot. Anyone who
+         sees a first deposit may send it straight to the escrow. An amount of zero then charges the
+         fee and records the channel, once.
     """
     id: bytes32 = self.register(deposit)
     message: bytes32 = keccak256(
@@ -165,12 +167,14 @@ def sponsorDeposit(
             SPONSOR_DEPOSIT_TYPEHASH, id, deposit.amount, deposit.gasFee, keccak256(collectorData)
         )
     )
-    operator: address = staticcall PROVIDERS.operatorOf(deposit.providerId)
+    operator: address = staticcall registry.operatorOf(deposit.providerId)
     errors.require(self.is_signed(operator, message, operatorSignature), errors.INVALID_SIGNATURE)
 
     extcall interfaces.Payout(deposit.config.receiver).chargeGasFee(
         convert(deposit.gasFee, uint256)
     )
+    if deposit.amount == 0 and self.deposits[id] == 1 and (staticcall escrow.channels(id))[0] != 0:
+        return
     extcall escrow.deposit(deposit.config, deposit.amount, collector, collectorData)
 
 
@@ -251,7 +255,7 @@ def setPayoutAddress(providerId: uint32, payee: address, signature: Bytes[ecdsa.
 
     self.payoutNonce[providerId] = nonce + 1
     self.payout_choices[providerId] = PayoutChoice(
-        operator=staticcall PROVIDERS.operatorOf(providerId), payee=payee
+        operator=staticcall registry.operatorOf(providerId), payee=payee
     )
     log PayoutAddressChanged(providerId=providerId, payee=payee)
 
@@ -341,7 +345,7 @@ def forward(id: bytes32, deposit: Deposit):
 def create_payout(provider_id: uint32, fee_bps: uint16) -> address:
     payout: address = self.payout_of(provider_id, fee_bps)
     if not payout.is_contract:
-        _: address = staticcall PROVIDERS.operatorOf(provider_id)  # reverts for an unknown id
+        _: address = staticcall registry.operatorOf(provider_id)  # reverts for an unknown id
         errors.require(fee_bps <= MAX_FEE_BPS, errors.FEE_TOO_HIGH)
         payout = raw_create(self.payout_init_code(provider_id, fee_bps), salt=empty(bytes32))
         log PayoutCreated(providerId=provider_id, feeBps=fee_bps, payout=payout)
@@ -372,7 +376,7 @@ def payout_init_code(provider_id: uint32, fee_bps: uint16) -> Bytes[81]:
 @internal
 @view
 def payee_of(provider_id: uint32) -> address:
-    operator: address = staticcall PROVIDERS.operatorOf(provider_id)
+    operator: address = staticcall registry.operatorOf(provider_id)
     choice: PayoutChoice = self.payout_choices[provider_id]
     return choice.payee if choice.operator == operator else operator
 

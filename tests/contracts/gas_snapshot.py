@@ -1,4 +1,4 @@
-"""The gas of every entry point that changes a registry, as one fixed history on a fresh chain.
+"""The gas of every entry point that changes a contract, as one fixed history on a fresh chain.
 
 `python -m tests.contracts.gas_snapshot` rewrites gas_snapshot.json. Keys and times are fixed, so
 every figure is exact. Each is a whole transaction's: the 21,000, the calldata and the refund are
@@ -22,6 +22,8 @@ from tests.automation_contracts.world import (
     next_block,
     packed,
 )
+from tests.channel_contracts import gas_history
+from tests.channel_contracts.world import World as ChannelWorld
 from tests.contracts.evm import PLENTY, Contract, Reverted, now, warp
 from tests.contracts.market import (
     ALICE,
@@ -37,6 +39,7 @@ from tests.contracts.market import (
 
 SNAPSHOT = Path(__file__).with_suffix(".json")
 REGISTRIES = ("JobRegistry", "ProviderRegistry", "AskRegistry", "AutomationRegistry")
+CHANNELS = ("ChannelEscrow", "ChannelRouter", "ChannelPayout")
 LINES = 10
 ECRECOVER = f"0x{1:040x}"
 # Another form than ours, of the same length.
@@ -199,6 +202,14 @@ def curation(send):
     send("acceptCuration", sender=BOB.address)
 
 
+def channels(figures):
+    world = ChannelWorld()
+    contracts = (world.escrow, world.router, world.payout)
+    senders = [Recorder(figures, *each) for each in zip(CHANNELS, contracts, strict=True)]
+    gas_history.escrow_alone(world, senders[0])
+    gas_history.through_the_router(world, *senders)
+
+
 def measure():
     """By registry and label."""
     figures = {}
@@ -224,6 +235,7 @@ def measure():
             send("setTreasury", BOB.address, sender=CURATION)
         for send in (to_jobs, to_providers, to_automations):
             curation(send)
+        channels(figures)
     return figures
 
 

@@ -1,6 +1,7 @@
 """`deployment.json`: where a chain, its contracts and its node are."""
 
 import json
+import stat
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -94,6 +95,15 @@ class Deployment(_Model):
         public = self.model_copy(update={"format": 1 if self.rpc_url else 2})
         left_out = {"accounts", "models"} | (set() if self.rpc_url else {"rpc_url"})
         write_new(path, public.model_dump_json(indent=2, exclude=left_out) + "\n", mode=0o644)
+
+
+def record_channels(path: Path, channels: ChannelAddresses) -> None:
+    """Add the channel contracts to a deployment file, keeping its other fields and its mode."""
+    fields = _read_object(path)
+    assert isinstance(fields["contracts"], dict)
+    fields["contracts"]["channels"] = channels.model_dump(mode="json")
+    mode = stat.S_IMODE(path.stat().st_mode)
+    write_atomically(path.resolve(), json.dumps(fields, indent=2) + "\n", mode)
 
 
 def find_deployment(

@@ -26,16 +26,19 @@ _RESUME_HINT = "Nothing is lost: the same command goes on from here."
 async def deploy(
     *,
     folder: Annotated[Path, Parameter(name="--dir")],
-    chain_id: Annotated[int, Parameter(validator=Number(gt=0, lt=2**63))],
-    token: str,
-    curation: str,
-    treasury: str,
+    chain_id: Annotated[int | None, Parameter(validator=Number(gt=0, lt=2**63))] = None,
+    token: str | None = None,
+    curation: str | None = None,
+    treasury: str | None = None,
     node_url: str = _LOCAL_NODE,
     public_rpc_url: str = "",
     dry_run: bool = False,
     json: Json = False,
 ) -> None:
-    """Deploy the contracts on a chain.
+    """Deploy the contracts on a chain, or add the channel contracts to a deployment.
+
+    A new deployment needs --chain-id, --token, --curation and --treasury. One that is already in
+    --dir needs none of them, and its file keeps its URLs.
 
     Parameters
     ----------
@@ -62,30 +65,42 @@ async def deploy(
     from piecework.chain.settings import ChainSettings
     from piecework.keys.accounts import FILE_NAME
     from piecework.keys.keystore import find_wallet
-    from piecework.ops.deploy.deployer import VERIFICATION, Deployer, require_unfinished
+    from piecework.ops.deploy import adding
+    from piecework.ops.deploy.deployer import Deployer, is_finished
     from piecework.ops.deploy.params import DeployParams, code_hash
     from piecework.ops.doctor.endpoint import check_endpoints, genesis_of
     from piecework.ops.doctor.findings import faults_in
 
     folder = folder.expanduser()
-    roles = {
-        name: _address(name, text)
-        for name, text in (("token", token), ("curation", curation), ("treasury", treasury))
-    }
+    given = {"token": token, "curation": curation, "treasury": treasury}
+    roles = {name: _address(name, text) for name, text in given.items() if text is not None}
     node_url = _public_url("--node-url", node_url)
     public_rpc_url = " ".join(_public_url("--public-rpc-url", u) for u in public_rpc_url.split())
-    if not (rpc_url := given_rpc_url() or public_rpc_url):
+    existing = adding.load_without_channels(folder) if is_finished(folder) else None
+    if existing:
+        if chain_id not in (None, existing.chain_id):
+            raise adding.describes_another(folder, "chain-id")
+        chain_id = existing.chain_id
+    elif chain_id is None or len(roles) < len(given):
+        raise InvalidInput(
+            f"There is no {FILE_NAME} in {folder} to add to, and a new deployment needs "
+            "--chain-id, --token, --curation and --treasury."
+        )
+    if not (rpc_url := given_rpc_url() or public_rpc_url or (existing.rpc_url if existing else "")):
         raise InvalidInput("Set PIECEWORK_RPC_URL to the chain's RPC endpoint.")
-    require_unfinished(folder)
     policy = ChainSettings.from_environment().policy()
     wallet = find_wallet(None, "deployer")
 
     async with Rpc(rpc_url, chain_id=chain_id) as rpc:
-        found = {"genesis": await genesis_of(rpc), "code_hash": code_hash()}
+        found: dict[str, object] = {"genesis": await genesis_of(rpc), "code_hash": code_hash()}
+        if existing:
+            await adding.require_same_roles(rpc, folder, existing.contracts, roles)
+            found |= dict.fromkeys(given, "") | {"existing": existing.contracts}
         terms = DeployParams.model_validate(
             {"chain_id": chain_id, "deployer": wallet.address} | roles | found
         )
-        deployer = Deployer(folder, rpc, wallet, terms, policy)
+        kind = adding.ChannelDeployer if existing else Deployer
+        deployer = kind(folder, rpc, wallet, terms, policy)
         with nullcontext() if dry_run else deployer.holding_folder():
             note("Checking the chain, the token and the addresses")
             findings = await deployer.prepare(rpc_url)
@@ -108,15 +123,20 @@ async def deploy(
             except PieceworkError as error:
                 raise PieceworkError(f"{error} {_RESUME_HINT}") from None
 
-    files = {"deployment": str(folder / FILE_NAME), "verification": str(folder / VERIFICATION)}
+    files = {"deployment": str(folder / FILE_NAME), "verification": str(deployer.verification)}
     steps = _next_steps(terms, files["deployment"])
+    contracts = deployment.contracts.model_dump()
     if json:
         hashes = [step.receipt.tx_hash for step in deployer.mined]
-        made = {"contracts": dict(deployment.contracts), "transactions": hashes}
+        made = {"contracts": contracts, "transactions": hashes}
         print_json(report | files | made | {"next_steps": [command for command, _ in steps]})
         return
     say()
-    print_fields(dict(deployment.contracts) | files)
+    channels = {f"channel_{name}": at for name, at in contracts.pop("channels").items()}
+    print_fields(contracts | channels | files)
+    if existing:
+        say("\nAdded. Restart the node with the new file, and then hand the file out.")
+        return
     say("\nDeployed. Next, with curation's key in PIECEWORK_KEYSTORE:\n")
     print_table((), [(f"  {command}", f"# {why}") for command, why in steps])
     if terms.curation != terms.deployer:
@@ -171,6 +191,8 @@ def _print_plan(findings: list["Finding"], plan: list["StepCost"]) -> None:
 
 
 def _next_steps(terms: "DeployParams", file: str) -> list[tuple[str, str]]:
+    if terms.existing:
+        return []
     accept = ("piecework admin curation accept", "until then the deployer is curation")
     return [
         (f"export PIECEWORK_DEPLOYMENT={shlex.quote(file)}", "for every command"),

@@ -60,9 +60,7 @@ async def _resume_or_deploy(
     if seed is None or not seed.exists():
         deployment = await _deploy(anvil, node_url, policy)
         if seed is not None:
-            # The state first: a seed never names contracts that a crash has lost.
-            await anvil.save()
-            await asyncio.to_thread(deployment.save, seed)
+            await _save(anvil, deployment, seed)
         return deployment
 
     deployment = Deployment.load(seed)
@@ -74,7 +72,18 @@ async def _resume_or_deploy(
             f"The chain that was saved in {seed.parent} has lost its contracts. "
             f"Use another folder, or delete {seed.parent.parent} to start afresh."
         ) from None
+    if (addresses := deployment.contracts).channels is None:
+        wallet = Wallet(deployment.accounts["curation"].key)
+        async with Sender.one_shot(anvil.rpc, wallet, deployment.chain_id, policy) as curation:
+            addresses.channels = await add_channels(curation, addresses.job_registry)
+        await _save(anvil, deployment, seed)
     return deployment
+
+
+async def _save(anvil: Anvil, deployment: Deployment, seed: Path) -> None:
+    # The state first: a seed never names contracts that a crash has lost.
+    await anvil.save()
+    await asyncio.to_thread(deployment.save, seed)
 
 
 async def _deploy(anvil: Anvil, node_url: str, policy: Policy) -> Deployment:

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes | str) -> None:
-    """Replace `path` with `data`, readable by its owner alone and on disk by the time of return."""
+def write_atomically(path: Path, data: bytes | str, mode: int = 0o600) -> None:
+    """Replace `path` with `data`, which is on disk by the time of return."""
     with _temporary_file(path, data) as temporary:
+        temporary.chmod(mode)
         move_durably(temporary, path)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from piecework.chain.deployment import Deployment
+from piecework.chain.deployment import Addresses, Deployment
 from piecework.chain.errors import DeploymentError
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.folder_journal import FolderJournal
@@ -30,7 +30,7 @@ from piecework.ops.deploy.plan import (
     measure_fee_limits,
 )
 from piecework.ops.deploy.rollout import MinedStep, Rollout, names_sent
-from piecework.ops.doctor.code import check_contracts
+from piecework.ops.doctor.code import check_channels, check_contracts
 from piecework.ops.doctor.endpoint import check_clock, check_endpoints
 from piecework.ops.doctor.findings import Finding, Findings, faults_in, run_check
 from piecework.ops.doctor.money import check_holder
@@ -39,32 +39,38 @@ from piecework.protocol.keys import Wallet
 from piecework.runtime.files import write_atomically
 from piecework.runtime.state import lock_folder
 
-VERIFICATION = "verification"
 _STATE = "deploy"
 
 
-def require_unfinished(folder: Path) -> None:
-    if os.path.lexists(folder / FILE_NAME):
-        raise DeploymentError(
-            f"{folder / FILE_NAME} exists, and a deployment is never replaced. `piecework doctor` "
-            "checks it. For a new one, use another --dir."
-        )
+def is_finished(folder: Path) -> bool:
+    return os.path.lexists(folder / FILE_NAME)
+
+
+def never_replaced(folder: Path) -> DeploymentError:
+    return DeploymentError(
+        f"{folder / FILE_NAME} exists, and a deployment is never replaced. `piecework doctor` "
+        "checks it. For a new one, use another --dir."
+    )
 
 
 class Deployer:
     """One deployment. `prepare()` spends nothing, and `deploy()` follows it under the lock."""
+
+    _SUBFOLDER = ""
 
     def __init__(
         self, folder: Path, rpc: Rpc, wallet: Wallet, params: DeployParams, policy: Policy
     ) -> None:
         self.plan: list[StepCost] = []
         self.mined: list[MinedStep] = []
+        self.verification = folder / "verification" / self._SUBFOLDER
         self._folder = folder
+        self._state = folder / _STATE / self._SUBFOLDER
         self._rpc = rpc
         self._params = params
-        self._params_path = folder / _STATE / "terms.json"
+        self._params_path = self._state / "terms.json"
         self._policy = policy
-        journal = FolderJournal(folder / _STATE / "journal")
+        journal = FolderJournal(self._state / "journal")
         self._sender = Sender(rpc, wallet, params.chain_id, journal, policy)
 
     def holding_folder(self) -> AbstractContextManager[None]:
@@ -73,18 +79,15 @@ class Deployer:
 
     async def prepare(self, rpc_url: str) -> list[Finding]:
         rpc, params = self._rpc, self._params
-        require_unfinished(self._folder)
-        if any((self._folder / _STATE / "journal").glob("*.json")):
+        self._require_work()
+        if any((self._state / "journal").glob("*.json")):
             params.require_same_as(self._params_path)
 
-        chain = (rpc, params.chain_id)
         findings = await check_endpoints(rpc_url, params.chain_id, self._policy)
         if faults_in(findings):
             return findings
-        findings += await run_check("clock", check_clock(*chain))
-        findings += await run_check("token", check_token(*chain, params.token, new=True))
-        for role, address in (("curation", params.curation), ("treasury", params.treasury)):
-            findings += await run_check(role, check_holder(*chain, params.token, role, address))
+        findings += await run_check("clock", check_clock(rpc, params.chain_id))
+        findings += await self._check_addresses()
         if faults_in(findings):
             return findings
         return findings + await run_check("cost", self._check_cost())
@@ -100,16 +103,30 @@ class Deployer:
             addresses = await rollout.run()
         self.mined = rollout.mined
 
-        checked = await run_check(
-            "contracts", check_contracts(self._rpc, params.chain_id, addresses)
-        )
-        if faults := faults_in(checked):
-            raise DeploymentError(f"What was deployed does not check out. {faults[0].message}")
-        write_verification(self._folder / VERIFICATION, params.chain_id, self.mined)
+        for check in (check_contracts, check_channels):
+            checked = await run_check("contracts", check(self._rpc, params.chain_id, addresses))
+            if faults := faults_in(checked):
+                raise DeploymentError(f"What was deployed does not check out. {faults[0].message}")
+        write_verification(self.verification, params.chain_id, self.mined)
+        return self._publish(addresses, node_url, public_rpc_url)
+
+    def _require_work(self) -> None:
+        if is_finished(self._folder):
+            raise never_replaced(self._folder)
+
+    async def _check_addresses(self) -> list[Finding]:
+        params = self._params
+        token = (self._rpc, params.chain_id, params.token)
+        findings = await run_check("token", check_token(*token, new=True))
+        for role, address in (("curation", params.curation), ("treasury", params.treasury)):
+            findings += await run_check(role, check_holder(*token, role, address))
+        return findings
+
+    def _publish(self, addresses: Addresses, node_url: str, public_rpc_url: str) -> Deployment:
         deployment = Deployment(
             rpc_url=public_rpc_url,
             node_url=node_url,
-            chain_id=params.chain_id,
+            chain_id=self._params.chain_id,
             contracts=addresses,
             deployed_block=min(mined.receipt.block for mined in self.mined),
         )

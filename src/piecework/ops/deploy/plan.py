@@ -23,11 +23,12 @@ from piecework.chain.tx.transactions import (
     suggested_tip,
 )
 from piecework.ops.deploy.params import DeployParams
-from piecework.ops.deploy.steps import DeployStep, run_steps
+from piecework.ops.deploy.steps import DeployStep
 from piecework.ops.doctor.findings import Findings, fault, ok
 
 # These steps use contracts that do not exist yet, so no endpoint can estimate them.
 _GAS_OF_A_SETTING = 50_000
+_GAS_OF_A_CONSTRUCTOR = 100_000
 _GAS_OF_LAUNCHING = 350_000
 # The base fee may rise by this much before the last contract is sent.
 _RISE_PERCENT = 20
@@ -64,11 +65,14 @@ async def make_plan(
 
     async def execute(step: DeployStep) -> str:
         nonlocal largest
-        if step.call.to is None:
+        by_size = largest[0] * len(step.code) // largest[1]
+        if step.reads_registries and not params.existing:
+            gas = by_size + _GAS_OF_A_CONSTRUCTOR
+        elif step.call.to is None:
             gas = await _gas_to_create(rpc, step, params.deployer)
             largest = max(largest, (gas, len(step.code)))
         elif step.code:
-            gas = largest[0] * len(step.code) // largest[1] + _GAS_OF_LAUNCHING
+            gas = by_size + _GAS_OF_LAUNCHING
         else:
             gas = _GAS_OF_A_SETTING
         if gas > prices.gas_ceiling:
@@ -81,7 +85,7 @@ async def make_plan(
         )
         return created_address(params.deployer, len(plan))
 
-    await run_steps(rpc, execute, params.deployer, params.token, params.curation, params.treasury)
+    await params.run_steps(rpc, execute)
     return plan
 
 

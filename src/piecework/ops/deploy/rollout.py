@@ -15,7 +15,7 @@ from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.sender import Rejected, Sender
 from piecework.ops.deploy.params import DeployParams
 from piecework.ops.deploy.plan import StepCost
-from piecework.ops.deploy.steps import DeployStep, run_steps
+from piecework.ops.deploy.steps import DeployStep, has_code
 from piecework.protocol.ids import from_hex, keccak
 
 CODE_TIMEOUT_SECS = 60.0
@@ -56,11 +56,9 @@ class Rollout:
 
     async def run(self) -> Addresses:
         """Send the missing steps, and return once every step is confirmed."""
-        params = self._params
         while True:
             self.mined = []
-            roles = (params.deployer, params.token, params.curation, params.treasury)
-            addresses = await run_steps(self._sender.rpc, self._execute, *roles)
+            addresses = await self._params.run_steps(self._sender.rpc, self._execute)
             self._report("Waiting for confirmations")
             # A reorg may move a step to another block, or even to another address.
             if all([await self._is_confirmed(mined) for mined in self.mined]):
@@ -104,7 +102,7 @@ class Rollout:
 
     async def _wait_for_code(self, step: DeployStep, address: str) -> None:
         give_up_at = time.monotonic() + CODE_TIMEOUT_SECS
-        while await self._sender.rpc.call("eth_getCode", address, "latest") == "0x":
+        while not await has_code(self._sender.rpc, address):
             if time.monotonic() >= give_up_at:
                 raise DeploymentError(
                     f"{step.name} was mined, and yet there is no code at {address}. The endpoint "

@@ -8,6 +8,7 @@ from piecework.chain.rpc.blocks import head_height
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
+from piecework.protocol.channels.signing import CANONICAL_COLLECTOR, CANONICAL_ESCROW
 from piecework.protocol.ids import from_hex
 from piecework.protocol.typed_data import contract_separator
 
@@ -16,7 +17,10 @@ _DOMAIN_NAMES = {
     "ProviderRegistry": "VORQ Providers",
     "AskRegistry": "VORQ Asks",
     "AutomationInterpreter": "piecework Automations",
+    "ChannelRouter": "piecework Channels",
 }
+# These are CREATE2 addresses, so any code at them is x402's.
+_CANONICAL = {"ChannelEscrow": CANONICAL_ESCROW, "ChannelCollector": CANONICAL_COLLECTOR}
 _WIDEST_SEARCH = 10_000
 _MOST_SEARCHES = 40
 _ADVICE = "Do not use this deployment file: get the right one from whoever deployed."
@@ -56,6 +60,43 @@ async def check_contracts(rpc: Rpc, chain_id: int, at: Addresses) -> Findings:
         yield fault(message)
     if not faults:
         yield ok(f"All {len(addresses)} have piecework's code, and are wired to each other.")
+
+
+async def check_channels(rpc: Rpc, chain_id: int, at: Addresses) -> Findings:
+    if not (channels := at.channels):
+        yield warning(
+            "The deployment has no channel contracts, so every call is an escrowed job. Its "
+            "operator adds them with `piecework deploy --dir DIR`."
+        )
+        return
+    addresses = {
+        "ChannelEscrow": channels.escrow,
+        "ChannelCollector": channels.collector,
+        "ChannelPayout": channels.payout_code,
+        "ChannelRouter": channels.router,
+    }
+    shared = {
+        "escrow": channels.escrow,
+        "jobRegistry": at.job_registry,
+        "registry": at.provider_registry,
+        "usdc": at.usdc,
+    }
+    wiring = [
+        ("ChannelCollector", "x402BatchSettlement", channels.escrow),
+        ("ChannelRouter", "collector", channels.collector),
+        ("ChannelRouter", "payoutCode", channels.payout_code),
+        *((name, *pair) for name in ("ChannelRouter", "ChannelPayout") for pair in shared.items()),
+    ]
+    faults = await _faults_in_code(rpc, addresses)
+    faults = faults or await _faults_in_wiring(rpc, chain_id, addresses, wiring)
+    for message in faults:
+        yield fault(message)
+    if not faults:
+        stock = "can" if _CANONICAL.items() <= addresses.items() else "cannot"
+        yield ok(
+            "The channel contracts have the right code, and are wired to the registries. "
+            f"Stock x402 clients, which know only x402's own addresses, {stock} pay through them."
+        )
 
 
 async def check_first_block(rpc: Rpc, at: Addresses, deployed_block: int) -> Findings:
@@ -109,6 +150,8 @@ async def _faults_in_code(rpc: Rpc, addresses: dict[str, str]) -> list[str]:
                 f"There is no {name} at {address}. Check the deployment file, and that the "
                 "endpoint has caught up with the chain."
             )
+        elif address == _CANONICAL.get(name):
+            continue
         elif not code.startswith(runtime_of(name)):  # Vyper puts immutables after the code.
             faults.append(
                 f"The code at {address} is not the {name} of this piecework or an earlier one. "

@@ -34,6 +34,10 @@ CONTRACTS = (
     "AutomationRegistry",
     "AutomationInterpreter",
     "AutomationAccount",
+    "ChannelEscrow",
+    "ChannelCollector",
+    "ChannelRouter",
+    "ChannelPayout",
 )
 
 Json = dict[str, Any]
@@ -232,8 +236,9 @@ def declared_metrics(module: ast.Module) -> Iterator[tuple[str, tuple[str, ...]]
 def abi() -> Iterator[str]:
     yield "# The contracts' ABI"
     yield (
-        "[Compute contracts](contracts.md) and [Automation contracts](automation-contracts.md) "
-        "have the rules. The descriptions are the contracts' NatSpec."
+        "[Compute contracts](contracts.md), [Automation contracts](automation-contracts.md) and "
+        "[Channel contracts](channel-contracts.md) have the rules. The descriptions are the "
+        "contracts' NatSpec."
     )
     for name in CONTRACTS:
         [path] = PACKAGE.rglob(f"artifacts/{name}.json")

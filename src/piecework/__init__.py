@@ -27,6 +27,21 @@ if TYPE_CHECKING:
     from piecework.client.batch.reports import BatchSummary as BatchSummary
     from piecework.client.batch.reports import LineError as LineError
     from piecework.client.batch.state import BatchStateError as BatchStateError
+    from piecework.client.blocking import ChatStream as ChatStream
+    from piecework.client.channels.closing import ChannelStatus as ChannelStatus
+    from piecework.client.channels.streaming import AsyncChatStream as AsyncChatStream
+    from piecework.client.channels.streaming import ChatChunk as ChatChunk
+    from piecework.client.receipts import SignedReceipt as SignedReceipt
+    from piecework.client.receipts import verify_receipt as verify_receipt
+    from piecework.client.errors import CallError as CallError
+    from piecework.client.errors import CallFailed as CallFailed
+    from piecework.client.errors import CallInterrupted as CallInterrupted
+    from piecework.client.errors import CallTimeout as CallTimeout
+    from piecework.client.errors import ChannelClosed as ChannelClosed
+    from piecework.client.errors import ChannelStateError as ChannelStateError
+    from piecework.client.errors import InvalidReceipt as InvalidReceipt
+    from piecework.client.errors import ProviderDistrusted as ProviderDistrusted
+    from piecework.client.errors import ProviderUnreachable as ProviderUnreachable
     from piecework.client.blocking import Client as Client
     from piecework.client.errors import InputTooLarge as InputTooLarge
     from piecework.client.errors import InsufficientFunds as InsufficientFunds
@@ -86,15 +101,27 @@ _NAMES_IN = {
     "conditions": ["JobFileError", "build_job", "read_job"],
     "client.batch.reports": ["BatchCancellation", "BatchPlan", "BatchSummary", "LineError"],
     "client.batch.state": ["BatchStateError"],
-    "client.blocking": ["Client"],
+    "client.blocking": ["ChatStream", "Client"],
+    "client.channels.closing": ['ChannelStatus'],
+    "client.channels.streaming": ['AsyncChatStream', 'ChatChunk'],
+    "client.receipts": ['SignedReceipt', 'verify_receipt'],
     "client.errors": [
+        "CallError",
+        "CallFailed",
+        "CallInterrupted",
+        "CallTimeout",
+        "ChannelClosed",
+        "ChannelStateError",
         "InputTooLarge",
         "InsufficientFunds",
+        "InvalidReceipt",
         "JobCancelled",
         "JobError",
         "JobFailed",
         "JobUnreachable",
         "NoProvider",
+        "ProviderDistrusted",
+        "ProviderUnreachable",
         "ResultRejected",
         "SpendingLimit",
         "SubmissionUnknown",

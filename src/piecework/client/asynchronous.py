@@ -1,28 +1,112 @@
 """The SDK's client. `Client` runs this same class on a background event loop."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
+from piecework.client import inputs
 from piecework.client.batch import commands as batches
 from piecework.client.batch.context import BatchContext
 from piecework.client.batch.reports import BatchCancellation, BatchPlan, BatchSummary
-from piecework.client.errors import ResultRejected
+from piecework.client.channels.client import ChannelClient
+from piecework.client.channels.closing import ChannelStatus
+from piecework.client.channels.streaming import AsyncChatStream
+from piecework.client.errors import CallError, CallTimeout, ResultRejected
+from piecework.client.payment import PaymentMethod
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.payloads import JsonObject
 from piecework.client.jobs.client import JobClient
-from piecework.client.results import Chat, Embeddings, Result
+from piecework.client.results import Chat, Embeddings, Result, result_of
 from piecework.client.settings import (
+    ClientOptions,
+    DeploymentSource,
     JobOptions,
+    reject_unknown_options,
 )
 
 R = TypeVar("R", bound=Result)
 
 DEFAULT_EMBEDDER = "all-MiniLM-L6-v2"
+_CALL_OPTIONS = {"custom_id", "provider", "units_out"}
 
 
 class AsyncClient(JobClient):
-    """Orders compute jobs with one wallet. Concurrent calls share requests and transactions.
+    """Pays for jobs and calls with one wallet. Concurrent calls share requests and transactions.
 
     Amounts that you give are whole tokens, as strings. Amounts that you get are atomic integers.
     """
+
+    def __init__(self, deployment: DeploymentSource = None, **options: Unpack[ClientOptions]):
+        super().__init__(deployment, **options)
+        chain = (self._verifier, self._direct) if self._verifier and self._direct else None
+        self.channels = ChannelClient(
+            self._config, self._node, self._market, chain, self._connected
+        )
+
+    async def close(self) -> None:
+        """Close the connections. Jobs go on, and channels stay open for the next client."""
+        await self.channels.close()
+        await super().close()
+
+    async def run(
+        self,
+        model: str,
+        model_input: inputs.ModelInput,
+        *,
+        timeout: float | None = None,
+        payment: PaymentMethod = "job",
+        **options: Unpack[JobOptions],
+    ) -> Result:
+        """Run a model, and return its result. `auto` pays over a channel if a provider offers one."""
+        if not await self._uses_channel(payment, model, options):
+            return await super().run(model, model_input, timeout=timeout, **options)
+        request, provider = inputs.request_of(model_input), options.get("provider", 0)
+        try:
+            async with asyncio.timeout(timeout):
+                call = await self.channels.call(
+                    model, request, units_out=options.get("units_out"), provider=provider
+                )
+        except TimeoutError:
+            message = f"The call had no answer in {timeout:g} s, and was cancelled."
+            raise CallTimeout(provider, message) from None
+        return result_of(call, call.body, options.get("custom_id"))
+
+    def stream(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        model: str,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        provider: int = 0,
+    ) -> AsyncChatStream:
+        """Return a chat completion chunk by chunk, paid over a channel. Reading it starts it."""
+        request = inputs.request_of(_chat_request(messages, parameters))
+        inputs.whole_number(provider, "provider", 0)
+        return AsyncChatStream(lambda: self.channels.stream(model, request, provider=provider))
+
+    async def list_channels(self, *, direct: bool = False) -> Sequence[ChannelStatus]:
+        """Return this key's channels. With `direct`, or if the node is down, from the chain."""
+        return await self.channels.list(direct=direct)
+
+    async def close_channels(
+        self, channel_id: str | None = None, *, direct: bool = False
+    ) -> Sequence[ChannelStatus]:
+        """Close one channel, or all. Return once each deposit is back, or its time is set."""
+        return await self.channels.close_channels(channel_id, direct=direct)
+
+    async def _uses_channel(self, payment: PaymentMethod, model: str, options: JobOptions) -> bool:
+        if payment == "job":
+            return False
+        if payment not in ("auto", "channel"):
+            raise InvalidInput('payment is "job", "channel" or "auto".')
+        reject_unknown_options(options, JobOptions)
+        provider = inputs.whole_number(options.get("provider", 0), "provider", 0)
+        for_jobs = [name for name, value in options.items() if value and name not in _CALL_OPTIONS]
+        if payment == "channel" and for_jobs:
+            raise InvalidInput(f"{for_jobs[0]} is an option of jobs, and not of a channel's calls.")
+        if payment == "auto" and (for_jobs or options.get("prepaid", self._config.prepaid)):
+            return False
+        return payment == "channel" or await self.channels.offers(model, provider)
 
     async def embed(
         self,
@@ -30,15 +114,17 @@ class AsyncClient(JobClient):
         model: str = DEFAULT_EMBEDDER,
         *,
         timeout: float | None = None,
+        payment: PaymentMethod = "job",
         **options: Unpack[JobOptions],
     ) -> Embeddings:
-        """Return a vector for each text, from one job."""
+        """Return a vector for each text, from one job or call."""
         batch = [texts] if isinstance(texts, str) else list(texts)
         options.setdefault("units_out", 0)
-        result = _shaped(await self.run(model, batch, timeout=timeout, **options), Embeddings)
+        ran = await self.run(model, batch, timeout=timeout, payment=payment, **options)
+        result = _shaped(ran, Embeddings)
         if len(result.vectors) != len(batch):
             counts = f"{len(result.vectors)} vectors for {len(batch)} texts"
-            raise ResultRejected(result.job_id, f"Job {result.job_id} gave {counts}.")
+            raise _rejected(result, f"gave {counts}.")
         return result
 
     async def chat(
@@ -48,13 +134,13 @@ class AsyncClient(JobClient):
         *,
         parameters: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        payment: PaymentMethod = "job",
         **options: Unpack[JobOptions],
     ) -> Chat:
         """Return one chat completion. `parameters` are OpenAI's, such as `max_tokens`."""
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}] if messages else []
-        request = {**(parameters or {}), "messages": list(messages)}
-        return _shaped(await self.run(model, request, timeout=timeout, **options), Chat)
+        request = _chat_request(messages, parameters)
+        result = await self.run(model, request, timeout=timeout, payment=payment, **options)
+        return _shaped(result, Chat)
 
     async def plan_batch(
         self,
@@ -90,11 +176,26 @@ class AsyncClient(JobClient):
         return BatchContext(self, self._config, self._node, self._market, limiter, self._containers)
 
 
+def _chat_request(
+    messages: str | Sequence[Mapping[str, Any]], parameters: Mapping[str, Any] | None
+) -> JsonObject:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}] if messages else []
+    return {**(parameters or {}), "messages": list(messages)}
+
+
 def _shaped(result: Result, shape: type[R]) -> R:
     if not isinstance(result, shape):
-        raise ResultRejected(
-            result.job_id,
-            f"Job {result.job_id} did not give a result of the kind {shape.__name__}. Check the "
-            "model. `result()` still returns the response as it is.",
+        as_it_is = "`result()` still" if result.job else "`run()`"
+        raise _rejected(
+            result,
+            f"did not give a result of the kind {shape.__name__}. Check the model. {as_it_is} "
+            "returns the response as it is.",
         )
     return result
+
+
+def _rejected(result: Result, fault: str) -> PieceworkError:
+    if result.job is None:
+        return CallError(result.provider_id, f"The call to provider {result.provider_id} {fault}")
+    return ResultRejected(result.job_id, f"Job {result.job_id} {fault}")

@@ -83,6 +83,14 @@ class Background:
             with unwinding:  # A batch has yet to cancel its open jobs.
                 pass
 
+    def finish(self, clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run a clean-up that a finalizer may start: on any thread, and after `stop` too."""
+        if threading.current_thread() is self._thread:
+            asyncio.run_coroutine_threadsafe(clean_up(), self._loop)
+        else:
+            with suppress(PieceworkError):
+                self.run(clean_up)
+
     def stop(self) -> None:
         if os.getpid() != self._process:
             return

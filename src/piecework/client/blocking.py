@@ -1,11 +1,49 @@
 """The blocking client."""
 
-from typing import Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 from piecework.client.asynchronous import AsyncClient
-from piecework.client.background import Blocking, blocking
+from piecework.client.background import Background, Blocking, blocking
+from piecework.client.channels.streaming import AsyncChatStream, ChatChunk
+from piecework.client.receipts import SignedReceipt
 from piecework.client.settings import ClientOptions, DeploymentSource
 from piecework.protocol.wire.jobs import Job
+
+
+class ChatStream:
+    """`AsyncChatStream` without `await`."""
+
+    def __init__(self, stream: AsyncChatStream, background: Background, owner: object) -> None:
+        self._stream = stream
+        self._background = background
+        self._owner = owner  # A client that is collected closes itself.
+
+    def __enter__(self) -> Self:
+        self._background.run(self._stream.__aenter__)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[ChatChunk]:
+        try:
+            while chunks := self._background.run(self._stream.read):
+                yield from chunks
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Stop the model if it is still running, and wait briefly for the receipt."""
+        self._background.finish(self._stream.aclose)
+
+    @property
+    def cost(self) -> int | None:
+        return self._stream.cost
+
+    @property
+    def receipt(self) -> SignedReceipt | None:
+        return self._stream.receipt
 
 
 class Client(Blocking[AsyncClient]):
@@ -24,6 +62,20 @@ class Client(Blocking[AsyncClient]):
         """Return the provider's reason for handing `job` back, if it gave one."""
         return self._client.reason_for(job)
 
+    def stream(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        model: str,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        provider: int = 0,
+    ) -> ChatStream:
+        """Return a chat completion chunk by chunk, paid over a channel. Reading it starts it."""
+        stream = self._client.stream(messages, model, parameters=parameters, provider=provider)
+        return ChatStream(stream, self._background, self)
+
+    list_channels = blocking(AsyncClient.list_channels)
+    close_channels = blocking(AsyncClient.close_channels)
     connect = blocking(AsyncClient.connect)
     decimals = blocking(AsyncClient.decimals)
     prepare = blocking(AsyncClient.prepare)

@@ -89,6 +89,11 @@ class DirectCalls:
             await self._send(self._registry.call("withdraw", to, amount))
         return await balances_after("withdrawal", self.balances, self._patience)
 
+    async def send(self, call: Call) -> None:
+        """Send one transaction from the wallet, and wait for its confirmations."""
+        async with self._one_at_a_time:
+            await self._send(call)
+
     async def cancel(self, job_id: str) -> Job:
         return await self._end(job_id, "cancelAsSender", set(Cause) - {Cause.NONE})
 

@@ -26,7 +26,7 @@ class InsufficientFunds(PieceworkError):
 
 
 class SpendingLimit(PieceworkError):
-    """The order would pass `max_job_cost` or `max_total_cost`, and was not signed."""
+    """The order or call would pass `max_job_cost` or `max_total_cost`, and was not signed."""
 
 
 class JobError(PieceworkError):
@@ -82,3 +82,53 @@ class JobFailed(JobError):
         self.job = job
         self.code = code
         self.reason = reason
+
+
+class ProviderUnreachable(NoProvider):
+    """No session with the provider could be set up, so the call was not sent."""
+
+
+class CallError(PieceworkError):
+    """A call over a payment channel gave no result."""
+
+    def __init__(self, provider_id: int, message: str) -> None:
+        super().__init__(message)
+        self.provider_id = provider_id
+
+
+class CallFailed(CallError):
+    """The provider rejected the call, or its model failed. The call cost nothing.
+
+    `reason` is the provider's own sentence. It may quote the input, so it is not in the message.
+    """
+
+    def __init__(self, provider_id: int, code: str, reason: str, retryable: bool) -> None:
+        message = f"Provider {provider_id} failed the call ({code}), which cost nothing."
+        super().__init__(provider_id, message)
+        self.code = code
+        self.reason = reason
+        self.retryable = retryable
+
+
+class CallInterrupted(CallError):
+    """The connection was lost after the call was sent, so it may have been charged."""
+
+
+class CallTimeout(CallInterrupted, TimeoutError):
+    """The call had no answer in time, and was cancelled. `provider_id` is 0 unless one was named."""
+
+
+class ChannelClosed(CallError):
+    """The channel serves no more calls."""
+
+
+class ProviderDistrusted(CallError):
+    """The provider has overcharged or signed a bad receipt, and is no longer used."""
+
+
+class InvalidReceipt(PieceworkError):
+    """A call's receipt is malformed, or is not the provider's for this request and response."""
+
+
+class ChannelStateError(PieceworkError):
+    """The file in which a wallet's channels are kept cannot be used."""

@@ -91,7 +91,7 @@ class OfferFinder:
             rate_in = best.candidate.rate_in if rate_in is None else rate_in
             rate_out = best.candidate.rate_out if rate_out is None else rate_out
         else:
-            model_id, chain = await self._model_id(demand.model), await self._node.refresh()
+            model_id, chain = await self.model_id(demand.model), await self._node.refresh()
             fees = checked_fees(chain.fee_bps, chain.gas_fee)
             await self._allowed(demand.sla)
         if max(rate_in, rate_out) > MAX_CAP:
@@ -106,7 +106,7 @@ class OfferFinder:
         """Return live providers, busy ones too. They are unverified: seal nothing to them."""
         max_rate_in, max_rate_out = max_rates or (None, None)
         probe = Probe(
-            model_id=await self._model_id(demand.model),
+            model_id=await self.model_id(demand.model),
             sla_secs=await self._allowed(demand.sla),
             units_in=units[0],
             units_out=units[1],
@@ -146,7 +146,7 @@ class OfferFinder:
             self._checked_until[demand, candidate] = now + CHECK_LASTS_SECS
         return None
 
-    async def _model_id(self, name: str) -> int:
+    async def model_id(self, name: str) -> int:
         if name not in self._model_ids:
             try:
                 model_id = find_model(name, await self.models())
@@ -171,7 +171,7 @@ class OfferFinder:
     async def _no_provider(self, demand: Demand) -> NoProvider:
         # The model may have been disabled since we learned its id.
         self._model_ids.pop(demand.model, None)
-        await self._model_id(demand.model)
+        await self.model_id(demand.model)
         who = f"Provider {demand.provider} is not" if demand.provider else "No provider is"
         return NoProvider(
             f"{who} serving {demand.model!r} at an SLA of {demand.sla} s just now, and nothing was "

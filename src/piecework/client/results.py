@@ -1,37 +1,79 @@
-"""A job's result, typed by its shape."""
+"""The result of a job or a call, typed by its shape."""
 
 import struct
 from dataclasses import dataclass, field
+from typing import Any
 
+from piecework.client.receipts import SignedReceipt
 from piecework.client.spending_limit import cost_of
 from piecework.protocol.openai.results import vector_of
 from piecework.protocol.payloads import JsonObject
 from piecework.protocol.wire.jobs import Job
 
 
+@dataclass(slots=True)
+class CallResult:
+    """What a call over a payment channel gave, and what it cost in atomic units."""
+
+    response: bytes = field(repr=False)
+    """The bytes that the receipt's hash is of. Empty for a stream."""
+    body: JsonObject = field(repr=False)
+    receipt: SignedReceipt = field(repr=False)
+    cost: int
+    """The charge, the percentage fee, and `gas_fee`."""
+    gas_fee: int
+    """The gas fee of a deposit, which the first result after it carries."""
+    replayed: bool
+    """The call had already run. `cost` is what it cost then, and nothing more was charged."""
+
+    @property
+    def provider_id(self) -> int:
+        return self.receipt.provider_id
+
+    @property
+    def units_in(self) -> int:
+        return self.receipt.units_in
+
+    @property
+    def units_out(self) -> int:
+        return self.receipt.units_out
+
+
 @dataclass(frozen=True)
 class Result:
-    job: Job = field(repr=False)
+    source: Job | CallResult = field(repr=False)
     body: JsonObject = field(repr=False)
     """The model's whole response."""
     custom_id: str | None
 
+    # With `Any` for None, code that orders only jobs needs no check to pass a type checker.
     @property
-    def job_id(self) -> str:
-        return self.job.job_id
+    def job(self) -> Job | Any:
+        """The job, or None for a call over a channel."""
+        return self.source if isinstance(self.source, Job) else None
+
+    @property
+    def job_id(self) -> str | Any:
+        return self.source.job_id if isinstance(self.source, Job) else None
+
+    @property
+    def receipt(self) -> SignedReceipt | None:
+        """The provider's signed receipt, for a call over a channel."""
+        return None if isinstance(self.source, Job) else self.source.receipt
+
+    @property
+    def provider_id(self) -> int:
+        return self.source.provider_id
 
     @property
     def cost(self) -> int:
         """The charge and both fees, in atomic units."""
-        return cost_of(self.job)
+        return cost_of(self.source) if isinstance(self.source, Job) else self.source.cost
 
     @property
     def reported_tok(self) -> int | None:
         """The output units by the result's own count, or None if it gives none."""
-        usage = self.body.get("usage")
-        counts = usage if isinstance(usage, dict) else {}
-        count = counts.get("completion_tokens", counts.get("output_tokens", self.body.get("units")))
-        return count if type(count) is int and count >= 0 else None
+        return reported_units(self.body)
 
     @property
     def miscount(self) -> str | None:
@@ -40,7 +82,9 @@ class Result:
         A chat or an embedding that counts no output should be billed for none. Of any other
         result without a count, nothing can be said.
         """
-        job, reported = self.job, self.reported_tok
+        job, reported = self.source, self.reported_tok
+        if not isinstance(job, Job):
+            return None  # A call that is billed for too much raises instead.
         if reported is None and not isinstance(self, Chat | Embeddings):
             return None
         billed = min(job.completion_tok, job.units_out)
@@ -66,16 +110,25 @@ class Chat(Result):
     """`length` means that the token ceiling cut the response short."""
 
 
-def result_of(job: Job, body: JsonObject, custom_id: str | None) -> Result:
+def reported_units(body: JsonObject) -> int | None:
+    """Return the output units by a response's own count, or None if it gives none."""
+    usage = body.get("usage")
+    counts = usage if isinstance(usage, dict) else {}
+    count = counts.get("completion_tokens", counts.get("output_tokens", body.get("units")))
+    return count if type(count) is int and count >= 0 else None
+
+
+def result_of(source: Job | CallResult, body: JsonObject, custom_id: str | None) -> Result:
     """Return the result, typed by its shape. An unknown shape is a plain `Result`."""
     try:
         if body.get("object") == "list":
             rows = sorted(body["data"], key=lambda row: row.get("index", 0))
-            return Embeddings(job, body, custom_id, [vector_of(row["embedding"]) for row in rows])
+            vectors = [vector_of(row["embedding"]) for row in rows]
+            return Embeddings(source, body, custom_id, vectors)
         choice = body["choices"][0]
         text, finish_reason = choice["message"].get("content") or "", choice.get("finish_reason")
         if isinstance(text, str) and isinstance(finish_reason, str | None):
-            return Chat(job, body, custom_id, text, finish_reason)
+            return Chat(source, body, custom_id, text, finish_reason)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
         pass
-    return Result(job, body, custom_id)
+    return Result(source, body, custom_id)

@@ -14,6 +14,7 @@ from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.keystore import find_wallet
 from piecework.nodeapi.http import is_loopback_url
 from piecework.protocol.errors import InvalidInput
+from piecework.protocol.ids import parse_address
 from piecework.protocol.keys import Wallet
 from piecework.protocol.money import DEFAULT_MAX_JOB_COST
 from piecework.protocol.wire.discovery import ChainInfo
@@ -43,6 +44,10 @@ class ClientOptions(TypedDict, total=False):
     """The most that this client object may have spent and in escrow together."""
     patience: float
     """The seconds for which a node that has gone silent is tried again."""
+    channel_deposit: Tokens | None
+    """What each deposit puts into a payment channel."""
+    channel_payer: str | None
+    """A Safe that funds this key's channels. The client then makes no deposit of its own."""
 
 
 class JobOptions(TypedDict, total=False):
@@ -71,6 +76,19 @@ class SpendingSettings(Settings):
     24 hours. The default is 10, or 1000 on the development chain."""
 
 
+class ChannelSettings(Settings):
+    channel_deposit: str = "1"
+    """What each deposit puts into a payment channel, in whole tokens. It is less if the wallet or
+    the spending limit is, and more if one call needs more."""
+    channel_payer: str | None = None
+    """The address of a Safe that funds this key's channels. The client then makes no deposit."""
+    channel_max_in_flight: str = "2"
+    """The most, in whole tokens, that the running calls of one channel could cost together. Further
+    calls wait. This bounds how far a voucher runs ahead of the charges."""
+    channel_max_withdraw_delay: int = 86_400
+    """The longest wait, in seconds, to accept for a deposit's return if its provider vanishes."""
+
+
 @dataclass(frozen=True)
 class ClientConfig:
     deployment: Deployment | None
@@ -83,6 +101,9 @@ class ClientConfig:
     patience: float
     spending: SpendingSettings
     policy: Policy
+    channels: ChannelSettings
+    channel_deposit: Tokens | None
+    channel_payer: str
 
     def limiter_for(self, chain: ChainInfo) -> SpendingLimiter:
         development = chain.chain_id == DEVELOPMENT_CHAIN_ID
@@ -114,10 +135,13 @@ def resolve_config(source: DeploymentSource, options: ClientOptions) -> ClientCo
             )
     else:
         deployment = find_deployment(source)
+    wallet = key if isinstance(key, Wallet) else find_wallet(deployment, "client", key)
+    channels = ChannelSettings.from_environment()
+    payer = options.get("channel_payer") or channels.channel_payer
     return ClientConfig(
         deployment=deployment,
         node_url=node_url or (deployment.node_url if deployment else ""),
-        wallet=key if isinstance(key, Wallet) else find_wallet(deployment, "client", key),
+        wallet=wallet,
         prepaid=options.get("prepaid", False),
         sla=options.get("sla", DEFAULT_SLA),
         max_job_cost=options.get("max_job_cost"),
@@ -125,6 +149,9 @@ def resolve_config(source: DeploymentSource, options: ClientOptions) -> ClientCo
         patience=options.get("patience", DEFAULT_PATIENCE),
         spending=SpendingSettings.from_environment(),
         policy=(ChainSettings.from_environment() if deployment else ChainSettings()).policy(),
+        channels=channels,
+        channel_deposit=options.get("channel_deposit"),
+        channel_payer=parse_address(payer) if payer else wallet.address,
     )
 
 

@@ -1,5 +1,7 @@
 """The spending limits. No method awaits, so on one event loop each is atomic."""
 
+from typing import Protocol
+
 from piecework.client.errors import SpendingLimit
 from piecework.protocol.jobs import Cause
 from piecework.protocol.money import Fees, format_amount, price
@@ -14,6 +16,19 @@ def cost_of(job: Job, fees: Fees | None = None) -> int:
         charge = price(job.rate_in, job.units_in, job.rate_out, units_out)
         return charge + fees.fee_on(charge) + fees.gas_fee
     return fees.gas_fee if job.ended_because in (Cause.FAILED, Cause.RECLAIMED) else 0
+
+
+class CallLimit(Protocol):
+    """A limit on what is signed for channels: each rise of a voucher, and each gas fee."""
+
+    @property
+    def left(self) -> int: ...
+
+    def check(self, amount: int) -> None:
+        """Raise `SpendingLimit` unless `amount` more fits."""
+
+    def add(self, amount: int) -> None:
+        """Count `amount`. A negative one gives back what was signed and can no longer be taken."""
 
 
 class SpendingLimiter:
@@ -52,6 +67,26 @@ class SpendingLimiter:
             )
         self._held[job_id] = (escrow, fees)
         self.spent += escrow - held
+
+    def check_call(self, ceiling: int) -> None:
+        """Raise if one call over a channel could cost more than `max_job_cost`."""
+        if ceiling > self.max_job_cost:
+            raise SpendingLimit(
+                f"This call could cost {self._tokens(ceiling)}, and the limit for one call is "
+                f"{self._tokens(self.max_job_cost)}. Ask for fewer output tokens, or raise "
+                "max_job_cost (PIECEWORK_MAX_JOB_COST)."
+            )
+
+    def check(self, amount: int) -> None:
+        if amount > self.left:
+            raise SpendingLimit(
+                f"This call could cost {self._tokens(amount)} more, and {self._tokens(self.spent)} "
+                f"of this client's limit of {self._tokens(self._max_total_cost)} is spent or "
+                "signed for. Raise max_total_cost (PIECEWORK_MAX_TOTAL_COST)."
+            )
+
+    def add(self, amount: int) -> None:
+        self.spent += amount
 
     def advice(self, escrow: int, fees: Fees) -> str:
         """Return advice on an escrow over `max_job_cost`. The setting's name must follow it."""

@@ -1,0 +1,1 @@
+"""Calls over payment channels, from the paying side."""

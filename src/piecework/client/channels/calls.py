@@ -1,0 +1,274 @@
+"""One call in flight: its frames, the check of its receipt, and a stream's chunks."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from piecework.client.channels.connection import Connection
+from piecework.client.channels.directory import Route
+from piecework.client.errors import CallInterrupted
+from piecework.client.receipts import SignedReceipt
+from piecework.client.results import CallResult, reported_units
+from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, parse_json
+from piecework.protocol.channels.frames import ProtocolError
+from piecework.protocol.channels.messages import (
+    STREAM_WINDOW_BYTES,
+    Call,
+    Cancel,
+    Chunk,
+    Credit,
+    End,
+    Failure,
+    Message,
+    Voucher,
+)
+from piecework.protocol.channels.signing import ChannelDomains
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.keys import signer_of
+from piecework.protocol.money import price
+from piecework.protocol.payloads import JsonObject
+
+# How long a stream that was left waits for its receipt.
+CANCEL_SECS = 5
+
+
+@dataclass(slots=True)
+class CallRequest:
+    model: str
+    body: bytes
+    request_id: bytes
+    units_in: int
+    units_out: int
+    stream: bool
+
+    def ceiling_at(self, route: Route) -> int:
+        return price(route.rate_in, self.units_in, route.rate_out, self.units_out)
+
+
+class Account(Protocol):
+    """The channel that pays. A call ends with exactly one of these methods."""
+
+    id: str
+    domains: ChannelDomains
+
+    def settle(self, ceiling: int, charge: int, *, replayed: bool) -> tuple[int, int]:
+        """Record a charge, and return the call's cost and the gas fee that is part of it."""
+
+    def release(self, ceiling: int) -> None:
+        """Record a call that cost nothing."""
+
+    def lose(self, ceiling: int) -> None:
+        """Record a call whose end was not seen."""
+
+    def reject(self, ceiling: int, fault: str) -> PieceworkError:
+        """Distrust the provider, and return the error to raise."""
+
+
+class PendingCall:
+    def __init__(
+        self, account: Account, connection: Connection, request: CallRequest, route: Route
+    ) -> None:
+        self.provider_id = route.provider_id
+        self.result: CallResult | None = None
+        self._account = account
+        self._connection = connection
+        self._request = request
+        self._route = route
+        self._ceiling = request.ceiling_at(route)
+        self._call_id = 0
+        self._error: PieceworkError | None = None
+        self._cancelled = False
+        self._changed = asyncio.Event()
+
+    def send(self, voucher: Voucher | None) -> None:
+        request, route = self._request, self._route
+        message = Call(
+            request_id=request.request_id,
+            model=request.model,
+            stream=request.stream,
+            rate_in=route.rate_in,
+            rate_out=route.rate_out,
+            units_in=request.units_in,
+            units_out=request.units_out,
+            voucher=voucher,
+        )
+        self._call_id = self._connection.start(self, message, request.body)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.result is not None or self._error is not None
+
+    def cancel(self) -> None:
+        """Stop the model, without waiting."""
+        if not (self.has_ended or self._cancelled):
+            self._cancelled = True
+            self._connection.session.send(self._call_id, Cancel())
+
+    async def answered(self) -> None:
+        """Wait for the first reply, and raise if it is a failure. Cancelling cancels the call."""
+        try:
+            await self._changed.wait()
+        except BaseException:
+            self.cancel()
+            raise
+        if self._error is not None and not self._has_output():
+            raise self._error
+
+    def on_frame(self, message: Message, body: bytes) -> bool:
+        if isinstance(message, End):
+            self._finish(message, body)
+        elif isinstance(message, Failure):
+            self._error = self._connection.error_of(message)
+            self._account.release(self._ceiling)
+        else:
+            raise ProtocolError(f"A call was answered with {type(message).__name__}.")
+        self._changed.set()
+        return True
+
+    def on_lost(self, cause: str) -> None:
+        if not self.has_ended:
+            self._error = CallInterrupted(
+                self.provider_id,
+                f"The call to provider {self.provider_id} was cut short, and may have been "
+                f"charged. {cause}",
+            )
+            self._account.lose(self._ceiling)
+            self._changed.set()
+
+    def _has_output(self) -> bool:
+        return False
+
+    def _inspect(self, response: bytes) -> tuple[JsonObject, bytes, int | None]:
+        """Return the response's JSON, its hash, and the most output units that it accounts for."""
+        body = _object_in(response)
+        most = reported_units(body)
+        if most is None and body.get("object") == "list":
+            most = 0
+        elif most is None and ("choices" in body or not body):
+            most = len(response)  # No token is shorter than a byte.
+        return body, hashlib.sha256(response).digest(), most
+
+    def _finish(self, end: End, response: bytes) -> None:
+        request, account = self._request, self._account
+        body, response_hash, most_units = self._inspect(response)
+        receipt = SignedReceipt(
+            account.id,
+            request.request_id,
+            self.provider_id,
+            request.model,
+            hashlib.sha256(request.body).digest(),
+            response_hash,
+            request.units_in,
+            end.units_out,
+            end.charge,
+            end.signature,
+        )
+        if fault := self._fault_in(receipt, most_units, end.replayed):
+            self._error = account.reject(self._ceiling, fault)
+            return
+        cost, gas_fee = account.settle(self._ceiling, end.charge, replayed=end.replayed)
+        self.result = CallResult(response, body, receipt, cost, gas_fee, end.replayed)
+
+    def _fault_in(self, receipt: SignedReceipt, most: int | None, replayed: bool) -> str | None:
+        digest = self._account.domains.receipt(receipt)
+        if signer_of(digest, receipt.signature) != self._connection.operator:
+            return "sent a receipt that it had not signed for that request and response"
+        allowed = self._request.units_out if most is None else min(most, self._request.units_out)
+        if receipt.units_out > allowed:
+            return f"billed {receipt.units_out:,} output units where at most {allowed:,} were due"
+        due = price(self._route.rate_in, receipt.units_in, self._route.rate_out, receipt.units_out)
+        # A replay adds no charge, and the rates may have changed since it ran.
+        if receipt.charge > due and not replayed:
+            return f"charged {receipt.charge:,} atomic units for a call whose price was {due:,}"
+        return None
+
+
+class ChunkStream(PendingCall):
+    """A stream's chunks, each the JSON of one of OpenAI's. `result` is set when it has ended."""
+
+    def __init__(
+        self, account: Account, connection: Connection, request: CallRequest, route: Route
+    ) -> None:
+        super().__init__(account, connection, request, route)
+        self._chunks: list[bytes] = []
+        self._hash = hashlib.sha256()
+        self._count = 0
+        self._last_usage = b""
+        self._window = STREAM_WINDOW_BYTES
+        self._consumed = 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while chunks := await self.read():
+                for chunk in chunks:
+                    yield chunk
+        finally:
+            self.cancel()
+
+    async def read(self) -> list[bytes]:
+        """Return every chunk that is waiting, after waiting for one. Empty at the end."""
+        while not (self._chunks or self.has_ended):
+            self._changed.clear()
+            await self._changed.wait()
+        chunks, self._chunks = self._chunks, []
+        if not chunks and self._error is not None:
+            raise self._error
+        self._consumed += sum(map(len, chunks))
+        if self._consumed >= STREAM_WINDOW_BYTES // 4 and not self.has_ended:
+            self._connection.session.send(self._call_id, Credit(size=self._consumed))
+            self._window += self._consumed
+            self._consumed = 0
+        return chunks
+
+    async def aclose(self) -> None:
+        """Stop the model if it is still running, and wait briefly for the receipt."""
+        if self.has_ended:
+            return
+        self.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CANCEL_SECS):
+                while not self.has_ended:
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def on_frame(self, message: Message, body: bytes) -> bool:
+        if not isinstance(message, Chunk):
+            return super().on_frame(message, body)
+        if self._window < 0 or not body:
+            raise ProtocolError("The provider sent an empty chunk, or more than it was allowed to.")
+        self._window -= len(body)
+        self._hash.update(body)
+        self._hash.update(b"\n")
+        self._count += 1
+        if b'"completion_tokens"' in body:
+            self._last_usage = body
+        if not self._cancelled:
+            self._chunks.append(body)
+            self._changed.set()
+        return False
+
+    def _has_output(self) -> bool:
+        return self._count > 0
+
+    def _inspect(self, response: bytes) -> tuple[JsonObject, bytes, int | None]:
+        reported = reported_units(_object_in(self._last_usage))
+        if reported is None or self._cancelled:
+            reported = max(self._count, reported or 0)
+        return {}, self._hash.digest(), reported
+
+
+def _object_in(data: bytes) -> JsonObject:
+    try:
+        value = parse_json(data, RESULT_LIMITS) if data else None
+    except BadJson:
+        return {}
+    return value if isinstance(value, dict) else {}

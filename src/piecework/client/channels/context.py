@@ -1,0 +1,87 @@
+"""What all of a client's channels share."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from piecework.client.channels.deposits import Depositor
+from piecework.client.channels.dialling import Dialler
+from piecework.client.channels.ledger import NodeLedger
+from piecework.client.channels.store import ChannelRecord, ChannelStore
+from piecework.client.errors import ProviderDistrusted
+from piecework.nodeapi import NodeClient
+from piecework.protocol.channels.messages import Attach
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.wire.channels import ChannelRequestCloseOp
+
+# How long a closing client waits for its deposits and close requests to be mined.
+CLOSE_SECS = 15
+
+
+@dataclass
+class ChannelContext:
+    node: NodeClient
+    ledger: NodeLedger
+    store: ChannelStore
+    dialler: Dialler
+    depositor: Depositor
+    decimals: int
+    patience: float
+    deposit: int
+    max_in_flight: int
+    distrusted: dict[int, str] = field(default_factory=dict)
+    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def voucher_step(self) -> int:
+        """How far a voucher is signed beyond need, so that most calls need none: 0.001 token."""
+        return int(10**self.decimals // 1000)
+
+    def attach_message(self, record: ChannelRecord, session_id: bytes) -> Attach:
+        signature = self.node.wallet.sign(self.ledger.domains.attach(record.id, session_id))
+        return Attach(config=record.config, fee_bps=record.fee_bps, signature=signature)
+
+    async def request_close(self, record: ChannelRecord) -> None:
+        """Have the node start the exit that needs no provider."""
+        signature = self.node.wallet.sign(self.ledger.domains.close_channel(record.id))
+        await self.node.relay(ChannelRequestCloseOp(config=record.config, signature=signature))
+
+    async def abandon(self, record: ChannelRecord) -> None:
+        """Start the return of a channel's deposit, unless it is back or on its way."""
+        state = await self.ledger.state_of(record.id)
+        if state.unclaimed and not state.closable_at:
+            await self.request_close(record)
+
+    def distrust(self, provider_id: int, fault: str) -> ProviderDistrusted:
+        self.distrusted[provider_id] = fault
+        self.store.distrust(provider_id, fault)
+        return self.distrust_of(provider_id)
+
+    def distrust_of(self, provider_id: int) -> ProviderDistrusted:
+        return ProviderDistrusted(
+            provider_id,
+            f"Provider {provider_id} {self.distrusted[provider_id]}, so this wallet no longer "
+            f"pays it over channels. `piecework channel trust {provider_id}` undoes that.",
+        )
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run work that the next command or client would do again if it failed."""
+
+        async def run() -> None:
+            with suppress(PieceworkError):
+                await work
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=CLOSE_SECS)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.dialler.close()
+        self.store.close()

@@ -1,0 +1,138 @@
+"""What a wallet remembers of its channels, shared by its processes. One process holds a channel.
+
+A write survives a kill, and is not synced. What a power cut loses is recovered from the provider,
+which can show no higher voucher than this key has signed.
+"""
+
+import sqlite3
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from piecework.client.errors import ChannelStateError
+from piecework.protocol.channels.signing import ChannelConfig
+from piecework.runtime.sqlite import SqliteFile
+
+# Amounts are text, because they may not fit in 64 bits.
+_SCHEMA = """
+CREATE TABLE channels (
+    id TEXT PRIMARY KEY, provider_id INTEGER, fee_bps INTEGER, config TEXT, funded TEXT,
+    signed TEXT, charged TEXT, in_doubt TEXT, holder TEXT, used_at INTEGER
+);
+CREATE TABLE retired (id TEXT PRIMARY KEY);
+CREATE TABLE distrusted (provider_id INTEGER PRIMARY KEY, reason TEXT);
+"""
+_FILE = SqliteFile(
+    [_SCHEMA],
+    ChannelStateError,
+    "Deleting it loses no money: `piecework channel list` finds the channels again.",
+    synchronous="NORMAL",
+)
+
+
+@dataclass(slots=True)
+class ChannelRecord:
+    id: str
+    provider_id: int
+    fee_bps: int
+    config: ChannelConfig
+    funded: int = 0
+    """The sum of the deposits that are on chain."""
+    signed: int = 0
+    """The highest voucher."""
+    charged: int = 0
+    """The sum of the calls' charges, without the market's fee."""
+    in_doubt: int = 0
+    """How much more than `charged` the provider may report, for calls whose end was not seen."""
+    holder: str = ""
+    """Who has calls to repeat on this channel. Others leave it alone."""
+    used_at: int = 0
+
+
+class ChannelStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path = folder / "channels.db"
+        self._locks: dict[str, BaseFileLock] = {}
+
+    def close(self) -> None:
+        for channel_id in list(self._locks):
+            self.unlock(channel_id)
+        if "_db" in vars(self):
+            self._db.close()
+
+    def records(self) -> list[ChannelRecord]:
+        """Return the channels, the most recently used first."""
+        return list(map(_record_of, self._run("SELECT * FROM channels ORDER BY used_at DESC")))
+
+    def record(self, channel_id: str) -> ChannelRecord | None:
+        rows = self._run("SELECT * FROM channels WHERE id = ?", channel_id)
+        return _record_of(rows[0]) if rows else None
+
+    def save(self, record: ChannelRecord, in_doubt: int) -> None:
+        """Write the record with this `in_doubt`, unless any process has retired the channel."""
+        self._run(
+            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10 "
+            "WHERE ?1 NOT IN (SELECT id FROM retired)",
+            *(record.id, record.provider_id, record.fee_bps, record.config.model_dump_json()),
+            *map(str, (record.funded, record.signed, record.charged, in_doubt)),
+            *(record.holder, int(time.time())),
+        )
+
+    def retire(self, channel_id: str) -> None:
+        """Make sure that the channel is never used again."""
+        self._run("REPLACE INTO retired VALUES (?)", channel_id)
+        self._run("DELETE FROM channels WHERE id = ?", channel_id)
+        with _FILE.errors(self._path, OSError):
+            (self._folder / f"{channel_id}.lock").unlink(missing_ok=True)
+        self.unlock(channel_id)
+
+    def is_retired(self, channel_id: str) -> bool:
+        return bool(self._run("SELECT 1 FROM retired WHERE id = ?", channel_id))
+
+    def lock(self, channel_id: str) -> bool:
+        """Take the channel until `unlock` or this process's end. False if it is already held."""
+        lock = FileLock(self._folder / f"{channel_id}.lock", thread_local=False)
+        with _FILE.errors(self._path, OSError):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                return False
+        self._locks[channel_id] = lock
+        return True
+
+    def unlock(self, channel_id: str) -> None:
+        if lock := self._locks.pop(channel_id, None):
+            lock.release()
+
+    def distrusted(self) -> dict[int, str]:
+        """Return why each distrusted provider is."""
+        return dict(self._run("SELECT * FROM distrusted"))
+
+    def distrust(self, provider_id: int, reason: str) -> None:
+        self._run("REPLACE INTO distrusted VALUES (?, ?)", provider_id, reason)
+
+    def trust(self, provider_id: int) -> None:
+        self._run("DELETE FROM distrusted WHERE provider_id = ?", provider_id)
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        with _FILE.errors(self._path, OSError):
+            return self._db.execute(statement, values).fetchall()
+
+    @cached_property
+    def _db(self) -> sqlite3.Connection:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Processes that start together would each create the schema.
+        with FileLock(self._folder / "lock"):
+            return _FILE.open(self._path, isolation_level=None)
+
+
+def _record_of(row: tuple[Any, ...]) -> ChannelRecord:
+    channel_id, provider_id, fee_bps, config, funded, signed, charged, in_doubt, holder, at = row
+    terms = (channel_id, provider_id, fee_bps, ChannelConfig.model_validate_json(config))
+    return ChannelRecord(*terms, int(funded), int(signed), int(charged), int(in_doubt), holder, at)

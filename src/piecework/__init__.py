@@ -28,28 +28,26 @@ if TYPE_CHECKING:
     from piecework.client.batch.reports import LineError as LineError
     from piecework.client.batch.state import BatchStateError as BatchStateError
     from piecework.client.blocking import ChatStream as ChatStream
+    from piecework.client.blocking import Client as Client
     from piecework.client.channels.closing import ChannelStatus as ChannelStatus
     from piecework.client.channels.streaming import AsyncChatStream as AsyncChatStream
     from piecework.client.channels.streaming import ChatChunk as ChatChunk
-    from piecework.client.receipts import SignedReceipt as SignedReceipt
-    from piecework.client.receipts import verify_receipt as verify_receipt
     from piecework.client.errors import CallError as CallError
     from piecework.client.errors import CallFailed as CallFailed
     from piecework.client.errors import CallInterrupted as CallInterrupted
     from piecework.client.errors import CallTimeout as CallTimeout
     from piecework.client.errors import ChannelClosed as ChannelClosed
     from piecework.client.errors import ChannelStateError as ChannelStateError
-    from piecework.client.errors import InvalidReceipt as InvalidReceipt
-    from piecework.client.errors import ProviderDistrusted as ProviderDistrusted
-    from piecework.client.errors import ProviderUnreachable as ProviderUnreachable
-    from piecework.client.blocking import Client as Client
     from piecework.client.errors import InputTooLarge as InputTooLarge
     from piecework.client.errors import InsufficientFunds as InsufficientFunds
+    from piecework.client.errors import InvalidReceipt as InvalidReceipt
     from piecework.client.errors import JobCancelled as JobCancelled
     from piecework.client.errors import JobError as JobError
     from piecework.client.errors import JobFailed as JobFailed
     from piecework.client.errors import JobUnreachable as JobUnreachable
     from piecework.client.errors import NoProvider as NoProvider
+    from piecework.client.errors import ProviderDistrusted as ProviderDistrusted
+    from piecework.client.errors import ProviderUnreachable as ProviderUnreachable
     from piecework.client.errors import ResultRejected as ResultRejected
     from piecework.client.errors import SpendingLimit as SpendingLimit
     from piecework.client.errors import SubmissionUnknown as SubmissionUnknown
@@ -58,6 +56,8 @@ if TYPE_CHECKING:
     from piecework.client.errors import WaitTimeout as WaitTimeout
     from piecework.client.orders import Draft as Draft
     from piecework.client.orders import Submitted as Submitted
+    from piecework.client.receipts import SignedReceipt as SignedReceipt
+    from piecework.client.receipts import verify_receipt as verify_receipt
     from piecework.client.results import Chat as Chat
     from piecework.client.results import Embeddings as Embeddings
     from piecework.client.results import Result as Result
@@ -102,9 +102,9 @@ _NAMES_IN = {
     "client.batch.reports": ["BatchCancellation", "BatchPlan", "BatchSummary", "LineError"],
     "client.batch.state": ["BatchStateError"],
     "client.blocking": ["ChatStream", "Client"],
-    "client.channels.closing": ['ChannelStatus'],
-    "client.channels.streaming": ['AsyncChatStream', 'ChatChunk'],
-    "client.receipts": ['SignedReceipt', 'verify_receipt'],
+    "client.channels.closing": ["ChannelStatus"],
+    "client.channels.streaming": ["AsyncChatStream", "ChatChunk"],
+    "client.receipts": ["SignedReceipt", "verify_receipt"],
     "client.errors": [
         "CallError",
         "CallFailed",

@@ -12,10 +12,8 @@ from piecework.client.channels.client import ChannelClient
 from piecework.client.channels.closing import ChannelStatus
 from piecework.client.channels.streaming import AsyncChatStream
 from piecework.client.errors import CallError, CallTimeout, ResultRejected
-from piecework.client.payment import PaymentMethod
-from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.protocol.payloads import JsonObject
 from piecework.client.jobs.client import JobClient
+from piecework.client.payment import PaymentMethod
 from piecework.client.results import Chat, Embeddings, Result, result_of
 from piecework.client.settings import (
     ClientOptions,
@@ -23,6 +21,8 @@ from piecework.client.settings import (
     JobOptions,
     reject_unknown_options,
 )
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.payloads import JsonObject
 
 R = TypeVar("R", bound=Result)
 
@@ -57,7 +57,7 @@ class AsyncClient(JobClient):
         payment: PaymentMethod = "job",
         **options: Unpack[JobOptions],
     ) -> Result:
-        """Run a model, and return its result. `auto` pays over a channel if a provider offers one."""
+        """Return a model's result. `auto` pays over a channel if a provider offers one."""
         if not await self._uses_channel(payment, model, options):
             return await super().run(model, model_input, timeout=timeout, **options)
         request, provider = inputs.request_of(model_input), options.get("provider", 0)

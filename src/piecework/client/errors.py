@@ -115,7 +115,7 @@ class CallInterrupted(CallError):
 
 
 class CallTimeout(CallInterrupted, TimeoutError):
-    """The call had no answer in time, and was cancelled. `provider_id` is 0 unless one was named."""
+    """The call was cancelled for want of an answer. `provider_id` is the one asked for, or 0."""
 
 
 class ChannelClosed(CallError):

@@ -171,6 +171,12 @@ class PendingCall:
             return
         cost, gas_fee = account.settle(self._ceiling, end.charge, replayed=end.replayed)
         self.result = CallResult(response, body, receipt, cost, gas_fee, end.replayed)
+        if end.stopped and not self._cancelled:
+            self._error = CallInterrupted(
+                self.provider_id,
+                f"Provider {self.provider_id} cut the stream short ({end.stopped}), and charged "
+                "for the chunks that it sent.",
+            )
 
     def _fault_in(self, receipt: SignedReceipt, most: int | None, replayed: bool) -> str | None:
         digest = self._account.domains.receipt(receipt)
@@ -220,7 +226,7 @@ class ChunkStream(PendingCall):
             self._changed.clear()
             await self._changed.wait()
         chunks, self._chunks = self._chunks, []
-        if not chunks and self._error is not None:
+        if not chunks and self._error is not None and not self._cancelled:
             raise self._error
         self._consumed += sum(map(len, chunks))
         if self._consumed >= STREAM_WINDOW_BYTES // 4 and not self.has_ended:

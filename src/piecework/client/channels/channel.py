@@ -44,7 +44,6 @@ class Channel:
         self.ended: PieceworkError | None = None
         self.wasted_a_deposit = False
         """Whether a gas fee has been paid since the provider last served a call."""
-        self.is_saved = False
         self._context = context
         self._is_own = record.config.payer == context.node.wallet.address
         self._connection: Connection | None = None
@@ -114,8 +113,9 @@ class Channel:
         self._end_call(ceiling)
 
     def reject(self, ceiling: int, fault: str) -> PieceworkError:
+        error = self._distrust(fault)
         self.lose(ceiling)
-        return self._distrust(fault)
+        return error
 
     def _end_call(self, ceiling: int) -> None:
         self._in_flight -= ceiling
@@ -145,17 +145,16 @@ class Channel:
             limit.add(target - self._counted)
             self._limit, self._counted = limit, target
             record.signed = max(record.signed, target)
-            self.save()
+            self._save()
         if needed <= self._voucher_sent:
             return None
         self._voucher_sent = ceiling = min(self._counted, self._usable)
         signature = self._context.node.wallet.sign(self.domains.voucher(self.id, ceiling))
         return Voucher(ceiling=ceiling, signature=signature)
 
-    def save(self) -> None:
+    def _save(self) -> None:
         """Write the record as it must read after a kill: all that is signed may be charged."""
         self._context.store.save(self.record, self.record.signed - self.record.charged)
-        self.is_saved = True
 
     async def _wait_for_room(self, ceiling: int, route: Route, limit: CallLimit) -> None:
         earlier_error = self._connect_error
@@ -172,7 +171,8 @@ class Channel:
                 needed = self._needed_for(ceiling)
                 self._call_ended.clear()
                 try:
-                    limit.check(max(needed - self._counted, 0))
+                    if needed > self._counted:
+                        limit.check(needed - self._counted)
                     if self._in_flight and self._in_flight + ceiling > self._context.max_in_flight:
                         await self._call_ended.wait()
                     elif needed > self.record.funded:
@@ -246,7 +246,7 @@ class Channel:
         most = record.charged + record.in_doubt
         if attached.charged > most:
             raise self._distrust(
-                f"counted charges of {attached.charged:,} atomic units, and at most {most:,} were due"
+                f"counted charges of {attached.charged:,} atomic units where {most:,} were due"
             )
         record.charged = attached.charged
         record.in_doubt = min(attached.in_flight, most - attached.charged)
@@ -254,10 +254,10 @@ class Channel:
             self._counted_from = self._counted = self.total
 
     def resync(self) -> None:
-        """Start a new session, to learn the worker's count again. Other calls end first."""
-        self._voucher_sent = 0
-        if not self._in_flight:
-            self.disconnect("The channel is being attached again.")
+        """Start a new session, unless another process has taken the channel to close it."""
+        if self._context.store.is_retired(self.id):
+            self.end(is_closing=True)
+        self.disconnect("The channel is being attached again.")
 
     def disconnect(self, cause: str) -> None:
         if self._connection is not None:
@@ -300,7 +300,7 @@ class Channel:
         limit.check(gas_fee + max(needed - self._counted, 0))
         # The limit would never let more than this be spent.
         amount = max(least, min(amount, self._counted + limit.left - gas_fee - record.funded))
-        self.save()
+        self._save()
         limit.add(gas_fee)
         self._gas_fee_to_report += gas_fee
         try:
@@ -311,7 +311,7 @@ class Channel:
                 self._gas_fee_to_report -= gas_fee
             raise
         self._total_at_deposit, self.wasted_a_deposit = self.total, True
-        self.save()
+        self._save()
 
     def _start_upkeep(self, needed: int, limit: CallLimit) -> None:
         if self._upkeep is not None and not self._upkeep.done():
@@ -327,7 +327,9 @@ class Channel:
         """Compare the channel with the chain, and top it up before the money runs out."""
         try:
             if wanted > self.record.funded:
-                await self._fund(max(wanted, self.record.funded + self._context.deposit // 4), limit)
+                await self._fund(
+                    max(wanted, self.record.funded + self._context.deposit // 4), limit
+                )
             else:
                 await self.audit()
             deadline = retry_deadline(self._context.patience)
@@ -349,7 +351,7 @@ class Channel:
         if state.closable_at or state.withdraw_initiated_at or state.refund_nonce:
             raise self.end()
         if state.balance < self.record.funded and not self.is_connected:
-            raise self.end()
+            raise self.end(is_closing=True)  # If the endpoint only lags, the worker closes it.
         self.record.funded = max(self.record.funded, state.balance)
 
     def _overclaim_in(self, state: ChannelState) -> str | None:
@@ -364,11 +366,11 @@ class Channel:
         asyncio.get_running_loop().call_soon(self.disconnect, str(self.ended))
         return self.ended
 
-    def end(self, failure: CallFailed | None = None) -> PieceworkError:
+    def end(self, failure: CallFailed | None = None, *, is_closing: bool = False) -> PieceworkError:
         """Stop using the channel, and return the error for its calls. Those in flight go on."""
         if self.ended is None:
             self.ended = self._closed(failure.reason if failure else "")
-            self._retire(is_closing=failure is not None and failure.code == "channel_closing")
+            self._retire(is_closing=is_closing or bool(failure and failure.code == "channel_closing"))
         return self.ended
 
     def _retire(self, *, is_closing: bool = False) -> None:
@@ -392,7 +394,6 @@ class Channel:
     def end_as(self, state: ChannelState) -> None:
         """Stop using a channel that its owner has closed."""
         self.ended = self.ended or self._closed()
-        self._context.store.retire(self.id)
         self.disconnect("The channel is closed.")
         self._account_for_close(state)
 
@@ -419,7 +420,6 @@ class Channel:
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._connection is not None:
             await self._connection.close()
-        if not self.record.in_doubt:
-            self.record.holder = ""
-        with suppress(PieceworkError):
-            self._context.store.save(self.record, self.record.in_doubt)
+        if self.record.funded:
+            with suppress(PieceworkError):
+                self._context.store.save(self.record, self.record.in_doubt)

@@ -18,7 +18,7 @@ from piecework.client.channels.deposits import Depositor
 from piecework.client.channels.dialling import Dialler
 from piecework.client.channels.directory import Directory, Route
 from piecework.client.channels.ledger import ChainLedger, NodeLedger
-from piecework.client.channels.pool import ChannelPool, Pin
+from piecework.client.channels.pool import ChannelPool
 from piecework.client.channels.store import ChannelStore
 from piecework.client.direct import DirectCalls, suggesting_direct
 from piecework.client.errors import (
@@ -73,7 +73,9 @@ class ChannelClient:
         self._direct = chain[1] if chain else None
         self._ledger = ledger = ChainLedger(node, chain[0]) if chain else NodeLedger(node)
         self._depositor = Depositor(node, ledger, config.patience)
-        self._directory = Directory(node, market, ledger, config.channels.channel_max_withdraw_delay)
+        self._directory = Directory(
+            node, market, ledger, config.channels.channel_max_withdraw_delay
+        )
         self._context: ChannelContext | None = None
         self._pool: ChannelPool | None = None
         self._loading = asyncio.Lock()
@@ -114,28 +116,20 @@ class ChannelClient:
         routes = [route for route in routes if self._is_up(route, pool)]
         return [r for r in routes if r.provider_id not in pool.context.distrusted] or routes
 
-    async def pin(
-        self, model: str, *, units: tuple[int, int] = (1, 1), provider: int = 0, holder: str = ""
-    ) -> Pin:
-        """Choose the provider and channel of a call, which costs nothing.
-
-        After a kill, other clients than `holder` leave the channel for its repeats.
-        """
-        route = await self._choose(model, units, provider, None)
-        channel = await (await self._load()).channel_with(route, holder)
-        if not channel.is_saved or (holder and channel.record.holder != holder):
-            channel.record.holder = holder or channel.record.holder
-            channel.save()
-        return Pin(route.provider_id, channel.id)
+    async def choose(self, model: str, *, units: tuple[int, int] = (1, 1), provider: int = 0) -> int:
+        """Return the provider that a call would go to. Save it, to repeat the call after a kill."""
+        return (await self._choose(model, units, provider, None)).provider_id
 
     async def free_balance(self, provider_id: int) -> int:
         """Return what the channel with this provider can still pay for, or 0 if there is none."""
         return await (await self._load()).free_balance(provider_id)
 
-    async def fund(self, model: str, pin: Pin, amount: int, limit: CallLimit | None = None) -> None:
-        """Make one deposit, if need be, so that the pinned channel can pay `amount` more."""
-        channel = await (await self._load()).pinned(pin)
-        route = await self._pinned_route(model, pin.provider_id)
+    async def fund(
+        self, model: str, provider_id: int, amount: int, limit: CallLimit | None = None
+    ) -> None:
+        """Make one deposit, if need be, so that this provider's channel can pay `amount` more."""
+        route = await self._choose(model, (1, 1), provider_id, None)
+        channel = await (await self._load()).channel_with(route)
         await channel.prefund(amount, route, limit or await self._connected())
 
     # Calls
@@ -149,12 +143,12 @@ class ChannelClient:
         provider: int = 0,
         max_rates: tuple[int, int] | None = None,
         request_id: bytes | None = None,
-        pin: Pin | None = None,
         limit: CallLimit | None = None,
     ) -> CallResult:
-        """Run a model. A repeat with the same `request_id` and `pin` is not charged again."""
+        """Run a model. A repeat with the same `request_id` and `provider` is not charged again."""
         prepared = _prepare(model, request, units_out, request_id, stream=False)
-        call = await self._send(PendingCall, prepared, provider, max_rates, pin, limit)
+        is_pinned = bool(provider and request_id)
+        call = await self._send(PendingCall, prepared, provider, max_rates, is_pinned, limit)
         assert call.result is not None
         return call.result
 
@@ -169,7 +163,7 @@ class ChannelClient:
     ) -> ChunkStream:
         """Start a stream, and return it once its first chunk has come. The caller must close it."""
         prepared = _prepare(model, request, units_out, None, stream=True)
-        stream = await self._send(ChunkStream, prepared, provider, None, None, limit)
+        stream = await self._send(ChunkStream, prepared, provider, None, False, limit)
         assert isinstance(stream, ChunkStream)
         return stream
 
@@ -179,7 +173,7 @@ class ChannelClient:
         request: CallRequest,
         provider: int,
         max_rates: tuple[int, int] | None,
-        pin: Pin | None,
+        is_pinned: bool,
         limit: CallLimit | None,
     ) -> PendingCall:
         limiter, units = await self._connected(), (request.units_in, request.units_out)
@@ -188,23 +182,19 @@ class ChannelClient:
         while True:
             channel = None
             try:
-                if pin is not None:
-                    channel = await (self._pool or await self._load()).pinned(pin)
-                    route = await self._pinned_route(request.model, pin.provider_id, max_rates)
-                else:
-                    # A provider that has just failed to answer is tried again if it is the only one.
-                    route = await self._choose(request.model, units, provider, max_rates, route)
-                    channel = await (self._pool or await self._load()).channel_with(route)
+                fallback = provider if is_pinned else route.provider_id if route else 0
+                route = await self._choose(request.model, units, provider, max_rates, fallback)
+                channel = await (self._pool or await self._load()).channel_with(route)
                 limiter.check_call(with_fee(request.ceiling_at(route), channel.record.fee_bps))
                 call = await channel.start(kind, request, route, limit or limiter)
                 await call.answered()
                 return call
             except PieceworkError as error:
                 retries = retries or _Retries(self._config.patience)
-                if isinstance(error, CallInterrupted) and channel and not request.stream:
-                    # Only this channel's provider can repeat it without a second charge.
-                    pin, retries.interruption = Pin(error.provider_id, channel.id), error
-                await self._recover(error, request, route, channel, pin is not None, retries)
+                if isinstance(error, CallInterrupted) and not request.stream:
+                    # Only this provider can repeat it without a second charge.
+                    provider, is_pinned, retries.interruption = error.provider_id, True, error
+                await self._recover(error, request, route, channel, is_pinned, retries)
 
     async def _recover(
         self,
@@ -221,7 +211,7 @@ class ChannelClient:
             error = channel.end(error)
         deadline = retries.patient
         if isinstance(error, ChannelClosed):
-            again = not is_pinned and channel is not None and not channel.wasted_a_deposit
+            again = channel is not None and not channel.wasted_a_deposit
             if channel is not None and channel.wasted_a_deposit:
                 self._mark_down(error.provider_id, WASTED_DEPOSIT_SECS, error)
         elif isinstance(error, ProviderUnreachable) or code == "stopping":
@@ -241,7 +231,9 @@ class ChannelClient:
             again = interrupted or chain_errors.is_transient(error)
         if again and await deadline.sleep():
             note_retry(error)
-        elif retries.interruption and (again or not isinstance(error, CallFailed | ProviderDistrusted)):
+        elif retries.interruption and (
+            again or not isinstance(error, CallFailed | ProviderDistrusted)
+        ):
             raise retries.interruption from (None if error is retries.interruption else error)
         else:
             raise error
@@ -252,13 +244,16 @@ class ChannelClient:
         units: tuple[int, int],
         provider: int,
         max_rates: tuple[int, int] | None,
-        fallback: Route | None = None,
+        fallback: int = 0,
     ) -> Route:
-        """Return the cheapest route. Of equals, one with a channel saves a gas fee."""
+        """Return the cheapest route. Of equals, one with a channel saves a gas fee.
+
+        With none left, the provider `fallback` is tried even if it seems to be down.
+        """
         routes = [r for r in await self.routes(model, provider) if _is_within(r, max_rates)]
         if not routes:
             known = [r for r in await self._directory.routes(model) if _is_within(r, max_rates)]
-            routes = [r for r in known if fallback and r.provider_id == fallback.provider_id]
+            routes = [r for r in known if r.provider_id == fallback]
         if not routes:
             raise self._no_provider(model, provider, known)
         pool = self._pool or await self._load()
@@ -273,14 +268,6 @@ class ChannelClient:
         if route.provider_id in pool.context.distrusted:
             raise pool.context.distrust_of(route.provider_id)
         return route
-
-    async def _pinned_route(
-        self, model: str, provider_id: int, max_rates: tuple[int, int] | None = None
-    ) -> Route:
-        for route in await self._directory.routes(model):
-            if route.provider_id == provider_id and _is_within(route, max_rates):
-                return route
-        raise self._no_provider(model, provider_id, [])
 
     def _is_up(self, route: Route, pool: ChannelPool) -> bool:
         if pool.is_connected(route.provider_id):

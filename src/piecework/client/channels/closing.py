@@ -73,8 +73,8 @@ class ChannelCloser:
         self, record: ChannelRecord, before: ChannelState, held: Channel | None
     ) -> ChannelStatus:
         """Return once the deposit is back, or once the time of its return is set."""
-        # Another process's record shows the charges only as of its last voucher.
-        channel = held or Channel(self._context, record)
+        channel = held or Channel(self._context, self._context.store.record(record.id) or record)
+        self._context.store.retire(record.id)  # So that a process which holds it lets go.
         state = before
         if state.unclaimed and not state.closable_at and not self._direct:
             with suppress(PieceworkError):
@@ -98,7 +98,11 @@ class ChannelCloser:
         connection = Connection(session, record.provider_id, operator)
 
         async def attempt() -> None:
-            await connection.attach(context.attach_message(record, session.id), ATTACH_SECS)
+            try:
+                await connection.attach(context.attach_message(record, session.id), ATTACH_SECS)
+            except CallFailed as failure:
+                if failure.code != "channel_closing":
+                    raise
             await connection.close_channel(REFUND_SECS)
 
         try:
@@ -165,4 +169,4 @@ def status_of(record: ChannelRecord, state: ChannelState, refunded: int = 0) -> 
 
 
 def _is_retryable(error: PieceworkError) -> bool:
-    return isinstance(error, CallFailed) and error.retryable
+    return isinstance(error, CallFailed) and (error.retryable or error.code == "superseded")

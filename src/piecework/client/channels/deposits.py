@@ -32,7 +32,7 @@ class Depositor:
         self._patience = patience
 
     async def affordable(self, wanted: int, least: int, gas_fee: int) -> int:
-        """Return as much of `wanted` as the wallet can deposit, or raise if that is below `least`."""
+        """Return what the wallet can deposit of `wanted`, or raise if that is below `least`."""
         address, decimals = self._node.wallet.address, self._node.info.decimals
         held = await self._ledger.wallet_balance(address)
         if held < least + gas_fee:

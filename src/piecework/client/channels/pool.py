@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import time
-from typing import NamedTuple
 
 from piecework.client.channels.channel import Channel
 from piecework.client.channels.context import ChannelContext
@@ -13,7 +12,6 @@ from piecework.client.errors import (
     CallError,
     ChannelClosed,
     InsufficientFunds,
-    ProviderUnreachable,
 )
 from piecework.client.retries import retry_transient
 from piecework.protocol.channels.signing import ChannelConfig
@@ -21,13 +19,6 @@ from piecework.protocol.ids import to_hex
 
 # A worker closes a channel after 24 idle hours. An hour later, it is taken to have vanished.
 ABANDONED_SECS = 25 * 3_600
-
-
-class Pin(NamedTuple):
-    """Where a call goes, so that a repeat of it is paid for once."""
-
-    provider_id: int
-    channel_id: str
 
 
 class ChannelPool:
@@ -59,24 +50,16 @@ class ChannelPool:
         channel = self._by_provider.get(provider_id)
         return channel is not None and channel.is_connected and channel.ended is None
 
-    async def channel_with(self, route: Route, holder: str = "") -> Channel:
+    async def channel_with(self, route: Route) -> Channel:
         channel = self._by_provider.get(route.provider_id)
         if channel is not None and channel.ended is None:
             return channel
         async with self._choosing:
-            channel = await self._reusable(route.provider_id, holder) or await self._create(route)
-            self._by_provider[route.provider_id] = channel
+            channel = self._by_provider.get(route.provider_id)
+            if channel is None or channel.ended is not None:
+                channel = await self._reusable(route.provider_id) or await self._create(route)
+                self._by_provider[route.provider_id] = channel
             return channel
-
-    async def pinned(self, pin: Pin) -> Channel:
-        if pin.channel_id not in self.held:
-            async with self._choosing:
-                if pin.channel_id not in self.held:
-                    await self._take_pinned(pin)
-        channel = self.held[pin.channel_id]
-        if channel.ended is not None:
-            raise channel.ended
-        return channel
 
     async def free_balance(self, provider_id: int) -> int:
         """Return what is left in the channel that a call would use, at its highest voucher."""
@@ -91,34 +74,15 @@ class ChannelPool:
                     return max(state.balance - max(record.signed, state.total_claimed), 0)
         return 0
 
-    async def _reusable(self, provider_id: int, holder: str) -> Channel | None:
-        for channel in self.held.values():
-            if channel.record.provider_id == provider_id and channel.ended is None:
-                return channel
-        records = [
-            record
-            for record in await self._records()
-            if record.provider_id == provider_id
-            # A Safe's channel is the only one that there can be.
-            and (record.holder in ("", holder) or not self.can_deposit)
-        ]
-        for record in sorted(records, key=lambda record: (not record.holder, not record.funded)):
+    async def _reusable(self, provider_id: int) -> Channel | None:
+        records = [each for each in await self._records() if each.provider_id == provider_id]
+        for record in sorted(records, key=lambda record: not record.funded):
             if self.context.store.lock(record.id):
                 try:
                     return await self._adopt(record)
                 except ChannelClosed:
                     continue
         return None
-
-    async def _take_pinned(self, pin: Pin) -> None:
-        store = self.context.store
-        if (record := store.record(pin.channel_id)) is None:
-            raise ChannelClosed(pin.provider_id, f"Channel {pin.channel_id} is closed.")
-        if not store.lock(record.id):
-            raise ProviderUnreachable(
-                f"Another process is using channel {record.id}, which this call is pinned to."
-            )
-        await self._adopt(record)
 
     async def _adopt(self, record: ChannelRecord) -> Channel:
         """Take over a channel that this process has just locked."""
@@ -139,8 +103,8 @@ class ChannelPool:
         context, provider_id = self.context, route.provider_id
         if not self.can_deposit:
             raise InsufficientFunds(
-                f"{self._payer} has no channel with provider {provider_id} for this key, or another "
-                "process is using it. `piecework channel fund` writes the batch that opens one."
+                f"{self._payer} has no channel with provider {provider_id} for this key, or "
+                "another process is using it. `piecework channel fund` opens one."
             )
         payout = await context.ledger.payout_of(provider_id, route.fees.fee_bps)
         if payout != context.ledger.domains.payout_of(provider_id, route.fees.fee_bps):
@@ -156,7 +120,9 @@ class ChannelPool:
         )
         channel_id = context.ledger.domains.channel_id(config)
         context.store.lock(channel_id)
-        channel = Channel(context, ChannelRecord(channel_id, provider_id, route.fees.fee_bps, config))
+        channel = Channel(
+            context, ChannelRecord(channel_id, provider_id, route.fees.fee_bps, config)
+        )
         self.held[channel_id] = channel
         self.known_providers.add(provider_id)
         return channel

@@ -21,7 +21,7 @@ from piecework.runtime.sqlite import SqliteFile
 _SCHEMA = """
 CREATE TABLE channels (
     id TEXT PRIMARY KEY, provider_id INTEGER, fee_bps INTEGER, config TEXT, funded TEXT,
-    signed TEXT, charged TEXT, in_doubt TEXT, holder TEXT, used_at INTEGER
+    signed TEXT, charged TEXT, in_doubt TEXT, used_at INTEGER
 );
 CREATE TABLE retired (id TEXT PRIMARY KEY);
 CREATE TABLE distrusted (provider_id INTEGER PRIMARY KEY, reason TEXT);
@@ -48,8 +48,6 @@ class ChannelRecord:
     """The sum of the calls' charges, without the market's fee."""
     in_doubt: int = 0
     """How much more than `charged` the provider may report, for calls whose end was not seen."""
-    holder: str = ""
-    """Who has calls to repeat on this channel. Others leave it alone."""
     used_at: int = 0
 
 
@@ -76,11 +74,11 @@ class ChannelStore:
     def save(self, record: ChannelRecord, in_doubt: int) -> None:
         """Write the record with this `in_doubt`, unless any process has retired the channel."""
         self._run(
-            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10 "
+            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9 "
             "WHERE ?1 NOT IN (SELECT id FROM retired)",
             *(record.id, record.provider_id, record.fee_bps, record.config.model_dump_json()),
             *map(str, (record.funded, record.signed, record.charged, in_doubt)),
-            *(record.holder, int(time.time())),
+            int(time.time()),
         )
 
     def retire(self, channel_id: str) -> None:
@@ -133,6 +131,6 @@ class ChannelStore:
 
 
 def _record_of(row: tuple[Any, ...]) -> ChannelRecord:
-    channel_id, provider_id, fee_bps, config, funded, signed, charged, in_doubt, holder, at = row
+    channel_id, provider_id, fee_bps, config, funded, signed, charged, in_doubt, at = row
     terms = (channel_id, provider_id, fee_bps, ChannelConfig.model_validate_json(config))
-    return ChannelRecord(*terms, int(funded), int(signed), int(charged), int(in_doubt), holder, at)
+    return ChannelRecord(*terms, int(funded), int(signed), int(charged), int(in_doubt), at)

@@ -14,7 +14,7 @@ from piecework.protocol.payloads import JsonObject
 @dataclass(frozen=True)
 class ChatChunk:
     text: str
-    """What this chunk adds to the answer. Empty for one with only reasoning, a tool call or usage."""
+    """What this chunk adds to the answer. Empty if it has only reasoning, a tool call or usage."""
     body: JsonObject = field(repr=False)
     """The whole chunk, in OpenAI's form."""
     data: bytes = field(repr=False)

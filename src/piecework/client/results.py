@@ -50,16 +50,16 @@ class Result:
     @property
     def job(self) -> Job | Any:
         """The job, or None for a call over a channel."""
-        return self.source if isinstance(self.source, Job) else None
+        return None if isinstance(self.source, CallResult) else self.source
 
     @property
     def job_id(self) -> str | Any:
-        return self.source.job_id if isinstance(self.source, Job) else None
+        return None if isinstance(self.source, CallResult) else self.source.job_id
 
     @property
     def receipt(self) -> SignedReceipt | None:
         """The provider's signed receipt, for a call over a channel."""
-        return None if isinstance(self.source, Job) else self.source.receipt
+        return self.source.receipt if isinstance(self.source, CallResult) else None
 
     @property
     def provider_id(self) -> int:
@@ -68,7 +68,7 @@ class Result:
     @property
     def cost(self) -> int:
         """The charge and both fees, in atomic units."""
-        return cost_of(self.source) if isinstance(self.source, Job) else self.source.cost
+        return self.source.cost if isinstance(self.source, CallResult) else cost_of(self.source)
 
     @property
     def reported_tok(self) -> int | None:
@@ -83,7 +83,7 @@ class Result:
         result without a count, nothing can be said.
         """
         job, reported = self.source, self.reported_tok
-        if not isinstance(job, Job):
+        if isinstance(job, CallResult):
             return None  # A call that is billed for too much raises instead.
         if reported is None and not isinstance(self, Chat | Embeddings):
             return None

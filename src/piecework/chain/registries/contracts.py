@@ -25,9 +25,9 @@ class Contracts:
         if addresses.automation_registry is not None:
             self._automations = Contract(rpc, "AutomationRegistry", addresses.automation_registry)
             self.registries.append(self._automations)
-        self.channels = addresses.channels and ChannelContracts(
-            rpc, deployment.chain_id, addresses.channels
-        )
+        self.channels: ChannelContracts | None = None
+        if addresses.channels is not None:
+            self.channels = ChannelContracts(rpc, deployment.chain_id, addresses.channels)
         self.log_filter = LogFilter(self.registries)
         self._with_token = LogFilter([*self.registries, self.usdc])
         self._rpc = rpc

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -43,6 +43,7 @@ class CallRequest:
     units_in: int
     units_out: int
     stream: bool
+    on_send: Callable[[int], None] | None = None
 
     def ceiling_at(self, route: Route) -> int:
         return price(route.rate_in, self.units_in, route.rate_out, self.units_out)

@@ -55,7 +55,6 @@ class Channel:
         # The total up to which the spending limit has counted. Earlier charges were another's.
         self._counted_from = self._counted = self.total
         self._total_at_deposit = 0
-        self._gas_fee_to_report = 0
         self._gate = asyncio.Lock()
         self._call_ended = asyncio.Event()
         self._connect_error: PieceworkError | None = None
@@ -98,10 +97,12 @@ class Channel:
             before = self.total
             self.record.charged += charge
             cost = self.total - before
-        gas_fee = max(self._gas_fee_to_report, 0)
-        self._gas_fee_to_report -= gas_fee
         self.wasted_a_deposit = False
         self._end_call(ceiling)
+        if gas_fee := max(self.record.gas_fee_to_report, 0):
+            self.record.gas_fee_to_report = 0
+            with suppress(PieceworkError):  # The response is paid for, and must be delivered.
+                self._save()
         return cost + gas_fee, gas_fee
 
     def release(self, ceiling: int) -> None:
@@ -300,15 +301,18 @@ class Channel:
         limit.check(gas_fee + max(needed - self._counted, 0))
         # The limit would never let more than this be spent.
         amount = max(least, min(amount, self._counted + limit.left - gas_fee - record.funded))
+        if not record.funded:
+            record.gas_fee_to_report = 0  # A killed process may have left one that was never paid.
+        record.gas_fee_to_report += gas_fee
         self._save()
         limit.add(gas_fee)
-        self._gas_fee_to_report += gas_fee
         try:
             record.funded = await context.depositor.deposit(record, amount, gas_fee)
         except PieceworkError as error:
             if not isinstance(error, OutcomeUnknown):
                 limit.add(-gas_fee)
-                self._gas_fee_to_report -= gas_fee
+                record.gas_fee_to_report -= gas_fee
+                self._save()
             raise
         self._total_at_deposit, self.wasted_a_deposit = self.total, True
         self._save()
@@ -370,7 +374,9 @@ class Channel:
         """Stop using the channel, and return the error for its calls. Those in flight go on."""
         if self.ended is None:
             self.ended = self._closed(failure.reason if failure else "")
-            self._retire(is_closing=is_closing or bool(failure and failure.code == "channel_closing"))
+            self._retire(
+                is_closing=is_closing or bool(failure and failure.code == "channel_closing")
+            )
         return self.ended
 
     def _retire(self, *, is_closing: bool = False) -> None:

@@ -116,7 +116,9 @@ class ChannelClient:
         routes = [route for route in routes if self._is_up(route, pool)]
         return [r for r in routes if r.provider_id not in pool.context.distrusted] or routes
 
-    async def choose(self, model: str, *, units: tuple[int, int] = (1, 1), provider: int = 0) -> int:
+    async def choose(
+        self, model: str, *, units: tuple[int, int] = (1, 1), provider: int = 0
+    ) -> int:
         """Return the provider that a call would go to. Save it, to repeat the call after a kill."""
         return (await self._choose(model, units, provider, None)).provider_id
 
@@ -143,10 +145,15 @@ class ChannelClient:
         provider: int = 0,
         max_rates: tuple[int, int] | None = None,
         request_id: bytes | None = None,
+        on_send: Callable[[int], None] | None = None,
         limit: CallLimit | None = None,
     ) -> CallResult:
-        """Run a model. A repeat with the same `request_id` and `provider` is not charged again."""
+        """Run a model. A repeat with the same `request_id` and `provider` is not charged again.
+
+        `on_send` is given the provider's id before each attempt, so that it can be saved.
+        """
         prepared = _prepare(model, request, units_out, request_id, stream=False)
+        prepared.on_send = on_send
         is_pinned = bool(provider and request_id)
         call = await self._send(PendingCall, prepared, provider, max_rates, is_pinned, limit)
         assert call.result is not None
@@ -186,6 +193,8 @@ class ChannelClient:
                 route = await self._choose(request.model, units, provider, max_rates, fallback)
                 channel = await (self._pool or await self._load()).channel_with(route)
                 limiter.check_call(with_fee(request.ceiling_at(route), channel.record.fee_bps))
+                if request.on_send is not None:
+                    request.on_send(route.provider_id)
                 call = await channel.start(kind, request, route, limit or limiter)
                 await call.answered()
                 return call

@@ -94,7 +94,8 @@ class ChannelCloser:
         path = f"/evm/providers/{record.provider_id}"
         offer = (await context.node.get(path, OneProvider)).channels
         waits.debug("Waiting for provider %d to refund a channel.", record.provider_id)
-        session, operator = await context.dialler.connect(record.provider_id, offer and offer.url)
+        url = offer.url if offer else None
+        session, operator = await context.dialler.connect(record.provider_id, url)
         connection = Connection(session, record.provider_id, operator)
 
         async def attempt() -> None:

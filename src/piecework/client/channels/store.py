@@ -21,7 +21,7 @@ from piecework.runtime.sqlite import SqliteFile
 _SCHEMA = """
 CREATE TABLE channels (
     id TEXT PRIMARY KEY, provider_id INTEGER, fee_bps INTEGER, config TEXT, funded TEXT,
-    signed TEXT, charged TEXT, in_doubt TEXT, used_at INTEGER
+    signed TEXT, charged TEXT, in_doubt TEXT, gas_fee_to_report TEXT, used_at INTEGER
 );
 CREATE TABLE retired (id TEXT PRIMARY KEY);
 CREATE TABLE distrusted (provider_id INTEGER PRIMARY KEY, reason TEXT);
@@ -48,6 +48,8 @@ class ChannelRecord:
     """The sum of the calls' charges, without the market's fee."""
     in_doubt: int = 0
     """How much more than `charged` the provider may report, for calls whose end was not seen."""
+    gas_fee_to_report: int = 0
+    """Gas fees that no result's cost has carried yet."""
     used_at: int = 0
 
 
@@ -74,10 +76,11 @@ class ChannelStore:
     def save(self, record: ChannelRecord, in_doubt: int) -> None:
         """Write the record with this `in_doubt`, unless any process has retired the channel."""
         self._run(
-            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9 "
+            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10 "
             "WHERE ?1 NOT IN (SELECT id FROM retired)",
             *(record.id, record.provider_id, record.fee_bps, record.config.model_dump_json()),
             *map(str, (record.funded, record.signed, record.charged, in_doubt)),
+            str(record.gas_fee_to_report),
             int(time.time()),
         )
 
@@ -131,6 +134,6 @@ class ChannelStore:
 
 
 def _record_of(row: tuple[Any, ...]) -> ChannelRecord:
-    channel_id, provider_id, fee_bps, config, funded, signed, charged, in_doubt, at = row
+    channel_id, provider_id, fee_bps, config, *amounts, used_at = row
     terms = (channel_id, provider_id, fee_bps, ChannelConfig.model_validate_json(config))
-    return ChannelRecord(*terms, int(funded), int(signed), int(charged), int(in_doubt), at)
+    return ChannelRecord(*terms, *map(int, amounts), used_at)

@@ -266,14 +266,6 @@ class Channel:
 
     # Deposits
 
-    async def prefund(self, amount: int, route: Route, limit: CallLimit) -> None:
-        """Make one deposit, if need be, so that `amount` more can be paid."""
-        async with self._gate:
-            if not self.is_connected:
-                await self._connect(route)
-            if self.total + amount > self.record.funded:
-                await self._fund(self.total + amount, limit)
-
     async def _fund(self, needed: int, limit: CallLimit) -> None:
         """Raise the balance to `needed`, or wait for the deposit that is under way."""
         if self._depositing is None:

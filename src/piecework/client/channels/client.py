@@ -126,13 +126,9 @@ class ChannelClient:
         """Return what the channel with this provider can still pay for, or 0 if there is none."""
         return await (await self._load()).free_balance(provider_id)
 
-    async def fund(
-        self, model: str, provider_id: int, amount: int, limit: CallLimit | None = None
-    ) -> None:
-        """Make one deposit, if need be, so that this provider's channel can pay `amount` more."""
-        route = await self._choose(model, (1, 1), provider_id, None)
-        channel = await (await self._load()).channel_with(route)
-        await channel.prefund(amount, route, limit or await self._connected())
+    async def deposit_size(self) -> int:
+        """Return what a deposit puts into a channel, unless the wallet or the limit is lower."""
+        return (await self._open()).deposit
 
     # Calls
 

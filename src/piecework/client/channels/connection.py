@@ -5,11 +5,11 @@ import itertools
 from typing import Protocol
 
 from piecework.channels.session import Disconnected, Session
-from piecework.client.channels.dialling import printable
 from piecework.client.errors import CallFailed, ProviderUnreachable
 from piecework.protocol.channels.frames import ProtocolError
 from piecework.protocol.channels.messages import Attach, Attached, Close, Closed, Failure, Message
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.text import safe
 
 
 class Exchange(Protocol):
@@ -89,7 +89,7 @@ class Connection:
         return reply
 
     def error_of(self, failure: Failure) -> CallFailed:
-        reason = printable(failure.message)
+        reason = safe(failure.message)
         return CallFailed(self.provider_id, failure.code, reason, failure.retryable)
 
     def _unreachable(self, cause: str) -> PieceworkError:
@@ -104,7 +104,7 @@ class Connection:
                 if exchange is not None and exchange.on_frame(message, body):
                     self._exchanges.pop(call_id, None)
         except (Disconnected, ProtocolError) as error:
-            cause = printable(str(error))
+            cause = safe(str(error))
         finally:
             self._lose(cause)
             await self.session.close()

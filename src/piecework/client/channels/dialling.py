@@ -14,6 +14,7 @@ from piecework.client.channels.ledger import NodeLedger
 from piecework.client.errors import ProviderUnreachable
 from piecework.nodeapi.http import session_for
 from piecework.protocol.channels.frames import ProtocolError
+from piecework.protocol.text import safe
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _NOT_PUBLIC = "not a public address"
@@ -83,15 +84,10 @@ class Dialler:
 
 def _cause_of(error: Exception) -> str:
     if isinstance(error, Disconnected | ProtocolError):
-        return printable(str(error))
+        return safe(str(error))
     if isinstance(error, aiohttp.WSServerHandshakeError):
         return f"The response had status {error.status}."
     cause = getattr(error, "os_error", error)
     if _NOT_PUBLIC in str(cause):
         return "It leads to a loopback or private address, which only the development chain allows."
     return f"The connection failed ({type(cause).__name__})."
-
-
-def printable(text: str) -> str:
-    """Return a provider's text without control characters, for logs and terminals."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -134,6 +134,6 @@ class ChannelStore:
 
 
 def _record_of(row: tuple[Any, ...]) -> ChannelRecord:
-    channel_id, provider_id, fee_bps, config, *amounts, used_at = row
+    channel_id, provider_id, fee_bps, config, *numbers = row
     terms = (channel_id, provider_id, fee_bps, ChannelConfig.model_validate_json(config))
-    return ChannelRecord(*terms, *map(int, amounts), used_at)
+    return ChannelRecord(*terms, *map(int, numbers))

@@ -36,6 +36,7 @@ _COMMANDS = {
     "batch": ("batch:app", "Run a file of OpenAI requests, as one paid job for each line."),
     "automation": ("automation:app", "Have contract calls made when a condition holds."),
     "balance": ("balance:app", "Show, fill or empty your prepaid balance."),
+    "channel": ("channel:app", "List, close or fund your payment channels."),
     "gateway": (
         "gateway:gateway",
         "Serve OpenAI's API on this machine, paid from your wallet.\n\n"

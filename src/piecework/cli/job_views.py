@@ -1,11 +1,10 @@
 """Jobs and results, as the commands print them."""
 
 import json as jsonlib
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import piecework
-from piecework.cli.output import print_fields, print_json, print_table, say
+from piecework.cli.output import format_time, print_fields, print_json, print_table, say
 from piecework.protocol.jobs import State
 from piecework.protocol.money import format_amount
 
@@ -51,7 +50,7 @@ def print_jobs(jobs: "Job | list[Job]", decimals: int, *, json: bool) -> None:
         print_json([job_json(job) for job in jobs] if isinstance(jobs, list) else job_json(jobs))
         return
     rows = [
-        (job.job_id, _status(job), job.model, _time(job.posted_at), _cost_text(job, decimals))
+        (job.job_id, _status(job), job.model, format_time(job.posted_at), _cost_text(job, decimals))
         for job in (jobs if isinstance(jobs, list) else [jobs])
     ]
     print_table(("job", "state", "model", "posted", "cost"), rows)
@@ -69,12 +68,12 @@ def print_job(job: "Job", receipt: "Receipt", reason: str | None, decimals: int)
             "provider": job.provider_id or job.designated or "any",
             "escrow": f"{format_amount(job.escrow, decimals)} from the {source}",
             "cost": _cost_text(job, decimals),
-            "expires": _time(job.expires_at) if job.state is State.OPEN else None,
-            "deadline": _time(job.deadline) if job.state is State.CLAIMED else None,
+            "expires": format_time(job.expires_at) if job.state is State.OPEN else None,
+            "deadline": format_time(job.deadline) if job.state is State.CLAIMED else None,
         }
     )
     say()
-    steps = [(s.event, _time(s.at), s.block, f"{s.gas:,}", s.tx_hash) for s in receipt.steps]
+    steps = [(s.event, format_time(s.at), s.block, f"{s.gas:,}", s.tx_hash) for s in receipt.steps]
     print_table(("step", "time", "block", "gas", "transaction"), steps)
     if receipt.payments:
         say()
@@ -107,9 +106,3 @@ def _cost_text(job: "Job", decimals: int) -> str:
     if cost is None:
         return f"at most {format_amount(job.escrow, decimals)}"
     return format_amount(cost, decimals)
-
-
-def _time(seconds: int) -> str:
-    if not seconds:
-        return "-"
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"

@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 from piecework.protocol.text import safe
@@ -22,6 +23,11 @@ def say(text: str = "") -> None:
 
 def note(text: str) -> None:
     print(safe(text), file=sys.stderr, flush=True)
+
+
+def format_time(seconds: int) -> str:
+    """Return a Unix time in UTC, or a dash for zero."""
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z" if seconds else "-"
 
 
 def print_json(value: Any) -> None:

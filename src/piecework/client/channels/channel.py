@@ -13,6 +13,7 @@ from piecework.client.channels.calls import CallRequest, PendingCall
 from piecework.client.channels.connection import Connection
 from piecework.client.channels.context import CLOSE_SECS, ChannelContext
 from piecework.client.channels.directory import Route
+from piecework.client.channels.ledger import has_exit
 from piecework.client.channels.store import ChannelRecord
 from piecework.client.errors import (
     CallFailed,
@@ -344,7 +345,7 @@ class Channel:
         state = await self._context.ledger.state_of(self.id)
         if fault := self._overclaim_in(state):
             raise self._distrust(fault)
-        if state.closable_at or state.withdraw_initiated_at or state.refund_nonce:
+        if has_exit(state):
             raise self.end()
         if state.balance < self.record.funded and not self.is_connected:
             raise self.end(is_closing=True)  # If the endpoint only lags, the worker closes it.

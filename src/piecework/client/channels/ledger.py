@@ -1,8 +1,9 @@
 """Reads channels, providers and fees: from the chain, or from a node that is trusted alone."""
 
+import secrets
 from typing import Any, NamedTuple
 
-from piecework.chain.errors import ChainUnreachable, RateLimited, RpcError
+from piecework.chain.errors import ChainUnreachable, DeploymentError, RateLimited, RpcError
 from piecework.chain.logs.filter import LogFilter
 from piecework.chain.registries.channels import ChannelContracts, ChannelState
 from piecework.chain.rpc.blocks import get_header, head_height
@@ -25,6 +26,11 @@ _NARROWEST_LOG_SPAN = 8
 class Rates(NamedTuple):
     rate_in: int
     rate_out: int
+
+
+def has_exit(state: ChannelState) -> bool:
+    """Return whether a channel was ever refunded, or its payer has begun to take it back."""
+    return bool(state.closable_at or state.withdraw_initiated_at or state.refund_nonce)
 
 
 class NodeLedger:
@@ -74,6 +80,24 @@ class NodeLedger:
 
     async def states_of(self, channel_ids: list[str]) -> dict[str, ChannelState]:
         return dict(zip(channel_ids, await all_of(map(self.state_of, channel_ids)), strict=True))
+
+    async def new_channel(
+        self, payer: str, provider_id: int, fee_bps: int, withdraw_delay: int
+    ) -> ChannelRecord:
+        """Return an unfunded channel with a new salt, whose vouchers this wallet signs."""
+        payout = await self.payout_of(provider_id, fee_bps)
+        if payout != self.domains.payout_of(provider_id, fee_bps):
+            raise DeploymentError("The deployment's channel router has another payout contract.")
+        config = ChannelConfig(
+            payer=payer,
+            payer_authorizer=self._node.wallet.address,
+            receiver=payout,
+            receiver_authorizer=payout,
+            token=self._node.info.contracts.usdc,
+            withdraw_delay=withdraw_delay,
+            salt=to_hex(secrets.token_bytes(32)),
+        )
+        return ChannelRecord(self.domains.channel_id(config), provider_id, fee_bps, config)
 
     async def indexed_channels(self, key: str) -> list[ChannelRecord]:
         """Return the channels that the node lists with `key` as their payer or authorizer."""

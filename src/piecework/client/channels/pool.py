@@ -1,7 +1,6 @@
 """The channel that this process uses with each provider: one of the wallet's, or a new one."""
 
 import asyncio
-import secrets
 import time
 
 from piecework.client.channels.channel import Channel
@@ -9,13 +8,10 @@ from piecework.client.channels.context import ChannelContext
 from piecework.client.channels.directory import Route
 from piecework.client.channels.store import ChannelRecord
 from piecework.client.errors import (
-    CallError,
     ChannelClosed,
     InsufficientFunds,
 )
 from piecework.client.retries import retry_transient
-from piecework.protocol.channels.signing import ChannelConfig
-from piecework.protocol.ids import to_hex
 
 # A worker closes a channel after 24 idle hours. An hour later, it is taken to have vanished.
 ABANDONED_SECS = 25 * 3_600
@@ -106,24 +102,10 @@ class ChannelPool:
                 f"{self._payer} has no channel with provider {provider_id} for this key, or "
                 "another process is using it. `piecework channel fund` opens one."
             )
-        payout = await context.ledger.payout_of(provider_id, route.fees.fee_bps)
-        if payout != context.ledger.domains.payout_of(provider_id, route.fees.fee_bps):
-            raise CallError(provider_id, "The deployment's channel contracts do not match.")
-        config = ChannelConfig(
-            payer=self._payer,
-            payer_authorizer=self._payer,
-            receiver=payout,
-            receiver_authorizer=payout,
-            token=context.node.info.contracts.usdc,
-            withdraw_delay=route.withdraw_delay,
-            salt=to_hex(secrets.token_bytes(32)),
-        )
-        channel_id = context.ledger.domains.channel_id(config)
-        context.store.lock(channel_id)
-        channel = Channel(
-            context, ChannelRecord(channel_id, provider_id, route.fees.fee_bps, config)
-        )
-        self.held[channel_id] = channel
+        terms = (provider_id, route.fees.fee_bps, route.withdraw_delay)
+        record = await context.ledger.new_channel(self._payer, *terms)
+        context.store.lock(record.id)
+        self.held[record.id] = channel = Channel(context, record)
         self.known_providers.add(provider_id)
         return channel
 

@@ -171,21 +171,19 @@ async def verify(
     """
     from piecework.protocol.bounded_json import BadJson, parse_json
 
+    files = {"request": request, "response": response}
+    contents = {name: _read(path) for name, path in files.items() if path}
     try:
-        document = parse_json(receipt.read_bytes())
+        document = parse_json(_read(receipt))
     except BadJson as error:
         raise InvalidInput(f"{receipt} {error.cause}.") from None
-    signed = await piecework.verify_receipt(
-        document,
-        request=request.read_bytes() if request else None,
-        response=response.read_bytes() if response else None,
-    )
+    signed = await piecework.verify_receipt(document, None, **contents)
     if json:
         print_json(signed.to_json())
     else:
         say(
-            f"Provider {signed.provider_id} signed it: {signed.model}, {signed.units_in:,} units in "
-            f"and {signed.units_out:,} out, for {signed.charge:,} atomic units."
+            f"Provider {signed.provider_id} signed it: {signed.model}, {signed.units_in:,} units "
+            f"in and {signed.units_out:,} out, for {signed.charge:,} atomic units."
         )
 
 
@@ -201,6 +199,10 @@ async def trust(provider: int, /) -> None:
     async with piecework.AsyncClient() as client:
         await client.channels.trust(provider)
     note(f"Clients that start from now on may use provider {provider}.")
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes()
 
 
 def _print_json(channels: Sequence["ChannelStatus"], decimals: int) -> None:

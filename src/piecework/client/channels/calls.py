@@ -50,10 +50,13 @@ class CallRequest:
 
 
 class Account(Protocol):
-    """The channel that pays. A call ends with exactly one of these methods."""
+    """The channel that pays. A call ends with one of `settle`, `release`, `lose` and `reject`."""
 
     id: str
     domains: ChannelDomains
+
+    def is_second_charge(self, request_id: bytes, *, replayed: bool) -> bool:
+        """Return whether a lost call, which has now run again, was already counted."""
 
     def settle(self, ceiling: int, charge: int, *, replayed: bool) -> tuple[int, int]:
         """Record a charge, and return the call's cost and the gas fee that is part of it."""
@@ -61,8 +64,8 @@ class Account(Protocol):
     def release(self, ceiling: int) -> None:
         """Record a call that cost nothing."""
 
-    def lose(self, ceiling: int) -> None:
-        """Record a call whose end was not seen."""
+    def lose(self, ceiling: int, request_id: bytes | None) -> None:
+        """Record a call whose end was not seen, with its id if it may be repeated."""
 
     def reject(self, ceiling: int, fault: str) -> PieceworkError:
         """Distrust the provider, and return the error to raise."""
@@ -136,7 +139,8 @@ class PendingCall:
                 f"The call to provider {self.provider_id} was cut short, and may have been "
                 f"charged. {cause}",
             )
-            self._account.lose(self._ceiling)
+            request = self._request
+            self._account.lose(self._ceiling, None if request.stream else request.request_id)
             self._changed.set()
 
     def _has_output(self) -> bool:
@@ -190,6 +194,8 @@ class PendingCall:
         # A replay adds no charge, and the rates may have changed since it ran.
         if receipt.charge > due and not replayed:
             return f"charged {receipt.charge:,} atomic units for a call whose price was {due:,}"
+        if self._account.is_second_charge(receipt.request_id, replayed=replayed):
+            return "charged twice for a call that was repeated"
         return None
 
 

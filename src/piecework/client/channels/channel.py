@@ -52,6 +52,8 @@ class Channel:
         self._usable = 0  # The balance that the worker accepts, given confirmations.
         self._voucher_sent = 0
         self._in_flight = 0
+        self._lost: dict[bytes, int] = {}  # The ceilings of calls whose end was not seen.
+        self._doubt_unused = 0  # What lost calls could have cost, and the worker did not count.
         self._limit: CallLimit | None = None
         # The total up to which the spending limit has counted. Earlier charges were another's.
         self._counted_from = self._counted = self.total
@@ -91,6 +93,13 @@ class Channel:
         self._start_upkeep(needed, limit)
         return call
 
+    def is_second_charge(self, request_id: bytes, *, replayed: bool) -> bool:
+        allowed_for_it = self._lost.pop(request_id, 0)
+        if replayed or not allowed_for_it:
+            return False
+        self._doubt_unused -= allowed_for_it
+        return self._doubt_unused < 0
+
     def settle(self, ceiling: int, charge: int, *, replayed: bool) -> tuple[int, int]:
         if replayed:
             cost = with_fee(charge, self.record.fee_bps)
@@ -110,13 +119,15 @@ class Channel:
         self._voucher_sent = 0  # The worker may not have kept a rejected call's voucher.
         self._end_call(ceiling)
 
-    def lose(self, ceiling: int) -> None:
+    def lose(self, ceiling: int, request_id: bytes | None) -> None:
+        if request_id is not None:
+            self._lost[request_id] = self._lost.get(request_id, 0) + ceiling
         self.record.in_doubt += ceiling
         self._end_call(ceiling)
 
     def reject(self, ceiling: int, fault: str) -> PieceworkError:
         error = self._distrust(fault)
-        self.lose(ceiling)
+        self.lose(ceiling, None)
         return error
 
     def _end_call(self, ceiling: int) -> None:
@@ -250,6 +261,7 @@ class Channel:
             raise self._distrust(
                 f"counted charges of {attached.charged:,} atomic units where {most:,} were due"
             )
+        self._doubt_unused += most - attached.charged
         record.charged = attached.charged
         record.in_doubt = min(attached.in_flight, most - attached.charged)
         if self._limit is None:

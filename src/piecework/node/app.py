@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 
 from piecework.chain.deployment import Deployment
 from piecework.chain.errors import ChainError
+from piecework.chain.logs.filter import LogFilter
 from piecework.chain.logs.follower import Follower
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
@@ -28,6 +29,7 @@ from piecework.chain.tx.sender import Sender
 from piecework.node import readiness
 from piecework.node.admission import job_routes as job_writes
 from piecework.node.admission import routes as ops
+from piecework.node.admission.channel_ops import ChannelOpValidator
 from piecework.node.admission.client_ops import ClientOpValidator
 from piecework.node.admission.funds import FundsChecker
 from piecework.node.admission.loss_limit import LossLimit
@@ -54,6 +56,10 @@ from piecework.node.blobs.garbage_collector import collect_garbage, last_confirm
 from piecework.node.blobs.health import StoreHealth
 from piecework.node.blobs.opening import open_blobs
 from piecework.node.blobs.service import Blobs
+from piecework.node.channels import routes as channels
+from piecework.node.channels.closer import ChannelCloser
+from piecework.node.channels.coverage import GasCoverage
+from piecework.node.channels.tunnel import Tunnel
 from piecework.node.cluster import bus_log
 from piecework.node.cluster.bus import KEPT_SECS, EventBus, Stamp
 from piecework.node.cluster.election import Election, LeaderTerm
@@ -68,6 +74,7 @@ from piecework.node.http.codec import Codec
 from piecework.node.http.traffic import Traffic
 from piecework.node.index_view import IndexView
 from piecework.node.indexer import cross_check
+from piecework.node.indexer.backfill import rewind_for_channels
 from piecework.node.indexer.indexer import Applied, IndexUpdater, IndexWriter
 from piecework.node.key_escrow import routes as escrow
 from piecework.node.key_escrow.shared_keys import EscrowKeys
@@ -89,6 +96,7 @@ from piecework.node.settings import NodeSettings
 from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
+from piecework.protocol.wire.channels import ChannelContractAddresses
 from piecework.runtime.http.server import HttpServer
 from piecework.runtime.state import lock_folder
 
@@ -164,6 +172,17 @@ class Node:
         self.callers = Callers(database, self.index, self.limits, sponsored_gas_queries.has_record)
         self.probe = ReadinessProbe(self.sync, self.election, self.health)
         self.outbox = Outbox(bus, self.sync)
+        self.channel_domains = self.contracts.channels and self.contracts.channels.domains
+        self.coverage = GasCoverage(database, self.index, self.contracts, self.outbox)
+        self.tunnel = Tunnel(
+            database,
+            bus,
+            self.index,
+            self.limits,
+            settings,
+            self.codec,
+            is_deployed=bool(self.channel_domains),
+        )
         self._wire_writes()
         blobs.evictor.confirmed = partial(
             last_confirmed, self.index, self.sync, self.confirmations, rpc
@@ -198,6 +217,7 @@ class Node:
             blobs,
             self.limits,
             self.traffic,
+            self.tunnel,
         )
 
     def _wire_writes(self) -> None:
@@ -226,6 +246,17 @@ class Node:
             self.order_validator,
             ClientOpValidator(database, contracts, clock, domains, rates),
             ProviderOpValidator(index, clock, domains, payloads, rates, limits, sync),
+            ChannelOpValidator(
+                self.channel_domains,
+                domains,
+                database,
+                index,
+                sync,
+                clock,
+                outbox,
+                self.coverage,
+                rates,
+            ),
         )
         funds = FundsChecker(rpc, contracts, index, callers, settings, self.decimals)
         enqueuer = Enqueuer(database, self.blobs, outbox)
@@ -257,6 +288,7 @@ class Node:
             database, index, contracts, callers, blobs.quotas, settings, self.decimals
         )
         store = partial(store_container, database, blobs, uploaders.is_funded, settings)
+        at = self.deployment.contracts.channels
         return [
             auth.routes(database, index, domains, callers, codec),
             catalog_routes.routes(
@@ -267,6 +299,8 @@ class Node:
                 contracts,
                 domains,
                 settings.model_hints,
+                at and ChannelContractAddresses(**dict(at)),
+                self.tunnel.presence.channels_of,
                 callers,
                 codec,
             ),
@@ -300,6 +334,7 @@ class Node:
                 self.escrow_keys, database, index, clock, contracts, domains, callers, codec
             ),
             automations.routes(database, index, sync, clock, store, callers, codec),
+            channels.routes(database, index, self.rpc, callers, codec, is_deployed=at is not None),
         ]
 
     async def _lead(self, term: LeaderTerm) -> None:
@@ -307,10 +342,15 @@ class Node:
         rpc, contracts, deployment = self.rpc, self.contracts, self.deployment
         local = deployment.is_development
         senders = SenderPool(rpc, term, self.balances)
-        index_writer = IndexWriter(term, self.index, self.settings, deployment.contracts)
+        index_writer = IndexWriter(
+            term, self.index, self.settings, deployment.contracts, self.channel_domains
+        )
+        followed = (
+            [contracts.channels.escrow, contracts.channels.router] if contracts.channels else []
+        )
         follower = Follower(
             rpc,
-            contracts.log_filter,
+            LogFilter([*contracts.registries, *followed]),
             index_writer,
             start_block=deployment.deployed_block,
             poll_interval=0.1 if local else 1.0,
@@ -330,6 +370,7 @@ class Node:
 
         self.leader = leader = Leader(self.bus, index_writer, follower, senders, simulator, health)
         try:
+            await rewind_for_channels(term, rpc, followed[-1].address if followed else None)
             await senders.load(self.wallets, new_sender)
             batcher = Batcher(
                 term,
@@ -340,10 +381,13 @@ class Node:
                 follower,
                 self.confirmations,
                 self.settings.receipt_timeout_secs,
+                partial(self.coverage.rejection, catch_up=follower.catch_up),
+                lambda: self.index.catalog.treasury,
             )
             await leader.run(
                 batcher.run,
                 relayer_health.run,
+                ChannelCloser(term, self.clock, self.outbox, 0.5 if local else 5).run,
                 partial(self.batches.run, term),
                 partial(self._maintain_database, term),
             )
@@ -357,6 +401,7 @@ class Node:
             self._sync_before_request if self.bus.shared else None,
             readiness.routes(self.probe, self.codec),
             Site(dashboard).routes,
+            self.tunnel.router(),
             self.codec,
             self.limits,
             self.traffic,
@@ -383,6 +428,7 @@ class Node:
             loops.create_task(self.bus.run())
             loops.create_task(self.sync.run(self.rpc))
             loops.create_task(self._maintain_process())
+            loops.create_task(self.tunnel.presence.run())
             loops.create_task(self._store_health.run())
 
     async def serve(
@@ -390,7 +436,7 @@ class Node:
     ) -> None:
         """Run and serve HTTP until `stop` is set. The next leader sends what is still queued."""
         settings, dashboard = self.settings, self.dashboard()
-        server = HttpServer(self.asgi_app(dashboard), self.limits.connections)
+        server = HttpServer(self.asgi_app(dashboard), self.limits.connections, websockets=True)
         server.config.timeout_graceful_shutdown = int(settings.drain_secs) + LAST_RESPONSES_SECS
         async with dashboard, asyncio.TaskGroup() as tasks:
             summaries = tasks.create_task(dashboard.run())
@@ -405,6 +451,7 @@ class Node:
             self.probe.stopping = True
             # A load balancer needs time to see /servingz fail, and sends requests until then.
             await asyncio.sleep(settings.drain_delay_secs)
+            self.tunnel.stop()
             server.should_exit = True
             self.wakeups.close()
             # Keep leading meanwhile: there may be no other process to send what callers wait for.

@@ -18,6 +18,7 @@ from piecework.chain.rpc.client import Rpc
 from piecework.node.admission.loss_limit import LossLimit
 from piecework.node.blobs import usage as blob_usage
 from piecework.node.blobs.service import Blobs
+from piecework.node.channels.tunnel import Tunnel
 from piecework.node.cluster.election import Election
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.db.database import Database
@@ -47,6 +48,7 @@ class NodeMetrics:
     blobs: Blobs
     limits: Limits
     traffic: Traffic
+    tunnel: Tunnel
 
     async def readiness(self) -> str:
         return self.probe.check().reason
@@ -67,13 +69,23 @@ class NodeMetrics:
             gauge("unpaid_gas", "Sponsored gas in the last 24 hours.", sponsored),
             gauge("unpaid_gas_limit", "The daily limit on sponsored gas.", self.max_unpaid_gas),
             gauge("not_ready", "1 for each cause that /readyz names.", causes, "cause"),
-            gauge("daily_loss", "The last day's job gas beyond gas fees, in atomic tokens.", loss),
+            gauge("daily_loss", "The last day's gas beyond the fees paid, in atomic tokens.", loss),
             gauge("daily_loss_limit", "The limit on the daily loss, in atomic tokens.", max_loss),
             *sync_metrics(self.sync.status),
             *endpoint_metrics(self.rpc),
             *self._relay_metrics(),
             *self._serving_metrics(),
+            *self._tunnel_metrics(),
         ]
+
+    def _tunnel_metrics(self) -> Iterator[Metric]:
+        tunnel = self.tunnel
+        yield gauge("tunnel_workers", "Control sockets that workers hold.", len(tunnel.presence))
+        yield gauge("tunnel_sessions", "Sessions that are forwarded now.", tunnel.sessions.used)
+        yield gauge("tunnel_sessions_limit", "The limit on sessions.", tunnel.sessions.size)
+        yield counter("tunnel_sessions_ended", "Sessions that have ended.", tunnel.ends, "reason")
+        yield counter("tunnel_records", "Encrypted records forwarded.", tunnel.totals.records)
+        yield counter("tunnel_bytes", "Bytes of those records.", tunnel.totals.bytes)
 
     def _relay_metrics(self) -> Iterator[Metric]:
         election, outbox = self.election, self.outbox

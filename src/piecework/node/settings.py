@@ -63,8 +63,8 @@ class NodeSettings(Settings):
     max_open_orders: PositiveInt = 10_000
     """One wallet's unclaimed orders (`429 too_many_open_orders`)."""
     max_queued_ops: PositiveInt = 50_000
-    """Operations that may wait to be relayed (`503 relay_queue_full`). Settles and hand-backs are
-    exempt."""
+    """Operations that may wait to be relayed (`503 relay_queue_full`). Settles, hand-backs, and
+    channels' claims and exits are exempt."""
     max_unpaid_gas: PositiveInt = 1_000_000_000
     """The sponsored gas of all wallets over 24 hours (`429 gas_budget`). It also limits the daily
     loss on jobs, in gas."""
@@ -75,14 +75,29 @@ class NodeSettings(Settings):
     """The price of the native currency, in whole tokens. Unset, the node assumes 5,000, or next to
     nothing on chain 31337."""
     max_daily_loss: Annotated[Decimal, Field(ge=0, lt=10**30)] | None = None
-    """The most, in whole tokens, that jobs' gas may cost beyond their gas fees in a day (`503
-    gas_fee_too_low`). The default is 250 on Ethereum or with a price for the native currency.
+    """The most, in whole tokens, that jobs' and channels' gas may cost beyond their fees in a day
+    (`503 gas_fee_too_low`). The default is 250 on Ethereum or with a price for the native currency.
     Otherwise only the limit in gas applies."""
     max_connections: Annotated[int, Field(ge=32)] = 8192
     """Connections to each process. One more closes the connection that has kept the node waiting
     longest. The limits on waits, writes, lookups and listings are fractions of it. The node raises
     its open-file limit to twice this plus 256, and takes fewer connections if it cannot: 384 under
     a limit of 1,024."""
+    max_sessions: PositiveInt = 1024
+    """Channel sessions that each process forwards to workers (`429 too_many_sessions`), and at most
+    an eighth of its connections. A session carries any number of calls."""
+    max_provider_sessions: PositiveInt = 512
+    """The sessions to one provider, in each process."""
+    max_address_sessions: PositiveInt = 128
+    """The sessions from one client address, in each process. Behind a proxy on another machine,
+    name it in `FORWARDED_ALLOW_IPS`."""
+    session_handshake_secs: PositiveFloat = 10
+    """How long a worker may take to answer a client, and the two to exchange keys."""
+    session_idle_secs: PositiveFloat = 600
+    """How long a forwarded session may carry nothing before it is closed."""
+    process_url: Annotated[str, Field(pattern=r"^https?://\S+$", max_length=2048)] | None = None
+    """A URL at which workers reach this very process. Without one they dial the node's URL until
+    the load balancer picks the process that has their client."""
     max_rpc_rate: PositiveFloat = 20
     """RPC calls a second that each process makes for callers (`429 rpc_rate`), in bursts of 500
     seconds' worth. Paying wallets get as many again. Calls for operations that are mined do not
@@ -107,10 +122,10 @@ class NodeSettings(Settings):
         """Return the Unix time at which the retention of something that finishes now ends."""
         return int(time.time()) + self.retention_days * 86_400
 
-    @field_validator("coin_price", mode="before")
+    @field_validator("coin_price", "process_url", mode="before")
     @classmethod
-    def _empty_is_unset(cls, price: Any) -> Any:
-        return None if price == "" else price
+    def _empty_is_unset(cls, value: Any) -> Any:
+        return None if value == "" else value
 
     @field_validator("database")
     @classmethod

@@ -21,7 +21,6 @@ from piecework.protocol.keys import Wallet
 from piecework.protocol.payloads import JsonObject, compact_json
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.base import MAX_BLOBS, MAX_INLINE_BYTES, MAX_OPS, MAX_OPS_BODY, Wire
-from piecework.protocol.wire.channels import ChannelOp
 from piecework.protocol.wire.discovery import (
     BlobsRequest,
     ChainInfo,
@@ -279,7 +278,7 @@ class NodeClient:
 
     # Operations
 
-    async def relay(self, op: Op | ChannelOp) -> JsonObject:
+    async def relay(self, op: Op) -> JsonObject:
         """Have the node send `op`, in one request with any concurrent operations.
 
         Return the response's body, which `parse` reads as `Posted`, `Cancelled` or `Relayed`. After
@@ -289,7 +288,7 @@ class NodeClient:
         await self.connect()
         return await retrying(partial(self.relay_once, await self.offload_payload(op)))
 
-    async def relay_once(self, op: Op | ChannelOp) -> JsonObject:
+    async def relay_once(self, op: Op) -> JsonObject:
         """Do what `relay` does, with no retry, for an `op` from `offload_payload`."""
         line, grant = self._encode(op), self._session
         response = await self._relaying((line, isinstance(op, ProviderOp)), len(line) + 1)
@@ -322,7 +321,7 @@ class NodeClient:
             issued_at = max(self.now(), issued_at + 1) if close_to_now else self.now()
         return await self.relay(sign(issued_at))
 
-    async def offload_payload(self, op: Op | ChannelOp) -> Op | ChannelOp:
+    async def offload_payload(self, op: Op) -> Op:
         """Upload a payload that is too large to go inline, and return `op` with its CID."""
         if isinstance(op, Submission) and op.container and len(op.container) > MAX_INLINE_BYTES:
             cid = await self.upload(op.container, "input")

@@ -1,4 +1,4 @@
-"""Stops taking jobs whose gas fee is below their gas, once the day's loss is at its limit."""
+"""Stops taking jobs and channels whose gas fee is below their gas, at the day's limit on losses."""
 
 import math
 import time
@@ -12,7 +12,9 @@ from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, api_error
 from piecework.node.index_view import IndexView
 from piecework.node.relay import job_costs
+from piecework.node.relay.gas_estimates import cost_of_channel
 from piecework.node.relay.job_costs import Costs
+from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.reserve import Reserve
 from piecework.node.settings import NodeSettings
 from piecework.protocol.ids import to_hex
@@ -32,10 +34,11 @@ class LossLimit:
     _decimals: int
 
     async def rejections(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
-        """Return the orders and claims to reject. A job whose fee covers its gas is never one."""
+        """Return the orders, claims and deposits to reject: never one whose fee covers its gas."""
         posts = [op for op in ops if op.operation.kind == "post"]
         claims = {d: to_hex(d.operation.args[0]) for d in ops if d.operation.kind == "claim"}
-        if not (posts or claims):
+        deposits = [op for op in ops if KINDS[op.operation.kind].pays_gas_fee]
+        if not (posts or claims or deposits):
             return {}
         costs = await self._last_day()
         if (limit := self._limit(costs)) is None or self._loss(costs) < limit:
@@ -44,11 +47,19 @@ class LossLimit:
         posted = await self._database.read(job_costs.gas_fees, set(claims.values()))
         fees = dict.fromkeys(posts, self._index.catalog.fees.gas_fee)
         fees |= {op: posted[job_id] for op, job_id in claims.items() if job_id in posted}
-        cost = self._in_tokens(cost_of_job(await self._reserve.prices()))
-        return {op: self._too_low(fee, cost) for op, fee in fees.items() if fee < cost}
+        prices = await self._reserve.prices()
+        costs_of = dict.fromkeys(fees, ("job", self._in_tokens(cost_of_job(prices))))
+        for op in deposits:
+            fees[op] = op.operation.args[1][-1]
+            costs_of[op] = ("channel", self._in_tokens(cost_of_channel(prices)))
+        return {
+            op: self._too_low(fee, *costs_of[op])
+            for op, fee in fees.items()
+            if fee < costs_of[op][1]
+        }
 
     async def daily_loss(self) -> int:
-        """Return the atomic units by which the last day's jobs cost more than their gas fees."""
+        """Return the atomic units by which the last day's jobs and channels made a loss."""
         return self._loss(await self._last_day())
 
     async def max_daily_loss(self) -> int | None:
@@ -82,13 +93,13 @@ class LossLimit:
             return assumed_native_price(self._chain_id, self._decimals)
         return math.ceil(self._settings.coin_price.scaleb(self._decimals))
 
-    def _too_low(self, gas_fee: int, cost: int) -> ApiError:
+    def _too_low(self, gas_fee: int, what: str, cost: int) -> ApiError:
         fee, gas, price = (
             format_amount(n, self._decimals) for n in (gas_fee, cost, self._coin_price())
         )
         basis = "an assumed" if self._settings.coin_price is None else "a"
         message = (
-            f"The gas fee of {fee} is below a job's gas, which costs {gas} at {basis} price of "
+            f"The gas fee of {fee} is below a {what}'s gas, which costs {gas} at {basis} price of "
             f"{price} for the native currency, and this node has reached its daily limit on such "
             "losses. Try later, or ask its operator to raise the gas fee or to correct "
             "PIECEWORK_COIN_PRICE."

@@ -27,10 +27,20 @@ from piecework.node.relay.outcomes import OpMined, OpReverted
 from piecework.node.relay.pending import OutcomeFuture
 from piecework.node.relay.simulation import BatchSimulator
 from piecework.node.settings import NodeSettings
+from piecework.protocol.wire.channels import (
+    ChannelClaimOp,
+    ChannelCloseOp,
+    ChannelRefundOp,
+    ChannelRequestCloseOp,
+)
 from piecework.protocol.wire.ops import ClaimOp, FailOp, Op, PublishAsks, SettleOp
 
 Validator = Callable[[Any, ValidationContext], Awaitable[ValidatedOp | OpResponse]]
 
+# These are taken whatever state the node is in, and retried inside it.
+_NEVER_SHED = (
+    SettleOp | FailOp | ChannelClaimOp | ChannelRefundOp | ChannelRequestCloseOp | ChannelCloseOp
+)
 _STILL_QUEUED = "Not mined yet. The node keeps trying: read the job, and do not send it again."
 _IN_DOUBT = (
     "The node lost its database and does not know what became of this. Read the job, and if "
@@ -94,8 +104,7 @@ class WritePipeline:
         context, closed = ValidationContext(session, jobs, self._callers), self._why_closed()
 
         async def validate(request: Op | PublishAsks) -> ValidatedOp | OpResponse | ApiError:
-            # A settle or a hand-back is taken whatever state the node is in, and retried inside it.
-            if closed and not isinstance(request, SettleOp | FailOp):
+            if closed and not isinstance(request, _NEVER_SHED):
                 return closed
             try:
                 op = await self._validators[type(request)](request, context)

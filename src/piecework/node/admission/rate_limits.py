@@ -7,9 +7,11 @@ class SignerRates:
     def __init__(self) -> None:
         self.orders = TokenBucket(1000, 10_000)
         self.transfers = TokenBucket(0.1, 30)
+        # Each pays a gas fee, and a wallet's processes each have channels of their own.
+        self.channel_deposits = TokenBucket(10, 1000)
         self.provider_updates = TokenBucket(0.1, 100)
         self.hand_backs = TokenBucket(1, 1000)
 
     def forget_full(self) -> None:
-        for bucket in (self.orders, self.transfers, self.provider_updates, self.hand_backs):
+        for bucket in vars(self).values():
             bucket.forget_full()

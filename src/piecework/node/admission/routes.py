@@ -21,13 +21,14 @@ from piecework.node.market.views import state_of
 from piecework.protocol.jobs import State
 from piecework.protocol.wire import ops as wire
 from piecework.protocol.wire.base import MAX_OPS_BODY
+from piecework.protocol.wire.channels import ChannelOp
 
 
 def _by_name(union: Any) -> dict[str, type[wire.Op]]:
     return {shape.model_fields["op"].default: shape for shape in get_args(union)}
 
 
-_PROVIDER_OPS, _ALL_OPS = _by_name(wire.ProviderOp), _by_name(wire.Op)
+_SINGLE_OPS, _ALL_OPS = _by_name(wire.ProviderOp | ChannelOp), _by_name(wire.Op)
 
 
 def routes(
@@ -47,11 +48,11 @@ def routes(
         status_code=201,
         response_model=wire.RelayedSettle | wire.Relayed,
         responses={409: {"model": wire.OpRefused}},
-        openapi_extra=takes(*_PROVIDER_OPS.values()),
+        openapi_extra=takes(*_SINGLE_OPS.values()),
     )
     async def relay_op(session: Annotated[SessionOwner, required], request: Request) -> Response:
-        """Relay one of a provider's operations, and respond once it is on chain."""
-        op = parse_op(await callers.read_json(request, MAX_OPS_BODY), _PROVIDER_OPS)
+        """Relay a provider's operation or one on a channel, and respond once it is on chain."""
+        op = parse_op(await callers.read_json(request, MAX_OPS_BODY), _SINGLE_OPS)
         return await submit_one(op, session, request)
 
     @router.post(

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from piecework.chain.errors import ChainError
 from piecework.node.db.database import DatabaseUnavailable
@@ -36,6 +36,7 @@ def create_app(
     before_request: Callable[[], Awaitable[None]] | None,
     probes: APIRouter,
     pages: Sequence[Route],
+    websockets: ASGIApp,
     codec: Codec,
     limits: Limits,
     traffic: Traffic,
@@ -74,7 +75,12 @@ def create_app(
     stopping = api_error(503, "not_ready", "The node is stopping. Try again shortly.", "stopping")
     headers = {"x-vorq-retryable": "true", "connection": "close"}
     on_cancel = json_response(codec.body(stopping.body), 503, headers)
-    return RespondOnCancel(CommonHeaders(BodyTimeout(app), traffic), on_cancel)
+    http = RespondOnCancel(CommonHeaders(BodyTimeout(app), traffic), on_cancel)
+
+    async def by_protocol(scope: Scope, receive: Receive, send: Send) -> None:
+        await (websockets if scope["type"] == "websocket" else http)(scope, receive, send)
+
+    return by_protocol
 
 
 def _as_api_error(error: Exception) -> ApiError:

@@ -1,6 +1,7 @@
 """Routes each event to the handler for its contract and name."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from piecework.chain.abi.events import Event
 from piecework.chain.deployment import Addresses
@@ -15,7 +16,7 @@ class EventRouter:
         self._routes: dict[tuple[str, str], type[Handler]] = {}
         for handler in handlers:
             for contract, name in handler.EVENTS:
-                if (address := getattr(addresses, contract)) is None:
+                if (address := _address_of(addresses, contract)) is None:
                     continue
                 if self._routes.setdefault((address, name), handler) is not handler:
                     raise ValueError(f"Two handlers take the event {name} of {contract}.")
@@ -30,3 +31,9 @@ class EventRouter:
                 raise NotImplementedError(f"No handler takes the event {event.name} of {address}.")
             handlers[kind].handle(event)
         return list(handlers.values())
+
+
+def _address_of(addresses: Any, path: str) -> Any:
+    for name in path.split("."):
+        addresses = addresses and getattr(addresses, name)
+    return addresses

@@ -25,6 +25,7 @@ from piecework.node.indexer.dispatch import EventRouter
 from piecework.node.indexer.handlers import HANDLERS
 from piecework.node.indexer.handlers.base import BlockRange, Values
 from piecework.node.settings import NodeSettings
+from piecework.protocol.channels.signing import ChannelDomains
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,15 @@ class IndexWriter:
     """The sink of the leader's log follower, which writes the index."""
 
     def __init__(
-        self, term: LeaderTerm, index: IndexView, settings: NodeSettings, addresses: Addresses
+        self,
+        term: LeaderTerm,
+        index: IndexView,
+        settings: NodeSettings,
+        addresses: Addresses,
+        channel_domains: ChannelDomains | None,
     ) -> None:
         self._router = EventRouter(HANDLERS, addresses)
+        self._channel_domains = channel_domains
         self._term = term
         self._index = index
         self._settings = settings
@@ -114,7 +121,12 @@ class IndexWriter:
 
     async def apply(self, events: list[Event], upto: BlockRef) -> None:
         # Readers keep the old catalog until the database has the new one's events.
-        blocks = BlockRange(upto.number, self._settings.retain_until(), self._index.catalog.copy())
+        blocks = BlockRange(
+            upto.number,
+            self._settings.retain_until(),
+            self._index.catalog.copy(),
+            self._channel_domains,
+        )
         try:
             handlers = self._router.dispatch(events, blocks)
         except LookupError:

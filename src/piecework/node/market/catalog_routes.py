@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.clock import ChainClock
 from piecework.node.auth.callers import Callers
-from piecework.node.catalog import Catalog
+from piecework.node.catalog import Catalog, ProviderEntry
 from piecework.node.cluster.sync_status import SyncStatus
 from piecework.node.db.database import Database
 from piecework.node.errors import not_found
@@ -22,6 +22,7 @@ from piecework.node.market.views import logged_json, model_view, provider_view
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire import discovery as wire
 from piecework.protocol.wire.base import Address
+from piecework.protocol.wire.channels import ChannelContractAddresses, ProviderChannels
 
 OptionalId = Annotated[int | None, Query(ge=0, lt=2**32)]
 
@@ -34,10 +35,16 @@ def routes(
     contracts: Contracts,
     domains: Domains,
     model_hints: Mapping[str, wire.ModelHints],
+    channels: ChannelContractAddresses | None,
+    channels_of: Callable[[ProviderEntry], ProviderChannels | None],
     callers: Callers,
     codec: Codec,
 ) -> APIRouter:
     router = APIRouter(tags=["discovery"], dependencies=[Depends(index.ready)])
+
+    def view_of(provider: ProviderEntry, active_jobs: int) -> wire.Provider:
+        offer = channels_of(provider) if channels else None
+        return provider_view(provider, active_jobs).model_copy(update={"channels": offer})
 
     @router.get("/evm/chain", response_model=wire.ChainInfo)
     async def get_chain() -> Response:
@@ -59,6 +66,7 @@ def routes(
             gas_fee=catalog.fees.gas_fee,
             allowed_slas=sorted(catalog.allowed_slas),
             now=await clock.now(),
+            channels=channels,
         )
         return codec.response(info)
 
@@ -86,9 +94,7 @@ def routes(
     @router.get("/evm/providers", response_model=wire.Providers)
     async def list_providers(page: Paged) -> Response:
         active = await database.read(job_queries.active_jobs)
-        shown = [
-            provider_view(p, active[p.id]) for p in page.of([*index.catalog.providers.values()])
-        ]
+        shown = [view_of(p, active[p.id]) for p in page.of([*index.catalog.providers.values()])]
         return codec.listing(
             wire.Providers(providers=shown, as_of_block=index.block), "providers", page
         )
@@ -98,7 +104,7 @@ def routes(
         provider = index.catalog.providers.get(provider_id)
         if provider is None:
             raise not_found("There is no provider with that id.")
-        view = provider_view(provider, (await database.read(job_queries.active_jobs))[provider_id])
+        view = view_of(provider, (await database.read(job_queries.active_jobs))[provider_id])
         return codec.response(wire.OneProvider(**dict(view), as_of_block=index.block))
 
     @router.get("/evm/allowlist", response_model=wire.Allowlist)

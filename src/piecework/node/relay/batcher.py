@@ -9,7 +9,7 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -28,12 +28,12 @@ from piecework.node.cluster.election import LeaderTerm
 from piecework.node.market import job_queries
 from piecework.node.relay import job_costs, outbox_queries
 from piecework.node.relay.calls import call_for, skipped_lines
-from piecework.node.relay.gas_estimates import COSTLY_DEPOSIT, record_gas
+from piecework.node.relay.gas_estimates import DEPOSIT_LIMITS, record_gas
 from piecework.node.relay.job_costs import JobMeter, JobSpending
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.ordering import Ordering, subject_of
 from piecework.node.relay.outbox import Finished, Outbox, Queued
-from piecework.node.relay.outbox_queries import Unconfirmed
+from piecework.node.relay.outbox_queries import Operation, Unconfirmed
 from piecework.node.relay.outcomes import OpDropped, OpMined, OpOutcome, OpReverted
 from piecework.node.relay.pending import PendingOp, SendQueues, queue_order
 from piecework.node.relay.sender_pool import IsDecisive, SenderPool
@@ -70,6 +70,9 @@ class Batcher:
     _follower: Follower
     _confirmations: Confirmations
     _receipt_timeout_secs: float
+    _unpaid: Callable[[Operation], Awaitable[OpReverted | None]]
+    """Says why nothing has paid for a channel's operation, once those before it are indexed."""
+    _treasury: Callable[[], str]
 
     def __post_init__(self) -> None:
         self._ordering = Ordering(needed=len(self._senders.senders) > 1)
@@ -131,6 +134,9 @@ class Batcher:
         try:
             call, gas = self._call(ops), None
             if ops[0].batch is None:
+                if unpaid := await self._unpaid(ops[0].operation):
+                    await self._finish({ops[0]: unpaid})
+                    return
                 await self._simulator.prepare()
                 # A lone operation is simulated by the sender's gas estimate.
                 if len(ops) > 1 and not (gas := await self._simulator.cached_gas(ops, call)):
@@ -138,11 +144,11 @@ class Batcher:
                         return
                     call = self._call(ops)
                     gas = await self._simulator.estimated_gas(ops, call)
-                elif ops[0].operation.kind == "depositWithAuthorization" and not (
-                    gas := await self._simulator.deposit_gas(ops[0], call)
-                ):
-                    await self._finish({ops[0]: COSTLY_DEPOSIT})
-                    return
+                elif ops[0].operation.kind in DEPOSIT_LIMITS:
+                    limit, too_costly = DEPOSIT_LIMITS[ops[0].operation.kind]
+                    if not (gas := await self._simulator.deposit_gas(ops[0], call, limit)):
+                        await self._finish({ops[0]: too_costly})
+                        return
                 await self._assign(ops)
             assert ops[0].batch is not None
             receipt = await self._senders.send(call, ops[0].batch, on_signed, gas, self._judge(ops))
@@ -244,7 +250,10 @@ class Batcher:
         events = self._events_in(receipt)
         skipped = skipped_lines(kind, events)
         await record_gas(self._term, operations, receipt, skipped)
-        spending = self._meter.measure(operations, receipt, skipped)
+        if KINDS[kind].channel_function is None:
+            spending = self._meter.measure(operations, receipt, skipped)
+        else:
+            spending = job_costs.of_channels(receipt, events, self._treasury())
         mined = OpMined(receipt.tx_hash, receipt.block)
         await self._until_indexed(receipt, events)
         outcomes: dict[PendingOp, OpOutcome] = {
@@ -357,7 +366,10 @@ class Batcher:
             failed = [op.entry.id for op, end in outcomes.items() if not isinstance(end, OpMined)]
             outbox_queries.remove(db, mined + failed)
             # Their requests may be long gone. Any gas that was wasted is charged by the receipt.
-            sponsored_gas_queries.close(db, mined, failed)
+            paid = [op.entry.id for op in outcomes if KINDS[op.operation.kind].pays_gas_fee]
+            sponsored_gas_queries.close(
+                db, [key for key in mined if key not in paid], failed + paid
+            )
             if spending is not None:
                 job_costs.add(db, spending.costs, spending.claimed, int(time.time()))
             if unconfirmed is not None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Container, Sequence
 
+from piecework.chain.tx.costs import Prices
 from piecework.chain.tx.journal import TxReceipt
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.relay.kinds import KINDS
@@ -17,11 +18,39 @@ GAS = {name: kind.gas for name, kind in KINDS.items()}
 SPONSORED_GAS = {name: kind.gas + GAS.get(kind.exit_kind or "", 0) for name, kind in KINDS.items()}
 # The token asks a wallet's code about its signature (ERC-1271), at any price in gas.
 MAX_DEPOSIT_GAS = 300_000
+MAX_CHANNEL_DEPOSIT_GAS = 500_000
+COSTLY_CHANNEL_DEPOSIT = OpReverted(
+    "unknown",
+    message="The payer has code, with which a deposit reverts or takes over "
+    f"{MAX_CHANNEL_DEPOSIT_GAS:,} gas. Approve the channel router and call its deposit() yourself.",
+)
+# All that one gas fee covers: a deposit, an interim claim, a refund with its claim, and a payout.
+CHANNEL_GAS, _CHANNEL_BYTES = 700_000, 2_600
 COSTLY_DEPOSIT = OpReverted(
     "unknown",
     message="The owner has code, with which a deposit reverts or takes over "
     f"{MAX_DEPOSIT_GAS:,} gas. Approve the job registry and call its deposit() yourself.",
 )
+
+
+DEPOSIT_LIMITS = {
+    "depositWithAuthorization": (MAX_DEPOSIT_GAS, COSTLY_DEPOSIT),
+    "channelDeposit": (MAX_CHANNEL_DEPOSIT_GAS, COSTLY_CHANNEL_DEPOSIT),
+    "channelSponsoredDeposit": (MAX_CHANNEL_DEPOSIT_GAS, COSTLY_CHANNEL_DEPOSIT),
+}
+
+
+def cost_of_channel(prices: Prices) -> int:
+    """Return the wei for the four transactions of a channel with one deposit."""
+    return 4 * prices.of_mined(CHANNEL_GAS // 4, _CHANNEL_BYTES // 4)
+
+
+def wallet_of(operation: Operation) -> str:
+    """Return the wallet whose tokens the operation moves, or an empty string."""
+    kind, first = KINDS[operation.kind], operation.args[0]
+    if kind.channel_function is not None:
+        return str(operation.args[1][2][0]) if kind.pays_gas_fee else ""
+    return operation.payer or (first if isinstance(first, str) else "")
 
 
 def overruns(
@@ -35,7 +64,7 @@ def overruns(
     for line, operation in enumerate(operations):
         kind, first = operation.kind, operation.args[0]
         job_id = to_hex(first) if kind == "claim" else None
-        wallet = operation.payer or (first if isinstance(first, str) else "")
+        wallet = wallet_of(operation)
         if line in wasted:
             owed.append(GasCharge(wallet, share, concerns=job_id))
         elif KINDS[kind].calls_token and share > GAS[kind]:

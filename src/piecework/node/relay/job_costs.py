@@ -1,4 +1,4 @@
-"""What claimed jobs have cost the relayer in the last day, and the gas fees that they paid."""
+"""What claimed jobs and channels have cost the relayer in the last day, and what they paid."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
+from piecework.chain.abi.events import Event
 from piecework.chain.tx.journal import TxReceipt
 from piecework.node.market.tables import jobs
 from piecework.node.relay.kinds import KINDS
@@ -57,6 +58,13 @@ def last_day(db: Connection, now: int) -> Costs:
 class JobSpending(NamedTuple):
     costs: Costs
     claimed: Sequence[str] = ()
+
+
+def of_channels(receipt: TxReceipt, events: Sequence[Event], treasury: str) -> JobSpending:
+    """Return a channel transaction's cost, and the gas fees or share that it paid the treasury."""
+    transfers = (event.args.values() for event in events if event.name == "Transfer")
+    paid = sum(amount for _, to, amount in transfers if to == treasury)
+    return JobSpending(Costs(receipt.gas_used, receipt.fee, paid))
 
 
 class JobMeter:

@@ -31,14 +31,18 @@ class OpKind:
     batch_args: Callable[[Sequence[Args]], Args] = _signed_lines
     contract: str = "job_registry"
     """An attribute of `Contracts`."""
+    channel_function: tuple[str, str] | None = None
+    """In place of `contract`: an artifact and its function. The first argument is the address."""
     gas: int = 250_000
     """Alone in its transaction, with room for a token that costs more than the development one."""
     exit_kind: str | None = None
     """The kind that gets the wallet out again, whose gas is sponsored along with this one's."""
     calls_token: bool = False
     """Then its payer can make it cost more than `gas`, and is charged the excess."""
+    pays_gas_fee: bool = False
+    """A channel's deposit. Its gas counts as sponsored only until it is mined."""
     droppable: bool = True
-    """False where giving up would cost a provider its pay or its reputation."""
+    """False where giving up would cost a provider its pay or reputation, or a client its exit."""
     ends_job: bool = False
     """Then a line that one transaction skips would be skipped by a later one too."""
     ends_claim: bool = False
@@ -49,7 +53,13 @@ class OpKind:
         return MAX_BATCH_LINES if self.batch_function else 1
 
 
-# By the contract function that takes one operation alone. These names are stored in the outbox.
+def _on_router(function: str, **traits: Any) -> OpKind:
+    return OpKind(channel_function=("ChannelRouter", function), **traits)
+
+
+_FUNDS_CHANNEL = {"gas": 400_000, "calls_token": True, "pays_gas_fee": True}
+
+# A registry's are named after the function that takes one alone. The outbox stores these names.
 KINDS = {
     "post": OpKind("postMany", _columns, gas=190_000, exit_kind="cancel", calls_token=True),
     "claim": OpKind("claimMany", calls_token=True),
@@ -65,4 +75,16 @@ KINDS = {
     "setIdentity": OpKind(contract="provider_registry"),
     "requestCapacity": OpKind(contract="provider_registry"),
     "setAsks": OpKind(contract="ask_registry"),
+    "channelDeposit": _on_router("depositWithAuthorization", **_FUNDS_CHANNEL),
+    "channelSponsoredDeposit": _on_router("sponsorDeposit", **_FUNDS_CHANNEL),
+    "channelClaim": OpKind(
+        channel_function=("ChannelEscrow", "claimWithSignature"), droppable=False
+    ),
+    "channelRefund": OpKind(
+        channel_function=("ChannelEscrow", "refundWithSignature"), droppable=False
+    ),
+    "channelRequestClose": _on_router("requestClose", gas=100_000, droppable=False),
+    "channelClose": OpKind(channel_function=("ChannelPayout", "close"), droppable=False),
+    "channelPayOut": OpKind(channel_function=("ChannelPayout", "payOut")),
+    "setPayoutAddress": _on_router("setPayoutAddress", gas=150_000),
 }

@@ -1,7 +1,8 @@
 """Keeps operations on one job or one account in order, when several keys send them.
 
 A simulation sees transactions that are not yet mined. One key's nonces keep those ahead of what
-was simulated after them, but two keys' transactions may be mined either way round.
+was simulated after them, but two keys' transactions may be mined either way round. Operations
+on one channel always take turns, since each is judged by what the one before has left.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -27,12 +28,10 @@ class Ordering:
 
     def start(self, ops: Sequence[PendingOp]) -> list[PendingOp]:
         """Return those that may be sent now, as one batch. `end` returns the others later."""
-        if not self._needed:
-            return list(ops)
         ready = []
         for op in ops:
-            if (subject := subject_of(op.operation)) in self._in_flight:
-                self._waiting.setdefault(subject, []).append(op)
+            if busy := [subject for subject in self._subjects(op) if subject in self._in_flight]:
+                self._waiting.setdefault(busy[0], []).append(op)
             else:
                 ready.append(op)
         self.resume(ready)
@@ -41,16 +40,22 @@ class Ordering:
     def resume(self, ops: Iterable[PendingOp]) -> None:
         """Mark these as in flight, whatever else is."""
         for op in ops:
-            self._in_flight.setdefault(subject_of(op.operation), set()).add(op)
+            for subject in self._subjects(op):
+                self._in_flight.setdefault(subject, set()).add(op)
 
     def end(self, ops: Iterable[PendingOp]) -> list[PendingOp]:
         """Return those that waited only for these. An operation may be ended twice."""
         freed: list[PendingOp] = []
         for op in ops if self._in_flight else ():
-            subject = subject_of(op.operation)
-            if (others := self._in_flight.get(subject)) == {op}:
-                del self._in_flight[subject]
-                freed += self._waiting.pop(subject, ())
-            elif others:
-                others.discard(op)
+            for subject in self._subjects(op):
+                if (others := self._in_flight.get(subject)) == {op}:
+                    del self._in_flight[subject]
+                    freed += self._waiting.pop(subject, ())
+                elif others:
+                    others.discard(op)
         return freed
+
+    def _subjects(self, op: PendingOp) -> Sequence[Hashable]:
+        if KINDS[op.operation.kind].channel_function is not None:
+            return (op.operation.subject or "").split()
+        return [subject_of(op.operation)] if self._needed else ()

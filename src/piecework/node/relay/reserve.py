@@ -1,4 +1,4 @@
-"""Reserves the native currency that ending every claimed job would take."""
+"""Reserves the native currency that ending every claimed job and open channel would take."""
 
 import asyncio
 import math
@@ -10,6 +10,7 @@ from sqlalchemy import Connection, func, select
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.costs import Prices, current_prices
 from piecework.chain.tx.policy import Policy
+from piecework.node.channels.tables import channels
 from piecework.node.db.database import Database
 from piecework.node.market.tables import jobs
 from piecework.node.relay.balances import RelayerBalances
@@ -25,6 +26,7 @@ _ENDING_BYTES = 400
 _PLENTY = 10
 _IDLE_PRICE_SECS = 60
 _CLAIMED = select(func.count()).where(jobs.c.state == State.CLAIMED)
+_OPEN_CHANNELS = select(func.count()).where(channels.c.is_open.is_(True))
 _QUEUED = select(outbox.c.kind, func.count()).group_by(outbox.c.kind)
 
 
@@ -41,8 +43,8 @@ def _price_with_margin(prices: Prices) -> int:
 
 
 def commitments(db: Connection) -> tuple[int, int]:
-    """Return the count of jobs claimed or being claimed, and the gas for them and the outbox."""
-    claimed = db.execute(_CLAIMED).scalar_one()
+    """Return the count of claims and open channels, and the gas to end them and for the outbox."""
+    claimed = db.execute(_CLAIMED).scalar_one() + db.execute(_OPEN_CHANNELS).scalar_one()
     queued = dict(db.execute(_QUEUED).all())
     gas = claimed * _ENDING_GAS + sum(count * gas_to_cover(kind) for kind, count in queued.items())
     return claimed + queued.get("claim", 0), gas

@@ -14,7 +14,7 @@ from piecework.chain.tx.costs import current_prices
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, Policy
 from piecework.chain.tx.transactions import estimate_gas
 from piecework.node.relay.calls import call_for
-from piecework.node.relay.gas_estimates import MAX_DEPOSIT_GAS
+from piecework.node.relay.gas_estimates import wallet_of
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.outcomes import OpReverted
@@ -76,15 +76,15 @@ class BatchSimulator:
     def remember_gas(self, kind: str, lines: int, gas: int) -> None:
         self._gas_per_line[kind, lines.bit_length()] = -(-gas // lines)
 
-    async def deposit_gas(self, op: PendingOp, call: Call) -> int | None:
+    async def deposit_gas(self, op: PendingOp, call: Call, limit: int) -> int | None:
         """Return the gas, or None if the owner's code, which the token runs, may be griefing."""
-        gas, owner = await estimate_gas(self._rpc, call, self._sender), op.operation.args[0]
-        is_suspect = op.reverts or gas > MAX_DEPOSIT_GAS
+        gas, owner = await estimate_gas(self._rpc, call, self._sender), wallet_of(op.operation)
+        is_suspect = op.reverts or gas > limit
         if not is_suspect or await self._rpc.call("eth_getCode", owner, "latest") == "0x":
             return gas
         prices = await current_prices(self._rpc, self._policy)
         for_data = prices.of_data(len(call.data)) // prices.per_gas if prices.data_in_gas else 0
-        return None if op.reverts or gas - for_data > MAX_DEPOSIT_GAS else gas
+        return None if op.reverts or gas - for_data > limit else gas
 
     async def _selectors(
         self, ops: list[PendingOp], call: Call, gas: int | None = None

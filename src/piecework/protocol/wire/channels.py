@@ -142,14 +142,12 @@ class SetPayoutAddressOp(Wire):
     """The present payee's `SetPayoutAddress`."""
 
 
+ProviderChannelOp = ChannelSponsoredDepositOp | ChannelClaimOp | ChannelRefundOp | ChannelPayOutOp
 ChannelOp = (
-    ChannelDepositOp
-    | ChannelSponsoredDepositOp
-    | ChannelClaimOp
-    | ChannelRefundOp
+    ProviderChannelOp
+    | ChannelDepositOp
     | ChannelRequestCloseOp
     | ChannelCloseOp
-    | ChannelPayOutOp
     | SetPayoutAddressOp
 )
 
@@ -171,6 +169,26 @@ class IndexedChannel(Wire):
 
 class OneChannel(IndexedChannel, Indexed):
     pass
+
+
+class ChannelStep(Wire):
+    """One transaction of a channel."""
+
+    events: list[str]
+    """The names of its logs for this channel. `Settled` is the payout of a claim."""
+    block: int
+    tx_hash: Hash
+    tx_gas: int
+    tx_channels: int
+    """How many channels share the transaction."""
+    gas: int
+    """This channel's share."""
+
+
+class ChannelSteps(Indexed):
+    steps: list[ChannelStep]
+    next: int | None = None
+    """Pass it as `offset` for the next page."""
 
 
 class ChannelPage(Indexed):

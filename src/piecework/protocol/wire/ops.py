@@ -20,6 +20,7 @@ from piecework.protocol.wire.base import (
     Uint32,
     Wire,
 )
+from piecework.protocol.wire.channels import ChannelOp, ProviderChannelOp
 from piecework.protocol.wire.orders import Submission
 
 MAX_EVIDENCE = 32_768
@@ -100,8 +101,9 @@ class WithdrawOp(Wire):
     signature: Signature
 
 
-ProviderOp = ClaimOp | SettleOp | FailOp | SetIdentityOp | RequestCapacityOp
-Op = ProviderOp | Submission | CancelOp | ReclaimOp | DepositOp | WithdrawOp
+# These need a session.
+ProviderOp = ClaimOp | SettleOp | FailOp | SetIdentityOp | RequestCapacityOp | ProviderChannelOp
+Op = ProviderOp | Submission | CancelOp | ReclaimOp | DepositOp | WithdrawOp | ChannelOp
 
 
 class Relayed(Wire):

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.abi.events import Event
 from piecework.node.catalog import Catalog
+from piecework.protocol.channels.signing import ChannelDomains
 
 Values = dict[str, Any]
 
@@ -25,6 +26,7 @@ class BlockRange:
     """When the retention ends of blobs that these blocks release."""
     catalog: Catalog
     """A private copy, as of the event that is being handled."""
+    channel_domains: ChannelDomains | None = None
 
     # What every process is told once the range is committed.
     catalog_events: list[tuple[str, Values]] = field(default_factory=list)
@@ -36,7 +38,7 @@ class Handler(ABC):
     """Indexes some events of some contracts. An instance lasts for one range of blocks."""
 
     EVENTS: ClassVar[Sequence[tuple[str, str]]]
-    """Pairs of a contract, as a deployment's addresses name it, and an event."""
+    """Pairs of a contract, by its dotted path in a deployment's addresses, and an event."""
 
     def __init__(self, blocks: BlockRange) -> None:
         self.blocks = blocks

@@ -1,6 +1,7 @@
 """What version 0.3.0 adds."""
 
 from collections import Counter
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,6 +15,45 @@ def upgrade() -> None:
     _job_costs()
     _storage_quotas()
     _payments()
+    _channels()
+
+
+def _channels() -> None:
+    def required(kind: type[sa.types.TypeEngine[Any]], *names: str) -> list[sa.Column[Any]]:
+        return [sa.Column(name, kind(), nullable=False) for name in names]
+
+    def position() -> list[sa.Column[Any]]:
+        return [
+            sa.Column(name, sa.BigInteger(), primary_key=True) for name in ("block", "log_index")
+        ]
+
+    op.create_table(
+        "channels",
+        sa.Column("id", sa.Text(), primary_key=True),
+        *required(sa.BigInteger, "provider_id", "fee_bps"),
+        *required(sa.Text, "payer", "payer_authorizer", "receiver", "config", "state"),
+        *required(sa.BigInteger, "deposits"),
+        *required(sa.Boolean, "is_open"),
+        sa.Column("closable_at", sa.BigInteger()),
+    )
+    op.create_index("channels_by_payer", "channels", ["payer", "id"])
+    op.create_index("channels_by_authorizer", "channels", ["payer_authorizer", "id"])
+    op.create_index("channels_by_provider", "channels", ["provider_id", "id"])
+    op.create_index("channels_by_receiver", "channels", ["receiver", "deposits"])
+    op.create_index("channels_by_closing", "channels", ["is_open", "closable_at"])
+    op.create_table(
+        "channel_events", *position(), *required(sa.Text, "channel_id", "name", "tx_hash", "state")
+    )
+    op.create_index(
+        "channel_events_by_channel", "channel_events", ["channel_id", "block", "log_index"]
+    )
+    op.create_table(
+        "channel_payouts", *position(), *required(sa.Text, "receiver", "tx_hash", "amount")
+    )
+    op.create_index(
+        "channel_payouts_by_receiver", "channel_payouts", ["receiver", "block", "log_index"]
+    )
+    op.create_table("channel_router", sa.Column("address", sa.Text(), primary_key=True))
 
 
 def _job_costs() -> None:

@@ -1,0 +1,1 @@
+"""Payment channels: their index, what the relayer pays for, and the tunnel to workers."""

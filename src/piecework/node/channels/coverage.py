@@ -1,0 +1,156 @@
+"""Decides whether a gas fee, or the treasury's share, has paid for an operation on channels.
+
+status.py says what one gas fee covers. Anything more must bring the treasury its own gas, at the
+rate of one gas fee for the gas of a job.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from piecework.chain.registries.contracts import Contracts
+from piecework.chain.tx.costs import JOB_GAS
+from piecework.node.channels import channel_queries
+from piecework.node.channels.channel_queries import ChannelRow
+from piecework.node.channels.operations import channel_ids_of
+from piecework.node.db.database import Database
+from piecework.node.index_view import IndexView
+from piecework.node.relay.outbox import Outbox
+from piecework.node.relay.outbox_queries import Operation
+from piecework.node.relay.outcomes import OpReverted
+from piecework.runtime.tasks import all_of
+
+# How many gas fees a provider may owe for sponsored deposits, beyond what it has earned.
+MAX_GAS_FEES_OWED = 100
+_LONE_CLAIM_GAS, _ROW_GAS, _PAYOUT_GAS = 100_000, 30_000, 128_000
+_BASIS_POINTS = 10_000
+
+_UNKNOWN = OpReverted("UnknownChannel", message="No deposit in this channel has paid a gas fee.")
+_NOTHING_TO_CLAIM = OpReverted("NothingToClaim", message="These totals are claimed already.")
+_NOTHING_TO_REFUND = OpReverted("NothingToRefund", message="Nothing is left to refund.")
+_NOTHING_TO_PAY = OpReverted("NothingToPayOut", message="No earnings are waiting.")
+_NOT_COVERED = OpReverted(
+    "GasNotCovered",
+    message="What the gas fees cover is used up, and the treasury's share of this is below its "
+    "gas. Wait for the amount to grow, or send the transaction yourself.",
+)
+_OWES_TOO_MUCH = OpReverted(
+    "GasFeesOwed",
+    message=f"The provider owes {MAX_GAS_FEES_OWED} gas fees beyond its earnings. Claim first.",
+)
+
+
+@dataclass(eq=False)
+class GasCoverage:
+    _database: Database
+    _index: IndexView
+    _contracts: Contracts
+    _outbox: Outbox
+
+    async def rejection(
+        self, operation: Operation, catch_up: Callable[[], Awaitable[None]]
+    ) -> OpReverted | None:
+        """Return why the relayer will not pay for this, once the index has reached the head."""
+        if await self._rejection(operation) is None:
+            return None
+        await catch_up()
+        return await self._rejection(operation)
+
+    async def _rejection(self, operation: Operation) -> OpReverted | None:
+        kind, args = operation.kind, operation.args
+        if kind == "channelSponsoredDeposit":
+            return await self._of_sponsored_deposit(operation)
+        if kind == "channelPayOut":
+            return await self._of_payout(*args)
+        if kind not in ("channelClaim", "channelRefund", "channelRequestClose", "channelClose"):
+            return None
+
+        ids = channel_ids_of(operation)
+        rows = await self._database.read(channel_queries.by_id, ids)
+        if len(rows) < len(ids):
+            return _UNKNOWN
+        gas_fee = self._index.catalog.fees.gas_fee
+        if kind == "channelClaim":
+            totals = {id_: total for id_, (*_, total) in zip(ids, args[1], strict=True)}
+            return claim_rejection(rows, totals, gas_fee)
+        if kind == "channelRefund":
+            _, (_, amount, *_), claim = args
+            return refund_rejection(rows[ids[0]], amount, claim[0][0][-1] if claim else 0, gas_fee)
+        status = rows[ids[0]].status
+        if not status.unclaimed:
+            return _NOTHING_TO_REFUND
+        return None if status.is_open else _NOT_COVERED
+
+    async def _of_sponsored_deposit(self, operation: Operation) -> OpReverted | None:
+        *_, config, _, gas_fee = operation.args[1]
+        owed, earned, _ = await self._accounts_of(receiver := config[2])
+        in_flight = sum(
+            op.operation.kind == operation.kind and op.operation.args[1][2][2] == receiver
+            for op in self._outbox.pending.values()
+            if op.batch
+        )
+        credit = MAX_GAS_FEES_OWED * self._index.catalog.fees.gas_fee
+        return _OWES_TOO_MUCH if owed + (in_flight + 1) * gas_fee > earned + credit else None
+
+    async def _of_payout(self, receiver: str, fee_bps: int) -> OpReverted | None:
+        _, earned, unsettled = await self._accounts_of(receiver)
+        if not earned:
+            return _NOTHING_TO_PAY
+        cost = _in_tokens(_PAYOUT_GAS, self._index.catalog.fees.gas_fee)
+        if _share(earned, fee_bps) >= cost:
+            return None
+        self_paying = -(-cost * (_BASIS_POINTS + fee_bps) // fee_bps) if fee_bps else 2**128
+        left = await self._database.read(channel_queries.payouts_left, receiver, self_paying)
+        # The index can count only a payout that has something to settle.
+        return None if unsettled and left > 0 else _NOT_COVERED
+
+    async def _accounts_of(self, receiver: str) -> tuple[int, int, int]:
+        """Return a payout contract's debt, its unpaid earnings, and the escrow's part of those."""
+        channels, token = self._contracts.channels, self._contracts.usdc
+        if channels is None or not await self._database.read(channel_queries.has_any, receiver):
+            return 0, 0, 0
+        payout = channels.payout_at(receiver)
+        (claimed, settled), balance, owed, *held = await all_of(
+            [
+                channels.escrow.read("receivers", receiver, token.address),
+                token.read("balanceOf", receiver),
+                *map(payout.read, ("gasFeesOwed", "heldForTreasury", "heldForProvider")),
+            ]
+        )
+        return owed, claimed - settled + balance - sum(held), claimed - settled
+
+
+def claim_rejection(
+    rows: Mapping[str, ChannelRow], totals: Mapping[str, int], gas_fee: int
+) -> OpReverted | None:
+    """Return why a claim of these totals is not paid for. A covered row is worth a lone claim."""
+    claims = [(rows[channel_id], total) for channel_id, total in totals.items()]
+    if all(total <= row.status.total_claimed for row, total in claims):
+        return _NOTHING_TO_CLAIM
+    covered = sum(row.status.covers_claim(total) for row, total in claims)
+    unpaid = _LONE_CLAIM_GAS * (1 - covered) + _ROW_GAS * (len(claims) - 1)
+    return None if unpaid <= 0 or _pays_for(claims, unpaid, gas_fee) else _NOT_COVERED
+
+
+def refund_rejection(row: ChannelRow, amount: int, total: int, gas_fee: int) -> OpReverted | None:
+    """Return why a refund, after a claim of `total`, is not paid for."""
+    status = row.status
+    free = status.balance - max(total, status.total_claimed)
+    if not status.unclaimed:
+        return _NOTHING_TO_REFUND
+    if status.is_open and (amount >= free or status.interim_left):
+        return None
+    return None if _pays_for([(row, total)], 2 * _LONE_CLAIM_GAS, gas_fee) else _NOT_COVERED
+
+
+def _pays_for(claims: Sequence[tuple[ChannelRow, int]], gas: int, gas_fee: int) -> bool:
+    """Return whether the treasury's share of the claims pays for `gas`, and for its own payout."""
+    amounts = [(max(0, total - row.status.total_claimed), row.fee_bps) for row, total in claims]
+    return sum(_share(*each) for each in amounts) >= _in_tokens(gas + _PAYOUT_GAS, gas_fee)
+
+
+def _share(amount: int, fee_bps: int) -> int:
+    return amount * fee_bps // (_BASIS_POINTS + fee_bps)
+
+
+def _in_tokens(gas: int, gas_fee: int) -> int:
+    return -(-gas * gas_fee // JOB_GAS)

@@ -22,10 +22,13 @@ def worker(
     rate_out: str | None = None,
     slots: int | None = None,
     timeout: float | None = None,
+    listen: str | None = None,
+    public_url: str | None = None,
+    payout_address: str | None = None,
     metrics_port: MetricsPort = None,
     metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
-    """Serve jobs as a provider: the built-in embedder, or OpenAI-compatible servers.
+    """Serve jobs and calls as a provider: the built-in embedder, or OpenAI-compatible servers.
 
     Parameters
     ----------
@@ -50,9 +53,15 @@ def worker(
     rate_out
         The price of a million of a server's output tokens. The default is 0.4 for chat, else 0.
     slots
-        How many jobs run at once. The default is 64, or 8 for a server.
+        How many jobs and calls run at once. The default is 64, or 8 for a server.
     timeout
         Seconds until a job is handed back. Above the default of 240, that may cost reputation.
+    listen
+        Take calls directly on HOST:PORT. Without it, they come through the node.
+    public_url
+        The URL at which clients reach --listen, as behind a TLS proxy or on 0.0.0.0.
+    payout_address
+        Where the channels' earnings go. Once it is set, only that account can change it.
     """
     from piecework.chain.deployment import find_deployment
     from piecework.cli.textfile import read_text
@@ -83,6 +92,6 @@ def worker(
         served = [server_model(backend, model, **shared, **for_server)]
 
     deployment = find_deployment(state_dir=folder)
-    provider = Worker(deployment, folder=folder and folder / "worker", models=served)
+    provider = Worker(deployment, folder=folder and folder / "worker", models=served, listen=listen, public_url=public_url, payout_address=payout_address)
     log_to_stderr()
     provider.main(metrics_port=metrics_port, metrics_host=metrics_host)

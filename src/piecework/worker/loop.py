@@ -8,6 +8,8 @@ from piecework.chain.registries.reader import RegistryReader
 from piecework.nodeapi import NodeClient
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.metrics import if_known
+from piecework.worker.channels.runner import CallRunner
+from piecework.worker.channels.service import ChannelService, ChannelSetup
 from piecework.worker.jobs.intake import Intake
 from piecework.worker.jobs.runner import JobRunner
 from piecework.worker.jobs.sweeper import Sweeper
@@ -30,13 +32,16 @@ class WorkerLoop:
         saved: SavedJobs,
         runner: JobRunner,
         listings: Sequence[Listing],
+        channels: ChannelSetup | None,
     ) -> None:
         self.registry = registry
         self.runner = runner
         self._tasks = asyncio.TaskGroup()
-        self.slots = Slots(self._tasks)
+        self.slots = Slots(self._tasks, listings)
         self.intakes = [Intake(node, runner, self.slots, each) for each in listings]
         self._sweeper = Sweeper(node, registry, saved, runner, self.slots, listings)
+        calls = CallRunner(self.slots, listings)
+        self.channels = channels and ChannelService(node, registry, calls, channels)
 
     async def readiness(self) -> str:
         if any(intake.failing for intake in self.intakes):
@@ -52,6 +57,8 @@ class WorkerLoop:
         async with self._tasks as tasks:
             taking = tasks.create_task(self._take_jobs(ready))
             taking.add_done_callback(lambda _: stopping.set())
+            if self.channels is not None:
+                tasks.create_task(self.channels.run(stopping, DRAIN_SECS))
             await stopping.wait()
 
             taking.cancel()
@@ -76,6 +83,8 @@ class WorkerLoop:
                     polls.create_task(intake.run())
                 for intake in self.intakes:
                     await intake.live.wait()
+                if self.channels is not None:
+                    await self.channels.started()
                 names = ", ".join(intake.model.name for intake in self.intakes)
                 log.info("Serving %s as provider %d.", names, self.runner.provider_id)
                 ready.set()

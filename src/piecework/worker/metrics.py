@@ -7,6 +7,7 @@ from prometheus_client import Metric
 from piecework.chain.metrics import endpoint_metrics
 from piecework.chain.registries.contracts import Contracts
 from piecework.runtime.metrics import counter, gauge, if_known
+from piecework.worker.channels.service import ChannelService
 from piecework.worker.loop import WorkerLoop
 
 
@@ -39,6 +40,22 @@ async def metrics_of(loop: WorkerLoop, operator: str) -> list[Metric]:
         gauge("worker_capacity", "The provider's on-chain job limit.", capacity),
         gauge("worker_reputation", "The provider's reputation.", reputation),
         gauge("token_balance", "Token balance, in atomic units.", tokens, "held_in"),
+        *(_channel_metrics(loop.channels) if loop.channels else ()),
+    ]
+
+
+def _channel_metrics(service: ChannelService) -> list[Metric]:
+    ledger, runner, tunnel = service.ledger, service.runner, service.tunnel
+    unclaimed = sum(account.unclaimed for account in ledger.accounts.values())
+    return [
+        counter("worker_calls", "Calls, completed or by failure code.", runner.outcomes, "outcome"),
+        counter("worker_call_charges", "Calls' charges, in atomic units.", ledger.charged),
+        counter("worker_channel_ops", "Claims and refunds.", service.claimer.sent, "kind"),
+        gauge("worker_calls_in_flight", "Calls that hold or await a slot.", len(runner.running)),
+        gauge("worker_sessions", "Open sessions.", len(service.sessions)),
+        gauge("worker_channels", "Channels that are watched.", len(ledger.accounts)),
+        gauge("worker_unclaimed", "What channels owe, in atomic units.", unclaimed),
+        gauge("worker_tunnel_open", "1 while the tunnel is open.", tunnel and tunnel.is_connected),
     ]
 
 

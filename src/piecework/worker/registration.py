@@ -3,16 +3,21 @@
 import logging
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from piecework.chain.errors import DeploymentError
 from piecework.chain.registries.reader import RegistryReader
 from piecework.chain.registries.views import ProviderView
-from piecework.nodeapi import NodeClient
+from piecework.nodeapi import NodeClient, NotFound
 from piecework.nodeapi.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import MAX_QUOTES, Ask, effective_cap
 from piecework.protocol.money import parse_amount
+from piecework.protocol.payloads import compact_json
+from piecework.protocol.wire.channels import ChannelOffer
 from piecework.protocol.wire.discovery import Asks, ChainInfo, Model, OneProvider
 from piecework.protocol.wire.ops import (
     AskQuote,
@@ -22,6 +27,7 @@ from piecework.protocol.wire.ops import (
     RequestCapacityOp,
     SetIdentityOp,
 )
+from piecework.worker.channels.payouts import set_payout_address
 from piecework.worker.listing import Listing, ask_changes
 from piecework.worker.models import ServedModel
 from piecework.worker.state import CapacityRequest, StateFolder
@@ -38,14 +44,28 @@ class CannotServe(PieceworkError):
     """This key, or one of its models, may not serve on this deployment."""
 
 
+@dataclass(frozen=True)
+class ProviderIdentity:
+    box_key: bytes
+    channels: ChannelOffer
+    """Published only if the deployment and the node both have channels."""
+    payout_address: str | None
+
+
+def has_channels(node: NodeClient, registry: RegistryReader) -> bool:
+    """Return whether the node relays for the deployment's channel contracts, if it has any."""
+    ours, its = registry.deployment.contracts.channels, node.info.channels
+    return ours is not None and its is not None and ours.model_dump() == its.model_dump()
+
+
 async def register(
     node: NodeClient,
     registry: RegistryReader,
     state: StateFolder,
     models: Sequence[ServedModel],
-    box_key: bytes,
+    identity: ProviderIdentity,
 ) -> list[Listing]:
-    """Publish the box key, capacity and asks, and return a listing for each model. Idempotent.
+    """Publish the identity, capacity and asks, and return a listing for each model. Idempotent.
 
     Nothing is published unless every model can be served. `CannotServe` is raised only for what
     the contracts confirm.
@@ -79,8 +99,10 @@ async def register(
         await _require_allowed(node, registry, listing)
 
     # Prices go last, since they are what brings orders.
-    if provider.box_key != box_key:
-        await _publish_identity(node, provider, box_key)
+    contracts = registry.contracts.channels if has_channels(node, registry) else None
+    if contracts and identity.payout_address:
+        await set_payout_address(node, contracts, provider.provider_id, identity.payout_address)
+    await _publish_identity(node, provider, identity.box_key, contracts and identity.channels)
     wanted = CAPACITY_PER_SLOT * sum(model.slots for model in models)
     # No view tells what was asked for. A low ceiling hides it, so the last request is on record.
     on_record = state.capacity_request == CapacityRequest(n=wanted, issued_at=provider.capacity_at)
@@ -141,13 +163,30 @@ def _cannot_serve(cause: str, command: str) -> CannotServe:
     return CannotServe(f"{cause}. The deployment's curation can run `piecework admin {command}`.")
 
 
-async def _publish_identity(node: NodeClient, provider: ProviderView, box_key: bytes) -> None:
-    log.info("Publishing the box key.")
+async def _publish_identity(
+    node: NodeClient, provider: ProviderView, box_key: bytes, offer: ChannelOffer | None
+) -> None:
+    offered = offer and offer.to_wire(node.info.decimals, exclude_none=True)
+    published = await _published_evidence(node, provider)
+    if (provider.box_key, published.get("channels")) == (box_key, offered):
+        return
+    log.info("Publishing the identity.")
+    # Only the node reports the rest of the evidence, and nothing is signed on its word.
+    evidence = compact_json({"channels": offered}) if offered else b""
     issued_at = max(node.now(), provider.identity_at + 1)
-    signature = node.wallet.sign(node.domains.set_identity(box_key, b"", issued_at))
+    signature = node.wallet.sign(node.domains.set_identity(box_key, evidence, issued_at))
     await node.relay(
-        SetIdentityOp(box_key=box_key, evidence=b"", issued_at=issued_at, signature=signature)
+        SetIdentityOp(box_key=box_key, evidence=evidence, issued_at=issued_at, signature=signature)
     )
+
+
+async def _published_evidence(node: NodeClient, provider: ProviderView) -> dict[str, Any]:
+    """Return the identity's evidence, which only the logs have."""
+    with suppress(NotFound):
+        evidence = (await node.get(f"/evm/providers/{provider.provider_id}", OneProvider)).evidence
+        if isinstance(evidence, dict):
+            return evidence
+    return {}
 
 
 async def _request_capacity(node: NodeClient, provider: ProviderView, n: int) -> CapacityRequest:

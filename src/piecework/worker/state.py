@@ -2,8 +2,9 @@
 
     state.json  the format's version, the chain and registry, the last capacity request
     jobs.db     for each job, a result that is not settled yet, or how often it was resumed
+    channels.db the channels' vouchers and charges, and recent responses (channels/store.py)
 
-Results are kept as they are sent, sealed to their client, so nothing here is secret.
+Results and responses are kept encrypted, with keys that the worker does not hold.
 """
 
 import asyncio

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
@@ -24,18 +25,22 @@ from piecework.nodeapi import NodeClient, NodeError, is_transient
 from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
 from piecework.protocol.keys import Wallet
+from piecework.protocol.wire.channels import ChannelOffer
+from piecework.runtime.http.server import url_of
 from piecework.runtime.logs import chosen_level, stderr_handler
 from piecework.runtime.monitoring import LOOPBACK, monitored
 from piecework.runtime.retry import Backoff
 from piecework.runtime.signals import drain_on_signal
 from piecework.runtime.tasks import wait_or_cancel
 from piecework.worker.backends.function import FunctionBackend, Handler
+from piecework.worker.channels.listener import bind, url_to_publish
+from piecework.worker.channels.service import ChannelSetup
 from piecework.worker.jobs.runner import JobRunner
 from piecework.worker.listing import Listing
 from piecework.worker.loop import WorkerLoop
 from piecework.worker.metrics import metrics_of
 from piecework.worker.models import DEFAULT_SLOTS, DEFAULT_TIMEOUT, ServedModel, embedder_model
-from piecework.worker.registration import register
+from piecework.worker.registration import ProviderIdentity, has_channels, register
 from piecework.worker.settings import WorkerSettings
 from piecework.worker.state import StateFolder
 
@@ -51,6 +56,7 @@ class Worker:
     """Serves `models` and the functions given to `serve`, or else the built-in embedder.
 
     Whatever is left out is found as `piecework worker` finds it. A worker runs once.
+    With `listen`, as HOST:PORT, clients reach it there or at `public_url`, and not through the node.
     """
 
     def __init__(
@@ -61,13 +67,20 @@ class Worker:
         models: Iterable[ServedModel] = (),
         *,
         box_key: PrivateKey | None = None,
+        listen: str | None = None,
+        public_url: str | None = None,
+        payout_address: str | None = None,
     ) -> None:
+        self._settings = WorkerSettings.from_environment(payout_address=payout_address)
+        self._listen, self._public_url = listen, public_url
+        self.url: str | None = None
+        """Where it listens, once it has started."""
         self.deployment = deployment = find_deployment(deployment)
         self.wallet = wallet or find_wallet(deployment, "provider")
         self.folder = Path(folder) if folder else _default_folder(deployment, self.wallet)
-        box_key = box_key or WorkerSettings.from_environment().parse_box_key()
+        box_key = box_key or self._settings.parse_box_key()
         self._box_key = box_key or box_key_of(self.wallet)
-        self._confirmations = ChainSettings.from_environment().confirmations
+        self._chain_settings = ChainSettings.from_environment()
         self._models: list[ServedModel] = []
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
@@ -158,17 +171,51 @@ class Worker:
         deployment, models = self.deployment, self._models or [embedder_model()]
         state = StateFolder(self.folder, deployment.chain_id, deployment.contracts.job_registry)
         resources.callback(state.close)
+        listener = resources.enter_context(bind(self._listen)) if self._listen else None
+        self.url = listener and url_of(listener)
+        url = url_to_publish(listener, self._public_url, is_development=deployment.is_development)
+        offer = ChannelOffer(url=url, withdraw_delay=self._settings.withdraw_delay)
         for model in models:
             await model.backend.open()
             resources.push_async_callback(model.backend.close)
         node = NodeClient(deployment.node_url, self.wallet, role="provider")
         await resources.enter_async_context(node)
         rpc = await resources.enter_async_context(Rpc.of(deployment))
-        registry = RegistryReader(rpc, deployment, self._confirmations)
+        registry = RegistryReader(rpc, deployment, self._chain_settings.confirmations)
         resources.push_async_callback(registry.close)
-        listings = await self._register(node, registry, state, models)
+        box_key = bytes(self._box_key.public_key)
+        identity = ProviderIdentity(box_key, offer, self._settings.payout_address)
+        listings = await self._register(node, registry, state, models, identity)
         runner = JobRunner(node, registry, state.jobs, listings[0].provider_id, self._box_key)
-        return WorkerLoop(node, registry, state.jobs, runner, listings)
+        channels = self._channel_setup(node, registry, listener, offer)
+        loop = WorkerLoop(node, registry, state.jobs, runner, listings, channels)
+        if loop.channels is not None:
+            resources.push_async_callback(loop.channels.close)
+        return loop
+
+    def _channel_setup(
+        self,
+        node: NodeClient,
+        registry: RegistryReader,
+        listener: socket.socket | None,
+        offer: ChannelOffer,
+    ) -> ChannelSetup | None:
+        contracts, is_offered = registry.contracts.channels, has_channels(node, registry)
+        if not is_offered:
+            lacking = "The node does not relay for" if contracts else "The deployment does not have"
+            if listener is not None:
+                raise DeploymentError(f"{lacking} the channel contracts, which --listen needs.")
+            log.info("%s the channel contracts, so only jobs are served.", lacking)
+        elif listener is not None and offer.url is None:
+            log.warning(
+                "%s is not a public address, so piecework's clients come through the node. Give "
+                "--public-url to have them connect directly.",
+                self.url,
+            )
+        settings = (self._settings, self._chain_settings)
+        return contracts and ChannelSetup(
+            self.folder, contracts, *settings, listener, offer if is_offered else None
+        )
 
     async def _register(
         self,
@@ -176,15 +223,14 @@ class Worker:
         registry: RegistryReader,
         state: StateFolder,
         models: list[ServedModel],
+        identity: ProviderIdentity,
     ) -> list[Listing]:
         """Register, retrying for ever on error responses, and briefly on an unreachable node."""
         give_up_at = time.monotonic() + STARTUP_TIMEOUT
         delays, logged = Backoff(longest=2).delays(), None
         while True:
             try:
-                return await register(
-                    node, registry, state, models, bytes(self._box_key.public_key)
-                )
+                return await register(node, registry, state, models, identity)
             except PieceworkError as error:
                 transient = is_transient(error) or is_transient_on_chain(error)
                 if isinstance(error, NodeError):

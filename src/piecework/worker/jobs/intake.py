@@ -52,7 +52,6 @@ class Intake:
         self._cursor = 0
         self._changed = asyncio.Event()
         slots.watchers.append(self._changed.set)
-        listing.model.backend.on_change = self._changed.set
 
     @property
     def waiting(self) -> int:

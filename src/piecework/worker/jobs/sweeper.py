@@ -50,7 +50,7 @@ class Sweeper:
         for job_id, job in found.items():
             if self._runner.holds(job) and job_id not in self._slots.running:
                 work = self._runner.resume(job, self._models.get(job.model_id))
-                self._slots.start(job_id, job.model_id, work)
+                self._slots.resume(job_id, job.model_id, work)
         ended = [job_id for job_id, job in found.items() if State(job.state).ended]
         await asyncio.gather(*map(self._runner.discard_if_final, ended))
         await self._discard_lost(jobs.keys() - found.keys())

@@ -1,0 +1,1 @@
+"""The provider's side of payment channels: sessions, vouchers, claims, and how it is reached."""

@@ -1,0 +1,75 @@
+"""Pays out what has been claimed, and sets the address that it is paid to."""
+
+import asyncio
+import logging
+
+from piecework.chain.registries.channels import ChannelContracts
+from piecework.nodeapi import NodeClient
+from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.protocol.wire.channels import ChannelPayOutOp, SetPayoutAddressOp
+from piecework.runtime.tasks import sleep_unless
+from piecework.worker.channels.ledger import Ledger
+from piecework.worker.channels.transactions import ChannelTransactions
+
+log = logging.getLogger("piecework.worker")
+
+# For a payout that the node would not pay for, or that a reorg undid.
+CHECK_SECS = 600
+
+
+class Payouts:
+    def __init__(self, ledger: Ledger, transactions: ChannelTransactions, fee_bps: int) -> None:
+        self._ledger = ledger
+        self._transactions = transactions
+        self._fee_rates = {fee_bps, *(account.fee_bps for account in ledger.accounts.values())}
+        self._has_claimed = asyncio.Event()
+
+    def expect(self, fee_bps: int) -> None:
+        """Note that the payout contract for this fee rate has earned something."""
+        self._fee_rates.add(fee_bps)
+        self._has_claimed.set()
+
+    async def run(self) -> None:
+        while True:
+            await self.pay_out()
+            await sleep_unless(CHECK_SECS, self._has_claimed)
+
+    async def finish(self) -> None:
+        """Pay out what has been claimed since the last payout, as before a stop."""
+        if self._has_claimed.is_set():
+            await self.pay_out()
+
+    async def pay_out(self) -> None:
+        self._has_claimed.clear()
+        terms, escrow = self._ledger.terms, self._ledger.contracts.escrow
+        for fee_bps in list(self._fee_rates):
+            receiver = self._ledger.domains.payout_of(terms.provider_id, fee_bps)
+            try:
+                claimed, settled = await escrow.read("receivers", receiver, terms.token)
+                if claimed > settled:
+                    op = ChannelPayOutOp(provider_id=terms.provider_id, fee_bps=fee_bps)
+                    await self._transactions.relay(op)
+                    log.info("Paid out the channels' earnings.")
+            except PieceworkError as error:
+                log.info("A payout is left for later: %s", error)
+            except asyncio.CancelledError:
+                self._has_claimed.set()
+                raise
+
+
+async def set_payout_address(
+    node: NodeClient, contracts: ChannelContracts, provider_id: int, payee: str
+) -> None:
+    """Have the channels' earnings paid to `payee`. Idempotent."""
+    present = (await contracts.router.read("payoutAddressOf", provider_id)).lower()
+    if present == payee:
+        return
+    if present != node.wallet.address:
+        raise InvalidInput(
+            f"This provider's channels pay {present}, and only that account can change it, with "
+            f"the router's setPayoutAddress. Until it has, do not name {payee} as the payout address."
+        )
+    log.info("Setting the payout address.")
+    nonce = await contracts.router.read("payoutNonce", provider_id)
+    signature = node.wallet.sign(contracts.domains.set_payout_address(provider_id, payee, nonce))
+    await node.relay(SetPayoutAddressOp(provider_id=provider_id, payee=payee, signature=signature))

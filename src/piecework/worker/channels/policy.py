@@ -1,0 +1,68 @@
+"""When to claim, close and forget a channel. No I/O."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from piecework.protocol.money import BASIS_POINTS
+from piecework.protocol.wire.channels import MAX_CLAIM_ROWS
+from piecework.worker.channels.account import ChannelAccount
+
+IDLE_SECS = 86_400
+# An empty channel's record is kept this long, in case a reorg has only delayed its deposit.
+EMPTY_SECS = 3_600
+# In quarters of a gas fee: what a claim's transaction and its payout cost, and what a row adds.
+_BATCH_QUARTERS, _ROW_QUARTERS = 3, 1
+
+
+class Due(Enum):
+    NOTHING = auto()
+    CLAIM = auto()
+    CLOSE = auto()
+    FORGET = auto()
+
+
+def exit_deadline(account: ChannelAccount) -> int | None:
+    """Return when the payer can first take money back without us, if it has asked to."""
+    state, delay = account.latest, account.config.withdraw_delay
+    withdrawable_at = state.withdraw_amount and state.withdraw_initiated_at + delay
+    return min(filter(None, (withdrawable_at, state.closable_at)), default=None)
+
+
+def what_is_due(account: ChannelAccount, now: int, claimed_before: int | None) -> Due:
+    """Return what a channel needs now. `claimed_before` is the last deadline that was claimed for."""
+    state, idle = account.latest, 0 if account.has_calls else now - account.active_at
+    if account.unclaimed and (deadline := exit_deadline(account)):
+        is_exposed = state.closable_at or account.total > state.balance - state.withdraw_amount
+        # Once at once, and once more after the calls in flight: the node pays for no more.
+        if deadline != claimed_before or (is_exposed and not account.has_calls):
+            return Due.CLAIM
+    if account.has_pending_refund:
+        return Due.CLOSE if account.unclaimed or refund_due(account) else Due.NOTHING
+    if idle >= IDLE_SECS and (account.unclaimed or state.balance > account.total):
+        return Due.CLOSE
+    if idle >= EMPTY_SECS and state.unclaimed == account.confirmed.unclaimed == 0:
+        return Due.FORGET
+    return Due.NOTHING
+
+
+def refund_due(account: ChannelAccount) -> int:
+    """Return the amount of the refund that has been promised, and that the chain does not show."""
+    if account.refund is None or not account.has_pending_refund:
+        return 0
+    return max(0, account.latest.balance - account.refund.keeps)
+
+
+def fee_in(total: int, fee_bps: int) -> int:
+    """Return the treasury's share of an amount that includes the market's fee."""
+    return total * fee_bps // (BASIS_POINTS + fee_bps)
+
+
+def worth_claiming(accounts: Iterable[ChannelAccount], gas_fee: int) -> list[ChannelAccount]:
+    """Return the largest claims, if the market's fee on them pays for one batch's gas."""
+
+    def quarters(account: ChannelAccount) -> int:
+        return 4 * fee_in(account.unclaimed, account.fee_bps) - _ROW_QUARTERS * gas_fee
+
+    rows = [account for account in accounts if account.unclaimed and quarters(account) >= 0]
+    rows = sorted(rows, key=quarters, reverse=True)[:MAX_CLAIM_ROWS]
+    return rows if sum(map(quarters, rows)) >= _BATCH_QUARTERS * gas_fee else []

@@ -92,6 +92,13 @@ def worker(
         served = [server_model(backend, model, **shared, **for_server)]
 
     deployment = find_deployment(state_dir=folder)
-    provider = Worker(deployment, folder=folder and folder / "worker", models=served, listen=listen, public_url=public_url, payout_address=payout_address)
+    provider = Worker(
+        deployment,
+        folder=folder and folder / "worker",
+        models=served,
+        listen=listen,
+        public_url=public_url,
+        payout_address=payout_address,
+    )
     log_to_stderr()
     provider.main(metrics_port=metrics_port, metrics_host=metrics_host)

@@ -117,7 +117,9 @@ async def _check_node(info: ChainInfo, registry: RegistryReader) -> None:
     """Check the node before anything is signed. Wrong decimals alone would change every price."""
     await registry.contracts.verify()
     decimals = await registry.contracts.usdc.read("decimals")
-    addresses = registry.deployment.contracts.model_dump(exclude={"automation_registry", "channels"})
+    addresses = registry.deployment.contracts.model_dump(
+        exclude={"automation_registry", "channels"}
+    )
     ours = (registry.deployment.chain_id, addresses, decimals)
     if (info.chain_id, info.contracts.model_dump(), info.decimals) != ours:
         raise DeploymentError(

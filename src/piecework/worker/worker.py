@@ -56,7 +56,7 @@ class Worker:
     """Serves `models` and the functions given to `serve`, or else the built-in embedder.
 
     Whatever is left out is found as `piecework worker` finds it. A worker runs once.
-    With `listen`, as HOST:PORT, clients reach it there or at `public_url`, and not through the node.
+    With `listen`, as HOST:PORT, clients reach it there or at `public_url`, not through the node.
     """
 
     def __init__(

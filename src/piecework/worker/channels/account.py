@@ -34,6 +34,8 @@ class ChannelAccount:
     voucher: Voucher | None = None
     """The highest so far."""
     refund: SignedRefund | None = None
+    is_stock: bool = False
+    """A stock x402 client's. Its vouchers alone admit calls, so no session may use it."""
 
     # The rest is not saved.
     latest: ChannelState = UNFUNDED

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from piecework.protocol.errors import PieceworkError
@@ -35,6 +36,12 @@ BATCH_EVERY_SECS = 600
 # Our endpoint may be behind the node's.
 VISIBLE_SECS = 10
 _RETRIES = Backoff(first=0.5, longest=120)
+
+
+class Refunded(NamedTuple):
+    amount: int
+    tx_hash: str = ""
+    """Empty if there was nothing to refund, or the node's reply was lost."""
 
 
 @dataclass(slots=True)
@@ -78,8 +85,8 @@ class Claimer:
                     self._next_batch_at = time.monotonic() + BATCH_EVERY_SECS
                     tasks.create_task(self._claim_batch(batch))
 
-    async def close(self, account: ChannelAccount, at_most: float = math.inf) -> int:
-        """Claim a channel's total, refund the rest or `at_most`, and return the amount refunded.
+    async def close(self, account: ChannelAccount, at_most: float = math.inf) -> Refunded:
+        """Claim a channel's total, and refund the rest or `at_most`.
 
         Calls in flight end first. After a `Refusal`, a refund that was signed is still retried.
         """
@@ -152,7 +159,7 @@ class Claimer:
     async def _finish_closing(self, account: ChannelAccount) -> None:
         await self._close(account, 0 if account.has_pending_refund else math.inf)
 
-    async def _close(self, account: ChannelAccount, at_most: float) -> int:
+    async def _close(self, account: ChannelAccount, at_most: float) -> Refunded:
         ledger = self._ledger
         account.is_refunding = True
         try:
@@ -166,15 +173,17 @@ class Claimer:
             amount = refund_due(account) + max(0, asked)
             if amount == 0:
                 await self._claim([account])
-                return 0
+                return Refunded(0)
             highest = max(nonce, account.refund.nonce if account.refund else 0)
             account.refund = SignedRefund(highest, balance - amount)
             ledger.store.save(account)
             await ledger.store.sync()
             refund = self._transactions.refund(account, amount, nonce)
-            await self._send("refund", [account], refund, lambda: account.latest.refund_nonce > nonce)
+            tx_hash = await self._send(
+                "refund", [account], refund, lambda: account.latest.refund_nonce > nonce
+            )
             log.info("Refunded channel %s.", account.id)
-            return amount
+            return Refunded(amount, tx_hash)
         finally:
             account.is_refunding = False
 
@@ -182,9 +191,9 @@ class Claimer:
         self,
         kind: str,
         accounts: Sequence[ChannelAccount],
-        sending: Awaitable[None],
+        sending: Awaitable[str],
         is_done: Callable[[], bool],
-    ) -> None:
+    ) -> str:
         """Send a transaction. The chain, and not the node, says whether it took effect."""
 
         async def require_done() -> None:
@@ -192,8 +201,9 @@ class Claimer:
             if not is_done():
                 raise PieceworkError(f"The chain does not show the {kind} that the node reported.")
 
+        tx_hash = ""
         try:
-            await sending
+            tx_hash = await sending
         except PieceworkError:
             with suppress(PieceworkError):
                 await self._ledger.refresh(accounts)
@@ -203,6 +213,7 @@ class Claimer:
             await retry(require_done, timeout=VISIBLE_SECS)
         self.sent[kind] += 1
         self._payouts.expect(accounts[0].fee_bps)
+        return tx_hash
 
 
 def _by_receiver(accounts: Sequence[ChannelAccount]) -> list[list[ChannelAccount]]:

@@ -126,7 +126,9 @@ class Ledger:
             account.voucher = voucher
 
     @contextmanager
-    def admit(self, account: ChannelAccount, ceiling: int, *, gross: bool = False) -> Iterator[None]:
+    def admit(
+        self, account: ChannelAccount, ceiling: int, *, gross: bool = False
+    ) -> Iterator[None]:
         """Reserve a call's ceiling until the block ends. Without a `charge`, it costs nothing.
 
         A `gross` amount already includes the market's fee, and any gas fee.

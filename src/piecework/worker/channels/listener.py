@@ -49,7 +49,7 @@ def server_for(sessions: SessionServer, routes: Sequence[BaseRoute] = ()) -> Htt
         await sessions.serve(AcceptedSocket(websocket))
 
     app = Starlette(routes=[WebSocketRoute("/v1/sessions", accept), *routes])
-    return HttpServer(app, Connections(connections_that_fit(MAX_SESSIONS)))
+    return HttpServer(app, Connections(connections_that_fit(MAX_SESSIONS)), websockets=True)
 
 
 def _checked(text: str) -> str:

@@ -67,7 +67,7 @@ async def set_payout_address(
     if present != node.wallet.address:
         raise InvalidInput(
             f"This provider's channels pay {present}, and only that account can change it, with "
-            f"the router's setPayoutAddress. Until it has, do not name {payee} as the payout address."
+            f"the router's setPayoutAddress. Until it has, leave the payout address unset."
         )
     log.info("Setting the payout address.")
     nonce = await contracts.router.read("payoutNonce", provider_id)

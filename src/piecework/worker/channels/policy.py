@@ -29,7 +29,7 @@ def exit_deadline(account: ChannelAccount) -> int | None:
 
 
 def what_is_due(account: ChannelAccount, now: int, claimed_before: int | None) -> Due:
-    """Return what a channel needs now. `claimed_before` is the last deadline that was claimed for."""
+    """Return what a channel needs now. `claimed_before` is the deadline of its last claim."""
     state, idle = account.latest, 0 if account.has_calls else now - account.active_at
     if account.unclaimed and (deadline := exit_deadline(account)):
         is_exposed = state.closable_at or account.total > state.balance - state.withdraw_amount

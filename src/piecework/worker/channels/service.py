@@ -150,7 +150,10 @@ class ChannelService:
         while True:
             try:
                 for channel in await list_channels(self._node, provider=ledger.terms.provider_id):
-                    if channel.balance > channel.total_claimed and channel.id not in ledger.accounts:
+                    if (
+                        channel.balance > channel.total_claimed
+                        and channel.id not in ledger.accounts
+                    ):
                         with suppress(Refusal):
                             await ledger.open(channel.config, channel.fee_bps)
                 await self._node.refresh()  # for the gas fee
@@ -167,6 +170,8 @@ class ChannelService:
             log.warning(
                 "Channels owe %s tokens that are not claimed yet. Start the worker again on the "
                 "same folder within %d s, or their clients can withdraw it.",
-                format_amount(sum(account.unclaimed for account in owing), self._node.info.decimals),
+                format_amount(
+                    sum(account.unclaimed for account in owing), self._node.info.decimals
+                ),
                 min(account.config.withdraw_delay for account in owing),
             )

@@ -231,6 +231,8 @@ class _Peer:
         if signer_of(digest, attach.signature) != config.payer_authorizer:
             raise Refusal("bad_signature", "The channel's payer authorizer did not sign this.")
         account = await ledger.open(config, attach.fee_bps)
+        if account.is_stock:
+            raise Refusal("unknown_channel", "A stock x402 client's channel takes no session.")
 
         earlier = self._server.holders.get(account.id)
         self._detach()
@@ -257,7 +259,7 @@ class _Peer:
         self._session.send(call_id, attached)
 
     async def _close(self, call_id: int, account: ChannelAccount) -> None:
-        refunded = await self._server.claimer.close(account)
+        refunded = (await self._server.claimer.close(account)).amount
         claimed = account.latest.total_claimed
         self._session.send(call_id, Closed(claimed=claimed, refunded=refunded))
 

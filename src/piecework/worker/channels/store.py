@@ -30,7 +30,7 @@ _SCHEMA = """
 CREATE TABLE channels (
     id TEXT PRIMARY KEY, config TEXT NOT NULL, fee_bps INTEGER NOT NULL,
     active_at INTEGER NOT NULL, charged TEXT NOT NULL, gross TEXT NOT NULL,
-    ceiling TEXT, signature BLOB, refund_nonce TEXT, refund_keeps TEXT
+    ceiling TEXT, signature BLOB, refund_nonce TEXT, refund_keeps TEXT, is_stock INTEGER NOT NULL
 ) WITHOUT ROWID;
 CREATE TABLE responses (key BLOB NOT NULL UNIQUE, saved_at INTEGER NOT NULL, sealed BLOB NOT NULL);
 """
@@ -121,10 +121,12 @@ class ChannelStore:
 
     def _commit(self) -> None:
         gone = [(each,) for each in self._changed if each not in self.accounts]
-        rows = [self._row_of(self.accounts[each]) for each in self._changed if each in self.accounts]
+        rows = [
+            self._row_of(self.accounts[each]) for each in self._changed if each in self.accounts
+        ]
         try:
             with self._db:
-                self._db.executemany("REPLACE INTO channels VALUES (?,?,?,?,?,?,?,?,?,?)", rows)
+                self._db.executemany("REPLACE INTO channels VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
                 if self._responses:
                     self._db.executemany("REPLACE INTO responses VALUES (?,?,?)", self._responses)
                 if gone:
@@ -140,7 +142,9 @@ class ChannelStore:
 
     def _checkpoint(self) -> None:
         try:
-            with closing(sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=rw", uri=True)) as db:
+            with closing(
+                sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=rw", uri=True)
+            ) as db:
                 db.execute("PRAGMA wal_checkpoint(PASSIVE)")
         except sqlite3.Error as error:
             log.warning("Cannot sync %s: %s.", self._path, error)
@@ -157,10 +161,11 @@ class ChannelStore:
             *(str(account.charged), str(account.gross)),
             *((str(voucher.ceiling), voucher.signature) if voucher else (None, None)),
             *(map(str, refund) if refund else (None, None)),
+            account.is_stock,
         )
 
 
-def _account_of(  # noqa: PLR0913, PLR0917 (a row's columns)
+def _account_of(
     channel_id: str,
     config: str,
     fee_bps: int,
@@ -171,6 +176,7 @@ def _account_of(  # noqa: PLR0913, PLR0917 (a row's columns)
     signature: bytes,
     refund_nonce: str | None,
     refund_keeps: str,
+    is_stock: int,
 ) -> ChannelAccount:
     return ChannelAccount(
         channel_id,
@@ -181,4 +187,5 @@ def _account_of(  # noqa: PLR0913, PLR0917 (a row's columns)
         int(gross),
         Voucher(ceiling=int(ceiling), signature=signature) if ceiling else None,
         SignedRefund(int(refund_nonce), int(refund_keeps)) if refund_nonce else None,
+        bool(is_stock),
     )

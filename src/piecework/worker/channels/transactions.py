@@ -14,6 +14,7 @@ from piecework.protocol.wire.channels import (
     ChannelRefundOp,
     ClaimRow,
 )
+from piecework.protocol.wire.ops import Relayed
 from piecework.worker.channels.account import ChannelAccount
 from piecework.worker.channels.ledger import Ledger
 
@@ -31,17 +32,18 @@ class ChannelTransactions:
         self._settings = settings
         self._own_key = asyncio.Lock()
 
-    async def relay(self, op: ChannelOp) -> None:
+    async def relay(self, op: ChannelOp) -> str:
+        """Have the node send `op`, and return the transaction's hash."""
         try:
             async with asyncio.timeout(RELAY_SECS):
-                await self._node.relay(op)
+                return self._node.parse(Relayed, await self._node.relay(op)).tx_hash
         except TimeoutError:
             raise OutcomeUnknown(f"The node did not answer in {RELAY_SECS} s.") from None
 
-    async def claim(self, accounts: Sequence[ChannelAccount]) -> None:
+    async def claim(self, accounts: Sequence[ChannelAccount]) -> str:
         """Claim from channels that share a receiver."""
         claim = self._signed_claim(accounts)
-        await self.relay(ChannelClaimOp(rows=claim.rows, signature=claim.signature))
+        return await self.relay(ChannelClaimOp(rows=claim.rows, signature=claim.signature))
 
     async def claim_without_node(self, account: ChannelAccount) -> None:
         """Claim with the operator's own native currency. Raises if it has none."""
@@ -55,7 +57,7 @@ class ChannelTransactions:
         ):
             await sender.send(call)
 
-    async def refund(self, account: ChannelAccount, amount: int, nonce: int) -> None:
+    async def refund(self, account: ChannelAccount, amount: int, nonce: int) -> str:
         """Claim what a channel owes and refund `amount`, in one transaction."""
         digest = self._ledger.domains.refund(account.id, nonce, amount)
         op = ChannelRefundOp(
@@ -65,7 +67,7 @@ class ChannelTransactions:
             signature=self._node.wallet.sign(digest),
             claim=self._signed_claim([account]) if account.unclaimed else None,
         )
-        await self.relay(op)
+        return await self.relay(op)
 
     def _signed_claim(self, accounts: Sequence[ChannelAccount]) -> ChannelClaim:
         rows, entries = [], []

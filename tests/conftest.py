@@ -4,7 +4,12 @@ import os
 
 import pytest
 
-pytest_plugins = ["tests.support.blobs", "tests.support.channel_worker", "tests.support.node", "tests.support.postgres"]
+pytest_plugins = [
+    "tests.support.blobs",
+    "tests.support.channel_worker",
+    "tests.support.node",
+    "tests.support.postgres",
+]
 
 
 @pytest.fixture(autouse=True)

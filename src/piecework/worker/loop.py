@@ -41,7 +41,7 @@ class WorkerLoop:
         self.intakes = [Intake(node, runner, self.slots, each) for each in listings]
         self._sweeper = Sweeper(node, registry, saved, runner, self.slots, listings)
         calls = CallRunner(self.slots, listings)
-        self.channels = channels and ChannelService(node, registry, calls, channels)
+        self.channels = ChannelService(node, registry, calls, channels) if channels else None
 
     async def readiness(self) -> str:
         if any(intake.failing for intake in self.intakes):

@@ -46,6 +46,7 @@ async def metrics_of(loop: WorkerLoop, operator: str) -> list[Metric]:
 
 def _channel_metrics(service: ChannelService) -> list[Metric]:
     ledger, runner, tunnel = service.ledger, service.runner, service.tunnel
+    is_connected = tunnel.is_connected if tunnel else None
     unclaimed = sum(account.unclaimed for account in ledger.accounts.values())
     return [
         counter("worker_calls", "Calls, completed or by failure code.", runner.outcomes, "outcome"),
@@ -55,7 +56,7 @@ def _channel_metrics(service: ChannelService) -> list[Metric]:
         gauge("worker_sessions", "Open sessions.", len(service.sessions)),
         gauge("worker_channels", "Channels that are watched.", len(ledger.accounts)),
         gauge("worker_unclaimed", "What channels owe, in atomic units.", unclaimed),
-        gauge("worker_tunnel_open", "1 while the tunnel is open.", tunnel and tunnel.is_connected),
+        gauge("worker_tunnel_open", "1 while the tunnel is open.", is_connected),
     ]
 
 

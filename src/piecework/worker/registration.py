@@ -102,7 +102,9 @@ async def register(
     contracts = registry.contracts.channels if has_channels(node, registry) else None
     if contracts and identity.payout_address:
         await set_payout_address(node, contracts, provider.provider_id, identity.payout_address)
-    await _publish_identity(node, provider, identity.box_key, contracts and identity.channels)
+    await _publish_identity(
+        node, provider, identity.box_key, identity.channels if contracts else None
+    )
     wanted = CAPACITY_PER_SLOT * sum(model.slots for model in models)
     # No view tells what was asked for. A low ceiling hides it, so the last request is on record.
     on_record = state.capacity_request == CapacityRequest(n=wanted, issued_at=provider.capacity_at)

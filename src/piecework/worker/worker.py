@@ -172,7 +172,7 @@ class Worker:
         state = StateFolder(self.folder, deployment.chain_id, deployment.contracts.job_registry)
         resources.callback(state.close)
         listener = resources.enter_context(bind(self._listen)) if self._listen else None
-        self.url = listener and url_of(listener)
+        self.url = url_of(listener) if listener else None
         url = url_to_publish(listener, self._public_url, is_development=deployment.is_development)
         offer = ChannelOffer(url=url, withdraw_delay=self._settings.withdraw_delay)
         for model in models:
@@ -213,7 +213,9 @@ class Worker:
                 self.url,
             )
         settings = (self._settings, self._chain_settings)
-        return contracts and ChannelSetup(
+        if contracts is None:
+            return None
+        return ChannelSetup(
             self.folder, contracts, *settings, listener, offer if is_offered else None
         )
 

@@ -42,14 +42,20 @@ class Channel:
         self.id = self.domains.channel_id(self.config)
 
     async def deposit(self, amount=1_000_000):
-        token, router, salt = self.chain.contracts.usdc, self.contracts.router, secrets.token_bytes(32)
+        token, router, salt = (
+            self.chain.contracts.usdc,
+            self.contracts.router,
+            secrets.token_bytes(32),
+        )
         name, version = await token.read("name"), await token.read("version")
         domains = Domains(self.domains.chain_id, "", "", "", token.address, name, version)
         until = await self.chain.now() + 600
         payment = (amount + GAS_FEE, until, deposit_nonce(self.id, amount, salt))
         digest = domains.authorization(self.payer.address, router.address, *payment)
         deposit = (self.provider_id, FEE_BPS, self.config.values, amount, GAS_FEE)
-        call = router.call("depositWithAuthorization", deposit, until, salt, self.payer.sign(digest))
+        call = router.call(
+            "depositWithAuthorization", deposit, until, salt, self.payer.sign(digest)
+        )
         await self.send(call)
         return self
 

@@ -88,7 +88,7 @@ class ChannelService:
         """Serve until `stopping` is set. Then finish the calls that are quick, and claim."""
         async with asyncio.TaskGroup() as tasks:
             upkeep = tasks.create_task(self._keep_up())
-            tunnel = self.tunnel and tasks.create_task(self.tunnel.run(tasks))
+            tunnel = tasks.create_task(self.tunnel.run(tasks)) if self.tunnel else None
             listening = tasks.create_task(self._listen())
             await stopping.wait()
 

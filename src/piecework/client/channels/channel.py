@@ -43,8 +43,6 @@ class Channel:
         self.record = record
         self.domains = context.ledger.domains
         self.ended: PieceworkError | None = None
-        self.wasted_a_deposit = False
-        """Whether a gas fee has been paid since the provider last served a call."""
         self._context = context
         self._is_own = record.config.payer == context.node.wallet.address
         self._connection: Connection | None = None
@@ -58,6 +56,7 @@ class Channel:
         # The total up to which the spending limit has counted. Earlier charges were another's.
         self._counted_from = self._counted = self.total
         self._total_at_deposit = 0
+        self._unused_since: float | None = None  # The time of a deposit that no call has followed.
         self._gate = asyncio.Lock()
         self._call_ended = asyncio.Event()
         self._connect_error: PieceworkError | None = None
@@ -74,6 +73,12 @@ class Channel:
     @property
     def is_connected(self) -> bool:
         return self._is_attached and self._connection is not None and self._connection.is_open
+
+    @property
+    def wasted_a_deposit(self) -> bool:
+        """Whether a gas fee has just been paid, and the provider has served no call for it."""
+        since = self._unused_since
+        return since is not None and time.monotonic() - since < self._context.patience + ATTACH_SECS
 
     # Calls
 
@@ -107,7 +112,7 @@ class Channel:
             before = self.total
             self.record.charged += charge
             cost = self.total - before
-        self.wasted_a_deposit = False
+        self._unused_since = None
         self._end_call(ceiling)
         if gas_fee := max(self.record.gas_fee_to_report, 0):
             self.record.gas_fee_to_report = 0
@@ -270,6 +275,7 @@ class Channel:
     def resync(self) -> None:
         """Start a new session, unless another process has taken the channel to close it."""
         if self._context.store.is_retired(self.id):
+            self._unused_since = None
             self.end(is_closing=True)
         self.disconnect("The channel is being attached again.")
 
@@ -319,7 +325,7 @@ class Channel:
                 record.gas_fee_to_report -= gas_fee
                 self._save()
             raise
-        self._total_at_deposit, self.wasted_a_deposit = self.total, True
+        self._total_at_deposit, self._unused_since = self.total, time.monotonic()
         self._save()
 
     def _start_upkeep(self, needed: int, limit: CallLimit) -> None:

@@ -216,14 +216,17 @@ class ChannelClient:
             error = channel.end(error)
         deadline = retries.patient
         if isinstance(error, ChannelClosed):
-            again = channel is not None and not channel.wasted_a_deposit
-            if channel is not None and channel.wasted_a_deposit:
+            # A new channel costs another gas fee, so a provider must not close each at once.
+            if not (again := channel is None or not channel.wasted_a_deposit):
                 self._mark_down(error.provider_id, WASTED_DEPOSIT_SECS, error)
         elif isinstance(error, ProviderUnreachable) or code == "stopping":
             again, deadline = True, retries.patient if is_pinned else retries.brief
             if route is not None:
                 self._mark_down(route.provider_id, DOWN_SECS, error)
                 self._directory.expire(request.model)
+        elif isinstance(error, NoProvider):
+            # A worker that restarts may take its offer down meanwhile.
+            again, deadline = route is not None, retries.patient if is_pinned else retries.brief
         elif code in _RESYNC_CODES and channel is not None:
             again, deadline = True, retries.brief
             channel.resync()

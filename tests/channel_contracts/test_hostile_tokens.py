@@ -128,7 +128,10 @@ def test_every_writer_releases_the_lock(world, escrow, channel):
 @pytest.mark.parametrize("way", ["depositWithAuthorization", "deposit", "sponsorDeposit"])
 def test_a_token_cannot_start_a_deposit_inside_another(world, router, routed, way):
     """The lock reverts with no data, where the checks after it would name an error."""
-    add_quirk(world.market, hook=router.address, hook_call=writing_calls(router)[way])
+    call = writing_calls(router)[way]
+    unlocked = boa.env.execute_code(router.address, world.token.address, data=call)
+    assert router.reason(unlocked.output) in ("NotThePayer", "UnknownProviderId")
+    add_quirk(world.market, hook=router.address, hook_call=call)
     with refused("TransferFailed"):
         world.open(routed)
 

@@ -172,7 +172,7 @@ class Node:
         self.callers = Callers(database, self.index, self.limits, sponsored_gas_queries.has_record)
         self.probe = ReadinessProbe(self.sync, self.election, self.health)
         self.outbox = Outbox(bus, self.sync)
-        self.channel_domains = self.contracts.channels and self.contracts.channels.domains
+        self.channel_domains = self.contracts.channels.domains if self.contracts.channels else None
         self.coverage = GasCoverage(database, self.index, self.contracts, self.outbox)
         self.tunnel = Tunnel(
             database,
@@ -299,7 +299,7 @@ class Node:
                 contracts,
                 domains,
                 settings.model_hints,
-                at and ChannelContractAddresses(**dict(at)),
+                ChannelContractAddresses(**dict(at)) if at else None,
                 self.tunnel.presence.channels_of,
                 callers,
                 codec,

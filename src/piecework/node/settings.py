@@ -93,8 +93,8 @@ class NodeSettings(Settings):
     name it in `FORWARDED_ALLOW_IPS`."""
     session_handshake_secs: PositiveFloat = 10
     """How long a worker may take to answer a client, and the two to exchange keys."""
-    session_idle_secs: PositiveFloat = 600
-    """How long a forwarded session may carry nothing before it is closed."""
+    session_idle_secs: PositiveFloat = 3600
+    """How long a forwarded session may carry nothing, also while a model works."""
     process_url: Annotated[str, Field(pattern=r"^https?://\S+$", max_length=2048)] | None = None
     """A URL at which workers reach this very process. Without one they dial the node's URL until
     the load balancer picks the process that has their client."""

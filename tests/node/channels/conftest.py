@@ -60,8 +60,14 @@ class ScriptedChannel:
         words = (0, until, int.from_bytes(salt), 128, 65)
         return b"".join(word.to_bytes(32) for word in words) + signature + bytes(31)
 
+    async def deposit_in_escrow(self, amount):
+        """Fund it as any x402 client may, around the router and the node."""
+        args = (self.config.values, amount, self.contracts.collector.address)
+        call = self.contracts.escrow.call("deposit", *args, await self.collector_data(amount))
+        await self.node.chain.curate(call)
+
     async def sponsored_op(self, amount=DEPOSIT):
-        data = await self.collector_data(amount)
+        data = await self.collector_data(amount) if amount else b""
         digest = self.domains.sponsor_deposit(self.id, amount, GAS_FEE, data)
         return ops.ChannelSponsoredDepositOp(
             **self._funding(amount),

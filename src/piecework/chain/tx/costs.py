@@ -28,6 +28,10 @@ _SAMPLE_GAS = 1_000_000
 JOB_GAS = 456_000
 _BATCHED_JOB_GAS = 173_000
 _JOB_BYTES = 1_400
+# A channel's deposit, an interim claim, a refund with its claim, and a payout. With the development
+# token they take 613,000, as a test measures.
+CHANNEL_GAS = 700_000
+_CHANNEL_BYTES = 2_800
 
 # Tokens for one unit of a native currency with no stated price. A cautious bound, not a quote.
 _ASSUMED_NATIVE_PRICE = 5_000
@@ -84,6 +88,11 @@ def cost_of_job(prices: Prices) -> int:
 def cost_of_batched_job(prices: Prices) -> int:
     """Return the least wei for a compute job in full batches."""
     return prices.of_mined(_BATCHED_JOB_GAS, _JOB_BYTES)
+
+
+def cost_of_channel(prices: Prices) -> int:
+    """Return the wei for the four transactions that one channel deposit's gas fee covers."""
+    return 4 * prices.of_mined(CHANNEL_GAS // 4, _CHANNEL_BYTES // 4)
 
 
 def format_native(wei: int) -> str:

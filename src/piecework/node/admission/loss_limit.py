@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from piecework.chain.tx.costs import WEI_PER_ETH, assumed_native_price, cost_of_job
+from piecework.chain.tx.costs import WEI_PER_ETH, assumed_native_price, cost_of_channel, cost_of_job
 from piecework.node.admission.validated import ValidatedOp
 from piecework.node.db.database import Database
 from piecework.node.errors import ApiError, api_error
 from piecework.node.index_view import IndexView
 from piecework.node.relay import job_costs
-from piecework.node.relay.gas_estimates import cost_of_channel
 from piecework.node.relay.job_costs import Costs
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.reserve import Reserve

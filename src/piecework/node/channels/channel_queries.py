@@ -58,7 +58,10 @@ def closing(db: Connection, until: int) -> list[ChannelRow]:
 
 def next_closing(db: Connection) -> int | None:
     """Return the earliest time at which an open channel can be closed."""
-    return db.scalar(select(func.min(_channel.closable_at)).where(_channel.is_open.is_(True)))
+    at: int | None = db.scalar(
+        select(func.min(_channel.closable_at)).where(_channel.is_open.is_(True))
+    )
+    return at
 
 
 def has_any(db: Connection, receiver: str) -> bool:
@@ -168,7 +171,8 @@ def roll_back(db: Connection, block: int) -> None:
 
 
 def indexed_router(db: Connection) -> str | None:
-    return db.scalar(select(channel_router.c.address))
+    router: str | None = db.scalar(select(channel_router.c.address))
+    return router
 
 
 def start_over(db: Connection, router: str | None) -> None:

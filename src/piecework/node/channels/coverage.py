@@ -7,6 +7,7 @@ rate of one gas fee for the gas of a job.
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from piecework.chain.errors import ChainUnreachable, DeploymentError
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.tx.costs import JOB_GAS
 from piecework.node.channels import channel_queries
@@ -109,13 +110,16 @@ class GasCoverage:
         if channels is None or not await self._database.read(channel_queries.has_any, receiver):
             return 0, 0, 0
         payout = channels.payout_at(receiver)
-        (claimed, settled), balance, owed, *held = await all_of(
-            [
-                channels.escrow.read("receivers", receiver, token.address),
-                token.read("balanceOf", receiver),
-                *map(payout.read, ("gasFeesOwed", "heldForTreasury", "heldForProvider")),
-            ]
-        )
+        reads = [
+            channels.escrow.read("receivers", receiver, token.address),
+            token.read("balanceOf", receiver),
+            *map(payout.read, ("gasFeesOwed", "heldForTreasury", "heldForProvider")),
+        ]
+        try:
+            (claimed, settled), balance, owed, *held = await all_of(reads)
+        except DeploymentError:
+            # The endpoint lags behind the index, or the index has yet to see a reorg.
+            raise ChainUnreachable("The RPC endpoint does not have the payout contract.") from None
         return owed, claimed - settled + balance - sum(held), claimed - settled
 
 

@@ -59,7 +59,7 @@ class Pipe:
             try:
                 await send({"type": "websocket.send", "bytes": record})
             except (WebSocketDisconnect, RuntimeError):
-                return "closed"
+                continue  # The other direction ends the session, after the target's last records.
         if message["type"] == "websocket.receive":
             return "not_binary"
         return "stopping" if message["code"] == _SERVICE_RESTART else "closed"

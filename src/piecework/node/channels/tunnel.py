@@ -136,7 +136,10 @@ class Tunnel:
             meeting = _Meeting()
             held.callback(meeting.over.set)
             worker = await self._meet(operator, meeting)
-            await worker.accept()
+            try:
+                await worker.accept()
+            except (OSError, RuntimeError, WebSocketDisconnect):
+                raise _not_dialled() from None
             await client.accept()
             pipe = Pipe(client, worker, self.totals)
             end = await pipe.run(settings.session_idle_secs, settings.session_handshake_secs)
@@ -164,8 +167,7 @@ class Tunnel:
                 return await meeting.worker
         except TimeoutError:
             self.ends["not_dialled"] += 1
-            message = "The provider's worker did not answer in time."
-            raise api_error(504, "not_ready", message, "provider_timeout") from None
+            raise _not_dialled() from None
         finally:
             del self._meetings[token.hex()]
 
@@ -227,6 +229,11 @@ def _too_many(key: str, exceeded: Exceeded) -> ApiError:
     who = key if exceeded.per_key else "node"
     message = f"This {who} is at its limit of {exceeded.limit:,} sessions. Try again shortly."
     return busy(message, "too_many_sessions")
+
+
+def _not_dialled() -> ApiError:
+    message = "The provider's worker did not answer in time."
+    return api_error(504, "not_ready", message, "provider_timeout")
 
 
 def _stopping() -> ApiError:

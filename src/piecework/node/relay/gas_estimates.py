@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Container, Sequence
 
-from piecework.chain.tx.costs import Prices
 from piecework.chain.tx.journal import TxReceipt
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.relay.kinds import KINDS
@@ -24,8 +23,6 @@ COSTLY_CHANNEL_DEPOSIT = OpReverted(
     message="The payer has code, with which a deposit reverts or takes over "
     f"{MAX_CHANNEL_DEPOSIT_GAS:,} gas. Approve the channel router and call its deposit() yourself.",
 )
-# All that one gas fee covers: a deposit, an interim claim, a refund with its claim, and a payout.
-CHANNEL_GAS, _CHANNEL_BYTES = 700_000, 2_600
 COSTLY_DEPOSIT = OpReverted(
     "unknown",
     message="The owner has code, with which a deposit reverts or takes over "
@@ -38,11 +35,6 @@ DEPOSIT_LIMITS = {
     "channelDeposit": (MAX_CHANNEL_DEPOSIT_GAS, COSTLY_CHANNEL_DEPOSIT),
     "channelSponsoredDeposit": (MAX_CHANNEL_DEPOSIT_GAS, COSTLY_CHANNEL_DEPOSIT),
 }
-
-
-def cost_of_channel(prices: Prices) -> int:
-    """Return the wei for the four transactions of a channel with one deposit."""
-    return 4 * prices.of_mined(CHANNEL_GAS // 4, _CHANNEL_BYTES // 4)
 
 
 def wallet_of(operation: Operation) -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from piecework.protocol.channels.encryption import MAX_RECORD_BYTES
 from piecework.protocol.errors import PieceworkError
@@ -48,6 +49,15 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _WebSocketProtocol(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        """Cut off a peer that does not read the close frame. uvicorn's would raise, and wait."""
+        if self.transport.is_closing():
+            self.transport.abort()
+        else:
+            super().shutdown()
+
+
 class HttpServer(uvicorn.Server):
     """uvicorn, with limits on `connections`. `serve([listener])` runs until `should_exit`.
 
@@ -65,7 +75,7 @@ class HttpServer(uvicorn.Server):
                 app,
                 http=protocol,
                 lifespan="off",
-                ws="websockets-sansio" if websockets else "none",
+                ws=_WebSocketProtocol if websockets else "none",
                 ws_max_size=MAX_RECORD_BYTES,
                 ws_per_message_deflate=False,
                 log_config=None,

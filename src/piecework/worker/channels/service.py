@@ -29,6 +29,8 @@ from piecework.worker.channels.store import ChannelStore
 from piecework.worker.channels.transactions import ChannelTransactions
 from piecework.worker.channels.tunnel import TunnelClient
 from piecework.worker.settings import WorkerSettings
+from piecework.worker.x402.app import paid_routes
+from piecework.worker.x402.seller import Seller
 
 log = logging.getLogger("piecework.worker")
 
@@ -71,6 +73,7 @@ class ChannelService:
         needs_tunnel = setup.offer is not None and setup.offer.url is None
         self.tunnel = TunnelClient(node, self.sessions.serve) if needs_tunnel else None
         self._node = node
+        self._registry = registry
         self._setup = setup
 
     async def close(self) -> None:
@@ -104,11 +107,14 @@ class ChannelService:
         if (listener := self._setup.listener) is None:
             return
         log.info("Listening on %s.", url_of(listener))
-        server = server_for(self.sessions)
+        seller = Seller(self.ledger, self.claimer, self._registry, self._node, self.transactions)
+        server = server_for(self.sessions, paid_routes(seller, self.runner))
         serving = asyncio.create_task(server.serve([listener]))
+        watching = asyncio.create_task(seller.watch_fees())
         try:
             await asyncio.shield(serving)
         finally:
+            watching.cancel()
             server.should_exit = True
             await serving
 

@@ -19,6 +19,7 @@ class GatewayUnderTest:
 
     def __init__(self, market, folder):
         self.market, self.folder, self.port = market, folder, 0
+        self.payment = "job"
         self._task = None
 
     async def start(self, **options):
@@ -29,7 +30,8 @@ class GatewayUnderTest:
 
         async def run():
             with listener:
-                async with open_gateway(self.market.deployment, self.folder, options) as inner:
+                deployment = self.market.deployment
+                async with open_gateway(deployment, self.folder, options, self.payment) as inner:
                     opened.set_result(inner)
                     await inner.serve(listener, self._stop)
 
@@ -37,7 +39,8 @@ class GatewayUnderTest:
         await asyncio.wait([self._task, opened], return_when=asyncio.FIRST_COMPLETED)
         if self._task.done():
             await self.stop()
-        self.token, self.records = opened.result().token, opened.result().limit.records
+        self.token, self.limit = opened.result().token, opened.result().limit
+        self.records = self.limit.records
 
     async def stop(self):
         task, self._task = self._task, None
@@ -63,7 +66,7 @@ class GatewayUnderTest:
 
     @property
     def spent(self):
-        return self.records.spent()
+        return self.limit.spent
 
 
 @pytest.fixture

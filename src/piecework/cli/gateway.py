@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from piecework.cli.options import MaxJobCost, Prepaid, Sla
+from piecework.cli.options import MaxJobCost, Payment, Prepaid, Sla
 from piecework.cli.output import note
 
 if TYPE_CHECKING:
@@ -16,12 +16,13 @@ async def gateway(
     *,
     port: int = 8403,
     folder: Annotated[Path | None, Parameter(name="--dir")] = None,
+    payment: Payment = None,
     max_total_cost: str | None = None,
     max_job_cost: MaxJobCost = None,
     sla: Sla = 3600,
     prepaid: Prepaid = False,
 ) -> None:
-    """Serve OpenAI's API on this machine, and pay for each request as a job.
+    """Serve OpenAI's API on this machine, and pay for each request.
 
     Parameters
     ----------
@@ -50,15 +51,17 @@ async def gateway(
     deployment = find_deployment(state_dir=folder)
     log_to_stderr()
     with listen("127.0.0.1", port) as listener:
-        async with open_gateway(deployment, folder and folder / "gateway", options) as opened:
+        state = folder and folder / "gateway"
+        async with open_gateway(deployment, state, options, payment) as opened:
             stop, limit = stop_on_signals(), opened.limit
             key = f"{opened.token} (kept in {opened.token_file})"
             note(
                 f"Base URL  {url_of(listener)}/v1\n"
                 f"API key   {key if opened.token_file else f'that of {TOKEN_VARIABLE}'}\n"
                 f"Wallet    {opened.address}\n"
+                f"Payment   {opened.payment}\n"
                 f"Limit     {limit.tokens(limit.amount)} in any 24 hours, of which "
-                f"{limit.tokens(limit.records.spent())} is spent\n"
+                f"{limit.tokens(limit.spent)} is spent\n"
                 "Ready."
             )
             await opened.serve(listener, stop)

@@ -1,68 +1,74 @@
 """The gateway's HTTP routes."""
 
+import asyncio
 import logging
 import sqlite3
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from piecework.client.asynchronous import AsyncClient
 from piecework.gateway.access import admit
-from piecework.gateway.calls import Calls
-from piecework.gateway.errors import GatewayError, to_gateway_error
+from piecework.gateway.dispatch import Dispatcher
+from piecework.gateway.errors import GatewayError, Stopping, to_gateway_error
+from piecework.gateway.interrupts import Interrupts
+from piecework.gateway.replies import Reply
 from piecework.gateway.retries import attempt_of
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.openai import (
-    ENDPOINTS,
-    BadRequest,
-    build_response,
-    parse_request,
-    replay_as_stream,
-)
+from piecework.protocol.openai import ENDPOINTS, BadRequest, parse_request
 from piecework.protocol.payloads import JsonObject, compact_json
-from piecework.runtime.http.server import bounded_body, while_connected
+from piecework.runtime.http.server import bounded_body
 
 log = logging.getLogger("piecework.gateway")
 
 MODELS = "/v1/models"
 # With its envelope, still within what a worker takes.
 MAX_BODY_BYTES = 30 * 2**20
+# Less than the server itself waits, so that each caller is told why its call ended.
+DRAIN_SECS = 3
 
 
 class App:
     """The ASGI application. `secret` keys the hashes by which requests are recognised."""
 
-    def __init__(self, client: AsyncClient, calls: Calls, token: str, secret: bytes) -> None:
+    def __init__(
+        self, client: AsyncClient, dispatcher: Dispatcher, token: str, secret: bytes
+    ) -> None:
         self._client = client
-        self._calls = calls
+        self._dispatcher = dispatcher
         self._token = token
         self._secret = secret
+        self._interrupts = Interrupts()
+        self._stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, reply = Request(scope, receive), Reply(send)
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in reversed(scope["headers"])}
         try:
-            admit(request.headers, self._token)
-            response = await self._route(request)
+            admit(headers, self._token)
+            if request.method == "POST" and scope["path"] in ENDPOINTS:
+                await self._create(request, headers, reply)
+            else:
+                await reply.send(compact_json(await self._look_up(request)))
         except ClientDisconnect:
             return
         except Exception as error:
-            failure = _explained(error)
-            response = _json(failure.body, failure.status, failure.headers)
-            if job_id := getattr(error, "job_id", None):
-                response.headers["x-request-id"] = job_id
-        await response(scope, receive, send)
+            reply.call_id = reply.call_id or getattr(error, "job_id", None)
+            await reply.fail(_explained(error))
 
-    async def _route(self, request: Request) -> Response:
+    def stop(self) -> None:
+        """Take no more calls, and fail those that have not ended after a short while."""
+        self._stopping = True
+        asyncio.get_running_loop().call_later(DRAIN_SECS, self._interrupts.interrupt_all)
+
+    async def _look_up(self, request: Request) -> JsonObject:
         path: str = request.scope["path"]
-        if request.method == "POST" and path in ENDPOINTS:
-            return await self._create(request, path)
         if request.method == "GET" and path == MODELS:
-            return _json({"object": "list", "data": list((await self._models()).values())})
+            return {"object": "list", "data": list((await self._models()).values())}
         if request.method == "GET" and path.startswith(f"{MODELS}/"):
             if model := (await self._models()).get(path.removeprefix(f"{MODELS}/")):
-                return _json(model)
+                return model
             raise GatewayError(
                 404, "model_not_found", f"There is no such model. See {MODELS}.", "model"
             )
@@ -77,7 +83,7 @@ class App:
             if model.vorq.enabled
         }
 
-    async def _create(self, request: Request, endpoint: str) -> Response:
+    async def _create(self, request: Request, headers: dict[str, str], reply: Reply) -> None:
         too_large = GatewayError(
             413, "request_too_large", f"The limit is {MAX_BODY_BYTES:,} bytes."
         )
@@ -88,29 +94,13 @@ class App:
             raise GatewayError(413, "request_too_large", f"The body {error.cause}.") from None
         except BadJson as error:
             raise BadRequest(None, f"The body {error.cause}.", "invalid_json") from None
-        call = parse_request(endpoint, body)
-        attempt = attempt_of(self._secret, endpoint, content, request.headers)
-
-        # Even a stream sends nothing before its result, so that an error still has its status.
-        result = await while_connected(request, self._calls.result(call, attempt))
-        if result.miscount:
-            log.warning("%s", result.miscount)
-        billing = {
-            "job_id": result.job_id,
-            "provider": result.job.provider_id,
-            "cost": result.cost,
-            "billed_tokens": result.job.completion_tok,
-            "miscount": result.miscount,
-        }
-        fields, headers = {"piecework": billing}, {"x-request-id": result.job_id}
-        finished = (call, result.body, result.job_id, result.job.posted_at)
-        if call.stream:
-            return Response(replay_as_stream(*finished, fields), 200, headers, "text/event-stream")
-        return _json(build_response(*finished) | fields, 200, headers)
-
-
-def _json(body: JsonObject, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(compact_json(body), status, headers, "application/json")
+        call = parse_request(request.scope["path"], body)
+        attempt = attempt_of(self._secret, call.endpoint, content, headers)
+        del body, content  # a stream may stay open for long
+        if self._stopping:
+            raise Stopping
+        async with self._interrupts.scope(request.receive):
+            await self._dispatcher.answer(call, attempt, reply)
 
 
 def _explained(error: Exception) -> GatewayError:
@@ -118,7 +108,7 @@ def _explained(error: Exception) -> GatewayError:
         return error
     if isinstance(error, PieceworkError):
         return to_gateway_error(error)
-    if isinstance(error, sqlite3.OperationalError):
+    if isinstance(error, sqlite3.OperationalError | OSError):
         message = f"The gateway cannot keep its records ({error}). Check its folder's disk."
         return GatewayError(500, "records_unavailable", message)
     log.error("A request failed on a bug.", exc_info=error)

@@ -1,31 +1,24 @@
-"""Matches each attempt to its in-flight call, and cleans up calls whose callers have left."""
+"""Keeps a job's call in flight between its attempts, and cleans up once its callers have left."""
 
 import asyncio
 import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from piecework.client.results import Result
 from piecework.gateway.errors import Stopping, to_gateway_error
 from piecework.gateway.records import CallRecord, CallRecords
-from piecework.gateway.retries import (
-    DOUBLINGS,
-    RETRY_WINDOW_SECS,
-    Attempt,
-    call_retried,
-    grace_after,
-)
+from piecework.gateway.retries import DOUBLINGS, Attempt, grace_after
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.openai import BadRequest, OpenAiRequest
+from piecework.protocol.openai import OpenAiRequest
 
 LAST_CANCEL_SECS = 10
 
 
 class InFlightCall(ABC):
-    """One call over all its attempts. A subclass is a way to pay for it."""
+    """One call over all its attempts. A subclass places its order."""
 
     def __init__(self, records: CallRecords, record: CallRecord) -> None:
         self._records = records
@@ -69,11 +62,13 @@ class Calls:
             pending.update(seen_at=time.time())
             self._schedule_cleanup(pending, grace_after(DOUBLINGS))
 
-    async def result(self, call: OpenAiRequest, attempt: Attempt) -> Result:
+    @property
+    def in_flight(self) -> Mapping[str, InFlightCall]:
+        return self._in_flight
+
+    async def result(self, call: OpenAiRequest, attempt: Attempt, record: CallRecord) -> Result:
         """Return the result of the call that `attempt` belongs to. Cancel it on a disconnect."""
-        if self._stopping.done():
-            raise Stopping
-        with self._attached(self._record_for(attempt), attempt) as pending:
+        with self._attached(record, attempt) as pending:
             pending.update(retries=attempt.retries, seen_at=time.time(), answered=False, due_back=0)
             running = asyncio.create_task(pending.result(call))
             try:
@@ -89,7 +84,7 @@ class Calls:
                 running.cancel()
 
     def stop(self) -> None:
-        """Fail the callers who are waiting, and any who come later."""
+        """Fail the callers who are waiting."""
         if not self._stopping.done():
             self._stopping.set_result(None)
 
@@ -103,22 +98,6 @@ class Calls:
             async with asyncio.timeout(LAST_CANCEL_SECS):
                 await asyncio.gather(*(e.cancel() for e in calls), return_exceptions=True)
         await asyncio.gather(*(pending.abort() for pending in calls))
-
-    def _record_for(self, attempt: Attempt) -> CallRecord:
-        known = None
-        if attempt.call_id is not None:
-            known = self._records.get(attempt.call_id)
-            if known is not None and known.fingerprint != attempt.fingerprint:
-                message = "This Idempotency-Key was used for another request. Give each its own."
-                raise BadRequest(None, message, "idempotency_key_reused")
-        elif attempt.retries:
-            recent = self._records.alike(attempt.fingerprint, time.time() - RETRY_WINDOW_SECS)
-            active = [pending.record for pending in self._in_flight.values()]
-            alike = [r for r in (*recent, *active) if r.fingerprint == attempt.fingerprint]
-            attended = {call_id for call_id, pending in self._in_flight.items() if pending.callers}
-            known = call_retried(attempt, alike, attended, time.time())
-        call_id = attempt.call_id or uuid.uuid4().hex
-        return known or CallRecord(id=call_id, fingerprint=attempt.fingerprint)
 
     @contextmanager
     def _attached(self, record: CallRecord, attempt: Attempt) -> Iterator[InFlightCall]:

@@ -69,7 +69,9 @@ def to_gateway_error(error: PieceworkError) -> GatewayError:
             return GatewayError(
                 503, "gateway_stopping", message, retry=True, retry_after=RESTART_SECS
             )
-        case errors.JobFailed():
+        case errors.CallFailed(retryable=True):
+            return GatewayError(503, error.code, f"{message} {error.reason}".strip(), retry=True)
+        case errors.JobFailed() | errors.CallFailed():
             code = error.code or "job_failed"
             public = "context_length_exceeded" if code == "input_too_long" else code
             sentences = f"{message} {error.reason or ''}".strip()
@@ -78,14 +80,16 @@ def to_gateway_error(error: PieceworkError) -> GatewayError:
             return GatewayError(503, "job_expired", message, retry=True)
         case errors.JobCancelled():
             return GatewayError(409, "job_cancelled", message)
-        case errors.ResultRejected() | WrongShape():
+        case errors.ResultRejected() | errors.ProviderDistrusted() | WrongShape():
             return GatewayError(502, "bad_result", message)
-        case errors.JobError():
+        case errors.CallInterrupted():
+            return GatewayError(502, "call_interrupted", message, retry=True)
+        case errors.JobError() | errors.CallError():
             return GatewayError(502, "outcome_unknown", message)
         case NodeError(status=429):
             pause = round(error.retry_after)
             return GatewayError(429, "rate_limit_exceeded", message, retry=True, retry_after=pause)
         case NodeError() | BadAnswer() if not (is_transient(error) or isinstance(error, Requote)):
             return GatewayError(502, "node_refused", message)
-    # Whatever fails once an order may exist is a `JobError`, so nothing was ordered.
+    # Whatever fails once something may be charged is a `JobError` or a `CallError`.
     return GatewayError(503, "node_unavailable", message, retry=True)

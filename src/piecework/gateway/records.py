@@ -7,6 +7,7 @@ plaintext. No method awaits, so on one event loop a decision and its record are 
 import logging
 import sqlite3
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -45,7 +46,7 @@ class DamagedRecord(InvalidInput):
     """One call's record cannot be read."""
 
 
-class CallRecord(BaseModel):
+class BaseCallRecord(BaseModel):
     """One call, over all the attempts that its caller makes."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -58,15 +59,29 @@ class CallRecord(BaseModel):
     answered: bool = False
     due_back: float = 0
     """If its caller was told to try again, the time by which it will have."""
+    ordered_at: float = 0
+
+    @property
+    @abstractmethod
+    def ordered(self) -> bool:
+        """Whether anything was sent that has cost, or could cost, something."""
+
+
+class CallRecord(BaseCallRecord):
+    """A call that is paid for with a job."""
+
     job_id: str | None = None
     """None while no order exists that has cost, or could cost, anything."""
     draft: Draft | None = None
     """Kept until the job is known to be on chain. Posting it again cannot make a second job."""
-    ordered_at: float = 0
     cost: int = 0
     """The whole escrow, until the job is seen to have ended."""
     closed_at: float | None = Field(default_factory=lambda: time.time())
     """None while its job is under way."""
+
+    @property
+    def ordered(self) -> bool:
+        return self.job_id is not None
 
 
 class CallRecords:
@@ -99,8 +114,9 @@ class CallRecords:
         """Return the escrow of running jobs, plus the cost of those that ended in the period."""
         aged = (time.time() - PERIOD_SECS,)
         costs = self._db.execute("SELECT cost FROM calls WHERE closed_at <= ?", aged).fetchall()
-        self._db.execute("DELETE FROM calls WHERE closed_at <= ?", aged)
-        self._spent -= sum(int(cost) for (cost,) in costs)
+        if costs:
+            self._db.execute("DELETE FROM calls WHERE closed_at <= ?", aged)
+            self._spent -= sum(int(cost) for (cost,) in costs)
         return self._spent
 
     def get(self, call_id: str) -> CallRecord | None:

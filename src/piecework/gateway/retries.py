@@ -8,7 +8,7 @@ import hmac
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
-from piecework.gateway.records import CallRecord
+from piecework.gateway.records import BaseCallRecord
 from piecework.runtime.retry import Backoff
 
 # A response that was lost may be missed only at the SDK's time-out, which is 10 minutes by default.
@@ -44,17 +44,17 @@ def attempt_of(secret: bytes, endpoint: str, body: bytes, headers: Mapping[str, 
 
 
 def call_retried(
-    attempt: Attempt, alike: Iterable[CallRecord], attended: Container[str], now: float
-) -> CallRecord | None:
+    attempt: Attempt, alike: Iterable[BaseCallRecord], attended: Container[str], now: float
+) -> BaseCallRecord | None:
     """Return the call that `attempt` retries, among those with the same bytes.
 
-    A job that lost its caller comes first, and then a call that has just been told to try again.
+    A call that lost its caller comes first, and then a call that has just been told to try again.
     Otherwise it is the call seen last: one whose response was lost, or whose disconnect has not
-    been noticed yet. Each count is served once, so the retries of two calls never share a job.
+    been noticed yet. Each count is served once, so the retries of two calls never share a response.
     """
 
-    def likelihood(record: CallRecord) -> tuple[bool, bool, int, float]:
-        orphaned = bool(record.job_id) and not record.answered and record.id not in attended
+    def likelihood(record: BaseCallRecord) -> tuple[bool, bool, int, float]:
+        orphaned = record.ordered and not record.answered and record.id not in attended
         awaited = now < record.due_back
         return orphaned, awaited, record.retries if orphaned or awaited else 0, record.seen_at
 

@@ -1,6 +1,7 @@
 """Chooses a request's stream encoder, and replays a finished result through it."""
 
 from piecework.protocol.openai.chat_stream import ChatEncoder, StreamEncoder
+from piecework.protocol.openai.deltas import delta_of
 from piecework.protocol.openai.requests import CHAT, OpenAiRequest
 from piecework.protocol.openai.responses_stream import ResponsesEncoder
 from piecework.protocol.openai.results import build_completion, build_response
@@ -21,11 +22,8 @@ def replay_as_stream(
     build_response(request, result, job_id, created)  # for its checks
     completion = build_completion(request, result, job_id, created)
     [choice] = completion.pop("choices")
-    usage, delta = completion.pop("usage"), choice.pop("message")
-    calls = [call | {"index": n} for n, call in enumerate(delta.pop("tool_calls", ()))]
+    usage, delta = completion.pop("usage"), delta_of(choice.pop("message"))
     if request.endpoint == CHAT:
         fields = completion | fields
     encoder = encoder_for(request, job_id, created, fields)
-    chunks: list[JsonObject] = [{"choices": [choice | {"delta": delta}], "usage": usage}]
-    chunks += ({"choices": [{"delta": {"tool_calls": [call]}}]} for call in calls)
-    return b"".join(map(encoder.feed, chunks)) + encoder.end({})
+    return encoder.feed({"choices": [choice | {"delta": delta}], "usage": usage}) + encoder.end({})

@@ -48,6 +48,13 @@ class Counting:
 
 
 @pytest.fixture
+def market(market):
+    """Without its proxy, which passes no WebSocket."""
+    market.deployment = market.node.deployment
+    return market
+
+
+@pytest.fixture
 async def gateway(gateway):
     gateway.payment = None
     await gateway.restart()

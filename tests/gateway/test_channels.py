@@ -78,7 +78,7 @@ async def backend(backend, market):
 
 async def offered(market):
     async def is_reachable():
-        response = await market.node.http.get("/v1/providers/1")
+        response = await market.node.http.get("/evm/providers/1")
         return response.json().get("channels", {}).get("reachable")
 
     await eventually(is_reachable)

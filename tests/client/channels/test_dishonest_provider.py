@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestServer
 from piecework import AsyncClient, ProviderDistrusted, ProviderUnreachable
 from piecework.channels.session import Disconnected, Session
 from piecework.channels.sockets import DialledSocket
+from piecework.client.channels import dialling
 from piecework.client.channels.dialling import Dialler, is_public
 from piecework.client.channels.ledger import NodeLedger
 from piecework.nodeapi import NodeClient
@@ -123,6 +124,14 @@ async def test_a_provider_that_charges_a_repeated_call_twice_is_dropped(node, ch
             await ask(client)
 
 
+async def test_hanging_up_again_and_again_earns_no_more_than_one_ceiling(node, cheat):
+    async with AsyncClient(node.deployment) as client:
+        cheat.hang_ups, cheat.charge_for_hang_up = 100, CEILING
+        with pytest.raises(ProviderDistrusted, match="twice"):
+            await ask(client)
+    assert cheat.hang_ups == 98
+
+
 @pytest.mark.parametrize("extra", [0, 1])
 async def test_a_provider_may_claim_no_more_than_it_reported(node, cheat, extra):
     async with AsyncClient(node.deployment) as client:
@@ -161,6 +170,25 @@ async def test_off_the_development_chain_a_loopback_url_is_not_dialled(node, che
         finally:
             await dialler.close()
     assert cheat.visits == 0
+
+
+async def test_a_redirect_to_a_private_address_is_not_followed(node, cheat, monkeypatch):
+    # The first connection, to the redirecting server on loopback, stands for a public one.
+    verdicts = [True, False]
+    monkeypatch.setattr(dialling, "is_public", lambda host: verdicts.pop(0))
+
+    async def redirect(request):
+        raise web.HTTPFound(f"http://127.0.0.1:{cheat.port}/v1/sessions")
+
+    app = web.Application()
+    app.router.add_get("/v1/sessions", redirect)
+    async with TestServer(app, host="127.0.0.1") as server, NodeClient(node.url, cheat.key) as api:
+        async with contextlib.AsyncExitStack() as stack:
+            dialler = Dialler(node.url, NodeLedger(api), allow_private=False)
+            stack.push_async_callback(dialler.close)
+            with pytest.raises(ProviderUnreachable, match="loopback or private address"):
+                await dialler.connect(1, f"http://127.0.0.1:{server.port}")
+    assert (verdicts, cheat.visits) == ([], 0)
 
 
 def test_only_public_addresses_pass():

@@ -33,6 +33,7 @@ from piecework.protocol.payloads import JsonObject
 
 # How long a stream that was left waits for its receipt.
 CANCEL_SECS = 5
+CHARGED_TWICE = "charged twice for a call that was repeated"
 
 
 @dataclass(slots=True)
@@ -195,7 +196,7 @@ class PendingCall:
         if receipt.charge > due and not replayed:
             return f"charged {receipt.charge:,} atomic units for a call whose price was {due:,}"
         if self._account.is_second_charge(receipt.request_id, replayed=replayed):
-            return "charged twice for a call that was repeated"
+            return CHARGED_TWICE
         return None
 
 

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from piecework.chain.registries.channels import ChannelState
-from piecework.client.channels.calls import CallRequest, PendingCall
+from piecework.client.channels.calls import CHARGED_TWICE, CallRequest, PendingCall
 from piecework.client.channels.connection import Connection
 from piecework.client.channels.context import CLOSE_SECS, ChannelContext
 from piecework.client.channels.directory import Route
@@ -125,8 +125,10 @@ class Channel:
         self._end_call(ceiling)
 
     def lose(self, ceiling: int, request_id: bytes | None) -> None:
-        if request_id is not None:
-            self._lost[request_id] = self._lost.get(request_id, 0) + ceiling
+        if request_id in self._lost:
+            self._doubt_unused -= ceiling  # However often it is lost, it may be charged once.
+        elif request_id is not None:
+            self._lost[request_id] = ceiling
         self.record.in_doubt += ceiling
         self._end_call(ceiling)
 
@@ -267,6 +269,8 @@ class Channel:
                 f"counted charges of {attached.charged:,} atomic units where {most:,} were due"
             )
         self._doubt_unused += most - attached.charged
+        if self._doubt_unused < 0:
+            raise self._distrust(CHARGED_TWICE)
         record.charged = attached.charged
         record.in_doubt = min(attached.in_flight, most - attached.charged)
         if self._limit is None:

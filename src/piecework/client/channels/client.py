@@ -53,6 +53,8 @@ DOWN_SECS = 10
 WASTED_DEPOSIT_SECS = 600
 # The worker's view of the channel differs from ours, and a new session settles that.
 _RESYNC_CODES = ("superseded", "not_attached", "voucher_too_small", "insufficient_balance")
+# A call that the client cancels never gets as far as a retry, so this one is the worker's doing.
+_SHUTDOWN_CODES = ("stopping", "cancelled")
 _STALE_ROUTE_CODES = ("rates_too_low", "unknown_model")
 
 
@@ -219,7 +221,7 @@ class ChannelClient:
             # A new channel costs another gas fee, so a provider must not close each at once.
             if not (again := channel is None or not channel.wasted_a_deposit):
                 self._mark_down(error.provider_id, WASTED_DEPOSIT_SECS, error)
-        elif isinstance(error, ProviderUnreachable) or code == "stopping":
+        elif isinstance(error, ProviderUnreachable) or code in _SHUTDOWN_CODES:
             again, deadline = True, retries.patient if is_pinned else retries.brief
             if route is not None:
                 self._mark_down(route.provider_id, DOWN_SECS, error)

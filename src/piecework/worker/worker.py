@@ -101,7 +101,8 @@ class Worker:
     ) -> Callable[[H], H]:
         """Serve `model` with the decorated function, which takes a `Request`.
 
-        It returns text, a dict or a `Reply`, or raises `Refusal`. Only a `Reply` bills output.
+        It returns text, a dict or a `Reply`, or raises `Refusal`. Of those, only a `Reply` bills
+        output. A generator streams text or deltas, and bills one output unit for each.
         """
 
         def decorate(handler: H) -> H:

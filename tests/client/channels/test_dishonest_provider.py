@@ -160,15 +160,19 @@ async def test_nothing_is_deposited_for_an_end_that_is_not_the_operator(node, ch
         assert not await client.channels.offers("chat")
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-async def test_off_the_development_chain_a_loopback_url_is_not_dialled(node, cheat, host):
-    async with NodeClient(node.url, cheat.key) as api:
+async def assert_not_dialled(node, url):
+    async with NodeClient(node.url, node.chain.wallet("client")) as api:
         dialler = Dialler(node.url, NodeLedger(api), allow_private=False)
         try:
             with pytest.raises(ProviderUnreachable, match="loopback or private address"):
-                await dialler.connect(1, f"http://{host}:{cheat.port}")
+                await dialler.connect(1, url)
         finally:
             await dialler.close()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_off_the_development_chain_a_loopback_url_is_not_dialled(node, cheat, host):
+    await assert_not_dialled(node, f"http://{host}:{cheat.port}")
     assert cheat.visits == 0
 
 
@@ -182,12 +186,8 @@ async def test_a_redirect_to_a_private_address_is_not_followed(node, cheat, monk
 
     app = web.Application()
     app.router.add_get("/v1/sessions", redirect)
-    async with TestServer(app, host="127.0.0.1") as server, NodeClient(node.url, cheat.key) as api:
-        async with contextlib.AsyncExitStack() as stack:
-            dialler = Dialler(node.url, NodeLedger(api), allow_private=False)
-            stack.push_async_callback(dialler.close)
-            with pytest.raises(ProviderUnreachable, match="loopback or private address"):
-                await dialler.connect(1, f"http://127.0.0.1:{server.port}")
+    async with TestServer(app, host="127.0.0.1") as server:
+        await assert_not_dialled(node, f"http://127.0.0.1:{server.port}")
     assert (verdicts, cheat.visits) == ([], 0)
 
 

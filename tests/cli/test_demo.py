@@ -23,8 +23,10 @@ def test_with_no_arguments_it_searches_the_sample_and_prints_a_receipt(tmp_path)
     done = run(BIN / "piecework", "demo", TMPDIR=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "vanishes" in done.stdout.split("\n\n")[1]
-    assert done.stdout.count("posted → claimed → settled") == 9
-    assert "treasury  0.27" in done.stdout
+    assert done.stdout.count("posted → claimed → settled") == 1
+    assert "treasury  0.03" in done.stdout
+    assert "question, by channel" in done.stdout
+    assert "The channel is closed" in done.stdout
     assert "pending → executed" in done.stdout
     assert "0.01 to the keeper" in done.stdout
     assert list(tmp_path.glob("piecework*")) == []
@@ -43,13 +45,15 @@ def test_on_a_named_deployment_the_receipt_is_what_the_wallet_paid(tmp_path):
     scores = [match["score"] for match in found["matches"]]
     assert scores == sorted(scores, reverse=True)
     assert found["matches"][0]["text"] == buried
-    assert {job["state"] for job in found["jobs"]} == {"settled"}
-    automation, jobs = found["automation"], found["jobs"]
-    assert (automation["status"], automation["job"]) == ("executed", jobs[1]["id"])
+    automation, (job,), channel = found["automation"], found["jobs"], found["channel"]
+    assert (job["state"], channel["state"], channel["remaining"]) == ("settled", "closed", 0)
+    assert len(channel["transactions"]) == 2
+    assert (automation["status"], automation["job"]) == ("executed", job["id"])
     # On a slow machine the demo may not have waited for the keeper.
     rewards = [run["reward"] for run in automation["history"] if run["keeper"] != client.address]
     for_the_tip = automation["fee"] + automation["payment"]["amount"] + sum(rewards)
-    assert sum(job["charge"] + job["fee"] + job["gas_fee"] for job in jobs) + for_the_tip == spent
+    calls = sum(call["cost"] for call in channel["calls"])
+    assert job["charge"] + job["fee"] + job["gas_fee"] + calls + for_the_tip == spent
 
 
 def test_make_passes_the_file_and_the_query_on_as_text(tmp_path):

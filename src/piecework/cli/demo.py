@@ -4,6 +4,7 @@ import tempfile
 import textwrap
 from collections import Counter
 from contextlib import AsyncExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,7 +21,8 @@ from piecework.protocol.money import format_amount
 if TYPE_CHECKING:
     from piecework.chain.deployment import Deployment
     from piecework.client.automations.views import Automation
-    from piecework.devnet.search import SearchResults
+    from piecework.devnet.question import ChannelReceipt
+    from piecework.devnet.search import EmbeddedTexts, Match
     from piecework.devnet.tip import Tip
     from piecework.protocol.wire.jobs import Receipt
 
@@ -38,7 +40,7 @@ async def demo(
     top: int = 3,
     json: Json = False,
 ) -> None:
-    """Search a text file by meaning, as paid jobs through a real escrow.
+    """Search a text file by meaning, paying by an escrowed job and over a channel.
 
     Parameters
     ----------
@@ -53,11 +55,12 @@ async def demo(
     from piecework.client.asynchronous import AsyncClient
     from piecework.client.automations.asynchronous import AsyncAutomations
     from piecework.devnet import search
+    from piecework.devnet.question import embed_question
     from piecework.devnet.stack import DevStack
     from piecework.devnet.tip import TipAutomation
     from piecework.keys.keystore import find_wallet
     from piecework.runtime.signals import until_signalled
-    from piecework.worker import embedder_model, fetch_model, split_text
+    from piecework.worker import EMBEDDER_NAME, embedder_model, fetch_model, split_text
 
     if top < 1:
         raise InvalidInput("--top must be at least 1.")
@@ -77,23 +80,38 @@ async def demo(
         wallet = find_wallet(deployment, "client", key)
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(AsyncClient(deployment, key=wallet))
+            # The question goes first: if it is rejected, nothing else has been paid for.
+            channel, receipts = None, []
+            if await client.channels.offers(EMBEDDER_NAME):
+                with progress("Embedding the question over a channel"):
+                    vector, channel = await embed_question(client, deployment, question, note)
+            else:
+                note("No provider offers a channel, so the question is a job too.")
+                asked = await search.embed_texts(client, [question])
+                vector, receipts = asked.vectors[0], asked.receipts
             tipping = None
             if deployment.contracts.automation_registry is not None:
                 automations = AsyncAutomations(deployment, key=wallet)
                 await stack.enter_async_context(automations)
                 tipping = TipAutomation(deployment, automations, note)
                 await stack.enter_async_context(tipping)
-            with progress(f"Embedding {len(passages):,} passages", len(passages)) as advance:
+            with progress(f"Embedding {len(passages):,} passages through the escrow"):
+                texts = [passage.text for passage in passages]
                 before_first = tipping.create_for if tipping else None
-                results = await search.search(client, passages, question, advance, before_first)
+                embedded = await search.embed_texts(client, texts, before_first)
             automation = await tipping.outcome(keeper_wait) if tipping else None
             tip, decimals = tipping.tip if tipping else None, (await client.connect()).decimals
+        matches = search.rank(passages, embedded.vectors, vector)[:top]
+        receipts += embedded.receipts
         if json:
             tipped = _tip_json(tip, automation) if tip and automation else None
-            print_json(_as_json(question, results, top) | {"automation": tipped})
+            paid = {"job_seconds": embedded.seconds, "channel": channel and _channel_json(channel)}
+            print_json(_as_json(question, matches, receipts) | paid | {"automation": tipped})
         else:
-            _print_matches(question, results, top)
-            _print_receipt(results.receipts, decimals)
+            _print_matches(question, matches)
+            _print_receipt(receipts, decimals)
+            if channel:
+                _print_comparison(embedded, channel, decimals)
             if tip and automation:
                 _print_tip(tip, automation, decimals)
 
@@ -112,12 +130,12 @@ async def demo(
             raise KeyboardInterrupt
 
 
-def _as_json(query: str, results: "SearchResults", top: int) -> dict[str, Any]:
+def _as_json(query: str, matches: "list[Match]", receipts: "list[Receipt]") -> dict[str, Any]:
     return {
         "query": query,
         "matches": [
             {"text": match.passage.paragraph, "score": match.score, "passage": match.passage.text}
-            for match in results.matches[:top]
+            for match in matches
         ],
         "jobs": [
             job_json(receipt.job)
@@ -125,14 +143,14 @@ def _as_json(query: str, results: "SearchResults", top: int) -> dict[str, Any]:
                 "steps": [dict(step) for step in receipt.steps],
                 "payments": [dict(payment) for payment in receipt.payments],
             }
-            for receipt in results.receipts
+            for receipt in receipts
         ],
     }
 
 
-def _print_matches(query: str, results: "SearchResults", top: int) -> None:
+def _print_matches(query: str, matches: "list[Match]") -> None:
     say(f"\nClosest to: {query}")
-    for match in results.matches[:top]:
+    for match in matches:
         passage = match.passage
         words = passage.text if passage.text == passage.paragraph else f"… {passage.text} …"
         lines = textwrap.wrap(" ".join(words.split()), 88)
@@ -159,9 +177,42 @@ def _print_receipt(receipts: "list[Receipt]", decimals: int) -> None:
         ("paid to", "tokens", "address"),
         [(role, format_amount(sum_, decimals), address) for (role, address), sum_ in paid.items()],
     )
-    steps = [step for receipt in receipts for step in receipt.steps]
-    gas, transactions = sum(step.gas for step in steps), len({step.tx_hash for step in steps})
-    say(f"\n{len(receipts)} jobs in {transactions} transactions used {gas:,} gas.")
+
+
+def _channel_json(receipt: "ChannelReceipt") -> dict[str, Any]:
+    return asdict(receipt.channel) | {
+        "calls": [
+            {"cost": call.cost, "gas_fee": call.gas_fee, "seconds": seconds}
+            for call, seconds in (receipt.first, receipt.second)
+        ],
+        "gas": sum(receipt.transactions.values()),
+        "transactions": list(receipt.transactions),
+    }
+
+
+def _print_comparison(job: "EmbeddedTexts", channel: "ChannelReceipt", decimals: int) -> None:
+    from piecework.client.spending_limit import cost_of
+
+    def column(cost: int, gas: list[int], seconds: float) -> tuple[str, ...]:
+        amount = format_amount(cost, decimals)
+        return amount, str(len(gas)), f"{sum(gas):,}", f"{seconds * 1000:,.0f} ms"
+
+    job_cost = sum(cost_of(receipt.job) for receipt in job.receipts)
+    job_gas = [step.gas for receipt in job.receipts for step in receipt.steps]
+    first, second, gas = channel.first, channel.second, list(channel.transactions.values())
+    columns = {
+        "": ("cost", "transactions", "gas", "time"),
+        "passages, by escrow": column(job_cost, job_gas, job.seconds),
+        "question, by channel": column(first.result.cost, gas, first.seconds),
+        "again, on that channel": column(second.result.cost, [], second.seconds),
+    }
+    say()
+    print_table(list(columns), list(zip(*columns.values(), strict=True)))
+    status = channel.channel
+    if status.state == "closed":
+        say(f"\nThe channel is closed, and {format_amount(status.refunded, decimals)} came back.")
+    else:
+        say("\nThe channel is closing. `piecework channel list` says when its deposit comes back.")
 
 
 def _tip_json(tip: "Tip", automation: "Automation") -> dict[str, Any]:

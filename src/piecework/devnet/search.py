@@ -1,9 +1,9 @@
-"""The demo: search a text by meaning, with every embedding bought as a compute job."""
+"""The demo: search a text by meaning, with its passages embedded in an escrowed job."""
 
-import asyncio
 import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -11,7 +11,7 @@ from piecework.client.asynchronous import AsyncClient
 from piecework.client.errors import ResultRejected
 from piecework.client.orders import Draft
 from piecework.client.results import Embeddings
-from piecework.protocol.errors import InvalidInput, first_error
+from piecework.protocol.errors import InvalidInput
 from piecework.protocol.wire.jobs import Receipt
 from piecework.worker import EMBEDDER_NAME, split_text
 
@@ -19,9 +19,8 @@ MAX_FILE_BYTES = 4 * 2**20
 MAX_PASSAGES = 20_000
 SAMPLE_QUERY = "What happens to my money if the provider disappears?"
 
-# A short text gets a job for each paragraph. A longer one shares jobs, as each has a flat fee.
-_JOBS_AT_ONCE = 12
-_MOST_PASSAGES_IN_A_JOB = 128
+# A text that is longer still takes several jobs, so that each ends within the worker's timeout.
+_MAX_JOB_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,11 @@ class Match:
 
 
 @dataclass(frozen=True)
-class SearchResults:
-    matches: list[Match]
-    """Each paragraph's best passage, best first."""
+class EmbeddedTexts:
+    vectors: list[list[float]]
     receipts: list[Receipt]
+    seconds: float
+    """From signing the order to reading the result."""
 
 
 def sample_text() -> str:
@@ -64,51 +64,50 @@ def passages_of(text: str) -> list[Passage]:
     return passages
 
 
-async def search(
+async def embed_texts(
     client: AsyncClient,
-    passages: Sequence[Passage],
-    query: str,
-    advance: Callable[[int], None],
+    texts: list[str],
     before_first: Callable[[Draft], Awaitable[None]] | None = None,
-) -> SearchResults:
-    """Rank the passages. `before_first` gets the first passages' draft before it is posted."""
-    # The query goes first and alone: if it is rejected, nothing else has been paid for.
-    query_result = await client.embed(query, EMBEDDER_NAME)
-    at_once = asyncio.Semaphore(_JOBS_AT_ONCE)
-
-    async def draft_of(group: Sequence[Passage]) -> Draft:
-        return await client.prepare(EMBEDDER_NAME, [passage.text for passage in group])
-
-    async def score(group: Sequence[Passage], draft: Draft | None) -> tuple[list[Match], Receipt]:
-        async with at_once:
-            submitted = await client.post(draft or await draft_of(group))
-            embedded = await client.result(submitted.job_id)
+) -> EmbeddedTexts:
+    """Embed the texts in an escrowed job. `before_first` gets its draft before it is posted."""
+    vectors: list[list[float]] = []
+    receipts, seconds = list[Receipt](), 0.0
+    for group in _in_jobs(texts):
+        request = {"input": group, "encoding_format": "base64"}
+        draft = await client.prepare(EMBEDDER_NAME, request)
+        if before_first is not None and not receipts:
+            await before_first(draft)
+        started = time.perf_counter()
+        await client.post(draft)
+        embedded = await client.result(draft.job_id)
+        seconds += time.perf_counter() - started
         if not isinstance(embedded, Embeddings) or len(embedded.vectors) != len(group):
-            message = f"Job {embedded.job_id} did not give a vector for each passage."
-            raise ResultRejected(embedded.job_id, message)
-        advance(len(group))
-        scores = (_cosine(vector, query_result.vectors[0]) for vector in embedded.vectors)
-        return list(map(Match, group, scores)), await client.receipt(embedded.job_id)
+            message = f"Job {draft.job_id} did not give a vector for each text."
+            raise ResultRejected(draft.job_id, message)
+        vectors += embedded.vectors
+        receipts.append(await client.receipt(draft.job_id))
+    return EmbeddedTexts(vectors, receipts, seconds)
 
-    size = min(math.ceil(len(passages) / _JOBS_AT_ONCE), _MOST_PASSAGES_IN_A_JOB)
-    first = await draft_of(passages[:size])
-    if before_first is not None:
-        await before_first(first)
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            scoring = [
-                tasks.create_task(score(passages[at : at + size], None if at else first))
-                for at in range(0, len(passages), size)
-            ]
-    except ExceptionGroup as failures:
-        raise first_error(failures) from None
 
+def rank(
+    passages: Sequence[Passage], vectors: Sequence[Sequence[float]], query: Sequence[float]
+) -> list[Match]:
+    """Return each paragraph's best passage, best first."""
     best: dict[str, Match] = {}
-    matches = (match for task in scoring for match in task.result()[0])
+    matches = map(Match, passages, (_cosine(vector, query) for vector in vectors))
     for match in sorted(matches, key=lambda match: -match.score):
         best.setdefault(match.passage.paragraph, match)
-    receipts = [await client.receipt(query_result.job_id), *(task.result()[1] for task in scoring)]
-    return SearchResults(list(best.values()), receipts)
+    return list(best.values())
+
+
+def _in_jobs(texts: list[str]) -> Iterator[list[str]]:
+    start = size = 0
+    for at, text in enumerate(texts):
+        size += (length := len(text.encode()))
+        if size > _MAX_JOB_BYTES:
+            yield texts[start:at]
+            start, size = at, length
+    yield texts[start:]
 
 
 def _cosine(a: Sequence[float], b: Sequence[float]) -> float:

@@ -1,7 +1,7 @@
 """What a line of a batch file costs in gas, and whether a run's memory grows with its file.
 
-`piecework batch run` and `piecework dev` run with their default settings. The gas is that of every
-transaction that is mined during the run.
+`piecework batch run` and `piecework dev` run with their default settings, but for `--payment job`.
+The gas is that of every transaction that is mined during the run.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ async def measure(folder: Path, rpc: Rpc, paid_from: str, lines: int) -> float:
     """Print one row of the table, and return the run's peak memory."""
     file, output = folder / "batch.jsonl", folder / f"{paid_from}-{lines}.jsonl"
     write_batch(file, lines)
-    options = ["--prepaid"] if paid_from == "prepaid" else []
+    options = ["--prepaid"] if paid_from == "prepaid" else ["--payment", "job"]
     first_block, started = int(await rpc.call("eth_blockNumber"), 16) + 1, time.perf_counter()
     memory = piecework(folder, "batch", "run", file, "--output", output, *options)
     seconds = time.perf_counter() - started

@@ -76,7 +76,9 @@ async def test_a_batch_run_skips_no_line_for_a_model_that_only_the_node_lacks(
     cli = Cli(market.deployment, desk.folder, monkeypatch, capsys)
     desk.write(*lines(1))
     misstate(market.proxy, *NO_MODELS)
-    running = asyncio.create_task(cli("batch", "run", desk.file, "--output", desk.output))
+    running = asyncio.create_task(
+        cli("batch", "run", desk.file, "--output", desk.output, "--payment", "job")
+    )
     await eventually(lambda: times_asked() > 4 or running.done())
     market.proxy.fault = market.proxy.forward
 

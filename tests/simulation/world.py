@@ -186,7 +186,7 @@ class World:
         batch = self.batches - 1
         files = (folder / f"{batch}.jsonl", "--output", folder / f"{batch}.out")
         funding = ["--prepaid"] * (self.plan.chance("batch", batch).random() < 0.5)
-        return programs.command, "batch", "run", *files, "--retry-failed", *funding
+        return programs.command, "batch", "run", *files, "--retry-failed", "--payment=job", *funding
 
     async def _create_automations(self):
         at, registry = self.deployment.contracts, self.chain.contracts.automation_registry

@@ -22,8 +22,8 @@ _KEY_SOURCES = "comes from PIECEWORK_KEY or PIECEWORK_KEYSTORE"
 _COMMANDS = {
     "demo": (
         "demo:demo",
-        "Search a text file by meaning, as paid jobs through a real escrow.\n\n"
-        "An automation tips the provider 0.01 when one of the jobs settles. The demo uses the "
+        "Search a text file by meaning, paying by an escrowed job and over a channel.\n\n"
+        "An automation tips the provider 0.01 when the job settles. The demo uses the "
         "deployment that PIECEWORK_DEPLOYMENT names, or else a temporary one.",
     ),
     "dev": (
@@ -33,7 +33,7 @@ _COMMANDS = {
         "resumes where it stopped.",
     ),
     "compute": ("compute:app", "Submit compute jobs, and read or cancel them."),
-    "batch": ("batch:app", "Run a file of OpenAI requests, as one paid job for each line."),
+    "batch": ("batch:app", "Run a file of OpenAI requests, and pay once for each line."),
     "automation": ("automation:app", "Have contract calls made when a condition holds."),
     "balance": ("balance:app", "Show, fill or empty your prepaid balance."),
     "channel": ("channel:app", "List, close or fund your payment channels."),

@@ -1,4 +1,4 @@
-"""`piecework batch`: OpenAI's batch files, as one paid job for each line."""
+"""`piecework batch`: OpenAI's batch files, as one paid call or job for each line."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 import piecework
-from piecework.cli.options import FileName, Json, MaxJobCost, Prepaid, Sla
+from piecework.cli.options import FileName, Json, MaxJobCost, Payment, Prepaid, Sla
 from piecework.cli.output import INTERRUPTED, note, print_json, progress, say
 from piecework.protocol.money import format_amount
 from piecework.runtime.signals import let_next_signal_kill, until_signalled
@@ -25,12 +25,12 @@ STEPS = 10
 REPEAT_WAIT_SECS = 60
 
 File = Annotated[FileName, Parameter(help="OpenAI's batch JSONL, of up to 50,000 lines.")]
-RetryFailed = Annotated[bool, Parameter(help="Order again the lines whose jobs failed.")]
+RetryFailed = Annotated[bool, Parameter(help="Order again the lines whose calls or jobs failed.")]
 Premium = Annotated[
     int, Parameter(help="Also use providers that ask up to this many per cent over the cheapest.")
 ]
 
-app = App(name="batch", help="Run a file of OpenAI requests, as one paid job for each line.")
+app = App(name="batch", help="Run a file of OpenAI requests, and pay once for each line.")
 
 
 @app.command
@@ -40,6 +40,7 @@ async def run(
     *,
     output: Annotated[str, Parameter(alias="-o")],
     retry_failed: RetryFailed = False,
+    payment: Payment = None,
     prepaid: Prepaid = False,
     premium: Premium = 0,
     sla: Sla = 3600,
@@ -57,9 +58,11 @@ async def run(
         The limit for this run, in whole tokens. Else PIECEWORK_MAX_TOTAL_COST, else 10, or 1,000
         on the development chain.
     """
+    from piecework.client.payment import resolve_payment
     from piecework.client.retries import waits
     from piecework.nodeapi import waiting_for_index
 
+    payment = resolve_payment(payment, prepaid=prepaid)
     async with piecework.AsyncClient(
         sla=sla, prepaid=prepaid, max_job_cost=max_job_cost, max_total_cost=max_total_cost
     ) as client:
@@ -73,6 +76,7 @@ async def run(
                     output,
                     retry_failed=retry_failed,
                     premium=premium,
+                    payment=payment,
                     on_plan=display.on_plan,
                     on_progress=display.on_progress,
                 )
@@ -95,6 +99,8 @@ async def cost(
     *,
     output: Annotated[str | None, Parameter(alias="-o")] = None,
     retry_failed: RetryFailed = False,
+    payment: Payment = None,
+    prepaid: Prepaid = False,
     premium: Premium = 0,
     sla: Sla = 3600,
     max_job_cost: MaxJobCost = None,
@@ -107,8 +113,13 @@ async def cost(
     output
         The output of an earlier run, to count only what is left.
     """
+    from piecework.client.payment import resolve_payment
+
+    payment = resolve_payment(payment, prepaid=prepaid)
     async with piecework.AsyncClient(sla=sla, max_job_cost=max_job_cost) as client:
-        plan = await client.plan_batch(file, output, retry_failed=retry_failed, premium=premium)
+        plan = await client.plan_batch(
+            file, output, retry_failed=retry_failed, premium=premium, payment=payment
+        )
         if json:
             print_json(asdict(plan))
         else:
@@ -173,13 +184,15 @@ class _Display:
         else:
             ended = _counts(summary, "completed", "failed", "unfinished")
             paid = format_amount(summary.cost, self._decimals)
-            say(f"{output} has {_lines(summary.lines)}: {ended}. Jobs collected now cost {paid}.")
+            say(f"{output} has {_lines(summary.lines)}: {ended}. Lines collected now cost {paid}.")
+        if self._plan.over_channels:
+            note("The rest of the deposit is for later calls. See `piecework channel list`.")
         if summary.miscounted:
             note(f"For {_lines(summary.miscounted)}, bill and result disagree: see `miscount`.")
         if summary.unfinished:
             note("Run the same command again to go on.")
         elif summary.failed:
-            note("Correct bad lines and run it again. Add --retry-failed for jobs that failed.")
+            note("Correct bad lines and run it again. Add --retry-failed for lines that failed.")
 
 
 class _WaitReporter(logging.Handler):
@@ -222,6 +235,10 @@ def _print_plan(plan: "BatchPlan", decimals: int, write: Callable[[str], None]) 
     counts = _counts(plan, "to_order", "under_way", "completed", "failed", "skipped")
     cost = format_amount(plan.highest_cost, decimals)
     write(f"{_lines(plan.lines)}: {counts}. Highest cost: {cost}")
+    if plan.over_channels:
+        jobs = plan.to_order + plan.under_way - plan.over_channels
+        as_jobs = f", and {jobs:,} as escrowed jobs" if jobs else ""
+        write(f"Paying for {_lines(plan.over_channels)} over a channel{as_jobs}.")
     _print_errors(plan.errors, write)
     if more := plan.skipped - len(plan.errors):
         write(f"And {more:,} more. The output lists them all.")
@@ -236,7 +253,13 @@ def _print_errors(errors: "list[LineError]", write: Callable[[str], None]) -> No
 
 
 def _print_cancellation(jobs: "BatchCancellation", write: Callable[[str], None]) -> None:
-    write(f"Jobs cancelled at no cost: {jobs.cancelled:,}.")
+    from piecework.protocol.channels.messages import RESPONSE_RETENTION_SECS
+
+    if jobs.cancelled or not jobs.calls:
+        write(f"Jobs cancelled at no cost: {jobs.cancelled:,}.")
+    if jobs.calls:
+        hours = RESPONSE_RETENTION_SECS // 3600
+        write(f"Calls under way, which a run within {hours} hours collects: {jobs.calls:,}.")
     if jobs.claimed:
         write(f"Jobs already claimed, which the next run collects: {jobs.claimed:,}.")
     if unsure := jobs.not_on_chain + jobs.unreached:

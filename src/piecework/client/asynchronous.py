@@ -13,7 +13,7 @@ from piecework.client.channels.closing import ChannelStatus
 from piecework.client.channels.streaming import AsyncChatStream
 from piecework.client.errors import CallError, CallTimeout, ResultRejected
 from piecework.client.jobs.client import JobClient
-from piecework.client.payment import PaymentMethod
+from piecework.client.payment import PaymentMethod, resolve_payment
 from piecework.client.results import Chat, Embeddings, Result, result_of
 from piecework.client.settings import (
     ClientOptions,
@@ -97,8 +97,7 @@ class AsyncClient(JobClient):
     async def _uses_channel(self, payment: PaymentMethod, model: str, options: JobOptions) -> bool:
         if payment == "job":
             return False
-        if payment not in ("auto", "channel"):
-            raise InvalidInput('payment is "job", "channel" or "auto".')
+        _check_payment(payment)
         reject_unknown_options(options, JobOptions)
         provider = inputs.whole_number(options.get("provider", 0), "provider", 0)
         for_jobs = [name for name, value in options.items() if value and name not in _CALL_OPTIONS]
@@ -149,9 +148,11 @@ class AsyncClient(JobClient):
         *,
         retry_failed: bool = False,
         premium: int = 0,
+        payment: PaymentMethod = "job",
     ) -> BatchPlan:
         """Return a batch file's bad lines and highest cost. With `output`, of what is left."""
-        return await batches.plan(await self._batch_context(), file, output, retry_failed, premium)
+        context = await self._batch_context(payment)
+        return await batches.plan(context, file, output, retry_failed, premium)
 
     async def run_batch(
         self,
@@ -160,20 +161,38 @@ class AsyncClient(JobClient):
         *,
         retry_failed: bool = False,
         premium: int = 0,
+        payment: PaymentMethod = "job",
         on_plan: Callable[[BatchPlan], None] = lambda plan: None,
         on_progress: Callable[[BatchSummary], None] = lambda summary: None,
     ) -> BatchSummary:
         """Run OpenAI's batch JSONL, or resume it. Cancelling the call cancels its open jobs."""
-        context = await self._batch_context()
+        context = await self._batch_context(payment)
         return await batches.run(context, file, output, retry_failed, premium, on_plan, on_progress)
 
     async def cancel_batch(self, output: batches.FileName) -> BatchCancellation:
         """Cancel the open jobs of a run that was killed."""
         return await batches.cancel(await self._batch_context(), output)
 
-    async def _batch_context(self) -> BatchContext:
+    async def _batch_context(self, payment: PaymentMethod = "job") -> BatchContext:
+        _check_payment(payment)
+        if self._config.prepaid:
+            payment = resolve_payment(payment, prepaid=True)
         limiter = await self._connected()
-        return BatchContext(self, self._config, self._node, self._market, limiter, self._containers)
+        return BatchContext(
+            self,
+            self._config,
+            self._node,
+            self._market,
+            limiter,
+            self._containers,
+            self.channels,
+            payment,
+        )
+
+
+def _check_payment(payment: PaymentMethod) -> None:
+    if payment not in ("job", "channel", "auto"):
+        raise InvalidInput('payment is "job", "channel" or "auto".')
 
 
 def _chat_request(

@@ -15,6 +15,7 @@ from tests.support.commands import BIN, environment
 from tests.support.proxy import answer, rpc_error
 from tests.support.waiting import eventually
 
+AS_JOBS = ("--payment", "job")
 PROGRAM = """
 import signal, sys
 from piecework import Client
@@ -54,17 +55,23 @@ async def test_a_run_that_is_killed_then_terminated_pays_once_for_each_line(desk
     desk.write("oops", *lines(5))
     desk.release.clear()
     async with desk.serving(slots=2):
-        plan = await cli.json("batch", "cost", desk.file)
+        plan = await cli.json("batch", "cost", desk.file, *AS_JOBS)
         assert (plan["to_order"], plan["errors"][0]["line"]) == (5, 1)
 
-        async with run(desk) as killed:
+        async with run(desk, *AS_JOBS) as killed:
             await desk.until(claimed=2, open=3)
             killed.kill()
             await killed.communicate()
         cancelled = await cli.json("batch", "cancel", "--output", desk.output)
-        assert cancelled == {"cancelled": 3, "claimed": 2, "not_on_chain": 0, "unreached": 0}
+        assert cancelled == {
+            "cancelled": 3,
+            "claimed": 2,
+            "not_on_chain": 0,
+            "unreached": 0,
+            "calls": 0,
+        }
 
-        async with run(desk, "--json") as terminated:
+        async with run(desk, *AS_JOBS, "--json") as terminated:
             await desk.until(claimed=2, open=3)
             terminated.terminate()
             out, _ = await terminated.communicate()
@@ -76,7 +83,7 @@ async def test_a_run_that_is_killed_then_terminated_pays_once_for_each_line(desk
         )
 
         desk.release.set()
-        async with run(desk) as last:
+        async with run(desk, *AS_JOBS) as last:
             out, err = (stream.decode() for stream in await last.communicate())
     assert last.returncode == 3
     assert "has 6 lines: 5 completed, 1 failed." in out
@@ -109,7 +116,7 @@ async def test_a_run_says_once_what_it_is_waiting_for(
         node.deployment.model_copy(update={"rpc_url": proxy.url}), desk.folder, monkeypatch, capsys
     )
     desk.write(*lines(2))
-    running = asyncio.create_task(cli("batch", "run", desk.file, "--output", desk.output))
+    running = asyncio.create_task(cli("batch", "run", desk.file, "--output", desk.output, *AS_JOBS))
     await desk.until(open=2)
     proxy.on("eth_call", answer(rpc_error("down for repairs")))
     proxy.requests.clear()

@@ -222,7 +222,7 @@ async def test_state_is_used_only_by_its_own_wallet_deployment_and_version(desk)
     changes = {
         "UPDATE header SET job_registry = '0x1'": "belongs to the registry 0x1",
         "UPDATE header SET chain_id = '1'": "belongs to the chain 1",
-        "PRAGMA user_version = 2": "has format 2",
+        "PRAGMA user_version = 3": "has format 3",
         "PRAGMA application_id = 0": "not a batch's state",
     }
     for change, said in changes.items():

@@ -73,7 +73,7 @@ async def test_a_limit_that_gas_fees_pass_names_them_and_not_max_tokens(desk):
     desk.write(*lines(3))
     async with desk.serving():
         await desk.node.curate("job_registry", "setFees", 100, 2_000_000)
-        with pytest.raises(SpendingLimit, match="6 is gas fees, one a line") as refused:
+        with pytest.raises(SpendingLimit, match="6 is gas fees, one a job") as refused:
             await desk.run(client={"max_job_cost": "3", "max_total_cost": "6"})
         assert "max_tokens" not in str(refused.value)
         await desk.run()

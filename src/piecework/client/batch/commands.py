@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing
 from os import PathLike
 from pathlib import Path
 
 from piecework.client.batch import output as outputs
+from piecework.client.batch.calls import ModelCalls
 from piecework.client.batch.context import BatchContext, gather_or_cancel
 from piecework.client.batch.input_index import InputIndex
 from piecework.client.batch.model_run import ModelRun
@@ -39,7 +40,7 @@ async def plan(
     with _opened(context, saved if saved and saved.exists() else None) as state:
         index = InputIndex(state)
         await index.read(_path(file), retry_failed=retry_failed)
-        return await BatchPlanner(context, state, index).plan(premium)
+        return await BatchPlanner(context, state, index).plan(premium, retry_failed)
 
 
 async def run(
@@ -59,7 +60,7 @@ async def run(
         planner = BatchPlanner(context, state, index)
         try:
             await index.read(_path(file), retry_failed=retry_failed)
-            planned = await planner.plan(premium)
+            planned = await planner.plan(premium, retry_failed)
             on_plan(planned)
             await context.cancel_jobs(state, planner.orphaned_jobs)
             await planner.check_affordable()
@@ -69,13 +70,17 @@ async def run(
 
         progress = BatchProgress(planned, state, index, on_progress)
         orderer = LineOrderer(context, state, index, progress.skip)
+
+        def runs() -> Iterator[Awaitable[None]]:
+            for model in index.models():
+                price_cap, routes = planner.price_caps.get(model), planner.routes.get(model, [])
+                jobs = [(line, job) for line, job in planner.under_way if line.model == model]
+                calls = [each for each in planner.calls if each.line.model == model]
+                yield ModelRun(model, price_cap, context, state, index, orderer, progress).run(jobs)
+                yield ModelCalls(model, routes, context, state, index, progress).run(calls)
+
         try:
-            await gather_or_cancel(
-                ModelRun(
-                    model, planner.price_caps.get(model), context, state, index, orderer, progress
-                ).run([(line, job) for line, job in planner.under_way if line.model == model])
-                for model in index.models()
-            )
+            await gather_or_cancel(runs())
             summary = await _conclude(output, index, state, progress.cost, None)
         except (Exception, asyncio.CancelledError) as error:
             await orderer.drain()

@@ -8,10 +8,12 @@ from typing import TypeVar
 
 from piecework.client.batch.reports import BatchCancellation
 from piecework.client.batch.state import BatchState
+from piecework.client.channels.client import ChannelClient
 from piecework.client.errors import JobError, UnknownJob
 from piecework.client.jobs.client import JobClient
 from piecework.client.jobs.containers import ContainerCache
 from piecework.client.market import OfferFinder
+from piecework.client.payment import PaymentMethod
 from piecework.client.settings import ClientConfig
 from piecework.client.spending_limit import SpendingLimiter
 from piecework.nodeapi import NodeClient, OpRejected
@@ -29,6 +31,9 @@ class BatchContext:
     market: OfferFinder
     limiter: SpendingLimiter
     containers: ContainerCache
+    channels: ChannelClient
+    payment: PaymentMethod
+    """For new lines. One that an earlier run began is finished as it was begun."""
 
     async def look_up(self, job_id: str) -> Job | None:
         try:
@@ -65,7 +70,7 @@ class BatchContext:
 
         counts.update(await gather_or_cancel(cancel_one(*job) for job in jobs.items()))
         state.commit()
-        return BatchCancellation(**counts)
+        return BatchCancellation(**counts, calls=len(state.pending_calls()))
 
 
 def ended_unpaid(job: Job) -> bool:

@@ -15,7 +15,8 @@ from piecework.client.batch.state import BatchState
 
 LINES_PER_TURN = 256
 
-Stage = Literal["to_order", "under_way", "completed", "failed", "skipped"]
+# A line that waits is `to_order` if it will be a job, and `to_call` if it will use a channel.
+Stage = Literal["to_order", "to_call", "under_way", "completed", "failed", "skipped"]
 
 # `name` is the hash of the custom_id. The texts stand apart, so that the other rows stay small.
 _SCHEMA = """
@@ -46,6 +47,8 @@ class LineResult(NamedTuple):
     job_id: str
     response: Any
     miscount: str | None
+    cost: int | None
+    """None if it ended under a release that did not record it."""
 
 
 class InputIndex:
@@ -93,7 +96,7 @@ class InputIndex:
         model = ""
         while found := [
             name
-            for stage in ("to_order", "under_way")
+            for stage in ("to_order", "to_call", "under_way")
             if (name := self._execute(query, (stage, model)).fetchone()[0])
         ]:
             yield (model := min(found))
@@ -132,16 +135,20 @@ class InputIndex:
 
     def outcomes(self) -> Iterator[LineResult | LineError]:
         """Yield every line's outcome, in the file's order."""
-        opened = self._state.open
-        query = """SELECT key, number, custom_id, job_id, answer, coalesce(problem, failure)
+        opened, pending_calls = self._state.open, self._state.pending_calls()
+        query = """SELECT key, number, custom_id, job_id, cost, answer, coalesce(problem, failure)
             FROM lines LEFT JOIN jobs USING (key) ORDER BY number"""
-        for key, number, custom_id, job_id, answer, problem in self._execute(query):
+        for key, number, custom_id, job_id, paid, answer, problem in self._execute(query):
+            cost = None if paid is None else int(paid)
             if answer is not None:
-                yield LineResult(opened(custom_id), job_id, *opened(answer))
+                response, miscount = opened(answer)
+                yield LineResult(opened(custom_id), job_id, response, miscount, cost)
             elif problem is not None:
-                yield LineError(number, opened(custom_id), *opened(problem))
+                code, message = opened(problem)
+                yield LineError(number, opened(custom_id), code, message, cost or 0)
             else:
-                why = INTERRUPTED if job_id and key not in self._state.aside else CANCELLED
+                has_job = job_id and key not in self._state.aside
+                why = INTERRUPTED if has_job or key in pending_calls else CANCELLED
                 yield LineError(number, opened(custom_id), *why)
 
     def _add(self, number: int, text: str, parsed: LineRequest | BadLine) -> None:

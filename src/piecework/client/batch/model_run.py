@@ -18,8 +18,8 @@ from piecework.client.batch.input_index import IndexedLine, InputIndex
 from piecework.client.batch.ordering import LineOrderer
 from piecework.client.batch.plan import PriceCap
 from piecework.client.batch.progress import BatchProgress
-from piecework.client.batch.reports import CANCELLED, EXPIRED, LineProblem
-from piecework.client.batch.state import BatchState
+from piecework.client.batch.reports import CANCELLED, EXPIRED, NO_PROVIDER, LineProblem
+from piecework.client.batch.state import BatchState, LinePayment
 from piecework.client.errors import (
     JobCancelled,
     JobFailed,
@@ -48,10 +48,6 @@ LOOK_SECS = 5.0
 GONE_SECS = 60.0
 # For the node to see a reorg that our own endpoint saw first.
 REORG_SECS = 5.0
-
-NO_PROVIDER = LineProblem(
-    "no_provider", "No provider serves its model at the price that was shown. Run the batch again."
-)
 
 
 def assign_providers(waiting: int, loads: Mapping[int, int], room: int) -> list[int]:
@@ -243,11 +239,12 @@ class ModelRun:
             ):
                 result = await self._result(posted.job_id)
             self._served += 1
-            self._progress.complete(line, result)
+            assert result.job is not None
+            self._progress.complete_job(line, result.job, result)
         except JobFailed as failure:
             message = f"{failure} {failure.reason or ''}".strip()
             problem = LineProblem(failure.code or "job_failed", message)
-            self._progress.fail(line, problem, cost_of(failure.job))
+            self._progress.fail(line, LinePayment(posted.job_id, cost_of(failure.job)), problem)
         except JobCancelled as ending:
             self._state.set_aside(line.key)
             if posted.cancelled_by_us or ending.job.ended_because is Cause.EXPIRED:

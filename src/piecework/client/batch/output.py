@@ -74,10 +74,19 @@ def row_of(outcome: LineResult | LineError) -> JsonObject:
             "custom_id": outcome.custom_id,
             "response": None,
             "error": {"code": outcome.code, "message": outcome.message, "line": outcome.line},
+            "cost": outcome.cost,
         }
-    return {
-        "id": f"batch_req_{outcome.job_id.removeprefix('0x')}",
-        "custom_id": outcome.custom_id,
-        "response": {"status_code": 200, "request_id": outcome.job_id, "body": outcome.response},
-        "error": None,
-    } | ({"miscount": outcome.miscount} if outcome.miscount else {})
+    return (
+        {
+            "id": f"batch_req_{outcome.job_id.removeprefix('0x')}",
+            "custom_id": outcome.custom_id,
+            "response": {
+                "status_code": 200,
+                "request_id": outcome.job_id,
+                "body": outcome.response,
+            },
+            "error": None,
+        }
+        | ({"cost": outcome.cost} if outcome.cost is not None else {})
+        | ({"miscount": outcome.miscount} if outcome.miscount else {})
+    )

@@ -1,15 +1,26 @@
 """Works out what is left to do, and the most that it can cost. Nothing is signed here."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
+from piecework.client.batch.calls import LineCall
+from piecework.client.batch.channel_costs import ChannelCosts, choose_routes, highest_cost_of
 from piecework.client.batch.context import BatchContext, ended_unpaid, gather_or_cancel
 from piecework.client.batch.input_index import IndexedLine, InputIndex
-from piecework.client.batch.reports import MAX_REPORTED, BatchPlan, LineProblem
-from piecework.client.batch.state import BatchState
+from piecework.client.batch.reports import (
+    CALL_EXPIRED,
+    MAX_REPORTED,
+    BatchPlan,
+    LineProblem,
+    unanswered_by,
+)
+from piecework.client.batch.state import BatchState, PendingCall
+from piecework.client.channels.directory import Route
 from piecework.client.errors import InsufficientFunds, NoProvider, SpendingLimit, UnknownModel
 from piecework.client.market import Demand, ProviderOffer, find_model
 from piecework.client.retries import retry_deadline
+from piecework.protocol.channels.messages import RESPONSE_RETENTION_SECS
 from piecework.protocol.jobs import Order
 from piecework.protocol.money import Fees, format_amount, price
 from piecework.protocol.wire.jobs import Job
@@ -17,6 +28,8 @@ from piecework.runtime.retry import RetryDeadline
 
 # A node that has just started knows no provider until each has polled it again.
 FIRST_POLL_SECS = 3
+# For a repeat to reach its provider, and for clocks that differ.
+REPEAT_MARGIN_SECS = 900
 
 
 @dataclass(frozen=True)
@@ -51,12 +64,22 @@ class BatchPlanner:
         self.under_way: list[tuple[IndexedLine, Job]] = []
         self.orphaned_jobs: dict[bytes, str] = {}
         """Jobs whose lines are no longer in the file."""
-        self._to_sign = self._gas_fees = 0
+        self.routes: dict[str, list[Route]] = {}
+        """The providers that get each model's new calls."""
+        self.calls: list[LineCall] = []
+        """The calls that an earlier run had under way."""
+        self._channel_costs = ChannelCosts()
+        self._to_sign = self._gas_fees = self._in_channels = 0
 
-    async def plan(self, premium: int) -> BatchPlan:
+    async def plan(self, premium: int, retry_failed: bool) -> BatchPlan:
         index = self._index
         await gather_or_cancel(self._resume_job(*job) for job in self._state.unended().items())
-        await self._price(premium)
+        deadline = retry_deadline(min(self._context.config.patience, FIRST_POLL_SECS))
+        for key, call in self._state.pending_calls().items():
+            if line := index.find(key):
+                await self._resume_call(line, call, retry_failed, deadline)
+        await self._price(premium, deadline)
+        await self._add_channel_costs()
 
         highest_cost = self._to_sign
         for line, job in self.under_way:
@@ -67,12 +90,14 @@ class BatchPlanner:
             stage: index.count(stage)
             for stage in ("to_order", "under_way", "completed", "failed", "skipped")
         }
+        counts["to_order"] += (to_call := index.count("to_call"))
         return BatchPlan(
             lines=sum(counts.values()),
             **counts,
             left_out=index.left_out(),
             highest_cost=highest_cost,
             errors=index.skipped(MAX_REPORTED),
+            over_channels=to_call + len(self.calls),
         )
 
     async def check_affordable(self) -> None:
@@ -83,9 +108,8 @@ class BatchPlanner:
         if needed > context.limiter.left:
             advice = "Give the lines a lower max_tokens, or raise"
             if 2 * self._gas_fees > needed:
-                advice = (
-                    f"Of that cost, {self._tokens(self._gas_fees)} is gas fees, one a line. Raise"
-                )
+                gas_fees = self._tokens(self._gas_fees)
+                advice = f"Of that cost, {gas_fees} is gas fees, one a job or deposit. Raise"
             raise SpendingLimit(
                 f"{cost} the spending limit leaves {self._tokens(context.limiter.left)}. "
                 f"Nothing was ordered. {advice} max_total_cost "
@@ -98,7 +122,7 @@ class BatchPlanner:
         else:
             free = funds.wallet - funds.wallet_committed
             source, advice = "wallet", "Send tokens to it"
-        if needed > free:
+        if needed - self._in_channels > free:
             raise InsufficientFunds(
                 f"{cost} the {source} {funds.address} has {self._tokens(max(0, free))} free. "
                 f"Nothing was ordered. {advice}, or split the file."
@@ -117,24 +141,83 @@ class BatchPlanner:
             self._index.move(line, "under_way")
             self.under_way.append((line, job))
 
-    async def _price(self, premium: int) -> None:
+    async def _resume_call(
+        self, line: IndexedLine, call: PendingCall, retry_failed: bool, deadline: RetryDeadline
+    ) -> None:
+        """Resume an earlier run's call, if a repeat of it cannot be charged again."""
+        if time.time() - call.saved_at > RESPONSE_RETENTION_SECS - REPEAT_MARGIN_SECS:
+            if not retry_failed:
+                self._index.skip(line, CALL_EXPIRED)
+            return
+        try:
+            route, *_ = await self._routes(line.model, deadline, call.provider_id)
+        except (UnknownModel, NoProvider) as error:
+            self._index.skip(line, unanswered_by(call.provider_id, str(error)))
+        else:
+            self._index.move(line, "under_way")
+            self._channel_costs.add(highest_cost_of(line, [route]), [route])
+            self.calls.append(LineCall(line, call, route, is_repeat=True))
+
+    async def _price(self, premium: int, deadline: RetryDeadline) -> None:
         index, registered = self._index, await self._context.market.confirmed_models()
-        deadline = retry_deadline(min(self._context.config.patience, FIRST_POLL_SECS))
         for model in index.models():
             try:
                 find_model(model, registered)
-                units = index.mean_units(model)
-                offers = await self._offers(model, units, deadline)
+                await self._price_calls(model, premium, deadline)
+                await self._price_jobs(model, premium, deadline)
             except (UnknownModel, NoProvider) as error:
                 code = "no_provider" if isinstance(error, NoProvider) else "model_not_found"
                 for line in index.each("to_order", model):
                     index.skip(line, LineProblem(code, str(error)))
-            else:
-                self.price_caps[model] = price_cap = price_cap_of(offers, units, premium)
-                self._to_sign += sum(
-                    self._admit(x, price_cap) for x in index.each("to_order", model)
-                )
             await asyncio.sleep(0)
+
+    async def _price_calls(self, model: str, premium: int, deadline: RetryDeadline) -> None:
+        """Move the model's new lines to a channel, if that is how they are to be paid for."""
+        context, index = self._context, self._index
+        if context.payment == "job" or not index.page("to_order", model, 1):
+            return
+        units = index.mean_units(model)
+        while context.payment == "auto" and not await context.channels.routes(model):
+            if (
+                await context.market.survey(Demand(model, context.config.sla, 0), units)
+                or not await deadline.sleep()
+            ):
+                return
+        offered = await self._routes(model, deadline)
+        count = sum(1 for _ in index.each("to_order", model))
+        self.routes[model] = routes = choose_routes(offered, units, premium, count)
+        for line in index.each("to_order", model):
+            if self._state.draft(line.key):
+                continue  # Its order may have been signed, and may yet be posted.
+            cost = highest_cost_of(line, routes)
+            if self._is_within_limit(line, cost, Fees(routes[0].fees.fee_bps, 0)):
+                index.move(line, "to_call")
+                self._channel_costs.add(cost, routes)
+
+    async def _price_jobs(self, model: str, premium: int, deadline: RetryDeadline) -> None:
+        index = self._index
+        if index.page("to_order", model, 1) or any(x.model == model for x, _ in self.under_way):
+            units = index.mean_units(model)
+            offers = await self._offers(model, units, deadline)
+            self.price_caps[model] = price_cap = price_cap_of(offers, units, premium)
+            self._to_sign += sum(self._admit(x, price_cap) for x in index.each("to_order", model))
+
+    async def _add_channel_costs(self) -> None:
+        estimate = await self._channel_costs.estimate(self._context.channels)
+        self._to_sign += estimate.charges + estimate.gas_fees
+        self._gas_fees += estimate.gas_fees
+        self._in_channels = estimate.charges + estimate.gas_fees - estimate.from_wallet
+
+    async def _routes(self, model: str, deadline: RetryDeadline, provider: int = 0) -> list[Route]:
+        while not (routes := await self._context.channels.routes(model, provider=provider)):
+            if not await deadline.sleep():
+                raise NoProvider(
+                    f"It is not serving {model!r} over a channel just now."
+                    if provider
+                    else f"No provider is serving {model!r} over a channel just now. Run the batch "
+                    "again when one is, or with --payment job."
+                )
+        return routes
 
     async def _offers(
         self, model: str, units: tuple[int, int], deadline: RetryDeadline
@@ -150,19 +233,26 @@ class BatchPlanner:
 
     def _admit(self, line: IndexedLine, price_cap: PriceCap) -> int:
         """Return the line's highest cost, or skip it and return 0 if it exceeds the limit."""
-        escrow, limit = price_cap.escrow(line), self._context.limiter.max_job_cost
+        escrow = price_cap.escrow(line)
         if draft := self._state.draft(line.key):
             escrow = max(escrow, price_cap.fees.escrow_for(draft.order.cap))
-        if escrow <= limit:
-            self._gas_fees += price_cap.fees.gas_fee
-            return escrow
+        if not self._is_within_limit(line, escrow, price_cap.fees):
+            return 0
+        self._gas_fees += price_cap.fees.gas_fee
+        return escrow
+
+    def _is_within_limit(self, line: IndexedLine, cost: int, fees: Fees) -> bool:
+        """Return whether one line may cost this much, and skip it if not."""
+        limiter = self._context.limiter
+        if cost <= limiter.max_job_cost:
+            return True
         message = (
-            f"It could cost {self._tokens(escrow)}, and the limit for one job is "
-            f"{self._tokens(limit)}. {self._context.limiter.advice(escrow, price_cap.fees)} "
+            f"It could cost {self._tokens(cost)}, and the limit for one job is "
+            f"{self._tokens(limiter.max_job_cost)}. {limiter.advice(cost, fees)} "
             "max_job_cost (--max-job-cost, PIECEWORK_MAX_JOB_COST)."
         )
         self._index.skip(line, LineProblem("spending_limit", message))
-        return 0
+        return False
 
     def _tokens(self, atomic: int) -> str:
         return format_amount(atomic, self._context.node.info.decimals)

@@ -14,7 +14,7 @@ class LineProblem(NamedTuple):
     @property
     def is_final(self) -> bool:
         """False if running the same command again may be enough."""
-        return self.code not in ("no_provider", EXPIRED.code, CANCELLED.code, INTERRUPTED.code)
+        return self.code not in (NO_PROVIDER.code, EXPIRED.code, CANCELLED.code, INTERRUPTED.code)
 
 
 EXPIRED = LineProblem(
@@ -24,6 +24,22 @@ CANCELLED = LineProblem("batch_cancelled", "It was not run. Nothing was paid. Ru
 INTERRUPTED = LineProblem(
     "batch_interrupted", "It was under way. Run the batch again to collect it."
 )
+NO_PROVIDER = LineProblem(
+    "no_provider", "No provider serves its model at the price that was shown. Run the batch again."
+)
+CALL_EXPIRED = LineProblem(
+    "call_expired",
+    "It was under way when a run stopped, and may have been paid for. Its provider no longer keeps "
+    "the response. To pay for a new one, add --retry-failed.",
+)
+
+
+def unanswered_by(provider_id: int, cause: str) -> LineProblem:
+    return LineProblem(
+        INTERRUPTED.code,
+        f"Provider {provider_id} may have charged for it, and has not answered. {cause} Run the "
+        "batch again to collect it. To pay for a new one instead, give the line another custom_id.",
+    )
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,8 @@ class LineError:
     custom_id: str | None
     code: str
     message: str
+    cost: int = 0
+    """What its job or call cost, if it failed and was charged for."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,8 @@ class BatchPlan:
     """The most that the lines to order and those under way can cost, fees included."""
     errors: list[LineError]
     """The first of the skipped lines."""
+    over_channels: int = 0
+    """Of the lines to order and under way, those that are calls over a channel and not jobs."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +86,8 @@ class BatchCancellation:
     """Orders that the node does not show. It may yet post one that it had accepted."""
     unreached: int
     """Jobs that may still be open, because the node did not respond."""
+    calls: int = 0
+    """Calls over a channel that were under way. The next run collects them, or runs them."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +99,7 @@ class BatchSummary:
     failed: int
     unfinished: int
     cost: int
-    """Of the jobs that this run saw end."""
+    """Of the jobs and calls that this run saw end."""
     errors: list[LineError]
     """The first of the lines that have no result. Empty until the run is over."""
     miscounted: int = 0

@@ -1,4 +1,4 @@
-"""The state file, which stores each line's job and its outcome.
+"""The state file, which stores each line's job or call, and its outcome.
 
 It is an SQLite database beside the output. A line is known by a keyed hash of its content, so it
 keeps its job when the file is edited around it. Whatever is not public on chain is encrypted under
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
@@ -36,6 +36,30 @@ _SCHEMA = """
     );
     CREATE INDEX unended ON jobs (key, job_id) WHERE terms IS NOT NULL;
 """
+# A call is in `calls` from before it is sent until its outcome is known. That goes into `jobs`,
+# with the request id as `job_id`.
+_ADD_CALLS = """
+    CREATE TABLE calls (
+        key BLOB PRIMARY KEY, request_id TEXT NOT NULL,
+        provider_id INTEGER NOT NULL, saved_at INTEGER NOT NULL
+    );
+    ALTER TABLE jobs ADD COLUMN cost TEXT;
+"""
+
+
+class PendingCall(NamedTuple):
+    """A line's call over a channel, which may have been sent and charged."""
+
+    request_id: str
+    provider_id: int
+    saved_at: int
+    """In Unix seconds."""
+
+
+class LinePayment(NamedTuple):
+    id: str
+    """The job's id, or the call's request id."""
+    cost: int
 
 
 class BatchStateError(PieceworkError):
@@ -43,7 +67,7 @@ class BatchStateError(PieceworkError):
 
 
 _FILE = SqliteFile(
-    [_SCHEMA],
+    [_SCHEMA, _ADD_CALLS],
     BatchStateError,
     "Check the disk and the folder. Without this file, a new run would pay for its lines again.",
     if_locked="Another run is using {path}. Wait for it, or stop it with Ctrl-C.",
@@ -69,7 +93,7 @@ class BatchState:
         return json.loads(self._box.decrypt(sealed))
 
     def commit(self) -> None:
-        """Commit to disk. Only drafts need it at once: the rest can be read from the node again."""
+        """Commit to disk. Only drafts and calls need it at once: outcomes can be fetched again."""
         self.database.commit()
 
     def record(self, key: bytes, draft: Draft) -> None:
@@ -79,6 +103,7 @@ class BatchState:
             "REPLACE INTO jobs (key, job_id, terms, container) VALUES (?, ?, ?, ?)",
             (key, draft.job_id, terms, draft.container),
         )
+        self.forget_call(key)
         self.aside.discard(key)
 
     def draft(self, key: bytes) -> Draft | None:
@@ -102,14 +127,29 @@ class BatchState:
         """
         self.aside.add(key)
 
-    def complete(self, key: bytes, answer: Any, miscount: str | None) -> None:
-        self._end(key, None, self.seal([answer, miscount]))
+    def record_call(self, key: bytes, call: PendingCall) -> None:
+        self.database.execute("DELETE FROM jobs WHERE key = ?", (key,))
+        self.database.execute("REPLACE INTO calls VALUES (?, ?, ?, ?)", (key, *call))
+        self.aside.discard(key)
 
-    def fail(self, key: bytes, problem: LineProblem) -> None:
-        self._end(key, self.seal(problem), None)
+    def pending_calls(self) -> dict[bytes, PendingCall]:
+        """Return the calls with no outcome, by key: about as many as a run keeps in flight."""
+        rows = self.database.execute("SELECT * FROM calls")
+        return {key: PendingCall(*call) for key, *call in rows}
+
+    def forget_call(self, key: bytes) -> None:
+        """Let a line get a new call or a job. Call it only if no attempt can have been charged."""
+        self.database.execute("DELETE FROM calls WHERE key = ?", (key,))
+
+    def complete(self, key: bytes, paid: LinePayment, answer: Any, miscount: str | None) -> None:
+        self._end(key, paid, None, self.seal([answer, miscount]))
+
+    def fail(self, key: bytes, paid: LinePayment, problem: LineProblem) -> None:
+        self._end(key, paid, self.seal(problem), None)
 
     def is_empty(self) -> bool:
-        query = "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM outputs LIMIT 1"
+        query = """SELECT 1 FROM jobs UNION ALL SELECT 1 FROM calls
+            UNION ALL SELECT 1 FROM outputs LIMIT 1"""
         return self.database.execute(query).fetchone() is None
 
     def wrote(self, digest: bytes) -> bool:
@@ -120,11 +160,14 @@ class BatchState:
         self.database.execute("REPLACE INTO outputs VALUES (?)", (self.key_of(digest),))
         self.commit()
 
-    def _end(self, key: bytes, failure: bytes | None, answer: bytes | None) -> None:
+    def _end(
+        self, key: bytes, paid: LinePayment, failure: bytes | None, answer: bytes | None
+    ) -> None:
         self.database.execute(
-            "UPDATE jobs SET terms = NULL, container = NULL, failure = ?, answer = ? WHERE key = ?",
-            (failure, answer, key),
+            "REPLACE INTO jobs (key, job_id, cost, failure, answer) VALUES (?, ?, ?, ?, ?)",
+            (key, paid.id, str(paid.cost), failure, answer),
         )
+        self.forget_call(key)
 
 
 def path_beside(output: Path) -> Path:

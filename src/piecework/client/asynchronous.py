@@ -11,7 +11,7 @@ from piecework.client.batch.reports import BatchCancellation, BatchPlan, BatchSu
 from piecework.client.channels.client import ChannelClient
 from piecework.client.channels.closing import ChannelStatus
 from piecework.client.channels.streaming import AsyncChatStream
-from piecework.client.errors import CallError, CallTimeout, ResultRejected
+from piecework.client.errors import CallError, CallTimeout, NoProvider, ResultRejected
 from piecework.client.jobs.client import JobClient
 from piecework.client.payment import PaymentMethod, resolve_payment
 from piecework.client.results import Chat, Embeddings, Result, result_of
@@ -58,8 +58,17 @@ class AsyncClient(JobClient):
         **options: Unpack[JobOptions],
     ) -> Result:
         """Return a model's result. `auto` pays over a channel if a provider offers one."""
-        if not await self._uses_channel(payment, model, options):
-            return await super().run(model, model_input, timeout=timeout, **options)
+        if await self._uses_channel(payment, model, options):
+            try:
+                return await self._call(model, model_input, timeout, options)
+            except NoProvider:  # Nothing was charged.
+                if payment == "channel":
+                    raise
+        return await super().run(model, model_input, timeout=timeout, **options)
+
+    async def _call(
+        self, model: str, model_input: inputs.ModelInput, timeout: float | None, options: JobOptions
+    ) -> Result:
         request, provider = inputs.request_of(model_input), options.get("provider", 0)
         try:
             async with asyncio.timeout(timeout):

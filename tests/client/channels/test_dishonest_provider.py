@@ -1,5 +1,6 @@
 """A scripted provider on loopback, which departs from the protocol in one way at a time."""
 
+import asyncio
 import contextlib
 import dataclasses
 import hashlib
@@ -21,6 +22,7 @@ from piecework.protocol.channels.signing import CallReceipt
 from piecework.protocol.wire.ops import SetIdentityOp
 from tests.client.channels.calling import CEILING, CHARGE, TOKEN, ask
 from tests.support.node import ok
+from tests.support.waiting import eventually
 
 RESPONSE = b'{"choices":[{"message":{"content":"Hello."}}],"usage":{"completion_tokens":5}}'
 
@@ -158,6 +160,15 @@ async def test_nothing_is_deposited_for_an_end_that_is_not_the_operator(node, ch
             await ask(client)
         assert (await client.list_channels(), client.spent) == ([], 0)
         assert not await client.channels.offers("chat")
+
+
+async def test_auto_orders_a_job_if_the_offered_channel_cannot_be_reached(node, provider, cheat):
+    cheat.key = await node.chain.new_wallet()
+    async with AsyncClient(node.deployment, patience=0) as client:
+        running = asyncio.create_task(client.run("chat", "Hi", payment="auto"))
+        [job] = await eventually(client.list)
+        await provider.answer(job.job_id, {"done": True})
+        assert ((await running).job_id, cheat.visits) == (job.job_id, 1)
 
 
 async def assert_not_dialled(node, url):

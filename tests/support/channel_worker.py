@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from piecework.protocol.errors import PieceworkError
 from piecework.worker import Refusal, ServedModel, Worker
 from piecework.worker.backends.function import FunctionBackend
 
@@ -67,7 +68,12 @@ class WorkerUnderTest:
         deployment = deployment or self.node.deployment
         self.worker = Worker(deployment, self.operator, self.folder, models, **options)
         self._running = asyncio.create_task(self.worker.run())
-        await self.worker.ready()
+        try:
+            await self.worker.ready()
+        except PieceworkError:
+            await asyncio.gather(self._running, return_exceptions=True)
+            self._running = None
+            raise
 
     async def stop(self):
         self.worker.stop()
@@ -75,6 +81,8 @@ class WorkerUnderTest:
 
     async def kill(self):
         """Stops it with no drain and no last claim."""
+        if self._running is None:
+            return
         self._running.cancel()
         await asyncio.wait([self._running])
         if not self._running.cancelled():

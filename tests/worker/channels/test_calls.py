@@ -9,7 +9,7 @@ from piecework.protocol.channels.charges import with_fee
 from piecework.protocol.channels.messages import STREAM_WINDOW_BYTES, Cancel, Credit, End
 from piecework.protocol.channels.signing import CallReceipt
 from piecework.protocol.keys import signer_of
-from piecework.worker.channels import sessions
+from piecework.worker.channels import session_limits, sessions
 from tests.support.waiting import eventually
 from tests.worker.channels.hand_client import (
     BODY,
@@ -126,7 +126,7 @@ async def test_a_broken_frame_ends_only_its_own_session(client, connect):
 
 
 async def test_unknown_clients_cannot_crowd_out_a_paying_one(client, connect, monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_UNATTACHED", 2)
+    monkeypatch.setattr(session_limits, "MAX_UNATTACHED", 2)
     oldest, *others = [await connect(client.channel, attach=False) for _ in range(3)]
 
     await oldest.reading
@@ -228,3 +228,12 @@ async def test_a_stop_finishes_running_calls_and_takes_no_more(client, worker):
     worker.model.resume.set()
     assert isinstance(await client.outcome(running), End)
     await stopping
+
+
+async def test_frames_that_never_finish_cannot_fill_the_memory(client, connect, chain, monkeypatch):
+    monkeypatch.setattr(session_limits, "MAX_ARRIVING_BYTES", 2**20)
+    hoarder = await connect(await Channel(chain).deposit())
+    hoarder.start(bytes(2**21))
+
+    await hoarder.reading
+    assert (await client.call(bytes(2**19))).code == "bad_request"

@@ -66,8 +66,7 @@ class CallHandler:
         if call.terms.stream:
             await self._stream(call)
             return
-        client, terms = call.account.config.payer_authorizer, call.terms
-        key = ResponseKey(client, terms.request_id, terms.model, call.request_hash)
+        key = ResponseKey(call.account.config.payer_authorizer, call.terms, call.request_hash)
         async with self._responses.exclusive(key):
             # A client that does not read gets no more responses queued.
             await call.session.drain()

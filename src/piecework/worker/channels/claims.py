@@ -64,6 +64,7 @@ class Claimer:
     def start_what_is_due(self, tasks: asyncio.TaskGroup, gas_fee: int) -> None:
         """Start the work that the channels' states call for. They must have just been read."""
         ledger, waiting = self._ledger, []
+        work: Callable[[], Awaitable[object]]
         for account in list(ledger.accounts.values()):
             progress = self._progress_of(account)
             if progress.lock.locked() or progress.retry_at > time.monotonic():
@@ -73,8 +74,10 @@ class Claimer:
                     work = partial(self._claim_in_time, account, gas_fee)
                     tasks.create_task(self._attempt(account, work))
                 case Due.CLOSE:
-                    work = partial(self._finish_closing, account)
+                    work = partial(self._close, account, math.inf)
                     tasks.create_task(self._attempt(account, work))
+                case Due.FINISH_REFUND:
+                    tasks.create_task(self._attempt(account, partial(self._close, account, 0)))
                 case Due.FORGET:
                     ledger.store.forget(account)
                 case Due.NOTHING:
@@ -114,7 +117,9 @@ class Claimer:
             self._progress[account] = _Progress()
         return self._progress[account]
 
-    async def _attempt(self, account: ChannelAccount, work: Callable[[], Awaitable[None]]) -> None:
+    async def _attempt(
+        self, account: ChannelAccount, work: Callable[[], Awaitable[object]]
+    ) -> None:
         progress = self._progress_of(account)
         try:
             async with progress.lock:
@@ -156,9 +161,6 @@ class Claimer:
         )
         log.info("Claimed from %d channel(s).", len(owing))
 
-    async def _finish_closing(self, account: ChannelAccount) -> None:
-        await self._close(account, 0 if account.has_pending_refund else math.inf)
-
     async def _close(self, account: ChannelAccount, at_most: float) -> Refunded:
         ledger = self._ledger
         account.is_refunding = True
@@ -178,6 +180,8 @@ class Claimer:
             account.refund = SignedRefund(highest, balance - amount)
             ledger.store.save(account)
             await ledger.store.sync()
+            if ledger.store.is_failing:
+                raise PieceworkError("A refund is not signed until it is on record.")
             refund = self._transactions.refund(account, amount, nonce)
             tx_hash = await self._send(
                 "refund", [account], refund, lambda: account.latest.refund_nonce > nonce

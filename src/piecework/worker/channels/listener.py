@@ -13,7 +13,8 @@ from piecework.channels.sockets import AcceptedSocket
 from piecework.protocol.errors import InvalidInput
 from piecework.runtime.http.connections import Connections, connections_that_fit
 from piecework.runtime.http.server import CannotListen, HttpServer, listen, url_of
-from piecework.worker.channels.sessions import MAX_SESSIONS, SessionServer
+from piecework.worker.channels.session_limits import MAX_SESSIONS
+from piecework.worker.channels.sessions import SessionServer
 
 
 def bind(address: str) -> socket.socket:

@@ -8,8 +8,9 @@ from piecework.protocol.wire.channels import MAX_CLAIM_ROWS
 from piecework.worker.channels.account import ChannelAccount
 
 IDLE_SECS = 86_400
-# An empty channel's record is kept this long, in case a reorg has only delayed its deposit.
-EMPTY_SECS = 3_600
+# How long an empty channel's record is kept: if it is paid up, and if it still owes. Then a reorg
+# or an endpoint that is behind may only be hiding its deposit.
+PAID_UP_SECS, OWING_SECS = 3_600, 30 * 86_400
 # In quarters of a gas fee: what a claim's transaction and its payout cost, and what a row adds.
 _BATCH_QUARTERS, _ROW_QUARTERS = 3, 1
 
@@ -18,6 +19,7 @@ class Due(Enum):
     NOTHING = auto()
     CLAIM = auto()
     CLOSE = auto()
+    FINISH_REFUND = auto()
     FORGET = auto()
 
 
@@ -36,11 +38,12 @@ def what_is_due(account: ChannelAccount, now: int, claimed_before: int | None) -
         # Once at once, and once more after the calls in flight: the node pays for no more.
         if deadline != claimed_before or (is_exposed and not account.has_calls):
             return Due.CLAIM
-    if account.has_pending_refund:
-        return Due.CLOSE if account.unclaimed or refund_due(account) else Due.NOTHING
     if idle >= IDLE_SECS and (account.unclaimed or state.balance > account.total):
         return Due.CLOSE
-    if idle >= EMPTY_SECS and state.unclaimed == account.confirmed.unclaimed == 0:
+    if account.has_pending_refund:
+        return Due.FINISH_REFUND if account.unclaimed or refund_due(account) else Due.NOTHING
+    kept_for = OWING_SECS if account.total > state.total_claimed else PAID_UP_SECS
+    if idle >= kept_for and state.unclaimed == account.confirmed.unclaimed == 0:
         return Due.FORGET
     return Due.NOTHING
 

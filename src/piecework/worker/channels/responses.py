@@ -14,6 +14,7 @@ from typing import NamedTuple
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
+from piecework.protocol.channels.messages import Call
 from piecework.worker.backends.base import Refusal
 from piecework.worker.channels.store import ChannelStore
 
@@ -31,10 +32,10 @@ class ResponseKey:
 
     __slots__ = ("box", "lookup")
 
-    def __init__(self, client: str, request_id: bytes, model: str, request_hash: bytes) -> None:
-        request = client.encode() + request_id
+    def __init__(self, client: str, call: Call, request_hash: bytes) -> None:
+        request = client.encode() + call.request_id
         self.lookup = hashlib.blake2b(request, digest_size=16, person=b"lookup").digest()
-        content = request + request_hash + model.encode()
+        content = request + request_hash + call.units_in.to_bytes(4) + call.model.encode()
         self.box = SecretBox(hashlib.blake2b(content, digest_size=32, person=b"response").digest())
 
 

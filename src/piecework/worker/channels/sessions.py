@@ -26,18 +26,15 @@ from piecework.worker.channels.calls import CallHandler, IncomingCall, require_n
 from piecework.worker.channels.claims import Claimer
 from piecework.worker.channels.ledger import Ledger
 from piecework.worker.channels.runner import CallRunner
+from piecework.worker.channels.session_limits import MAX_SESSIONS, LimitedSocket, SessionLimits
 
 log = logging.getLogger("piecework.worker")
 
-MAX_SESSIONS = 4096
 MAX_CALLS = 4096
 """In flight on one session."""
 MAX_REQUEST_BYTES = 256 * 2**20
 """Of all calls in flight. One session may hold half."""
-# A session with no channel has paid nothing. Past this many, the oldest is closed.
-MAX_UNATTACHED = 256
 MAX_UNATTACHED_BODY_BYTES = 64 * 2**10
-ATTACH_SECS = 120
 UNATTACHED_FRAME_SECS = 0.05
 _GOODBYE_SECS = 2
 
@@ -61,69 +58,57 @@ class SessionServer:
             per_key=MAX_REQUEST_BYTES // 2,
         )
         self._operator = operator
-        self._deadlines: dict[asyncio.Timeout, None] = {}
-        self._unattached: dict[asyncio.Timeout, None] = {}
+        self._limits = SessionLimits()
+        self._open = 0
         self._has_none = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._deadlines)
+        return self._open
 
     async def serve(self, socket: Socket) -> None:
         """Serve one connection until it ends, and close it."""
+        self._open += 1
         try:
-            with suppress(Disconnected, ProtocolError, TimeoutError):
-                if len(self) < MAX_SESSIONS and not self.runner.is_stopping:
-                    await self._serve(socket)
+            if self._open <= MAX_SESSIONS and not self.runner.is_stopping:
+                await self._serve(LimitedSocket(socket, self._limits))
+        except (Disconnected, ProtocolError, TimeoutError):
+            pass
+        except Exception as error:  # Its text may quote a request.
+            log.error("A session raised %s.", type(error).__name__)
         finally:
+            self._open -= 1
+            if self._open == 0:
+                self._has_none.set()
             await socket.close()
 
     async def close(self) -> None:
         """End every session, once what is queued has been sent."""
-        for deadline in self._deadlines:
-            _expire_in(deadline, 0)
-        while self._deadlines:
+        for socket in list(self._limits.sockets):
+            socket.evict()
+        while self._open:
             self._has_none.clear()
             await self._has_none.wait()
 
-    def set_attached(self, deadline: asyncio.Timeout, is_attached: bool) -> None:
-        """Lift a session's deadline, or give it a short while to attach a channel."""
-        self._unattached.pop(deadline, None)
-        _expire_in(deadline, None if is_attached else ATTACH_SECS)
-        if not is_attached:
-            self._unattached[deadline] = None
-        if len(self._unattached) > MAX_UNATTACHED:
-            del self._unattached[oldest := next(iter(self._unattached))]
-            _expire_in(oldest, 0)
-
-    async def _serve(self, socket: Socket) -> None:
-        ledger, deadline, peer = self.ledger, asyncio.timeout(None), None
+    async def _serve(self, socket: LimitedSocket) -> None:
+        domains, provider_id, peer = self.ledger.domains, self.ledger.terms.provider_id, None
         try:
-            async with deadline:
-                self._deadlines[deadline] = None
-                self.set_attached(deadline, is_attached=False)
-                provider_id = ledger.terms.provider_id
-                session = await Session.accept(socket, ledger.domains, provider_id, self._operator)
-                peer = _Peer(self, session, deadline)
+            async with socket.until_evicted():
+                session = await Session.accept(socket, domains, provider_id, self._operator)
+                peer = _Peer(self, session, socket)
                 await peer.read()
         finally:
-            self._unattached.pop(deadline, None)
-            try:
-                if peer is not None:
-                    await peer.finish()
-            finally:
-                del self._deadlines[deadline]
-                if not self._deadlines:
-                    self._has_none.set()
+            if peer is not None:
+                await peer.finish()
 
 
 class _Peer:
     """The worker's end of one session."""
 
-    def __init__(self, server: SessionServer, session: Session, deadline: asyncio.Timeout) -> None:
+    def __init__(self, server: SessionServer, session: Session, socket: LimitedSocket) -> None:
         self._server = server
         self._ledger = server.ledger
         self._session = session
-        self._deadline: asyncio.Timeout | None = deadline
+        self._socket = socket
         self._account: ChannelAccount | None = None
         self._if_unattached = ("not_attached", "Attach a channel first.")
         self._calls: dict[int, IncomingCall] = {}
@@ -135,6 +120,7 @@ class _Peer:
         try:
             while True:
                 frame = await session.receive()
+                self._socket.note_frame()
                 try:
                     if self._account is None and isinstance(frame.message, Attach):
                         # Not in a task, so that calls may follow it without waiting.
@@ -150,7 +136,6 @@ class _Peer:
 
     async def finish(self) -> None:
         """Stop the calls, and close once their receipts have been sent."""
-        self._deadline = None
         try:
             for call_id, task in self._tasks.items():
                 if call := self._calls.get(call_id):
@@ -239,7 +224,7 @@ class _Peer:
         if earlier is not None and earlier is not self:
             earlier._supersede()
         self._account, self._server.holders[account.id] = account, self
-        self._set_attached(True)
+        self._socket.set_attached(True)
         self._session.parser.max_body_bytes = MAX_BODY_BYTES
         if earlier is not None and earlier is not self:
             # So that the charges which are reported are final.
@@ -266,13 +251,9 @@ class _Peer:
     def _supersede(self) -> None:
         self._detach()
         self._if_unattached = ("superseded", "Another session has attached the channel.")
-        self._set_attached(False)
+        self._socket.set_attached(False)
         for call in self._calls.values():
             call.stopper.stop("superseded")
-
-    def _set_attached(self, is_attached: bool) -> None:
-        if self._deadline is not None:
-            self._server.set_attached(self._deadline, is_attached)
 
     def _detach(self) -> None:
         if self._account is not None:
@@ -282,8 +263,3 @@ class _Peer:
     async def _calls_ended(self) -> None:
         if tasks := [self._tasks[call_id] for call_id in self._calls]:
             await asyncio.wait(tasks)
-
-
-def _expire_in(deadline: asyncio.Timeout, secs: float | None) -> None:
-    with suppress(RuntimeError):  # It has expired, or its session is already ending.
-        deadline.reschedule(None if secs is None else asyncio.get_running_loop().time() + secs)

@@ -5,7 +5,7 @@ import pytest
 from piecework.protocol.channels.charges import with_fee
 from piecework.protocol.channels.messages import Close, Closed
 from piecework.protocol.errors import InvalidInput
-from piecework.worker.channels import claims
+from piecework.worker.channels import claims, ledger
 from tests.support.waiting import eventually
 from tests.worker.channels.hand_client import (
     CEILING,
@@ -46,6 +46,20 @@ async def test_a_close_waits_for_calls_refunds_the_rest_and_pays_out(worker, con
 
     await channel.deposit()
     assert (await client.attach()).code == (await client.call()).code == "channel_closing"
+
+
+async def test_a_frozen_payer_does_not_strand_the_earnings(client, chain):
+    await client.call()
+    await chain.curate(chain.contracts.usdc.call("blacklist", client.channel.payer.address))
+
+    assert (await client.close_channel()).retryable
+    assert await client.channel.has_claimed(TOTAL)
+
+
+async def test_a_channel_is_not_served_on_old_news_of_the_chain(client, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_STATE_AGE_SECS", 0)
+    failure = await client.call()
+    assert (failure.code, failure.retryable) == ("chain_unreachable", True)
 
 
 async def test_a_worker_cannot_take_the_payout_address_back(worker):

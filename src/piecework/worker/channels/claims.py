@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from piecework.nodeapi import OpRejected
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.retry import Backoff, retry
 from piecework.worker.backends.base import Refusal
@@ -182,10 +183,17 @@ class Claimer:
             await ledger.store.sync()
             if ledger.store.is_failing:
                 raise PieceworkError("A refund is not signed until it is on record.")
-            refund = self._transactions.refund(account, amount, nonce)
-            tx_hash = await self._send(
-                "refund", [account], refund, lambda: account.latest.refund_nonce > nonce
-            )
+            try:
+                tx_hash = await self._send(
+                    "refund",
+                    [account],
+                    self._transactions.refund(account, amount, nonce),
+                    lambda: account.latest.refund_nonce > nonce,
+                )
+            except OpRejected:
+                # As when the token has frozen the payer, which must not strand our earnings too.
+                await self._claim([account])
+                raise
             log.info("Refunded channel %s.", account.id)
             return Refunded(amount, tx_hash)
         finally:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from piecework.chain.errors import DeploymentError
+from piecework.chain.errors import DeploymentError, RpcError
 from piecework.chain.registries.channels import ChannelContracts, ChannelState
 from piecework.chain.registries.reader import RegistryReader
 from piecework.chain.rpc.clock import next_block_time
@@ -202,8 +202,11 @@ class Ledger:
             return None
         try:
             return await self.contracts.read_states(ids, max(0, await finality.height()))
-        except DeploymentError:  # The router is younger than that block.
-            return dict.fromkeys(ids, UNFUNDED)
+        except (DeploymentError, RpcError):
+            # The router is younger than that block, or the endpoint has dropped its state. Claims
+            # must go on, so what was last known stands.
+            known = self.accounts
+            return {each: known[each].confirmed if each in known else UNFUNDED for each in ids}
 
     def _observe(
         self, account: ChannelAccount, latest: ChannelState, confirmed: ChannelState

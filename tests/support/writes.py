@@ -20,7 +20,7 @@ class WritePath:
     sync = _part("sync")
     wakeups = _part("wakeups")
     index = _part("index")
-    leases = _part("book")
+    leases = _part("leases")
     follower = _part("leader.follower")
     limits = _part("limits")
     readiness = _part("probe.check")

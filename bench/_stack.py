@@ -81,14 +81,14 @@ class Parts:
 @asynccontextmanager
 async def new_chain() -> AsyncIterator[Parts]:
     """A development chain that is not saved, since saving would be measured too."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        node_url = f"http://127.0.0.1:{free.getsockname()[1]}"
+    node_url, earlier = f"http://127.0.0.1:{free_port()}", psutil.Process().children()
     async with AsyncExitStack() as started:
         folder = Path(started.enter_context(tempfile.TemporaryDirectory()))
         chain = dev_chain(None, node_url=node_url)
         deployment = await started.enter_async_context(chain)
         deployment.save(folder / FILE_NAME)
-        (anvil,) = (child for child in psutil.Process().children() if "anvil" in child.name())
+        children = (child for child in psutil.Process().children() if child not in earlier)
+        (anvil,) = (child for child in children if "anvil" in child.name())
         yield Parts(deployment, folder, started, {"anvil": anvil})
 
 
@@ -106,6 +106,11 @@ async def piecework_dev() -> AsyncIterator[Path]:
         if not await dev.stdout.readline():
             sys.exit("piecework dev did not start. Run it to see why.")
         yield folder
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def _without_settings(environment: Mapping[str, str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.responses import Response
 
 from piecework import InsufficientFunds, SpendingLimit, State
+from piecework.client.batch.calls import CALLS_PER_PROVIDER
 from piecework.client.batch.channel_costs import choose_routes, most_deposits
 from piecework.client.batch.plan import REPEAT_MARGIN_SECS
 from piecework.client.batch.state import BatchState
@@ -130,6 +131,34 @@ async def test_charged_calls_are_collected_from_a_restarted_worker_whatever_the_
         assert (await desk.run(payment="job")).completed == 3
         assert await paid_since(desk, before) == charged
     assert (len(desk.prompts), await desk.jobs()) == (3, [])
+
+
+async def test_a_run_goes_on_through_a_kill_of_the_worker(desk, channel_worker):
+    desk.write(*lines(80))
+    before, under_way = await desk.tokens(), asyncio.Event()
+
+    def on_progress(summary):
+        if summary.completed == 20:
+            under_way.set()
+
+    running = asyncio.create_task(desk.run(payment="channel", on_progress=on_progress))
+    await under_way.wait()
+    await channel_worker.restart()
+    summary = await running
+    assert summary.completed == 80
+    assert 0 <= await paid_since(desk, before) - summary.cost <= CALLS_PER_PROVIDER
+
+
+async def test_a_charged_line_whose_keys_were_reordered_is_not_paid_again(desk, monkeypatch):
+    desk.write(line("a"))
+    async with desk.serving():
+        await lose_the_responses(desk, monkeypatch)
+        desk.write(json.dumps(json.loads(line("a")), sort_keys=True))
+        await desk.run(payment="channel", retry_failed=True)
+        assert "used for another request" in desk.rows()[0]["error"]["message"]
+        desk.write(line("a"))
+        await desk.run(payment="channel", retry_failed=True)
+    assert (desk.codes(), len(desk.prompts)) == ([None], 1)
 
 
 async def test_a_call_whose_response_has_expired_is_paid_again_only_on_request(desk, monkeypatch):

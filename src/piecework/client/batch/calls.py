@@ -35,12 +35,12 @@ from piecework.runtime.retry import retry
 CALLS_PER_PROVIDER = 32
 CHARS_IN_FLIGHT = 8 * 2**20
 
-# A worker that answers with one of these has not run the model, nor perhaps looked for a repeat.
+# A worker that answers with one of these has not run the model, and may hold an earlier response.
 _NOT_ADMITTED = frozenset(
     {
         *("busy", "stopping", "chain_unreachable", "unknown_model", "rates_too_low"),
         *("not_attached", "superseded", "bad_signature", "unknown_channel", "bad_voucher"),
-        *("voucher_too_small", "insufficient_balance", "duplicate_call"),
+        *("voucher_too_small", "insufficient_balance", "duplicate_call", "request_id_reused"),
     }
 )
 
@@ -140,7 +140,7 @@ class ModelCalls:
     def _on_error(self, sent: LineCall, error: PieceworkError) -> None:
         line, call, _, is_repeat = sent
         if isinstance(error, CallFailed) and error.code not in _NOT_ADMITTED:
-            problem = LineProblem(error.code, f"{error} {error.reason or ''}".strip())
+            problem = LineProblem(error.code, _describe(error))
             self._progress.fail(line, LinePayment(call.request_id, 0), problem)
             return
         if isinstance(error, InputTooLarge):
@@ -153,7 +153,7 @@ class ModelCalls:
         others = self._in_flight[provider_id] - 1
         self._windows[provider_id] = min(self._windows[provider_id] - 1, others)
         if is_repeat or isinstance(error, CallInterrupted | ProviderDistrusted):
-            self._progress.skip(line, unanswered_by(provider_id, str(error)))
+            self._progress.skip(line, unanswered_by(provider_id, _describe(error)))
         else:
             self._state.forget_call(line.key)
             self._index.move(line, "to_call")
@@ -165,3 +165,8 @@ class ModelCalls:
                 raise self._last_error
             message = f"{self._last_error} Run the batch again, perhaps with --payment job."
             self._progress.skip(line, NO_PROVIDER._replace(message=message))
+
+
+def _describe(error: PieceworkError) -> str:
+    reason = error.reason if isinstance(error, CallFailed) else None
+    return f"{error} {reason}" if reason else str(error)

@@ -140,26 +140,27 @@ async def test_calls_use_a_channel_and_their_costs_add_up_to_what_the_wallet_pai
 async def test_a_failure_has_its_status_or_ends_the_stream_and_its_key_may_be_used_again(
     gateway, backend
 ):
-    died = {"error": {"message": "Out of memory."}}
     backend.script = [
         Answer({"error": "The context length is 8."}, 400),
-        events(chunk(content="Hi"), died),
-        events(chunk(content=["not", "text"]), ends=False),
+        events(chunk(content="Hi"), {"error": {"code": 400, "message": "Bad grammar."}}),
         events(chunk("stop", content="Hi")),
+        events(chunk(content=["not", "text"]), ends=False),
     ]
     with pytest.raises(openai.BadRequestError, match="The context length is 8") as too_long:
         await gateway.ask(stream=True, key="one")
     assert too_long.value.code == "context_length_exceeded"
-    for key, code in (("one", "backend_"), (None, "bad_result")):
-        with pytest.raises(openai.APIError) as failed:
-            [_ async for _ in await gateway.ask(stream=True, key=key)]
-        assert failed.value.code.startswith(code)
+    stream = await gateway.ask(stream=True, key="one")
+    with pytest.raises(openai.APIError, match=r"cost nothing.*Bad grammar"):
+        [_ async for _ in stream]
 
     *_, last = [each async for each in await gateway.ask(stream=True, key="one")]
     assert GAS_FEE < last.piecework["cost"] < GAS_FEE + 100
     with pytest.raises(openai.ConflictError, match="streams are not kept"):
         await gateway.ask(stream=True, key="one")
-    assert len(backend.received) == 4
+
+    with pytest.raises(openai.APIError, match="not one of a chat completion") as malformed:
+        [_ async for _ in await gateway.ask(stream=True)]
+    assert (malformed.value.code, len(backend.received)) == ("bad_result", 4)
 
 
 async def test_a_caller_who_hangs_up_stops_the_model_and_pays_for_what_was_sent(

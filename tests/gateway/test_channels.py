@@ -84,6 +84,10 @@ async def offered(market):
     await eventually(is_reachable)
 
 
+async def balance_in(market):
+    return await market.chain.contracts.usdc.read("balanceOf", market.customer.wallet.address)
+
+
 def text_of(answer):
     return answer.choices[0].message.content
 
@@ -103,8 +107,7 @@ def test_prepaid_implies_jobs_and_an_option_outranks_the_environment(monkeypatch
 async def test_calls_use_a_channel_and_their_costs_add_up_to_what_the_wallet_paid(
     gateway, backend, market
 ):
-    wallet = market.customer.wallet.address
-    before = await market.chain.contracts.usdc.read("balanceOf", wallet)
+    before = await balance_in(market)
     first, second = await gateway.ask(), await gateway.ask()
     billed = {"job_id": None, "provider": 1, "billed_tokens": 7, "miscount": None}
     assert second.piecework == billed | {"cost": second.piecework["cost"]}
@@ -133,7 +136,7 @@ async def test_calls_use_a_channel_and_their_costs_add_up_to_what_the_wallet_pai
     assert costs <= gateway.spent < costs + 20_000
     await gateway.stop()
     await market.client.channels.close_channels()
-    assert before - await market.chain.contracts.usdc.read("balanceOf", wallet) == costs
+    assert before - await balance_in(market) == costs
     assert await gateway.jobs() == []
 
 
@@ -166,8 +169,7 @@ async def test_a_failure_has_its_status_or_ends_the_stream_and_its_key_may_be_us
 async def test_a_caller_who_hangs_up_stops_the_model_and_pays_for_what_was_sent(
     gateway, model, market
 ):
-    wallet = market.customer.wallet.address
-    before = await market.chain.contracts.usdc.read("balanceOf", wallet)
+    before = await balance_in(market)
     whole = (await gateway.ask()).piecework["cost"] - GAS_FEE
     model.go.clear()
     async with await gateway.ask(stream=True) as stream:
@@ -181,7 +183,7 @@ async def test_a_caller_who_hangs_up_stops_the_model_and_pays_for_what_was_sent(
     await eventually(lambda: model.stopped == 2)
     await gateway.stop()
     await market.client.channels.close_channels()
-    paid = before - await market.chain.contracts.usdc.read("balanceOf", wallet)
+    paid = before - await balance_in(market)
     assert paid == GAS_FEE + 2 * whole - OUTPUT_RATE
 
 
@@ -216,7 +218,8 @@ async def test_identical_calls_whose_connections_drop_each_get_their_own_answer(
     assert sorted(map(text_of, answers)) == ["Run 1.", "Run 4.", "Run 5."]
 
 
-async def test_a_kill_loses_neither_an_answer_nor_what_was_signed(gateway, model, node):
+async def test_a_kill_loses_neither_an_answer_nor_what_was_signed(gateway, model, market, node):
+    before = await balance_in(market)
     await gateway.stop()
     command = ("gateway", "--port", str(gateway.port), "--dir", gateway.folder.parent)
     process = await asyncio.create_subprocess_exec(
@@ -227,13 +230,23 @@ async def test_a_kill_loses_neither_an_answer_nor_what_was_signed(gateway, model
     try:
         await process.stderr.readuntil(b"Ready.\n")
         first, keyed = await gateway.ask(), await gateway.ask(key="17")
+        model.go.clear()
+        asking = asyncio.create_task(gateway.ask("Yo", retries=0))
+        await eventually(lambda: model.runs == 3)
     finally:
         process.kill()
         await process.communicate()
+    with pytest.raises(openai.APIConnectionError):
+        await asking
+    model.go.set()
     await gateway.start()
     assert gateway.spent > first.piecework["cost"] + keyed.piecework["cost"]
     assert (await gateway.ask(retries=1), await gateway.ask(key="17")) == (first, keyed)
-    assert model.runs == 2
+    retried = await gateway.ask("Yo", retries=1)
+    await gateway.stop()
+    await market.client.channels.close_channels()
+    costs = sum(each.piecework["cost"] for each in (first, keyed, retried))
+    assert before - await balance_in(market) == costs
 
 
 async def test_the_limit_counts_what_is_signed_and_outlives_a_restart(gateway, model):

@@ -5,9 +5,11 @@ and the provider then gives the same response without a second charge. Streams a
 """
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from piecework.client.channels.calls import ChunkStream
@@ -24,6 +26,8 @@ from piecework.protocol.errors import PieceworkError
 from piecework.protocol.openai import OpenAiRequest, WrongShape, build_response, encoder_for
 from piecework.protocol.openai.chat_stream import StreamEncoder
 from piecework.protocol.payloads import compact_json
+
+log = logging.getLogger("piecework.gateway")
 
 
 @dataclass
@@ -109,7 +113,9 @@ class ChannelCalls:
 
     def _save_answered(self, record: ChannelCallRecord) -> None:
         record.answered, record.seen_at = True, time.time()
-        self._records.save(record)
+        # The earlier save is enough to pay once, so a full disk need not cost a paid response.
+        with suppress(OSError):
+            self._records.save(record)
 
     async def _stream_once(
         self, call: OpenAiRequest, record: ChannelCallRecord, reply: Reply
@@ -141,26 +147,36 @@ class ChannelCalls:
         except CallInterrupted as error:
             # Unlike other calls, a stream that is tried again is charged again.
             raise GatewayError(502, "call_interrupted", str(error)) from None
-        async with stream:
-            encoder = encoder_for(call, call_id, int(time.time()))
-            await reply.start_stream(encoder)
-            await _relay(stream, encoder, reply)
+        try:
+            async with stream:
+                encoder = encoder_for(call, call_id, int(time.time()))
+                await reply.start_stream(encoder)
+                while await _relay_waiting_chunks(stream, encoder, reply):
+                    await reply.drain()
+        except BaseException:
+            # No response will carry this cost.
+            if stream.result is not None:
+                line = {"call_id": call_id, "cost": self._limit.tokens(stream.result.cost)}
+                log.info("Stream %(call_id)s: ended early, for %(cost)s.", line)
+            raise
         result = stream.result
         assert result is not None
         fields = billing_fields(result.provider_id, result.cost, result.units_out)
         await reply.write(encoder.end(fields, result.units_in, result.units_out), last=True)
 
 
-async def _relay(stream: ChunkStream, encoder: StreamEncoder, reply: Reply) -> None:
-    while chunks := await stream.read():
-        events = []
-        try:
-            for chunk in chunks:
-                events.append(encoder.feed(parse_json(chunk)))
-        except BadJson as error:
-            raise WrongShape(f"A chunk of call {reply.call_id} {error.cause}.") from None
-        finally:
+async def _relay_waiting_chunks(stream: ChunkStream, encoder: StreamEncoder, reply: Reply) -> bool:
+    """Send the chunks that have come, in one write. Return False at the stream's end."""
+    events = []
+    try:
+        for chunk in await stream.read():
+            events.append(encoder.feed(parse_json(chunk)))
+    except BadJson as error:
+        raise WrongShape(f"A chunk of call {reply.call_id} {error.cause}.") from None
+    finally:
+        if events:
             await reply.write(b"".join(events))
+    return bool(events)
 
 
 def _cost_nothing(error: PieceworkError) -> bool:

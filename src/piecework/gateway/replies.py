@@ -41,6 +41,10 @@ class Reply:
         """Send part of the body. This waits while the caller is behind in reading."""
         await self._send({"type": "http.response.body", "body": content, "more_body": not last})
 
+    async def drain(self) -> None:
+        """Wait for a slow caller, so that nothing more is taken in for it meanwhile."""
+        await self.write(b"")
+
     async def fail(self, error: GatewayError) -> None:
         """Send an error: with its status, or as the last event of a stream that has begun."""
         if self._encoder is not None:

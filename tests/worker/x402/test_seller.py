@@ -212,3 +212,11 @@ async def test_a_deposit_is_rejected_once_when_the_gas_fee_has_risen(pay, channe
     payment = await channel.deposit_payment(amount=2 * DEPOSIT)
     assert rejection_of(await pay(payment)) == "deposit_simulation_failed"
     assert offer_of(await http.post(url_of(seller), json=CHAT))["amount"] == str(AMOUNT + 1)
+
+
+async def test_a_frozen_payer_gets_no_refund_and_its_charges_are_still_claimed(pay, channel, total):
+    await channel.chain.curate(
+        channel.chain.contracts.usdc.call("blacklist", channel.payer.address)
+    )
+    assert rejection_of(await pay(channel.payment(total, "refund"))) == "refund_transaction_failed"
+    await eventually(lambda: channel.has_claimed(total))

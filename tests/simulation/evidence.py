@@ -11,15 +11,21 @@ from typing import NamedTuple
 from sqlalchemy import create_engine, select
 from sqlalchemy.exc import DatabaseError
 
-from piecework.node.db.columns import metadata
+from piecework.node.automations.tables import automation_events, automations
+from piecework.node.indexer.tables import catalog_events
+from piecework.node.market.tables import jobs as job_rows
+from piecework.node.market.tables import owner_totals
+from piecework.node.relay.tables import outbox, sender_journal
 from piecework.protocol.ids import to_hex
 from tests.simulation.chain import KEEPERS
 from tests.simulation.workload import PLAINTEXT
 from tests.support.blobs import CREDENTIALS
 from tests.support.proxy import API_KEY
 
-INDEX = ("jobs", "owner_totals", "catalog_events", "automation_events", "automations")
-QUEUES = ("outbox", "sender_journal")
+INDEX = {
+    t.name: t for t in (job_rows, owner_totals, catalog_events, automation_events, automations)
+}
+QUEUES = {t.name: t for t in (outbox, sender_journal)}
 
 
 class Job(NamedTuple):
@@ -151,7 +157,7 @@ def _node_tables(url):
     engine = create_engine(url)
     try:
         with engine.connect() as db:
-            tables = (metadata.tables[name] for name in (*INDEX, *QUEUES))
+            tables = (INDEX | QUEUES).values()
             return {t.name: {repr(tuple(row)) for row in db.execute(select(t))} for t in tables}
     except DatabaseError:
         return {}

@@ -146,24 +146,24 @@ async def _post(client, draft):
 
 async def _file(client, draft):
     """Leaves the order with the node, in one of its batches, behind a line that is no order."""
-    link = client._link
-    order = sign(draft, link.wallet, link.domains).to_wire(link.info.decimals, exclude_none=True)
+    node = client._node
+    order = sign(draft, node.wallet, node.domains).to_wire(node.info.decimals, exclude_none=True)
     form = aiohttp.FormData({"purpose": "batch"})
     form.add_field("file", io.BytesIO(f"{{}}\n{json.dumps(order)}\n".encode()), filename="orders")
     body = form()
     content, headers = await body.as_bytes(), {"content-type": body.content_type}
-    file = await link._json("POST", "/v1/files", content=content, headers=headers, session=True)
+    file = await node._json("POST", "/v1/files", content=content, headers=headers, session=True)
     batch = NewBatch(input_file_id=file["id"], endpoint="/v1/responses", completion_window="24h")
     headers = {"content-type": "application/json", "idempotency-key": draft.job_id}
-    request = {"content": link._encode(batch), "headers": headers, "session": True}
-    return (await link._json("POST", "/v1/batches", **request))["id"]
+    request = {"content": node._encode(batch), "headers": headers, "session": True}
+    return (await node._json("POST", "/v1/batches", **request))["id"]
 
 
 async def _collect(client, errand, job_id, batch_id):
     while batch_id:
         await asyncio.sleep(_PAUSE_SECS)
         with suppress(PieceworkError):
-            batch = await client._link.get(f"/v1/batches/{batch_id}", Batch, session=True)
+            batch = await client._node.get(f"/v1/batches/{batch_id}", Batch, session=True)
             if batch.status not in ("validating", "in_progress", "finalizing"):
                 _report("closed", errand, status=batch.status, **dict(batch.request_counts))
                 break

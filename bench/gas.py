@@ -4,6 +4,17 @@ Gas is the receipts' `gasUsed`, so it includes the 21,000 of each transaction an
 client and one provider use 59-character CIDs on the development token, in steady state: a first
 job has already made every account's slots, and the treasury and the provider hold tokens.
 
+From a wallet, the job's slot, its stored bytes and the token alone take 100,000 gas. These savings
+for each job were turned down. All but the last are estimates from the profile.
+
+- One signature for a batch of claims or settles (10,000): the node could no longer merge providers'
+  lines, or drop a failing one for free.
+- Post and claim in one transaction (8,000 prepaid, 25,000 from a wallet): a provider would have to
+  accept a job before the chain has it, which is a second protocol.
+- Packed calldata for posts (4,000): `postMany` must stay, so it would need a second decoder.
+- Vyper's Venom backend (4,600 to 6,700): it is experimental, and in 0.4.3 has a miscompilation that
+  Vyper's pull request 5088 fixed later.
+
 It also draws docs/images/gas.svg.
 """
 

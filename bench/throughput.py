@@ -6,6 +6,17 @@ opened result.
 
 - The bare chain is given full batches in transactions that were signed beforehand.
 - The stock VORQ pair runs on our node both ways that it can, and the quicker way counts.
+
+A third of the node's time goes to the database, and a tenth to recovering signers. A third of the
+client's and the worker's goes to encryption and signing. uvloop made no measurable difference.
+
+On paper, 1,000 jobs a second would need:
+
+- of the chain, 173 million gas and 1.3 MB of calldata a second, and 10 to 15 GB of state a day;
+- of the endpoint, as much gas again in simulations;
+- six relayer keys, since pools commonly promise a sender 16 places and a block would need 94;
+- 300 synced commits a second, and 2.6 TB for each kilobyte of payload over 30 days;
+- 2.5 cores for the node, where one Python process has little more than one.
 """
 
 import argparse

@@ -39,6 +39,8 @@ def links(page):
 
 
 def anchors(page):
+    if page.suffix == ".py":
+        return set(re.findall(r"def (test_\w+)\(", page.read_text()))
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -82,7 +84,7 @@ def test_the_links_lead_somewhere(page):
 )
 def test_a_test_that_is_cited_exists(page):
     cited = re.findall(r"\[([^]]+)\]\(([./]*tests/[^)]+\.py)\)", page.read_text())
-    assert cited
+    assert cited or any(anchor.startswith("test_") for _, anchor in links(page))
     for words, path in cited:
         assert f"def test_{words.replace(' ', '_')}(" in (page.parent / path).read_text(), words
 

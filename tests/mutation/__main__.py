@@ -1,4 +1,13 @@
-"""Mutate the contracts, and fail unless every mutant is killed by a test or explained."""
+"""Mutate the contracts, and fail unless every mutant is killed by a test or explained.
+
+An explanation that is no longer needed fails too. The tests first pass with every switch off, which
+records the mutants that each test could notice. A mutant then meets only those tests, until one
+fails. Gas bounds, timeouts and compile errors never count as kills.
+
+All but 54 mutants run behind switches in one build, and a sample of 32 behaved the same when
+compiled separately. A run resumes from `.mutants/`, and notices a changed contract or test
+function. Pass `--afresh` after changing a fixture or a helper.
+"""
 
 import argparse
 import random

@@ -2,6 +2,13 @@
 
 The sink keeps a running checksum of all events with each checkpoint. The verifier reads a range of
 blocks again and compares checksums, so it needs no memory of the first reading, even on a restart.
+
+- Every 15 s it rereads unverified blocks, from another endpoint if that can do it soon enough.
+- It tests the last of them by `logsBloom`, and reads the receipts of those that match.
+- It reads them a third time 5 to 10 minutes later, unless a restart comes first.
+- Every 5 minutes it compares a sample with the contracts. A difference rereads all history.
+
+A repair more than 256 checkpoints back starts over. What 0.1.0 indexed counts as verified.
 """
 
 import asyncio

@@ -85,6 +85,8 @@ class NodeProxy(Server):
         await self._node.aclose()
 
     async def respond(self, received):
+        if "upgrade" in received.headers:
+            return Reply(501, "This proxy passes no WebSocket.")
         self.received.append(received)
         return (self.fault and await self.fault(received)) or await self.forward(received)
 

@@ -25,8 +25,12 @@ _OFFLINE = {
 }
 
 
-def environment() -> Path:
-    """Return a virtual environment with LiteLLM in the user's cache, and create it if need be."""
+def environment(given: Path | None) -> Path:
+    """Return `given`, or else a virtual environment in the user's cache, created if need be."""
+    if given is not None:
+        if not any(given.glob(f"lib/*/site-packages/litellm-{VERSION}.dist-info")):
+            sys.exit(f"{given} does not have LiteLLM {VERSION}, which this can keep offline.")
+        return given
     folder = platformdirs.user_cache_path("piecework", appauthor=False) / f"litellm-{VERSION}"
     if not (installed := folder / "installed").exists():
         print(f"Installing LiteLLM {VERSION} into {folder}, once.", file=sys.stderr)
@@ -38,8 +42,6 @@ def environment() -> Path:
 
 
 async def start(parts: Parts, folder: Path, model_url: str) -> Target:
-    if not any(folder.glob(f"lib/*/site-packages/litellm-{VERSION}.dist-info")):
-        sys.exit(f"{folder} does not have LiteLLM {VERSION}, the one that this can keep offline.")
     target, config = Target(free_port(), f"sk-{secrets.token_hex()}"), parts.folder / "litellm.yaml"
     model = {"model": f"openai/{MODEL}", "api_base": model_url, "api_key": "none"}
     config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": model}]}))

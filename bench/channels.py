@@ -221,7 +221,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--calls", type=int, default=1000, help="for the gas")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--chunks", type=int, nargs="+", default=[20, 80], help="of 4 KB, a stream")
+    parser.add_argument("--chunks", type=int, nargs="+", default=[40, 120], help="of 4 KB each")
     parser.add_argument("--litellm", type=Path, help="a virtual environment that has it")
     return parser.parse_args()
 
@@ -229,4 +229,4 @@ def parse_options() -> argparse.Namespace:
 if __name__ == "__main__":
     chosen = parse_options()
     compares = set(chosen.parts) - {"gas", "memory"}
-    uvloop.run(main(chosen, (chosen.litellm or _litellm.environment()) if compares else None))
+    uvloop.run(main(chosen, _litellm.environment(chosen.litellm) if compares else None))

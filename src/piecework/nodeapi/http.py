@@ -111,7 +111,9 @@ class Http:
             await self._session.close()
 
 
-def session_for(base: URL) -> aiohttp.ClientSession:
+def session_for(
+    base: URL, socket_factory: aiohttp.SocketFactoryType | None = None
+) -> aiohttp.ClientSession:
     """Return an HTTP session for one server, with no connection limit and no read timeout."""
     headers = {"accept-encoding": "identity"}
     if base.user or base.password:
@@ -121,7 +123,9 @@ def session_for(base: URL) -> aiohttp.ClientSession:
     host, proxies = base.host or "", urllib.request.getproxies()
     direct = _is_loopback(host) or urllib.request.proxy_bypass(host)
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECS),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=KEEPALIVE_SECS, socket_factory=socket_factory
+        ),
         timeout=aiohttp.ClientTimeout(connect=CONNECT_SECS),
         headers=headers,
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from piecework.protocol.channels.signing import ChannelConfig
 
 # The bytes of a stream's chunks that a worker may send before the client grants more.
-STREAM_WINDOW_BYTES = 64 * 2**10
+STREAM_WINDOW_BYTES = 32 * 2**10
 # How long a worker keeps the response of a call that is not a stream, for a repeat of its request.
 RESPONSE_RETENTION_SECS = 86_400
 

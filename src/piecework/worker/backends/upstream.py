@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from piecework.worker.backends.sse import EventParser
 
 MAX_RESPONSE_BYTES = 64 * 2**20
 STREAM_BUFFER_BYTES = 2**13
+# asyncio reads all that the kernel holds, up to 256 KiB, and 1,000 streams would each keep that.
+_STREAM_SOCKET_BYTES = 2**15
 DRAIN_SECS = 0.02
 _TRANSIENT = frozenset({408, 429, 500, 502, 503, 504, 529})
 _BROKEN = (aiohttp.ClientError, OSError)
@@ -89,9 +92,11 @@ class Upstream:
 
     def open(self) -> None:
         self._session = session_for(self._base)
+        self._stream_session = session_for(self._base, _stream_socket)
 
     async def close(self) -> None:
         await self._session.close()
+        await self._stream_session.close()
 
     async def exchange(
         self, route: str, content: bytes | None = None, *, stream: bool = False
@@ -100,8 +105,9 @@ class Upstream:
 
         With `stream`, an event stream is left unread, and the caller must close `events`.
         """
+        session = self._stream_session if stream else self._session
         try:
-            response = await self._session.request(
+            response = await session.request(
                 "GET" if content is None else "POST",
                 self._urls[route],
                 data=body_of(content),
@@ -144,6 +150,12 @@ def retry_after(header: str, now: float) -> float | None:
         return None if date is None else max(0.0, mktime_tz(date) - now)
     except (ValueError, OverflowError):
         return None
+
+
+def _stream_socket(target: aiohttp.AddrInfoType) -> socket.socket:
+    opened = socket.socket(*target[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _STREAM_SOCKET_BYTES)
+    return opened
 
 
 async def _read_json(response: aiohttp.ClientResponse) -> Any:

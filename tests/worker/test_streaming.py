@@ -120,17 +120,19 @@ async def test_a_stream_that_fails_says_why(backend, model_server, answer, code,
 
 async def test_a_whole_stream_leaves_its_connection_for_the_next(backend, model_server):
     model_server.script = [Events(TEXT, STOP, DONE) for _ in range(3)]
+    others = model_server.open_connections  # streams do not share the health check's
     for _ in range(3):
         await read(backend)
-    assert model_server.open_connections == 1
+    assert model_server.open_connections == others + 1
 
 
 async def test_leaving_a_stream_closes_the_connection_to_the_model(backend, model_server):
     model_server.script = [Events(TEXT, ends=False)]
+    others = model_server.open_connections
     async with contextlib.aclosing(backend.stream(CALL)) as chunks:
         assert (await anext(chunks)).has_content
-        assert model_server.open_connections == 1
-    await eventually(lambda: model_server.open_connections == 0)
+        assert model_server.open_connections == others + 1
+    await eventually(lambda: model_server.open_connections == others)
 
 
 async def test_a_call_that_is_cancelled_or_fails_alone_pauses_nobody(backend, model_server):

@@ -8,8 +8,8 @@ from piecework.chain.registries.reader import RegistryReader
 from piecework.nodeapi import NodeClient
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.metrics import if_known
+from piecework.worker.channel_service import ChannelService, ChannelSetup
 from piecework.worker.channels.runner import CallRunner
-from piecework.worker.channels.service import ChannelService, ChannelSetup
 from piecework.worker.jobs.intake import Intake
 from piecework.worker.jobs.runner import JobRunner
 from piecework.worker.jobs.sweeper import Sweeper

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from piecework.chain.metrics import endpoint_metrics
 from piecework.chain.registries.contracts import Contracts
 from piecework.runtime.metrics import counter, gauge, if_known
-from piecework.worker.channels.service import ChannelService
+from piecework.worker.channel_service import ChannelService
 from piecework.worker.loop import WorkerLoop
 
 

@@ -33,8 +33,8 @@ from piecework.runtime.retry import Backoff
 from piecework.runtime.signals import drain_on_signal
 from piecework.runtime.tasks import wait_or_cancel
 from piecework.worker.backends.function import FunctionBackend, Handler
+from piecework.worker.channel_service import ChannelSetup
 from piecework.worker.channels.listener import bind, url_to_publish
-from piecework.worker.channels.service import ChannelSetup
 from piecework.worker.jobs.runner import JobRunner
 from piecework.worker.listing import Listing
 from piecework.worker.loop import WorkerLoop

@@ -101,4 +101,4 @@ def unreadable(error: BadDefinition) -> str:
 
 
 def explain(error: str) -> str:
-    return _REVERT_REASONS.get(error, f"the registry refuses it with {error}")
+    return _REVERT_REASONS.get(error, f"the registry reverts with {error}")

@@ -126,7 +126,7 @@ async def test_a_spare_whose_logs_are_wrong_changes_nothing(
 async def test_a_repair_of_more_events_than_are_held_in_memory_is_made_once(
     chain, proxy, second_proxy, follow, sink, repaired, monkeypatch
 ):
-    monkeypatch.setattr(verifier, "_MOST_KEPT", 2)
+    monkeypatch.setattr(verifier, "MOST_KEPT", 2)
     proxy.on(LOGS, leaving_out(await set_fee(chain, 1)))
     await register(chain)
     await set_fee(chain, 2)
@@ -142,7 +142,7 @@ async def test_a_long_history_is_not_verified_through_a_spare_with_narrow_ranges
         is_narrow = request.params[0]["fromBlock"] == request.params[0]["toBlock"]
         return await request.forward() if is_narrow else rpc_error("range too wide")
 
-    monkeypatch.setattr(verifier, "_MOST_RANGES_FROM_A_SPARE", 4)
+    monkeypatch.setattr(verifier, "MOST_RANGES_FROM_A_SPARE", 4)
     second_proxy.on(LOGS, one_block_at_a_time)
     await chain.mine(20)
     async with follow(sink, f"{proxy.url} {second_proxy.url}", verify_after=0.02) as follower:
@@ -163,7 +163,7 @@ async def test_logs_that_both_readings_lacked_are_found_by_a_later_one(
 async def test_a_difference_from_the_contracts_has_everything_read_again(
     chain, proxy, follow, sink, repaired, monkeypatch
 ):
-    monkeypatch.setattr(verifier, "_ROUNDS_BETWEEN_LATE_READINGS", 1)
+    monkeypatch.setattr(verifier, "ROUNDS_BETWEEN_LATE_READINGS", 1)
     healed = asyncio.Event()
 
     async def cross_check(thorough):

@@ -433,7 +433,7 @@ async def test_a_process_without_the_chain_takes_the_lease_only_if_no_other_does
 
     leader, cut_off = await cluster.add(), await cluster.add(rpc_url=proxy.url)
     election, mended = cut_off.election, asyncio.Event()
-    monkeypatch.setattr("piecework.node.cluster.election._HEAD_START_SECS", 0.05 if silent else 600)
+    monkeypatch.setattr("piecework.node.cluster.election.HEAD_START_SECS", 0.05 if silent else 600)
     proxy.on("eth_blockNumber", never_answer)
     proxy.down = not silent
     await leader.stop()

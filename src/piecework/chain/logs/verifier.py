@@ -37,13 +37,13 @@ log = logging.getLogger(__name__)
 CrossCheck = Callable[[bool], Awaitable[str | None]]
 """Says where a sink differs from the contracts' own state. The argument asks for thoroughness."""
 
-_ROUNDS_BETWEEN_LATE_READINGS = 20
+ROUNDS_BETWEEN_LATE_READINGS = 20
 # Each costs a request. A round covers every block of a chain that makes one a second.
 _BLOCKS_BY_BLOOM, _BLOCKS_BY_BLOOM_FOR_A_GAP = 16, 64
 _SHORT_READINGS_TOLERATED = 3
-_MOST_KEPT = 20_000
+MOST_KEPT = 20_000
 # A spare on a free plan may take days over a history that the first endpoint reads in minutes.
-_MOST_RANGES_FROM_A_SPARE = 20_000
+MOST_RANGES_FROM_A_SPARE = 20_000
 _BETWEEN_FULL_READINGS = 86_400.0
 
 
@@ -121,7 +121,7 @@ class LogVerifier:
         await self.caught_up.wait()
         await self._extend(self._late)
         while True:
-            for _ in range(_ROUNDS_BETWEEN_LATE_READINGS):
+            for _ in range(ROUNDS_BETWEEN_LATE_READINGS):
                 await self.caught_up.wait()
                 await self._extend(self._soon)
                 await asyncio.sleep(self._after)
@@ -236,13 +236,13 @@ class LogVerifier:
                     partial(reader.in_range, first, last), (RangeRejected, Forked)
                 )
             except RangeRejected:
-                if spare and blocks.stop - first > reader.span * _MOST_RANGES_FROM_A_SPARE:
+                if spare and blocks.stop - first > reader.span * MOST_RANGES_FROM_A_SPARE:
                     raise
                 continue
-            checksum, kept = checksum + checksum_of(events), (kept + events)[-_MOST_KEPT:]
+            checksum, kept = checksum + checksum_of(events), (kept + events)[-MOST_KEPT:]
             first = last + 1
 
-        oldest = kept[0].block + 1 if len(kept) == _MOST_KEPT else blocks.start
+        oldest = kept[0].block + 1 if len(kept) == MOST_KEPT else blocks.start
         found = []
         for number in range(max(oldest, blocks.stop - by_bloom), blocks.stop):
             found += await events_by_receipts(source, self._filter, number)

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 _HEARTBEAT_SECS = 0.5
 # Longer than a heartbeat and an RPC call, so that a process that can reach the chain wins.
-_HEAD_START_SECS = 2.0
+HEAD_START_SECS = 2.0
 PAUSE_AFTER_FAULT_SECS = 1.0
 _RESIGN_SECS = 3.0
 _TAKEN = "Another process has taken the lead."
@@ -200,7 +200,7 @@ class Election:
     async def _wait_for_chain(self) -> None:
         """Wait until the chain responds, but briefly: no other process may be better placed."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_HEAD_START_SECS):
+            async with asyncio.timeout(HEAD_START_SECS):
                 while True:
                     with suppress(ChainError):
                         await self._rpc.call("eth_blockNumber")

@@ -20,9 +20,9 @@ class CallResult:
     body: JsonObject = field(repr=False)
     receipt: SignedReceipt = field(repr=False)
     cost: int
-    """The charge, the percentage fee, and `gas_fee`."""
+    """The charge, the percentage fee, `gas_fee`, and the cost of any earlier stream that was cut."""
     gas_fee: int
-    """The gas fee of a deposit, which the first result after it carries."""
+    """Of the deposit that the call waited for, or else of one that no result has carried yet."""
     replayed: bool
     """The call had already run. `cost` is what it cost then, and nothing more was charged."""
 

@@ -106,8 +106,8 @@ class ChannelCalls:
                 record.due_back = time.time() + grace_after(record.retries)
             self._save_answered(record)
             raise
-        if not (result.replayed and record.cost):
-            record.cost = result.cost
+        was_told = result.replayed and record.cost
+        record.cost = record.cost + result.gas_fee if was_told else result.cost
         self._save_answered(record)
         return result
 

@@ -72,6 +72,24 @@ async def test_the_lines_costs_add_up_to_what_the_wallet_paid(desk):
     assert b"secret" not in desk.state.read_bytes().lower()
 
 
+async def test_a_batch_is_shared_by_providers_and_tops_their_channels_up(desk):
+    desk.write(*lines(130))
+    before, plans = await desk.tokens(), []
+    async with desk.serving(), desk.serving(wallet=await desk.new_operator()):
+        options = {"channel_deposit": "0.002"}
+        summary = await desk.run(payment="channel", client=options, on_plan=plans.append)
+        async with desk.client() as client:
+            channels = await client.list_channels()
+        paid = await paid_since(desk, before)
+
+    assert summary.completed == len(desk.prompts) == 130
+    assert sorted(each.provider_id for each in channels) == [1, 2]
+    assert 2 * GAS_FEE < paid - sum(each.spent for each in channels)
+    assert paid <= plans[0].highest_cost
+    # A top-up that is mined after a provider's last line is reported by the wallet's next call.
+    assert paid - summary.cost in (0, GAS_FEE, 2 * GAS_FEE)
+
+
 async def test_nothing_is_deposited_for_a_batch_past_the_limit_or_the_wallet(desk):
     desk.write(*lines(3))
     before, poor = await desk.tokens(), await desk.node.chain.new_wallet(tokens=GAS_FEE)

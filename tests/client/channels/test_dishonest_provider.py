@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from piecework import AsyncClient, ProviderDistrusted, ProviderUnreachable
+from piecework import AsyncClient, CallInterrupted, ProviderDistrusted, ProviderUnreachable
 from piecework.channels.session import Disconnected, Session
 from piecework.channels.sockets import DialledSocket
 from piecework.client.channels import dialling
@@ -20,7 +20,8 @@ from piecework.nodeapi import NodeClient
 from piecework.protocol.channels.messages import Attach, Attached, Call, End
 from piecework.protocol.channels.signing import CallReceipt
 from piecework.protocol.wire.ops import SetIdentityOp
-from tests.client.channels.calling import CEILING, CHARGE, TOKEN, ask
+from tests.client.channels.calling import CEILING, CHARGE, GAS_FEE, TOKEN, ask
+from tests.nodeapi.proxy import instead, refusal
 from tests.support.node import ok
 from tests.support.waiting import eventually
 
@@ -115,6 +116,30 @@ async def test_a_lost_call_may_be_charged_up_to_its_ceiling_and_no_more(node, ch
         cheat.hang_ups, cheat.charge_for_hang_up = 1, CEILING + 1
         with pytest.raises(ProviderDistrusted, match="116 atomic units where 115 were due"):
             await ask(client)
+
+
+async def test_the_next_result_carries_the_charge_of_a_stream_that_was_cut(node, cheat):
+    async with AsyncClient(node.deployment) as client:
+        cheat.hang_ups, cheat.charge_for_hang_up = 1, 19
+        with pytest.raises(CallInterrupted):
+            await client.stream("Hi", "chat").read()
+        assert (await ask(client)).cost == GAS_FEE + 19 + CHARGE
+        assert (await ask(client)).cost == CHARGE
+
+
+async def test_a_later_client_finishes_an_exit_that_the_node_missed(node, cheat, wire, new_client):
+    async with new_client(patience=0) as client:
+        await ask(client)
+        wire.on("/evm/ops/many", instead(refusal(400, "invalid_request_error")))
+        cheat.billed = {"charge": CHARGE + 1}
+        with pytest.raises(ProviderDistrusted):
+            await ask(client)
+
+    async with AsyncClient(node.deployment) as later:
+        with pytest.raises(ProviderDistrusted):
+            await ask(later)
+    async with AsyncClient(node.deployment) as later:
+        assert [each.state for each in await later.list_channels()] == ["closing"]
 
 
 async def test_a_provider_that_charges_a_repeated_call_twice_is_dropped(node, cheat):

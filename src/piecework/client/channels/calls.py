@@ -59,7 +59,7 @@ class Account(Protocol):
     def is_second_charge(self, request_id: bytes, *, replayed: bool) -> bool:
         """Return whether a lost call, which has now run again, was already counted."""
 
-    def settle(self, ceiling: int, charge: int, *, replayed: bool) -> tuple[int, int]:
+    def settle(self, call: "PendingCall", charge: int, *, replayed: bool) -> tuple[int, int]:
         """Record a charge, and return the call's cost and the gas fee that is part of it."""
 
     def release(self, ceiling: int) -> None:
@@ -77,12 +77,13 @@ class PendingCall:
         self, account: Account, connection: Connection, request: CallRequest, route: Route
     ) -> None:
         self.provider_id = route.provider_id
+        self.request_id = request.request_id
+        self.ceiling = request.ceiling_at(route)
         self.result: CallResult | None = None
         self._account = account
         self._connection = connection
         self._request = request
         self._route = route
-        self._ceiling = request.ceiling_at(route)
         self._call_id = 0
         self._error: PieceworkError | None = None
         self._cancelled = False
@@ -127,7 +128,7 @@ class PendingCall:
             self._finish(message, body)
         elif isinstance(message, Failure):
             self._error = self._connection.error_of(message)
-            self._account.release(self._ceiling)
+            self._account.release(self.ceiling)
         else:
             raise ProtocolError(f"A call was answered with {type(message).__name__}.")
         self._changed.set()
@@ -141,7 +142,7 @@ class PendingCall:
                 f"charged. {cause}",
             )
             request = self._request
-            self._account.lose(self._ceiling, None if request.stream else request.request_id)
+            self._account.lose(self.ceiling, None if request.stream else request.request_id)
             self._changed.set()
 
     def _has_output(self) -> bool:
@@ -173,9 +174,9 @@ class PendingCall:
             end.signature,
         )
         if fault := self._fault_in(receipt, most_units, end.replayed):
-            self._error = account.reject(self._ceiling, fault)
+            self._error = account.reject(self.ceiling, fault)
             return
-        cost, gas_fee = account.settle(self._ceiling, end.charge, replayed=end.replayed)
+        cost, gas_fee = account.settle(self, end.charge, replayed=end.replayed)
         self.result = CallResult(response, body, receipt, cost, gas_fee, end.replayed)
         if end.stopped and not self._cancelled:
             self._error = CallInterrupted(

@@ -313,6 +313,7 @@ class ChannelClient:
         """
         with suggesting_direct():
             closer, held = await self._closer(direct), self._pool.held if self._pool else {}
+            await all_of(channel.wait_for_deposit() for channel in held.values())
             chosen = [
                 (record, state)
                 for record, state in await closer.find(held)

@@ -31,8 +31,8 @@ class Depositor:
         self._ledger = ledger
         self._patience = patience
 
-    async def affordable(self, wanted: int, least: int, gas_fee: int) -> int:
-        """Return what the wallet can deposit of `wanted`, or raise if that is below `least`."""
+    async def affordable(self, least: int, gas_fee: int) -> int:
+        """Return the most that the wallet can deposit, or raise if that is below `least`."""
         address, decimals = self._node.wallet.address, self._node.info.decimals
         held = await self._ledger.wallet_balance(address)
         if held < least + gas_fee:
@@ -42,23 +42,23 @@ class Depositor:
                 f"{format_amount(gas_fee, decimals)}. Add tokens to it, or free those in other "
                 "channels with `piecework channel close --all`."
             )
-        return min(wanted, held - gas_fee)
+        return held - gas_fee
 
-    async def deposit(self, record: ChannelRecord, amount: int, gas_fee: int) -> int:
-        """Return the channel's new balance. Only after `OutcomeUnknown` may it yet be mined."""
-        op = await self._signed(record, amount, gas_fee)
+    async def deposit(self, record: ChannelRecord, funded: int, amount: int, gas_fee: int) -> int:
+        """Add to a balance of `funded`, and return the new one."""
+        op = await self._signed(record, funded, amount, gas_fee)
         waits.debug("Waiting for a deposit into the channel with provider %d.", record.provider_id)
         deadline, in_doubt = retry_deadline(self._patience), False
         while True:
             try:
                 self.tx_hashes.append(str((await self._node.relay(op)).get("tx_hash")))
-                return record.funded + amount
+                return funded + amount
             except PieceworkError as error:
                 in_doubt |= isinstance(error, OutcomeUnknown | BadAnswer)
                 if is_transient(error) and await deadline.sleep(pause_asked_by(error)):
                     continue
                 if in_doubt or isinstance(error, OpRejected):
-                    if balance := await self._balance_above(record):
+                    if balance := await self._balance_above(record.id, funded):
                         return balance
                     if in_doubt:
                         raise OutcomeUnknown(
@@ -67,10 +67,10 @@ class Depositor:
                         ) from error
                 raise
 
-    async def _signed(self, record: ChannelRecord, amount: int, gas_fee: int) -> ChannelDepositOp:
+    async def _signed(self, record: ChannelRecord, funded: int, amount: int, gas_fee: int) -> ChannelDepositOp:
         node = self._node
-        # A deposit that is repeated after a kill has the same nonce, and so is mined only once.
-        salt = record.funded.to_bytes(32)
+        # A deposit that is repeated has the same nonce, and so is mined only once.
+        salt = funded.to_bytes(32)
         valid_before = (await node.refresh()).now + SIGNATURE_LIFETIME
         digest = node.domains.authorization(
             node.wallet.address,
@@ -90,11 +90,11 @@ class Depositor:
             signature=node.wallet.sign(digest),
         )
 
-    async def _balance_above(self, record: ChannelRecord) -> int | None:
+    async def _balance_above(self, channel_id: str, funded: int) -> int | None:
         deadline = retry_deadline(min(self._patience, _REJECTION_SECS))
         while True:
             with suppress(PieceworkError):
-                if (balance := (await self._ledger.state_of(record.id)).balance) > record.funded:
+                if (balance := (await self._ledger.state_of(channel_id)).balance) > funded:
                     return balance
             if not await deadline.sleep():
                 return None

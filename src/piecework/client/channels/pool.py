@@ -29,11 +29,11 @@ class ChannelPool:
         self._choosing = asyncio.Lock()
 
     async def load(self) -> None:
-        """Learn which channels there are, and close those that a vanished provider has left."""
+        """Learn which channels there are, and finish closing those that were left."""
         context = self.context
         context.distrusted.update(context.store.distrusted())
-        for record in context.store.records():
-            if time.time() - record.used_at > ABANDONED_SECS and context.store.lock(record.id):
+        for record in context.store.abandoned(time.time() - ABANDONED_SECS):
+            if context.store.lock(record.id):
                 context.in_background(self._abandon(record))
         self.known_providers = {
             record.provider_id for record in await self._records() if record.funded
@@ -102,7 +102,7 @@ class ChannelPool:
                 f"{self._payer} has no channel with provider {provider_id} for this key, or "
                 "another process is using it. `piecework channel fund` opens one."
             )
-        terms = (provider_id, route.fees.fee_bps, route.withdraw_delay)
+        terms = (provider_id, (await context.ledger.fees()).fee_bps, route.withdraw_delay)
         record = await context.ledger.new_channel(self._payer, *terms)
         context.store.lock(record.id)
         self.held[record.id] = channel = Channel(context, record)
@@ -128,4 +128,4 @@ class ChannelPool:
 
     async def _abandon(self, record: ChannelRecord) -> None:
         await self.context.abandon(record)
-        self.context.store.retire(record.id)
+        self.context.store.forget(record.id)

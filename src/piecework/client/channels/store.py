@@ -21,7 +21,8 @@ from piecework.runtime.sqlite import SqliteFile
 _SCHEMA = """
 CREATE TABLE channels (
     id TEXT PRIMARY KEY, provider_id INTEGER, fee_bps INTEGER, config TEXT, funded TEXT,
-    signed TEXT, charged TEXT, in_doubt TEXT, gas_fee_to_report TEXT, used_at INTEGER
+    signed TEXT, charged TEXT, in_doubt TEXT, gas_fee_to_report TEXT, pending_deposit TEXT,
+    pending_gas_fee TEXT, used_at INTEGER
 );
 CREATE TABLE retired (id TEXT PRIMARY KEY);
 CREATE TABLE distrusted (provider_id INTEGER PRIMARY KEY, reason TEXT);
@@ -50,6 +51,9 @@ class ChannelRecord:
     """How much more than `charged` the provider may report, for calls whose end was not seen."""
     gas_fee_to_report: int = 0
     """Gas fees that no result's cost has carried yet."""
+    pending_deposit: int = 0
+    """The amount of a deposit that was signed, and that the chain has not shown."""
+    pending_gas_fee: int = 0
     used_at: int = 0
 
 
@@ -67,30 +71,40 @@ class ChannelStore:
 
     def records(self) -> list[ChannelRecord]:
         """Return the channels, the most recently used first."""
-        return list(map(_record_of, self._run("SELECT * FROM channels ORDER BY used_at DESC")))
+        rows = self._run("SELECT * FROM channels WHERE id NOT IN retired ORDER BY used_at DESC")
+        return list(map(_record_of, rows))
+
+    def abandoned(self, idle_since: float) -> list[ChannelRecord]:
+        """Return the retired and the idle channels, whose deposits may have yet to come back."""
+        rows = self._run("SELECT * FROM channels WHERE id IN retired OR used_at < ?", idle_since)
+        return list(map(_record_of, rows))
 
     def record(self, channel_id: str) -> ChannelRecord | None:
-        rows = self._run("SELECT * FROM channels WHERE id = ?", channel_id)
+        rows = self._run("SELECT * FROM channels WHERE id = ? AND id NOT IN retired", channel_id)
         return _record_of(rows[0]) if rows else None
 
     def save(self, record: ChannelRecord, in_doubt: int) -> None:
         """Write the record with this `in_doubt`, unless any process has retired the channel."""
         self._run(
-            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10 "
+            "REPLACE INTO channels SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12 "
             "WHERE ?1 NOT IN (SELECT id FROM retired)",
             *(record.id, record.provider_id, record.fee_bps, record.config.model_dump_json()),
             *map(str, (record.funded, record.signed, record.charged, in_doubt)),
-            str(record.gas_fee_to_report),
+            *map(str, (record.gas_fee_to_report, record.pending_deposit, record.pending_gas_fee)),
             int(time.time()),
         )
 
     def retire(self, channel_id: str) -> None:
         """Make sure that the channel is never used again."""
         self._run("REPLACE INTO retired VALUES (?)", channel_id)
-        self._run("DELETE FROM channels WHERE id = ?", channel_id)
         with _FILE.errors(self._path, OSError):
             (self._folder / f"{channel_id}.lock").unlink(missing_ok=True)
         self.unlock(channel_id)
+
+    def forget(self, channel_id: str) -> None:
+        """Retire a channel whose deposit is back or on its way, and drop its record."""
+        self.retire(channel_id)
+        self._run("DELETE FROM channels WHERE id = ?", channel_id)
 
     def is_retired(self, channel_id: str) -> bool:
         return bool(self._run("SELECT 1 FROM retired WHERE id = ?", channel_id))

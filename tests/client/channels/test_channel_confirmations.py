@@ -1,0 +1,90 @@
+"""Deposits that wait for a public chain's confirmations, or that a reorg undoes."""
+
+import asyncio
+
+import pytest
+
+from piecework.client.funds import SIGNATURE_LIFETIME
+from piecework.worker import Reply
+from tests.client.channels.calling import CHARGE, GAS_FEE, START, TOKEN, ask
+from tests.support.waiting import eventually
+
+CONFIRMATIONS = 12
+
+
+@pytest.fixture
+async def public_shop(shop, monkeypatch):
+    """The worker waits for confirmations, and each call uses all of its output units."""
+    await shop.shut()
+    with monkeypatch.context() as patch:
+        patch.setenv("PIECEWORK_CONFIRMATIONS", str(CONFIRMATIONS))
+        await shop.open()
+    await shop.chain.mine(CONFIRMATIONS)
+    shop.model = lambda request: Reply.text("Hello.", request.units_out)
+    return shop
+
+
+def spend(client, amount):
+    """Make a call that costs a little more than `amount`."""
+    return client.chat("Hi", "chat", parameters={"max_tokens": amount // 2}, payment="channel")
+
+
+async def undo_for_good(shop, snapshot):
+    """Undo a deposit, and let its signature expire before the node can send it again."""
+    await shop.node.stop()
+    await shop.chain.revert(snapshot)
+    await shop.chain.advance(SIGNATURE_LIFETIME + 1)
+    await shop.chain.mine(3)
+    await shop.node.start()
+    await shop.shut()
+    await shop.open()
+
+
+async def test_no_call_waits_for_the_confirmations_of_a_deposit_or_a_top_up(public_shop):
+    shop, client = public_shop, public_shop.client(max_job_cost="1")
+    # No block is mined meanwhile.
+    results = await asyncio.gather(*(ask(client) for _ in range(3)))
+    results += await asyncio.gather(spend(client, 50_000), spend(client, 40_000))
+
+    await shop.chain.mine(CONFIRMATIONS)
+    results += [await spend(client, 350_000) for _ in range(2)]
+    await eventually(lambda: len(client.channels.deposit_txs) == 2)
+    results.append(await spend(client, 250_000))
+
+    await client.close_channels()
+    assert sum(result.cost for result in results) == START - await shop.tokens()
+
+
+async def test_calls_that_exceed_the_unconfirmed_risk_together_take_turns(public_shop):
+    public_shop.model = lambda request: Reply.text("Hello.", 5)
+    client = public_shop.client(patience=5)
+    results = await asyncio.gather(*(spend(client, 60_000) for _ in range(20)))
+    assert {result.text for result in results} == {"Hello."}
+
+
+@pytest.mark.parametrize("undone", ["first", "top-up"])
+async def test_a_deposit_that_a_reorg_undoes_is_sent_again_and_paid_for_once(shop, undone):
+    client, results = shop.client(patience=5, channel_deposit="0.001"), []
+    if undone == "top-up":
+        results.append(await ask(client))
+    before = await shop.chain.snapshot()
+    results.append(await spend(client, 1_500))
+    await undo_for_good(shop, before)
+
+    results.append(await spend(client, 1_400))
+    assert len({result.receipt.channel_id for result in results}) == 1
+    await client.close_channels()
+    assert sum(result.cost for result in results) == START - await shop.tokens()
+
+
+async def test_a_later_client_takes_back_what_a_reorg_has_left_of_a_channel(shop):
+    async with shop.client(channel_deposit="0.001") as client:
+        short = (await ask(client)).receipt.channel_id
+        before = await shop.chain.snapshot()
+        await spend(client, TOKEN // 100)
+    await undo_for_good(shop, before)
+
+    async with shop.client() as later:
+        assert (await ask(later)).cost == GAS_FEE + CHARGE
+    states = {each.id: each.state for each in await shop.client().list_channels()}
+    assert states[short] == "closing"

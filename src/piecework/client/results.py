@@ -20,7 +20,7 @@ class CallResult:
     body: JsonObject = field(repr=False)
     receipt: SignedReceipt = field(repr=False)
     cost: int
-    """The charge, the percentage fee, `gas_fee`, and the cost of any earlier stream that was cut."""
+    """The charge, the percentage fee, `gas_fee`, and the cost of earlier streams that were cut."""
     gas_fee: int
     """Of the deposit that the call waited for, or else of one that no result has carried yet."""
     replayed: bool

@@ -84,7 +84,7 @@ async def test_a_batch_is_shared_by_providers_and_tops_their_channels_up(desk):
 
     assert summary.completed == len(desk.prompts) == 130
     assert sorted(each.provider_id for each in channels) == [1, 2]
-    assert 2 * GAS_FEE < paid - sum(each.spent for each in channels)
+    assert paid - sum(each.spent for each in channels) > 2 * GAS_FEE
     assert paid <= plans[0].highest_cost
     # A top-up that is mined after a provider's last line is reported by the wallet's next call.
     assert paid - summary.cost in (0, GAS_FEE, 2 * GAS_FEE)

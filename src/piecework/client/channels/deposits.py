@@ -67,7 +67,9 @@ class Depositor:
                         ) from error
                 raise
 
-    async def _signed(self, record: ChannelRecord, funded: int, amount: int, gas_fee: int) -> ChannelDepositOp:
+    async def _signed(
+        self, record: ChannelRecord, funded: int, amount: int, gas_fee: int
+    ) -> ChannelDepositOp:
         node = self._node
         # A deposit that is repeated has the same nonce, and so is mined only once.
         salt = funded.to_bytes(32)

@@ -9,27 +9,30 @@ from piecework.worker.models import ServedModel
 
 
 class SlotQueue:
-    """One model's slots, given out in the order of asking, so that neither kind of work starves."""
+    """One model's slots. Each payer of calls takes its turn, and so do the jobs, as one."""
 
     def __init__(self, model: ServedModel) -> None:
         self.used = 0
         self._model = model
-        self._waiters: dict[asyncio.Future[None], None] = {}
+        self._waiters: dict[str | None, dict[asyncio.Future[None], None]] = {}
 
-    @property
-    def waiting(self) -> int:
-        return len(self._waiters)
+    def waiting(self, payer: str) -> int:
+        return len(self._waiters.get(payer, ()))
 
-    async def acquire(self) -> None:
+    async def acquire(self, payer: str | None = None) -> None:
         if self._has_room() and not self._waiters:
             self.used += 1
             return
         turn = asyncio.get_running_loop().create_future()
-        self._waiters[turn] = None
+        line = self._waiters.setdefault(payer, {})
+        line[turn] = None
         try:
             await turn
         except asyncio.CancelledError:
-            self._waiters.pop(turn, None)
+            if turn in line:
+                del line[turn]
+                if not line:
+                    del self._waiters[payer]
             if not turn.cancelled():
                 self.release()
             raise
@@ -40,7 +43,10 @@ class SlotQueue:
 
     def wake(self) -> None:
         while self._waiters and self._has_room():
-            del self._waiters[turn := next(iter(self._waiters))]
+            line = self._waiters.pop(payer := next(iter(self._waiters)))
+            del line[turn := next(iter(line))]
+            if line:
+                self._waiters[payer] = line
             if not turn.cancelled():
                 self.used += 1
                 turn.set_result(None)
@@ -63,7 +69,7 @@ class Slots:
             listing.model.backend.on_change = self._notify
 
     def free(self, listing: Listing) -> int:
-        """Return how many more jobs of a model may start now. They queue behind its calls."""
+        """Return how many more jobs of a model may start now. They take turns with calls."""
         model = listing.model
         if model.backend.paused:
             return 0

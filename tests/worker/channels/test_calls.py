@@ -9,7 +9,7 @@ from piecework.protocol.channels.charges import with_fee
 from piecework.protocol.channels.messages import STREAM_WINDOW_BYTES, Cancel, Credit, End
 from piecework.protocol.channels.signing import CallReceipt
 from piecework.protocol.keys import signer_of
-from piecework.worker.channels import session_limits, sessions
+from piecework.worker.channels import runner, session_limits, sessions
 from tests.support.waiting import eventually
 from tests.worker.channels.hand_client import (
     BODY,
@@ -237,3 +237,13 @@ async def test_frames_that_never_finish_cannot_fill_the_memory(client, connect, 
 
     await hoarder.reading
     assert (await client.call(bytes(2**19))).code == "bad_request"
+
+
+async def test_a_reader_that_stalls_until_the_model_gives_up_pays(client, worker, monkeypatch):
+    monkeypatch.setattr(runner, "STALL_SECS", 0)
+    worker.model.words, worker.model.fail_at = ["x" * STREAM_WINDOW_BYTES] * 3, 2
+    stream = client.start(stream=True)
+    await eventually(lambda: worker.model.said == 2)
+    client.session.send(stream, Credit(size=2**20))
+    end = await client.outcome(stream)
+    assert (end.stopped, end.units_out) == ("slow_reader", 2)

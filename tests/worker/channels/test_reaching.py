@@ -8,7 +8,7 @@ from piecework.runtime.http.server import CannotListen
 from piecework.worker.channels import runner
 from piecework.worker.channels.listener import bind, url_to_publish
 from tests.support.waiting import eventually
-from tests.worker.channels.hand_client import CHARGE
+from tests.worker.channels.hand_client import CHARGE, Channel
 from tests.worker.market import Held, function_model
 from tests.worker.servers import Answer
 
@@ -118,3 +118,22 @@ async def test_a_call_waits_briefly_for_a_slot_in_a_bounded_queue(
         assert (failure.code, failure.retryable, cause in failure.message) == ("busy", True, True)
     worker.model.resume.set()
     assert (await client.outcome(running)).charge == await client.charged()
+
+
+async def test_one_payers_backlog_does_not_keep_others_from_a_slot(
+    worker, connect, channel, chain, monkeypatch
+):
+    monkeypatch.setattr(runner, "MAX_QUEUED", 3)
+    await worker.start(worker.model.served(slots=1), listen="127.0.0.1:0")
+    payer = await chain.new_wallet(tokens=10**7)
+    heavy, light = await connect(channel), await connect(await Channel(chain, payer).deposit())
+    worker.model.pause_at = 0
+    *backlog, extra = [heavy.start() for _ in range(5)]
+    assert (await heavy.outcome(extra)).code == "busy"
+
+    only = light.start()
+    assert (await light.attach()).in_flight > 0
+    worker.model.resume.set()
+    await light.outcome(only)
+    await heavy.outcome(backlog[-1])
+    assert [request.owner for request in worker.model.requests].index(payer.address) == 2

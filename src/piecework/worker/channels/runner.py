@@ -20,6 +20,9 @@ from piecework.worker.slots import Slots
 
 QUEUE_SECS = 10
 MAX_QUEUED = 1024
+"""Of one payer's calls for one model."""
+# A model's server, or its proxy, may drop a stream that is not read for this long.
+STALL_SECS = 20
 # Half of the shortest withdraw delay that a worker accepts, so that a last charge can be claimed.
 MAX_CALL_SECS = 1800
 
@@ -110,6 +113,7 @@ class CallRunner:
         """
         patience = min(listing.model.timeout, MAX_CALL_SECS / 2)
         renew_every, has_sent, with_content, counted = patience / 16, False, 0, None
+        has_stalled = False
         try:
             async with (
                 self._in_slot(listing, request, stopper),
@@ -119,18 +123,21 @@ class CallRunner:
                 async for chunk in chunks:
                     if stopper.reason is not None:
                         raise Refusal(stopper.reason, _WHY_STOPPED[stopper.reason])
-                    stopper.if_late = "slow_reader"
+                    stopper.if_late, offered = "slow_reader", time.monotonic()
                     await send(chunk.data)
                     stopper.if_late, has_sent = "timeout", True
                     with_content += chunk.has_content
                     if chunk.completion_tok is not None:
                         counted = chunk.completion_tok
-                    if (now := time.monotonic()) - renewed > renew_every:
+                    has_stalled |= (now := time.monotonic()) - offered > STALL_SECS
+                    if now - renewed > renew_every:
                         renewed = now
                         stopper.allow(patience + renew_every)
                         if now - started > MAX_CALL_SECS:
                             stopper.stop("too_long")
         except Refusal:
+            if has_stalled:  # Or stalling until the model's server gives up would make it free.
+                stopper.reason = stopper.reason or "slow_reader"
             if not (has_sent and stopper.reason in _BILLED):
                 raise
             return min(with_content, request.units_out)
@@ -146,12 +153,12 @@ class CallRunner:
             raise Refusal(reason, _WHY_STOPPED[reason])
         if listing.model.backend.paused:
             raise Refusal("busy", "The provider's model takes no work now. Try again.")
-        if queue.waiting >= MAX_QUEUED:
+        if queue.waiting(request.owner) >= MAX_QUEUED:
             raise Refusal("busy", f"{MAX_QUEUED:,} calls are waiting for a slot. Try again.")
         self.running.add(stopper)
         try:
             async with asyncio.timeout(QUEUE_SECS) as stopper.limit:
-                await queue.acquire()
+                await queue.acquire(request.owner)
                 try:
                     stopper.if_late = "timeout"
                     stopper.allow(min(listing.model.timeout, MAX_CALL_SECS))

@@ -220,3 +220,64 @@ async def test_a_frozen_payer_gets_no_refund_and_its_charges_are_still_claimed(p
     )
     assert rejection_of(await pay(channel.payment(total, "refund"))) == "refund_transaction_failed"
     await eventually(lambda: channel.has_claimed(total))
+
+
+async def amount_of(seller, http, body):
+    return int(offer_of(await http.post(url_of(seller), json=body))["amount"])
+
+
+async def body_that_costs(seller, http, amount):
+    """A call whose offer is exactly `amount`, as the holder of a voucher would choose it."""
+    for padding in range(0, 16, 4):
+        body = CHAT | {"messages": [{"role": "user", "content": "Count" + "!" * padding}]}
+        body["max_tokens"] = 50
+        body["max_tokens"] += (amount - await amount_of(seller, http, body)) // 2
+        for _ in range(2):
+            if await amount_of(seller, http, body) == amount:
+                return body
+            body["max_tokens"] -= 1
+    raise AssertionError(f"No body costs {amount}.")
+
+
+async def test_a_voucher_that_a_claim_published_buys_nothing(pay, channel, total, seller, http):
+    published = channel.payment(total + AMOUNT)
+    total = total_of(await pay(published))
+    body = await body_that_costs(seller, http, AMOUNT + total_after(1) - total)
+    await pay(channel.payment(total, "refund", amount="1"))
+    assert rejection_of(await pay(published, body)) == "cumulative_amount_mismatch"
+    await seller.restart(listen="127.0.0.1:0")
+    assert rejection_of(await pay(published, body)) == "cumulative_amount_mismatch"
+
+    # A stock client funds the same channel again, long after it was closed and forgotten.
+    await channel.chain.advance(DAY + 60)
+    await eventually(channel.is_refunded)
+
+    async def is_forgotten():
+        return await seller.metric("channels") == 0
+
+    await eventually(is_forgotten)
+    await channel.deposit()
+    assert rejection_of(await pay(published, body)) == "cumulative_amount_mismatch"
+    assert len(seller.model.requests) == 2
+
+
+async def test_a_voucher_that_a_correction_showed_buys_nothing(pay, channel, total, seller, http):
+    latest = channel.payment(total + AMOUNT)
+    total = total_of(await pay(latest))
+    shown = offer_of(await pay(channel.payment(1)))["extra"]["voucherState"]
+    assert shown["signature"] == latest["voucher"]["signature"]
+
+    ceiling = int(shown["signedMaxClaimable"])
+    body = await body_that_costs(seller, http, ceiling - total)
+    assert rejection_of(await pay(latest, body)) == "cumulative_amount_mismatch"
+    assert total_of(await pay(channel.payment(ceiling + 1), body)) > total
+    # The newer voucher stays secret for as long as the one that was shown proves the total.
+    assert offer_of(await pay(channel.payment(1)))["extra"]["voucherState"] == shown
+
+
+async def test_no_call_is_served_while_a_signed_refund_is_outstanding(pay, channel, total):
+    usdc = channel.chain.contracts.usdc
+    await channel.chain.curate(usdc.call("blacklist", channel.payer.address))
+    refund = channel.payment(total, "refund", amount="1")
+    assert rejection_of(await pay(refund)) == "refund_transaction_failed"
+    assert rejection_of(await pay(channel.payment(total + AMOUNT))) == "channel_busy"

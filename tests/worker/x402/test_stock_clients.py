@@ -171,3 +171,40 @@ async def test_a_client_buys_embeddings(seller, buyer):
     response = await buyer.post(url_of(seller, "/v1/embeddings"), body)
     assert total_of(response) == GAS_FEE + len('{"input":["a","b"]}') // 4
     assert [row["embedding"] for row in response.json()["data"]] == [[0.5, 1.0]] * 2
+
+
+@both_languages
+async def test_a_client_goes_on_below_a_voucher_that_was_published(seller, buyer, channel):
+    url = url_of(seller)
+    await buyer.post(url, CHAT | {"max_tokens": 999})
+    await buyer.refund(url, "1")
+    assert (await buyer.post(url, CHAT)).status_code == 200
+    await buyer.post(url, STREAM)
+    await buyer.refund(url)
+    assert await spent(channel) == total_after(3)
+    await buyer.post(url, CHAT | {"max_tokens": 101})
+    await buyer.refund(url)
+    assert await spent(channel) == total_after(4, deposits=2)
+
+
+async def test_an_unconfirmed_deposit_buys_only_the_stated_risk(
+    seller, buyer, channel, monkeypatch
+):
+    monkeypatch.setenv("PIECEWORK_CONFIRMATIONS", "5")
+    monkeypatch.setenv("PIECEWORK_UNCONFIRMED_RISK", "0.031")
+    await seller.restart(listen="127.0.0.1:0")
+    monkeypatch.delenv("PIECEWORK_CONFIRMATIONS")
+    await channel.chain.mine(5)
+    url, large = url_of(seller), CHAT | {"max_tokens": 999}
+
+    for _ in ("with the deposit", "without another"):
+        early = await buyer.post(url, large)
+        assert (early.status_code, early.json()["error"]["code"]) == (503, "deposit_unconfirmed")
+    assert total_of(await buyer.post(url, CHAT)) == total_after(1)
+
+    async def is_served():
+        return (await buyer.post(url, large)).status_code == 200
+
+    await channel.chain.mine(5)
+    await eventually(is_served)
+    assert await spent(channel) == DEPOSIT

@@ -36,6 +36,8 @@ class ChannelAccount:
     refund: SignedRefund | None = None
     is_stock: bool = False
     """A stock x402 client's. Its vouchers alone admit calls, so no session may use it."""
+    published: Voucher | None = None
+    """A stock client's highest voucher that others may have seen. None up to it pays again."""
 
     # The rest is not saved.
     latest: ChannelState = UNFUNDED

@@ -92,6 +92,7 @@ class Ledger:
             if latest.deposits == 0:
                 raise Refusal("gas_fee_unpaid", "Fund the channel through the channel router.")
             account = ChannelAccount(channel_id, config, fee_bps, self.now())
+            account.published = self.store.find_published(channel_id)
             self._observe(account, latest, confirmed)
             self.store.save(account)
         return account
@@ -106,7 +107,8 @@ class Ledger:
 
     def require_serving(self, account: ChannelAccount) -> None:
         """Raise unless the channel may pay for calls."""
-        if account.is_refunding or account.latest.closable_at:
+        # A signed refund and a withdrawal could both run, and together take what calls have earned.
+        if account.is_refunding or account.has_pending_refund or account.latest.closable_at:
             raise Refusal("channel_closing", "The channel is closing. Open another.")
         if account.config.withdraw_delay < (least := self.terms.withdraw_delay):
             raise Refusal(

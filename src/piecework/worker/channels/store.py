@@ -34,8 +34,14 @@ CREATE TABLE channels (
 ) WITHOUT ROWID;
 CREATE TABLE responses (key BLOB NOT NULL UNIQUE, saved_at INTEGER NOT NULL, sealed BLOB NOT NULL);
 """
+# It outlives a channel's row, because a stock client funds the same channel again.
+_PUBLISHED = """
+CREATE TABLE published (
+    id TEXT PRIMARY KEY, ceiling TEXT NOT NULL, signature BLOB NOT NULL
+) WITHOUT ROWID;
+"""
 _FILE = SqliteFile(
-    [_SCHEMA],
+    [_SCHEMA, _PUBLISHED],
     BadState,
     "Restore it from a backup if you can: deleting it gives up all earnings that are unclaimed.",
     synchronous="NORMAL",
@@ -52,10 +58,13 @@ class ChannelStore:
             self._max_pages = max_bytes // self._pragma("page_size")
             rows = self._db.execute("SELECT * FROM channels")
             self.accounts = {row[0]: _account_of(*row) for row in rows}
+            for account in self.accounts.values():
+                account.published = self.find_published(account.id)
             on_failure.pop_all()
         self._configs: dict[str, str] = {}
         self._changed: set[str] = set()
         self._responses: list[tuple[bytes, int, bytes]] = []
+        self._published: dict[str, tuple[str, str, bytes]] = {}
         self._written: asyncio.Event | None = None
         self._is_synced = True
         self.is_failing = False
@@ -73,6 +82,19 @@ class ChannelStore:
         del self.accounts[account.id]
         self._configs.pop(account.id, None)
         self._change(account.id)
+
+    def publish(self, account: ChannelAccount) -> asyncio.Event:
+        """Retire a stock client's highest voucher. Show it to nobody until the event is set."""
+        if account.is_stock and (voucher := account.voucher):
+            account.published = voucher
+            self._published[account.id] = (account.id, str(voucher.ceiling), voucher.signature)
+        return self._change(account.id)
+
+    def find_published(self, channel_id: str) -> Voucher | None:
+        query = "SELECT ceiling, signature FROM published WHERE id = ?"
+        with _FILE.errors(self._path):
+            row = self._db.execute(query, [channel_id]).fetchone()
+        return None if row is None else Voucher(ceiling=int(row[0]), signature=row[1])
 
     def keep_response(self, key: bytes, sealed: bytes) -> None:
         """Add a response to the transaction of the `save` that is called in the same turn."""
@@ -129,6 +151,9 @@ class ChannelStore:
                 self._db.executemany("REPLACE INTO channels VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
                 if self._responses:
                     self._db.executemany("REPLACE INTO responses VALUES (?,?,?)", self._responses)
+                if self._published:
+                    published = self._published.values()
+                    self._db.executemany("REPLACE INTO published VALUES (?,?,?)", published)
                 if gone:
                     self._db.executemany("DELETE FROM channels WHERE id = ?", gone)
         except sqlite3.Error as error:
@@ -138,6 +163,7 @@ class ChannelStore:
         else:
             self._changed.clear()
             self._responses.clear()
+            self._published.clear()
             self._is_synced = self.is_failing = False
 
     def _checkpoint(self) -> None:

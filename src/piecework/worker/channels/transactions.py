@@ -42,12 +42,12 @@ class ChannelTransactions:
 
     async def claim(self, accounts: Sequence[ChannelAccount]) -> str:
         """Claim from channels that share a receiver."""
-        claim = self._signed_claim(accounts)
+        claim = await self._signed_claim(accounts)
         return await self.relay(ChannelClaimOp(rows=claim.rows, signature=claim.signature))
 
     async def claim_without_node(self, account: ChannelAccount) -> None:
         """Claim with the operator's own native currency. Raises if it has none."""
-        claim, registry = self._signed_claim([account]), self._registry
+        claim, registry = await self._signed_claim([account]), self._registry
         rows = [((row.config.values, row.ceiling), row.signature, row.total) for row in claim.rows]
         call = self._ledger.contracts.escrow.call("claimWithSignature", rows, claim.signature)
         chain_id, policy = registry.deployment.chain_id, self._settings.policy()
@@ -65,11 +65,11 @@ class ChannelTransactions:
             amount=amount,
             nonce=nonce,
             signature=self._node.wallet.sign(digest),
-            claim=self._signed_claim([account]) if account.unclaimed else None,
+            claim=await self._signed_claim([account]) if account.unclaimed else None,
         )
         return await self.relay(op)
 
-    def _signed_claim(self, accounts: Sequence[ChannelAccount]) -> ChannelClaim:
+    async def _signed_claim(self, accounts: Sequence[ChannelAccount]) -> ChannelClaim:
         rows, entries = [], []
         for account in accounts:
             assert account.voucher is not None, "nothing is unclaimed without a voucher"
@@ -79,5 +79,7 @@ class ChannelTransactions:
                 ClaimRow(config=account.config, ceiling=ceiling, signature=signature, total=total)
             )
             entries.append((account.id, ceiling, total))
+        for written in [self._ledger.store.publish(account) for account in accounts]:
+            await written.wait()
         digest = self._ledger.domains.claim_batch(entries)
         return ChannelClaim(rows=rows, signature=self._node.wallet.sign(digest))

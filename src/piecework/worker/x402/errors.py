@@ -16,6 +16,7 @@ _STATUSES = {
     "busy": 503,
     "stopping": 503,
     "chain_unreachable": 503,
+    "deposit_unconfirmed": 503,
     "timeout": 504,
 }
 _OPENAI_CODES = {"input_too_long": "context_length_exceeded", "unknown_model": "model_not_found"}

@@ -105,7 +105,12 @@ class StockTerms:
         return Voucher(ceiling=voucher.max_claimable_amount, signature=signature)
 
     def receipt(
-        self, account: ChannelAccount, charged: int | None, transaction: str, amount: int | None
+        self,
+        account: ChannelAccount,
+        total: int,
+        charged: int | None,
+        transaction: str,
+        amount: int | None,
     ) -> JsonObject:
         """Return a PAYMENT-RESPONSE. `transaction` and `amount` are a deposit's or a refund's."""
         extra: JsonObject = {} if charged is None else {"chargedAmount": str(charged)}
@@ -115,29 +120,42 @@ class StockTerms:
             "network": self.network,
             "transaction": transaction,
             "amount": "" if amount is None else str(amount),
-            "extra": extra | {"channelState": _channel_state(account)},
+            "extra": extra | {"channelState": _channel_state(account, total)},
         }
 
 
-def correction(account: ChannelAccount, given: Voucher) -> PaymentRejected:
-    """Return the rejection on which a stock client adopts our total, and reads its balance.
+def base_for(account: ChannelAccount, amount: int) -> int:
+    """Return the total to which a client must add a call's `amount`.
 
-    Whoever holds a voucher can spend it, so a higher one is shown only if `given` is too low.
+    It is the channel's, unless the sum would be a voucher that others may have. Then it is raised
+    until the sum is one above those. Nothing is charged for the difference.
     """
-    proof = given if given.ceiling >= account.total else account.voucher or given
-    voucher_state = {"signedMaxClaimable": str(proof.ceiling), "signature": to_hex(proof.signature)}
-    extra = {"channelState": _channel_state(account)}
-    if proof.ceiling >= account.total:  # If not, our record was lost, and the chain has the total.
-        extra["voucherState"] = voucher_state
+    published = account.published.ceiling if account.published else 0
+    return max(account.total, published + 1 - amount)
+
+
+def correction(account: ChannelAccount, base: int, proof: Voucher | None) -> PaymentRejected:
+    """Return the rejection on which a stock client adopts `base`, and reads its balance."""
+    extra = {"channelState": _channel_state(account, base)}
+    if proof is not None:  # If not, our record was lost, and the chain has the total.
+        extra["voucherState"] = {
+            "signedMaxClaimable": str(proof.ceiling),
+            "signature": to_hex(proof.signature),
+        }
     return PaymentRejected(
         "cumulative_amount_mismatch",
-        f"The channel's charges are {account.total} and its balance is {account.latest.balance}. "
-        "Pay again from those. A stock client does so if its signer can read the chain.",
+        f"Pay again from a total of {base} and a balance of {account.latest.balance}. "
+        "A stock client does so if its signer can read the chain.",
         extra,
     )
 
 
-def _channel_state(account: ChannelAccount) -> JsonObject:
+def proof_of(base: int, *vouchers: Voucher | None) -> Voucher | None:
+    """Return the first voucher that shows a client that it has signed for `base`."""
+    return next((each for each in vouchers if each and each.ceiling >= base), None)
+
+
+def _channel_state(account: ChannelAccount, total: int) -> JsonObject:
     state = account.latest
     return {
         "channelId": account.id,
@@ -145,5 +163,5 @@ def _channel_state(account: ChannelAccount) -> JsonObject:
         "totalClaimed": str(state.total_claimed),
         "withdrawRequestedAt": state.withdraw_initiated_at,
         "refundNonce": str(state.refund_nonce),
-        "chargedCumulativeAmount": str(account.total),
+        "chargedCumulativeAmount": str(total),
     }

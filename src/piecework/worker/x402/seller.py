@@ -1,7 +1,7 @@
 """Takes stock clients' vouchers, deposits and refunds, on the ledger that sessions use too.
 
 A stock client signs exactly the charges so far plus the offer's amount. A voucher names no request,
-so that equality is also what keeps an old one from being spent again.
+so one that a claim or a correction has published is never accepted again.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from piecework.worker.channels.ledger import READ_SECS, Ledger
 from piecework.worker.channels.transactions import ChannelTransactions
 from piecework.worker.x402.deposits import DepositSponsor
 from piecework.worker.x402.errors import reading_chain
-from piecework.worker.x402.offers import StockTerms, correction
+from piecework.worker.x402.offers import StockTerms, base_for, correction, proof_of
 from piecework.worker.x402.wire import PaymentRejected, StockDeposit, StockPayment
 
 log = logging.getLogger("piecework.worker")
@@ -41,7 +41,6 @@ CATCH_UP_SECS = 30
 # x402's names for the ledger's rejections.
 _REASONS = {
     "voucher_too_small": "channel_busy",
-    "insufficient_balance": "cumulative_exceeds_balance",
     "channel_closing": "cumulative_exceeds_balance",
 }
 
@@ -57,6 +56,8 @@ class Purchase:
     """What this payment has added to the channel's total."""
     transaction: str = ""
     deposited: int | None = None
+    lead: int = 0
+    """How far the client's base was above the total. It ignores a receipt that lacks this."""
 
     async def charge(self, price: int) -> JsonObject:
         """Charge for the call, and return the receipt once the charge is saved."""
@@ -68,7 +69,10 @@ class Purchase:
         return receipt
 
     def receipt(self) -> JsonObject:
-        return self.terms.receipt(self.account, self.charged, self.transaction, self.deposited)
+        total = self.account.total + self.lead
+        return self.terms.receipt(
+            self.account, total, self.charged, self.transaction, self.deposited
+        )
 
 
 class Seller:
@@ -106,15 +110,16 @@ class Seller:
         # Concurrent first calls each sign a deposit. One is submitted, and the rest are corrected.
         async with self._lock_of(payment):
             account = await self._find(terms, payment)
-            if account is not None and voucher.ceiling != account.total + amount:
-                raise correction(account, voucher)
+            if account is not None and voucher.ceiling != base_for(account, amount) + amount:
+                raise await self._correction(account, voucher, amount)
             if account is None and voucher.ceiling != amount:
                 raise PaymentRejected("cumulative_amount_mismatch", "The channel has no charges.")
+            lead = voucher.ceiling - amount - account.total if account else 0
             if account is not None and payment.deposit is None:
-                await self._require_balance(account, voucher)
+                await self._require_balance(account, voucher, amount)
                 self._keep(account, voucher)
-                return Purchase(self._ledger, terms, account)
-            return await self._fund(terms, payment, voucher, account)
+                return Purchase(self._ledger, terms, account, lead=lead)
+            return replace(await self._fund(terms, payment, voucher, account, amount), lead=lead)
 
     @contextmanager
     def admit(self, purchase: Purchase, ceiling: int) -> Iterator[None]:
@@ -126,9 +131,15 @@ class Seller:
             try:
                 reserved.enter_context(self._ledger.admit(purchase.account, ceiling))
             except Refusal as refusal:
+                account = purchase.account
+                if refusal.code == "insufficient_balance":  # `accept` has seen the deposit.
+                    raise Refusal(
+                        "deposit_unconfirmed", "The deposit needs more confirmations. Try again."
+                    ) from None
                 if refusal.code not in _REASONS:
                     raise
-                reason = "channel_busy" if purchase.account.is_refunding else _REASONS[refusal.code]
+                is_refunding = account.is_refunding or account.has_pending_refund
+                reason = "channel_busy" if is_refunding else _REASONS[refusal.code]
                 raise PaymentRejected(reason, refusal.detail) from None
             yield
 
@@ -144,7 +155,7 @@ class Seller:
                 raise _nothing_to_refund()
             await self._refresh(account)
             if voucher.ceiling != account.total:
-                raise correction(account, voucher)
+                raise await self._correction(account, voucher, None)
             if account.has_calls or account.is_refunding:
                 raise PaymentRejected("channel_busy", "The channel has a call or refund under way.")
             if (free := account.latest.balance - account.total) <= 0:
@@ -161,7 +172,7 @@ class Seller:
                 refunded, transaction = await self._claimer.close(account, amount or math.inf)
             except Refusal as refusal:
                 raise PaymentRejected("refund_transaction_failed", refusal.detail) from None
-            return terms.receipt(account, None, transaction, refunded)
+            return terms.receipt(account, account.total, None, transaction, refunded)
 
     def _lock_of(self, payment: StockPayment) -> asyncio.Lock:
         return self._locks.setdefault(payment.voucher.channel_id, asyncio.Lock())
@@ -186,13 +197,28 @@ class Seller:
         self._ledger.accept_voucher(account, voucher)
         account.is_stock = True
 
-    async def _require_balance(self, account: ChannelAccount, voucher: Voucher) -> None:
+    async def _correction(
+        self, account: ChannelAccount, given: Voucher, amount: int | None
+    ) -> PaymentRejected:
+        """Return the correction for a call of `amount`, or for a refund if that is None."""
+        written = None
+        if proof_of(account.total, given, account.published) is None:
+            written = self._ledger.store.publish(account)
+        base = account.total if amount is None else base_for(account, amount)
+        rejection = correction(account, base, proof_of(base, given, account.published))
+        if written is not None:
+            await written.wait()
+        return rejection
+
+    async def _require_balance(
+        self, account: ChannelAccount, voucher: Voucher, amount: int
+    ) -> None:
         if voucher.ceiling > _available(account.latest):
             await self._refresh(account)
         if voucher.ceiling > (available := _available(account.latest)):
             if account.latest.unclaimed == 0:
                 # It was closed as idle, or withdrawn. Only a correction makes the client look.
-                raise correction(account, voucher)
+                raise await self._correction(account, voucher, amount)
             raise _exceeds(available)
 
     async def _fund(
@@ -201,13 +227,14 @@ class Seller:
         payment: StockPayment,
         voucher: Voucher,
         account: ChannelAccount | None,
+        amount: int,
     ) -> Purchase:
         config, deposit = payment.config, payment.deposit
         before = await self._read(payment)
         if account is not None and voucher.ceiling <= _available(before):
             # The client missed the receipt of an earlier deposit.
             await self._refresh(account)
-            raise correction(account, voucher)
+            raise await self._correction(account, voucher, amount)
         available = _available(before) + (deposit.amount if deposit else 0)
         if voucher.ceiling > available or before.closable_at:
             raise _exceeds(0 if before.closable_at else available)

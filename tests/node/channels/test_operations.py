@@ -3,14 +3,15 @@
 import asyncio
 from decimal import Decimal
 
-from piecework.chain.tx.costs import CHANNEL_GAS
+from piecework.chain.tx.costs import CHANNEL_GAS, current_prices
+from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.node.channels import coverage
 from piecework.protocol.wire.channels import ChannelCloseOp, ChannelPayOutOp, SetPayoutAddressOp
 from tests.node.channels.conftest import DEPOSIT, FEE_BPS, GAS_FEE, ScriptedChannel
 from tests.node.relay.test_batcher import sent_by_relayer
 from tests.support import eventually
 from tests.support.node import HOUR, Actor, ok, refusal_of, wire
-from tests.support.proxy import FaultyProxy
+from tests.support.proxy import FaultyProxy, rpc_error
 from tests.support.writes import WritePath
 
 NOT_COVERED = (409, "GasNotCovered")
@@ -148,6 +149,39 @@ async def test_exits_and_claims_wait_out_an_outage_and_pass_every_limit(node, ch
         proxy.heal()
         assert [response.status_code for response in await waiting] == [201, 201]
         await node.stop()
+
+
+async def test_a_claim_that_the_endpoint_keeps_rejecting_holds_up_no_claim_or_exit(
+    node, proxy, channel
+):
+    async def reject_the_claim(request):
+        is_stuck = claim.signature.hex() in str(request.params)
+        return rpc_error("not allowed") if is_stuck else await request.forward()
+
+    other, request_close = await ScriptedChannel(node).open(), channel.request_close_op()
+    claim = channel.claim_op(1)
+    await node.restart(rpc_url=proxy.url, receipt_timeout_secs=10)
+    for method in ("eth_estimateGas", "eth_call"):
+        proxy.on(method, reject_the_claim)
+    stuck = asyncio.create_task(channel.provider.send(claim))
+    await eventually(lambda: node.outbox.queued == 1)
+    ok(await other.provider.send(other.claim_op(1)))
+    ok(await channel.client.send(request_close))
+    assert (await channel.indexed()).total_claimed == 0
+    proxy.heal()
+    ok(await stuck)
+
+
+async def test_the_relayer_reserves_its_last_gas_for_an_open_channels_exit(node, chain, channel):
+    price = (await current_prices(chain.rpc, DEFAULT_POLICY)).per_gas
+    # Enough for a deposit at twice the price, but not beside the reserve.
+    await chain.set_coin(chain.wallet("relayer").address, 1_000_000 * price)
+    await node.restart()
+    deposit = await ScriptedChannel(node).deposit_op()
+    assert refusal_of(await channel.client.send(deposit)) == (503, "relayer_funds")
+    ok(await channel.provider.send(channel.refund_op(DEPOSIT, 101)))
+    await node.restart()
+    ok(await channel.client.send(deposit))
 
 
 async def test_channels_that_lose_money_stop_at_the_limit(node, chain):

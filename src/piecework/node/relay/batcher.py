@@ -158,7 +158,8 @@ class Batcher:
         except (ChainUnreachable, RpcError) as error:
             await self._unassign(ops)
             # An endpoint that rejects a batch again may be at a limit of its own on gas or size.
-            if isinstance(error, RpcError) and len(ops) > 1 and ops[0].outages:
+            can_isolate = len(ops) > 1 or not ops[0].is_droppable
+            if isinstance(error, RpcError) and ops[0].outages and can_isolate:
                 await self._bisect(ops, error, on_signed)
             else:
                 await self._back_off(ops, error)
@@ -224,9 +225,9 @@ class Batcher:
                 on_signed()
         elif isinstance(error, Reverted):
             await self._finish_reverted({ops[0]: OpReverted.from_revert(error.data, error.message)})
-        elif isinstance(error, Rejected) and not ops[0].is_droppable:
-            # Only the endpoint rejects it. Retry until the contract calls the signature stale.
-            await self._back_off(ops, error)
+        elif isinstance(error, Rejected | RpcError) and not ops[0].is_droppable:
+            # Only the endpoint rejects it, perhaps for good, so its queue goes on meanwhile.
+            self._tasks.create_task(self._back_off(ops, error))
         else:
             await self._finish({ops[0]: OpDropped("transaction_rejected", str(error))})
 

@@ -3,6 +3,8 @@
 import pytest
 
 from piecework import AsyncClient, SubmissionUnknown
+from piecework.nodeapi import NodeError
+from tests.support import eventually
 from tests.support.node import CHAT
 from tests.support.proxy import answer, rpc_error
 
@@ -73,3 +75,17 @@ async def test_an_order_that_reverted_and_was_then_dropped_with_a_503_keeps_its_
             await client.post(draft)
         assert unknown.value.__cause__.status == 503
         assert (unknown.value.draft.job_id, client.spent) == (draft.job_id, draft.escrow)
+
+
+async def test_an_order_that_an_outage_kept_out_of_the_queue_is_known_not_to_be_posted(
+    node, proxy, provider
+):
+    await node.restart(rpc_url=proxy.url)
+    await provider.poll()
+    async with AsyncClient(node.deployment, patience=0) as client:
+        draft = await client.prepare("chat", "Hello")
+        proxy.down = True
+        await eventually(lambda: node.status.reason == "chain_unreachable")
+        with pytest.raises(NodeError, match="cannot reach its chain"):
+            await client.post(draft)
+        assert client.spent == 0

@@ -81,10 +81,9 @@ def not_registered(address: str) -> ApiError:
     return api_error(403, "authentication_error", message, "not_registered")
 
 
-def chain_unreachable() -> ApiError:
-    return api_error(
-        503, "chain_unreachable", "The node cannot reach its chain. Try again shortly."
-    )
+def chain_unreachable(code: str | None = None) -> ApiError:
+    message = "The node cannot reach its chain. Try again shortly."
+    return api_error(503, "chain_unreachable", message, code)
 
 
 def database_unavailable() -> ApiError:

@@ -138,5 +138,5 @@ def _may_be_mined(error: PieceworkError) -> bool:
         return error.code == "unknown" or (error.code or "")[:1].isupper()
     if isinstance(error, NodeError):
         # The 503s with which a node drops a queued order, perhaps after it has reverted once.
-        return error.type == "chain_unreachable" or error.code == "transaction_rejected"
+        return error.code in ("dropped_from_queue", "transaction_rejected")
     return isinstance(error, OutcomeUnknown | BadAnswer)

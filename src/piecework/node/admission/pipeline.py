@@ -177,5 +177,5 @@ class WritePipeline:
         if isinstance(outcome, OpReverted):
             return op.on_reverted(outcome)
         if outcome.code == "chain_unreachable":
-            return chain_unreachable()
+            return chain_unreachable("dropped_from_queue")
         return api_error(503, "relay_unavailable", outcome.message, outcome.code)

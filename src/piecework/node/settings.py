@@ -85,7 +85,8 @@ class NodeSettings(Settings):
     a limit of 1,024."""
     max_sessions: PositiveInt = 1024
     """Channel sessions that each process forwards to workers (`429 too_many_sessions`), and at most
-    an eighth of its connections. A session carries any number of calls."""
+    an eighth of its connections, in which case the next two shrink in proportion. A session carries
+    any number of calls."""
     max_provider_sessions: PositiveInt = 512
     """The sessions to one provider, in each process."""
     max_address_sessions: PositiveInt = 128

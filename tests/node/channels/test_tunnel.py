@@ -162,6 +162,25 @@ async def test_sessions_are_limited_and_one_that_ends_makes_room(node, http, set
     assert not client.closed
 
 
+async def test_one_address_cannot_fill_a_node_that_has_few_connections(node, http):
+    await node.restart(max_connections=128)
+    control = await connect_worker(http, node)
+    held = [await open_session(http, node, control) for _ in range(2)]
+    status, message = await denial_of(knock(http, node))
+    assert (status, message.startswith("This address is at its limit of 2 ")) == (429, True)
+    held.append(await open_session(http, node, control, headers={"x-forwarded-for": "192.0.2.1"}))
+    assert not any(client.closed for client, _ in held)
+
+
+async def test_an_address_that_opens_sessions_too_often_holds_up_no_other(node, http):
+    for _ in range(2_000):
+        if (denial := await denial_of(knock(http, node)))[0] != 503:
+            break
+    assert (denial[0], "opens sessions too often" in denial[1]) == (429, True)
+    other = knock(http, node, headers={"x-forwarded-for": "192.0.2.1"})
+    assert "not connected" in (await denial_of(other))[1]
+
+
 async def test_a_silent_worker_a_slow_handshake_and_an_idle_session_time_out(node, http):
     await node.restart(session_handshake_secs=1, session_idle_secs=0.2)
     control = await connect_worker(http, node)

@@ -78,12 +78,14 @@ class Tunnel:
         self._openings = TokenBucket(_OPENINGS_A_SECOND, _OPENING_BURST)
         # A session's two sockets count as waits, and may take half of those.
         most = min(settings.max_sessions, limits.waits.size // 4)
-        self.sessions = ConcurrencyLimit(
-            most, partial(_too_many, "provider"), settings.max_provider_sessions
-        )
-        self._by_address = ConcurrencyLimit(
-            most, partial(_too_many, "address"), settings.max_address_sessions
-        )
+
+        def limit(key: str, share: int) -> ConcurrencyLimit:
+            # A share shrinks with the total, or one caller could fill a node with few connections.
+            scaled = share * most // settings.max_sessions
+            return ConcurrencyLimit(most, partial(_too_many, key), scaled)
+
+        self.sessions = limit("provider", settings.max_provider_sessions)
+        self._by_address = limit("address", settings.max_address_sessions)
         self._controls = ConcurrencyLimit(
             limits.connections.most, partial(_too_many, "provider"), MAX_CONTROL_SOCKETS
         )

@@ -175,26 +175,32 @@ async def test_a_gas_fee_under_the_cost_of_gas_loses_money(chain):
     await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
     await chain.mine()
     # With the tip, gas costs 2 gwei: 0.000912 coins for a job alone, and 0.000346 in a batch.
+    without_channels = chain.deployment.model_copy(
+        update={"contracts": chain.deployment.contracts.model_copy(update={"channels": None})}
+    )
     for price, why in (("32", "ok"), ("33", "warning"), ("86", "warning"), ("87", "fault")):
         assert (
-            await verdict(check_fees(chain.rpc, chain.deployment, price, DEFAULT_POLICY))
+            await verdict(check_fees(chain.rpc, without_channels, price, DEFAULT_POLICY))
         ).startswith(why)
+    # A channel takes 0.0014.
+    for price, why in (("21", "is enough"), ("22", "loses money on channels")):
+        assert why in await verdict(check_fees(chain.rpc, chain.deployment, price, DEFAULT_POLICY))
 
 
 async def test_a_fee_that_default_clients_reject_is_advised_with_how_they_accept_it(chain):
     await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
     await chain.mine()
     assert "clients" not in await verdict(
-        check_fees(chain.rpc, chain.deployment, "548", DEFAULT_POLICY)
+        check_fees(chain.rpc, chain.deployment, "357", DEFAULT_POLICY)
     )
     assert "all but small jobs" in await verdict(
-        check_fees(chain.rpc, chain.deployment, "549", DEFAULT_POLICY)
+        check_fees(chain.rpc, chain.deployment, "358", DEFAULT_POLICY)
     )
     advice = await verdict(check_fees(chain.rpc, chain.deployment, "3000", DEFAULT_POLICY))
-    for part in ("--gas-fee 2.736", "reject every job", "PIECEWORK_MAX_JOB_COST=3.736"):
+    for part in ("--gas-fee 4.2", "reject every job", "PIECEWORK_MAX_JOB_COST=5.2"):
         assert part in advice
 
-    await chain.curate(chain.contracts.job_registry.call("setFees", 100, 2_736_000))
+    await chain.curate(chain.contracts.job_registry.call("setFees", 100, 4_200_000))
     followed = await verdict(check_fees(chain.rpc, chain.deployment, "3000", DEFAULT_POLICY))
     assert ("is enough" in followed, "PIECEWORK_MAX_JOB_COST" in followed) == (True, True)
 

@@ -16,12 +16,12 @@ DEPOSIT, GAS_FEE, FEE_BPS = 1_000_000, 30_000, 100
 class ScriptedChannel:
     """A channel to provider 1, with both sides' keys."""
 
-    def __init__(self, node, payer=None, receiver=None):
+    def __init__(self, node, payer=None, receiver=None, operator=None):
         chain = node.chain
         self.node, self.contracts = node, chain.contracts.channels
         self.domains = self.contracts.domains
         self.client = Actor(node, payer or chain.wallet("client"))
-        self.provider = Actor(node, chain.wallet("provider"))
+        self.provider = Actor(node, operator or chain.wallet("provider"))
         receiver = receiver or self.domains.payout_of(1, FEE_BPS)
         self.config = ChannelConfig(
             payer=self.client.address,

@@ -1,4 +1,4 @@
-"""A job's gas with Circle's USDC, on a chain whose native coin the node has no price for."""
+"""Gas with Circle's USDC, on a chain whose native coin the node has no price for."""
 
 import secrets
 
@@ -6,16 +6,18 @@ import pytest
 
 from piecework.chain.deployment import Deployment
 from piecework.chain.registries.contracts import Contracts
-from piecework.chain.tx.costs import JOB_GAS
+from piecework.chain.tx.costs import CHANNEL_GAS, JOB_GAS
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import run_anvil
-from piecework.ops.deploy.steps import deploy_registries, transact
+from piecework.ops.deploy.steps import deploy_channels, deploy_registries, transact
 from piecework.protocol.keys import Wallet
+from piecework.protocol.wire.channels import ChannelPayOutOp
+from tests.node.channels.conftest import DEPOSIT, FEE_BPS, ScriptedChannel
 from tests.runtime.scraping import watching
 from tests.support.chain import Chain
 from tests.support.circle import deploy_usdc
-from tests.support.node import Customer, NodeUnderTest, ScriptedProvider, refusal_of
+from tests.support.node import Customer, NodeUnderTest, ScriptedProvider, ok, refusal_of
 
 ETHEREUM, TESTNET = 1, 80002
 
@@ -32,6 +34,7 @@ async def market(chain_id, tmp_path, monkeypatch):
         async with Sender.one_shot(anvil.rpc, admin, chain_id, DEFAULT_POLICY) as sender:
             token = await deploy_usdc(sender)
             addresses = await deploy_registries(sender, token, admin.address, treasury.address)
+            addresses.channels = await deploy_channels(sender, addresses.job_registry)
             deployment = Deployment(
                 rpc_url=anvil.url, node_url="", chain_id=chain_id, contracts=addresses
             )
@@ -95,3 +98,33 @@ async def test_tokens_bound_the_loss_on_ethereum_and_once_a_price_or_a_limit_is_
     await node.restart(keys=relayer, **settings)
     await gas_of_a_job(node.chain, customer, provider)
     assert await is_stopped(customer)
+
+
+@pytest.mark.parametrize("chain_id", [TESTNET])
+async def test_a_channel_uses_at_most_the_stated_gas_and_a_payers_code_cannot_raise_it(market):
+    node, _, customer, provider = market
+
+    def new_channel():
+        return ScriptedChannel(node, customer.wallet, operator=provider.wallet)
+
+    async def gas_of_a_channel():
+        channel = await new_channel().open()
+        pay_out = ChannelPayOutOp(provider_id=1, fee_bps=FEE_BPS)
+        for op in (channel.claim_op(5_050), channel.refund_op(DEPOSIT, 10_100), pay_out):
+            ok(await channel.provider.send(op))
+        steps = (await node.get(f"/v1/channels/{channel.id}/transactions"))["steps"]
+        return sum(step["gas"] for step in steps)
+
+    # The first costs most: it also creates the payout contract, and the first balances.
+    assert await gas_of_a_channel() <= CHANNEL_GAS
+
+    async def deposit_with_code_that_touches(memory_bytes):
+        # It accepts any signature (ERC-1271), after paying for that much memory.
+        code = f"0x62{memory_bytes:06x}5150631626ba7e60e01b5f5260205ff3"
+        await node.chain.rpc.call("anvil_setCode", customer.address, code)
+        channel = new_channel()
+        return await channel.client.send(await channel.deposit_op())
+
+    ok(await deposit_with_code_that_touches(0))
+    costly = await deposit_with_code_that_touches(400_000)
+    assert (costly.status_code, "The payer has code" in costly.text) == (409, True)

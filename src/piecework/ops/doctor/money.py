@@ -7,10 +7,12 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.chain.tx.costs import (
+    CHANNEL_GAS,
     JOB_GAS,
     WEI_PER_ETH,
     assumed_native_price,
     cost_of_batched_job,
+    cost_of_channel,
     cost_of_job,
     current_prices,
     format_native,
@@ -95,6 +97,7 @@ async def check_fees(
     decimals = await contracts.usdc.read("decimals")
     prices = await current_prices(rpc, policy)
     alone, batched = cost_of_job(prices), cost_of_batched_job(prices)
+    channel = cost_of_channel(prices) if contracts.channels else 0
 
     def tokens(atomic: int) -> str:
         return format_amount(atomic, decimals)
@@ -117,17 +120,22 @@ async def check_fees(
             )
         return
     price = parse_amount(coin_price.strip(), decimals)
-    alone, batched = (-(-wei * price // WEI_PER_ETH) for wei in (alone, batched))
+    alone, batched, channel = (-(-wei * price // WEI_PER_ETH) for wei in (alone, batched, channel))
     costs = (
         f"a job's {JOB_GAS:,} gas now costs {tokens(alone)}, and a job in a full batch at least "
         f"{tokens(batched)}"
     )
-    fix = f"Run `piecework admin fees --gas-fee {tokens(alone)}`, or set more."
-    fix += _what_clients_need(alone, decimals)
+    if channel:
+        costs += f". A channel's {CHANNEL_GAS:,} gas costs {tokens(channel)}"
+    enough = max(alone, channel)
+    fix = f"Run `piecework admin fees --gas-fee {tokens(enough)}`, or set more."
+    fix += _what_clients_need(enough, decimals)
     if gas_fee < batched:
         yield fault(f"{fee} loses money on every job: {costs}. {fix}")
     elif gas_fee < alone:
         yield warning(f"{fee} loses money while jobs are few: {costs}. {fix}")
+    elif gas_fee < channel:
+        yield warning(f"{fee} loses money on channels: {costs}. {fix}")
     else:
         yield ok(f"{fee} is enough: {costs}.")
 

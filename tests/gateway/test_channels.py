@@ -291,3 +291,14 @@ async def test_without_an_offer_auto_orders_a_job_and_channel_says_so(gateway, p
     with pytest.raises(openai.InternalServerError, match="channel") as refused:
         await gateway.ask(retries=0)
     assert refused.value.code == "no_provider"
+
+
+async def test_a_repeat_that_follows_a_top_up_carries_its_gas_fee(gateway, backend, monkeypatch):
+    monkeypatch.setenv("PIECEWORK_CHANNEL_DEPOSIT", "0.001")
+    await gateway.restart()
+    keyed = {"max_tokens": 10, "key": "a"}
+    first = await gateway.ask(**keyed)
+    backend.script = [Answer({"error": "The context length is 8."}, 400)]
+    with pytest.raises(openai.BadRequestError):
+        await gateway.ask(max_tokens=1_000)
+    assert (await gateway.ask(**keyed)).piecework["cost"] == first.piecework["cost"] + GAS_FEE

@@ -90,6 +90,17 @@ async def test_a_batch_is_shared_by_providers_and_tops_their_channels_up(desk):
     assert paid - summary.cost in (0, GAS_FEE, 2 * GAS_FEE)
 
 
+async def test_the_highest_cost_includes_a_gas_fee_that_no_result_has_carried(desk):
+    desk.refused.add("no")
+    plans = []
+    async with desk.serving():
+        desk.write(line("refused", "no"))
+        assert (await desk.run(payment="channel")).cost == 0
+        desk.write(*lines(1))
+        summary = await desk.run(payment="channel", on_plan=plans.append)
+    assert GAS_FEE < summary.cost <= plans[0].highest_cost < 2 * GAS_FEE
+
+
 async def test_nothing_is_deposited_for_a_batch_past_the_limit_or_the_wallet(desk):
     desk.write(*lines(3))
     before, poor = await desk.tokens(), await desk.node.chain.new_wallet(tokens=GAS_FEE)

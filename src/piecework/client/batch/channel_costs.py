@@ -57,13 +57,15 @@ class ChannelCosts:
             self._gas_fee = route.fees.gas_fee
 
     async def estimate(self, channels: ChannelClient) -> ChannelEstimate:
-        gas_fees = covered = 0
+        gas_fees = covered = unreported = 0
         for provider_id, most in self._most_by_provider.items():
             free, deposit = await channels.free_balance(provider_id), await channels.deposit_size()
             gas_fees += self._gas_fee * most_deposits(most, free, max(deposit, 1))
             covered += min(free, most)
+            unreported += await channels.unreported_gas_fees(provider_id)
         lacking = self._charges - covered
-        return ChannelEstimate(self._charges, gas_fees, lacking + gas_fees if lacking > 0 else 0)
+        from_wallet = lacking + gas_fees if lacking > 0 else 0
+        return ChannelEstimate(self._charges, gas_fees + unreported, from_wallet)
 
 
 def _divide_up(amount: int, by: int) -> int:

@@ -414,11 +414,14 @@ class Channel:
             await asyncio.wait([self._depositing], timeout=CLOSE_SECS)
 
     def _start_upkeep(self, needed: int, limit: CallLimit) -> None:
-        if self._upkeep is not None and not self._upkeep.done():
-            return
         now, reserve = time.monotonic(), self._context.deposit // 4
         # Large ceilings alone do not call for a top-up: the charges must be using the deposit up.
         is_low = self._usable - needed < reserve and self.total - self._total_at_deposit > reserve
+        if self._upkeep is not None and not self._upkeep.done():
+            needs_top_up = is_low and needed + reserve > self.record.funded
+            if not needs_top_up or self._depositing is not None or now < self._top_up_at:
+                return
+            self._upkeep.cancel()  # It only reads, and the top-up's task will read again.
         is_due = is_low or self._usable < self.record.funded
         if (is_due and now >= self._top_up_at) or now >= self._audit_at:
             self._audit_at = now + UPKEEP_SECS

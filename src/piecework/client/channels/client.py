@@ -128,6 +128,11 @@ class ChannelClient:
         """Return what the channel with this provider can still pay for, or 0 if there is none."""
         return await (await self._load()).free_balance(provider_id)
 
+    async def unreported_gas_fees(self, provider_id: int) -> int:
+        """Return the gas fees that are paid, and that this provider's next results will carry."""
+        records = (await self._open()).store.records()
+        return sum(each.gas_fee_to_report for each in records if each.provider_id == provider_id)
+
     async def deposit_size(self) -> int:
         """Return what a deposit puts into a channel, unless the wallet or the limit is lower."""
         return (await self._open()).deposit

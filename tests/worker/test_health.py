@@ -79,6 +79,24 @@ async def test_at_start_a_server_needs_no_list_of_models_but_must_be_up_and_take
         assert backend.paused == paused
 
 
+@pytest.mark.parametrize(
+    ("rows", "warned"),
+    [
+        ([{"id": "other"}], True),
+        ([{"id": "other"}, {"id": "chat"}], False),
+        ([], False),
+        (7, False),
+    ],
+)
+async def test_a_model_that_the_server_does_not_list_is_served_with_a_warning(
+    model_server, caplog, rows, warned
+):
+    model_server.listing = Answer({"data": rows})
+    async with opened(model_server.url) as backend:
+        assert not backend.paused
+    assert ("--backend-model" in caplog.text) == warned
+
+
 async def test_a_clients_bad_input_pauses_nothing(model_server):
     model_server.script = [Answer({}, 400)]
     async with opened(model_server.url) as backend:

@@ -71,7 +71,15 @@ class ServerBackend(Backend):
         self._server.open()
         self._health = Health(self._model, self.set_paused)
         self._checks = Coalescer(self._check_for_all, lanes=1, max_items=2**32)
-        status = await self._status()
+        listing = await self._list_models()
+        status = listing.status
+        if (names := _model_names_in(listing.body)) and self._model not in names:
+            # Not an error: some servers take aliases, or any name.
+            log.warning(
+                "The server does not list the model %r. If requests fail, give the server's own "
+                "name for it as --backend-model, or as backend_model in the configuration file.",
+                self._model,
+            )
         # A key may be good for the model and not for the list, so a real request decides.
         if status in (401, 403) and await self._trial():
             self._health.pause_until(self._trial)
@@ -190,15 +198,15 @@ class ServerBackend(Backend):
             self._health.pause_until(self._probe)
         return callers
 
-    async def _status(self) -> int:
+    async def _list_models(self) -> Outcome:
         try:
-            return (await _within(PROBE_SECS, self._server.exchange("models"))).status
+            return await _within(PROBE_SECS, self._server.exchange("models"))
         except Refusal:  # a list too long to read
-            return 200
+            return Outcome(200, "returned too long a list")
 
     async def _probe(self) -> str | None:
         """Return why the server is unreachable, or None. It runs no inference."""
-        status = await self._status()
+        status = (await self._list_models()).status
         if status not in _DOWN:
             return None
         return f"returned {status}" if status else "does not respond. Check that it is running"
@@ -270,6 +278,13 @@ def _chat_request(parameters: JsonObject, units_out: int) -> JsonObject:
     if instructions := body.pop("instructions", None):
         messages = [{"role": "system", "content": instructions}, *messages]
     return body | {"messages": messages}
+
+
+def _model_names_in(body: Any) -> list[object]:
+    rows = body.get("data") if isinstance(body, dict) else None
+    if not isinstance(rows, list):
+        return []
+    return [row.get("id") for row in rows if isinstance(row, dict)]
 
 
 def _error_message_in(body: Any) -> str:

@@ -118,11 +118,13 @@ async def test_embeddings_come_in_the_encoding_that_was_asked_for(gateway, backe
 async def test_the_example_in_the_manual_runs(gateway, backend, monkeypatch, capsys):
     monkeypatch.setenv("PIECEWORK_GATEWAY_TOKEN", gateway.token)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    backend.script = [Answer(completion()), Answer({"data": [{"embedding": [1, 2]}]})]
+    backend.script = [Answer({"data": [{"embedding": [1, 2]}]}), Answer(completion())]
     source = (ROOT / "examples" / "openai_sdk.py").read_text()
     assert "http://127.0.0.1:8403/v1" in source
     await asyncio.to_thread(exec, source.replace("http://127.0.0.1:8403/v1", gateway.url), {})
-    assert capsys.readouterr().out.startswith("Hello.\n2 dimensions for ")
+    embedded, said = capsys.readouterr().out.splitlines()
+    assert embedded.startswith("2 dimensions for ")
+    assert said == "Hello."
 
 
 async def test_a_hand_back_has_openais_status_and_is_not_tried_again(gateway, backend):

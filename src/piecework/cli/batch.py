@@ -238,7 +238,7 @@ def _print_plan(plan: "BatchPlan", decimals: int, write: Callable[[str], None]) 
     if plan.over_channels:
         jobs = plan.to_order + plan.under_way - plan.over_channels
         as_jobs = f", and {jobs:,} as escrowed jobs" if jobs else ""
-        write(f"Paying for {_lines(plan.over_channels)} over a channel{as_jobs}.")
+        write(f"Payment: {_lines(plan.over_channels)} over a channel{as_jobs}.")
     _print_errors(plan.errors, write)
     if more := plan.skipped - len(plan.errors):
         write(f"And {more:,} more. The output lists them all.")

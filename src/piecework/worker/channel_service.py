@@ -138,7 +138,7 @@ class ChannelService:
                 is_failing = True
             else:
                 is_failing = False
-                self.claimer.start_what_is_due(tasks, self._node.info.fees.gas_fee)
+                self.claimer.start_what_is_due(tasks)
             await asyncio.sleep(self._setup.settings.channel_poll_secs)
 
     async def _sync(self) -> None:

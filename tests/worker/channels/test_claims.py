@@ -1,5 +1,7 @@
 """Getting paid: claims, closes, payouts, withdrawals and reorgs, through a real node."""
 
+import asyncio
+
 import pytest
 
 from piecework.protocol.channels.charges import with_fee
@@ -109,6 +111,28 @@ async def test_without_the_node_a_worker_claims_with_its_own_gas(client, worker,
 
     await chain.advance(DAY // 2)
     await eventually(lambda: client.channel.has_claimed(with_fee(end.charge, FEE_BPS)))
+
+
+async def test_requests_to_close_do_not_hold_off_a_claim_without_the_node(
+    client, worker, node, chain
+):
+    end = await client.call(rate_in=100 * RATE_IN)
+    await node.stop()
+    await chain.set_coin(worker.operator.address, 10**18)
+
+    async def keep_closing():
+        while True:
+            await client.close_channel()
+
+    closing = [asyncio.create_task(keep_closing()) for _ in range(3)]
+    try:
+        await client.channel.withdraw(1_000_000)
+        await chain.advance(DAY // 2)
+        await eventually(lambda: client.channel.has_claimed(with_fee(end.charge, FEE_BPS)))
+    finally:
+        for task in closing:
+            task.cancel()
+        await asyncio.wait(closing)
 
 
 async def test_claims_wait_until_their_fee_pays_for_a_batch(worker, connect, chain, monkeypatch):

@@ -62,7 +62,7 @@ class Claimer:
         self._progress: WeakKeyDictionary[ChannelAccount, _Progress] = WeakKeyDictionary()
         self._next_batch_at = 0.0
 
-    def start_what_is_due(self, tasks: asyncio.TaskGroup, gas_fee: int) -> None:
+    def start_what_is_due(self, tasks: asyncio.TaskGroup) -> None:
         """Start the work that the channels' states call for. They must have just been read."""
         ledger, waiting = self._ledger, []
         work: Callable[[], Awaitable[object]]
@@ -72,7 +72,7 @@ class Claimer:
                 continue
             match what_is_due(account, ledger.now(), progress.claimed_before):
                 case Due.CLAIM:
-                    work = partial(self._claim_in_time, account, gas_fee)
+                    work = partial(self._claim_in_time, account)
                     tasks.create_task(self._attempt(account, work))
                 case Due.CLOSE:
                     work = partial(self._close, account, math.inf)
@@ -85,7 +85,7 @@ class Claimer:
                     waiting.append(account)
         if time.monotonic() >= self._next_batch_at:
             for accounts in _by_receiver(waiting):
-                if batch := worth_claiming(accounts, gas_fee):
+                if batch := worth_claiming(accounts, self._transactions.gas_fee):
                     self._next_batch_at = time.monotonic() + BATCH_EVERY_SECS
                     tasks.create_task(self._claim_batch(batch))
 
@@ -139,8 +139,8 @@ class Claimer:
         except PieceworkError as error:
             log.info("A claim from %d channel(s) is left for later: %s", len(accounts), error)
 
-    async def _claim_in_time(self, account: ChannelAccount, gas_fee: int) -> None:
-        deadline = exit_deadline(account)
+    async def _claim_in_time(self, account: ChannelAccount) -> None:
+        deadline, gas_fee = exit_deadline(account), self._transactions.gas_fee
         try:
             await self._claim([account])
         except PieceworkError:
@@ -168,9 +168,10 @@ class Claimer:
         try:
             await ledger.wait_for_calls(account)
             await ledger.refresh([account])
-            if account.latest.withdraw_amount:
+            if exit_deadline(account):
                 # A relayer could drop the claim, and let the withdrawal and the refund both run.
-                await self._claim([account])
+                # And a client that keeps asking to close holds the lock against any other claim.
+                await self._claim_in_time(account)
             balance, nonce = account.latest.balance, account.latest.refund_nonce
             asked = int(min(at_most, max(0, balance - account.total) - refund_due(account)))
             amount = refund_due(account) + max(0, asked)

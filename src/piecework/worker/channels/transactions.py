@@ -32,6 +32,10 @@ class ChannelTransactions:
         self._settings = settings
         self._own_key = asyncio.Lock()
 
+    @property
+    def gas_fee(self) -> int:
+        return self._node.info.fees.gas_fee
+
     async def relay(self, op: ChannelOp) -> str:
         """Have the node send `op`, and return the transaction's hash."""
         try:

@@ -63,6 +63,14 @@ def test_a_batch_and_each_of_its_rows_pay_for_their_gas(charges, rows):
     assert len(worth_claiming(map(account_of, charges), gas_fee=30_000)) == rows
 
 
+@pytest.mark.parametrize("leaving", [{"withdraw_amount": 1}, {"closable_at": 1}])
+def test_a_batch_does_not_use_up_the_claims_that_an_exit_needs(leaving):
+    account = account_of(3_000_000)
+    assert worth_claiming([account], gas_fee=30_000) == [account]
+    account.latest = account.latest._replace(**leaving)
+    assert worth_claiming([account], gas_fee=30_000) == []
+
+
 async def test_an_account_is_read_back_whole(tmp_path):
     account = account_of(2**100)
     account.refund, account.gross, account.is_stock = SignedRefund(0, 2**127), 5, True

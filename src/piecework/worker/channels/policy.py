@@ -61,11 +61,15 @@ def fee_in(total: int, fee_bps: int) -> int:
 
 
 def worth_claiming(accounts: Iterable[ChannelAccount], gas_fee: int) -> list[ChannelAccount]:
-    """Return the largest claims, if the market's fee on them pays for one batch's gas."""
+    """Return the largest claims, if the market's fee on them pays for one batch's gas.
+
+    A channel that its payer is leaving is left out, to save the two claims that the node owes it.
+    """
 
     def quarters(account: ChannelAccount) -> int:
         return 4 * fee_in(account.unclaimed, account.fee_bps) - _ROW_QUARTERS * gas_fee
 
-    rows = [account for account in accounts if account.unclaimed and quarters(account) >= 0]
+    staying = (account for account in accounts if not exit_deadline(account))
+    rows = [account for account in staying if account.unclaimed and quarters(account) >= 0]
     rows = sorted(rows, key=quarters, reverse=True)[:MAX_CLAIM_ROWS]
     return rows if sum(map(quarters, rows)) >= _BATCH_QUARTERS * gas_fee else []

@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from piecework.client.asynchronous import AsyncClient
 from piecework.gateway.access import admit
-from piecework.gateway.dispatch import Dispatcher
+from piecework.gateway.dispatch import RequestDispatcher
 from piecework.gateway.errors import GatewayError, Stopping, to_gateway_error
 from piecework.gateway.interrupts import Interrupts
-from piecework.gateway.replies import Reply
+from piecework.gateway.replies import HttpReply
 from piecework.gateway.retries import attempt_of
 from piecework.protocol.bounded_json import TASK_LIMITS, BadJson, TooManyValues, parse_json
 from piecework.protocol.errors import PieceworkError
@@ -33,7 +33,7 @@ class App:
     """The ASGI application. `secret` keys the hashes by which requests are recognised."""
 
     def __init__(
-        self, client: AsyncClient, dispatcher: Dispatcher, token: str, secret: bytes
+        self, client: AsyncClient, dispatcher: RequestDispatcher, token: str, secret: bytes
     ) -> None:
         self._client = client
         self._dispatcher = dispatcher
@@ -43,7 +43,7 @@ class App:
         self._stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, reply = Request(scope, receive), Reply(send)
+        request, reply = Request(scope, receive), HttpReply(send)
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in reversed(scope["headers"])}
         try:
             admit(headers, self._token)
@@ -83,7 +83,7 @@ class App:
             if model.vorq.enabled
         }
 
-    async def _create(self, request: Request, headers: dict[str, str], reply: Reply) -> None:
+    async def _create(self, request: Request, headers: dict[str, str], reply: HttpReply) -> None:
         too_large = GatewayError(
             413, "request_too_large", f"The limit is {MAX_BODY_BYTES:,} bytes."
         )

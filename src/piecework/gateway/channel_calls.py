@@ -18,7 +18,7 @@ from piecework.client.errors import CallError, CallFailed, CallInterrupted
 from piecework.client.results import CallResult
 from piecework.gateway.channel_records import ChannelCallRecord
 from piecework.gateway.errors import GatewayError, to_gateway_error
-from piecework.gateway.replies import Reply, billing_fields
+from piecework.gateway.replies import HttpReply, billing_fields
 from piecework.gateway.retries import Attempt, grace_after
 from piecework.gateway.spending_limit import RollingLimit
 from piecework.protocol.bounded_json import BadJson, parse_json
@@ -52,7 +52,7 @@ class ChannelCalls:
         return await self._channels.offers(model)
 
     async def answer(
-        self, call: OpenAiRequest, attempt: Attempt, record: ChannelCallRecord, reply: Reply
+        self, call: OpenAiRequest, attempt: Attempt, record: ChannelCallRecord, reply: HttpReply
     ) -> None:
         """Make the call and send its response. Cancelling this stops the model."""
         if call.stream and attempt.call_id is None:
@@ -78,7 +78,7 @@ class ChannelCalls:
         await reply.send(compact_json(response | fields))
 
     async def _attempt(
-        self, call: OpenAiRequest, record: ChannelCallRecord, reply: Reply
+        self, call: OpenAiRequest, record: ChannelCallRecord, reply: HttpReply
     ) -> CallResult:
         is_repeat, request_id = record.ordered, record.request_id or secrets.token_bytes(32)
         record.answered, record.due_back = False, 0
@@ -118,7 +118,7 @@ class ChannelCalls:
             self._records.save(record)
 
     async def _stream_once(
-        self, call: OpenAiRequest, record: ChannelCallRecord, reply: Reply
+        self, call: OpenAiRequest, record: ChannelCallRecord, reply: HttpReply
     ) -> None:
         """Stream for an Idempotency-Key, unless an earlier stream for it may have been charged."""
         if record.ordered:
@@ -138,7 +138,7 @@ class ChannelCalls:
                 self._records.save(record)
             raise
 
-    async def _stream(self, call: OpenAiRequest, request_id: bytes, reply: Reply) -> None:
+    async def _stream(self, call: OpenAiRequest, request_id: bytes, reply: HttpReply) -> None:
         call_id = reply.call_id = f"0x{request_id.hex()}"
         try:
             stream = await self._channels.stream(
@@ -165,7 +165,9 @@ class ChannelCalls:
         await reply.write(encoder.end(fields, result.units_in, result.units_out), last=True)
 
 
-async def _relay_waiting_chunks(stream: ChunkStream, encoder: StreamEncoder, reply: Reply) -> bool:
+async def _relay_waiting_chunks(
+    stream: ChunkStream, encoder: StreamEncoder, reply: HttpReply
+) -> bool:
     """Send the chunks that have come, in one write. Return False at the stream's end."""
     events = []
     try:

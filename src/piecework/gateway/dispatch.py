@@ -11,7 +11,7 @@ from piecework.gateway.calls import Calls
 from piecework.gateway.channel_calls import ChannelCalls
 from piecework.gateway.channel_records import ChannelCallRecord
 from piecework.gateway.records import BaseCallRecord, CallRecord
-from piecework.gateway.replies import EVENTS, Reply, billing_fields
+from piecework.gateway.replies import EVENTS, HttpReply, billing_fields
 from piecework.gateway.retries import RETRY_WINDOW_SECS, Attempt, call_retried
 from piecework.gateway.spending_limit import RollingLimit
 from piecework.protocol.openai import BadRequest, OpenAiRequest, build_response, replay_as_stream
@@ -20,7 +20,7 @@ from piecework.protocol.payloads import compact_json
 log = logging.getLogger("piecework.gateway")
 
 
-class Dispatcher:
+class RequestDispatcher:
     """A call that may have been charged keeps its way of payment, whatever the setting is now."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Dispatcher:
         self._jobs = jobs
         self._channels = channels
 
-    async def answer(self, call: OpenAiRequest, attempt: Attempt, reply: Reply) -> None:
+    async def answer(self, call: OpenAiRequest, attempt: Attempt, reply: HttpReply) -> None:
         record = await self._record_for(call, attempt)
         try:
             await self._answer(call, attempt, record, reply)
@@ -44,7 +44,7 @@ class Dispatcher:
             await self._answer(call, attempt, record, reply)
 
     async def _answer(
-        self, call: OpenAiRequest, attempt: Attempt, record: BaseCallRecord, reply: Reply
+        self, call: OpenAiRequest, attempt: Attempt, record: BaseCallRecord, reply: HttpReply
     ) -> None:
         if isinstance(record, ChannelCallRecord):
             await self._channels.answer(call, attempt, record, reply)

@@ -12,7 +12,7 @@ JSON = b"application/json"
 EVENTS = b"text/event-stream"
 
 
-class Reply:
+class HttpReply:
     def __init__(self, send: Send) -> None:
         self._send = send
         self.call_id: str | None = None

@@ -18,7 +18,7 @@ from piecework.gateway.app import App
 from piecework.gateway.calls import Calls
 from piecework.gateway.channel_calls import ChannelCalls
 from piecework.gateway.channel_records import ChannelRecords
-from piecework.gateway.dispatch import Dispatcher
+from piecework.gateway.dispatch import RequestDispatcher
 from piecework.gateway.escrowed_call import EscrowedCall
 from piecework.gateway.records import CallRecords
 from piecework.gateway.spending_limit import RollingLimit
@@ -81,7 +81,7 @@ async def open_gateway(
             limit = RollingLimit(records, channel_records, amount, chain.decimals)
             calls = Calls(records, partial(EscrowedCall, client, limit))
             channel_calls = ChannelCalls(client.channels, limit)
-            dispatcher = Dispatcher(payment, limit, calls, channel_calls)
+            dispatcher = RequestDispatcher(payment, limit, calls, channel_calls)
             app = App(client, dispatcher, token, wallet.secret)
             try:
                 yield Gateway(wallet.address, payment, limit, calls, app, token, token_file)

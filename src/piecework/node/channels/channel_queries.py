@@ -17,7 +17,7 @@ _channel, _event, _payout = channels.c, channel_events.c, channel_payouts.c
 _REGISTERED = select(channels).where(_channel.deposits > 0)
 
 
-class ChannelTerms(NamedTuple):
+class IndexedTerms(NamedTuple):
     provider_id: int
     fee_bps: int
     config: Sequence[Any]
@@ -113,7 +113,7 @@ def _payout_of(db: Connection, receiver: str, claim: Row[Any]) -> ChannelTransac
     return ChannelTransaction(payout.block, payout.tx_hash, ["Settled"], db.scalar(claimed) or 1)
 
 
-def apply(db: Connection, events: Sequence[Event], ours: Mapping[str, ChannelTerms]) -> None:
+def apply(db: Connection, events: Sequence[Event], ours: Mapping[str, IndexedTerms]) -> None:
     """Store the events of the channels that are indexed or in `ours`, and ignore the others."""
     ids = [to_hex(event.args["channelId"]) for event in events]
     stored = {

@@ -30,7 +30,7 @@ _POLL_SECS = 0.25
 _RECONNECT_SECS = 1.0
 
 
-class Message(Protocol):
+class BusMessage(Protocol):
     """A frozen dataclass whose topic and field names are stored, and so must never change."""
 
     TOPIC: ClassVar[str]
@@ -54,15 +54,15 @@ class EventBus:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.shared = database.shared
-        self._subscribers: dict[type[Message], list[Subscriber]] = defaultdict(list)
-        self._replayed: dict[type[Message], list[Subscriber]] = defaultdict(list)
+        self._subscribers: dict[type[BusMessage], list[Subscriber]] = defaultdict(list)
+        self._replayed: dict[type[BusMessage], list[Subscriber]] = defaultdict(list)
         self._snapshots: list[tuple[Callable[[Connection], Any], Callable[[Any], None]]] = []
         self._position = bus_log.BusPosition()
         self._numbers = itertools.count(1)
         self._sync_lock = asyncio.Lock()
         self._next_sync: asyncio.Task[None] | None = None
         self._publish_lock = asyncio.Lock()
-        self._unpublished: list[Message] = []
+        self._unpublished: list[BusMessage] = []
         self._next_publish: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._notified = asyncio.Event()
@@ -87,12 +87,12 @@ class EventBus:
         """Return the number of the last message whose change `db` shows."""
         return bus_log.end(db).number if self.shared else 0
 
-    async def write(self, change: Callable[[Connection], Message | None]) -> None:
+    async def write(self, change: Callable[[Connection], BusMessage | None]) -> None:
         """Commit `change` with the message that it returns, and deliver that in this process."""
         # A caller who is cancelled must not come between a commit and its message.
         await asyncio.shield(self._start(self._write(change)))
 
-    async def publish(self, message: Message) -> None:
+    async def publish(self, message: BusMessage) -> None:
         """Publish a message that goes with no change. Concurrent calls share one commit."""
         if self.shared:
             self._unpublished.append(message)
@@ -135,7 +135,7 @@ class EventBus:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _write(self, change: Callable[[Connection], Message | None]) -> None:
+    async def _write(self, change: Callable[[Connection], BusMessage | None]) -> None:
         def with_its_message(db: Connection) -> None:
             if (message := change(db)) is not None:
                 _add(db, message)
@@ -158,7 +158,7 @@ class EventBus:
             await self._database.write(add_all)
         await self.sync()
 
-    async def _deliver_locally(self, message: Message) -> None:
+    async def _deliver_locally(self, message: BusMessage) -> None:
         async with self._sync_lock:
             stamp = Stamp(next(self._numbers), time.time_ns() // 1000)
             await _deliver(self._subscribers, message, stamp)
@@ -221,12 +221,12 @@ class EventBus:
         return task
 
 
-def _add(db: Connection, message: Message) -> None:
+def _add(db: Connection, message: BusMessage) -> None:
     bus_log.add(db, message.TOPIC, vars(message))
 
 
 async def _deliver_entry(
-    subscribers: dict[type[Message], list[Subscriber]], entry: bus_log.Entry
+    subscribers: dict[type[BusMessage], list[Subscriber]], entry: bus_log.Entry
 ) -> None:
     if kind := next((kind for kind in subscribers if entry.topic == kind.TOPIC), None):
         stamp = Stamp(entry.number, entry.at, max(0, entry.age_micros) / 10**6)
@@ -234,7 +234,7 @@ async def _deliver_entry(
 
 
 async def _deliver(
-    subscribers: dict[type[Message], list[Subscriber]], message: Message, stamp: Stamp
+    subscribers: dict[type[BusMessage], list[Subscriber]], message: BusMessage, stamp: Stamp
 ) -> None:
     for subscriber in subscribers.get(type(message), ()):
         if (pending := subscriber(message, stamp)) is not None:

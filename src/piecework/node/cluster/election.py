@@ -20,7 +20,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.errors import ChainError
 from piecework.chain.rpc.client import Rpc
-from piecework.node.cluster.bus import EventBus, Message, Stamp
+from piecework.node.cluster.bus import BusMessage, EventBus, Stamp
 from piecework.node.cluster.lease import Lease, LeaseRenewer, acquire, is_held, release
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.runtime.tasks import sleep_unless
@@ -79,7 +79,7 @@ class LeaderTerm:
         with self._ending_on_failure():
             return await self._database.write(self._fenced(lambda db: change(db, *args, **kwargs)))
 
-    async def write_and_publish(self, change: Callable[[Connection], Message | None]) -> None:
+    async def write_and_publish(self, change: Callable[[Connection], BusMessage | None]) -> None:
         """Commit `change` with the bus message that it returns."""
         with self._ending_on_failure():
             await self._bus.write(self._fenced(change))

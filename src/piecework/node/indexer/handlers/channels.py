@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.abi.events import Event
 from piecework.node.channels import channel_queries
-from piecework.node.channels.channel_queries import ChannelTerms
+from piecework.node.channels.channel_queries import IndexedTerms
 from piecework.node.indexer.handlers.base import ALL_OTHERS, BlockRange, Handler
 from piecework.protocol.channels.signing import ChannelDomains
 from piecework.protocol.ids import to_hex
@@ -19,7 +19,7 @@ class ChannelHandler(Handler):
         super().__init__(blocks)
         self._events: list[Event] = []
         self._settlements: list[Event] = []
-        self._ours: dict[str, ChannelTerms] = {}
+        self._ours: dict[str, IndexedTerms] = {}
 
     def handle(self, event: Event) -> None:
         args = event.args
@@ -38,9 +38,9 @@ class ChannelHandler(Handler):
     def roll_back(db: Connection, block: int) -> None:
         channel_queries.roll_back(db, block)
 
-    def _terms_in(self, event: Event) -> ChannelTerms | None:
+    def _terms_in(self, event: Event) -> IndexedTerms | None:
         if event.name == "ChannelFunded":
-            return ChannelTerms(*event.args["deposit"][:3])
+            return IndexedTerms(*event.args["deposit"][:3])
         if event.name != "ChannelCreated":
             return None
         # The router may learn of a channel only after a deposit straight to the escrow.
@@ -48,7 +48,7 @@ class ChannelHandler(Handler):
         fee_bps = catalog.fees.fee_bps
         payouts = _payouts(self.blocks.channel_domains, len(catalog.providers), fee_bps)
         provider_id = payouts.get(config[2])
-        return None if provider_id is None else ChannelTerms(provider_id, fee_bps, config)
+        return None if provider_id is None else IndexedTerms(provider_id, fee_bps, config)
 
 
 @lru_cache(maxsize=4)

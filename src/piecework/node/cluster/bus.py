@@ -22,7 +22,7 @@ from piecework.runtime.tasks import sleep_unless
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-M = TypeVar("M", bound="Message")
+M = TypeVar("M", bound="BusMessage")
 
 KEPT_SECS = 600
 _REPLAYED_SECS = 20

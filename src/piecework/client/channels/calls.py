@@ -50,8 +50,8 @@ class CallRequest:
         return price(route.rate_in, self.units_in, route.rate_out, self.units_out)
 
 
-class Account(Protocol):
-    """The channel that pays. A call ends with one of `settle`, `release`, `lose` and `reject`."""
+class CallAccount(Protocol):
+    """The account that pays. A call ends with one of `settle`, `release` and `lose`."""
 
     id: str
     domains: ChannelDomains
@@ -59,7 +59,7 @@ class Account(Protocol):
     def is_second_charge(self, request_id: bytes, *, replayed: bool) -> bool:
         """Return whether a lost call, which has now run again, was already counted."""
 
-    def settle(self, call: "PendingCall", charge: int, *, replayed: bool) -> tuple[int, int]:
+    def settle(self, call: "CallInFlight", charge: int, *, replayed: bool) -> tuple[int, int]:
         """Record a charge, and return the call's cost and the gas fee that is part of it."""
 
     def release(self, ceiling: int) -> None:
@@ -68,19 +68,22 @@ class Account(Protocol):
     def lose(self, ceiling: int, request_id: bytes | None) -> None:
         """Record a call whose end was not seen, with its id if it may be repeated."""
 
-    def reject(self, ceiling: int, fault: str) -> PieceworkError:
-        """Distrust the provider, and return the error to raise."""
 
-
-class PendingCall:
+class CallInFlight:
     def __init__(
-        self, account: Account, connection: Connection, request: CallRequest, route: Route
+        self,
+        account: CallAccount,
+        distrust: Callable[[str], PieceworkError],
+        connection: Connection,
+        request: CallRequest,
+        route: Route,
     ) -> None:
         self.provider_id = route.provider_id
         self.request_id = request.request_id
         self.ceiling = request.ceiling_at(route)
         self.result: CallResult | None = None
         self._account = account
+        self._distrust = distrust
         self._connection = connection
         self._request = request
         self._route = route
@@ -174,7 +177,8 @@ class PendingCall:
             end.signature,
         )
         if fault := self._fault_in(receipt, most_units, end.replayed):
-            self._error = account.reject(self.ceiling, fault)
+            self._error = self._distrust(fault)
+            account.lose(self.ceiling, None)
             return
         cost, gas_fee = account.settle(self, end.charge, replayed=end.replayed)
         self.result = CallResult(response, body, receipt, cost, gas_fee, end.replayed)
@@ -201,13 +205,18 @@ class PendingCall:
         return None
 
 
-class ChunkStream(PendingCall):
+class ChunkStream(CallInFlight):
     """A stream's chunks, each the JSON of one of OpenAI's. `result` is set when it has ended."""
 
     def __init__(
-        self, account: Account, connection: Connection, request: CallRequest, route: Route
+        self,
+        account: CallAccount,
+        distrust: Callable[[str], PieceworkError],
+        connection: Connection,
+        request: CallRequest,
+        route: Route,
     ) -> None:
-        super().__init__(account, connection, request, route)
+        super().__init__(account, distrust, connection, request, route)
         self._chunks: list[bytes] = []
         self._hash = hashlib.sha256()
         self._count = 0

@@ -10,16 +10,16 @@ from collections.abc import Awaitable, Callable
 
 from piecework.chain import errors as chain_errors
 from piecework.client import inputs
-from piecework.client.channels.calls import CallRequest, ChunkStream, PendingCall
+from piecework.client.channels.calls import CallInFlight, CallRequest, ChunkStream
 from piecework.client.channels.channel import FINAL_CODES, Channel
-from piecework.client.channels.closing import ChannelCloser, ChannelStatus, status_of
+from piecework.client.channels.closing import ChannelRefunder, ChannelStatus, status_of
 from piecework.client.channels.context import ChannelContext
 from piecework.client.channels.deposits import Depositor
 from piecework.client.channels.dialling import Dialler
 from piecework.client.channels.directory import Directory, Route
 from piecework.client.channels.ledger import ChainLedger, NodeLedger
 from piecework.client.channels.pool import ChannelPool
-from piecework.client.channels.store import ChannelStore
+from piecework.client.channels.store import ChannelRecordStore
 from piecework.client.direct import DirectCalls, suggesting_direct
 from piecework.client.errors import (
     CallFailed,
@@ -158,7 +158,7 @@ class ChannelClient:
         prepared = _prepare(model, request, units_out, request_id, stream=False)
         prepared.on_send = on_send
         is_pinned = bool(provider and request_id)
-        call = await self._send(PendingCall, prepared, provider, max_rates, is_pinned, limit)
+        call = await self._send(CallInFlight, prepared, provider, max_rates, is_pinned, limit)
         assert call.result is not None
         return call.result
 
@@ -179,13 +179,13 @@ class ChannelClient:
 
     async def _send(
         self,
-        kind: type[PendingCall],
+        kind: type[CallInFlight],
         request: CallRequest,
         provider: int,
         max_rates: tuple[int, int] | None,
         is_pinned: bool,
         limit: CallLimit | None,
-    ) -> PendingCall:
+    ) -> CallInFlight:
         limiter, units = await self._connected(), (request.units_in, request.units_out)
         retries: _Retries | None = None
         route: Route | None = None
@@ -336,10 +336,10 @@ class ChannelClient:
         context.store.trust(provider_id)
         context.distrusted.pop(provider_id, None)
 
-    async def _closer(self, direct: bool) -> ChannelCloser:
+    async def _closer(self, direct: bool) -> ChannelRefunder:
         if direct and self._direct is None:
             raise InvalidInput("direct=True needs a deployment, which says where the chain is.")
-        return ChannelCloser(await self._open(), self._direct if direct else None)
+        return ChannelRefunder(await self._open(), self._direct if direct else None)
 
     async def _load(self) -> ChannelPool:
         if self._pool is None:
@@ -370,7 +370,7 @@ class ChannelClient:
             self._context = ChannelContext(
                 node=self._node,
                 ledger=self._ledger,
-                store=ChannelStore(default_dev_dir().parent / "channels" / name),
+                store=ChannelRecordStore(default_dev_dir().parent / "channels" / name),
                 dialler=Dialler(config.node_url, self._ledger, allow_private=is_development),
                 depositor=self._depositor,
                 decimals=decimals,

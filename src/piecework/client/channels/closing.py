@@ -44,7 +44,7 @@ class ChannelStatus:
     """What closing it has just returned."""
 
 
-class ChannelCloser:
+class ChannelRefunder:
     """With `direct`, it reads only the chain, and the wallet sends its own transactions."""
 
     def __init__(self, context: ChannelContext, direct: DirectCalls | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from piecework.client.channels.deposits import Depositor
 from piecework.client.channels.dialling import Dialler
 from piecework.client.channels.ledger import NodeLedger
-from piecework.client.channels.store import ChannelRecord, ChannelStore
+from piecework.client.channels.store import ChannelRecord, ChannelRecordStore
 from piecework.client.errors import ProviderDistrusted
 from piecework.nodeapi import NodeClient
 from piecework.protocol.channels.messages import Attach
@@ -24,7 +24,7 @@ CLOSE_SECS = 15
 class ChannelContext:
     node: NodeClient
     ledger: NodeLedger
-    store: ChannelStore
+    store: ChannelRecordStore
     dialler: Dialler
     depositor: Depositor
     decimals: int

@@ -57,7 +57,7 @@ class ChannelRecord:
     used_at: int = 0
 
 
-class ChannelStore:
+class ChannelRecordStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._path = folder / "channels.db"

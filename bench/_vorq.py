@@ -12,8 +12,8 @@ from _stack import MODEL, PIECEWORK, RATES, START_SECS, Parts
 from aiohttp import web
 
 from piecework import AsyncClient, NoProvider
+from piecework.keys.wallet import Wallet
 from piecework.protocol.container import box_key_of
-from piecework.protocol.keys import Wallet
 
 ENDED = {"completed", "failed", "cancelled", "expired"}
 # Their own waiting looks once a minute, so the benchmark asks for them.

@@ -22,8 +22,8 @@ from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.conditions import Compiled, Facts, build_job, compile_job
 from piecework.devnet.chain import dev_chain
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import deploy_dev_token, transact
-from piecework.protocol.keys import Wallet
 
 BATCH_SIZES = (1, 2, 3, 5, 10, 25, 50)
 COLD_ADDRESS = 2_600

@@ -20,8 +20,8 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import transact
-from piecework.protocol.keys import Wallet
 
 BLOCK_SECS, BLOCKS = 2, 3
 SLOTS = 64

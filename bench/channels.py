@@ -27,8 +27,8 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import transact
-from piecework.protocol.keys import Wallet
 from piecework.runtime.http.connections import connections_that_fit
 
 PARTS = ("gas", "latency", "throughput", "first-token", "memory")

@@ -19,10 +19,10 @@ from sqlalchemy import Connection, func, insert, select
 from piecework.chain.deployment import Deployment
 from piecework.chain.settings import ChainSettings
 from piecework.devnet.chain import dev_chain
+from piecework.keys.wallet import Wallet
 from piecework.node.app import Node, open_node
 from piecework.node.indexer.tables import checkpoints
 from piecework.node.settings import NodeSettings
-from piecework.protocol.keys import Wallet
 
 SIZES = (100_000, 1_000_000)
 RUNS = 9

@@ -20,7 +20,7 @@ from _stack import PIECEWORK, Parts, new_chain
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.transactions import nonce_of
-from piecework.protocol.keys import Wallet
+from piecework.keys.wallet import Wallet
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.ops import DepositOp
 

@@ -36,12 +36,12 @@ from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.chain import dev_chain
+from piecework.keys.wallet import Wallet
 from piecework.node.relay.calls import call_for
 from piecework.node.relay.outbox_queries import Operation
 from piecework.ops.deploy.steps import transact
 from piecework.protocol.ids import cid_of, from_hex, job_id_of, keccak
 from piecework.protocol.jobs import MAX_BATCH_LINES, Order
-from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
 from piecework.protocol.signing import Domains
 

@@ -21,11 +21,11 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.settings import ChainSettings
 from piecework.devnet.chain import dev_chain
+from piecework.keys.wallet import Wallet
 from piecework.node.app import open_node
 from piecework.node.market.tables import jobs
 from piecework.node.settings import NodeSettings
 from piecework.protocol.jobs import MAX_BATCH_LINES, State
-from piecework.protocol.keys import Wallet
 
 BATCHES = 128
 ROUNDS = 15

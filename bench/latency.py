@@ -18,7 +18,7 @@ from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
-from piecework.protocol.keys import Wallet
+from piecework.keys.wallet import Wallet
 from piecework.worker import Request, embedder_model
 
 TEXT = "A client pays a provider, through an escrow, to run a model on sealed input."

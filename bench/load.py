@@ -29,12 +29,12 @@ from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.transactions import nonce_of
+from piecework.keys.wallet import Wallet
 from piecework.nodeapi import NodeClient
 from piecework.nodeapi import client as link_module
 from piecework.protocol.container import result_key_of
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import to_hex
-from piecework.protocol.keys import Wallet
 from piecework.protocol.payloads import open_result
 from piecework.runtime.http import connections
 from piecework.worker import Request, Worker

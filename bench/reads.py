@@ -25,8 +25,8 @@ import psutil
 from _history import JOBS_IN_A_BLOCK, NEWEST_BLOCK, copy_to, owner, seed
 from _stack import Parts, new_chain
 
+from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import to_hex
-from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
 
 SIZES = (100_000, 1_000_000)

@@ -36,11 +36,11 @@ from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.transactions import nonce_of
+from piecework.keys.wallet import Wallet
 from piecework.node.relay.calls import call_for
 from piecework.node.relay.outbox_queries import Operation
 from piecework.protocol.ids import cid_of, from_hex, job_id_of, keccak, to_hex
 from piecework.protocol.jobs import MAX_BATCH_LINES, Order
-from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
 from piecework.protocol.signing import Domains
 

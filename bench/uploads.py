@@ -21,8 +21,8 @@ from _stack import PIECEWORK, Parts, new_chain
 
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
+from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import cid_from_digest
-from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
 
 MIB = 2**20

@@ -5,7 +5,7 @@ import eth_abi
 import pytest
 from eth_utils import keccak
 
-from piecework.protocol.keys import Wallet
+from piecework.keys.wallet import Wallet
 from tests.automation_contracts.world import (
     KEEPER,
     PAYEE,

@@ -9,8 +9,8 @@ from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.errors import DeploymentError
 from piecework.keys.accounts import default_dev_dir
 from piecework.keys.keystore import NoWallet, find_wallet
+from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import checksummed
-from piecework.protocol.keys import Wallet
 from piecework.runtime.files import write_atomically
 
 ADDRESS = "0x" + "ab" * 20

@@ -7,6 +7,7 @@ from pathlib import Path
 import boa
 import eth_abi
 
+from piecework.keys.wallet import Wallet
 from piecework.protocol.channels.signing import (
     ChannelConfig,
     ChannelDomains,
@@ -14,7 +15,6 @@ from piecework.protocol.channels.signing import (
     deposit_nonce,
 )
 from piecework.protocol.ids import from_hex, to_hex
-from piecework.protocol.keys import Wallet
 from tests.contracts.evm import ZERO, Contract, artifact, now, selector
 from tests.contracts.market import ALICE, BOB, CURATION, GAS_FEE, OPERATOR, Market, deploy
 from tests.contracts.signing import Key

@@ -7,6 +7,7 @@ import pytest
 
 from piecework.channels import session as sessions
 from piecework.channels.session import MAX_UNREAD_BYTES, Disconnected, Session
+from piecework.keys.wallet import Wallet
 from piecework.protocol.channels.encryption import (
     MAX_RECORD_BYTES,
     VERSION,
@@ -16,7 +17,6 @@ from piecework.protocol.channels.encryption import (
 from piecework.protocol.channels.frames import MAX_BODY_BYTES, Frame, ProtocolError
 from piecework.protocol.channels.messages import Cancel, Chunk, Credit
 from piecework.protocol.channels.signing import ChannelDomains
-from piecework.protocol.keys import Wallet
 from tests.support.waiting import eventually
 
 DOMAINS = ChannelDomains(31337, *("0x" + f"{n}" * 40 for n in range(1, 4)))

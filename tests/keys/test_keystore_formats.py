@@ -10,8 +10,8 @@ from Crypto.Protocol.KDF import scrypt
 from Crypto.Util.Padding import pad
 
 from piecework.keys.keystore import NoWallet, open_keystore, write_keystore
+from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import checksummed, keccak
-from piecework.protocol.keys import Wallet
 
 WALLET = Wallet(bytes(2) + keccak(b"a key with leading zeros")[2:])
 SALT, IV = keccak(b"salt"), bytes(1) + keccak(b"iv")[:15]

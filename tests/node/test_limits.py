@@ -10,6 +10,7 @@ import pytest
 
 from piecework import AsyncClient
 from piecework.devnet.stack import node_settings
+from piecework.keys.wallet import Wallet
 from piecework.node.admission import sponsored_gas
 from piecework.node.auth import credentials
 from piecework.node.batches import routes as batch_routes
@@ -23,7 +24,6 @@ from piecework.node.sponsorship.sponsored_gas_queries import GasCharge
 from piecework.nodeapi import NodeError
 from piecework.nodeapi.client import RELAY_LANES
 from piecework.protocol.jobs import MAX_EXPIRY
-from piecework.protocol.keys import Wallet
 from piecework.runtime.limits import TokenBucket
 from tests.node.batches.test_batches import Batch, create, jsonl
 from tests.support.node import Customer, ok, refusal_of

@@ -7,8 +7,8 @@ from piecework.chain.deployment import Deployment
 from piecework.chain.tx.policy import DEFAULT_POLICY
 from piecework.chain.tx.sender import Sender
 from piecework.chain.tx.transactions import nonce_of
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import transact
-from piecework.protocol.keys import Wallet
 from tests.cli.invoke import Cli
 
 CHAIN_ID = 8453

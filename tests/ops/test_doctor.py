@@ -10,6 +10,7 @@ from piecework.chain.abi.artifacts import runtime_of
 from piecework.chain.abi.calls import creation
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
+from piecework.keys.wallet import Wallet
 from piecework.node.blobs.opening import open_blobs
 from piecework.node.db.database import Database, sqlite_url
 from piecework.node.settings import NodeSettings
@@ -19,7 +20,6 @@ from piecework.ops.doctor.findings import run_check
 from piecework.ops.doctor.money import check_curation, check_fees, check_key
 from piecework.ops.doctor.storage import check_blob_store, check_database, check_pairing
 from piecework.protocol.ids import keccak, to_hex
-from piecework.protocol.keys import Wallet
 from tests.cli.invoke import Cli
 from tests.ops.site import Site, said
 from tests.support.proxy import API_KEY, answer, rpc_error

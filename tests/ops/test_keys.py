@@ -19,8 +19,8 @@ from piecework.keys.development import (
     reject_development_key,
 )
 from piecework.keys.keystore import NoWallet, find_wallet, open_keystore
+from piecework.keys.wallet import CURVE_ORDER, Wallet
 from piecework.protocol.ids import checksummed, keccak
-from piecework.protocol.keys import CURVE_ORDER, Wallet
 from piecework.runtime.files import write_new
 from tests.cli.invoke import Cli
 from tests.ops.site import CHAIN_ID, new_wallet

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from piecework.keys.wallet import Wallet
 from piecework.protocol import container, payloads
 from piecework.protocol.container import BadContainer, SealError
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import cid_of, is_cid, job_id_of
-from piecework.protocol.keys import Wallet
 from piecework.protocol.payloads import BadEnvelope, BadResult, Task
 
 CLIENT, PROVIDER = Wallet(b"\x11" * 32), Wallet(b"\x12" * 32)

@@ -6,11 +6,11 @@ import pytest
 from eth_account import Account
 from eth_account.messages import encode_defunct
 
+from piecework.keys.wallet import CURVE_ORDER, Wallet, signer_of
 from piecework.protocol import signing
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import checksummed, keccak, parse_address, parse_job_id
 from piecework.protocol.jobs import Ask, Order
-from piecework.protocol.keys import CURVE_ORDER, Wallet, signer_of
 
 KEY = "0x" + "11" * 32
 WALLET = Wallet(KEY)

@@ -18,9 +18,9 @@ from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import anvil_process
 from piecework.devnet.binary import find_anvil
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
-from piecework.protocol.keys import Wallet
 from tests.simulation.workload import MODEL, SHORT_SLA
 
 CHAIN_ID = 424_242

@@ -11,8 +11,8 @@ from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.policy import GWEI
 from piecework.chain.tx.sender import Sender
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import transact
-from piecework.protocol.keys import Wallet
 from tests.support.waiting import eventually
 
 __all__ = ["Chain", "eventually", "isolated"]

@@ -25,9 +25,9 @@ from piecework.conditions.definition import Definition
 from piecework.conditions.errors import BadDefinition
 from piecework.conditions.evaluator import Missing
 from piecework.conditions.schedule import next_due
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import to_hex
-from piecework.protocol.keys import Wallet
 
 _CALL_FAILED = AbiCodec([{"name": "index", "type": "uint256"}, {"name": "reason", "type": "bytes"}])
 

@@ -13,9 +13,9 @@ from piecework.conditions.definition import Definition, Read
 from piecework.conditions.language.json_path import parse_path
 from piecework.conditions.program import MAX_TEXT
 from piecework.conditions.values import MAX_INT, MAX_UINT, MIN_INT, ONE, Type
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import from_hex, parse_address, parse_job_id
-from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import outside_value_digest
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol, Self
 
+from piecework.keys.wallet import Wallet, signer_of
 from piecework.protocol.channels.encryption import (
     MAX_PLAINTEXT_BYTES,
     Cipher,
@@ -21,7 +22,6 @@ from piecework.protocol.channels.frames import (
 from piecework.protocol.channels.messages import Message
 from piecework.protocol.channels.signing import ChannelDomains
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import Wallet, signer_of
 
 HANDSHAKE_SECS = 10
 # `drain` waits while more than this is queued for a slow reader.

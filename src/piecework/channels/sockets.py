@@ -33,7 +33,7 @@ class DialledSocket:
             raise Disconnected(f"The connection failed ({type(error).__name__}).") from None
         if message.type is not aiohttp.WSMsgType.BINARY:
             reason = message.extra if message.type is aiohttp.WSMsgType.CLOSE else None
-            raise Disconnected(f"The connection was closed: {reason or 'no reason was given'}.")
+            raise Disconnected(f"The connection was closed: {reason or 'the other end has gone'}.")
         data: bytes = message.data
         return data
 

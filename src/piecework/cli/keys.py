@@ -14,7 +14,7 @@ from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import checksummed
 
 if TYPE_CHECKING:
-    from piecework.protocol.keys import Wallet
+    from piecework.keys.wallet import Wallet
 
 _MAX_KEY_BYTES = 1_024
 
@@ -26,7 +26,7 @@ app = App(name="keys", help="Make, import and list encrypted keystores.")
 @app.command
 def new(file: NewFile, /, *, json: Json = False) -> None:
     """Make a key, write it to an encrypted keystore, and print its address."""
-    from piecework.protocol.keys import Wallet
+    from piecework.keys.wallet import Wallet
 
     _write(file, Wallet(secrets.token_bytes(32)), json)
 
@@ -50,7 +50,7 @@ def import_key(
     """
     from piecework.keys import keystore
     from piecework.keys.development import flaw_in_key
-    from piecework.protocol.keys import Wallet
+    from piecework.keys.wallet import Wallet
 
     keystore.require_new_file(file)
     if source is not None:

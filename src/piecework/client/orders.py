@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass, field
 
+from piecework.keys.wallet import Wallet
 from piecework.nodeapi import BadAnswer
 from piecework.protocol.ids import cid_of
 from piecework.protocol.jobs import MAX_EXPIRY, Order
-from piecework.protocol.keys import Wallet
 from piecework.protocol.money import MAX_FEE_BPS, Fees
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.orders import Authorization, Quote, Submission

@@ -11,10 +11,10 @@ from piecework.chain.deployment import Deployment, find_deployment
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.client import Rpc
 from piecework.client.errors import InvalidReceipt
+from piecework.keys.wallet import signer_of
 from piecework.protocol.channels.messages import Amount
 from piecework.protocol.channels.signing import CallReceipt
 from piecework.protocol.ids import to_hex
-from piecework.protocol.keys import signer_of
 from piecework.protocol.wire.base import Bytes32, Hash, Signature, Uint32, Wire
 
 

@@ -12,10 +12,10 @@ from piecework.client.inputs import Tokens, atomic
 from piecework.client.spending_limit import SpendingLimiter
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.keystore import find_wallet
+from piecework.keys.wallet import Wallet
 from piecework.nodeapi.http import is_loopback_url
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import parse_address
-from piecework.protocol.keys import Wallet
 from piecework.protocol.money import DEFAULT_MAX_JOB_COST
 from piecework.protocol.wire.discovery import ChainInfo
 from piecework.runtime.settings import Settings, variable_of

@@ -16,10 +16,10 @@ from piecework.devnet.binary import Progress
 from piecework.devnet.channels import add_channels
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.keys.development import new_development_wallet
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import deploy_dev_token, deploy_registries, transact
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import to_hex
-from piecework.protocol.keys import Wallet
 
 EMBEDDING_MODEL = "all-MiniLM-L6-v2"
 ROLES = ("curation", "client", "provider", "keeper", "relayer", "treasury")

@@ -13,10 +13,10 @@ from piecework.devnet.binary import Progress
 from piecework.devnet.chain import dev_chain
 from piecework.keeper import Keeper
 from piecework.keys.accounts import FILE_NAME
+from piecework.keys.wallet import Wallet
 from piecework.node.app import open_node
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import Wallet
 from piecework.runtime.http.server import listen, url_of
 from piecework.runtime.monitoring import LOOPBACK
 from piecework.runtime.tasks import wait_or_cancel

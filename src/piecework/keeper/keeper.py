@@ -31,8 +31,8 @@ from piecework.keeper.read_cache import SharedReadCache
 from piecework.keeper.scheduler import Scheduler
 from piecework.keeper.settings import DEFAULT_LIMIT, DEVELOPMENT_LIMIT, KeeperSettings
 from piecework.keeper.state import KeeperStateError, open_folder
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import InvalidInput, first_error
-from piecework.protocol.keys import Wallet
 from piecework.runtime.tasks import wait_or_cancel
 
 log = logging.getLogger(__name__)

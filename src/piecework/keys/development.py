@@ -8,8 +8,8 @@ from functools import cache
 import coincurve
 
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, ChainAccounts, development_addresses
+from piecework.keys.wallet import CURVE_ORDER, Wallet
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import CURVE_ORDER, Wallet
 
 # A random key starts so once in 2^64 times, and the other 192 bits still outlast the curve.
 _MARK = bytes.fromhex("de7de7de7de7de70")

@@ -13,8 +13,8 @@ from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID, ChainAccounts
 from piecework.keys.development import reject_development_key
 from piecework.keys.keystore_formats import BadKeystore, Keystore, decrypter
 from piecework.keys.settings import KeySettings
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.protocol.keys import Wallet
 from piecework.runtime.files import write_new
 
 SCRYPT_COST = 2**18  # geth's standard: 256 MiB, and about a second

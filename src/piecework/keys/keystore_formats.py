@@ -15,9 +15,9 @@ from Crypto.Cipher import AES
 from Crypto.Protocol.KDF import scrypt
 from Crypto.Util.Padding import unpad
 
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import keccak
-from piecework.protocol.keys import Wallet
 
 Keystore = dict[str, Any]
 """A keystore's JSON, with every name in lower case."""

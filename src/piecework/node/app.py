@@ -26,6 +26,7 @@ from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.settings import ChainSettings
 from piecework.chain.tx.journal import Journal
 from piecework.chain.tx.sender import Sender
+from piecework.keys.wallet import Wallet
 from piecework.node import readiness
 from piecework.node.admission import job_routes as job_writes
 from piecework.node.admission import routes as ops
@@ -94,7 +95,6 @@ from piecework.node.relay.sender_pool import SenderPool
 from piecework.node.relay.simulation import BatchSimulator
 from piecework.node.settings import NodeSettings
 from piecework.node.sponsorship import sponsored_gas_queries
-from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.channels import ChannelContractAddresses
 from piecework.runtime.http.server import HttpServer

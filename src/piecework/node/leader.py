@@ -9,6 +9,7 @@ from piecework.chain.errors import ChainError
 from piecework.chain.logs.follower import Follower
 from piecework.chain.tx.journal import JournalError, TxRecord
 from piecework.keys.development import reject_development_key
+from piecework.keys.wallet import Wallet
 from piecework.node.cluster.bus import EventBus
 from piecework.node.cluster.sync_status import CaughtUp, LeaderReport, Leading
 from piecework.node.db.database import Database
@@ -17,7 +18,6 @@ from piecework.node.indexer.indexer import IndexWriter
 from piecework.node.relay import outbox_queries
 from piecework.node.relay.sender_pool import SenderPool
 from piecework.node.relay.simulation import BatchSimulator
-from piecework.protocol.keys import Wallet
 
 
 @dataclass

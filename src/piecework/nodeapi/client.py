@@ -12,12 +12,12 @@ import aiohttp
 from pydantic import ValidationError
 
 from piecework.keys.development import reject_development_key
+from piecework.keys.wallet import Wallet
 from piecework.nodeapi.errors import BadAnswer, OpRejected, OutcomeUnknown, error_of
 from piecework.nodeapi.http import Http, HttpResponse
 from piecework.nodeapi.retries import retrying
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.ids import cid_of, is_cid
-from piecework.protocol.keys import Wallet
 from piecework.protocol.payloads import JsonObject, compact_json
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.base import MAX_BLOBS, MAX_INLINE_BYTES, MAX_OPS, MAX_OPS_BODY, Wire

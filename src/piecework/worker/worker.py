@@ -21,10 +21,10 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.settings import ChainSettings
 from piecework.keys.accounts import FILE_NAME, default_dev_dir
 from piecework.keys.keystore import find_wallet
+from piecework.keys.wallet import Wallet
 from piecework.nodeapi import NodeClient, NodeError, is_transient
 from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
-from piecework.protocol.keys import Wallet
 from piecework.protocol.wire.channels import ChannelOffer
 from piecework.runtime.http.server import url_of
 from piecework.runtime.logs import chosen_level, stderr_handler

@@ -4,8 +4,8 @@ from eth_account import Account
 from piecework.chain.tx.journal import TxRecord
 from piecework.chain.tx.policy import GasFees
 from piecework.chain.tx.transactions import sign
+from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import from_hex, to_hex
-from piecework.protocol.keys import Wallet
 
 
 @pytest.mark.parametrize("to", [None, "0x" + "00" * 20, "0x" + "ab" * 20])

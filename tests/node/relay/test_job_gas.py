@@ -10,8 +10,8 @@ from piecework.chain.tx.costs import CHANNEL_GAS, JOB_GAS
 from piecework.chain.tx.policy import DEFAULT_POLICY, GWEI
 from piecework.chain.tx.sender import Sender
 from piecework.devnet.anvil import run_anvil
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.steps import deploy_channels, deploy_registries, transact
-from piecework.protocol.keys import Wallet
 from piecework.protocol.wire.channels import ChannelPayOutOp
 from tests.node.channels.conftest import DEPOSIT, FEE_BPS, ScriptedChannel
 from tests.runtime.scraping import watching

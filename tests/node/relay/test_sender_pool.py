@@ -11,8 +11,8 @@ from eth_account import Account
 
 from piecework.chain.tx.transactions import nonce_of
 from piecework.keys.keystore import NoWallet, find_relayer_wallets, write_keystore
+from piecework.keys.wallet import Wallet
 from piecework.node.relay import outbox_queries
-from piecework.protocol.keys import Wallet
 from piecework.protocol.wire.ops import CancelOp
 from tests.node.relay.test_batcher import sent_by_relayer, until_pending, until_state
 from tests.support import eventually

@@ -6,11 +6,11 @@ from dataclasses import astuple
 import pytest
 from eth_account import Account
 
+from piecework.keys.wallet import Wallet
 from piecework.protocol.channels import signing
 from piecework.protocol.channels.charges import with_fee
 from piecework.protocol.channels.signing import CallReceipt, ChannelConfig, ChannelDomains
 from piecework.protocol.ids import from_hex
-from piecework.protocol.keys import Wallet
 
 KEY = "0x" + "11" * 32
 ESCROW, ROUTER, CODE, PAYEE = ("0x" + f"{n}" * 40 for n in range(1, 5))

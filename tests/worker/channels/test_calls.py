@@ -5,10 +5,10 @@ import hashlib
 import json
 import struct
 
+from piecework.keys.wallet import signer_of
 from piecework.protocol.channels.charges import with_fee
 from piecework.protocol.channels.messages import STREAM_WINDOW_BYTES, Cancel, Credit, End
 from piecework.protocol.channels.signing import CallReceipt
-from piecework.protocol.keys import signer_of
 from piecework.worker.channels import runner, session_limits, sessions
 from tests.support.waiting import eventually
 from tests.worker.channels.hand_client import (

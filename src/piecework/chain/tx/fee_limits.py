@@ -21,8 +21,8 @@ from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxRecord
 from piecework.chain.tx.policy import GWEI, GasFees, Policy, market_fees
+from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import ZERO_ADDRESS
-from piecework.protocol.keys import Wallet
 from piecework.runtime.retry import Backoff, retry
 
 log = logging.getLogger(__name__)

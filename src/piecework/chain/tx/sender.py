@@ -30,7 +30,7 @@ from piecework.chain.tx.policy import (
 from piecework.chain.tx.rejections import Rejection
 from piecework.chain.tx.transactions import TooMuchGas
 from piecework.keys.development import reject_development_key
-from piecework.protocol.keys import Wallet
+from piecework.keys.wallet import Wallet
 from piecework.runtime.tasks import all_of, sleep_unless
 
 log = logging.getLogger(__name__)

@@ -38,9 +38,9 @@ from piecework.client.automations.views import Automation, AutomationFilter, vie
 from piecework.client.inputs import Tokens, atomic
 from piecework.client.settings import DEFAULT_PATIENCE, DeploymentSource, reject_unknown_options
 from piecework.keys.keystore import NoWallet, find_wallet
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import parse_address
-from piecework.protocol.keys import Wallet
 
 log = logging.getLogger(__name__)
 

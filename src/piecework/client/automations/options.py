@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from piecework.client.inputs import Tokens
 from piecework.conditions.job import Job
-from piecework.protocol.keys import Wallet
+from piecework.keys.wallet import Wallet
 
 JobSource = Job | Mapping[str, Any]
 """A job from `read_job` or `build_job`, or a job file's keys as a dict."""

@@ -26,8 +26,8 @@ from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.automations.registry_errors import error_for_revert, is_registry_error
 from piecework.client.errors import InsufficientFunds
 from piecework.client.orders import Draft
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.protocol.keys import Wallet
 
 Report = Callable[[str], None]
 

@@ -19,9 +19,9 @@ from nacl.secret import SecretBox
 
 from piecework.client.batch.reports import LineProblem
 from piecework.client.orders import Draft
+from piecework.keys.wallet import Wallet
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.jobs import Order
-from piecework.protocol.keys import Wallet
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import ChainInfo
 from piecework.runtime.sqlite import SqliteFile, bind_owner

@@ -15,10 +15,10 @@ from piecework.client.channels.calls import CHARGED_TWICE, CallInFlight
 from piecework.client.channels.context import ChannelContext
 from piecework.client.channels.store import ChannelRecord
 from piecework.client.spending_limit import CallLimit
+from piecework.keys.wallet import signer_of
 from piecework.protocol.channels.charges import with_fee
 from piecework.protocol.channels.messages import Attached, Voucher
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import signer_of
 
 IN_USE_ELSEWHERE = "Another machine is using it."
 

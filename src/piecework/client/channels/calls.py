@@ -12,6 +12,7 @@ from piecework.client.channels.directory import Route
 from piecework.client.errors import CallInterrupted
 from piecework.client.receipts import SignedReceipt
 from piecework.client.results import CallResult, reported_units
+from piecework.keys.wallet import signer_of
 from piecework.protocol.bounded_json import RESULT_LIMITS, BadJson, parse_json
 from piecework.protocol.channels.frames import ProtocolError
 from piecework.protocol.channels.messages import (
@@ -27,7 +28,6 @@ from piecework.protocol.channels.messages import (
 )
 from piecework.protocol.channels.signing import ChannelDomains
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import signer_of
 from piecework.protocol.money import price
 from piecework.protocol.payloads import JsonObject
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from piecework.chain.errors import ChainError
 from piecework.chain.rpc.clock import ChainClock
+from piecework.keys.wallet import signer_of
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.validated import ValidatedOp, ValidationContext, op_reverted
 from piecework.node.catalog import ProviderEntry
@@ -23,7 +24,6 @@ from piecework.node.relay.outbox import Outbox
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.outcomes import OpReverted
 from piecework.protocol.channels.signing import ChannelConfig, ChannelDomains, deposit_nonce
-from piecework.protocol.keys import signer_of
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire import channels as wire
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.rpc.clock import ChainClock
+from piecework.keys.wallet import signer_of
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.sponsored_gas import EXEMPT_MARGIN_SECS
 from piecework.node.admission.validated import (
@@ -22,7 +23,6 @@ from piecework.node.relay.outcomes import OpReverted
 from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.protocol.ids import from_hex
 from piecework.protocol.jobs import FRESHNESS, State
-from piecework.protocol.keys import signer_of
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.ops import Cancelled, CancelOp, DepositOp, ReclaimOp, WithdrawOp
 

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from piecework.chain.rpc.clock import ChainClock
+from piecework.keys.wallet import signer_of
 from piecework.node.admission.payloads import Payload, PayloadResolver
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.sponsored_gas import GasSponsor
@@ -23,7 +24,6 @@ from piecework.node.relay.outcomes import OpReverted
 from piecework.protocol.container import BadContainer, commitment_of, require_commitment
 from piecework.protocol.ids import job_id_of
 from piecework.protocol.jobs import MAX_EXPIRY
-from piecework.protocol.keys import signer_of
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.base import MAX_JSON_INT
 from piecework.protocol.wire.orders import (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from piecework.chain.rpc.clock import ChainClock
+from piecework.keys.wallet import signer_of
 from piecework.node.admission.payloads import PayloadResolver
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.validated import (
@@ -24,7 +25,6 @@ from piecework.node.relay.outbox_queries import FailReason, Operation
 from piecework.node.relay.outcomes import OpMined, OpReverted
 from piecework.protocol.ids import from_hex
 from piecework.protocol.jobs import MAX_POSTDATING
-from piecework.protocol.keys import signer_of
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.ops import (
     AsksPublished,

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from piecework.keys.wallet import signer_of
 from piecework.node.auth import credentials
 from piecework.node.auth.callers import Callers
 from piecework.node.auth.credentials import SessionOwner
@@ -13,7 +14,6 @@ from piecework.node.http.codec import Codec, json_response
 from piecework.node.http.openapi import takes
 from piecework.node.index_view import IndexView
 from piecework.node.limits import ANONYMOUS
-from piecework.protocol.keys import signer_of
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.base import Address
 from piecework.protocol.wire.discovery import Nonce, SessionGrant, SessionRequest

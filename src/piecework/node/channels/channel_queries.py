@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, delete, func, insert, select, tuple_, update
 
 from piecework.chain.abi.events import Event
-from piecework.node.channels.status import ChannelStatus
+from piecework.node.channels.status import IndexedState
 from piecework.node.channels.tables import channel_events, channel_payouts, channel_router, channels
 from piecework.protocol.channels.signing import ChannelConfig
 from piecework.protocol.ids import to_hex
@@ -29,7 +29,7 @@ class ChannelRow(NamedTuple):
     provider_id: int
     fee_bps: int
     config: ChannelConfig
-    status: ChannelStatus
+    status: IndexedState
 
 
 class ChannelTransaction(NamedTuple):
@@ -117,11 +117,11 @@ def apply(db: Connection, events: Sequence[Event], ours: Mapping[str, IndexedTer
     """Store the events of the channels that are indexed or in `ours`, and ignore the others."""
     ids = [to_hex(event.args["channelId"]) for event in events]
     stored = {
-        row.id: ChannelStatus(**row.state)
+        row.id: IndexedState(**row.state)
         for some in _in_parts(set(ids))
         for row in db.execute(select(_channel.id, _channel.state).where(_channel.id.in_(some)))
     }
-    states, rows = dict.fromkeys(ours, ChannelStatus()) | stored, []
+    states, rows = dict.fromkeys(ours, IndexedState()) | stored, []
     for channel_id, event in zip(ids, events, strict=True):
         if channel_id in states:
             states[channel_id] = state = states[channel_id].after(event)
@@ -166,7 +166,7 @@ def roll_back(db: Connection, block: int) -> None:
             db.execute(delete(channels).filter_by(id=channel_id))
         else:
             db.execute(
-                update(channels).filter_by(id=channel_id), _columns_of(ChannelStatus(**state))
+                update(channels).filter_by(id=channel_id), _columns_of(IndexedState(**state))
             )
 
 
@@ -191,7 +191,7 @@ def _position_of(event: Event) -> dict[str, Any]:
     return {"block": event.block, "log_index": event.log_index, "tx_hash": event.tx_hash}
 
 
-def _columns_of(state: ChannelStatus) -> dict[str, Any]:
+def _columns_of(state: IndexedState) -> dict[str, Any]:
     repeated = {name: getattr(state, name) for name in ("deposits", "is_open", "closable_at")}
     return {"state": vars(state), **repeated}
 
@@ -200,7 +200,7 @@ def _row_of(row: Row[Any]) -> ChannelRow:
     *fields, salt = row.config
     named = dict(zip(ChannelConfig.model_fields, (*fields, to_hex(salt)), strict=True))
     config = ChannelConfig(**named)
-    return ChannelRow(row.id, row.provider_id, row.fee_bps, config, ChannelStatus(**row.state))
+    return ChannelRow(row.id, row.provider_id, row.fee_bps, config, IndexedState(**row.state))
 
 
 def _in_parts(keys: Iterable[str]) -> Iterator[list[str]]:

@@ -14,7 +14,7 @@ CLAIMS_FOR_A_WITHDRAWAL = 2
 
 
 @dataclass(frozen=True)
-class ChannelStatus:
+class IndexedState:
     """The field names are stored."""
 
     balance: int = 0
@@ -34,7 +34,7 @@ class ChannelStatus:
     def unclaimed(self) -> int:
         return self.balance - self.total_claimed
 
-    def after(self, event: Event) -> "ChannelStatus":
+    def after(self, event: Event) -> "IndexedState":
         """Return the state after one of the channel's events."""
         args = event.args
         match event.name:
@@ -69,7 +69,7 @@ class ChannelStatus:
         is_covered = is_exit or bool(self.urgent_claims_left or self.interim_left)
         return total > self.total_claimed and is_covered
 
-    def _refunded(self, amount: int, tx_hash: str) -> "ChannelStatus":
+    def _refunded(self, amount: int, tx_hash: str) -> "IndexedState":
         state = self._less(amount)
         # A refund and its claim are one transaction.
         if state.unclaimed and tx_hash != self.last_claim_tx:
@@ -78,15 +78,15 @@ class ChannelStatus:
             return replace(state, withdraw_amount=self.withdraw_amount - amount)
         return state._without_withdrawal()
 
-    def _less(self, amount: int) -> "ChannelStatus":
+    def _less(self, amount: int) -> "IndexedState":
         balance = self.balance - amount
         return replace(self, balance=balance, is_open=self.is_open and balance > self.total_claimed)
 
-    def _less_a_claim(self) -> "ChannelStatus":
+    def _less_a_claim(self) -> "IndexedState":
         if self.urgent_claims_left:
             return replace(self, urgent_claims_left=self.urgent_claims_left - 1)
         return replace(self, interim_left=max(0, self.interim_left - 1))
 
-    def _without_withdrawal(self) -> "ChannelStatus":
+    def _without_withdrawal(self) -> "IndexedState":
         left = self.urgent_claims_left if self.closable_at else 0
         return replace(self, withdraw_amount=0, withdrawable_at=None, urgent_claims_left=left)

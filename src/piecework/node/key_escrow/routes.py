@@ -11,6 +11,7 @@ from piecework.chain.errors import ChainError
 from piecework.chain.registries.contracts import Contracts
 from piecework.chain.registries.views import JobView
 from piecework.chain.rpc.clock import ChainClock
+from piecework.keys.wallet import signer_of
 from piecework.node.auth.callers import Callers
 from piecework.node.db.database import Database
 from piecework.node.errors import api_error, conflict, invalid, not_found
@@ -24,7 +25,6 @@ from piecework.node.market import job_queries
 from piecework.protocol.container import SealError, commitment_of_wrap, derive_dek, seal
 from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.protocol.jobs import FRESHNESS, State
-from piecework.protocol.keys import signer_of
 from piecework.protocol.signing import Domains
 from piecework.protocol.wire.escrow import EscrowKey, KeyEvidence, Released, ReleaseRequest
 from piecework.runtime.retry import Backoff

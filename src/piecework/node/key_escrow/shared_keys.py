@@ -14,13 +14,13 @@ from nacl.public import PrivateKey
 from sqlalchemy import Connection
 
 from piecework.chain.deployment import Deployment
+from piecework.keys.wallet import Wallet
 from piecework.node.cluster.bus import EventBus
 from piecework.node.db.database import Database, StoreError
 from piecework.node.key_escrow import key_queries
 from piecework.node.key_escrow.key_queries import SealedRing
 from piecework.node.key_escrow.keys import RETIRED_SECS, Ring, read_ring, renew_file, write_ring
 from piecework.protocol.container import SealError, box_key_of, seal, unseal
-from piecework.protocol.keys import Wallet
 
 _MARK_SEEN_SECS = 3_600
 

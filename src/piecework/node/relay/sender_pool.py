@@ -16,10 +16,10 @@ from piecework.chain.tx.journal import Journal, TxReceipt, TxRecord
 from piecework.chain.tx.policy import MAX_TRANSACTION_GAS
 from piecework.chain.tx.sender import Rejected, Sender
 from piecework.chain.tx.transactions import find_receipt
+from piecework.keys.wallet import Wallet
 from piecework.node.cluster.election import LeaderTerm
 from piecework.node.relay import outbox_queries
 from piecework.node.relay.balances import RelayerBalances
-from piecework.protocol.keys import Wallet
 from piecework.runtime.tasks import all_of
 
 log = logging.getLogger(__name__)

@@ -20,6 +20,7 @@ from piecework.chain.tx.folder_journal import FolderJournal
 from piecework.chain.tx.policy import Policy
 from piecework.chain.tx.sender import Sender
 from piecework.keys.accounts import FILE_NAME
+from piecework.keys.wallet import Wallet
 from piecework.ops.deploy.explorer import write_verification
 from piecework.ops.deploy.params import DeployParams
 from piecework.ops.deploy.plan import (
@@ -35,7 +36,6 @@ from piecework.ops.doctor.endpoint import check_clock, check_endpoints
 from piecework.ops.doctor.findings import Finding, Findings, faults_in, run_check
 from piecework.ops.doctor.money import check_holder
 from piecework.ops.doctor.token import check_token
-from piecework.protocol.keys import Wallet
 from piecework.runtime.files import write_atomically
 from piecework.runtime.state import lock_folder
 

@@ -11,6 +11,7 @@ from piecework.chain.tx.policy import Policy
 from piecework.client.verification import NodeVerifier
 from piecework.keys.development import reject_development_key
 from piecework.keys.keystore import find_relayer_wallets, find_wallet, given_wallet
+from piecework.keys.wallet import Wallet
 from piecework.nodeapi import NodeClient
 from piecework.nodeapi.http import Http
 from piecework.ops.doctor.code import check_channels, check_contracts, check_first_block
@@ -19,7 +20,6 @@ from piecework.ops.doctor.findings import Finding, Findings, fault, faults_in, o
 from piecework.ops.doctor.money import Role, check_curation, check_fees, check_key
 from piecework.ops.doctor.token import check_token
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import Wallet
 from piecework.protocol.wire.discovery import Readiness
 
 

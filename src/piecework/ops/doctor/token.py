@@ -8,9 +8,9 @@ from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.contract import Contract
 from piecework.chain.rpc.simulation import simulate
+from piecework.keys.wallet import Wallet
 from piecework.ops.doctor.findings import Findings, fault, ok, warning
 from piecework.protocol.ids import from_hex, to_hex
-from piecework.protocol.keys import Wallet
 from piecework.protocol.signing import Domains
 from piecework.protocol.typed_data import contract_separator
 

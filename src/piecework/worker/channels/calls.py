@@ -4,10 +4,10 @@ import asyncio
 import hashlib
 
 from piecework.channels.session import Session
+from piecework.keys.wallet import Wallet
 from piecework.protocol.channels.messages import STREAM_WINDOW_BYTES, Call, Chunk, End
 from piecework.protocol.channels.signing import CallReceipt
 from piecework.protocol.ids import to_hex
-from piecework.protocol.keys import Wallet
 from piecework.protocol.money import price
 from piecework.worker.backends.base import Refusal, Request
 from piecework.worker.channels.account import ChannelAccount

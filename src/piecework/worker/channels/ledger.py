@@ -13,10 +13,10 @@ from piecework.chain.errors import DeploymentError, RpcError
 from piecework.chain.registries.channels import ChannelContracts, ChannelState
 from piecework.chain.registries.reader import RegistryReader
 from piecework.chain.rpc.clock import next_block_time
+from piecework.keys.wallet import signer_of
 from piecework.protocol.channels.messages import Voucher
 from piecework.protocol.channels.signing import ChannelConfig
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import signer_of
 from piecework.runtime.coalesce import Coalescer
 from piecework.worker.backends.base import Refusal
 from piecework.worker.channels.account import UNFUNDED, ChannelAccount

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from piecework.channels.session import Disconnected, Session, Socket
+from piecework.keys.wallet import Wallet, signer_of
 from piecework.protocol.channels.frames import MAX_BODY_BYTES, Frame, ProtocolError
 from piecework.protocol.channels.messages import (
     Attach,
@@ -18,7 +19,6 @@ from piecework.protocol.channels.messages import (
     Credit,
     Failure,
 )
-from piecework.protocol.keys import Wallet, signer_of
 from piecework.runtime.limits import ConcurrencyLimit
 from piecework.worker.backends.base import Refusal
 from piecework.worker.channels.account import ChannelAccount

@@ -1,9 +1,9 @@
 """Checks a stock client's deposit, and has the node submit it at the provider's expense."""
 
 from piecework.chain.registries.reader import RegistryReader
+from piecework.keys.wallet import Wallet, signer_of
 from piecework.protocol.channels.signing import CANONICAL_COLLECTOR, ChannelConfig, collector_nonce
 from piecework.protocol.ids import from_hex
-from piecework.protocol.keys import Wallet, signer_of
 from piecework.protocol.wire.channels import ChannelSponsoredDepositOp
 from piecework.runtime.limits import TokenBucket
 from piecework.worker.backends.base import Refusal

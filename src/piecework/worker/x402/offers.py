@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from piecework.keys.wallet import signer_of
 from piecework.protocol.channels.messages import Voucher
 from piecework.protocol.channels.signing import CANONICAL_ESCROW, ChannelDomains
 from piecework.protocol.ids import checksummed, from_hex, to_hex
-from piecework.protocol.keys import signer_of
 from piecework.protocol.money import BASIS_POINTS, Fees
 from piecework.protocol.payloads import JsonObject
 from piecework.protocol.signing import Domains

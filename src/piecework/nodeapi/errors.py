@@ -97,7 +97,7 @@ def error_of(
         return Requote(fields)
     if status == 409 and fields.get("ok") is False:
         reason, detail = _text(fields.get("reason")), _text(fields.get("message"))
-        message = f"The contract rejected the operation: {(detail or reason).removesuffix('.')}."
+        message = f"The contract rejected the operation: {str(detail or reason).removesuffix('.')}."
         return OpRejected(message, status=status, type="invalid_request_error", code=reason)
 
     envelope = fields.get("error")

@@ -101,6 +101,7 @@ async def test_a_requested_close_is_claimed_at_once_and_after_the_last_call(clie
     worker.model.resume.set()
     await client.outcome(running)
     await eventually(lambda: client.channel.has_claimed(with_fee(2 * CHARGE, FEE_BPS)))
+    await eventually(client.channel.is_refunded)
 
 
 async def test_without_the_node_a_worker_claims_with_its_own_gas(client, worker, node, chain):

@@ -63,6 +63,14 @@ def test_a_batch_and_each_of_its_rows_pay_for_their_gas(charges, rows):
     assert len(worth_claiming(map(account_of, charges), gas_fee=30_000)) == rows
 
 
+def test_a_requested_close_is_refunded_as_soon_as_it_is_claimed():
+    closing = {"closable_at": 3_600}
+    assert what_is_due(account_of(1_000, **closing), 0, None) is Due.CLAIM
+    claimed = closing | {"total_claimed": 1_010}
+    assert what_is_due(account_of(1_000, **claimed), 0, 3_600) is Due.CLOSE
+    assert what_is_due(account_of(1_000, **claimed, balance=1_010), 0, 3_600) is Due.NOTHING
+
+
 @pytest.mark.parametrize("leaving", [{"withdraw_amount": 1}, {"closable_at": 1}])
 def test_a_batch_does_not_use_up_the_claims_that_an_exit_needs(leaving):
     account = account_of(3_000_000)

@@ -42,6 +42,9 @@ def what_is_due(account: ChannelAccount, now: int, claimed_before: int | None) -
         return Due.CLOSE
     if account.has_pending_refund:
         return Due.FINISH_REFUND if account.unclaimed or refund_due(account) else Due.NOTHING
+    # The delay is there to let us claim. Once we have, the payer need not wait it out.
+    if state.closable_at and not account.has_calls and state.balance > account.total:
+        return Due.CLOSE
     kept_for = OWING_SECS if account.total > state.total_claimed else PAID_UP_SECS
     if idle >= kept_for and state.unclaimed == account.confirmed.unclaimed == 0:
         return Due.FORGET

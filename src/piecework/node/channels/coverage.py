@@ -18,12 +18,13 @@ from piecework.node.index_view import IndexView
 from piecework.node.relay.outbox import Outbox
 from piecework.node.relay.outbox_queries import Operation
 from piecework.node.relay.outcomes import OpReverted
+from piecework.protocol.channels.charges import fee_in
+from piecework.protocol.money import BASIS_POINTS
 from piecework.runtime.tasks import all_of
 
 # How many gas fees a provider may owe for sponsored deposits, beyond what it has earned.
 MAX_GAS_FEES_OWED = 100
 _LONE_CLAIM_GAS, _ROW_GAS, _PAYOUT_GAS = 100_000, 30_000, 128_000
-_BASIS_POINTS = 10_000
 
 _UNKNOWN = OpReverted("UnknownChannel", message="No deposit in this channel has paid a gas fee.")
 _NOTHING_TO_CLAIM = OpReverted("NothingToClaim", message="These totals are claimed already.")
@@ -97,9 +98,9 @@ class GasCoverage:
         if not earned:
             return _NOTHING_TO_PAY
         cost = _in_tokens(_PAYOUT_GAS, self._index.catalog.fees.gas_fee)
-        if _share(earned, fee_bps) >= cost:
+        if fee_in(earned, fee_bps) >= cost:
             return None
-        self_paying = -(-cost * (_BASIS_POINTS + fee_bps) // fee_bps) if fee_bps else 2**128
+        self_paying = -(-cost * (BASIS_POINTS + fee_bps) // fee_bps) if fee_bps else 2**128
         left = await self._database.read(channel_queries.payouts_left, receiver, self_paying)
         # The index can count only a payout that has something to settle.
         return None if unsettled and left > 0 else _NOT_COVERED
@@ -149,11 +150,7 @@ def refund_rejection(row: ChannelRow, amount: int, total: int, gas_fee: int) -> 
 def _pays_for(claims: Sequence[tuple[ChannelRow, int]], gas: int, gas_fee: int) -> bool:
     """Return whether the treasury's share of the claims pays for `gas`, and for its own payout."""
     amounts = [(max(0, total - row.status.total_claimed), row.fee_bps) for row, total in claims]
-    return sum(_share(*each) for each in amounts) >= _in_tokens(gas + _PAYOUT_GAS, gas_fee)
-
-
-def _share(amount: int, fee_bps: int) -> int:
-    return amount * fee_bps // (_BASIS_POINTS + fee_bps)
+    return sum(fee_in(*each) for each in amounts) >= _in_tokens(gas + _PAYOUT_GAS, gas_fee)
 
 
 def _in_tokens(gas: int, gas_fee: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from piecework.protocol.money import BASIS_POINTS
+from piecework.protocol.channels.charges import fee_in
 from piecework.protocol.wire.channels import MAX_CLAIM_ROWS
 from piecework.worker.channels.account import ChannelAccount
 
@@ -56,11 +56,6 @@ def refund_due(account: ChannelAccount) -> int:
     if account.refund is None or not account.has_pending_refund:
         return 0
     return max(0, account.latest.balance - account.refund.keeps)
-
-
-def fee_in(total: int, fee_bps: int) -> int:
-    """Return the treasury's share of an amount that includes the market's fee."""
-    return total * fee_bps // (BASIS_POINTS + fee_bps)
 
 
 def worth_claiming(accounts: Iterable[ChannelAccount], gas_fee: int) -> list[ChannelAccount]:

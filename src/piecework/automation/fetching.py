@@ -12,6 +12,7 @@ from yarl import URL
 
 from piecework.protocol.bounded_json import REQUEST_LIMITS, TooManyValues, check_limits
 from piecework.protocol.errors import InvalidInput, PieceworkError
+from piecework.runtime.tasks import cancel_all
 
 TIMEOUT = 5.0
 LARGEST_DOCUMENT = 1 << 20
@@ -39,9 +40,7 @@ class Fetcher:
         self._requests: dict[URL, asyncio.Task[object]] = {}
 
     async def aclose(self) -> None:
-        for request in (requests := list(self._requests.values())):
-            request.cancel()
-        await asyncio.gather(*requests, return_exceptions=True)
+        await cancel_all(self._requests.values())
         if self._http is not None:
             await self._http.close()
 

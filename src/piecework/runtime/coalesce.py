@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from piecework.runtime.tasks import cancel_all
+
 Item = TypeVar("Item")
 Reply = TypeVar("Reply")
 
@@ -52,9 +54,7 @@ class Coalescer(Generic[Item, Reply]):
     async def close(self) -> None:
         while self._queue:
             self._queue.popleft().reply.cancel()
-        for lane in self._lanes:
-            lane.cancel()
-        await asyncio.gather(*self._lanes, return_exceptions=True)
+        await cancel_all(self._lanes)
 
     def _open_lane(self) -> None:
         if self._queue and not self._lane_is_starting and len(self._lanes) < self._max_lanes:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -23,6 +23,14 @@ async def wait_or_cancel(task: asyncio.Task[object], when: asyncio.Event) -> Non
         waiting.cancel()
         task.cancel()
         await asyncio.wait([task, waiting])
+
+
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel `tasks`, and wait until they have ended. Their failures are dropped."""
+    cancelled = list(tasks)
+    for task in cancelled:
+        task.cancel()
+    await asyncio.gather(*cancelled, return_exceptions=True)
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
+from piecework.runtime.tasks import cancel_all
 from piecework.worker.models import ServedModel
 
 # A server that is up passes its trial by then.
@@ -20,14 +21,9 @@ async def open_backends(models: Sequence[ServedModel], resources: AsyncExitStack
         await model.backend.open()
         opened.push_async_callback(model.backend.close)
 
-    async def abandon() -> None:
-        for task in tasks.values():
-            task.cancel()
-        await asyncio.gather(*tasks.values(), return_exceptions=True)
-
     opened = await resources.enter_async_context(AsyncExitStack())
     tasks = {model.name: asyncio.create_task(open_one(model)) for model in models}
-    resources.push_async_callback(abandon)
+    resources.push_async_callback(cancel_all, tasks.values())
     await asyncio.wait(tasks.values(), timeout=WAIT_SECS, return_when=asyncio.FIRST_EXCEPTION)
     for model in models:
         if not model.backend.paused:

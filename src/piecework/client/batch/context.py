@@ -20,6 +20,7 @@ from piecework.nodeapi import NodeClient, OpRejected
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.openai.provider_preferences import ProviderPreferences
 from piecework.protocol.wire.jobs import Job
+from piecework.runtime.tasks import cancel_all
 
 T = TypeVar("T")
 
@@ -86,6 +87,4 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)

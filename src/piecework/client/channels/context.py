@@ -15,6 +15,7 @@ from piecework.nodeapi import NodeClient
 from piecework.protocol.channels.messages import Attach
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.wire.channels import ChannelRequestCloseOp
+from piecework.runtime.tasks import cancel_all
 
 # How long a closing client waits for its deposits and close requests to be mined.
 CLOSE_SECS = 15
@@ -68,8 +69,6 @@ class ChannelContext:
     async def close(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=CLOSE_SECS)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self.dialler.close()
         self.store.close()

@@ -10,7 +10,7 @@ from piecework.client.channels.ledger import NodeLedger
 from piecework.client.market import OfferFinder
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.money import Fees
-from piecework.runtime.tasks import all_of
+from piecework.runtime.tasks import all_of, cancel_all
 
 REFRESH_SECS = 30
 # A model with no route is looked up again sooner, since its worker may be starting.
@@ -40,9 +40,7 @@ class Directory:
         self._refreshing: dict[str, asyncio.Task[list[Route]]] = {}
 
     async def close(self) -> None:
-        for task in (tasks := list(self._refreshing.values())):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(self._refreshing.values())
 
     async def routes(self, model: str) -> list[Route]:
         """Return the routes. Old ones are refreshed in the background, and outlast an outage."""

@@ -6,6 +6,7 @@ from piecework.client.retries import retry_transient
 from piecework.nodeapi import NodeClient, NodeError
 from piecework.protocol.wire.base import MAX_OPS
 from piecework.protocol.wire.jobs import Job, WaitAnswer, WaitRequest
+from piecework.runtime.tasks import cancel_all
 
 HOLD_SECS = 30
 # A stopping node responds at once with nothing, and must not be polled in a tight loop.
@@ -46,9 +47,7 @@ class JobPoller:
             for waiter in waiters:
                 waiter.cancel()
         self._waiters.clear()
-        for poll in self._polls:
-            poll.cancel()
-        await asyncio.gather(*self._polls, return_exceptions=True)
+        await cancel_all(self._polls)
 
     def _queue(self, job_id: str) -> None:
         if not self._unpolled:

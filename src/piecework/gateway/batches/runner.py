@@ -21,6 +21,7 @@ from piecework.gateway.spending_limit import RollingLimit
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.runtime.files import sync
 from piecework.runtime.retry import Backoff
+from piecework.runtime.tasks import cancel_all
 
 log = logging.getLogger("piecework.gateway")
 
@@ -62,9 +63,7 @@ class GatewayBatchRunner:
 
     async def close(self) -> None:
         """Stop the runs, which cancel their open jobs. The next start resumes them."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     async def _sweep(self) -> None:
         while True:

@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from piecework.node.cluster import bus_log
 from piecework.node.db.database import Database, DatabaseUnavailable
-from piecework.runtime.tasks import sleep_unless
+from piecework.runtime.tasks import cancel_all, sleep_unless
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +131,7 @@ class EventBus:
                 await sleep_unless(_POLL_SECS, unless=self._notified)
 
     async def aclose(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     async def _write(self, change: Callable[[Connection], BusMessage | None]) -> None:
         def with_its_message(db: Connection) -> None:

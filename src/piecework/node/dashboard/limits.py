@@ -12,6 +12,7 @@ from piecework.chain.errors import RateLimited
 from piecework.chain.rpc.client import Rpc
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.limits import ConcurrencyLimit, TokenBucket
+from piecework.runtime.tasks import cancel_all
 
 T = TypeVar("T")
 Turn = Callable[[], AbstractAsyncContextManager[None]]
@@ -118,9 +119,7 @@ class SharedReads(Generic[T]):
         return None if entry is None else entry.value
 
     async def aclose(self) -> None:
-        for attempt in (attempts := list(self._attempts.values())):
-            attempt.cancel()
-        await asyncio.gather(*attempts, return_exceptions=True)
+        await cancel_all(self._attempts.values())
 
     async def _attempt(
         self, key: Hashable, find: Callable[[], Awaitable[T]], version: object

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from piecework.conditions import Mode, ReadRequest, encode_call
 from piecework.protocol.ids import ZERO_ADDRESS, keccak
-from piecework.protocol.money import format_amount
+from piecework.protocol.money import NATIVE_DECIMALS, format_amount
 
 ReadOne = Callable[[ReadRequest], Awaitable[bytes | None]]
 
-NATIVE_DECIMALS = 18
 _READ_GAS = 200_000
 _MOST_DECIMALS = 77
 _TRANSFER, _APPROVE = (

@@ -7,9 +7,7 @@ from cyclopts import Parameter
 
 from piecework.cli.options import MetricsHost, MetricsPort, RpcUrl, parsing_option
 from piecework.protocol.ids import parse_address
-from piecework.protocol.money import parse_amount
-
-_NATIVE_DECIMALS = 18
+from piecework.protocol.money import NATIVE_DECIMALS, parse_amount
 
 
 async def keeper(
@@ -83,8 +81,8 @@ async def keeper(
         coin_price_feed=feed,
         feed_max_age=max_age,
         owners=owners,
-        unpaid_limit=_amount("unpaid_limit", unpaid_limit, _NATIVE_DECIMALS),
-        loss_limit=_amount("loss_limit", loss_limit, _NATIVE_DECIMALS),
+        unpaid_limit=_amount("unpaid_limit", unpaid_limit, NATIVE_DECIMALS),
+        loss_limit=_amount("loss_limit", loss_limit, NATIVE_DECIMALS),
         hosts=allow_host or (),
         poll_interval=poll_interval,
     )

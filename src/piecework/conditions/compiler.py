@@ -27,7 +27,6 @@ from piecework.conditions.encoding.metadata import encode_metadata
 from piecework.conditions.errors import BadDefinition, JobFileError
 from piecework.conditions.job import (
     NATIVE,
-    NATIVE_DECIMALS,
     Calldata,
     CallSpec,
     ExecutionSpec,
@@ -40,7 +39,7 @@ from piecework.conditions.language.types import number
 from piecework.conditions.lowering import Lowering
 from piecework.conditions.schedule import Schedule
 from piecework.protocol.ids import keccak
-from piecework.protocol.money import format_amount
+from piecework.protocol.money import NATIVE_DECIMALS, format_amount
 
 DEFAULT_GAS = 500_000
 # For calls with no work to measure. Some targets stop early when gas is short, and still succeed.

@@ -13,7 +13,6 @@ from piecework.conditions.source.document import Place
 from piecework.conditions.values import Type
 
 NATIVE = "native"
-NATIVE_DECIMALS = 18
 
 
 @dataclass(frozen=True, slots=True)

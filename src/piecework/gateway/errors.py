@@ -7,6 +7,7 @@ from piecework.nodeapi import BadAnswer, NodeError, Requote, is_transient
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.jobs import Cause
 from piecework.protocol.openai import BadRequest, WrongShape
+from piecework.protocol.openai.errors import error_body
 from piecework.protocol.payloads import JsonObject
 
 # Long enough for a gateway to be started again before the SDK's retries run out.
@@ -38,11 +39,7 @@ class GatewayError(Exception):
 
     @property
     def body(self) -> JsonObject:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        if self.code == "insufficient_quota":
-            kind = self.code
-        fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        return {"error": fields}
+        return {"error": error_body(self.status, self.code, self.message, self.param)}
 
     @property
     def headers(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from piecework.gateway.errors import Stopping
+from piecework.runtime.http.server import until_disconnected
 
 # Watching for a disconnect takes a task, which a call that ends sooner than this does without.
 WATCH_AFTER_SECS = 0.05
@@ -24,8 +25,7 @@ class Interrupts:
         watcher: asyncio.Task[None] | None = None
 
         async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await until_disconnected(receive)
             self._interrupt(timeout)
 
         def start_watching() -> None:

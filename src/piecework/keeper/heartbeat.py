@@ -10,6 +10,7 @@ from piecework.chain.abi.calls import Call
 from piecework.chain.errors import ChainError
 from piecework.chain.tx.journal import TxReceipt
 from piecework.chain.tx.next_block import NextBlock
+from piecework.chain.tx.policy import INTRINSIC_GAS
 from piecework.keeper.in_flight import InFlightTxs
 from piecework.keeper.loss_budget import LossBudget
 from piecework.keeper.profitability import Pricing
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 # Seconds without a block. A run that is due waits for one block of the parent chain.
 _IDLE_FOR_A_DUE_RUN = 15
 _IDLE_FOR_A_CONDITION = 60
-_TRANSFER_GAS = 21_000
 
 
 class Heartbeat:
@@ -42,7 +42,7 @@ class Heartbeat:
         """Send nothing to the keeper's own address, as unpaid work."""
         self._tried_at = now
         cost = pricing.prices.overhead
-        if pricing.affordable_gas() < _TRANSFER_GAS or not self._budget.reserve(cost, now):
+        if pricing.affordable_gas() < INTRINSIC_GAS or not self._budget.reserve(cost, now):
             log.warning("The chain is idle, and no block was made: see --unpaid-limit.")
             return
 

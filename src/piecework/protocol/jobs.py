@@ -6,6 +6,7 @@ from enum import IntEnum
 from piecework.protocol.money import price
 
 MAX_EXPIRY = 86_400
+STANDARD_SLAS = (3_600, 86_400)
 FAIL_GRACE = 300
 # A claim, settle, fail or cancel is good for this long on either side of its `issued_at`.
 FRESHNESS = 600

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from piecework.protocol.errors import InvalidInput
 
+NATIVE_DECIMALS = 18
 RATE_SCALE = 1_000_000
 BASIS_POINTS = 10_000
 MAX_FEE_BPS = 1_000

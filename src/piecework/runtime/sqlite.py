@@ -52,6 +52,15 @@ class SqliteFile:
             on_failure.pop_all()
         return db
 
+    def open_shared(self, path: Path, **options: Any) -> sqlite3.Connection:
+        """Open a file that several processes use, and make its folder. Raises OSError too."""
+        from filelock import FileLock
+
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Processes that start together would each create the schema.
+        with FileLock(path.with_name("lock")):
+            return self.open(path, **options)
+
     @contextmanager
     def errors(self, path: Path | None, *also: type[Exception]) -> Iterator[None]:
         """Turn SQLite's errors in the block, and those in `also`, into this file's error."""

@@ -15,7 +15,7 @@ from piecework.chain.registries.views import ProviderView
 from piecework.nodeapi import NodeClient, NotFound
 from piecework.nodeapi.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.jobs import MAX_QUOTES, Ask, effective_cap
+from piecework.protocol.jobs import MAX_QUOTES, STANDARD_SLAS, Ask, effective_cap
 from piecework.protocol.model_cards import MAX_CARDS, encode_cards
 from piecework.protocol.payloads import JsonObject, compact_json
 from piecework.protocol.wire.channels import ChannelOffer
@@ -36,7 +36,6 @@ from piecework.worker.state import CapacityRequest, StateFolder
 log = logging.getLogger("piecework.worker")
 
 PAGE = 1000
-STANDARD_SLAS = (3_600, 86_400)
 # At the lowest reputation a provider gets a tenth of the capacity that it asks for.
 CAPACITY_PER_SLOT = 10
 

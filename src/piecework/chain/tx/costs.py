@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from piecework.chain.errors import Reverted
 from piecework.chain.rpc.blocks import get_header
 from piecework.chain.rpc.client import Rpc
-from piecework.chain.tx.policy import MAX_TRANSACTION_GAS, GasFees, Policy, market_fees, max_gas
+from piecework.chain.tx.policy import (
+    INTRINSIC_GAS,
+    MAX_TRANSACTION_GAS,
+    GasFees,
+    Policy,
+    market_fees,
+    max_gas,
+)
 from piecework.chain.tx.transactions import suggested_tip
 from piecework.keys.accounts import DEVELOPMENT_CHAIN_ID
 from piecework.protocol.ids import from_hex, keccak, to_hex
@@ -16,7 +23,6 @@ WEI_PER_ETH = 10**18
 OP_GAS_PRICE_ORACLE = "0x420000000000000000000000000000000000000f"
 ARBITRUM_GAS_INFO = "0x000000000000000000000000000000000000006c"
 
-_TRANSACTION_GAS = 21_000
 _GAS_PER_BYTE = 16
 # An unsigned transaction without its data, and the selector and list header of a batch.
 _ENVELOPE_BYTES = 120
@@ -54,7 +60,7 @@ class Prices:
     @property
     def overhead(self) -> int:
         """What a transaction costs before its first line."""
-        return self.per_transaction + self.of_line(_TRANSACTION_GAS, _ENVELOPE_BYTES)
+        return self.per_transaction + self.of_line(INTRINSIC_GAS, _ENVELOPE_BYTES)
 
     def of_line(self, gas: int, size: int) -> int:
         return (gas + _GAS_PER_BYTE * size) * self.per_gas + size * self.per_byte
@@ -71,12 +77,12 @@ class Prices:
 def transaction_gas(data: bytes, execution: int) -> int:
     """Return the gas of a transaction whose call uses `execution`, with EIP-7623's floor."""
     tokens = 4 * len(data) - 3 * data.count(0)
-    return _TRANSACTION_GAS + max(4 * tokens + execution, 10 * tokens)
+    return INTRINSIC_GAS + max(4 * tokens + execution, 10 * tokens)
 
 
 def line_gas(total: int, size: int) -> int:
     """Return the gas for `of_line` at which a transaction of one line comes to `total`."""
-    return total - _TRANSACTION_GAS - _GAS_PER_BYTE * size
+    return total - INTRINSIC_GAS - _GAS_PER_BYTE * size
 
 
 def in_wei(reward: int, coin_price: int) -> int:

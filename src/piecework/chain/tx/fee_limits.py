@@ -20,14 +20,13 @@ from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.retries import retry_delay
 from piecework.chain.tx import transactions
 from piecework.chain.tx.journal import TxRecord
-from piecework.chain.tx.policy import GWEI, GasFees, Policy, market_fees
+from piecework.chain.tx.policy import GWEI, INTRINSIC_GAS, GasFees, Policy, market_fees
 from piecework.keys.wallet import Wallet
 from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.runtime.retry import Backoff, retry
 
 log = logging.getLogger(__name__)
 
-_TRANSFER_GAS = 21_000
 _ATTEMPTS = 3
 _HIGHEST_MINIMUM = 1_000 * GWEI
 
@@ -113,16 +112,16 @@ class FeeLimits:
 
     async def _find(self, gas: int, fees: GasFees, wording: str) -> bool:
         def with_fee_cap(wei: int) -> _Probe:
-            return _Probe(_TRANSFER_GAS, GasFees(wei, fees.tip))
+            return _Probe(INTRINSIC_GAS, GasFees(wei, fees.tip))
 
         def with_tip(wei: int) -> _Probe:
-            return _Probe(_TRANSFER_GAS, GasFees(fees.max_fee - fees.tip + wei, wei))
+            return _Probe(INTRINSIC_GAS, GasFees(fees.max_fee - fees.tip + wei, wei))
 
         def with_total(wei: int) -> _Probe:
             return _Probe(gas, GasFees(wei // gas, min(fees.tip, wei // gas)))
 
         # Only the cap on the total depends on the gas.
-        if await self._rejection_of(_Probe(_TRANSFER_GAS, fees)) != wording:
+        if await self._rejection_of(_Probe(INTRINSIC_GAS, fees)) != wording:
             totals = _steps(gas * fees.max_fee, gas)
             return await self._bisect(_Kind.MAX_TX_FEE, wording, totals, with_total)
         top = max(_HIGHEST_MINIMUM, self._policy.max_priority_fee_per_gas)

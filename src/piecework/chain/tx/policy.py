@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 from piecework.protocol.money import format_amount
 
 GWEI = 10**9
+# The gas of a plain transfer, which every transaction pays before its data and its code.
+INTRINSIC_GAS = 21_000
 MAX_TRANSACTION_GAS = 16_777_216  # EIP-7825
 # A fee cap with less room than this over the base fee may be overtaken within two blocks.
 _LEAST_HEADROOM_PERCENT = 25

@@ -10,6 +10,7 @@ from piecework.chain.abi.calls import Call
 from piecework.chain.errors import Reverted, RpcError, printable
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.next_block import NextBlock
+from piecework.chain.tx.policy import INTRINSIC_GAS
 from piecework.chain.tx.transactions import native_balance
 from piecework.conditions.calldata import encode_call
 from piecework.conditions.definition import CompiledCall, Mode, Shape
@@ -19,7 +20,6 @@ from piecework.conditions.program import Op, Term, text_word
 from piecework.conditions.return_data import pick_value
 from piecework.protocol.ids import ZERO_ADDRESS, from_hex, to_hex
 
-TRANSACTION_GAS = 21_000
 _MOST_TOKENS = 32
 _GAS_FOR_TARGET = 2_600
 _GAS_FOR_VALUE = 34_000
@@ -128,7 +128,7 @@ class CallSimulator:
             if is_work and call.data and not (idle or call.value or result.emitters):
                 idle = await self._changes_nothing(call)
             # A transaction's base pays for reaching its target and for sending value.
-            gas += result.gas - TRANSACTION_GAS + _GAS_FOR_TARGET + _GAS_FOR_VALUE * bool(value)
+            gas += result.gas - INTRINSIC_GAS + _GAS_FOR_TARGET + _GAS_FOR_VALUE * bool(value)
             self._made.append(call)
             self._emitters += result.emitters
         return SimulatedCalls(gas, idle=idle)

@@ -12,9 +12,9 @@ from piecework.chain.abi.calls import Call
 from piecework.chain.errors import Reverted, RpcError, printable
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.tx.next_block import NextBlock
+from piecework.chain.tx.policy import INTRINSIC_GAS
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.call_simulation import (
-    TRANSACTION_GAS,
     CallSimulator,
     SimulatedCalls,
 )
@@ -244,7 +244,7 @@ class DryRun:
         """Make a read directly, since the account that a run uses may not be deployed yet."""
         if request.mode is Mode.BALANCE:
             return (await native_balance(self._rpc, request.target)).to_bytes(32)
-        gas = request.gas + TRANSACTION_GAS + _GAS_FOR_BYTE * len(request.data)
+        gas = request.gas + INTRINSIC_GAS + _GAS_FOR_BYTE * len(request.data)
         try:
             return await self._block.call(Call(request.target, request.data), gas, sender)
         except Reverted as revert:

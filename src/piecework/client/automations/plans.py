@@ -9,8 +9,7 @@ from piecework.chain.abi.calls import Call
 from piecework.chain.tx.transactions import native_balance
 from piecework.client.automations.registry import AutomationRegistry
 from piecework.client.orders import Draft
-from piecework.conditions.job import NATIVE_DECIMALS
-from piecework.protocol.money import format_amount
+from piecework.protocol.money import NATIVE_DECIMALS, format_amount
 
 
 class RegistryTerms(NamedTuple):

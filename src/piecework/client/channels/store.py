@@ -141,10 +141,7 @@ class ChannelRecordStore:
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Processes that start together would each create the schema.
-        with FileLock(self._folder / "lock"):
-            return _FILE.open(self._path, isolation_level=None)
+        return _FILE.open_shared(self._path, isolation_level=None)
 
 
 def _record_of(row: tuple[Any, ...]) -> ChannelRecord:

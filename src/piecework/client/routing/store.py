@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
-
 from piecework.client.errors import RoutingStateError
 from piecework.runtime.sqlite import SqliteFile
 
@@ -95,10 +93,7 @@ class RoutingStore:
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Processes that start together would each create the schema.
-        with FileLock(self._path.with_name("lock")):
-            return _FILE.open(self._path, isolation_level=None)
+        return _FILE.open_shared(self._path, isolation_level=None)
 
 
 def today() -> int:

@@ -1,6 +1,6 @@
 """Reads and writes the index of channels."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, tuple_, update
@@ -8,10 +8,10 @@ from sqlalchemy import Connection, Row, delete, func, insert, select, tuple_, up
 from piecework.chain.abi.events import Event
 from piecework.node.channels.status import IndexedState
 from piecework.node.channels.tables import channel_events, channel_payouts, channel_router, channels
+from piecework.node.db.bulk import chunks
 from piecework.protocol.channels.signing import ChannelConfig
 from piecework.protocol.ids import to_hex
 
-_KEYS_AT_ONCE = 1000
 _channel, _event, _payout = channels.c, channel_events.c, channel_payouts.c
 # A deposit straight to the escrow is followed, but makes no channel of this market by itself.
 _REGISTERED = select(channels).where(_channel.deposits > 0)
@@ -118,7 +118,7 @@ def apply(db: Connection, events: Sequence[Event], ours: Mapping[str, IndexedTer
     ids = [to_hex(event.args["channelId"]) for event in events]
     stored = {
         row.id: IndexedState(**row.state)
-        for some in _in_parts(set(ids))
+        for some in chunks(set(ids))
         for row in db.execute(select(_channel.id, _channel.state).where(_channel.id.in_(some)))
     }
     states, rows = dict.fromkeys(ours, IndexedState()) | stored, []
@@ -144,7 +144,7 @@ def add_payouts(db: Connection, settlements: Sequence[Event]) -> None:
     receivers = select(_channel.receiver).distinct()
     ours = {
         receiver
-        for some in _in_parts({event.args["receiver"] for event in settlements})
+        for some in chunks({event.args["receiver"] for event in settlements})
         for receiver in db.scalars(receivers.where(_channel.receiver.in_(some)))
     }
     rows = [
@@ -201,8 +201,3 @@ def _row_of(row: Row[Any]) -> ChannelRow:
     named = dict(zip(ChannelConfig.model_fields, (*fields, to_hex(salt)), strict=True))
     config = ChannelConfig(**named)
     return ChannelRow(row.id, row.provider_id, row.fee_bps, config, IndexedState(**row.state))
-
-
-def _in_parts(keys: Iterable[str]) -> Iterator[list[str]]:
-    listed = list(keys)
-    return (listed[at : at + _KEYS_AT_ONCE] for at in range(0, len(listed), _KEYS_AT_ONCE))

@@ -26,10 +26,7 @@ from piecework.node.indexer import index_queries
 from piecework.node.market import job_queries
 from piecework.node.market.tables import jobs
 from piecework.protocol.ids import to_hex
-from piecework.protocol.jobs import State
-
-# The contracts cannot list their SLAs, so these are asked about even if no log names them.
-_STANDARD_SLAS = {3_600, 86_400}
+from piecework.protocol.jobs import STANDARD_SLAS, State
 
 
 class _Snapshot(NamedTuple):
@@ -65,7 +62,8 @@ def _of_catalog(contracts: Contracts, catalog: Catalog, thorough: bool) -> Itera
     yield Expected(registry, "feeBps", (), catalog.fees.fee_bps)
     yield Expected(registry, "gasFee", (), catalog.fees.gas_fee)
     yield Expected(registry, "treasury", (), catalog.treasury)
-    for sla in sorted(_STANDARD_SLAS.union(sample(catalog.allowed_slas, thorough=thorough))):
+    # The contracts cannot list their SLAs, so the standard ones are read even if no log names them.
+    for sla in sorted({*STANDARD_SLAS, *sample(catalog.allowed_slas, thorough=thorough)}):
         yield Expected(registry, "allowedSla", (sla,), sla in catalog.allowed_slas)
     for model_id in sample(catalog.models, thorough=thorough):
         yield Expected(providers, "modelEnabled", (model_id,), catalog.models[model_id].enabled)

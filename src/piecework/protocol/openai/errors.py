@@ -1,4 +1,4 @@
-"""Errors in translating a request or a result. No message quotes a prompt."""
+"""Errors in translating a request or a result, and OpenAI's error object. No message quotes a prompt."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +19,16 @@ class BadRequest(InvalidInput):
 
 class WrongShape(PieceworkError):
     """A job was paid for, and its result is not of the kind that was requested."""
+
+
+def error_body(
+    status: int, code: str | None, message: str, param: str | None = None
+) -> dict[str, Any]:
+    """Return OpenAI's error object for a response with this status."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    if code == "insufficient_quota":
+        kind = code
+    return {"message": message, "type": kind, "param": param, "code": code}
 
 
 def unsupported(param: str, hint: str = "Leave it out.") -> BadRequest:

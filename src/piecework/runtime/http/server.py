@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from piecework.protocol.channels.encryption import MAX_RECORD_BYTES
@@ -119,14 +119,16 @@ async def bounded_body(request: Request, limit: int, too_much: Exception) -> byt
     return b"".join([chunk async for chunk in bounded_stream(request, limit, too_much)])
 
 
+async def until_disconnected(receive: Receive) -> None:
+    """Wait for the client to disconnect. What is left of the request's body is dropped."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 async def while_connected(request: Request, waiting: Coroutine[Any, Any, T]) -> T:
     """Await `waiting`. If the client disconnects first, cancel it and raise `ClientDisconnect`."""
-
-    async def disconnected() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    task, disconnect = asyncio.create_task(waiting), asyncio.create_task(disconnected())
+    task = asyncio.create_task(waiting)
+    disconnect = asyncio.create_task(until_disconnected(request.receive))
     try:
         await asyncio.wait((task, disconnect), return_when=asyncio.FIRST_COMPLETED)
         if not task.done():

@@ -28,14 +28,15 @@ from piecework.protocol.openai import (
     encoder_for,
     parse_request,
 )
+from piecework.protocol.openai.errors import error_body
 from piecework.protocol.payloads import JsonObject, compact_json
-from piecework.runtime.http.server import bounded_stream
+from piecework.runtime.http.server import bounded_stream, until_disconnected
 from piecework.runtime.limits import ConcurrencyLimit
 from piecework.worker.backends.base import Refusal, Request
 from piecework.worker.channels.runner import CallRunner, Stopper
 from piecework.worker.jobs.containers import offload
 from piecework.worker.listing import Listing, TokenRates
-from piecework.worker.x402.errors import error_body, failure_of
+from piecework.worker.x402.errors import failure_of
 from piecework.worker.x402.seller import Purchase, Seller
 from piecework.worker.x402.wire import (
     PAYMENT_REQUIRED,
@@ -251,8 +252,7 @@ class _Delivery:
         return await self._purchase.charge(self._call.price_of(units_out))
 
     async def _stop_on_disconnect(self) -> None:
-        while (await self._http.receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnected(self._http.receive)
         self._stopper.stop()
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from piecework.protocol.errors import InvalidInput, PieceworkError
 from piecework.protocol.openai import BadRequest, WrongShape
+from piecework.protocol.openai.errors import error_body
 from piecework.protocol.payloads import JsonObject
 from piecework.worker.backends.base import Refusal
 
@@ -33,11 +34,6 @@ def failure_of(error: Refusal | InvalidInput | WrongShape) -> tuple[int, JsonObj
         case InvalidInput():
             return 400, error_body(400, "invalid_value", str(error))
     return 502, error_body(502, "bad_result", str(error))
-
-
-def error_body(status: int, code: str, message: str, param: str | None = None) -> JsonObject:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"message": message, "type": kind, "param": param, "code": code}
 
 
 @contextmanager

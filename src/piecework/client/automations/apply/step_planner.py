@@ -18,10 +18,9 @@ from piecework.client.automations.planner import AutomationPlanner
 from piecework.client.automations.plans import Plan
 from piecework.client.automations.registry import AutomationRegistry
 from piecework.conditions import decode
-from piecework.conditions.job import NATIVE_DECIMALS
 from piecework.protocol.errors import InvalidInput
 from piecework.protocol.ids import ZERO_ADDRESS
-from piecework.protocol.money import format_amount
+from piecework.protocol.money import NATIVE_DECIMALS, format_amount
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Dispatcher:
         # The best paid go first, and so share a transaction's overhead with one another.
         for batch in self._batches(sorted(runs, key=pricing.margin, reverse=True), pricing):
             if pricing.pays(batch):
-                self._send(batch, pricing, now)
+                self._send(batch, pricing)
             else:
                 for each in batch:
                     self.scheduler.defer(each, _UNPROFITABLE, AFTER_LOW_REWARD, now)
@@ -78,7 +78,7 @@ class Dispatcher:
             while batch and not self.budget.reserve(-pricing.profit(batch), now):
                 self.scheduler.defer(batch.pop(), _OVER_LIMIT, AFTER_FAILURE, now)
             if batch:
-                self._send(batch, pricing, now)
+                self._send(batch, pricing)
 
     async def _simulate(
         self, candidates: list[CandidateCall], block: NextBlock, ceiling: int, now: int
@@ -159,7 +159,7 @@ class Dispatcher:
         affordable = pricing.affordable_gas(sum(each.size for each in clean))
         return [*pack(clean, min(pricing.prices.gas_ceiling, affordable)), *alone]
 
-    def _send(self, batch: list[CandidateCall], pricing: Pricing, now: int) -> None:
+    def _send(self, batch: list[CandidateCall], pricing: Pricing) -> None:
         def settle(outcome: TxReceipt | ChainError, now: int) -> None:
             if isinstance(outcome, TxReceipt):
                 self.accounting.settle(batch, outcome, pricing, now)

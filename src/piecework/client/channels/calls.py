@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -268,14 +268,6 @@ class ChunkStream(CallInFlight):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            while chunks := await self.read():
-                for chunk in chunks:
-                    yield chunk
-        finally:
-            self.cancel()
 
     async def read(self) -> list[bytes]:
         """Return every chunk that is waiting, after waiting for one. Empty at the end."""

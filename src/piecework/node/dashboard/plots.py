@@ -1,7 +1,7 @@
 """The geometry of the plots, in percent of their width and height, so that they fit any screen."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,13 +42,7 @@ class Plot:
         return not any(bar.blocks for bar in self.bars)
 
 
-def stacked(
-    columns: Sequence[Column],
-    labels: Sequence[str],
-    *,
-    least_step: float = 1,
-    tick: Callable[[float], str] = compact,
-) -> Plot:
+def stacked(columns: Sequence[Column], labels: Sequence[str], *, least_step: float = 1) -> Plot:
     """Lay out a stacked bar chart. A few columns keep their width, and align right."""
     tallest = max((sum(column.values.values()) for column in columns), default=0)
     step = _round_up(max(tallest / 2, least_step))
@@ -63,7 +57,7 @@ def stacked(
                 blocks.append(Block(series, round(y, 2), round(height, 2)))
         x = 100 - slot * (from_the_right + (1 + _FILL) / 2)
         bars.append(Bar(column.title, round(x, 2), blocks))
-    return Plot(bars[::-1], round(slot * _FILL, 2), [tick(2 * step), tick(step), "0"], labels)
+    return Plot(bars[::-1], round(slot * _FILL, 2), [compact(2 * step), compact(step), "0"], labels)
 
 
 def trace(values: Sequence[int]) -> list[tuple[float, float]]:

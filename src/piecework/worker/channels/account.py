@@ -30,7 +30,7 @@ class ChannelAccount:
     charged: int = 0
     """The sum of its calls' charges, without the market's fee."""
     gross: int = 0
-    """The sum of the charges that get no fee on top: a stock x402 client's, which include it."""
+    """The sum of the charges that get no fee on top, such as an x402 deposit's gas fee."""
     voucher: Voucher | None = None
     """The highest so far."""
     refund: SignedRefund | None = None
@@ -46,7 +46,6 @@ class ChannelAccount:
     """When the two states were read, on the monotonic clock."""
     in_flight: int = 0
     """The sum of the ceilings of the calls that are running."""
-    gross_in_flight: int = 0
     is_refunding: bool = False
 
     @property
@@ -57,18 +56,11 @@ class ChannelAccount:
     @property
     def committed(self) -> int:
         """What the total would be if every call in flight cost its ceiling."""
-        net = with_fee(self.charged + self.in_flight, self.fee_bps)
-        return net + self.gross + self.gross_in_flight
+        return with_fee(self.charged + self.in_flight, self.fee_bps) + self.gross
 
     @property
     def has_calls(self) -> bool:
-        return bool(self.in_flight or self.gross_in_flight)
-
-    def reserve(self, ceiling: int, *, gross: bool) -> None:
-        if gross:
-            self.gross_in_flight += ceiling
-        else:
-            self.in_flight += ceiling
+        return bool(self.in_flight)
 
     @property
     def claimable(self) -> int:

@@ -22,7 +22,7 @@ from piecework.worker.backends.base import Refusal
 from piecework.worker.channels.account import UNFUNDED, ChannelAccount
 from piecework.worker.channels.store import ChannelStore
 
-# Without news of the chain for this long, a withdrawal could be under way unseen.
+# Without a reading of the chain for this long, a withdrawal could be under way unseen.
 MAX_STATE_AGE_SECS = 600
 READ_SECS = 30
 
@@ -129,26 +129,21 @@ class Ledger:
             account.voucher = voucher
 
     @contextmanager
-    def admit(
-        self, account: ChannelAccount, ceiling: int, *, gross: bool = False
-    ) -> Iterator[None]:
-        """Reserve a call's ceiling until the block ends. Without a `charge`, it costs nothing.
-
-        A `gross` amount already includes the market's fee, and any gas fee.
-        """
+    def admit(self, account: ChannelAccount, ceiling: int) -> Iterator[None]:
+        """Reserve a call's ceiling until the block ends. Without a `charge`, it costs nothing."""
         self.require_serving(account)
-        account.reserve(ceiling, gross=gross)
+        account.in_flight += ceiling
         try:
             self._require_covered(account, account.committed)
             account.active_at = self.now()
             yield
         finally:
-            account.reserve(-ceiling, gross=gross)
+            account.in_flight -= ceiling
             if not account.has_calls and (quiet := self._quiet.pop(account.id, None)):
                 quiet.set()
 
     def charge(self, account: ChannelAccount, amount: int, *, gross: bool = False) -> asyncio.Event:
-        """Charge an admitted call, as the last step of its block.
+        """Charge an admitted call, as the last step of its block. No fee goes on a `gross` amount.
 
         Returns the event that is set once the charge and the voucher would survive a kill.
         """

@@ -21,7 +21,7 @@ _WEIGHTS = "model*.safetensors"
 
 
 class LocalChatModel:
-    """Only weights and a sandboxed template are read: no code of the model's is ever run."""
+    """Scores answers from a model's weights and its sandboxed template. None of its code is run."""
 
     def __init__(self, name: str) -> None:
         # A folder's path stays out of the evidence, which is for others to read.

@@ -36,7 +36,7 @@ _LONGEST_NOTICE = 7 * 86_400
 
 
 class HealthState(StrEnum):
-    """From the best to the worst. An automation has the worst that applies."""
+    """The states of health, from the best to the worst. An automation has the worst that applies."""
 
     OK = "ok"
     PAUSED = "paused"
@@ -185,7 +185,10 @@ def _last_failure(job: AutomationState, recent: Recent) -> str:
 
 
 def _not_taken(ready_at: int, seen: Observation, reward: int, prices: TokenPrices) -> Health:
-    """A reward below the gas is a fault only now, since some keepers run jobs at a loss."""
+    """Judge a job that is ready and has not run.
+
+    A reward below the gas is a fault only now, since some keepers run jobs at a loss.
+    """
     cause = f"it was ready by {format_time(ready_at)}, and no keeper has run it"
     if review := seen.log:
         emitted = format_time(review.log.time)

@@ -34,7 +34,7 @@ _LEAST_RUN_GAS = 119_000
 
 @dataclass(repr=False)
 class LogReviewer:
-    """`signer` attests the logs up to the block `final`, if the automation names it."""
+    """Reviews an automation's logs. `signer`, if it names one, attests those up to `final`."""
 
     rpc: Rpc
     trigger: EventTrigger

@@ -51,7 +51,7 @@ _FAILURES = {"CallFailed", "CheckFailed", "ReadFailed", "RunAborted", "WrongSele
 
 @dataclass(frozen=True, repr=False)
 class Trial:
-    """`inputs` are the `gathered` outside values, if they could be signed."""
+    """One automation in one block. `inputs` are the `gathered` outside values, once signed."""
 
     registry: Contract
     interpreter: str

@@ -129,7 +129,7 @@ def _words(data: bytes, computed: dict[int, str]) -> Iterator[str]:
 
 
 def _literal(word: bytes) -> str:
-    """Types are not on chain, so a word is shown as what it looks like."""
+    """Format a word as what it looks like, since types are not on chain."""
     bits = int.from_bytes(word).bit_length()
     if len(word) < WORD or bits > 160:
         return to_hex(word)

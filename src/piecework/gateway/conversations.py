@@ -195,7 +195,7 @@ def response_in(content: bytes) -> JsonObject | None:
 
 
 def _is_reference(item: Any) -> bool:
-    """Its `type` is optional, so an item that has only an id is one too."""
+    """Return whether this is an `item_reference`. Its `type` is optional, so a bare id counts."""
     if not (isinstance(item, dict) and isinstance(item.get("id"), str)):
         return False
     return item.get("type") == "item_reference" or not (item.get("type") or "role" in item)

@@ -11,7 +11,7 @@ from piecework.protocol.jobs import State
 
 
 async def difference(jobs: LiveJobs, rpc: Rpc, contracts: Contracts, thorough: bool) -> str | None:
-    """Returns the first difference. Raises ChainError if the index's block cannot be read."""
+    """Return the first difference. Raises ChainError if the index's block cannot be read."""
     if jobs.cursor is None:
         return None
     live = {job.id: job for job in jobs.automations.values() if not job.ended}

@@ -47,7 +47,7 @@ class InFlightTxs:
             await self.sender.forget(key)
 
     def send(self, call: Call, least_gas: int, settle: Settle, *, estimate: bool = True) -> None:
-        """Without `estimate`, `least_gas` is taken to be enough."""
+        """Send `call` in the background. Without `estimate`, `least_gas` is taken to be enough."""
         self.count += 1
         self._tasks.create_task(self._send(call, least_gas, settle, estimate))
 

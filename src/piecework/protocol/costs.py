@@ -22,7 +22,7 @@ class BilledTerms(Protocol):
 
 
 class JobCost(NamedTuple):
-    """In atomic units. The charge is the provider's, and both fees are the treasury's."""
+    """A job's cost in atomic units: the provider's charge, and the treasury's two fees."""
 
     charge: int = 0
     fee: int = 0

@@ -16,7 +16,7 @@ _HASH_BYTES = 32
 
 
 class ListTrie:
-    """Each value under the RLP of its index. No such key starts another, so no branch has one."""
+    """A trie keyed by the RLP of each index. No key starts another, so no branch has a value."""
 
     def __init__(self, values: Sequence[bytes]) -> None:
         self._values = {_key(index): value for index, value in enumerate(values)}

@@ -12,7 +12,7 @@ MAX_DATA_WORDS = 32
 
 
 class EventTrigger(Contract):
-    """In each call, `line` is the registry's `execute` for the job."""
+    """Builds the event trigger's calls. `line` is the registry's `execute` for the job."""
 
     def __init__(self, rpc: Rpc, chain_id: int, address: str) -> None:
         super().__init__(rpc, "EventTrigger", address)

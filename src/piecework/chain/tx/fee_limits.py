@@ -182,7 +182,7 @@ class FeeLimits:
 
 
 def _steps(first: int, last: int) -> list[int]:
-    """From `first` to `last`, through every number of three significant digits."""
+    """Return `first`, `last` and, between them, every number of three significant digits."""
     low, high = sorted((first, last))
     rounded = {digits * 10**zeros for zeros in range(len(str(high))) for digits in range(1000)}
     between = sorted((each for each in rounded if low < each < high), reverse=first > last)

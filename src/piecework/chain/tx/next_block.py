@@ -205,7 +205,7 @@ async def _probe(rpc: Rpc, sender: str, most_gas: int) -> _Probed:
 
 
 def _fee_fields(fees: GasFees) -> dict[str, str]:
-    """Without these, geth and reth run a call with a base fee and a gas price of zero."""
+    """Return a call's fees. Without them, geth and reth use a base fee and a gas price of zero."""
     return {"maxFeePerGas": hex(fees.max_fee), "maxPriorityFeePerGas": hex(fees.tip)}
 
 

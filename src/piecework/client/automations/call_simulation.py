@@ -275,7 +275,7 @@ class CallSimulator:
 
 
 def _result_in(call: Mapping[str, Any]) -> _Result:
-    """geth puts revert data in `error`, and anvil in `returnData`."""
+    """Parse a simulated call. geth puts revert data in `error`, and anvil in `returnData`."""
     data = (call.get("error") or {}).get("data") or call["returnData"]
     ok, gas = bool(int(call["status"], 16)), int(call["gasUsed"], 16)
     emitters = tuple(log["address"].lower() for log in call.get("logs") or ())

@@ -141,7 +141,7 @@ class JobSimulator:
         return chosen, None, False
 
     def _warnings(self) -> list[str]:
-        """Leave out those about failing calls, which the report has already."""
+        """Return the warnings, but for those about failing calls, which the report has already."""
         return [each for each in self.checked.warnings if each not in self.checked.calls.failures]
 
 

@@ -23,7 +23,7 @@ class WatchStateError(PieceworkError):
 
 @dataclass
 class Recipient:
-    """`send` returns whether an alert arrived. With no `path`, nothing outlasts the process."""
+    """A destination of alerts. `send` returns whether one arrived, and `path` keeps the record."""
 
     name: str
     send: Callable[[Alert], bool]

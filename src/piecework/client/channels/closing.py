@@ -45,7 +45,7 @@ class ChannelStatus:
 
 
 class ChannelRefunder:
-    """With `direct`, it reads only the chain, and the wallet sends its own transactions."""
+    """Closes channels. With `direct`, it needs no node: the wallet sends its own transactions."""
 
     def __init__(self, context: ChannelContext, direct: DirectCalls | None) -> None:
         self._context = context

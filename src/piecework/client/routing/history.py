@@ -43,7 +43,7 @@ class ProviderHistory:
         return min(self.free_slots + self.orders, self.most_free_slots)
 
     def is_avoided(self, now: float) -> bool:
-        """Once its time is up, a provider that has failed is probed with one request at a time."""
+        """Return whether to pass it over. After its backoff, it gets one request at a time."""
         return bool(self.failures) and (now < self.avoided_until or self.in_flight > 0)
 
     def note_failure(self, now: float) -> bool:

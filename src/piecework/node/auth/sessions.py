@@ -14,7 +14,7 @@ _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto
 
 
 class Sessions:
-    """Use as `session: Annotated[SessionOwner, Depends(sessions.required)]`."""
+    """Finds the session, as in `session: Annotated[SessionOwner, Depends(sessions.required)]`."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

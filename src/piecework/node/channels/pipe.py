@@ -29,7 +29,7 @@ class PipeTotals:
 
 
 class Pipe:
-    """Each direction reads a record only once the last is written, which is the backpressure."""
+    """Joins two sockets. For backpressure, a record is read only once the last is written."""
 
     def __init__(self, client: WebSocket, worker: WebSocket, totals: PipeTotals) -> None:
         self._sockets = (client, worker)

@@ -107,7 +107,7 @@ class ChannelDomains:
         return digest(self._escrow, REFUND, channel_id, nonce, amount)
 
     def claim_batch(self, entries: Sequence[tuple[str, int, int]]) -> bytes:
-        """Each entry is a channel's id, its voucher's ceiling, and the total to claim."""
+        """Hash claims. Each is a channel's id, its voucher's ceiling, and the total to claim."""
         hashes = b"".join(hash_struct(CLAIM_ENTRY, *entry) for entry in entries)
         return digest(self._escrow, CLAIM_BATCH, keccak(hashes))
 
@@ -121,11 +121,11 @@ class ChannelDomains:
         return digest(self._router, SET_PAYOUT_ADDRESS, provider_id, payee, nonce)
 
     def handshake(self, provider_id: int, session_id: bytes) -> bytes:
-        """The operator signs this to prove that the session's other end is the provider."""
+        """Hash what the operator signs, to prove that the session's other end is the provider."""
         return digest(self._router, HANDSHAKE, provider_id, session_id)
 
     def attach(self, channel_id: str, session_id: bytes) -> bytes:
-        """The payer's authorizer signs this, since a claim makes a voucher public."""
+        """Hash what a payer's authorizer signs to use a channel. Claims make vouchers public."""
         return digest(self._router, ATTACH, channel_id, session_id)
 
     def receipt(self, receipt: CallReceipt) -> bytes:

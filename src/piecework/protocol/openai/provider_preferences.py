@@ -26,7 +26,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class ProviderPreferences:
-    """Build one with `parse`, which checks it."""
+    """A request's choice of providers. Build one with `parse`, which checks it."""
 
     order: tuple[int, ...] = ()
     """The providers to try first."""

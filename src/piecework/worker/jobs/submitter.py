@@ -29,7 +29,7 @@ _NO_LONGER_OURS = ("NotClaimed", "NotTheClaimant")
 
 
 def _offer_has_lapsed(error: PieceworkError) -> bool:
-    """An offer also ends when it is claimed, so this may be the reply to a repeated request."""
+    """Return whether the offer has ended, which it also does by an earlier try of this claim."""
     return isinstance(error, OpRejected) and error.code == "OfferLapsed"
 
 

@@ -32,7 +32,7 @@ class StockTerms:
 
     @property
     def can_sell(self) -> bool:
-        """Stock clients have x402's own addresses built in."""
+        """Whether the escrow is at x402's own address, which stock clients have built in."""
         return self.channels.escrow == CANONICAL_ESCROW
 
     @property

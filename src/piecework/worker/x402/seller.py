@@ -76,7 +76,7 @@ class Purchase:
 
 
 class Seller:
-    """Every rejection is a `PaymentRejected`, or a `Refusal` if the fault is the provider's."""
+    """Takes x402 payments. Raises `PaymentRejected`, or `Refusal` for the provider's own fault."""
 
     def __init__(
         self,
@@ -269,7 +269,7 @@ class Seller:
                 return await self._sponsor.submit(terms, payment.config, deposit)
             except PieceworkError as error:
                 failure = error
-        # Anyone may submit a deposit that they have seen, so one that failed may have landed.
+        # Anyone may submit a deposit that they have seen, so one that failed may have been mined.
         state = await self._read(payment)
         if ceiling > _available(state):
             raise await self._explained(failure or _exceeds(_available(state)))

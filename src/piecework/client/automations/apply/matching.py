@@ -79,7 +79,7 @@ def match(jobs: Mapping[str, Job], histories: Sequence[History], now: int) -> li
 def replacement_faults(
     ids: Collection[int], matches: Sequence[FileMatch], histories: Sequence[History], now: int
 ) -> list[str]:
-    """One that has been replaced already is no fault, so that the command can be repeated."""
+    """Say which `ids` cannot be replaced. One replaced already passes, so a repeat works."""
     names = {_plain(each.job.name) for each in matches}
     ended = {h.job.id for h in histories if not is_live(h, now) and name_of(h) in names}
     return [

@@ -71,7 +71,7 @@ async def read_json(store: BlobStore, key: str, model: type[M]) -> M | None:
 
 
 async def check_round_trip(store: BlobStore) -> None:
-    """Writes, reads and deletes a trial object."""
+    """Write, read and delete a trial object."""
     key, content = f"{INCOMING}/probe-{uuid.uuid4().hex}", b"piecework"
     await store.write(key, io.BytesIO(content))
     try:

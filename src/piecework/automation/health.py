@@ -36,7 +36,7 @@ _LONGEST_NOTICE = 7 * 86_400
 
 
 class HealthState(StrEnum):
-    """The states of health, from the best to the worst. An automation has the worst that applies."""
+    """The states, from the best to the worst. An automation has the worst that applies."""
 
     OK = "ok"
     PAUSED = "paused"

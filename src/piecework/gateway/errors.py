@@ -39,7 +39,10 @@ class GatewayError(Exception):
 
     @property
     def body(self) -> JsonObject:
-        return {"error": error_body(self.status, self.code, self.message, self.param)}
+        fields = error_body(self.status, self.code, self.message, self.param)
+        if self.code == "insufficient_quota":
+            fields["type"] = self.code
+        return {"error": fields}
 
     @property
     def headers(self) -> dict[str, str]:

@@ -18,7 +18,7 @@ def digest(separator: bytes, signed_type: str, *members: int | str | bytes) -> b
 
 
 def hash_struct(signed_type: str, *members: int | str | bytes) -> bytes:
-    """Return EIP-712's `hashStruct`. Each member is an integer, a hex address or id, or 32 bytes."""
+    """Return EIP-712's `hashStruct`. A member is an integer, a hex address or id, or 32 bytes."""
     return keccak(_type_hash(signed_type) + b"".join(map(_word, members)))
 
 

@@ -1,4 +1,4 @@
-"""Errors in translating a request or a result, and OpenAI's error object. No message quotes a prompt."""
+"""Errors in translating a request or a result, and OpenAI's form of one. None quotes a prompt."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,8 +26,6 @@ def error_body(
 ) -> dict[str, Any]:
     """Return OpenAI's error object for a response with this status."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    if code == "insufficient_quota":
-        kind = code
     return {"message": message, "type": kind, "param": param, "code": code}
 
 

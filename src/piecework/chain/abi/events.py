@@ -1,5 +1,6 @@
 """A decoded log, and the decoding of a contract's events."""
 
+from binascii import a2b_hex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -34,7 +35,7 @@ class EventAbi:
 
     def decode(self, log: Log, address: str) -> Event:
         words = "".join([part[2:] for part in (*log["topics"][1:], log["data"])])
-        args = dict(zip(self._codec.names, self._codec.decode(bytes.fromhex(words)), strict=True))
+        args = dict(zip(self._codec.names, self._codec.decode(a2b_hex(words)), strict=True))
         block, log_index = int(log["blockNumber"], 16), int(log["logIndex"], 16)
         block_hash, tx_hash = log["blockHash"], log["transactionHash"]
         timestamp = int(log.get("blockTimestamp") or "0", 16)

@@ -1,6 +1,7 @@
 """Checksums of events, to compare two readings of the same blocks."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
@@ -22,8 +23,11 @@ def checksum_of(events: Iterable[Event]) -> int:
 
     The log index is left out, since clients do not all number a block's logs alike.
     """
-    names = (f"{event.block} {event.tx_hash} {event.name}" for event in events)
-    return sum(1 + zlib.crc32(name.encode()) % _LARGEST_WEIGHT for name in names)
+    alike = Counter(map(attrgetter("block", "tx_hash", "name"), events))
+    return sum(
+        count * (1 + zlib.crc32(f"{block} {tx_hash} {name}".encode()) % _LARGEST_WEIGHT)
+        for (block, tx_hash, name), count in alike.items()
+    )
 
 
 def fullest(*readings: Iterable[Event]) -> list[Event]:

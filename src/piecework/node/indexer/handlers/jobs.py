@@ -1,5 +1,7 @@
 """Indexes compute jobs."""
 
+from collections.abc import Iterator
+
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from piecework.chain.abi.events import Event
@@ -37,47 +39,41 @@ class JobHandler(Handler):
 
     def __init__(self, blocks: BlockRange) -> None:
         super().__init__(blocks)
-        self._posts: list[Values] = []
+        self._events: list[Event] = []
+        self._posts: dict[str, Values] = {}
         self._claims: list[Values] = []
         self._ends: list[Values] = []
-        self._blobs: list[Naming] = []
+        self._claimed: list[str] = []
 
     def handle(self, event: Event) -> None:
-        args, blocks = event.args, self.blocks
+        self._events.append(event)
+        job_id = to_hex(event.args["jobId"])
         match event.name:
             case "Posted":
-                self._posts.append(_post(event, blocks.catalog.fees))
-                blocks.models_with_new_jobs.add(args["modelId"])
-                until = blocks.retain_until + MAX_EXPIRY + args["slaSecs"]
-                self._blobs.append(Naming(args["taskCid"], args["owner"], until))
+                self._posts[job_id] = _post(job_id, event, self.blocks.catalog.fees)
+                self.blocks.models_with_new_jobs.add(event.args["modelId"])
             case "Prepaid":
-                self._posts[-1]["prepaid"] = True
+                self._posts[job_id]["prepaid"] = True
             case "Claimed":
-                self._add_step(self._claims, _claim(event))
+                self._claimed.append(job_id)
+                _claim(self._row_for(job_id, self._claims), event)
             case "Settled":
-                self._add_step(self._ends, _end(event, _SETTLED, _BY_SETTLING))
-                self._blobs.append(Naming(args["resultCid"], RESULTS, blocks.retain_until))
+                _end(self._row_for(job_id, self._ends), event, _SETTLED, _BY_SETTLING)
             case "Ended":
-                self._add_step(self._ends, _end(event, _CANCELLED, args["cause"]))
+                _end(self._row_for(job_id, self._ends), event, _CANCELLED, event.args["cause"])
 
     def write(self, db: Connection) -> None:
-        # A job that is posted in these blocks is written once, with its later steps in place.
-        new = {post["job_id"]: _ONLY_POSTED | post for post in self._posts}
-        for steps in (self._claims, self._ends):
-            for step in steps:
-                if step["id"] in new:
-                    new[step["id"]].update(step)
-            execute_many(db, _STEP, [step for step in steps if step["id"] not in new])
-        execute_many(db, _POST, list(new.values()))
-
-        sponsored_gas_queries.repay(db, [claim["id"] for claim in self._claims])
-        counted = [post["posted_block"] for post in self._posts[:1]]
-        counted += [end["ended_block"] for end in self._ends[:1]]
-        if counted:
-            totals.count_blocks(db, min(counted), self.blocks.last_block)
+        if not self._events:
+            return
+        execute_many(db, _STEP, self._claims)
+        execute_many(db, _STEP, self._ends)
+        execute_many(db, _POST, list(self._posts.values()))
+        sponsored_gas_queries.repay(db, self._claimed)
+        if counted := next((each for each in self._events if each.name != "Claimed"), None):
+            totals.count_blocks(db, counted.block, self.blocks.last_block)
         # A node that is catching up from empty holds no blob, and is spared two look-ups a job.
-        if self._blobs and db.scalar(_ANY_BLOB) is not None:
-            blob_queries.name(db, self._blobs)
+        if db.scalar(_ANY_BLOB) is not None and (namings := list(self._namings())):
+            blob_queries.name(db, namings)
 
     @staticmethod
     def roll_back(db: Connection, block: int) -> None:
@@ -96,16 +92,29 @@ class JobHandler(Handler):
             _ONLY_POSTED | {"state": State.OPEN},
         )
 
-    def _add_step(self, steps: list[Values], step: Values) -> None:
-        steps.append(step)
-        self.blocks.changed_jobs.append(step["id"])
+    def _row_for(self, job_id: str, updates: list[Values]) -> Values:
+        """Return where a job's step goes. One that is posted in these blocks is written once."""
+        self.blocks.changed_jobs.append(job_id)
+        if (row := self._posts.get(job_id)) is None:
+            updates.append(row := {"id": job_id})
+        return row
+
+    def _namings(self) -> Iterator[Naming]:
+        until = self.blocks.retain_until
+        for event in self._events:
+            args = event.args
+            if event.name == "Posted":
+                yield Naming(args["taskCid"], args["owner"], until + MAX_EXPIRY + args["slaSecs"])
+            elif event.name == "Settled":
+                yield Naming(args["resultCid"], RESULTS, until)
 
 
-def _post(event: Event, fees: Fees) -> Values:
+def _post(job_id: str, event: Event, fees: Fees) -> Values:
     args = event.args
     cap = price(args["rateIn"], args["unitsIn"], args["rateOut"], args["unitsOut"])
     return {
-        "job_id": to_hex(args["jobId"]),
+        **_ONLY_POSTED,
+        "job_id": job_id,
         "state": _OPEN,
         "owner": args["owner"],
         "c": args["c"],
@@ -128,26 +137,20 @@ def _post(event: Event, fees: Fees) -> Values:
     }
 
 
-def _claim(event: Event) -> Values:
-    return {
-        "id": to_hex(event.args["jobId"]),
-        "state": _CLAIMED,
-        "provider_id": event.args["provider"],
-        "claimed_block": event.block,
-        "claimed_at": event.args["claimedAt"],
-        "claimed_tx": event.tx_hash,
-    }
+def _claim(row: Values, event: Event) -> None:
+    row["state"] = _CLAIMED
+    row["provider_id"] = event.args["provider"]
+    row["claimed_block"] = event.block
+    row["claimed_at"] = event.args["claimedAt"]
+    row["claimed_tx"] = event.tx_hash
 
 
-def _end(event: Event, state: int, cause: int) -> Values:
-    return {
-        "id": to_hex(event.args["jobId"]),
-        "state": state,
-        "cause": cause,
-        "completion_tok": event.args.get("completionTok"),
-        "result_cid": event.args.get("resultCid"),
-        "ended_block": event.block,
-        "ended_log_index": event.log_index,
-        "ended_at": event.timestamp,
-        "ended_tx": event.tx_hash,
-    }
+def _end(row: Values, event: Event, state: int, cause: int) -> None:
+    row["state"] = state
+    row["cause"] = cause
+    row["completion_tok"] = event.args.get("completionTok")
+    row["result_cid"] = event.args.get("resultCid")
+    row["ended_block"] = event.block
+    row["ended_log_index"] = event.log_index
+    row["ended_at"] = event.timestamp
+    row["ended_tx"] = event.tx_hash

@@ -216,15 +216,15 @@ async def test_an_answered_order_that_fails_after_a_reorg_is_sent_again(
 
     await node.start()
     await until_state(node, job_id, 0)
-    await chain.mine(3)
+    await chain.mine(65)
 
-    async def is_confirmed():
+    async def is_final():
         return not WritePath(node).outbox.queued and not await read(
             outbox_queries.unconfirmed_batches
         )
 
     read = WritePath(node).database.read
-    await eventually(is_confirmed)
+    await eventually(is_final)
 
 
 async def is_mined(chain):

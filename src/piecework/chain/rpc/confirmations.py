@@ -25,6 +25,7 @@ class Confirmations:
         self._confirmations = confirmations or (1 if chain_id == DEVELOPMENT_CHAIN_ID else None)
         # Hardhat calls its head finalized, so a number that was asked for is always waited for.
         self._trusts_finalized = self._confirmations is None
+        self._is_stated = confirmations is not None
         self._max_age = max_age
         self._head = self._height = 0
         self._read_at = -math.inf
@@ -36,6 +37,10 @@ class Confirmations:
         if self._confirmations is None:
             self._confirmations = 1 if await self._mines_on_demand() else DEFAULT_CONFIRMATIONS
         return self._confirmations
+
+    async def is_development(self) -> bool:
+        """Return whether this is a local chain with no reorgs. A stated number says otherwise."""
+        return not self._is_stated and await self.confirmations() == 1
 
     async def height(self) -> int:
         """Return the newest confirmed block. By default, a finalized one needs no confirmations."""

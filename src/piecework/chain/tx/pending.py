@@ -46,6 +46,8 @@ class PendingTx:
     """The wordings that it has met which may hide that a node has it."""
     receipt: TxReceipt | None = None
     resolved: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when `receipt` changes or becomes final."""
     confirmed: bool = False
     """Whether `receipt` has been seen to stand with all its confirmations."""
     counted: bool = False
@@ -67,6 +69,7 @@ class PendingTx:
     def set_receipt(self, receipt: TxReceipt | None) -> None:
         """Note that it is mined, or that it no longer is."""
         self.receipt = receipt
+        self.changed.set()
         self.due = self.confirmed = False
         self.search = None
         self.progress = Progress(time.monotonic())
@@ -182,6 +185,7 @@ class PendingTxs:
             tx.receipt = tx.record.final_receipt
             tx.confirmed = True
             tx.resolved.set()
+            tx.changed.set()
         else:
             self._open.add(tx)
 

@@ -137,6 +137,11 @@ class Sender:
         return len(self._txs.unmined())
 
     @property
+    def has_undone(self) -> bool:
+        """Whether a transaction that was seen mined is waiting to be mined again."""
+        return any(tx.counted for tx in self._txs.unmined())
+
+    @property
     def spent(self) -> Spent:
         return self._monitor.spent
 
@@ -177,6 +182,15 @@ class Sender:
         if (tx := await self._find(key)) is None:
             raise KeyError(key)
         return await self._confirmed(tx)
+
+    async def becomes_final(self, key: str, receipt: TxReceipt) -> bool:
+        """Wait until a known `key`'s receipt is final, or return False once a reorg undoes it."""
+        if (tx := await self._find(key)) is None:
+            raise KeyError(key)
+        while tx.receipt == receipt and not tx.record.is_closed:
+            tx.changed.clear()
+            await tx.changed.wait()
+        return tx.receipt == receipt
 
     async def _confirmed(
         self, tx: PendingTx, on_mined: Callable[[int], None] | None = None

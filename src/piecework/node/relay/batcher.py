@@ -29,14 +29,16 @@ from piecework.node.market import job_queries
 from piecework.node.relay import job_costs, outbox_queries
 from piecework.node.relay.calls import call_for, skipped_lines
 from piecework.node.relay.gas_estimates import DEPOSIT_LIMITS, record_gas
+from piecework.node.relay.held_endings import HELD, HeldEndings
 from piecework.node.relay.job_costs import JobMeter, JobSpending
 from piecework.node.relay.kinds import KINDS
-from piecework.node.relay.offered import OFFER_LAPSED, HeldPosts, post_in
+from piecework.node.relay.offered import OFFER_LAPSED, HeldPosts
 from piecework.node.relay.ordering import Ordering, subject_of
-from piecework.node.relay.outbox import Finished, Outbox, Queued
+from piecework.node.relay.outbox import Finished, Outbox
 from piecework.node.relay.outbox_queries import Operation, Unconfirmed
 from piecework.node.relay.outcomes import OpDropped, OpMined, OpOutcome, OpReverted
 from piecework.node.relay.pending import PendingOp, SendQueues, queue_order
+from piecework.node.relay.reorg_watch import ReorgWatch
 from piecework.node.relay.sender_pool import IsDecisive, SenderPool
 from piecework.node.relay.simulation import BatchSimulator
 from piecework.node.sponsorship import sponsored_gas_queries
@@ -90,6 +92,8 @@ class Batcher:
             self._may_refuse,
             self._finish,
         )
+        self._watch = ReorgWatch(self._term, self._outbox, self._senders, self._events_in)
+        self._endings = HeldEndings(self._term, self._outbox, self._watch.queue_again)
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
@@ -99,6 +103,7 @@ class Batcher:
             async with self._tasks:
                 await self._resume(batch_of, unconfirmed)
                 self._tasks.create_task(self._held.run())
+                self._tasks.create_task(self._endings.run())
                 for kind in KINDS:
                     self._tasks.create_task(self._run_queue(kind))
 
@@ -120,7 +125,10 @@ class Batcher:
             self._ordering.resume(ops)
             self._tasks.create_task(self._deliver_in_order(ops, lambda: None))
         for each in unconfirmed:
-            self._tasks.create_task(self._confirm(each))
+            if each.batch.startswith(HELD):
+                self._endings.hold(each)
+            else:
+                self._tasks.create_task(self._watch.until_final(each))
         for finished in signed - interrupted.keys() - {each.batch for each in unconfirmed}:
             await self._senders.forget(finished, is_finished=True)
 
@@ -129,6 +137,9 @@ class Batcher:
         while True:
             await in_flight.acquire()
             taken = [self._outbox.pending[key] for key in await self._queues.take(kind)]
+            if refused := self._endings.refusals(taken):
+                await self._finish(refused)
+                taken = [op for op in taken if op not in refused]
             if kind == "postAndClaim":
                 taken = await self._without_late(taken)
             if not (ops := self._ordering.start(taken)):
@@ -292,47 +303,19 @@ class Batcher:
                     outcomes[post] = mined
                     lines[line] = lines[line] or post.entry
         assert ops[0].batch is not None
-        if await self._is_confirmed_once_mined():
+        if await self._is_final_once_mined():
             await self._finish(outcomes, spending=spending)
             await self._senders.forget(ops[0].batch, is_finished=True)
             return
 
         unconfirmed = Unconfirmed(ops[0].batch, lines)
-        await self._finish(outcomes, unconfirmed, spending)
-        self._tasks.create_task(self._confirm(unconfirmed))
+        await self._finish(outcomes, unconfirmed, spending, events)
+        self._tasks.create_task(self._watch.until_final(unconfirmed))
 
-    async def _is_confirmed_once_mined(self) -> bool:
+    async def _is_final_once_mined(self) -> bool:
         with suppress(ChainError):
-            return await self._confirmations.confirmations() == 1
+            return await self._confirmations.is_development()
         return False
-
-    async def _confirm(self, sent: Unconfirmed) -> None:
-        """Wait for a batch's confirmations, and queue again the lines that a reorg has undone."""
-        lost = {line: entry for line, entry in enumerate(sent.lines) if entry is not None}
-        receipt = await self._senders.confirmed(sent.batch)
-        if lost and receipt is not None and receipt.success:
-            events, kinds = self._events_in(receipt), {e.operation.kind for e in lost.values()}
-            skipped = {kind: skipped_lines(kind, events) for kind in kinds}
-            lost = {line: e for line, e in lost.items() if line in skipped[e.operation.kind]}
-        if lost:
-            log.warning("A reorg undid %d operations reported as mined: trying again.", len(lost))
-        # An early claim may have gone stale by now, and then its order is posted alone.
-        posts = [
-            entry._replace(operation=post_in(entry.operation))
-            for entry in lost.values()
-            if entry.operation.kind == "postAndClaim"
-        ]
-        again = [e._replace(id=self._outbox.id_of(e.operation)) for e in (*posts, *lost.values())]
-
-        def close(db: Connection) -> Queued | None:
-            outbox_queries.remove_unconfirmed(db, sent.batch)
-            return Queued("", outbox_queries.add(db, again)) if lost else None
-
-        await self._term.write_and_publish(close)
-        for entry in again:
-            if op := self._outbox.pending.get(entry.id):
-                op.is_acknowledged = True
-        await self._senders.forget(sent.batch, is_finished=True)
 
     def _events_in(self, receipt: TxReceipt) -> list[Event]:
         return [event for raw in receipt.logs if (event := self._contracts.decode(raw))]
@@ -391,8 +374,10 @@ class Batcher:
         outcomes: Mapping[PendingOp, OpOutcome],
         unconfirmed: Unconfirmed | None = None,
         spending: JobSpending | None = None,
+        events: Sequence[Event] = (),
     ) -> None:
         """Remove operations and publish their outcomes in one commit, so none is sent later."""
+        endings = await self._endings.select(outcomes, events)
 
         def remove(db: Connection) -> Finished:
             mined = [op.entry.id for op, end in outcomes.items() if isinstance(end, OpMined)]
@@ -405,10 +390,12 @@ class Batcher:
             )
             if spending is not None:
                 job_costs.add(db, spending.costs, spending.claimed, int(time.time()))
-            if unconfirmed is not None:
-                outbox_queries.add_unconfirmed(db, unconfirmed)
+            for row in filter(None, (unconfirmed, endings)):
+                outbox_queries.add_unconfirmed(db, row)
             return Finished.of(outcomes)
 
+        if endings is not None:
+            self._endings.hold(endings)
         if outcomes:
             await self._term.write_and_publish(remove)
             # The rest of their batch may be long in being mined.

@@ -32,6 +32,7 @@ ORPHAN_POLL_SECS = 1.0
 # A sender has raised its fee twice by then.
 _STUCK_SECS = 60.0
 RESCUE_POLL_SECS = 5.0
+_RESTORED_POLL_SECS = 0.5
 # Two copies of a batch may be in one block, and each key's sender finds its own receipt.
 OTHER_COPIES_SECS = 2.0
 # How long a transaction of a key that we lack is waited for, while the endpoint has it and after.
@@ -186,6 +187,17 @@ class SenderPool:
             with suppress(Rejected):
                 return await self._keys_of[batch][0].sender.confirmed(batch)
         return None
+
+    async def becomes_final(self, batch: str, receipt: TxReceipt) -> bool:
+        """Wait until a batch's receipt is final, or return False once a reorg has undone it."""
+        keys = self._keys_of.get(batch)
+        return not keys or await keys[0].sender.becomes_final(batch, receipt)
+
+    async def until_restored(self) -> None:
+        """Wait until whatever a reorg has undone is mined again, unless its key is stuck."""
+        give_up_at = time.monotonic() + _STUCK_SECS
+        while any(each.has_undone for each in self.senders) and time.monotonic() < give_up_at:
+            await asyncio.sleep(_RESTORED_POLL_SECS)
 
     async def forget(self, batch: str, *, is_finished: bool) -> None:
         """Forget a batch. One that `is_finished` takes no write: a later term forgets it again."""

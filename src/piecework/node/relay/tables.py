@@ -22,7 +22,7 @@ outbox = Table(
     Index("outbox_by_payer", "payer"),
 )
 
-# Batches that are mined and reported, until they have their confirmations.
+# Batches that are mined and reported, until they are final. Also the rows of held_endings.py.
 unconfirmed = Table(
     "unconfirmed",
     metadata,

@@ -16,8 +16,8 @@ strike each run, three at a time:
 Within 400 s of the last fault, all of this must hold (`checks.py`):
 
 - Every acknowledged job ended once, and each that could be served gave the right result and cost.
-  Only a stopped or crashing worker may hand one back, and only a reorg past the confirmations may
-  undo a cancel. Nothing was paid twice, and nothing rejected is on chain.
+  Only a stopped or crashing worker may hand one back. Nothing was paid twice, and nothing rejected
+  is on chain.
 - Every answer to a routed request is right. Each worker serves a call again, and one fails over.
 - Every automation ran once for each time that it was due, and for each log that it should run on.
 - Indexes equal a fresh sync, and outboxes, journals and the mempool are empty.
@@ -32,6 +32,9 @@ And the books must balance (`books.py`):
 - Each payer's `usage` is what left its wallet, to the unit. So is the sum of its results' costs and
   its jobs without one, but for what no result can carry: the price of a call that was cut short,
   a deposit's gas fee after a top-up, a kill or a close, and a unit of a repeated call's fee.
+
+What a payer was told may differ from the chain only if a reorg past the confirmations removed that
+very event, and replaced it in one of the ways that docs/reference/node.md lists under "Reorgs".
 
 A failing seed keeps its folder, with each part's log and `faults.log`, and prints the command to
 replay it. A seed does not fix keys or scheduling, so a race may take several replays.

@@ -1,7 +1,7 @@
 """The checks of money. All sums follow the manual's formulas, and not the product's code."""
 
 from collections import Counter, defaultdict
-from itertools import accumulate
+from itertools import accumulate, product
 
 from tests.simulation import workload
 from tests.simulation.chain import CUSTOMERS, PAYERS, PROVIDERS, TOKENS
@@ -20,13 +20,22 @@ def _with_fee(charged):
     return charged + charged * _FEE_BPS // 10_000
 
 
-def payouts(job):
-    """The provider's and the treasury's."""
-    post = job.events[0].args
-    if job.ending == "settled":
+def payouts(job, ending=None):
+    """The provider's and the treasury's, or what they would be with another `ending`."""
+    post, ending = job.events[0].args, ending or job.ending
+    if ending == "settled":
         charge = _price(post["unitsIn"], rates=(post["rateIn"], post["rateOut"]))
         return charge, charge * _FEE_BPS // 10_000 + post["gasFee"]
-    return 0, post["gasFee"] if job.first("Claimed") else 0
+    return 0, post["gasFee"] if ending in ("failed", "reclaimed") else 0
+
+
+def misstatements(jobs, lost_fees=()):
+    """Each sum by which their payer may have paid more than it was told, because of reorgs."""
+    sums = {0}
+    changes = [sum(payouts(job)) - sum(payouts(job, job.overturned)) for job in jobs]
+    for change in (*changes, *(-fee for fee in lost_fees)):
+        sums |= {each + change for each in sums}
+    return sums
 
 
 # What everybody holds
@@ -207,6 +216,20 @@ def untold(evidence, payer):
     return spent(evidence, payer) - sum(costs.values()) - others
 
 
+def _lost_deposit_fees(evidence, payer):
+    """Of confirmed deposits that a reorg put behind a request to close, which refuses them."""
+    closing = {event.args["channelId"] for event in evidence.named("router", "CloseRequested")}
+    undone = {e.tx_hash: e for e, _ in evidence.undone if e.name == "ChannelFunded"}.values()
+    mined = {event.tx_hash for event in evidence.named("router", "ChannelFunded")}
+    return [
+        event.args["deposit"][-1]
+        for event in undone
+        if evidence.names[event.args["payer"]] == payer
+        and event.args["channelId"] in closing
+        and event.tx_hash not in mined
+    ]
+
+
 def costs_add_up_to_what_left_the_wallet(evidence):
     for payer in PAYERS:
         channels = _channels_of(evidence, payer).values()
@@ -222,7 +245,10 @@ def costs_add_up_to_what_left_the_wallet(evidence):
         if may_miss_any or payer not in CUSTOMERS:
             most += sum(who == payer for who, _ in _prices_of_calls(evidence))
         rest = untold(evidence, payer)
-        if not any(0 <= rest - missed <= most for missed in accumulate(fees, initial=0)):
+        with_a_cost = [j for j in _jobs_of(evidence, payer) if j.tag in _costs(evidence, payer)]
+        changes = misstatements(with_a_cost, _lost_deposit_fees(evidence, payer))
+        explained = map(sum, product(accumulate(fees, initial=0), changes))
+        if not any(0 <= rest - each <= most for each in explained):
             yield f"{payer} paid {rest} more than it was told, with {most} and {fees} in doubt"
 
 

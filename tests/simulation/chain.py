@@ -6,6 +6,7 @@ import gzip
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from eth_account import Account
 
@@ -48,6 +49,14 @@ class Genesis:
     state: Path
     deployment: Deployment
     wallets: dict
+
+
+class UndoneLog(NamedTuple):
+    log: dict
+    confirmations: int
+    """How many it had when a reorg removed it."""
+    signed: frozenset
+    """The hashes of the transactions that were in the removed blocks or the pool."""
 
 
 @contextlib.asynccontextmanager
@@ -112,7 +121,7 @@ class Chain:
         self.rpc = rpc
         self.contracts = Contracts(rpc, genesis.deployment)
         self.head = self.time = 0
-        self.deepest_reorg = 0
+        self.undone = []
         self.halted = False
         self.base_fee = None
         """If set, what every block asks."""
@@ -172,10 +181,15 @@ class Chain:
         async with self._changing:
             self.whole.clear()
             numbers = range(max(self.head + 1 - depth, min(self._blocks)), self.head + 1)
-            self.deepest_reorg = max(self.deepest_reorg, len(numbers))
             blocks = [await call("eth_getBlockByNumber", hex(n), True) for n in numbers]
             undone = [sent for block in blocks for sent in block["transactions"]]
-            kept = [sent for sent in undone + await self.pool() if survives(sent["from"])]
+            known = undone + await self.pool()
+            signed = frozenset(sent["hash"] for sent in known)
+            span = {"fromBlock": hex(numbers[0]), "toBlock": hex(self.head)}
+            for log in await call("eth_getLogs", span):
+                confirmations = self.head + 1 - int(log["blockNumber"], 16)
+                self.undone.append(UndoneLog(log, confirmations, signed))
+            kept = [sent for sent in known if survives(sent["from"])]
             raws = [await call("eth_getRawTransactionByHash", sent["hash"]) for sent in kept]
             await call("anvil_dropAllTransactions")
             assert await call("evm_revert", self._blocks[numbers[0]][0])

@@ -37,9 +37,7 @@ def what_could_be_served_was(evidence):
             continue
         what = f"{customer}'s {report['kind']} job {report['job_id']}"
         excused = job.ending == "failed" and told.get("code") in excuses
-        # A cancel is reported once it is confirmed, which is no promise against a deeper reorg.
-        was_cancelled = (report["kind"], told.get("ending")) == ("cancelled", "cancelled")
-        if was_cancelled and evidence.undid_confirmed:
+        if job.overturned and told.get("ending") == job.overturned and told.get("right", True):
             continue
         if job.ending not in _ENDINGS.get(report["kind"], {"settled"}) and not excused:
             yield f"{what} is {job.ending}, and its client was told {told}"
@@ -63,7 +61,8 @@ def routed_requests_were_answered_rightly(evidence):
             jobs = [
                 job for job in evidence.jobs.values() if (job.payer, job.tag) == (customer, tag)
             ]
-            if report["cost"] != (paid := sum(sum(books.payouts(job)) for job in jobs)):
+            paid = sum(sum(books.payouts(job)) for job in jobs)
+            if paid - report["cost"] not in books.misstatements(jobs):
                 yield f"{what} {tag} cost {paid} over {len(jobs)} jobs, and not {report['cost']}"
 
 
@@ -91,7 +90,8 @@ def what_was_refused_did_not_happen(evidence):
 
 
 def nothing_was_paid_twice(evidence):
-    paid = Counter((job.payer, job.tag) for job in evidence.jobs.values() if job.first("Settled"))
+    settled = [job for job in evidence.jobs.values() if job.first("Settled")]
+    paid = Counter((job.payer, job.tag) for job in settled if not job.overturned)
     for (payer, tag), times in paid.items():
         if times > 1:
             yield f"{payer} paid {times} times for its {tag}"
@@ -115,7 +115,8 @@ def every_line_has_its_answer(evidence):
             yield f"line {number} has a wrong answer"
         if ("batch", workload.tag_of(number)) in called and job is None:
             continue
-        if job is None or (job.tag, job.ending) != (workload.tag_of(number), "settled"):
+        was_settled = job is not None and "settled" in (job.ending, job.overturned)
+        if not was_settled or job.tag != workload.tag_of(number):
             yield f"line {number} names {response['request_id']}, which is not its settled job"
     for _, report, events in evidence.told("closed"):
         job = jobs.get(events["acknowledged"]["job_id"])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import create_engine, select
 from sqlalchemy.exc import DatabaseError
 
+from piecework.chain.abi.events import Event
 from piecework.chain.logs.filter import LogFilter
 from piecework.node.automations.tables import automation_events, automations
 from piecework.node.channels.tables import channel_events, channel_payouts, channels
@@ -29,6 +30,20 @@ INDEX = {t.name: t for t in (*_OF_THE_MARKET, automation_events, automations)}
 QUEUES = {t.name: t for t in (outbox, sender_journal)}
 
 
+class Undone(NamedTuple):
+    """An event that had its confirmations when a reorg removed it."""
+
+    event: Event
+    signed: frozenset
+    """The hashes of the transactions that were mined or waiting then."""
+
+
+def _ending_by(event):
+    if event.name == "Settled":
+        return "settled"
+    return {2: "cancelled", 3: "failed", 4: "reclaimed"}[event.args["cause"]]
+
+
 class Job(NamedTuple):
     payer: str
     tag: int
@@ -36,17 +51,32 @@ class Job(NamedTuple):
     events: list
     """Every log that names it, from `Posted` on."""
     expired: bool
+    undone: list
+    """Each `Undone` that had ended it."""
 
     def first(self, name):
         return next((event for event in self.events if event.name == name), None)
 
     @property
     def ending(self):
-        if self.first("Settled"):
-            return "settled"
-        if ended := self.first("Ended"):
-            return {2: "cancelled", 3: "failed", 4: "reclaimed"}[ended.args["cause"]]
+        if ended := self.first("Settled") or self.first("Ended"):
+            return _ending_by(ended)
         return "expired" if self.expired and not self.first("Claimed") else None
+
+    @property
+    def overturned(self):
+        """The confirmed ending that a reorg replaced, in a way that no node can prevent."""
+        for event, signed in self.undone:
+            before, claim = _ending_by(event), self.first("Claimed")
+            if before == "cancelled":
+                is_lost = claim is not None and claim.tx_hash in signed
+            elif before == "failed" and not self.events[0].args["designated"]:
+                is_lost = self.ending in ("cancelled", "settled")
+            else:
+                is_lost = self.ending in ("cancelled", "failed")
+            if is_lost and before != self.ending:
+                return before
+        return None
 
 
 @dataclass
@@ -71,8 +101,8 @@ class Ring(NamedTuple):
 class Evidence:
     struck: Counter
     """How often each kind of fault had an effect."""
-    undid_confirmed: bool
-    """Whether a reorg replaced a block that had its confirmations."""
+    undone: list
+    """Each `Undone`, whether or not it was mined again."""
     names: dict
     """Whose each address is."""
     time: int
@@ -131,6 +161,10 @@ class Evidence:
         by_id = defaultdict(list)
         for event in self.named("job_registry", "Posted", "Claimed", "Settled", "Ended"):
             by_id[to_hex(event.args["jobId"])].append(event)
+        undone = defaultdict(list)
+        for each in self.undone:
+            if each.event.name in ("Settled", "Ended") and "jobId" in each.event.args:
+                undone[to_hex(each.event.args["jobId"])].append(each)
         posts = {job_id: events[0].args for job_id, events in by_id.items()}
         return {
             job_id: Job(
@@ -138,6 +172,7 @@ class Evidence:
                 post["unitsOut"],
                 by_id[job_id],
                 post["expiresAt"] < self.time,
+                undone[job_id],
             )
             for job_id, post in posts.items()
         }
@@ -166,7 +201,11 @@ async def gather(world):
     outputs = sorted((world.folder / "batch").glob("*.out"))
     evidence = Evidence(
         struck=world.struck,
-        undid_confirmed=chain.deepest_reorg >= world.plan.confirmations,
+        undone=[
+            Undone(event, signed)
+            for log, confirmations, signed in chain.undone
+            if confirmations >= world.plan.confirmations and (event := decode(log))
+        ],
         names=names,
         time=time,
         events=events,

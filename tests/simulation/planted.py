@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tests.simulation import books, checks
+from tests.simulation.evidence import Undone
 from tests.simulation.parts import Life
 from tests.simulation.workload import LISTENERS, PLAINTEXT
 from tests.support.proxy import API_KEY
@@ -86,6 +87,39 @@ def a_refused_order_is_posted(evidence):
 def a_line_gets_a_second_job(evidence):
     for event in a_line(evidence).events:
         evidence.events.append(replace(event, args=event.args | {"jobId": bytes(32)}))
+
+
+def a_cancel_of(job):
+    settled = job.first("Settled")
+    return replace(settled, name="Ended", args={"jobId": settled.args["jobId"], "cause": 2})
+
+
+@caught_by(checks.nothing_was_paid_twice, "batch paid 2 times")
+def a_job_is_claimed_anew_after_a_reorg_undid_its_cancel(evidence):
+    a_line_gets_a_second_job(evidence)
+    job = a_line(evidence)
+    evidence.undone = [Undone(a_cancel_of(job), frozenset([job.first("Claimed").tx_hash]))]
+    assert not [*checks.nothing_was_paid_twice(evidence)], "an older claim is excused"
+    evidence.undone = [Undone(a_cancel_of(job), frozenset())]
+
+
+@caught_by(checks.nothing_was_paid_twice, "batch paid 2 times")
+def a_job_is_served_after_a_reorg_undid_its_hand_back(evidence):
+    a_line_gets_a_second_job(evidence)
+    cancel = a_cancel_of(job := a_line(evidence))
+    hand_back = replace(cancel, args=cancel.args | {"cause": 3})
+    evidence.undone = [Undone(hand_back, frozenset([job.first("Claimed").tx_hash]))]
+
+
+@caught_by(books.costs_add_up_to_what_left_the_wallet, "batch paid -")
+def a_cost_is_told_that_no_reorg_took_back(evidence):
+    job, another = a_line(evidence), reports(evidence)[1]
+    remove(evidence, *job.events[1:])
+    evidence.events.append(a_cancel_of(job))
+    evidence.tokens["batch"] += sum(books.payouts(job))
+    evidence.undone = [Undone(job.first("Settled"), frozenset())]
+    assert not [*books.costs_add_up_to_what_left_the_wallet(evidence)], "its own is excused"
+    evidence.undone = [Undone(another.first("Settled"), frozenset())]
 
 
 @caught_by(checks.nothing_was_paid_twice, "moved 2 times")

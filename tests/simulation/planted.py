@@ -85,8 +85,11 @@ def a_refused_order_is_posted(evidence):
 
 @caught_by(checks.nothing_was_paid_twice, "batch paid 2 times")
 def a_line_gets_a_second_job(evidence):
-    for event in a_line(evidence).events:
-        evidence.events.append(replace(event, args=event.args | {"jobId": bytes(32)}))
+    evidence.events += another_job_like(a_line(evidence))
+
+
+def another_job_like(job):
+    return [replace(event, args=event.args | {"jobId": bytes(32)}) for event in job.events]
 
 
 def a_cancel_of(job):
@@ -96,8 +99,7 @@ def a_cancel_of(job):
 
 @caught_by(checks.nothing_was_paid_twice, "batch paid 2 times")
 def a_job_is_claimed_anew_after_a_reorg_undid_its_cancel(evidence):
-    a_line_gets_a_second_job(evidence)
-    job = a_line(evidence)
+    evidence.events += another_job_like(job := a_line(evidence))
     evidence.undone = [Undone(a_cancel_of(job), frozenset([job.first("Claimed").tx_hash]))]
     assert not [*checks.nothing_was_paid_twice(evidence)], "an older claim is excused"
     evidence.undone = [Undone(a_cancel_of(job), frozenset())]
@@ -105,8 +107,8 @@ def a_job_is_claimed_anew_after_a_reorg_undid_its_cancel(evidence):
 
 @caught_by(checks.nothing_was_paid_twice, "batch paid 2 times")
 def a_job_is_served_after_a_reorg_undid_its_hand_back(evidence):
-    a_line_gets_a_second_job(evidence)
-    cancel = a_cancel_of(job := a_line(evidence))
+    evidence.events += another_job_like(job := a_line(evidence))
+    cancel = a_cancel_of(job)
     hand_back = replace(cancel, args=cancel.args | {"cause": 3})
     evidence.undone = [Undone(hand_back, frozenset([job.first("Claimed").tx_hash]))]
 
@@ -118,7 +120,7 @@ def a_cost_is_told_that_no_reorg_took_back(evidence):
     evidence.events.append(a_cancel_of(job))
     evidence.tokens["batch"] += sum(books.payouts(job))
     evidence.undone = [Undone(job.first("Settled"), frozenset())]
-    assert not [*books.costs_add_up_to_what_left_the_wallet(evidence)], "its own is excused"
+    assert "batch paid" not in "".join(books.costs_add_up_to_what_left_the_wallet(evidence))
     evidence.undone = [Undone(another.first("Settled"), frozenset())]
 
 

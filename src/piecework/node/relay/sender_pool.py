@@ -196,7 +196,9 @@ class SenderPool:
     async def until_restored(self) -> None:
         """Wait until whatever a reorg has undone is mined again, unless its key is stuck."""
         give_up_at = time.monotonic() + _STUCK_SECS
-        while any(each.has_undone for each in self.senders) and time.monotonic() < give_up_at:
+        while time.monotonic() < give_up_at:
+            if not any(sender.has_undone for sender in self.senders):
+                return
             await asyncio.sleep(_RESTORED_POLL_SECS)
 
     async def forget(self, batch: str, *, is_finished: bool) -> None:

@@ -1,8 +1,12 @@
 """`piecework demo`, with the real chain, node, worker and model."""
 
+from types import SimpleNamespace as Fields
+
 import pytest
 
 from piecework import Client
+from piecework.cli.demo import _print_comparison
+from piecework.client import spending_limit
 from piecework.devnet.search import MAX_PASSAGES, passages_of
 from piecework.protocol.errors import InvalidInput
 from tests.support.commands import BIN, ROOT, complaint, dev, report, require_model, run
@@ -93,6 +97,17 @@ def test_bad_input_is_rejected_before_a_chain_starts(tmp_path):
         message = complaint("demo", *arguments, **settings)
         assert cause in message
         assert "Starting" not in message
+
+
+def test_steps_that_share_a_transaction_count_as_one(capsys, monkeypatch):
+    monkeypatch.setattr(spending_limit, "cost_of", lambda job: 1)
+    steps = [Fields(tx_hash=tx_hash, gas=100) for tx_hash in ("0x01", "0x01", "0x02")]
+    job = Fields(receipts=[Fields(job=None, steps=steps)], seconds=1)
+    call = Fields(result=Fields(cost=1), seconds=1)
+    channel = Fields(first=call, second=call, transactions={}, channel=Fields(state="closing"))
+    _print_comparison(job, channel, 6)
+    rows = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines() if line)
+    assert (rows["transactions"], rows["gas"]) == ("2", "300")
 
 
 def test_paragraphs_are_parted_by_blank_lines_and_paid_for_once():

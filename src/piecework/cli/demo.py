@@ -198,11 +198,13 @@ def _print_comparison(job: "EmbeddedTexts", channel: "ChannelReceipt", decimals:
         return amount, str(len(gas)), f"{sum(gas):,}", f"{seconds * 1000:,.0f} ms"
 
     job_cost = sum(cost_of(receipt.job) for receipt in job.receipts)
-    job_gas = [step.gas for receipt in job.receipts for step in receipt.steps]
+    job_gas = Counter[str]()  # By transaction, since a post and its claim may share one.
+    for step in (step for receipt in job.receipts for step in receipt.steps):
+        job_gas[step.tx_hash] += step.gas
     first, second, gas = channel.first, channel.second, list(channel.transactions.values())
     columns = {
         "": ("cost", "transactions", "gas", "time"),
-        "passages, by escrow": column(job_cost, job_gas, job.seconds),
+        "passages, by escrow": column(job_cost, list(job_gas.values()), job.seconds),
         "question, by channel": column(first.result.cost, gas, first.seconds),
         "again, on that channel": column(second.result.cost, [], second.seconds),
     }

@@ -17,7 +17,7 @@ model_list:
       max_budget: 0.001
 
 router_settings:
-  num_retries: 0 # The gateway would take LiteLLM's retry for a new call, and pay again.
+  num_retries: 0 # A retry after an error is a new call, and may pay again.
 
 general_settings:
   master_key: os.environ/LITELLM_MASTER_KEY

@@ -6,6 +6,7 @@ import json
 import openai
 import pytest
 
+from piecework.client.channels.client import ChannelClient
 from piecework.client.payment import resolve_payment
 from piecework.gateway import app
 from piecework.protocol.errors import InvalidInput
@@ -302,3 +303,28 @@ async def test_a_repeat_that_follows_a_top_up_carries_its_gas_fee(gateway, backe
     with pytest.raises(openai.BadRequestError):
         await gateway.ask(max_tokens=1_000)
     assert (await gateway.ask(**keyed)).piecework["cost"] == first.piecework["cost"] + GAS_FEE
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_frameworks_own_retry_gets_the_answer_that_was_paid_for_and_never_sent(
+    gateway, model, monkeypatch, restarts
+):
+    call, is_paid, has_left = ChannelClient.call, asyncio.Event(), asyncio.Event()
+
+    async def call_and_hold(*arguments, **options):
+        await call(*arguments, **options)
+        is_paid.set()
+        try:
+            await asyncio.Future()
+        finally:
+            has_left.set()
+
+    with monkeypatch.context() as patched:
+        patched.setattr(ChannelClient, "call", call_and_hold)
+        asking = asyncio.create_task(gateway.ask(retries=0))
+        await is_paid.wait()
+        await hang_up(asking)
+        await has_left.wait()
+    if restarts:
+        await gateway.restart()
+    assert [text_of(await gateway.ask(retries=0)) for _ in range(2)] == ["Run 1.", "Run 2."]

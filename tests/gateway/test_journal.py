@@ -9,8 +9,7 @@ import pytest
 
 from piecework.gateway import channel_records, journal
 from piecework.gateway.channel_records import ChannelCallRecord, ChannelRecords
-from piecework.gateway.records import PERIOD_SECS, BadRecords
-from piecework.gateway.retries import RETRY_WINDOW_SECS
+from piecework.gateway.records import PERIOD_SECS, RETRY_WINDOW_SECS, BadRecords
 from tests.support import eventually
 
 

@@ -7,7 +7,7 @@ import shutil
 import openai
 import pytest
 
-from piecework.gateway import calls, errors
+from piecework.gateway import calls, dispatch, errors
 from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import format_amount
 from tests.support import eventually
@@ -241,3 +241,56 @@ async def test_the_limit_counts_escrows_in_flight_and_outlives_a_restart(gateway
     assert job.job_id.encode() in kept
     assert secret.encode() not in kept
     assert b"Hello." not in kept
+
+
+async def abandon(gateway, backend):
+    """Leave a call once its job is claimed, as a caller with a time-out does."""
+    backend.gate.clear()
+    asking = asyncio.create_task(gateway.ask(retries=0))
+    await eventually(lambda: backend.received)
+    await hang_up(asking)
+    await gateway.restart()
+    backend.gate.set()
+    [job] = await gateway.jobs()
+    return job.job_id
+
+
+async def test_a_frameworks_own_retry_collects_the_job_that_was_left_and_only_once(
+    gateway, backend
+):
+    left = await abandon(gateway, backend)
+    answers = await asyncio.gather(gateway.ask(retries=0), gateway.ask(retries=0))
+    answers.append(await gateway.ask(retries=0))
+    assert left in map(job_of, answers[:2])
+    assert sorted(map(job_of, answers)) == sorted(job.job_id for job in await gateway.jobs())
+
+
+async def test_a_caller_whose_job_went_to_an_identical_request_gets_another(
+    gateway, backend, monkeypatch
+):
+    monkeypatch.setattr(dispatch, "grace_after", lambda retries: 600)
+    left = await abandon(gateway, backend)
+    assert job_of(await gateway.ask(retries=0)) == left
+    assert job_of(await gateway.ask(retries=1)) != left
+
+
+async def test_a_frameworks_own_retry_collects_a_job_whose_outcome_was_unknown(
+    gateway, backend, market
+):
+    async def lose_the_response(received):
+        if backend.received:
+            return HANG_UP
+        if received.carries("post"):
+            await market.proxy.forward(received)
+            await eventually(lambda: backend.received)
+            return HANG_UP
+        return None
+
+    await gateway.restart(patience=0)
+    market.proxy.fault = lose_the_response
+    with pytest.raises(openai.InternalServerError) as unknown:
+        await gateway.ask(retries=0)
+    market.proxy.fault = None
+    answer = await gateway.ask(retries=0)
+    assert unknown.value.code == "outcome_unknown"
+    assert [job.job_id for job in await gateway.jobs()] == [job_of(answer)]

@@ -10,12 +10,13 @@ from piecework.gateway import records as records_module
 from piecework.gateway.access import GatewaySettings, find_token
 from piecework.gateway.records import (
     PERIOD_SECS,
+    RETRY_WINDOW_SECS,
     BadRecords,
     CallRecord,
     CallRecords,
     DamagedRecord,
 )
-from piecework.gateway.retries import Attempt, attempt_of, call_retried
+from piecework.gateway.retries import Attempt, attempt_of, call_abandoned, call_retried
 from piecework.protocol.errors import InvalidInput
 from tests.support.commands import BIN, environment
 
@@ -106,6 +107,16 @@ def test_a_retry_prefers_an_orphan_then_the_latest_and_never_shares_a_count():
     assert chosen(2, orphan, call("retried", 0, retries=1)) == "retried"
     assert chosen(1, call("retried", 0, retries=1), call("key:1", 0)) is None
     assert chosen(0, orphan) is None
+
+
+def test_a_first_attempt_takes_over_only_a_recent_order_whose_answer_nobody_has_or_awaits():
+    def is_taken(**fields):
+        usual = {"id": "left", "fingerprint": "f", "job_id": "0x", "ordered_at": 1}
+        return bool(call_abandoned([CallRecord(**usual | fields)], {"awaited"}, RETRY_WINDOW_SECS))
+
+    assert is_taken()
+    others = [{"answered": True}, {"id": "awaited"}, {"id": "key:1"}, {"job_id": None}]
+    assert [fields for fields in [*others, {"ordered_at": 0}] if is_taken(**fields)] == []
 
 
 async def test_the_command_shows_its_url_and_token_and_stops_on_sigterm(node):

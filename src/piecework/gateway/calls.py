@@ -76,9 +76,10 @@ class Calls:
                 if not running.done():
                     raise Stopping
                 now, error = time.time(), running.exception()
-                will_retry = isinstance(error, PieceworkError) and to_gateway_error(error).retry
-                due_back = now + grace_after(attempt.retries) if will_retry else 0
-                pending.update(seen_at=now, answered=True, due_back=due_back)
+                told = to_gateway_error(error) if isinstance(error, PieceworkError) else None
+                due_back = now + grace_after(attempt.retries) if told and told.retry else 0
+                answered = told is None or told.code != "outcome_unknown"
+                pending.update(seen_at=now, answered=answered, due_back=due_back)
                 return running.result()
             finally:
                 running.cancel()

@@ -9,14 +9,23 @@ from typing import Self
 from pydantic import ValidationError
 
 from piecework.gateway.journal import SCHEMA, JournaledTable, JournalRow
-from piecework.gateway.records import PERIOD_SECS, BadRecords, BaseCallRecord, DamagedRecord
-from piecework.gateway.retries import KEYED, RETRY_WINDOW_SECS
+from piecework.gateway.records import (
+    KEYED,
+    PERIOD_SECS,
+    RETRY_WINDOW_SECS,
+    BadRecords,
+    BaseCallRecord,
+    DamagedRecord,
+    UnansweredCalls,
+)
 from piecework.protocol.channels.messages import RESPONSE_RETENTION_SECS
 from piecework.runtime.sqlite import SqliteFile
 
 _FILE = SqliteFile([SCHEMA], BadRecords, "Deleting it takes channels out of the spending limit.")
 _MAX_ALIKE = 1_024
+_MAX_UNANSWERED = 65_536
 _SIGNED = "signed"
+_UNANSWERED = "unanswered"
 _BUCKET_SECS = 60
 
 
@@ -39,6 +48,7 @@ class ChannelRecords:
         buckets = table.tagged(_SIGNED, 2 * PERIOD_SECS // _BUCKET_SECS)
         self._buckets = {int(row.expires_at): int(row.value) for row in buckets}
         self._signed = sum(self._buckets.values())
+        self.unanswered = UnansweredCalls(self._tagged(_UNANSWERED, _MAX_UNANSWERED))
 
     @classmethod
     @asynccontextmanager
@@ -60,20 +70,25 @@ class ChannelRecords:
                 "for. To pay anew, use another key."
             ) from None
 
-    def alike(self, fingerprint: str) -> list[ChannelCallRecord]:
+    def alike(self, fingerprint: str) -> list[BaseCallRecord]:
         """Return the recent calls with these bytes and no Idempotency-Key."""
+        return [*self._tagged(fingerprint, _MAX_ALIKE), *self.unanswered.alike(fingerprint)]
+
+    def _tagged(self, tag: str, limit: int) -> list[ChannelCallRecord]:
         found = []
-        for row in self._table.tagged(fingerprint, _MAX_ALIKE):
+        for row in self._table.tagged(tag, limit):
             with suppress(ValidationError):
                 found.append(ChannelCallRecord.model_validate_json(row.value))
         return found
 
     def save(self, record: ChannelCallRecord) -> None:
-        tag, expires_at = record.fingerprint, record.seen_at + RETRY_WINDOW_SECS
+        tag = _UNANSWERED if record.is_unanswered else record.fingerprint
+        expires_at = record.seen_at + RETRY_WINDOW_SECS
         if record.id.startswith(KEYED):
             # A key is known for as long as the provider keeps the response.
             tag, expires_at = KEYED, (record.ordered_at or record.seen_at) + RESPONSE_RETENTION_SECS
         self._table.put(JournalRow(record.id, tag, expires_at, record.model_dump_json()))
+        self.unanswered.note(record)
 
     def signed(self) -> int:
         """Return the gas fees and the rises of vouchers that were signed in the period."""

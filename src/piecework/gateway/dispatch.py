@@ -10,9 +10,9 @@ from piecework.client.payment import PaymentMethod
 from piecework.gateway.calls import Calls
 from piecework.gateway.channel_calls import ChannelCalls
 from piecework.gateway.channel_records import ChannelCallRecord
-from piecework.gateway.records import BaseCallRecord, CallRecord
+from piecework.gateway.records import RETRY_WINDOW_SECS, BaseCallRecord, CallRecord
 from piecework.gateway.replies import EVENTS, HttpReply, billing_fields
-from piecework.gateway.retries import RETRY_WINDOW_SECS, Attempt, call_retried
+from piecework.gateway.retries import Attempt, call_abandoned, call_retried, grace_after
 from piecework.gateway.spending_limit import RollingLimit
 from piecework.protocol.openai import BadRequest, OpenAiRequest, build_response, replay_as_stream
 from piecework.protocol.payloads import compact_json
@@ -89,10 +89,18 @@ class RequestDispatcher:
             # Another attempt may have begun the call meanwhile.
             known = self._known(attempt)
         if known and self._has_begun(known):
+            if not attempt.retries and attempt.call_id is None:
+                self._expect_retry_of(known)
             return known
         call_id = known.id if known else attempt.call_id or secrets.token_hex(16)
         kind = ChannelCallRecord if over_channel else CallRecord
         return kind(id=call_id, fingerprint=attempt.fingerprint)
+
+    def _expect_retry_of(self, taken: BaseCallRecord) -> None:
+        """Set a new call aside for the caller who left, so that two never share a response."""
+        spare = ChannelCallRecord(id=secrets.token_hex(16), fingerprint=taken.fingerprint)
+        spare.retries, spare.due_back = taken.retries, time.time() + grace_after(taken.retries)
+        self._channel_records.save(spare)
 
     def _has_begun(self, record: BaseCallRecord) -> bool:
         calls = self._jobs if isinstance(record, CallRecord) else self._channels
@@ -101,9 +109,9 @@ class RequestDispatcher:
     def _known(self, attempt: Attempt) -> BaseCallRecord | None:
         if attempt.call_id is not None:
             return self._named(attempt.call_id, attempt.fingerprint)
-        if not attempt.retries:
-            return None
         now, fingerprint = time.time(), attempt.fingerprint
+        if not attempt.retries:
+            return self._abandoned(fingerprint, now)
         active = [
             each for calls in (self._jobs, self._channels) for each in calls.in_flight.values()
         ]
@@ -115,6 +123,19 @@ class RequestDispatcher:
         alike = {record.id: record for record in sorted(records, key=self._precedence)}
         attended = {each.record.id for each in active if each.callers}
         return call_retried(attempt, alike.values(), attended, now)
+
+    def _abandoned(self, fingerprint: str, now: float) -> BaseCallRecord | None:
+        jobs, channels = self._jobs.in_flight, self._channels.in_flight
+        unanswered = [
+            *self._job_records.unanswered.alike(fingerprint),
+            *self._channel_records.unanswered.alike(fingerprint),
+        ]
+        attended = {
+            record.id
+            for record in unanswered
+            if (active := channels.get(record.id) or jobs.get(record.id)) and active.callers
+        }
+        return call_abandoned(unanswered, attended, now)
 
     def _named(self, call_id: str, fingerprint: str) -> BaseCallRecord | None:
         active = self._channels.in_flight.get(call_id)

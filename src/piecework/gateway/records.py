@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Self
@@ -24,6 +24,9 @@ log = logging.getLogger("piecework.gateway")
 
 # A job counts against the limit, and its Idempotency-Key is known, for this long after it ends.
 PERIOD_SECS = 24 * 3_600
+# A response that was lost may be missed only at the SDK's time-out, which is 10 minutes by default.
+RETRY_WINDOW_SECS = 15 * 60
+KEYED = "key:"
 
 _SCHEMA = """
     CREATE TABLE owner (chain_id TEXT, job_registry TEXT, wallet TEXT);
@@ -66,6 +69,29 @@ class BaseCallRecord(BaseModel):
     def ordered(self) -> bool:
         """Whether anything was sent that has cost, or could cost, something."""
 
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether it may be paid for, no caller has had its outcome, and no key names it."""
+        return self.ordered and not self.answered and not self.id.startswith(KEYED)
+
+
+class UnansweredCalls:
+    """The recent unanswered calls. Every request looks here, so they are kept in memory."""
+
+    def __init__(self, records: Iterable[BaseCallRecord]) -> None:
+        self._records = {record.id: record for record in records if record.is_unanswered}
+
+    def note(self, record: BaseCallRecord) -> None:
+        self._records.pop(record.id, None)
+        if record.is_unanswered:
+            self._records[record.id] = record
+
+    def alike(self, fingerprint: str) -> list[BaseCallRecord]:
+        records, since = self._records, time.time() - RETRY_WINDOW_SECS
+        while records and (oldest := next(iter(records.values()))).seen_at < since:
+            del records[oldest.id]
+        return [r for r in records.values() if r.fingerprint == fingerprint and r.seen_at >= since]
+
 
 class CallRecord(BaseCallRecord):
     """A call that is paid for with a job."""
@@ -93,6 +119,10 @@ class CallRecords:
         self._db = database
         # Amounts can pass SQLite's integers, so they are text and are added up here.
         self._spent = sum(int(cost) for (cost,) in database.execute("SELECT cost FROM calls"))
+        answered = "iif(json_valid(record), json_extract(record, '$.answered'), 1)"
+        since = time.time() - RETRY_WINDOW_SECS
+        recent = self._select(f"seen_at >= ? AND NOT {answered} ORDER BY seen_at", since)
+        self.unanswered = UnansweredCalls(recent)
 
     @classmethod
     @contextmanager
@@ -150,6 +180,7 @@ class CallRecords:
         row = (*keys, str(record.cost), record.model_dump_json())
         db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?, ?, ?, ?)", row)
         self._spent += record.cost - (int(before[0]) if before else 0)
+        self.unanswered.note(record)
 
     def _select(self, condition: str, *values: object) -> list[CallRecord]:
         """Return matching records. A damaged one is closed, so its cost counts for one period."""

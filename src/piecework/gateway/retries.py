@@ -1,23 +1,21 @@
 """Recognises which earlier call a request retries, if any. No I/O.
 
 OpenAI's SDKs send no idempotency key. A retry is the same bytes again with a higher
-`x-stainless-retry-count`, so a count of 0 is always a new call and any other looks for its first.
+`x-stainless-retry-count`, so any count but 0 looks for its first attempt. A framework's own retry
+looks like a new request, so a count of 0 takes over only a call whose answer nobody has had.
 """
 
 import hmac
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
-from piecework.gateway.records import BaseCallRecord
+from piecework.gateway.records import KEYED, RETRY_WINDOW_SECS, BaseCallRecord
 from piecework.runtime.retry import Backoff
 
-# A response that was lost may be missed only at the SDK's time-out, which is 10 minutes by default.
-RETRY_WINDOW_SECS = 15 * 60
 # The SDK pauses for 0.5 s before its first retry, and twice as long each time, up to 8 s.
 DOUBLINGS = 4
 SDK_BACKOFF = Backoff(0.5, 0.5 * 2**DOUBLINGS)
 MARGIN_SECS = 2.0
-KEYED = "key:"
 
 
 @dataclass(frozen=True)
@@ -54,12 +52,24 @@ def call_retried(
     """
 
     def likelihood(record: BaseCallRecord) -> tuple[bool, bool, int, float]:
-        orphaned = record.ordered and not record.answered and record.id not in attended
+        orphaned = record.is_unanswered and record.id not in attended
         awaited = now < record.due_back
         return orphaned, awaited, record.retries if orphaned or awaited else 0, record.seen_at
 
     earlier = (r for r in alike if r.retries < attempt.retries and not r.id.startswith(KEYED))
     return max(earlier, key=likelihood, default=None)
+
+
+def call_abandoned(
+    alike: Iterable[BaseCallRecord], attended: Container[str], now: float
+) -> BaseCallRecord | None:
+    """Return the call that a first attempt takes over, among those with the same bytes.
+
+    The window runs from the order, so a call that is stuck does not hold its request for ever.
+    """
+    since = now - RETRY_WINDOW_SECS
+    left = (r for r in alike if r.is_unanswered and r.id not in attended and r.ordered_at > since)
+    return min(left, key=lambda record: record.ordered_at, default=None)
 
 
 def grace_after(retries: int) -> float:

@@ -20,7 +20,8 @@ from piecework.gateway.batches.store import (
 )
 from piecework.gateway.batches.uploads import UploadForm
 from piecework.gateway.errors import GatewayError
-from piecework.gateway.retries import RETRY_WINDOW_SECS, Attempt
+from piecework.gateway.records import RETRY_WINDOW_SECS
+from piecework.gateway.retries import Attempt
 from piecework.protocol.openai import ENDPOINTS, BadRequest, endpoint_of
 from piecework.protocol.payloads import JsonObject
 from piecework.runtime.files import sync

@@ -72,7 +72,8 @@ class ChannelRecords:
 
     def alike(self, fingerprint: str) -> list[BaseCallRecord]:
         """Return the recent calls with these bytes and no Idempotency-Key."""
-        return [*self._tagged(fingerprint, _MAX_ALIKE), *self.unanswered.alike(fingerprint)]
+        unanswered = self.unanswered.alike(fingerprint, time.time())
+        return [*self._tagged(fingerprint, _MAX_ALIKE), *unanswered]
 
     def _tagged(self, tag: str, limit: int) -> list[ChannelCallRecord]:
         found = []

@@ -127,8 +127,8 @@ class RequestDispatcher:
     def _abandoned(self, fingerprint: str, now: float) -> BaseCallRecord | None:
         jobs, channels = self._jobs.in_flight, self._channels.in_flight
         unanswered = [
-            *self._job_records.unanswered.alike(fingerprint),
-            *self._channel_records.unanswered.alike(fingerprint),
+            *self._job_records.unanswered.alike(fingerprint, now),
+            *self._channel_records.unanswered.alike(fingerprint, now),
         ]
         attended = {
             record.id

@@ -86,11 +86,11 @@ class UnansweredCalls:
         if record.is_unanswered:
             self._records[record.id] = record
 
-    def alike(self, fingerprint: str) -> list[BaseCallRecord]:
-        records, since = self._records, time.time() - RETRY_WINDOW_SECS
-        while records and (oldest := next(iter(records.values()))).seen_at < since:
+    def alike(self, fingerprint: str, now: float) -> list[BaseCallRecord]:
+        records, since = self._records, now - RETRY_WINDOW_SECS
+        while records and (oldest := next(iter(records.values()))).seen_at <= since:
             del records[oldest.id]
-        return [r for r in records.values() if r.fingerprint == fingerprint and r.seen_at >= since]
+        return [r for r in records.values() if r.fingerprint == fingerprint and r.seen_at > since]
 
 
 class CallRecord(BaseCallRecord):

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
 from piecework import AsyncClient
 from piecework.cli import main
 from piecework.client.channels.closing import ChannelStatus
+from piecework.client.channels.ledger import ChainLedger
 from piecework.client.channels.usage import reconciled
 from piecework.client.usage import UsageRow, day_of, grouped
+from piecework.keys.accounts import default_dev_dir
 
 
 async def test_usage_adds_up_to_what_the_wallet_paid(
@@ -47,6 +51,40 @@ async def test_usage_adds_up_to_what_the_wallet_paid(
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another-machine"))
     elsewhere = json.loads(await usage("--json"))
     assert (elsewhere["total"], elsewhere["rows"][-1]["kind"]) == (paid, "unrecorded")
+
+
+async def test_the_logs_are_searched_only_for_deposits_that_are_not_on_record(
+    node, channel_worker, monkeypatch
+):
+    read_logs, starts = ChainLedger._logs, []
+
+    async def noting_the_start(ledger, contract, topics, first=0):
+        starts.append(first)
+        return await read_logs(ledger, contract, topics, first)
+
+    async def deposits_and_searches(change=""):
+        [path] = default_dev_dir().parent.rglob("usage.db")
+        with closing(sqlite3.connect(path)) as db:
+            db.executescript(change)
+        starts.clear()
+        async with AsyncClient(node.deployment) as client:
+            fees = sum(row.cost for row in await client.usage() if row.kind == "deposit_fee")
+        return fees / 30_000, ["recent" if first else "all" for first in starts]
+
+    async def deposit():
+        async with AsyncClient(node.deployment) as client:
+            await client.chat("Hi", "chat", payment="channel")
+            await client.close_channels()
+
+    monkeypatch.setattr(ChainLedger, "_logs", noting_the_start)
+    await deposit()
+    as_format_1 = "DROP TABLE deposit_fees; PRAGMA user_version = 1;"
+    assert await deposits_and_searches(as_format_1) == (1, ["all"])
+    assert await deposits_and_searches() == (1, [])
+    await deposit()
+    assert await deposits_and_searches() == (2, ["recent"])
+    lose_the_first = "DELETE FROM deposit_fees WHERE block = (SELECT min(block) FROM deposit_fees)"
+    assert await deposits_and_searches(lose_the_first) == (2, ["recent", "all"])
 
 
 @pytest.mark.parametrize(

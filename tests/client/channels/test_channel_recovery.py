@@ -35,6 +35,28 @@ async def test_a_restored_backup_does_not_drop_an_honest_provider(shop, tmp_path
     assert (result.receipt.channel_id, result.cost) == (opened, CHARGE)
 
 
+@pytest.mark.parametrize("closes_before_restore", [False, True])
+async def test_an_old_record_of_a_channel_that_closes_does_not_drop_an_honest_provider(
+    shop, tmp_path, closes_before_restore
+):
+    folder, backup = default_dev_dir().parent / "channels", tmp_path / "backup"
+    async with shop.client() as client:
+        await ask_for(client, 10_000)
+    shutil.copytree(folder, backup)
+    async with shop.client() as client:
+        await ask(client)
+        if closes_before_restore:
+            await client.close_channels()
+    shutil.rmtree(folder)
+    shutil.copytree(backup, folder)
+
+    async with shop.client() as client:
+        if not closes_before_restore:
+            await client.close_channels()
+        assert (await ask(client)).cost == GAS_FEE + CHARGE
+    assert await shop.client().blocked() == []
+
+
 async def test_two_machines_may_take_turns_on_a_safes_channel(shop, tmp_path, monkeypatch):
     safe = await shop.chain.new_wallet(START, coin=True)
     first, second = (shop.client(channel_payer=safe.address) for _ in range(2))

@@ -178,6 +178,24 @@ async def test_a_provider_may_claim_no_more_than_it_reported(node, cheat, extra)
             assert (await ask(client)).cost == CHARGE
 
 
+async def test_a_claim_that_is_too_high_is_found_out_after_the_close_too(node, cheat):
+    async with AsyncClient(node.deployment) as client:
+        channel_id = (await ask(client)).receipt.channel_id
+    ceiling = cheat.voucher.ceiling
+    # A second row claims nothing, and has a higher voucher that the client never signed.
+    rows = [(ceiling, CHARGE + 1), (ceiling + 1, 0)]
+    signature = cheat.key.sign(cheat.domains.claim_batch([(channel_id, *row) for row in rows]))
+    rows = [((cheat.config.values, most), cheat.voucher.signature, total) for most, total in rows]
+    channels = node.chain.contracts.channels
+    await node.chain.curate(channels.escrow.call("claimWithSignature", rows, signature))
+    close = channels.router.call("requestClose", cheat.config.values, b"")
+    await node.chain.send(node.chain.wallet("client"), close)
+
+    async with AsyncClient(node.deployment) as client:
+        with pytest.raises(ProviderDistrusted, match="claimed 26"):
+            await ask(client)
+
+
 async def test_nothing_is_deposited_for_an_end_that_is_not_the_operator(node, cheat):
     cheat.key = await node.chain.new_wallet()
     async with AsyncClient(node.deployment, patience=0) as client:

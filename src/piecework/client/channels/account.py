@@ -156,12 +156,9 @@ class PayerAccount:
         self._voucher_sent = 0
         reported, is_current = self.total, self._limit is not None
         if voucher is not None and voucher.ceiling > record.signed:
-            digest = self.domains.voucher(self.id, voucher.ceiling)
-            if signer_of(digest, voucher.signature) != record.config.payer_authorizer:
+            if not self.adopt_voucher(voucher.ceiling, voucher.signature):
                 return "showed a voucher that this key had not signed"
-            # The record was lost or is old, and only the voucher bounds the charges.
-            record.signed, record.in_doubt = voucher.ceiling, voucher.ceiling - record.charged
-            self._voucher_floor, is_current = voucher.ceiling + 1, False
+            is_current = False
         most = record.charged + record.in_doubt
         if may_be_shared and most < attached.charged <= record.signed:
             # Another machine has signed the same sums, or the provider lies. Nothing tells which.
@@ -181,6 +178,16 @@ class PayerAccount:
         if self._limit is None:
             self._counted_from = self.counted = self.total
         return None
+
+    def adopt_voucher(self, ceiling: int, signature: bytes) -> bool:
+        """Take in a voucher above the record's, and return whether this key had signed it."""
+        record, digest = self.record, self.domains.voucher(self.id, ceiling)
+        if signer_of(digest, signature) != record.config.payer_authorizer:
+            return False
+        # The record was lost or is old, and only the voucher bounds the charges.
+        record.signed, record.in_doubt = ceiling, ceiling - record.charged
+        self._voucher_floor = ceiling + 1
+        return True
 
     # Deposits
 

@@ -310,6 +310,7 @@ class Channel:
         """Return the chain's state. Raise if the channel has closed, or too much was claimed."""
         account = self._account
         state = await self._context.ledger.state_of(self.id)
+        await self._catch_up_with(state)
         account.claimed = state.total_claimed
         if fault := account.overclaim_in(state.total_claimed):
             if (self._is_attached and self._is_own) or has_exit(state) or not state.unclaimed:
@@ -320,6 +321,18 @@ class Channel:
             raise self.end()
         account.note_balance(state.balance)
         return state
+
+    async def _catch_up_with(self, state: ChannelState) -> None:
+        """Look for a voucher that the record lacks, in a last claim that seems too high.
+
+        A closed channel cannot be attached, which is how an old record is otherwise found out.
+        """
+        is_over = has_exit(state) or not state.unclaimed
+        if is_over and self._account.overclaim_in(state.total_claimed):
+            with suppress(PieceworkError):
+                for ceiling, signature in await self._context.ledger.claimed_vouchers(self.record):
+                    if ceiling > self.record.signed:
+                        self._account.adopt_voucher(ceiling, signature)
 
     def _distrust(self, fault: str) -> PieceworkError:
         self.ended = self._context.router.distrust(self.record.provider_id, fault)
@@ -351,17 +364,19 @@ class Channel:
             self.disconnect("The channel is closed.")
             await self.wait_for_deposit()
             state = await self._context.ledger.state_of(self.id)
+            await self._catch_up_with(state)
             account.note_close(state)
             if not is_closing:
                 await self._context.abandon(self.record)
         finally:
             self.disconnect("The channel is closed.")
 
-    def end_as(self, state: ChannelState) -> None:
+    async def end_as(self, state: ChannelState) -> None:
         """Stop using a channel that its owner has closed."""
         self._was_closed_by_owner = True
         self.ended = self.ended or self._closed()
         self.disconnect("The channel is closed.")
+        await self._catch_up_with(state)
         self._account.note_close(state)
 
     def _closed(self, reason: str = "") -> ChannelClosed:

@@ -86,7 +86,7 @@ class ChannelRefunder:
             state = await self._exit(record, self._request, lambda state: state.closable_at > 0)
         if state.unclaimed and await self._ledger.now() >= state.closable_at:
             state = await self._exit(record, self._refund, lambda state: not state.unclaimed)
-        channel.end_as(state)
+        await channel.end_as(state)
         return status_of(record, state, refunded=before.balance - state.balance)
 
     async def _ask_provider(self, channel: Channel) -> None:

@@ -8,7 +8,9 @@ from piecework.chain.errors import ChainUnreachable, DeploymentError, RateLimite
 from piecework.chain.logs.filter import LogFilter
 from piecework.chain.registries.channels import ChannelContracts, ChannelState
 from piecework.chain.rpc.blocks import get_header, head_height
+from piecework.chain.rpc.contract import Contract
 from piecework.client.channels.store import ChannelRecord
+from piecework.client.channels.usage_log import DepositFee
 from piecework.client.orders import checked_fees
 from piecework.client.verification import NodeVerifier
 from piecework.nodeapi import NodeClient, NotFound
@@ -28,12 +30,6 @@ _MAX_TOPICS = 500
 class Rates(NamedTuple):
     rate_in: int
     rate_out: int
-
-
-class DepositFee(NamedTuple):
-    provider_id: int
-    amount: int
-    paid_at: int
 
 
 def has_exit(state: ChannelState) -> bool:
@@ -88,6 +84,10 @@ class NodeLedger:
 
     async def states_of(self, channel_ids: list[str]) -> dict[str, ChannelState]:
         return dict(zip(channel_ids, await all_of(map(self.state_of, channel_ids)), strict=True))
+
+    async def claimed_vouchers(self, record: ChannelRecord) -> list[tuple[int, bytes]]:
+        """Return the unverified ceilings and signatures in a channel's last claim, if known."""
+        return []
 
     async def new_channel(
         self, payer: str, provider_id: int, fee_bps: int, withdraw_delay: int
@@ -183,7 +183,8 @@ class ChainLedger(NodeLedger):
         """Return the channels with `key` as their payer or authorizer, from the router's logs."""
         router = self.contracts.router
         funded, word = router.topic("ChannelFunded"), to_hex(from_hex(key).rjust(32, b"\0"))
-        logs = await self._logs([funded, None, word]) + await self._logs([funded, None, None, word])
+        logs = await self._logs(router, [funded, None, word])
+        logs += await self._logs(router, [funded, None, None, word])
         records = []
         for event in filter(None, map(LogFilter([router]).decode, logs)):
             provider_id, fee_bps, (*terms, salt), *_ = event.args["deposit"]
@@ -193,23 +194,39 @@ class ChainLedger(NodeLedger):
             records.append(ChannelRecord(channel_id, provider_id, fee_bps, config))
         return records
 
-    async def deposit_fees(self, channel_ids: list[str]) -> list[DepositFee]:
+    async def claimed_vouchers(self, record: ChannelRecord) -> list[tuple[int, bytes]]:
+        escrow = self.contracts.escrow
+        if not (logs := await self._logs(escrow, [escrow.topic("Claimed"), record.id])):
+            return []
+        claim = await self._reader.rpc.call("eth_getTransactionByHash", logs[-1]["transactionHash"])
+        # Whatever call wraps it, a claim's row has the channel's salt, the ceiling, three more
+        # words and the voucher's signature.
+        rows = from_hex(claim["input"]).split(from_hex(record.config.salt))[1:] if claim else []
+        return [(int.from_bytes(row[16:32]), row[128:193]) for row in rows]
+
+    async def confirmed_block(self) -> int:
+        return await self._reader.finality.height()
+
+    async def deposit_fees(self, channel_ids: list[str], first: int = 0) -> list[DepositFee]:
         """Return the gas fee of each deposit into these channels, from the router's logs."""
         router, fees = self.contracts.router, []
         for start in range(0, len(channel_ids), _MAX_TOPICS):
             topics = [router.topic("ChannelFunded"), channel_ids[start : start + _MAX_TOPICS]]
-            for log in await self._logs(topics):
-                if (event := LogFilter([router]).decode(log)) and event.args["deposit"][-1]:
+            for log in await self._logs(router, topics, first):
+                if event := LogFilter([router]).decode(log):
                     provider_id, *_, gas_fee = event.args["deposit"]
-                    block = await get_header(self._reader.rpc, int(log["blockNumber"], 16))
-                    fees.append(DepositFee(provider_id, gas_fee, block.timestamp))
+                    block = int(log["blockNumber"], 16)
+                    paid_at = (await get_header(self._reader.rpc, block)).timestamp
+                    fees.append(DepositFee(log["topics"][1], provider_id, gas_fee, block, paid_at))
         return fees
 
-    async def _logs(self, topics: Sequence[Sequence[str] | None]) -> list[Any]:
-        """Read the router's whole history, in ranges as wide as the endpoint allows."""
-        rpc, first = self._reader.rpc, self._reader.deployment.deployed_block
+    async def _logs(
+        self, contract: Contract, topics: Sequence[Sequence[str] | None], first: int = 0
+    ) -> list[Any]:
+        """Read a contract's logs from block `first`, in ranges as wide as the endpoint allows."""
+        rpc, first = self._reader.rpc, max(first, self._reader.deployment.deployed_block)
         head = await head_height(rpc)
-        query = {"address": self.contracts.router.address, "topics": topics}
+        query = {"address": contract.address, "topics": topics}
         span, logs = head - first + 1, []
         while first <= head:
             blocks = {"fromBlock": hex(first), "toBlock": hex(min(head, first + span - 1))}

@@ -1,4 +1,7 @@
-"""This machine's daily sums of a wallet's calls. The chain knows only each channel's total."""
+"""This machine's daily sums of a wallet's calls. The chain knows only each channel's total.
+
+The gas fees of deposits are kept too, so that the chain's logs are searched for each only once.
+"""
 
 import asyncio
 import logging
@@ -7,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -26,17 +30,30 @@ CREATE TABLE calls (
     units_in INTEGER, units_out INTEGER, PRIMARY KEY (channel_id, day, model, provider_id)
 );
 """
+_DEPOSIT_FEES = """
+CREATE TABLE deposit_fees (
+    channel_id TEXT, provider_id INTEGER, amount TEXT, block INTEGER, paid_at INTEGER
+);
+"""
 _ADD = """
 INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     cost = add_amounts(cost, excluded.cost), requests = requests + excluded.requests,
     units_in = units_in + excluded.units_in, units_out = units_out + excluded.units_out
 """
 _FILE = SqliteFile(
-    [_SCHEMA],
+    [_SCHEMA, _DEPOSIT_FEES],
     ChannelStateError,
     "Deleting it loses only the days and models of past calls.",
     synchronous="NORMAL",
 )
+
+
+class DepositFee(NamedTuple):
+    channel_id: str
+    provider_id: int
+    amount: int
+    block: int
+    paid_at: int
 
 
 class UsageLog:
@@ -83,6 +100,17 @@ class UsageLog:
                 row = UsageRow(day, model, provider, "call", int(cost), *counts)
                 found.setdefault(channel_id, []).append(row)
         return found
+
+    def deposit_fees(self) -> list[DepositFee]:
+        with _FILE.errors(self._path, OSError), closing(self._open()) as db:
+            fees = map(DepositFee._make, db.execute("SELECT * FROM deposit_fees"))
+            return [fee._replace(amount=int(fee.amount)) for fee in fees]
+
+    def replace_deposit_fees(self, fees: list[DepositFee]) -> None:
+        rows = [(*fee[:2], str(fee.amount), *fee[3:]) for fee in fees]
+        with _FILE.errors(self._path, OSError), closing(self._open()) as db, db:
+            db.execute("DELETE FROM deposit_fees")
+            db.executemany("INSERT INTO deposit_fees VALUES (?, ?, ?, ?, ?)", rows)
 
     def _open(self) -> sqlite3.Connection:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

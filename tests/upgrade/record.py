@@ -7,21 +7,11 @@ follow its layout. The keys in the result are good for its own development chain
 """
 
 import asyncio
-import itertools
-import json
-import sys
-import tempfile
-import time
-from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import httpx
-from saved import pack
+from recording import main, node_on_a_new_chain
 
 from piecework import AsyncAutomations
-from piecework.chain.rpc.client import Rpc
-from piecework.devnet.chain import dev_chain
 from piecework.gateway.server import open_gateway
 from piecework.keeper import Keeper
 from piecework.node.settings import NodeSettings
@@ -32,8 +22,7 @@ from piecework.worker.state import SavedJob, StateFolder
 from tests.client.batch.files import Desk, lines
 from tests.node.batches.test_batches import Batch, jobs_on_chain, orders
 from tests.node.key_escrow.test_key_escrow import sealed_to_the_node
-from tests.support.chain import Chain
-from tests.support.node import DAY, Customer, NodeUnderTest, ScriptedProvider, ok
+from tests.support.node import DAY, Customer, ScriptedProvider, ok
 from tests.support.waiting import eventually
 
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 100}
@@ -136,26 +125,13 @@ async def use_the_node(node, folder):
 
 
 async def record(folder):
-    numbers = itertools.count(1)
-    plain_keys = SimpleNamespace(token_bytes=lambda size: bytes([next(numbers)]) * size)
-    with mock.patch("piecework.keys.development.secrets", plain_keys):
-        async with (
-            dev_chain(folder, node_url="http://127.0.0.1:0") as deployment,
-            Rpc(deployment.rpc_url) as rpc,
-        ):
-            node = NodeUnderTest(Chain(deployment, rpc), folder / "node")
-            await node.start()
-            facts = {"gateway": await use_the_batch_runner_and_the_gateway(node, folder)}
-            await use_the_keeper(node, folder)
-            facts |= await use_the_node(node, folder)
-            await node.http.aclose()
+    async with node_on_a_new_chain(folder) as node:
+        facts = {"gateway": await use_the_batch_runner_and_the_gateway(node, folder)}
+        await use_the_keeper(node, folder)
+        facts |= await use_the_node(node, folder)
     back_up(NodeSettings(), folder / "node", folder / "backup", lambda count: None)
-    node.deployment_file.rename(folder / "deployment.json")
-    facts["wall_time"] = int(time.time())
-    (folder / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
+    return facts
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        asyncio.run(record(Path(temporary)))
-        pack(Path(temporary), Path(sys.argv[1]))
+    main(record)

@@ -6,24 +6,13 @@ As in `record.py`, RELEASE is a built checkout, and the imports must follow its 
 """
 
 import asyncio
-import itertools
-import json
 import os
 import shutil
 import sys
-import tempfile
-import time
-from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
-from saved import pack
+from recording import main, node_on_a_new_chain
 
-from piecework.chain.rpc.client import Rpc
-from piecework.devnet.chain import dev_chain
 from tests.client.batch.files import Desk, lines
-from tests.support.chain import Chain
-from tests.support.node import NodeUnderTest
 from tests.support.waiting import eventually
 
 RUN_BATCH = "import sys, piecework; piecework.Client().run_batch(*sys.argv[1:])"
@@ -52,23 +41,10 @@ async def interrupt_a_batch(node, folder):
 
 
 async def record(folder):
-    numbers = itertools.count(1)
-    plain_keys = SimpleNamespace(token_bytes=lambda size: bytes([next(numbers)]) * size)
-    with mock.patch("piecework.keys.development.secrets", plain_keys):
-        async with (
-            dev_chain(folder, node_url="http://127.0.0.1:0") as deployment,
-            Rpc(deployment.rpc_url) as rpc,
-        ):
-            node = NodeUnderTest(Chain(deployment, rpc), folder / "node")
-            await node.start()
-            await interrupt_a_batch(node, folder)
-            await node.http.aclose()
-            facts = {"chain_time": await node.chain.now(), "wall_time": int(time.time())}
-    node.deployment_file.rename(folder / "deployment.json")
-    (folder / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
+    async with node_on_a_new_chain(folder) as node:
+        await interrupt_a_batch(node, folder)
+        return {"chain_time": await node.chain.now()}
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        asyncio.run(record(Path(temporary)))
-        pack(Path(temporary), Path(sys.argv[1]))
+    main(record)

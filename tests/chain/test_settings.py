@@ -127,17 +127,12 @@ async def test_a_command_waits_for_the_confirmations_that_are_set(sending, chain
         assert (await send).success
 
 
-async def set_base_fee(chain, wei):
-    await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(wei))
-    await chain.mine()
-
-
 async def test_a_command_is_rejected_at_once_above_the_cap(sending, chain, monkeypatch):
     monkeypatch.setenv(FEE, "10gwei")
-    await set_base_fee(chain, 11 * GWEI)
+    await chain.set_base_fee(11 * GWEI)
     with pytest.raises(Rejected, match=f"11 gwei is above the fee cap of 10 gwei.*{FEE}"):
         await chain.send(sending.wallet, sending.mint())
-    await set_base_fee(chain, 10 * GWEI)
+    await chain.set_base_fee(10 * GWEI)
     assert (await chain.send(sending.wallet, sending.mint())).success
 
 
@@ -146,7 +141,7 @@ async def test_a_server_waits_above_the_cap_says_so_and_keeps_to_both_caps(
 ):
     monkeypatch.setenv(FEE, "10gwei")
     monkeypatch.setenv(TIP, "7wei")
-    await set_base_fee(chain, 20 * GWEI)
+    await chain.set_base_fee(20 * GWEI)
     chain_id = chain.deployment.chain_id
     async with Sender(
         chain.rpc,
@@ -158,7 +153,7 @@ async def test_a_server_waits_above_the_cap_says_so_and_keeps_to_both_caps(
         send = await sending.start(sender, "key")
         assert "above the fee cap of 10 gwei" in await eventually(lambda: sender.paused)
         assert (sender.held_back, sender.unmined) == (sender.paused, 1)
-        await set_base_fee(chain, GWEI)
+        await chain.set_base_fee(GWEI)
         sent = await sending.transaction((await send).tx_hash)
         assert (sender.paused, sender.held_back) == (None, None)
     assert (sent["maxFeePerGas"], sent["maxPriorityFeePerGas"]) == (hex(10 * GWEI), hex(7))

@@ -59,16 +59,12 @@ async def test_it_says_when_the_head_has_stopped_and_works_when_it_moves(scene, 
 
 
 async def test_above_the_fee_cap_it_says_so_and_runs_the_job_later(scene, chain, monkeypatch):
-    async def set_base_fee(wei):
-        await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(wei))
-        await chain.mine()
-
     job_id = await scene.create()
     monkeypatch.setenv("PIECEWORK_MAX_FEE_PER_GAS", "5gwei")
-    await set_base_fee(10 * GWEI)
+    await chain.set_base_fee(10 * GWEI)
     async with scene.keeper():
         await scene.says("above the fee cap of 5 gwei")
-        await set_base_fee(GWEI)
+        await chain.set_base_fee(GWEI)
         await scene.reaches(job_id)
 
 

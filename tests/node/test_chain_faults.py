@@ -15,12 +15,11 @@ from piecework.chain.tx.costs import OP_GAS_PRICE_ORACLE
 from piecework.chain.tx.policy import GWEI
 from piecework.node.indexer import cross_check, index_queries
 from tests.keeper.scene import HERE
-from tests.node.automations.test_automations import counting
 from tests.node.indexer.test_index import assert_equals_a_fresh_sync, post_directly
 from tests.support import eventually
 from tests.support.ahead import StateAhead
 from tests.support.clients import through
-from tests.support.contracts import deploy
+from tests.support.contracts import counting, deploy
 from tests.support.node import ok, refusal_of
 from tests.support.proxy import API_KEY, FaultyProxy, answer, rpc_error
 from tests.support.sending import Sending
@@ -226,20 +225,16 @@ async def test_the_node_goes_on_through_its_second_endpoint(node, chain, proxy, 
 async def test_above_the_fee_cap_the_node_says_so_and_resumes_below_it(
     node, chain, customer, monkeypatch
 ):
-    async def set_base_fee(wei):
-        await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(wei))
-        await chain.mine()
-
     monkeypatch.setenv("PIECEWORK_MAX_FEE_PER_GAS", "5gwei")
     await node.restart()
-    await set_base_fee(10 * GWEI)
+    await chain.set_base_fee(10 * GWEI)
     first = asyncio.create_task(customer.submit(await customer.order()))
     await eventually(lambda: node.outbox.paused)
     refused = await customer.submit(await customer.order())
     assert refusal_of(refused)[0] == 503
     for shown in (refused, await node.http.get("/readyz"), await node.http.get("/")):
         assert "above the fee cap of 5 gwei" in shown.text
-    await set_base_fee(GWEI)
+    await chain.set_base_fee(GWEI)
     assert ok(await first)["tx_hash"]
 
 

@@ -79,6 +79,11 @@ class Chain:
         await self.at_rest()
         await self.rpc.call("anvil_mine", hex(blocks))
 
+    async def set_base_fee(self, wei):
+        """Mines a block with this base fee."""
+        await self.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(wei))
+        await self.mine()
+
     async def automine(self, on):
         await self.at_rest()
         await self.rpc.call("evm_setAutomine", on)

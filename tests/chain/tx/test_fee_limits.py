@@ -48,11 +48,6 @@ async def fees_of(sending, receipt):
     return GasFees(int(sent["maxFeePerGas"], 16), int(sent["maxPriorityFeePerGas"], 16))
 
 
-async def set_base_fee(chain, wei):
-    await chain.rpc.call("anvil_setNextBlockBaseFeePerGas", hex(wei))
-    await chain.mine()
-
-
 async def versions(sending):
     [text] = (await sending.journal.load()).values()
     return json.loads(text)["versions"]
@@ -117,7 +112,7 @@ async def test_a_server_reports_a_minimum_tip_above_its_cap_and_waits(sending, p
 
 @through("geth")
 async def test_the_fee_cap_is_lowered_to_fit_the_endpoints_cap(sending, chain, proxy, words):
-    await set_base_fee(chain, 130 * GWEI)
+    await chain.set_base_fee(130 * GWEI)
     async with sending.sender(**words) as sender:
         receipt = await sender.send(sending.mint(), least_gas=BIG)
     assert (await fees_of(sending, receipt)).max_fee == ETHER // BIG
@@ -129,7 +124,7 @@ async def test_an_endpoint_with_a_higher_cap_is_not_held_to_the_usual_one(
     sending, chain, proxy, cap
 ):
     proxy.configure(tx_fee_cap=cap)
-    await set_base_fee(chain, 250 * GWEI)
+    await chain.set_base_fee(250 * GWEI)
     async with sending.sender() as sender:
         receipt = await sender.send(sending.mint(), least_gas=BIG)
     assert (await fees_of(sending, receipt)).max_fee == (400 if cap else 500) * GWEI
@@ -137,7 +132,7 @@ async def test_an_endpoint_with_a_higher_cap_is_not_held_to_the_usual_one(
 
 @through("geth")
 async def test_a_call_that_cannot_fit_the_cap_is_rejected_for_free(sending, chain, proxy, words):
-    await set_base_fee(chain, 200 * GWEI)
+    await chain.set_base_fee(200 * GWEI)
     nonce = await sending.nonce()
     async with sending.sender(**words) as sender:
         for _found_then_known in range(2):
@@ -153,17 +148,17 @@ async def test_a_call_that_cannot_fit_the_cap_is_rejected_for_free(sending, chai
 async def test_a_bump_past_the_cap_does_not_cancel_the_transaction(sending, chain, proxy, words):
     """The first version is at 95% of the cap, so no replacement is possible."""
     proxy.configure(suggested_tip=10 * GWEI)
-    await set_base_fee(chain, 90 * GWEI)
+    await chain.set_base_fee(90 * GWEI)
     await chain.automine(False)
     async with sending.sender(patience=0, **words) as sender:
         send = asyncio.create_task(sender.send(sending.mint(), "key", least_gas=BIG))
         await sending.pooled(1)
         first = sender.tx_hash_of("key")
-        await set_base_fee(chain, 300 * GWEI)
+        await chain.set_base_fee(300 * GWEI)
         await eventually(lambda: "allow no more" in (sender.held_back or ""))
         assert "--rpc.txfeecap" in sender.held_back
         await sending.more_requests(BROADCAST, 3)
-        await set_base_fee(chain, GWEI)
+        await chain.set_base_fee(GWEI)
         await chain.automine(True)
         await eventually(sending.minted)
         assert (await send).tx_hash == first

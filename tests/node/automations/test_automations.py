@@ -10,7 +10,7 @@ from piecework import AsyncAutomations
 from piecework.node.blobs.tables import small_blobs
 from piecework.protocol.ids import cid_of
 from tests.support import eventually
-from tests.support.contracts import deploy
+from tests.support.contracts import counting, deploy
 from tests.support.node import DAY, refusal_of
 
 
@@ -23,11 +23,6 @@ async def owner(node):
 @pytest.fixture
 async def counter(chain):
     return await deploy(chain, "Counter")
-
-
-def counting(counter, **keys):
-    call = {"to": counter.address, "function": "increment()"}
-    return {"duration": "1d", "reward": "0.01", "calls": [call]} | keys
 
 
 async def shown(node, path="", **filters):

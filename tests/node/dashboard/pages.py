@@ -100,11 +100,6 @@ def numbers_in(text):
     return [int(digits.replace(",", "")) for digits in re.findall(r"\d[\d,]*", text)]
 
 
-def counting(counter, **keys):
-    call = {"to": counter.address, "function": "increment()"}
-    return {"duration": "1d", "reward": "0.01", "calls": [call]} | keys
-
-
 def paying(token, amount, **keys):
     call = {"to": token, "function": "transfer(address,uint256)", "args": [PAYEE, amount]}
     return {"duration": "1d", "reward": "0.01", "calls": [call]} | keys

@@ -11,8 +11,9 @@ from piecework import AsyncAutomations
 from piecework.cli import app
 from piecework.node.dashboard.automation_text import budget_covers, on_failure
 from piecework.node.dashboard.formats import short
-from tests.node.dashboard.pages import PAYEE, counting, paying, visit
+from tests.node.dashboard.pages import PAYEE, paying, visit
 from tests.support.commands import run
+from tests.support.contracts import counting
 from tests.support.node import DAY
 
 

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from piecework import AsyncAutomations
-from tests.node.dashboard.pages import HOSTILE, SHOWN_AS, counting, exported, visit
+from tests.node.dashboard.pages import HOSTILE, SHOWN_AS, exported, visit
+from tests.support.contracts import counting
 from tests.support.node import DAY, HOUR
 
 

@@ -6,8 +6,9 @@ import pytest
 
 from piecework.node.dashboard import limits, site
 from piecework.node.dashboard.pages import automation
-from tests.node.dashboard.pages import Page, counting, post_directly, visit
+from tests.node.dashboard.pages import Page, post_directly, visit
 from tests.support import eventually
+from tests.support.contracts import counting
 from tests.support.proxy import API_KEY
 
 

@@ -16,7 +16,8 @@ from piecework.protocol.payloads import compact_json
 from piecework.protocol.wire.ops import SetIdentityOp
 from tests.cli.invoke import Cli
 from tests.node.channels.conftest import ScriptedChannel
-from tests.node.dashboard.pages import counting, exported, one_of_each_outcome, visit
+from tests.node.dashboard.pages import exported, one_of_each_outcome, visit
+from tests.support.contracts import counting
 from tests.support.node import CHAT, EMBEDDER, HOUR, ok
 
 

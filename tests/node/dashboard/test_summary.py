@@ -19,7 +19,8 @@ from piecework.node.db.database import sqlite_url
 from piecework.node.indexer import index_queries
 from piecework.node.indexer.tables import catalog_events, checkpoints
 from piecework.node.market.tables import jobs
-from tests.node.dashboard.pages import counting, visit
+from tests.node.dashboard.pages import visit
+from tests.support.contracts import counting
 from tests.support.node import ok
 
 NOW = 1_800_000_000

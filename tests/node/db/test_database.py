@@ -19,8 +19,8 @@ from piecework.node.db.database import Database, DatabaseUnavailable, StoreError
 from piecework.node.relay.tables import outbox, sender_journal
 from piecework.node.settings import NodeSettings
 from piecework.protocol.errors import InvalidInput
-from tests.node.automations.test_automations import counting
 from tests.node.batches.test_batches import Batch, codes, create
+from tests.support.contracts import counting
 from tests.support.node import NodeUnderTest, ok
 
 

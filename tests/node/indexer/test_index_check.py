@@ -4,12 +4,11 @@ import pytest
 
 from piecework import AsyncAutomations
 from piecework.chain.registries import state_diff
-from tests.node.automations.test_automations import counting
 from tests.node.cluster.test_cluster import cluster  # noqa: F401
 from tests.node.test_chain_faults import LOGS, readiness
 from tests.support import eventually
 from tests.support.clients import each_client
-from tests.support.contracts import deploy
+from tests.support.contracts import counting, deploy
 from tests.support.node import CHAT, HOUR, NodeUnderTest, refusal_of
 from tests.support.proxy import answer, rpc_error
 

@@ -63,3 +63,9 @@ async def deploy(chain, name, *args):
     inputs = [p for entry in abi if entry["type"] == "constructor" for p in entry["inputs"]]
     receipt = await chain.curate(Call(None, bytecode + AbiCodec(inputs).encode(args)))
     return Deployed(chain, abi, receipt.contract_address)
+
+
+def counting(counter, **keys):
+    """A job file that increments a deployed `Counter`."""
+    call = {"to": counter.address, "function": "increment()"}
+    return {"duration": "1d", "reward": "0.01", "calls": [call]} | keys

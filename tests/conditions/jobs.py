@@ -99,3 +99,15 @@ def run(job, results=None, *, now=NOW, variables=(), outside=None, values=None, 
     return Evaluator(
         definition(job, values), context, {} if results is None else results, outside or {}
     )
+
+
+def start_values(evaluator):
+    """The variables of a new automation. Each start may use those before it."""
+    context, values = evaluator.context, [0] * len(evaluator.definition.variables)
+    evaluator.context = context._replace(variables=values)
+    try:
+        for index, variable in enumerate(evaluator.definition.variables):
+            values[index] = evaluator.value(variable.start)
+        return values
+    finally:
+        evaluator.context = context

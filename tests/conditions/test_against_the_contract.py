@@ -33,7 +33,7 @@ from tests.conditions.engine import (
     returning,
 )
 from tests.conditions.generator import INTS, UINTS, World
-from tests.conditions.jobs import ACCOUNT, BASE, NOW, definition, reading, word
+from tests.conditions.jobs import ACCOUNT, BASE, NOW, definition, reading, start_values, word
 from tests.contracts.evm import Reverted, refused
 from tests.contracts.market import SLA, TASK
 
@@ -131,7 +131,7 @@ def test_generated_jobs_make_the_predicted_calls_updates_and_endings(engine):
         keys = {"runs": 5, "vars": world.vars | {"kept": kept}, "calls": None}
         keys |= {"executions": [execution(), execution()], "until": world.expression("bool", 1)}
         job = engine.create(build_job(BASE | keys))
-        assert job.variables == locally(job.definition, job.context, lambda run: run.start_values())
+        assert job.variables == locally(job.definition, job.context, start_values)
         try:
             local = locally(job.definition, job.context, predicted)
         except Fault:

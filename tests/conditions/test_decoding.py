@@ -34,6 +34,7 @@ from tests.conditions.jobs import (
     compiled,
     definition,
     reading,
+    start_values,
     word,
 )
 
@@ -78,7 +79,7 @@ def use_in_every_way(job):
     due_time(job.schedule, NOW - 10**6, 0, NOW)
     next_due(job.schedule, NOW, 0, NOW)
     explain(run)
-    acts = [run.choose, run.should_stop, run.start_values, lambda: run.outcome(False)]
+    acts = [run.choose, run.should_stop, lambda: start_values(run), lambda: run.outcome(False)]
     acts += [run.resolver_check] * bool(job.resolver)
     for act in [*acts, *(lambda i=i: run.calls(i) for i in range(len(job.executions)))]:
         with suppress(Fault):

@@ -27,6 +27,7 @@ from tests.conditions.jobs import (
     error_of,
     reading,
     run,
+    start_values,
     word,
 )
 
@@ -37,7 +38,7 @@ VARS = {"u": reading(), "i": reading("int256"), "low": "100e6", "rate": "1.5", "
 
 def value(text, returned=7):
     made = run({"vars": VARS | {"result": {"start": f"={text}"}}}, Always(word(returned)))
-    return format_value(made.start_values()[0], made.definition.variables[0].type)
+    return format_value(start_values(made)[0], made.definition.variables[0].type)
 
 
 @pytest.mark.parametrize(

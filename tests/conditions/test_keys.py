@@ -33,6 +33,7 @@ from tests.conditions.jobs import (
     file,
     reading,
     run,
+    start_values,
     word,
 )
 
@@ -317,7 +318,7 @@ def test_state_takes_the_type_that_its_updates_need():
 def test_a_start_may_use_reads_and_state_that_is_defined_below_it():
     variables = {"b": {"start": "a + x"}, "a": {"start": "now"}, "x": reading()}
 
-    assert run({"vars": variables}, Always(word(5))).start_values() == [NOW, NOW + 5]
+    assert start_values(run({"vars": variables}, Always(word(5)))) == [NOW, NOW + 5]
 
 
 def test_an_outside_value_carries_its_source_and_is_left_out_when_unused():

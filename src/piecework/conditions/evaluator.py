@@ -102,16 +102,6 @@ class Evaluator:
         assert resolver is not None
         return self._request(Mode.SIMULATE, resolver.program, resolver.template, resolver.gas)
 
-    def start_values(self) -> list[int]:
-        context, values = self.context, [0] * len(self.definition.variables)
-        try:
-            self.context = context._replace(variables=values)
-            for index, variable in enumerate(self.definition.variables):
-                values[index] = self.value(variable.start)
-            return values
-        finally:
-            self.context = context
-
     def outcome(self, succeeded: bool) -> tuple[list[int], bool]:
         """Return the variables after a run, and whether `until` then holds."""
         context, until = self.context, self.definition.until

@@ -7,12 +7,12 @@ from piecework.node.dashboard import sources
 from tests.node.dashboard.pages import (
     PHONE,
     assert_fits_a_phone,
-    counting,
     needs_chromium,
     opened,
     paying,
 )
 from tests.support import eventually
+from tests.support.contracts import counting
 
 pytestmark = needs_chromium
 

@@ -8,12 +8,12 @@ from tests.node.dashboard.pages import (
     PHONE,
     SHOWN_AS,
     assert_fits_a_phone,
-    counting,
     needs_chromium,
     opened,
     post_directly,
 )
 from tests.support import eventually
+from tests.support.contracts import counting
 
 pytestmark = needs_chromium
 

@@ -5,10 +5,12 @@ import json
 import secrets
 import time
 from contextlib import ExitStack
+from decimal import Decimal
 
 import pytest
 
 from piecework import AsyncClient
+from piecework.chain.tx.costs import WEI_PER_ETH
 from piecework.devnet.stack import node_settings
 from piecework.keys.wallet import Wallet
 from piecework.node.admission import sponsored_gas
@@ -17,6 +19,7 @@ from piecework.node.batches import routes as batch_routes
 from piecework.node.errors import ApiError, problem_in
 from piecework.node.http import body_timeout
 from piecework.node.limits import ANONYMOUS, LOOKUPS_AT_ONCE, Caller, TieredLimit, TieredRate
+from piecework.node.relay import job_costs
 from piecework.node.relay.gas_estimates import GAS, MAX_DEPOSIT_GAS, SPONSORED_GAS
 from piecework.node.relay.reserve import PRICE_MARGIN
 from piecework.node.sponsorship import sponsored_gas_queries
@@ -41,10 +44,9 @@ async def spent(node):
     return await node.database.read(sponsored_gas_queries.spent, int(time.time()))
 
 
-async def burn(node, gas):
-    await node.database.write(
-        sponsored_gas_queries.charge, [GasCharge("0x0", gas)], int(time.time())
-    )
+async def burn(node, gas, *, is_waste=False):
+    burnt = GasCharge("0x0", gas, is_waste=is_waste)
+    await node.database.write(sponsored_gas_queries.charge, [burnt], int(time.time()))
 
 
 async def pay_for_a_job(customer, provider):
@@ -125,7 +127,7 @@ def test_a_development_stack_limits_gas_only_if_it_is_asked_to(monkeypatch):
 
 
 async def test_fresh_wallets_burn_no_more_than_the_budget_even_after_a_restart(node, chain):
-    limits = {"max_unpaid_gas": 1_000_000, "max_wallet_unpaid_gas": 2 * SPONSORED_GAS["post"]}
+    limits = {"max_unpaid_gas": 999_999, "max_wallet_unpaid_gas": 2 * SPONSORED_GAS["post"]}
     tighten(node, **limits)
     first, second = [await node.new_customer() for _ in range(2)]
     began = await chain.head()
@@ -137,7 +139,7 @@ async def test_fresh_wallets_burn_no_more_than_the_budget_even_after_a_restart(n
     await node.restart(**limits)
     refused = await second.submit(await second.order())
     assert refusal_of(refused) == (429, "gas_budget")
-    assert (refused.headers["retry-after"], "1,000,000 gas" in refused.text) == ("5", True)
+    assert (refused.headers["retry-after"], "999,999 gas" in refused.text) == ("5", True)
     (deposit,) = await second.send_many([await second.deposit_op(1)])
     assert (codes([deposit]), deposit["retry_after"]) == ([(429, "gas_budget")], 5)
     ok(await second.cancel(job_id))
@@ -145,7 +147,7 @@ async def test_fresh_wallets_burn_no_more_than_the_budget_even_after_a_restart(n
 
     numbers = range(began + 1, await chain.head() + 1)
     blocks = [await chain.rpc.call("eth_getBlockByNumber", hex(n), False) for n in numbers]
-    assert 0 < sum(int(block["gasUsed"], 16) for block in blocks) <= await spent(node) <= 1_000_000
+    assert 0 < sum(int(block["gasUsed"], 16) for block in blocks) <= await spent(node) <= 999_999
 
 
 async def test_paid_and_refused_work_leaves_the_budget_whole_and_earns_credit(
@@ -228,9 +230,27 @@ async def test_a_payment_that_is_made_to_fail_is_charged_and_then_not_tried(node
     await chain.automine(True)
     assert 21_000 < await spent(node) - 2 * SPONSORED_GAS["post"] < GAS["claim"]
 
-    tighten(node, max_unpaid_gas=await spent(node))
+    await burn(node, waste := 10**6, is_waste=True)
+    tighten(node, max_unpaid_gas=waste)
     assert refusal_of(await provider.send(await provider.claim_op(second))) == (429, "gas_budget")
-    tighten(node, max_unpaid_gas=await spent(node) + 1)
+    tighten(node, max_unpaid_gas=waste + 1)
+    await provider.claim(second)
+
+
+async def test_a_claim_needs_no_budget_and_only_waste_beyond_the_days_fees_stops_it(node, provider):
+    regular, stranger = await node.new_customer(), await node.new_customer()
+    await stranger.send_many([await stranger.deposit_op(10**6)])
+    first, second = await regular.post(), await stranger.post(prepaid=True)
+    await burn(node, limit := node.settings.max_unpaid_gas)
+    await provider.claim(first)
+    assert await node.database.read(sponsored_gas_queries.wasted, int(time.time())) == 0
+
+    await burn(node, limit, is_waste=True)
+    costs = await node.database.read(job_costs.last_day, int(time.time()))
+    break_even = Decimal(costs.gas_fees) / 10**6 * WEI_PER_ETH / costs.wei
+    tighten(node, coin_price=break_even)
+    assert refusal_of(await provider.send(await provider.claim_op(second))) == (429, "gas_budget")
+    tighten(node, coin_price=break_even * Decimal("0.99"))
     await provider.claim(second)
 
 

@@ -89,7 +89,7 @@ async def assert_handed_back_for_free(market, job_id, backend, reputation):
 
 async def test_free_orders_that_use_up_the_budget_do_not_turn_away_a_new_customer(market):
     node = market.node
-    tighten(node, max_unpaid_gas=5 * SPONSORED_GAS["post"])
+    tighten(node, max_unpaid_gas=4 * SPONSORED_GAS["post"])
     async with market.serving():
         for _ in range(4):
             await (await node.new_customer()).post(**FREE)

@@ -67,7 +67,7 @@ class NodeSettings(Settings):
     channels' claims and exits are exempt."""
     max_unpaid_gas: PositiveInt = 1_000_000_000
     """The sponsored gas of all wallets over 24 hours (`429 gas_budget`). It also limits the daily
-    loss on jobs, and that on offered orders whose claims fail, each in gas."""
+    loss on jobs, and the waste on payments that fail in their block, each in gas."""
     max_wallet_unpaid_gas: PositiveInt = 300_000_000
     """One wallet's sponsored gas over 24 hours (`429 wallet_gas_budget`). The default admits 1,200
     unclaimed orders, or about 2,000 in full batches."""

@@ -22,7 +22,7 @@ from piecework.node.sponsorship.tables import gas_advances
 
 NOW = 10 * DAY
 # Nine orders in all, and three for a wallet.
-BUDGET = GasBudget(in_all=10 * SPONSORED_GAS["post"], for_a_wallet=3 * SPONSORED_GAS["post"])
+BUDGET = GasBudget(in_all=9 * SPONSORED_GAS["post"], for_a_wallet=3 * SPONSORED_GAS["post"])
 
 
 @pytest.fixture
@@ -108,9 +108,10 @@ async def test_an_overrun_takes_credit_first_and_then_the_common_budget(database
     await database.write(
         sponsored_gas_queries.charge, [GasCharge("regular", CREDIT_FOR_A_JOB - 1)], NOW
     )
-    assert await database.read(sponsored_gas_queries.without_credit, {"regular", "new"}) == {"new"}
+    credit = await database.read(sponsored_gas_queries.credit_left, {"regular", "new"})
+    assert (credit["regular"], credit["new"]) == (1, 0)
     await database.write(sponsored_gas_queries.charge, [GasCharge("regular", 8)], NOW)
-    assert await database.read(sponsored_gas_queries.without_credit, {"regular"}) == {"regular"}
+    assert not +await database.read(sponsored_gas_queries.credit_left, {"regular"})
     assert await database.read(sponsored_gas_queries.spent, NOW) == 7
 
 
@@ -134,6 +135,24 @@ async def test_a_charge_whose_operation_was_never_queued_comes_back_after_an_hou
     for later, left in ((3_600, 3), (3_601, 1)):
         await database.write(sponsored_gas_queries.tidy, NOW + later)
         assert await database.read(sponsored_gas_queries.spent, NOW) == left
+
+
+@pytest.mark.both_databases
+async def test_what_is_under_way_counts_as_waste_and_stays_so_only_if_it_fails(database):
+    async def admitted(*wallets):
+        wanted = [GasCharge(wallet, 10, operation=wallet) for wallet in wallets]
+        ids = await database.write(sponsored_gas_queries.draw_as_waste, wanted, 200, NOW)
+        return [row_id is not None for row_id in ids]
+
+    await settle(database, "regular", 2)
+    assert await admitted(*"aaa") == [True, True, False]
+    assert await admitted("a", *map(str, range(19))) == [False, *[True] * 18, False]
+    assert await admitted(*["regular"] * 3) == [True, True, False]
+
+    for gas, operation in ((3, "a"), (40, "a sponsored one")):
+        await database.write(sponsored_gas_queries.charge, [GasCharge("a", gas)], NOW, [operation])
+    await database.write(sponsored_gas_queries.close, [], ["a", "regular", *map(str, range(18))])
+    assert await database.read(sponsored_gas_queries.wasted, NOW) == 3
 
 
 def test_only_waste_and_what_a_payer_made_costly_is_an_overrun():

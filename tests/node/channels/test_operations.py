@@ -5,10 +5,12 @@ from decimal import Decimal
 
 from piecework.chain.tx.costs import CHANNEL_GAS, current_prices
 from piecework.chain.tx.policy import DEFAULT_POLICY
+from piecework.node.admission import channel_ops
 from piecework.node.channels import coverage
 from piecework.protocol.wire.channels import ChannelCloseOp, ChannelPayOutOp, SetPayoutAddressOp
 from tests.node.channels.conftest import DEPOSIT, FEE_BPS, GAS_FEE, ScriptedChannel
 from tests.node.relay.test_batcher import sent_by_relayer
+from tests.node.test_limits import DELEGATION, burn, spent
 from tests.support import eventually
 from tests.support.node import HOUR, Actor, ok, refusal_of, wire
 from tests.support.proxy import FaultyProxy, rpc_error
@@ -65,11 +67,11 @@ async def test_claims_that_arrive_together_cannot_share_one_allowance(node, chai
 
 
 async def test_covered_rows_carry_others_and_share_the_gas(node, channel):
-    second, spent = await ScriptedChannel(node).open(), await ScriptedChannel(node).open()
+    second, used = await ScriptedChannel(node).open(), await ScriptedChannel(node).open()
     send = channel.provider.send
-    ok(await send(spent.claim_op(1)))
-    assert refusal_of(await send(channel.claim_op(5, spent.row(5)))) == NOT_COVERED
-    ok(await send(channel.claim_op(5, second.row(5), spent.row(5))))
+    ok(await send(used.claim_op(1)))
+    assert refusal_of(await send(channel.claim_op(5, used.row(5)))) == NOT_COVERED
+    ok(await send(channel.claim_op(5, second.row(5), used.row(5))))
     step = (await node.get(f"/v1/channels/{second.id}/transactions"))["steps"][-1]
     assert (step["tx_channels"], step["gas"]) == (3, -(-step["tx_gas"] // 3))
 
@@ -218,6 +220,33 @@ async def test_a_mined_deposit_takes_nothing_from_the_sponsored_gas(node):
     await node.restart(max_wallet_unpaid_gas=400_000)
     channel = await (await ScriptedChannel(node).open()).open()
     assert (await channel.indexed()).balance == 2 * DEPOSIT
+
+
+async def test_a_deposit_that_will_pay_its_gas_fee_needs_no_budget(node, chain, monkeypatch):
+    async def deposits(channel):
+        return [
+            await channel.client.send(await channel.deposit_op()),
+            await channel.provider.send(await channel.sponsored_op()),
+        ]
+
+    async def are_refused():
+        return [*map(refusal_of, await deposits(ScriptedChannel(node)))] == [
+            (429, "gas_budget")
+        ] * 2
+
+    await burn(node, node.settings.max_unpaid_gas)
+    channel = ScriptedChannel(node)
+    with monkeypatch.context() as about_to_lapse:
+        about_to_lapse.setattr(channel_ops, "EXEMPT_MARGIN_SECS", HOUR + 60)
+        assert await are_refused()
+    await chain.rpc.call("anvil_setCode", channel.client.address, DELEGATION)
+    assert await are_refused()
+    await chain.rpc.call("anvil_setCode", channel.client.address, "0x")
+
+    assert [response.status_code for response in await deposits(channel)] == [201, 201]
+    assert await spent(node) == node.settings.max_unpaid_gas
+    await burn(node, 10**15, is_waste=True)
+    assert await are_refused()
 
 
 async def test_sponsored_deposits_stop_while_the_provider_owes_too_much(node, monkeypatch):

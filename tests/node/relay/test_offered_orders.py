@@ -3,14 +3,16 @@
 import asyncio
 
 import pytest
+from sqlalchemy import delete
 
 from piecework.node.market import unposted
 from piecework.node.relay.gas_estimates import SPONSORED_GAS
 from piecework.node.relay.offered import MIN_CLAIM_SECS
+from piecework.node.relay.tables import job_costs
 from piecework.protocol.jobs import EARLY_CLAIM_SECS, FRESHNESS, State
 from tests.node.cluster.test_cluster import cluster, customer_of  # noqa: F401
 from tests.node.relay.test_batcher import sent_by_relayer, until_pending, until_state
-from tests.node.test_limits import burn, pay_for_a_job, spent, tighten
+from tests.node.test_limits import burn, codes, pay_for_a_job, spent, tighten
 from tests.support import eventually
 from tests.support.node import HOUR, ScriptedProvider, ok, refusal_of
 
@@ -133,6 +135,32 @@ async def test_an_offer_is_no_way_around_the_budget(node, chain, customer, provi
     offers_last(0)
     assert refusal_of(await request) == (429, "gas_budget")
     assert (await sent_by_relayer(chain), node.outbox.queued) == (sent, 0)
+
+
+async def test_a_wallet_whose_offer_was_refused_takes_one_slot_until_an_order_is_posted(
+    node, customer, provider, offers_last
+):
+    async def offered_of_three(owner):
+        offers_last(HOUR)
+        await provider.poll(unposted=True)
+        orders = [await owner.order() for _ in range(3)]
+        sending = asyncio.create_task(owner.send_many(orders))
+        await eventually(lambda: node.outbox.offered)
+        count = len(node.outbox.offered)
+        offers_last(0)
+        answers = await sending
+        assert codes(answers) == [(429, "gas_budget")] * 3
+        return count
+
+    await burn(node, node.settings.max_unpaid_gas)
+    owners = (customer, customer, await node.new_customer())
+    assert [await offered_of_three(owner) for owner in owners] == [3, 1, 3]
+
+    offers_last(HOUR)
+    order, request = await offer(customer, provider)
+    ok(await provider.send(await early_claim(provider, order.job_id)))
+    ok(await request)
+    assert await offered_of_three(customer) == 3
 
 
 async def test_a_line_whose_claim_fails_in_its_block_is_posted_and_charged(
@@ -271,6 +299,8 @@ async def test_failed_payments_ration_offers_and_never_those_backed_by_credit(
     node, chain, customer, provider, offers_last
 ):
     await pay_for_a_job(customer, provider)
+    # As a day later, when its gas fee no longer pays for waste.
+    await node.database.write(lambda db: db.execute(delete(job_costs)))
     await burn(node, node.settings.max_unpaid_gas)
     stranger = await node.new_customer()
     order, request = await offer(stranger, provider)
@@ -302,7 +332,7 @@ async def test_failed_payments_ration_offers_and_never_those_backed_by_credit(
         offers_last(HOUR)
         return count
 
-    newcomer = await node.new_customer()
     limits = (10 * waste + 10, 10 * waste, waste + 1, waste)
-    assert [await offered_at_once(newcomer, limit) for limit in limits] == [3, 1, 1, 0]
+    counts = [await offered_at_once(await node.new_customer(), limit) for limit in limits]
+    assert counts == [3, 1, 1, 0]
     assert await offered_at_once(customer, waste) == 1

@@ -14,7 +14,9 @@ from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.worker.channels.store import CallTotals
 from piecework.worker.earnings import Earnings
 from piecework.worker.status import JobTotals, status_of
+from tests.node.test_limits import burn
 from tests.support.commands import report
+from tests.support.node import Customer
 from tests.worker.channels.hand_client import CHARGE, GAS_FEE, TOTAL
 
 PAYEE = "0x" + "12" * 20
@@ -60,6 +62,31 @@ async def test_the_status_is_the_same_with_the_worker_running_or_not(
         assert status.jobs == JobTotals(0, 1, 0, 0, paid, is_partial=False)
         assert status.calls == CallTotals(1, CHARGE)
         assert status.holdings[:3] == (CHARGE, 0, 0)
+
+
+async def test_a_cash_out_needs_no_budget_while_the_one_before_has_paid_its_fee(
+    earnings, node, chain
+):
+    async def earn():
+        payment = chain.contracts.usdc.call("transfer", operator.address, IN_WALLET)
+        await chain.send(await chain.new_wallet(IN_WALLET, coin=True), payment)
+
+    async def status_of_a_deposit():
+        (answer,) = await by_hand.send_many([await by_hand.deposit_op(GAS_FEE)])
+        return answer["status"]
+
+    operator = earnings.node.wallet
+    by_hand, treasury = Customer(node, operator), chain.wallet("treasury").address
+    await burn(node, node.settings.max_unpaid_gas)
+    for _ in range(2):
+        assert (await cash(earnings)).sent == IN_WALLET - GAS_FEE
+        await earn()
+
+    assert [await status_of_a_deposit() for _ in range(2)] == [201, 429]
+    async with AsyncClient(node.deployment, key=operator) as payer:
+        await payer.withdraw("0.000001", to=treasury)
+        await payer.withdraw(to=treasury)
+    assert await status_of_a_deposit() == 429
 
 
 async def test_the_status_shows_the_money_while_the_node_is_down(earnings, client, node):

@@ -10,6 +10,7 @@ from piecework.chain.errors import ChainError
 from piecework.chain.rpc.clock import ChainClock
 from piecework.keys.wallet import signer_of
 from piecework.node.admission.rate_limits import SignerRates
+from piecework.node.admission.sponsored_gas import EXEMPT_MARGIN_SECS
 from piecework.node.admission.validated import ValidatedOp, ValidationContext, op_reverted
 from piecework.node.catalog import ProviderEntry
 from piecework.node.channels import channel_queries
@@ -56,7 +57,8 @@ class ChannelOpValidator:
             message = "The deposit is not signed by its payer, for this chain and router."
             raise invalid(message, "invalid_payment_signature", "signature")
         args = (channels.router, _deposit(op), op.valid_before, op.salt, op.signature)
-        return self._funding(on_channels("channelDeposit", [channel_id], *args), payer)
+        operation = on_channels("channelDeposit", [channel_id], *args)
+        return await self._funding(operation, payer, op.valid_before)
 
     async def validate_sponsored_deposit(
         self, op: wire.ChannelSponsoredDepositOp, context: ValidationContext
@@ -67,7 +69,8 @@ class ChannelOpValidator:
         self._require_signed(self._session_provider(context, op.provider_id), digest, op.signature)
         args = (channels.router, _deposit(op), op.collector_data, op.signature)
         operation = on_channels("channelSponsoredDeposit", [channel_id], *args)
-        return self._funding(operation, op.config.payer)
+        valid_before = int.from_bytes(op.collector_data[32:64])  # The second word of its ABI.
+        return await self._funding(operation, op.config.payer, valid_before)
 
     async def validate_claim(
         self, op: wire.ChannelClaimOp, context: ValidationContext
@@ -147,14 +150,16 @@ class ChannelOpValidator:
             raise no_channels()
         return self._channels
 
-    def _funding(self, operation: Operation, payer: str) -> ValidatedOp:
+    async def _funding(self, operation: Operation, payer: str, valid_before: int) -> ValidatedOp:
         """Return a deposit. It counts as sponsored gas until it is mined, and so pays its fee."""
 
         def charge_rate() -> None:
             if not self._rates.channel_deposits.take(payer):
                 raise _too_often("This wallet deposits")
 
-        return ValidatedOp(operation, charge_rate=charge_rate, charged_to=payer)
+        # One that lapsed on its way would revert, at no cost to its payer.
+        will_pay = valid_before >= await self._clock.recent() + EXEMPT_MARGIN_SECS
+        return ValidatedOp(operation, charge_rate=charge_rate, charged_to=payer, will_pay=will_pay)
 
     async def _covered(
         self, operation: Operation, limited_by: ValidationContext | None = None

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
+from sqlalchemy import Connection
+
 from piecework.chain.tx.costs import WEI_PER_ETH, assumed_native_price, cost_of_channel, cost_of_job
 from piecework.node.admission.validated import ValidatedOp
 from piecework.node.db.database import Database
@@ -64,6 +66,12 @@ class LossLimit:
     async def max_daily_loss(self) -> int | None:
         """Return the loss at which jobs stop, or None while no cost is known."""
         return self._limit(await self._last_day())
+
+    def spare_gas(self, db: Connection) -> int:
+        """Return the gas that the last day's fees would still buy, at that day's mean price."""
+        costs = job_costs.last_day(db, int(time.time()))
+        spent = self._in_tokens(costs.wei)
+        return max(0, costs.gas_fees - spent) * costs.gas // spent if spent else 0
 
     async def _last_day(self) -> Costs:
         return await self._database.read(job_costs.last_day, int(time.time()))

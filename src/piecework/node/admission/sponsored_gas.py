@@ -1,13 +1,13 @@
 """Decides whether the relayer can afford an operation, just before it is queued.
 
-A job that is claimed pays a gas fee for its post, its claim and its ending, and the loss limit
-bounds what that leaves unpaid. All other gas is sponsored, within a budget that bounds a Sybil
-attack. An order that is posted together with its claim never needs that budget (offering.py).
+A claimed job and a channel's deposit pay a gas fee. The loss limit bounds what that leaves unpaid,
+and the waste limit those that fail in their block. All other gas is sponsored, within a budget that
+bounds a Sybil attack. That budget alone never refuses what pays a gas fee.
 """
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -18,6 +18,7 @@ from piecework.chain.errors import ChainError
 from piecework.chain.rpc.client import Rpc
 from piecework.node.admission.loss_limit import LossLimit
 from piecework.node.admission.validated import OpResponse, ValidatedOp, op_reverted
+from piecework.node.admission.waste_limit import WasteLimit
 from piecework.node.db.database import Database, DatabaseUnavailable
 from piecework.node.errors import ApiError, api_error, busy, chain_unreachable
 from piecework.node.index_view import IndexView
@@ -49,6 +50,7 @@ class GasSponsor:
     _outbox: Outbox
     _reserve: Reserve
     _loss_limit: LossLimit
+    _waste: WasteLimit
     _limits: Limits
     _settings: NodeSettings
     _relayers: Sequence[str]
@@ -69,9 +71,12 @@ class GasSponsor:
         rejected = await self._unaffordable(
             [op for op in new if KINDS[op.operation.kind].droppable]
         )
-        rejected |= await self._draw(
+        denied = await self._draw(
             [op for op in new if op.charged_to and not op.gas_charges and op not in rejected]
         )
+        for op in await self._paying_deposits([op for op in denied if op.will_pay]):
+            del denied[op]
+        rejected |= denied
         return {op: rejected[first] for op, first in first_of.items() if first in rejected}
 
     async def _unaffordable(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
@@ -90,7 +95,7 @@ class GasSponsor:
     async def _draw(self, ops: Sequence[ValidatedOp]) -> dict[ValidatedOp, ApiError]:
         if not ops:
             return {}
-        wanted, budget, moment = list(map(_charge_for, ops)), self.budget, self._moment()
+        wanted, budget, moment = list(map(self._charge_for, ops)), self.budget, self._moment()
         drawn = await self._database.write(
             sponsored_gas_queries.draw, wanted, budget, int(time.time())
         )
@@ -108,6 +113,37 @@ class GasSponsor:
         self._denials = {moment: denials}
         return rejected
 
+    def _charge_for(self, op: ValidatedOp) -> GasCharge:
+        wallet, operation, exemption = op.charged_to or "", op.operation, op.exemption
+        if operation.kind == "depositWithAuthorization" and self._index.catalog.provider_of(wallet):
+            exemption = sponsored_gas_queries.cash_out(wallet)
+        gas = SPONSORED_GAS[operation.kind]
+        return GasCharge(wallet, gas, operation.job_id, operation=operation.id, exemption=exemption)
+
+    async def _paying_deposits(self, ops: Sequence[ValidatedOp]) -> list[ValidatedOp]:
+        """Return the channel deposits that need no budget. A payer's code could fail for free."""
+        if not ops:
+            return []
+        try:
+            with_code = await self._with_code({op.charged_to or "" for op in ops})
+        except ChainError:
+            return []
+        return await self._draw_as_waste(
+            {op: self._charge_for(op) for op in ops if op.charged_to not in with_code}
+        )
+
+    async def _draw_as_waste(self, wanted: Mapping[ValidatedOp, GasCharge]) -> list[ValidatedOp]:
+        """Return the operations that the waste limit admits."""
+        ids = await self._waste.draw(list(wanted.values())) if wanted else []
+        admitted = {op: row_id for op, row_id in zip(wanted, ids, strict=True) if row_id}
+        for op, row_id in admitted.items():
+            op.gas_charges.append(row_id)
+        return list(admitted)
+
+    async def _with_code(self, wallets: Collection[str]) -> set[str]:
+        codes = await asyncio.gather(*(self._rpc.call("eth_getCode", w, "latest") for w in wallets))
+        return {wallet for wallet, code in zip(wallets, codes, strict=True) if code != "0x"}
+
     def denial_named(self, code: str) -> ApiError | None:
         """Return the 429 for an offered order that the leader dropped for lack of budget."""
         return next((_denied(each, self.budget) for each in Denial if each.value == code), None)
@@ -124,11 +160,19 @@ class GasSponsor:
                 # The budget or a fee bounds it, and a second limit would throttle paid work.
                 for calls, caller in op.rpc_calls:
                     self._limits.rpc_calls.refund(calls, caller)
+                if self._is_cash_out_fee(op):
+                    ids.append(sponsored_gas_queries.cash_out(op.charged_to or ""))
             elif isinstance(result, ApiError) and result.status != HTTPStatus.GATEWAY_TIMEOUT:
                 ids += op.gas_charges
         if ids:
             with suppress(DatabaseUnavailable):  # then they count for a day
                 await self._database.write(sponsored_gas_queries.give_back, ids)
+
+    def _is_cash_out_fee(self, op: ValidatedOp) -> bool:
+        if op.operation.kind != "withdrawWithSignature":
+            return False
+        catalog, (_, to, amount, *_) = self._index.catalog, op.operation.args
+        return bool(to == catalog.treasury and amount >= catalog.fees.gas_fee)
 
     @property
     def budget(self) -> GasBudget:
@@ -153,31 +197,27 @@ class GasSponsor:
             return {}
         budget = self.budget
 
-        def read(db: Connection) -> tuple[dict[str, str], set[str]]:
-            payers = sponsored_gas_queries.wallet_payers(db, set(claims.values()))
-            if payers and sponsored_gas_queries.spent(db, int(time.time())) >= budget.in_all:
-                return payers, sponsored_gas_queries.without_credit(db, set(payers.values()))
-            return payers, set()
+        def read(db: Connection) -> tuple[dict[str, str], dict[str, str]]:
+            job_ids = set(claims.values())
+            is_used_up = sponsored_gas_queries.spent(db, int(time.time())) >= budget.in_all
+            owners = sponsored_gas_queries.job_owners(db, job_ids) if is_used_up else {}
+            return sponsored_gas_queries.wallet_payers(db, job_ids), owners
 
-        payers, unbacked = await self._database.read(read)
-        owners = list(set(payers.values()) - unbacked)
-        codes = await asyncio.gather(*(self._rpc.call("eth_getCode", o, "latest") for o in owners))
-        errors = dict.fromkeys(unbacked, _denied(Denial.COMMON, budget)) | {
-            owner: op_reverted(_PAYER_HAS_CODE)
-            for owner, code in zip(owners, codes, strict=True)
-            if code != "0x"
+        # Failed claims are charged to the budget afterwards, for as long as it has room.
+        payers, past_budget = await self._database.read(read)
+        with_code = await self._with_code(set(payers.values()))
+        rejected = {
+            op: op_reverted(_PAYER_HAS_CODE)
+            for op, job in claims.items()
+            if payers.get(job) in with_code
         }
-        return {op: errors[payers[job]] for op, job in claims.items() if payers.get(job) in errors}
-
-
-def _charge_for(op: ValidatedOp) -> GasCharge:
-    return GasCharge(
-        op.charged_to or "",
-        SPONSORED_GAS[op.operation.kind],
-        job_id=op.operation.job_id,
-        operation=op.operation.id,
-        exemption=op.exemption,
-    )
+        wanted = {
+            op: GasCharge(past_budget[job], SPONSORED_GAS["claim"], job, operation=op.operation.id)
+            for op, job in claims.items()
+            if job in past_budget and op not in rejected
+        }
+        denied = wanted.keys() - await self._draw_as_waste(wanted)
+        return rejected | dict.fromkeys(denied, _denied(Denial.COMMON, budget))
 
 
 def _denied(denial: Denial, budget: GasBudget) -> ApiError:

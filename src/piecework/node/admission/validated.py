@@ -75,6 +75,8 @@ class ValidatedOp:
     """The wallet whose sponsored gas it counts as, unless a gas fee pays for it."""
     exemption: str | None = None
     """See `GasCharge.exemption`."""
+    will_pay: bool = False
+    """For a channel's deposit: its signature outlasts its way to a block."""
     term: LeaderTerm | None = None
     """For an order that a leader makes itself, and may queue only while it leads."""
     is_offered: bool = False

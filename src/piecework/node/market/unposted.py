@@ -5,6 +5,7 @@ terms and never its signatures.
 """
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ OFFER_SECS = 1.0
 LONGEST_OFFER_SECS = 10.0
 # For one provider and model. A worker could not check many more before they lapsed.
 MAX_OFFERS = MAX_BATCH_LINES
+_OWNERS_REMEMBERED = 100_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class UnpostedOrders:
         self._wake = wake
         self._enabled = enabled
         self.by_job: dict[str, UnpostedOrder] = {}
+        self.refused_owners: OrderedDict[str, None] = OrderedDict()
+        """Those whose last offered order was never posted, and so took a slot for free."""
 
     def room_for(self, catalog: Catalog, order: Order, now: int) -> int:
         """Return how many more orders like this one its provider would claim at once."""
@@ -86,6 +90,13 @@ class UnpostedOrders:
     def add(self, unposted: UnpostedOrder) -> None:
         self.by_job[unposted.job_id] = unposted
         self._wake([slots_of(unposted.order)])
+
+    def note_outcome(self, owner: str, *, is_posted: bool) -> None:
+        self.refused_owners.pop(owner, None)
+        if not is_posted:
+            self.refused_owners[owner] = None
+            if len(self.refused_owners) > _OWNERS_REMEMBERED:
+                self.refused_owners.popitem(last=False)
 
     def remove(self, job_id: str) -> None:
         """End an offer's lease. If the order was posted alone, a new lease tells its provider."""

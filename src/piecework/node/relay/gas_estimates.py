@@ -72,7 +72,8 @@ async def record_gas(
     # The price of data is no wallet's doing, and a spike in it would use up everybody's credit.
     gas_used = receipt.gas_used - receipt.gas_for_data
     if owed := overruns(operations, gas_used, wasted):
-        await term.write(sponsored_gas_queries.charge, owed, int(time.time()))
+        ids = [operation.id for operation in operations]
+        await term.write(sponsored_gas_queries.charge, owed, int(time.time()), ids)
     if operations[0].kind == "depositWithAuthorization" and not wasted:
         await term.write(
             sponsored_gas_queries.give_back,

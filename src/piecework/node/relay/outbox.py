@@ -173,6 +173,9 @@ class Outbox:
             outcome = _OUTCOMES[name](**fields)
             if op.on_mined is not None and isinstance(outcome, OpMined):
                 op.on_mined()
+            if op.is_offered:
+                owner = op.operation.payer or ""
+                self._unposted.note_outcome(owner, is_posted=isinstance(outcome, OpMined))
             if self._queues is not None:
                 self.outcomes[op.operation.kind, name.lower()] += 1
             op.resolve(outcome)

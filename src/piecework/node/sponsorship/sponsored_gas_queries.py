@@ -2,12 +2,13 @@
 
 A charge is drawn on the *common* budget, which anybody may use and which comes back after a day,
 or on its wallet's *credit*, which settled jobs earn and which never comes back. A claim repays the
-charges of its job.
+charges of its job. What pays a gas fee needs neither, and is limited only as *waste*.
 
 Getting money out has *exemptions*, which no budget limits. Each serves once, and a wallet gains
 another only by an order or a deposit, which is charged here or paid for by whoever sends it.
 """
 
+import math
 import uuid
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -54,6 +55,9 @@ _BY_WALLET = _BY_WALLET.group_by(_row.wallet)
 _SHARES = _BY_WALLET.where(_row.common.is_not(False), _row.at > bindparam("since"))
 _DRAWN = _BY_WALLET.where(_row.common.is_not(True))
 _LOST = _DRAWN.where(_row.job_id.is_(None))
+_RISKED = _row.is_waste.is_(True), _row.operation.is_not(None)
+_UNDER_WAY = select(_row.wallet, func.count()).where(_row.wallet.in_(_WALLETS), *_RISKED)
+_UNDER_WAY = _UNDER_WAY.group_by(_row.wallet)
 _SETTLED = (
     select(owner_totals.c.owner, func.sum(owner_totals.c.completed))
     .where(owner_totals.c.owner.in_(_WALLETS))
@@ -61,7 +65,9 @@ _SETTLED = (
 )
 _KEYS: BindParameter[Any] = bindparam("keys", expanding=True)
 _KNOWN = select(_row.id).where(_row.id.in_(_KEYS))
-_PAYERS = select(jobs.c.job_id, jobs.c.owner).where(jobs.c.job_id.in_(_KEYS), ~jobs.c.prepaid)
+_OWNERS = select(jobs.c.job_id, jobs.c.owner).where(jobs.c.job_id.in_(_KEYS))
+_PAYERS = _OWNERS.where(~jobs.c.prepaid)
+_ANY_RISKED = select(_row.id).where(_row.operation.in_(_KEYS), _row.is_waste.is_(True)).limit(1)
 _REPAY = delete(gas_advances).where(_row.job_id.in_(_KEYS))
 _KEEP = update(gas_advances).where(_row.operation.in_(_KEYS)).values(operation=None)
 _RETURN = delete(gas_advances).where(_row.operation.in_(_KEYS))
@@ -83,7 +89,7 @@ class GasCharge:
     exemption: str | None = None
     """The name of an exemption that it may use, if no other charge has."""
     is_waste: bool = False
-    """An offered order's claim that failed in its block."""
+    """Whether it counts against the limit on waste too. See admission/waste_limit.py."""
 
 
 @dataclass(frozen=True)
@@ -92,11 +98,6 @@ class GasBudget:
 
     in_all: int
     for_a_wallet: int
-
-    @property
-    def for_charges(self) -> int:
-        """A tenth is kept for operations that turn out to cost more than they were charged."""
-        return self.in_all - self.in_all // 10
 
 
 class Denial(Enum):
@@ -111,6 +112,22 @@ def partial_withdrawal(wallet: str) -> str:
     return _PARTIAL + wallet
 
 
+def cash_out(wallet: str) -> str:
+    """Return the name of the exemption for a provider's deposit. Paying a gas fee renews it."""
+    return f"cash-out {wallet}"
+
+
+def allowed_at_once(waste: int, limit: int, credit: int) -> float:
+    """Return how many operations a wallet may have under way outside the budget.
+
+    One transfer fails them all. With one for each wallet, an attacker pays for a transfer at every
+    step to the limit. Beyond it, a wallet risks only what its fees have earned.
+    """
+    if waste < limit // 10:
+        return math.inf
+    return max(0, credit) // CREDIT_FOR_A_JOB + (waste < limit)
+
+
 def has_record(db: Connection, wallet: str) -> bool:
     """Whether the wallet has paid for a job that was settled."""
     return _sums(db, _SETTLED, [wallet])[wallet] > 0
@@ -122,13 +139,13 @@ def spent(db: Connection, now: int) -> int:
 
 
 def wasted(db: Connection, now: int) -> int:
-    """Return the part of `spent` that went on offered orders whose claims failed."""
+    """Return the part of `spent` that is waste, or is drawn as waste until it is mined."""
     return int(db.scalar(_WASTED, {"since": now - DAY}) or 0)
 
 
-def free_credit(db: Connection, wallets: Collection[str]) -> Counter[str]:
-    """Return each wallet's credit, less what its unclaimed orders have drawn."""
-    return _credit(db, wallets, _DRAWN)
+def credit_left(db: Connection, wallets: Collection[str]) -> Counter[str]:
+    """Return each wallet's credit, with what its orders have drawn: claims may yet repay that."""
+    return _credit(db, wallets, _LOST)
 
 
 def draw(
@@ -136,7 +153,7 @@ def draw(
 ) -> list[str | Denial]:
     """Record the charges that fit, and return each one's row id, or the budget that denies it."""
     wallets = {each.wallet for each in wanted}
-    credit = free_credit(db, wallets)
+    credit = _credit(db, wallets, _DRAWN)
     shares, in_all = _sums(db, _SHARES, wallets, since=now - DAY), spent(db, now)
     if unused := {each.exemption for each in wanted if each.exemption}:
         unused -= set(db.scalars(_KNOWN, {"keys": list(unused)}))
@@ -145,7 +162,7 @@ def draw(
     rows = []
     for each in wanted:
         wallet, gas, denial = each.wallet, each.gas, None
-        if in_all + gas > budget.for_charges:
+        if in_all + gas > budget.in_all:
             denial = Denial.COMMON
         elif shares[wallet] + gas > budget.for_a_wallet:
             denial = Denial.WALLET
@@ -172,6 +189,29 @@ def draw(
     return results
 
 
+def draw_as_waste(
+    db: Connection, wanted: Sequence[GasCharge], limit: int, now: int
+) -> list[str | None]:
+    """Record the charges that the limit on waste allows, and return each one's row id or None."""
+    wallets = {each.wallet for each in wanted}
+    credit, under_way = credit_left(db, wallets), _sums(db, _UNDER_WAY, wallets)
+    waste = wasted(db, now)
+
+    results: list[str | None] = []
+    rows = []
+    for each in wanted:
+        if under_way[each.wallet] < allowed_at_once(waste, limit, credit[each.wallet]):
+            under_way[each.wallet] += 1
+            waste += each.gas
+            rows.append(_values(replace(each, is_waste=True), now, common=True))
+            results.append(rows[-1]["id"])
+        else:
+            results.append(None)
+    if rows:
+        db.execute(insert(gas_advances), rows)
+    return results
+
+
 def give_back(db: Connection, ids: Collection[str]) -> None:
     db.execute(delete(gas_advances).where(_row.id.in_(ids)))
 
@@ -193,11 +233,18 @@ def repay(db: Connection, claimed: Sequence[str]) -> None:
             db.execute(_REPAY, {"keys": claimed[start : start + _KEYS_AT_ONCE]})
 
 
-def charge(db: Connection, overruns: Sequence[GasCharge], now: int) -> None:
-    """Record gas that is already spent. With no `wallet`, whoever pays for its job is charged."""
-    payers = wallet_payers(db, [overrun.concerns for overrun in overruns if overrun.concerns])
-    charged = [replace(o, wallet=o.wallet or payers.get(o.concerns or "", "")) for o in overruns]
-    credit = _credit(db, {overrun.wallet for overrun in charged}, _LOST)
+def charge(
+    db: Connection, overruns: Sequence[GasCharge], now: int, operations: Sequence[str] = ()
+) -> None:
+    """Record gas that is already spent. With no `wallet`, the owner of its job is charged.
+
+    It is waste if one of its transaction's `operations` was drawn as such.
+    """
+    owners = job_owners(db, [overrun.concerns for overrun in overruns if overrun.concerns])
+    charged = [replace(o, wallet=o.wallet or owners.get(o.concerns or "", "")) for o in overruns]
+    if db.scalar(_ANY_RISKED, {"keys": list(operations)}):
+        charged = [replace(overrun, is_waste=True) for overrun in charged]
+    credit = credit_left(db, {overrun.wallet for overrun in charged})
     rows = []
     for overrun in charged:
         left = max(0, credit[overrun.wallet])
@@ -209,15 +256,13 @@ def charge(db: Connection, overruns: Sequence[GasCharge], now: int) -> None:
         db.execute(insert(gas_advances), rows)
 
 
+def job_owners(db: Connection, job_ids: Collection[str]) -> dict[str, str]:
+    return dict(db.execute(_OWNERS, {"keys": list(job_ids)}).all())
+
+
 def wallet_payers(db: Connection, job_ids: Collection[str]) -> dict[str, str]:
     """Return, by job, the owners whose payments a claim would ask the token for."""
     return dict(db.execute(_PAYERS, {"keys": list(job_ids)}).all())
-
-
-def without_credit(db: Connection, wallets: Collection[str]) -> set[str]:
-    """Return the wallets with no credit left, not counting orders, which may yet be repaid."""
-    credit = _credit(db, wallets, _LOST)
-    return {wallet for wallet in wallets if credit[wallet] <= 0}
 
 
 def tidy(db: Connection, now: int) -> None:

@@ -26,6 +26,7 @@ from piecework.node.admission.provider_ops import ProviderOpValidator
 from piecework.node.admission.queueing import Enqueuer
 from piecework.node.admission.rate_limits import SignerRates
 from piecework.node.admission.sponsored_gas import GasSponsor
+from piecework.node.admission.waste_limit import WasteLimit
 from piecework.node.auth.callers import Callers
 from piecework.node.automations.health_monitor import HealthMonitor
 from piecework.node.batches.runner import BatchRunner
@@ -192,6 +193,7 @@ class Parts:
         self.loss_limit = LossLimit(
             database, index, self.reserve, settings, domains.chain_id, self.decimals
         )
+        waste_limit = WasteLimit(database, self.loss_limit, settings)
         self.sponsor = sponsor = GasSponsor(
             database,
             rpc,
@@ -199,6 +201,7 @@ class Parts:
             outbox,
             self.reserve,
             self.loss_limit,
+            waste_limit,
             limits,
             settings,
             self.relayer_addresses,
@@ -207,7 +210,7 @@ class Parts:
         self.order_validator = OrderValidator(
             index, clock, domains, payloads, rates, callers, self.leases, sponsor, self.unposted
         )
-        offering = OrderOffering(database, index, outbox, self.unposted, settings)
+        offering = OrderOffering(index, outbox, self.unposted, waste_limit)
         validators = validators_of(
             self.order_validator,
             ClientOpValidator(database, contracts, clock, domains, rates),

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from piecework.node.dashboard import limits, site
+from piecework.node.dashboard import limits, site, sources
 from piecework.node.dashboard.pages import automation
 from tests.node.dashboard.pages import Page, post_directly, visit
 from tests.support import eventually
@@ -57,6 +57,27 @@ async def test_pages_still_come_when_the_chain_hangs_or_is_away(node, proxy, cus
     assert "Chain unreachable" in page["indexer"]
     assert page.ids("job-") == [job_id]
     assert API_KEY not in page.html
+
+
+async def test_an_endpoint_that_hangs_shows_before_the_node_gives_up_on_it(
+    node, proxy, monkeypatch
+):
+    async def hang(request):
+        await answers_again.wait()
+        return await request.forward()
+
+    answers_again = asyncio.Event()
+    await node.restart(rpc_url=proxy.url)
+    proxy.on("eth_getBlockByNumber", hang)
+    with monkeypatch.context() as hurried:
+        hurried.setattr(sources, "CHAIN_WAIT_SECS", 0.01)
+        page = Page((await node.http.get("/")).text)
+    assert node.status.ready
+    assert "waiting for the chain" in page["notice-chain_unreachable"]
+    assert "Waiting for the chain" in page["indexer"]
+
+    answers_again.set()
+    assert "In sync" in (await visit(node, "/"))["indexer"]
 
 
 async def test_an_export_is_streamed_and_gives_its_place_back(node, monkeypatch):

@@ -15,6 +15,7 @@ class Notice(NamedTuple):
 
 
 _STOPPED = ("bad", "The chain has stopped")
+_WAITING = Notice("chain_unreachable", "warn", "Waiting for the chain", "Its endpoint is silent.")
 _INDEXER = {
     "cold_start": ("warn", "First sync"),
     "trailing": ("warn", "Catching up"),
@@ -29,7 +30,7 @@ _RELAYER = {"relayer_funds": ("bad", "Needs funds"), "sender_stuck": ("bad", "Ca
 _OTHERS = {"stopping": ("warn", "Stopping")}
 
 
-def notices(readiness: Readiness) -> list[Notice]:
+def notices(readiness: Readiness, *, chain_answers: bool) -> list[Notice]:
     """Return a notice for each reason why the node is not ready, the gravest first."""
     known = _INDEXER | _RELAYER | _OTHERS
     found = []
@@ -42,6 +43,9 @@ def notices(readiness: Readiness) -> list[Notice]:
         elif cause.code in ("cold_start", "trailing") and readiness.lag:
             text = f"The node's index is {counted(readiness.lag, 'block')} behind the chain."
         found.append(Notice(cause.code, tone, title, text))
+    # The node takes a minute of timeouts to give up on an endpoint that hangs.
+    if not (chain_answers or any(each.code in _INDEXER for each in found)):
+        found.append(_WAITING)
     return found
 
 

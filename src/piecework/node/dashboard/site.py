@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response, Stream
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from piecework.node.dashboard import assets, export, node_health
+from piecework.node.dashboard import assets, export
 from piecework.node.dashboard.limits import DashboardBusy, Turn, bounded_queue
 from piecework.node.dashboard.pages import (
     automation,
@@ -131,7 +131,7 @@ class Site:
             "visit": visit,
             "now": visit.now,
             "index": self._sources.sync.status,
-            "notices": node_health.notices(self._sources.readiness()),
+            "notices": self._sources.notices(),
             "block": max(self._sources.index.block, 0),
         }
 

@@ -21,7 +21,7 @@ from piecework.chain.tx.transactions import native_balance
 from piecework.node.automations.health_monitor import HealthMonitor
 from piecework.node.catalog import ProviderEntry
 from piecework.node.cluster.sync_status import SyncStatus
-from piecework.node.dashboard import summary
+from piecework.node.dashboard import node_health, summary
 from piecework.node.dashboard.automation_money import AutomationMoney, read_money
 from piecework.node.dashboard.limits import CHAIN_WAIT_SECS, CpuBudget, RateLimitedRpc, SharedReads
 from piecework.node.dashboard.summary import IndexSummary, IndexTip
@@ -89,7 +89,6 @@ class Sources:
         self.decimals = decimals
         self.relayer_addresses = relayer_addresses
         self.explorer_url = explorer_url and explorer_url.rstrip("/")
-        self.readiness = readiness
         self.automation_health = automation_health
         self.leases = leases
         self.channels_of = channels_of
@@ -99,11 +98,13 @@ class Sources:
         self._clock = clock
         self._policy = policy
         self._queued = queued
+        self._readiness = readiness
         self.samples: deque[HealthSample] = deque(maxlen=SAMPLES)
         self._cpu = CpuBudget()
         self._summary, self._summarised = IndexSummary(), (IndexTip(), 0)
         self._counting: asyncio.Task[None] | None = None
         self._clock_offset = 0.0
+        self._chain_answers = True
 
         # A rate limit each, so that no kind of page can starve another.
         self._for_gas = RateLimitedRpc.of(deployment)
@@ -146,6 +147,9 @@ class Sources:
             if tick % _SAMPLES_BETWEEN_COUNTS == 0 and self.sync.status.ready:
                 self._count()
 
+    def notices(self) -> list[node_health.Notice]:
+        return node_health.notices(self._readiness(), chain_answers=self._chain_answers)
+
     def sample_health(self) -> HealthSample:
         return HealthSample(self.sync.status.lag, self._queued())
 
@@ -165,7 +169,9 @@ class Sources:
             with suppress(ChainError, TimeoutError):
                 now = await asyncio.wait_for(self._clock.now(), CHAIN_WAIT_SECS)
                 self._clock_offset = now - time.time()
+                self._chain_answers = True
                 return now
+            self._chain_answers = False
         return int(time.time() + self._clock_offset)
 
     async def summary(self) -> IndexSummary:

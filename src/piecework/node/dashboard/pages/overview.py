@@ -161,7 +161,7 @@ async def _gas(sources: Sources, settled: Sequence[JobRow]) -> dict[str, Any]:
 
 async def _health(sources: Sources) -> dict[str, Any]:
     samples = [*sources.samples, sources.sample_health()]
-    notices = node_health.notices(sources.readiness())
+    notices = sources.notices()
     return {
         "lag_trace": plots.trace([sample.lag for sample in samples]),
         "queue_trace": plots.trace([sample.queued for sample in samples]),

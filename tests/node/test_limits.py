@@ -501,8 +501,8 @@ async def test_a_batch_goes_on_as_the_budget_allows_and_an_early_one_holds_no_tu
     stranger = await node.new_customer()
     early = await stranger.order(expires_in=MAX_EXPIRY + 10_000)
     file_id = ok(await stranger.upload("batch", jsonl([early])))["id"]
-    for _ in range(4):
-        ok(await create(stranger, file_id))
+    for run in "abcd":
+        ok(await create(stranger, file_id, metadata={"run": run}))
     lines = [await customer.order() for _ in range(2)]
     batch = await Batch.of(customer, lines)
     assert refusal_of(await create(stranger, file_id)) == (429, "node_batches_full")

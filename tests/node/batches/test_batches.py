@@ -315,7 +315,7 @@ async def test_a_batch_whose_file_is_lost_fails_and_says_why(node, customer):
 
 
 async def test_batches_are_their_owners_alone_and_are_listed_newest_first(node, customer):
-    made = [(await Batch.of(customer, ["{}"])).id for _ in range(3)]
+    made = [(await Batch.of(customer, ["{}"] * lines)).id for lines in (1, 2, 3)]
     first = ok(await customer.request("GET", "/v1/batches", params={"limit": 2}))
     rest = ok(await customer.request("GET", "/v1/batches", params={"after": first["last_id"]}))
     assert [batch["id"] for batch in first["data"] + rest["data"]] == made[::-1]
@@ -712,6 +712,20 @@ async def test_without_a_key_no_earlier_batch_is_looked_for(customer, monkeypatc
     assert looks == []
     await batch.read()
     assert len(looks) == 1
+
+
+async def test_a_request_that_is_repeated_while_its_batch_runs_makes_no_second_one(node, customer):
+    file_id = ok(await customer.upload("batch", jsonl([await customer.order()])))["id"]
+
+    async def created(**changes):
+        return ok(await create(customer, file_id, **changes))["id"]
+
+    at_once = await asyncio.gather(created(), created())
+    await jobs_on_chain(node, 1)
+    (first,) = {*at_once, await created()}
+    assert await created(metadata={"run": "2"}) != first
+    ok(await customer.request("POST", f"/v1/batches/{first}/cancel"))
+    assert await created() != first
 
 
 async def test_a_request_that_is_repeated_with_its_key_makes_no_second_batch(node, customer):

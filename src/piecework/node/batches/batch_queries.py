@@ -33,7 +33,7 @@ from piecework.node.market.tables import jobs
 from piecework.node.relay.outbox_queries import unconfirmed_batches
 from piecework.node.relay.tables import outbox
 from piecework.protocol.jobs import State
-from piecework.protocol.wire.batches import BatchLineError
+from piecework.protocol.wire.batches import BatchLineError, NewBatch
 from piecework.protocol.wire.orders import Submission
 
 BatchRow = Row[*tuple[Any, ...]]
@@ -79,6 +79,14 @@ def by_id(db: Connection, batch_id: str) -> BatchRow:
 
 def owned(db: Connection, owner: str, batch_id: str) -> BatchRow | None:
     return db.execute(select(batches).filter_by(id=batch_id, owner=owner)).first()
+
+
+def running_as(db: Connection, owner: str, asked: NewBatch) -> BatchRow | None:
+    """Return the owner's batch that is still at work on this very request."""
+    query = select(batches).filter_by(owner=owner, **asked.model_dump(exclude={"metadata"}))
+    running = _UNFINISHED, batches.c.cancelling_at.is_(None), batches.c.cut_short.is_(None)
+    alike = db.execute(query.where(*running)).all()
+    return next((row for row in alike if row.metadata == (asked.metadata or {})), None)
 
 
 def page(db: Connection, owner: str, before: int | None, limit: int) -> Sequence[BatchRow]:

@@ -81,9 +81,14 @@ def routes(
 
         asked = codec.parse(wire.NewBatch, body, _CODES)
         batch_id = _id_for(session.address, idempotency_key)
-        if idempotency_key and (
-            earlier := await database.read(batch_queries.owned, session.address, batch_id)
-        ):
+
+        def repeated(db: Connection) -> BatchRow | None:
+            # A second batch of the same orders would report the lines that are paid for as errors.
+            if idempotency_key:
+                return batch_queries.owned(db, session.address, batch_id)
+            return batch_queries.running_as(db, session.address, asked)
+
+        if earlier := await database.read(repeated):
             _require_same(earlier, asked)
             async with callers.hold(callers.limits.searches, request):
                 return codec.response(await with_progress(earlier))
@@ -105,7 +110,7 @@ def routes(
         most = MAX_UNFINISHED_IN_ALL * (2 if caller.has_paid else 1)
 
         def add(db: Connection) -> BatchRow | None:
-            if idempotency_key and (same := batch_queries.owned(db, session.address, batch_id)):
+            if same := repeated(db):
                 return same
             _input_file(db, session.address, file.id)  # It may have been collected since.
             if len(batch_queries.unfinished(db)) >= most:

@@ -75,6 +75,18 @@ async def test_a_batch_is_estimated_only_if_it_fails_within_what_its_like_needed
     assert await estimates_for(ids[11:]) == (1, [201] * 4)
 
 
+async def test_large_batches_of_any_size_share_an_estimate(node, proxy, customer):
+    await node.restart(rpc_url=proxy.url)
+
+    async def estimates_for(lines):
+        orders = [await customer.order() for _ in range(lines)]
+        proxy.requests.clear()
+        assert len(transactions_of(await customer.send_many(orders))) == 1
+        return proxy.count("eth_estimateGas")
+
+    assert [await estimates_for(lines) for lines in (16, 64, 15)] == [1, 0, 1]
+
+
 async def test_a_rejected_line_gets_its_own_response_and_is_not_paid_for(node, customer, provider):
     frozen = await node.new_customer()
     job_ids = [await customer.post(), await frozen.post(), "0x" + "00" * 32, await customer.post()]

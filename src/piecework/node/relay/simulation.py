@@ -22,6 +22,8 @@ from piecework.node.relay.pending import PendingOp
 
 _APPLIED = bytes(4)
 _HEADROOM_PERCENT = 10
+# From this size up, a line's share of the batch's fixed gas hardly changes.
+_LARGE_BATCH_LINES = 16
 
 
 class BatchSimulator:
@@ -61,7 +63,7 @@ class BatchSimulator:
 
         This saves an estimate, for which an endpoint runs the call many times over.
         """
-        if each := self._gas_per_line.get((ops[0].operation.kind, len(ops).bit_length())):
+        if each := self._gas_per_line.get((ops[0].operation.kind, _size_class(len(ops)))):
             gas = min(each * len(ops) * (100 + _HEADROOM_PERCENT) // 100, MAX_TRANSACTION_GAS)
             with suppress(Reverted, RpcError):
                 if set(await self._selectors(ops, call, gas)) == {_APPLIED}:
@@ -74,7 +76,7 @@ class BatchSimulator:
         return gas
 
     def remember_gas(self, kind: str, lines: int, gas: int) -> None:
-        self._gas_per_line[kind, lines.bit_length()] = -(-gas // lines)
+        self._gas_per_line[kind, _size_class(lines)] = -(-gas // lines)
 
     async def deposit_gas(self, op: PendingOp, call: Call, limit: int) -> int | None:
         """Return the gas, or None if the owner's code, which the token runs, may be griefing."""
@@ -100,3 +102,7 @@ class BatchSimulator:
             name = kind.contract.replace("_", " ")
             raise ChainUnreachable(f"The RPC endpoint does not have the {name}.") from None
         return selectors
+
+
+def _size_class(lines: int) -> int:
+    return min(lines, _LARGE_BATCH_LINES).bit_length()

@@ -1,7 +1,6 @@
 """Opens a node, runs its loops and serves its API. Nothing in the node imports this."""
 
 import asyncio
-import gc
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -31,6 +30,7 @@ from piecework.node.wiring.parts import Parts
 from piecework.node.wiring.routes import api_routers
 from piecework.protocol.signing import Domains
 from piecework.runtime.http.server import HttpServer
+from piecework.runtime.garbage import collect_garbage_rarely
 from piecework.runtime.state import lock_folder
 
 _MAINTENANCE_SECS = 60
@@ -39,9 +39,6 @@ _MAINTENANCE_SECS = 60
 _SYNC_BEFORE_SERVING_SECS = 5
 # For the last responses to be written, after the drain.
 LAST_RESPONSES_SECS = 3
-# A run of blocks makes tens of thousands of objects and no cycles. At Python's usual threshold,
-# looking for cycles took a quarter of the indexer's time.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Node(Parts):
@@ -146,7 +143,7 @@ async def open_node(
 ) -> AsyncIterator[Node]:
     """Yield a node with its state loaded from `folder`, and not yet running."""
     wallets = [keys] if isinstance(keys, Wallet) else keys
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_garbage_rarely()
     in_use = StoreError(f"Another node is using {folder}. Stop it, or use another --dir.")
     async with AsyncExitStack() as stack:
         stack.enter_context(lock_folder(folder, if_held=in_use))

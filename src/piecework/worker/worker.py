@@ -28,6 +28,7 @@ from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
 from piecework.protocol.wire.channels import ChannelOffer
 from piecework.runtime.http.server import url_of
+from piecework.runtime.garbage import collect_garbage_rarely
 from piecework.runtime.logs import chosen_level, stderr_handler
 from piecework.runtime.monitoring import LOOPBACK, monitored
 from piecework.runtime.retry import Backoff
@@ -146,6 +147,7 @@ class Worker:
                 await running.enter_async_context(monitored(self, metrics_port, metrics_host))
                 await self.run()
 
+        collect_garbage_rarely()
         asyncio.run(run_until_signal())
 
     async def run(self) -> None:

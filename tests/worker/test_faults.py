@@ -8,6 +8,7 @@ import pytest
 
 from piecework.nodeapi import NodeError
 from piecework.protocol.jobs import FRESHNESS, Cause, State
+from piecework.protocol.wire.base import MAX_JSON_INT
 from piecework.worker import loop
 from piecework.worker.jobs import intake, submitter
 from piecework.worker.state import SavedJob, SavedJobs
@@ -42,6 +43,20 @@ async def test_an_offer_with_forged_rates_is_never_claimed(market, caplog):
     async with market.serving():
         await eventually(lambda: "other terms" in caplog.text)
     assert market.proxy.sent("claim") == []
+
+
+async def test_a_lease_whose_terms_the_worker_lacks_is_asked_for_again(market):
+    job_id = await market.post()
+    past_all = {"lease_cursor": MAX_JSON_INT, "now": await market.chain.now(), "as_of_block": 1}
+    answers = [Answer({"jobs": [], "earlier": [job_id], **past_all})]
+
+    async def name_it_only(received):
+        return answers.pop() if received.is_poll and answers else None
+
+    market.proxy.fault = name_it_only
+    async with market.serving():
+        await market.settled(job_id)
+    assert not answers
 
 
 async def test_a_node_that_does_not_hold_the_poll_is_not_asked_without_a_pause(market, monkeypatch):

@@ -29,8 +29,8 @@ from piecework.node.wiring.leading import lead
 from piecework.node.wiring.parts import Parts
 from piecework.node.wiring.routes import api_routers
 from piecework.protocol.signing import Domains
-from piecework.runtime.http.server import HttpServer
 from piecework.runtime.garbage import collect_garbage_rarely
+from piecework.runtime.http.server import HttpServer
 from piecework.runtime.state import lock_folder
 
 _MAINTENANCE_SECS = 60

@@ -27,8 +27,8 @@ from piecework.nodeapi import NodeClient, NodeError, is_transient
 from piecework.protocol.container import box_key_of
 from piecework.protocol.errors import InvalidInput, PieceworkError, first_error
 from piecework.protocol.wire.channels import ChannelOffer
-from piecework.runtime.http.server import url_of
 from piecework.runtime.garbage import collect_garbage_rarely
+from piecework.runtime.http.server import url_of
 from piecework.runtime.logs import chosen_level, stderr_handler
 from piecework.runtime.monitoring import LOOPBACK, monitored
 from piecework.runtime.retry import Backoff

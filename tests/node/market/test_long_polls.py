@@ -1,4 +1,4 @@
-"""What a provider's poll leases while an offered order is on its way out of the outbox."""
+"""What a provider's poll leases, and which of its leases it is shown again."""
 
 from piecework.node.market import unposted
 from piecework.node.market.unposted import UnpostedOrder
@@ -20,3 +20,19 @@ async def test_an_offered_order_is_not_leased_again_once_its_claim_is_indexed(
 
     node.inner.unposted.add(UnpostedOrder("0x" + "11" * 32, job["owner"], order, "", False, 0))
     assert (await provider.poll(unposted=True))["lease_cursor"] > cursor
+
+
+async def test_a_poll_for_only_new_leases_names_the_earlier_ones_that_are_still_open(
+    customer, provider
+):
+    async def offered(**query):
+        offers = await provider.poll(free=3, after_lease=cursor, **query)
+        return [job["job_id"] for job in offers["jobs"]], offers["earlier"]
+
+    first, second = await customer.post(), await customer.post()
+    cursor = (await provider.poll(free=3))["lease_cursor"]
+    await provider.claim(first)
+    third = await customer.post()
+
+    assert await offered() == ([second, third], [])
+    assert await offered(only_new=True) == ([third], [second])

@@ -88,6 +88,7 @@ def routes(
         wait_secs: Annotated[float, Query(ge=0, le=MAX_WAIT_SECS)] = 0,
         after_lease: Annotated[int, Query(ge=0, le=MAX_JSON_INT)] = 0,
         unposted: bool = False,
+        only_new: bool = False,
     ) -> Response:
         """List jobs by filter. With `free` and a provider session, poll for offers."""
         matching = JobFilter(
@@ -115,6 +116,7 @@ def routes(
                 wait_secs=wait_secs,
                 after_lease=after_lease,
                 takes_unposted=unposted,
+                only_new=only_new,
             )
             offers = await while_connected(request, polling)
             # Without this, a reader that pages until a page is short would never stop.

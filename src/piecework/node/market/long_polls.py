@@ -3,9 +3,11 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from dataclasses import replace
+
+from sqlalchemy import Connection
 
 from piecework.chain.rpc.clock import ChainClock
 from piecework.node.cluster.bus import EventBus, Stamp
@@ -14,7 +16,7 @@ from piecework.node.db.database import Database
 from piecework.node.index_view import IndexView, new_jobs_topic
 from piecework.node.market import job_queries
 from piecework.node.market.job_queries import JobFilter, JobRow, OpenJob
-from piecework.node.market.leases import OfferLeases, Polled
+from piecework.node.market.leases import OfferLease, OfferLeases, Polled
 from piecework.node.market.unposted import UnpostedOrders
 from piecework.node.market.views import job_view, state_of
 from piecework.protocol.jobs import State
@@ -60,11 +62,11 @@ class LongPolls:
         deadline = time.monotonic() + wait_secs
         async with AsyncExitStack() as stack:
             listener = stack.enter_context(self._wakeups.listen(job_ids))
-            progress = await self._database.read(job_queries.progress_by_id, job_ids)
+            due_after = await self._due_times(job_ids)
             while True:
                 now = await self._now_before(deadline)
-                due = [job_id for job_id, row in progress.items() if _needs_its_client(row, now)]
-                unknown = [job_id for job_id in job_ids if job_id not in progress]
+                due = [job_id for job_id, after in due_after.items() if now > after]
+                unknown = [job_id for job_id in job_ids if job_id not in due_after]
                 left = deadline - time.monotonic()
                 if due or unknown or left <= 0 or self._wakeups.closed:
                     break
@@ -74,15 +76,15 @@ class LongPolls:
                     is_held = True
                 if signalled := await listener.wait(min(left, _CLOCK_CHECK_SECS)):
                     moved = [job_id for job_id in job_ids if job_id in signalled]
-                    progress = {k: row for k, row in progress.items() if k not in signalled}
-                    progress |= await self._database.read(job_queries.progress_by_id, moved)
+                    due_after = {k: after for k, after in due_after.items() if k not in signalled}
+                    due_after |= await self._due_times(moved)
 
         rows = await self._database.read(job_queries.by_id, due)
         # A reorg may have come between the two readings.
         views = [
             job_view(row, self._index.catalog, now)
             for row in rows.values()
-            if _needs_its_client(row, now)
+            if now > _due_after(row)
         ]
         return WaitAnswer(jobs=views, unknown=unknown, now=now, as_of_block=self._index.block)
 
@@ -96,6 +98,7 @@ class LongPolls:
         wait_secs: float,
         after_lease: int,
         takes_unposted: bool,
+        only_new: bool,
     ) -> Offers:
         """Lease up to `free` open jobs to the provider, waiting for a new lease."""
         slots = self._leases.slots(model_id, provider_id)
@@ -146,22 +149,44 @@ class LongPolls:
 
         if slots.leases:
             now = await self._clock.recent(since=started)
-        held = dict(slots.leases)
+        return await self._offers(dict(slots.leases), now, after_lease, takes_unposted, only_new)
+
+    async def _offers(
+        self,
+        held: Mapping[str, OfferLease],
+        now: int,
+        after_lease: int,
+        takes_unposted: bool,
+        only_new: bool,
+    ) -> Offers:
+        """Return the leased jobs that are still open, and release the others."""
         # Before the index, since an order leaves the outbox only once the index has it.
         early = {
             k: order for k in held if takes_unposted and (order := self._unposted.by_job.get(k))
         }
-        rows = await self._database.read(job_queries.by_id, held) if held else {}
+        seen = {k for k in held if only_new and held[k].cursor <= after_lease and k not in early}
+
+        def read(db: Connection) -> dict[str, JobRow]:
+            earlier = job_queries.progress_by_id(db, seen) if seen else {}
+            return earlier | job_queries.by_id(db, held.keys() - seen)
+
+        rows = await self._database.read(read) if held else {}
         unposted = {k: order for k, order in early.items() if k not in rows}
         still_open = {k for k, row in rows.items() if state_of(row, now)[0] is State.OPEN}
         self._leases.release(held.keys() - still_open - unposted.keys())
+        posted = [k for k in held if k in still_open]
         return Offers(
-            jobs=[job_view(rows[k], self._index.catalog, now) for k in held if k in still_open],
+            jobs=[job_view(rows[k], self._index.catalog, now) for k in posted if k not in seen],
+            earlier=[k for k in posted if k in seen],
             unposted=[order.view(self._index.catalog, now) for order in unposted.values()],
             lease_cursor=max([after_lease, *(lease.cursor for lease in held.values())]),
             now=now,
             as_of_block=self._index.block,
         )
+
+    async def _due_times(self, job_ids: Sequence[str]) -> dict[str, int]:
+        rows = await self._database.read(job_queries.progress_by_id, job_ids)
+        return {job_id: _due_after(row) for job_id, row in rows.items()}
 
     async def _unposted_for(self, model_id: int, provider_id: int) -> list[OpenJob]:
         """Return the offered orders that need a lease. One that is indexed has had its claim."""
@@ -200,6 +225,11 @@ class LongPolls:
             self._wakeups.send([(polled.model_id, polled.provider_id)])
 
 
-def _needs_its_client(row: JobRow, now: int) -> bool:
-    state, _ = state_of(row, now)
-    return state.ended or (state is State.CLAIMED and now > row.claimed_at + row.sla_secs)
+def _due_after(row: JobRow) -> int:
+    """Return the time after which a job needs its client, because it has ended or is overdue."""
+    match row.state:
+        case State.OPEN:
+            return int(row.expires_at)
+        case State.CLAIMED:
+            return int(row.claimed_at + row.sla_secs)
+    return 0

@@ -81,6 +81,9 @@ class Offers(Jobs):
     unposted: list[Job] = Field(default_factory=list)
     """With `unposted=true`: orders that the node will post together with their claims. Their
     `posted_block` is 0, and their `posted_at` is now."""
+    earlier: list[Hash] = Field(default_factory=list)
+    """With `only_new=true`: the jobs whose leases are no newer than `after_lease`. They are still
+    open, and `jobs` leaves them out."""
 
 
 class JobStatus(Indexed):

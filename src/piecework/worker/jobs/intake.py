@@ -149,6 +149,7 @@ class Intake:
             "wait_secs": wait_secs,
             "after_lease": self._cursor,
             "unposted": "true",
+            "only_new": "true",
         }
         return await self._node.get(
             "/evm/jobs", Offers, params=query, session=True, held_secs=wait_secs
@@ -156,7 +157,11 @@ class Intake:
 
     def _accept(self, offers: Offers) -> None:
         self._cursor, self._polled_at = offers.lease_cursor, time.monotonic()
-        offered = (*offers.jobs, *offers.unposted)
+        earlier = [self._leased[job_id] for job_id in offers.earlier if job_id in self._leased]
+        # A reorg can undo a claim before the node has seen it. Then ask for all the terms again.
+        if set(offers.earlier) - self._leased.keys() - self._claimed:
+            self._cursor = 0
+        offered = (*earlier, *offers.jobs, *offers.unposted)
         self._leased = {job.job_id: job for job in offered if job.job_id not in self._claimed}
         self._skips = {
             job_id: skip

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from piecework.node.db.database import Database, revision_of, sqlite_url
+from piecework.node.db.database import Database, require_state_moved, revision_of, sqlite_url
 from piecework.protocol.ids import cid_of
 from piecework.protocol.wire.base import MAX_SMALL_BLOB_BYTES
 from tests.cli.invoke import Cli
@@ -162,6 +162,21 @@ async def test_a_copy_that_is_started_as_it_is_sends_no_mined_operation_again(no
     await past.provider.settle(past.escrowed)
     assert await sent_by_the_relayer(node.chain) == sent + 2
     await assert_equals_a_fresh_sync(node, tmp_path)
+
+
+async def test_a_node_does_not_leave_its_state_behind_for_an_empty_postgresql(
+    postgres_url, node, cli, tmp_path
+):
+    await require_state_moved(postgres_url, node.folder)  # A new node has none.
+    await node.start()
+    await node.stop()
+    where = ("--dir", tmp_path, "--database", postgres_url)
+
+    assert "`piecework restore --database`" in await cli.error("node", *where, "--port", 0)
+
+    await cli.json("backup", tmp_path / "backup", "--dir", tmp_path)
+    await cli.json("restore", tmp_path / "backup", *where)
+    await require_state_moved(postgres_url, node.folder)
 
 
 async def test_the_manuals_recipe_restores_postgresql_beside_a_bucket(

@@ -49,6 +49,7 @@ async def node(
     from piecework.chain.settings import ChainSettings
     from piecework.keys.keystore import find_relayer_wallets
     from piecework.node.app import open_node
+    from piecework.node.db.database import require_state_moved
     from piecework.node.settings import NodeSettings
     from piecework.runtime.http.server import listen, url_of
     from piecework.runtime.logs import log_to_stderr
@@ -64,6 +65,7 @@ async def node(
     pay = "pays" if len(wallets) == 1 else "pay"
 
     log_to_stderr()
+    await require_state_moved(settings.database, folder / "node")
     stop = asyncio.Event()
     drain_on_signal(stop.set)
     with listen(host, port) as listener:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -150,6 +151,25 @@ class Database:
 
 def is_postgres(url: str | URL) -> bool:
     return isinstance(url, str) and url.startswith(("postgresql://", "postgres://"))
+
+
+async def require_state_moved(url: str | None, folder: Path) -> None:
+    """Reject an empty PostgreSQL database for a node whose state is still in its `folder`.
+
+    The node would start, without its paid results and its queue. The database stays untouched, so
+    that `restore` can fill it.
+    """
+    file = folder / "node.db"
+    if url is None or not is_postgres(url) or not await asyncio.to_thread(file.exists):
+        return
+    # `Database.open` reports a database that cannot be read.
+    with closing(Database(url)) as database, suppress(DatabaseError):
+        if await database.read(revision_of) is None:
+            raise StoreError(
+                f"That database is empty, and this node's state is in {file}. Move it there with "
+                "`piecework backup` and `piecework restore --database`. To start without its "
+                "results and queued work, move the file away."
+            )
 
 
 def _postgres_at(url: str) -> "Postgres":

@@ -129,6 +129,16 @@ async def test_curation_moves_only_when_accepted_and_a_half_done_move_resumes(cl
         assert await registry.read("curation") == heir.address
 
 
+async def test_new_curation_is_told_to_accept_first_and_only_once(cli, chain):
+    heir = await chain.new_wallet(coin=True)
+    await cli.json("admin", "curation", "offer", heir.address)
+    cli.use_key(heir)
+    assert "admin curation accept` first" in await cli.error("admin", "sla", "allow", 60)
+
+    await cli.json("admin", "curation", "accept")
+    assert "is curation already" in await cli.error("admin", "curation", "accept")
+
+
 async def test_a_withdrawn_offer_cannot_be_accepted(cli, chain):
     heir = await chain.new_wallet(coin=True)
     await cli.json("admin", "curation", "offer", heir.address)

@@ -87,7 +87,8 @@ async def test_the_first_command_serves_again_but_not_one_for_another_deployment
 
 
 async def test_nothing_is_added_to_registries_that_do_not_check_out(site, earlier):
-    assert "needs --chain-id" in await site.cli.error("deploy", "--dir", site.folder / "typo")
+    typo = ("deploy", "--dir", site.folder / "typo", "--token", site.token)
+    assert "needs --chain-id, --curation, --treasury." in await site.cli.error(*typo)
     earlier["contracts"]["job_registry"] = site.token
     site.file.write_text(json.dumps(earlier))
     assert "is not the JobRegistry" in (await site.cli("deploy", "--dir", site.folder)).err

@@ -82,9 +82,11 @@ async def deploy(
             raise adding.describes_another(folder, "chain-id")
         chain_id = existing.chain_id
     elif chain_id is None or len(roles) < len(given):
+        required = {"chain-id": chain_id, **given}
+        missing = ", ".join(f"--{name}" for name, value in required.items() if value is None)
         raise InvalidInput(
-            f"There is no {FILE_NAME} in {folder} to add to, and a new deployment needs "
-            "--chain-id, --token, --curation and --treasury."
+            f"There is no {FILE_NAME} in {folder} to add to, and a new deployment also needs "
+            f"{missing}."
         )
     if not (rpc_url := given_rpc_url() or public_rpc_url or (existing.rpc_url if existing else "")):
         raise InvalidInput("Set PIECEWORK_RPC_URL to the chain's RPC endpoint.")

@@ -27,8 +27,8 @@ from piecework.protocol.ids import ZERO_ADDRESS, parse_address
 Progress = Callable[[str], AbstractContextManager[object]]
 
 _REVERT_MESSAGES = {
-    "NotCuration": "{wallet} is not curation. Set PIECEWORK_KEY to curation's key, or for a "
-    "multisig give --from ADDRESS --unsigned",
+    "NotCuration": "{wallet} is not curation. Give curation's key in PIECEWORK_KEYSTORE or "
+    "PIECEWORK_KEY, or for a multisig give --from ADDRESS --unsigned",
     "NotPendingCuration": "Curation has not been offered to {wallet}",
     "UnknownProviderId": "No provider has that id. `piecework admin show` lists them",
     "UnknownModel": "No model has that id. `piecework admin show` lists them",
@@ -101,11 +101,19 @@ class Curator:
         except Reverted as revert:
             if revert.name not in _REVERT_MESSAGES:
                 raise
-            message = _REVERT_MESSAGES[revert.name].format(wallet=self.address)
+            message = await self._explain(registry, revert.name)
             raise PieceworkError(f"{message} ({revert.name}).") from None
         self.receipts.append(receipt)
         events = filter(None, map(self.contracts.decode, receipt.logs))
         return next((event.args for event in events), {})
+
+    async def _explain(self, registry: Contract, error: str) -> str:
+        wallet = self.address
+        if error == "NotCuration" and await registry.read("pendingCuration") == wallet:
+            return f"{wallet} is not curation yet. Run `piecework admin curation accept` first"
+        if error == "NotPendingCuration" and await registry.read("curation") == wallet:
+            return f"{wallet} is curation already"
+        return _REVERT_MESSAGES[error].format(wallet=wallet)
 
     def safe_batch(self) -> dict[str, Any]:
         """Return the simulated calls as a file for Safe's Transaction Builder."""

@@ -97,6 +97,14 @@ async def test_list_filters_by_owner_text_labels_and_status(cli, chain, world, o
     ]:
         assert [each["id"] for each in await cli.json("automation", "list", *filters)] == ids
 
+    rows = [line.split()[:3] for line in (await cli("automation", "list")).out.splitlines()]
+    assert rows[1:] == [["2", "cancelled", "-"], ["1", "pending", "ok"]]
+
+
+async def test_an_address_that_was_cut_short_is_told_its_length(cli):
+    short = (TOP_UP[0], "--set", "wallet=0xa11ce")
+    assert "0x and 40 hex digits" in await cli.error("automation", "check", *short)
+
 
 async def test_reading_needs_no_key(cli, chain, world, owner, saved, tmp_path):
     await owner.create(world.payment())

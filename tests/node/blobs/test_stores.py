@@ -345,4 +345,4 @@ async def test_the_check_says_what_is_wrong_with_s3_and_no_secret(s3, tmp_path, 
     monkeypatch.setenv("AWS_SESSION_TOKEN", "made-up-token\r")
     assert "AWS_SESSION_TOKEN has a space, a line break" in await fault(bucket)
     monkeypatch.setitem(sys.modules, "piecework.node.blobs.store.s3", None)
-    assert "piecework[s3]" in await fault(bucket)
+    assert "'.[s3]'" in await fault(bucket)

@@ -70,7 +70,7 @@ def print_automations(automations: "list[Automation]", decimals: int, *, json: b
         (
             a.id,
             a.status,
-            a.health or "unknown",
+            "-" if a.ended else a.health or "unknown",
             _runs(a),
             _unspent(a, decimals),
             _time(a.expires_at),

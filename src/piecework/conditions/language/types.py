@@ -113,7 +113,7 @@ def convert(expr: Expr, wanted: Type) -> Expr:
     if expr.type in (Type.UINT, Type.INT) and widens:
         return Expr("convert", wanted, (expr,))
     raise InvalidInput(
-        f"Expected {with_article(wanted)}, not {describe(expr)}.{_way_to(wanted, expr.type)}"
+        f"Expected {with_article(wanted)}, not {describe(expr)}.{_way_to(wanted, expr)}"
     )
 
 
@@ -132,7 +132,10 @@ def common_type(*exprs: Expr) -> Type:
     return firm.pop() if firm else min(every, key=(Type.INT, *Type).index)
 
 
-def _way_to(wanted: Type, found: Type) -> str:
+def _way_to(wanted: Type, expr: Expr) -> str:
+    found = expr.type
+    if wanted is Type.ADDRESS and expr.is_literal:
+        return " An address is 0x and 40 hex digits."
     if found is Type.DECIMAL and wanted in NUMERIC:
         return " Round it with floor() or ceil(), or divide with //."
     if found in NUMERIC and wanted in NUMERIC:

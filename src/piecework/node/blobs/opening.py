@@ -57,8 +57,10 @@ def open_store(settings: NodeSettings, folder: Path) -> tuple[BlobStore, Storage
     try:
         from piecework.node.blobs.store.s3 import BucketStore
     except ImportError:
-        message = "S3 needs a library that is not installed: pip install 'piecework[s3]'."
-        raise BlobsUnavailable(message) from None
+        raise BlobsUnavailable(
+            "S3 needs obstore. Install piecework with its extra `s3`, as in "
+            "pip install '.[s3]' in a clone."
+        ) from None
     return BucketStore(location, settings.s3_timeout_secs), _quotas_in(folder / INCOMING, settings)
 
 

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from piecework.chain.abi.calls import Call
 from piecework.client.funds import SIGNATURE_LIFETIME
+from piecework.protocol.ids import from_hex
 from piecework.worker import Reply
 from tests.client.channels.calling import CHARGE, GAS_FEE, START, TOKEN, ask
 from tests.support.waiting import eventually
@@ -29,10 +31,13 @@ def spend(client, amount):
     return client.chat("Hi", "chat", parameters={"max_tokens": amount // 2}, payment="channel")
 
 
-async def undo_for_good(shop, snapshot):
+async def undo_for_good(shop, snapshot, keeping=None):
     """Undo a deposit, and let its signature expire before the node can send it again."""
     await shop.node.stop()
+    kept = keeping and await shop.chain.rpc.call("eth_getTransactionByHash", keeping)
     await shop.chain.revert(snapshot)
+    if kept:
+        await shop.chain.curate(Call(kept["to"], from_hex(kept["input"])))
     await shop.chain.advance(SIGNATURE_LIFETIME + 1)
     await shop.chain.mine(3)
     await shop.node.start()
@@ -77,13 +82,18 @@ async def test_a_deposit_that_a_reorg_undoes_is_sent_again_and_paid_for_once(sho
     assert sum(result.cost for result in results) == START - await shop.tokens()
 
 
-async def test_a_reorg_that_undoes_two_deposits_costs_no_channel_and_no_gas_fee(shop):
+@pytest.mark.parametrize(
+    ("keeps_the_top_up", "spent"), [(False, 1_500), (True, 1_500), (True, 5_000)]
+)
+async def test_a_reorg_that_undoes_two_deposits_costs_no_channel_and_no_gas_fee(
+    shop, keeps_the_top_up, spent
+):
     client, before = shop.client(patience=5, channel_deposit="0.001"), await shop.chain.snapshot()
-    results = [await ask(client), await spend(client, 1_500)]
-    assert len(client.channels.deposit_txs) == 2
-    await undo_for_good(shop, before)
+    results = [await ask(client), await spend(client, spent)]
+    _, top_up = client.channels.deposit_txs
+    await undo_for_good(shop, before, keeping=keeps_the_top_up and top_up)
 
-    results.append(await spend(client, 1_400))
+    results.append(await spend(client, spent - 100))
     assert len({result.receipt.channel_id for result in results}) == 1
     await client.close_channels()
     assert sum(result.cost for result in results) == START - await shop.tokens()

@@ -8,7 +8,9 @@ record to be out of date.
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import suppress
+from itertools import combinations
 
 from piecework.chain.registries.channels import ChannelState
 from piecework.client.channels.calls import CHARGED_TWICE, CallInFlight
@@ -22,6 +24,8 @@ from piecework.protocol.channels.messages import Attached, Voucher
 from piecework.protocol.errors import PieceworkError
 
 IN_USE_ELSEWHERE = "Another machine is using it."
+# How many of the latest deposits a reorg is expected to undo in any order.
+_RECENT_DEPOSITS = 8
 
 
 class PayerAccount:
@@ -45,6 +49,7 @@ class PayerAccount:
         self._counted_from = self.counted = self.total
         self.total_at_deposit = 0
         self.deposits: dict[int, int] = {}  # This process's, by the balance that each added to.
+        self._resends = Counter[int]()
         self._gas_fee_counted = 0  # Of the pending deposit, by the spending limit.
         self.gas_fee_carrier: CallInFlight | None = None
         self.unused_since: float | None = None  # The time of a deposit that no call has followed.
@@ -220,10 +225,34 @@ class PayerAccount:
             return
         if record.pending_deposit:
             record.gas_fee_to_report += record.pending_gas_fee
+            self.deposits[record.funded] = record.pending_deposit
             record.pending_deposit = record.pending_gas_fee = self._gas_fee_counted = 0
-            self.deposits[record.funded] = balance - record.funded
             self.total_at_deposit, self.unused_since = self.total, time.monotonic()
         record.funded = balance
+
+    def undone_deposits(self, balance: int) -> set[int]:
+        """Return the keys of those `deposits` whose loss in a reorg could leave this balance.
+
+        The new fork may have a later deposit, even the pending one, and lack an earlier one.
+        """
+        if (short := self.record.funded - balance) <= 0:
+            return set()
+        losses = (short, short + self.record.pending_deposit)
+        recent = sorted(self.deposits)[-_RECENT_DEPOSITS:]
+        undone = {balance} & self.deposits.keys()
+        for count in range(1, len(recent) + 1):
+            for some in combinations(recent, count):
+                if sum(self.deposits[key] for key in some) in losses:
+                    undone.update(some)
+        return undone
+
+    def deposit_to_resend(self, balance: int) -> tuple[int, int] | None:
+        """Return an undone deposit's key and amount. Those that it could be take turns."""
+        if not (undone := self.undone_deposits(balance)):
+            return None
+        key = min(undone, key=lambda key: (self._resends[key], key != balance, -key))
+        self._resends[key] += 1
+        return key, self.deposits[key]
 
     # Claims
 

@@ -159,12 +159,11 @@ class Channel:
             await self._attach()
         if account.in_flight or (self.is_connected and needed <= account.usable):
             return
-        balance = (await self.audit()).balance
-        if amount := account.deposits.get(balance):
+        if undone := account.deposit_to_resend((await self.audit()).balance):
             # A reorg has undone it, or the endpoint lags. It has its old nonce, so is mined once.
             gas_fee = (await self._context.ledger.fees()).gas_fee
             with suppress(OpRejected):
-                await self._context.depositor.deposit(self.record, balance, amount, gas_fee)
+                await self._context.depositor.deposit(self.record, *undone, gas_fee)
         if not await deadline.sleep():
             raise ProviderUnreachable(
                 f"Provider {self.record.provider_id} has not accepted the deposit in channel "
@@ -317,7 +316,7 @@ class Channel:
                 raise self._distrust(fault)
             self.disconnect("The channel is being attached again.")  # The record may be old.
         is_short = max(state.balance, account.usable) < self.record.funded
-        if has_exit(state) or (is_short and state.balance not in account.deposits):
+        if has_exit(state) or (is_short and not account.undone_deposits(state.balance)):
             raise self.end()
         account.note_balance(state.balance)
         return state

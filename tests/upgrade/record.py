@@ -72,9 +72,10 @@ async def use_the_node(node, folder):
     await chain.advance(2)
     await provider.open_shop()
 
+    earlier = len((await node.get("/evm/jobs"))["jobs"])
     ended = await orders(customer, 2)
     done = await Batch.of(customer, ended, metadata={"run": "7"})
-    await jobs_on_chain(node, 5)
+    await jobs_on_chain(node, earlier + 2)
     for line in ended:
         await provider.claim(line.job_id)
     large = await provider.settle(ended[0].job_id, b"large\n" * (MAX_SMALL_BLOB_BYTES // 6 + 1))
@@ -94,7 +95,7 @@ async def use_the_node(node, folder):
     await node.restart(max_open_orders=2)
     waiting = await orders(payer, 3)
     unfinished = await Batch.of(payer, waiting)
-    await jobs_on_chain(node, 9)
+    await jobs_on_chain(node, earlier + 6)
 
     paths = [
         *("/evm/jobs", "/evm/providers/1", f"/evm/jobs/summary?owner={customer.address}", "/key"),

@@ -41,6 +41,7 @@ async def interrupt_a_batch(node, folder):
 
 
 async def record(folder):
+    os.environ["PIECEWORK_WORKER_DRAIN_SECS"] = "0"  # With no node, nothing could finish.
     async with node_on_a_new_chain(folder) as node:
         await interrupt_a_batch(node, folder)
         return {"chain_time": await node.chain.now()}

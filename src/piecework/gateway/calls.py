@@ -13,6 +13,7 @@ from piecework.gateway.records import CallRecord, CallRecords
 from piecework.gateway.retries import DOUBLINGS, Attempt, grace_after
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.openai import OpenAiRequest
+from piecework.runtime.tasks import cancel_all
 
 LAST_CANCEL_SECS = 10
 
@@ -92,9 +93,7 @@ class Calls:
     async def close(self) -> None:
         """Cancel the unclaimed orders, since the gateway may never come back for them."""
         cleanups, calls = list(self._cleanups.values()), list(self._in_flight.values())
-        for cleanup in cleanups:
-            cleanup.cancel()
-        await asyncio.gather(*cleanups, return_exceptions=True)
+        await cancel_all(cleanups)
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_CANCEL_SECS):
                 await asyncio.gather(*(e.cancel() for e in calls), return_exceptions=True)

@@ -31,7 +31,7 @@ from piecework.chain.tx.rejections import Rejection
 from piecework.chain.tx.transactions import TooMuchGas
 from piecework.keys.development import reject_development_key
 from piecework.keys.wallet import Wallet
-from piecework.runtime.tasks import all_of, sleep_unless
+from piecework.runtime.tasks import all_of, cancel_all, sleep_unless
 
 log = logging.getLogger(__name__)
 
@@ -94,9 +94,7 @@ class Sender:
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         tasks = [self._loop, *self._recordings.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
         # Its callers know only that it has stopped. A user needs the cause, such as a full disk.
         if self._crash is not None and isinstance(error, Exception):
             raise self._crash

@@ -25,7 +25,7 @@ from piecework.nodeapi import OpRejected
 from piecework.protocol.channels.messages import Attached
 from piecework.protocol.errors import PieceworkError
 from piecework.runtime.retry import RetryDeadline
-from piecework.runtime.tasks import sleep_unless
+from piecework.runtime.tasks import cancel_all, sleep_unless
 
 ATTACH_SECS = 30
 # How often a channel in use is compared with the chain, and a failed top-up is tried again.
@@ -386,9 +386,7 @@ class Channel:
         """Let go of the channel, which stays open for the next process."""
         await self.wait_for_deposit()
         tasks = [task for task in (self._depositing, self._upkeep) if task is not None]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
         if self._connection is not None:
             await self._connection.close()
         if self.record.funded:

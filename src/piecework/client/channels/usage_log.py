@@ -12,8 +12,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from piecework.client.errors import ChannelStateError
 from piecework.client.receipts import SignedReceipt
 from piecework.client.usage import UsageRow, day_of
@@ -113,9 +111,6 @@ class UsageLog:
             db.executemany("INSERT INTO deposit_fees VALUES (?, ?, ?, ?, ?)", rows)
 
     def _open(self) -> sqlite3.Connection:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Processes that start together would each create the schema.
-        with FileLock(self._folder / "lock"):
-            db = _FILE.open(self._path)
+        db = _FILE.open_shared(self._path)
         db.create_function("add_amounts", 2, lambda a, b: str(int(a) + int(b)))
         return db

@@ -28,6 +28,7 @@ from sqlalchemy import (
     update,
 )
 
+from piecework.node.db.bulk import chunks
 from piecework.node.market.tables import jobs, owner_totals
 from piecework.node.relay.tables import outbox
 from piecework.node.sponsorship.tables import gas_advances
@@ -73,7 +74,6 @@ _KEEP = update(gas_advances).where(_row.operation.in_(_KEYS)).values(operation=N
 _RETURN = delete(gas_advances).where(_row.operation.in_(_KEYS))
 _NOT_QUEUED = _row.operation.is_not(None), _row.operation.not_in(select(outbox.c.id))
 _ANY = select(_row.id).limit(1)
-_KEYS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -229,8 +229,8 @@ def lower(db: Connection, job_ids: Collection[str], gas: int) -> None:
 
 def repay(db: Connection, claimed: Sequence[str]) -> None:
     if claimed and db.scalar(_ANY) is not None:
-        for start in range(0, len(claimed), _KEYS_AT_ONCE):
-            db.execute(_REPAY, {"keys": claimed[start : start + _KEYS_AT_ONCE]})
+        for keys in chunks(claimed):
+            db.execute(_REPAY, {"keys": keys})
 
 
 def charge(

@@ -25,7 +25,7 @@ from piecework.node.relay.reserve import PRICE_MARGIN
 from piecework.node.sponsorship import sponsored_gas_queries
 from piecework.node.sponsorship.sponsored_gas_queries import GasCharge
 from piecework.nodeapi import NodeError
-from piecework.nodeapi.client import RELAY_LANES
+from piecework.nodeapi.client import RELAY_CONCURRENCY
 from piecework.protocol.jobs import MAX_EXPIRY
 from piecework.runtime.limits import TokenBucket
 from tests.node.batches.test_batches import Batch, create, jsonl
@@ -106,8 +106,8 @@ def test_an_allowance_remembers_only_so_many_wallets(monkeypatch):
     assert (len(allowance), allowance.take(1), allowance.take(0)) == (3, False, True)
 
 
-def test_all_of_a_links_lanes_keep_the_pace_on_an_uplink_of_256_kilobits():
-    assert body_timeout.slack_after(10, waited=1, received=256_000 // 8 // RELAY_LANES) >= 10
+def test_all_of_a_clients_requests_keep_the_pace_on_an_uplink_of_256_kilobits():
+    assert body_timeout.slack_after(10, waited=1, received=256_000 // 8 // RELAY_CONCURRENCY) >= 10
 
 
 def test_a_body_may_pause_but_not_fall_behind():

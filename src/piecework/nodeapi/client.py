@@ -32,14 +32,14 @@ from piecework.protocol.wire.discovery import (
 )
 from piecework.protocol.wire.ops import ManyAnswers, Op, OpAnswer, ProviderOp, SettleOp
 from piecework.protocol.wire.orders import Submission
-from piecework.runtime.coalesce import READ_LANES, Coalescer
+from piecework.runtime.coalesce import READ_CONCURRENCY, Coalescer
 
 W = TypeVar("W", bound=Wire)
 
 MAX_BLOB_BYTES = 200 * 2**20
-# A request is held until its operations are mined. With too few lanes, an operation that arrives
+# A request is held until its operations are mined. With too few at once, an operation that arrives
 # meanwhile would miss the block.
-RELAY_LANES = 32
+RELAY_CONCURRENCY = 32
 RELAY_SECS = 900
 # Before each new signature. The node's own reading of a clock that jumped may be a second old.
 STALE_PAUSES = (0, 1.1, 1.1)
@@ -69,10 +69,13 @@ class NodeClient:
         self._always_authenticate = False
         self._logging_in = Coalescer(self._log_in)
         self._relaying = Coalescer(
-            self._send_ops, lanes=RELAY_LANES, max_items=MAX_OPS, max_size=MAX_OPS_BODY - 16
+            self._send_ops,
+            concurrency=RELAY_CONCURRENCY,
+            max_items=MAX_OPS,
+            max_size=MAX_OPS_BODY - 16,
         )
         self._small_blobs = Coalescer(
-            self._fetch_small_blobs, lanes=READ_LANES, max_items=MAX_BLOBS
+            self._fetch_small_blobs, concurrency=READ_CONCURRENCY, max_items=MAX_BLOBS
         )
 
     async def __aenter__(self) -> Self:

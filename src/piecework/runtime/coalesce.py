@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Reply = TypeVar("Reply")
 
 # Concurrent requests for quick reads: enough that one slow response holds up few others.
-READ_LANES = 4
+READ_CONCURRENCY = 4
 
 
 @dataclass(slots=True)
@@ -24,7 +24,7 @@ class _Call(Generic[Item, Reply]):
 
 
 class Coalescer(Generic[Item, Reply]):
-    """Batches concurrent calls into at most `lanes` requests at once, and never waits for more.
+    """Batches concurrent calls into requests, `concurrency` at a time, and never waits for more.
 
     `send` returns one reply for each item, in order. If it raises, all of its callers do.
     """
@@ -33,45 +33,45 @@ class Coalescer(Generic[Item, Reply]):
         self,
         send: Callable[[list[Item]], Awaitable[Sequence[Reply]]],
         *,
-        lanes: int = 1,
+        concurrency: int = 1,
         max_items: float = math.inf,
         max_size: float = math.inf,
     ) -> None:
         self._send = send
-        self._max_lanes = lanes
+        self._concurrency = concurrency
         self._max_items = max_items
         self._max_size = max_size
         self._queue: deque[_Call[Item, Reply]] = deque()
-        self._lanes: set[asyncio.Task[None]] = set()
-        self._lane_is_starting = False
+        self._requests: set[asyncio.Task[None]] = set()
+        self._is_starting = False
 
     async def __call__(self, item: Item, size: int = 0) -> Reply:
         call: _Call[Item, Reply] = _Call(item, size, asyncio.get_running_loop().create_future())
         self._queue.append(call)
-        self._open_lane()
+        self._start_request()
         return await call.reply
 
     async def close(self) -> None:
         while self._queue:
             self._queue.popleft().reply.cancel()
-        await cancel_all(self._lanes)
+        await cancel_all(self._requests)
 
-    def _open_lane(self) -> None:
-        if self._queue and not self._lane_is_starting and len(self._lanes) < self._max_lanes:
+    def _start_request(self) -> None:
+        if self._queue and not self._is_starting and len(self._requests) < self._concurrency:
             # The task starts on the loop's next turn, so this turn's calls share a request.
-            self._lane_is_starting = True
-            lane = asyncio.create_task(self._send_batch())
-            self._lanes.add(lane)
-            lane.add_done_callback(self._lane_ended)
+            self._is_starting = True
+            request = asyncio.create_task(self._send_batch())
+            self._requests.add(request)
+            request.add_done_callback(self._request_ended)
 
-    def _lane_ended(self, lane: asyncio.Task[None]) -> None:
-        self._lanes.discard(lane)
-        self._open_lane()
+    def _request_ended(self, request: asyncio.Task[None]) -> None:
+        self._requests.discard(request)
+        self._start_request()
 
     async def _send_batch(self) -> None:
-        self._lane_is_starting = False
+        self._is_starting = False
         calls = self._take()
-        self._open_lane()
+        self._start_request()
         if not calls:
             return
         try:

@@ -115,7 +115,7 @@ class SavedJobs:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1, "worker-state")
-        self._changes = Coalescer(self._commit, lanes=1, max_items=2**32)
+        self._changes = Coalescer(self._commit, concurrency=1, max_items=2**32)
         self._db = _JOBS_FILE.open(path, check_same_thread=False)
         with _JOBS_FILE.errors(path), ExitStack() as on_failure:
             on_failure.callback(self.close)

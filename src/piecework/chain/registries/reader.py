@@ -16,7 +16,7 @@ from piecework.chain.rpc.confirmations import Confirmations
 from piecework.chain.rpc.contract import Contract
 from piecework.chain.rpc.simulation import simulate
 from piecework.protocol.ids import ZERO_ADDRESS, to_hex
-from piecework.runtime.coalesce import READ_LANES, Coalescer
+from piecework.runtime.coalesce import READ_CONCURRENCY, Coalescer
 from piecework.runtime.tasks import all_of
 
 MAX_JOBS_PER_READ = 64
@@ -38,8 +38,8 @@ class RegistryReader:
         registry = self.contracts.job_registry
         latest = partial(read_jobs, rpc, registry)
         confirmed = partial(read_confirmed_rows, rpc, registry, self.finality)
-        self._latest = Coalescer(latest, lanes=READ_LANES, max_items=MAX_JOBS_PER_READ)
-        self._confirmed = Coalescer(confirmed, lanes=1, max_items=MAX_JOBS_PER_READ)
+        self._latest = Coalescer(latest, concurrency=READ_CONCURRENCY, max_items=MAX_JOBS_PER_READ)
+        self._confirmed = Coalescer(confirmed, concurrency=1, max_items=MAX_JOBS_PER_READ)
 
     async def close(self) -> None:
         """Stop reading. The RPC client stays open."""

@@ -82,7 +82,7 @@ class ServerBackend(Backend):
     async def open(self) -> None:
         self._server.open()
         self._health = BackendHealth(self._model, self.set_paused)
-        self._checks = Coalescer(self._check_for_all, lanes=1, max_items=2**32)
+        self._checks = Coalescer(self._check_for_all, concurrency=1, max_items=2**32)
         self._trial = trial = ServerTrial(self._server, self._model, self._kind)
         self._opening = asyncio.Event()
         self.set_paused(True)

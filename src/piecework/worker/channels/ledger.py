@@ -58,7 +58,7 @@ class Ledger:
         """The charges since the worker started."""
         self._registry = registry
         # One request at a time, so that an older reading never replaces a newer one.
-        self._reading = Coalescer(self._read_states, lanes=1)
+        self._reading = Coalescer(self._read_states, concurrency=1)
         self._clock_offset = time.time() - time.monotonic()
         self._quiet: dict[str, asyncio.Event] = {}
 

@@ -35,7 +35,7 @@ async def test_a_load_keeps_within_its_size_and_an_oversized_item_goes_alone():
     assert carrier.loads == [[4, 6], [1], [11], [5], [6]]
 
 
-async def test_a_call_goes_at_once_while_a_lane_is_free_and_queues_when_none_is():
+async def test_a_call_goes_at_once_below_the_concurrency_limit_and_queues_at_it():
     carrier = Carrier(held=True)
     double = Coalescer(carrier, concurrency=2, max_items=9)
     calls = []

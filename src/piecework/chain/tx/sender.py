@@ -93,8 +93,7 @@ class Sender:
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        tasks = [self._loop, *self._recordings.values()]
-        await cancel_all(tasks)
+        await cancel_all([self._loop, *self._recordings.values()])
         # Its callers know only that it has stopped. A user needs the cause, such as a full disk.
         if self._crash is not None and isinstance(error, Exception):
             raise self._crash

@@ -68,7 +68,7 @@ async def test_a_safe_gets_one_batch_and_other_files_in_the_folder_are_not_jobs(
         {"file": file, "id": None, "action": "create"}
         for file in ("jobs/team/B.YML", "jobs/tip.yaml")
     ]
-    assert len(json.loads((folder / "batch.json").read_text())["transactions"]) == 3
+    assert len(json.loads((folder / "batch.json").read_text())["transactions"]) == 5
 
 
 async def test_show_gives_the_whole_definition_even_while_paused(cli, world, folder):
@@ -102,7 +102,6 @@ async def test_set_fills_the_files_that_have_the_parameter_and_the_plan_names_fu
     command = ("automation", "apply", "jobs", "--set", f"who={BOB}", "--from", BOB, "--unsigned")
     outcome = await cli(*command)
     assert f"+ calls[0]: mint({BOB}, 7) on {world.usdc.address}" in outcome.err
-    assert outcome.err.count("uses the default account") == 1
     assert 'No job file has the parameter "whom"' in await cli.error(*command, "--set", "whom=1")
 
 

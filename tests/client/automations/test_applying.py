@@ -1,6 +1,7 @@
 """`apply`, `pause` and `resume` in the SDK, on the real registry."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -287,26 +288,43 @@ async def test_logs_that_lag_do_not_cause_a_second_creation(owner, plain, monkey
     assert actions(await owner.apply({"a": plain})) == [(1, "unchanged")]
 
 
-async def test_a_safes_batch_cannot_create_or_fund_an_account_twice(
-    new_client, chain, world, plain
-):
-    safe = await chain.new_wallet(tokens=20 * USDC, coin=True)
-    client = new_client(owner=safe.address)
+@pytest.fixture
+async def safe(new_client, chain):
+    """An owner whose batches are sent call by call."""
+    wallet = await chain.new_wallet(tokens=20 * USDC, coin=True)
+    client = new_client(owner=wallet.address)
 
-    async def batch_for(tokens):
-        jobs = {"b": world.payment(tokens, name="pay"), "a": plain}
-        return await client.safe_batch((await client.plan_apply(jobs)).total)
+    async def batch_for(**jobs):
+        return (await client.safe_batch((await client.plan_apply(jobs)).total))["transactions"]
 
     async def execute(batch):
-        for each in batch["transactions"]:
+        for each in batch:
             call = Call(each["to"].lower(), from_hex(each["data"]), int(each["value"]))
-            await chain.send(safe, call)
+            await chain.send(wallet, call)
 
-    for tokens, calls, refusal in [(1, 3, "AccountInUse"), (3, 2, "StaleDefinition")]:
-        batch = await batch_for(tokens)
-        assert len(batch["transactions"]) == calls
-        await execute(batch)
+    return SimpleNamespace(client=client, batch_for=batch_for, execute=execute)
+
+
+async def test_a_safes_batch_cannot_create_or_fund_an_account_twice(safe, world, plain):
+    for tokens, refusal in [(1, "DivisionByZero"), (3, "StaleDefinition")]:
+        batch = await safe.batch_for(b=world.payment(tokens, name="pay"), a=plain)
+        await safe.execute(batch)
         with pytest.raises(Reverted, match=refusal):
-            await execute(batch)
-        assert await world.tokens_of(await client.account("pay#1")) == tokens * USDC
-    assert (await batch_for(3))["transactions"] == []
+            await safe.execute(batch)
+        assert await world.tokens_of(await safe.client.account("pay#1")) == tokens * USDC
+    assert await safe.batch_for(b=world.payment(3, name="pay"), a=plain) == []
+
+
+async def test_of_two_batches_that_would_create_a_job_only_the_first_executed_does(
+    safe, owner, plain
+):
+    jobs = {}
+    for name in ("a", "b"):
+        jobs[name] = plain | {"name": name}
+        older = await safe.batch_for(**jobs)
+        newer = await safe.batch_for(**jobs | {name: jobs[name] | {"description": "edited"}})
+        await owner.create(plain)  # Another owner's jobs do not void a batch.
+        await safe.execute(newer)
+        with pytest.raises(Reverted, match="DivisionByZero"):
+            await safe.execute(older)
+    assert [each.name for each in await safe.client.list()] == ["b", "a"]

@@ -16,7 +16,6 @@ from piecework.protocol.text import safe
 
 if TYPE_CHECKING:
     from piecework.client.automations.apply.steps import ApplyPlan
-    from piecework.conditions import Job
 
 
 async def apply(
@@ -63,7 +62,6 @@ async def apply(
             show(plan)
             steps = list(plan.steps)
             if writes_batch:
-                _warn_of_second_batch(plan, jobs)
                 signing.save_batch(await client.safe_batch(plan.total))
             elif plan.shortfall:
                 note(f"warning: {plan.shortfall}")
@@ -91,15 +89,6 @@ def _show_plan(plan: "ApplyPlan", decimals: int, out: Callable[[str], None]) -> 
     if plan.costs:
         total = _cost(plan.total.fee, plan.total.escrow, decimals)
         out(f"In all, {total}. With funds, the owner pays {' and '.join(plan.costs)}, plus gas.")
-
-
-def _warn_of_second_batch(plan: "ApplyPlan", jobs: dict[str, "Job"]) -> None:
-    for step in plan.steps:
-        if step.action == "create" and step.file and not jobs[step.file].has_own_account:
-            note(
-                f"warning: {step.file} uses the default account, so each batch that the Safe "
-                "executes creates it once more. Reject any earlier batch, or add `sweep`."
-            )
 
 
 def _cost(fee: int, escrow: int, decimals: int) -> str:

@@ -190,7 +190,7 @@ class AsyncAutomations:
         self, jobs: Mapping[str, JobSource], *, prune: bool = False, replace: Sequence[int] = ()
     ) -> ApplyPlan:
         """Return what `apply` would do. Its `total` is for `safe_batch`."""
-        return await (await self._applier(replace)).plan(jobs, prune)
+        return await (await self._applier(replace)).plan_batch(jobs, prune)
 
     async def plan_call(
         self,

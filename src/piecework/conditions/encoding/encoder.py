@@ -27,6 +27,7 @@ from piecework.protocol.ids import from_hex
 
 _HEADER = 64
 _GAS, _CHECK_GAS, _REWARDS = slice(8, 12), slice(12, 16), slice(32, 56)
+_STOP_WHEN = slice(28, 30)
 _NONE = bytes(2)
 
 
@@ -50,6 +51,11 @@ def encode(definition: Definition) -> bytes:
         ]
     )
     return header + parts.body
+
+
+def stop_when_pointer(definition: bytes) -> int:
+    """Return where an encoded definition's `stop_when` is, as the interpreter's `evaluate` asks."""
+    return int.from_bytes(definition[_STOP_WHEN])
 
 
 def with_reward(definition: bytes, least: int, most: int) -> bytes:

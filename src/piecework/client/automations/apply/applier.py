@@ -14,6 +14,7 @@ from piecework.chain.errors import ChainError
 from piecework.chain.rpc.clock import next_block_time
 from piecework.chain.tx.transactions import nonce_of
 from piecework.client.automations.apply import matching
+from piecework.client.automations.apply.batch_guard import guard_calls
 from piecework.client.automations.apply.step_planner import StepPlanner
 from piecework.client.automations.apply.steps import ApplyPlan, ApplyStep, raise_faults
 from piecework.client.automations.errors import (
@@ -68,6 +69,15 @@ class Applier:
         costs = [await planner.amount(token, each) for token, each in amounts.items() if each]
         shortfall = await shortfall_of(self.registry, total)
         return ApplyPlan(tuple(steps), total, tuple(costs), shortfall)
+
+    async def plan_batch(self, sources: Mapping[str, JobSource], prune: bool) -> ApplyPlan:
+        """Return a plan whose `total` can wait to be executed, and still create nothing twice."""
+        # Like the nonce, the guard is read before the automations are.
+        guard = await guard_calls(self.registry, self.owner)
+        plan = await self.plan(sources, prune)
+        if all(step.action != "create" for step in plan.steps):
+            return plan
+        return replace(plan, total=replace(plan.total, calls=(*guard, *plan.total.calls)))
 
     async def apply(
         self,

@@ -1,7 +1,7 @@
 # Run a contract that was written for Chainlink Automation's log trigger, unmodified.
 #
 # If `performUpkeep` accepts only a forwarder, set that to the job's account, which `create` prints.
-# The log's `index`, `txHash` and `blockHash` are zero, so the contract must not depend on them.
+# The log's `index`, `txHash` and `blockHash` are stand-ins, good only for telling logs apart.
 name: log upkeep
 labels: [operations]
 params:

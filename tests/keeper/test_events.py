@@ -365,7 +365,7 @@ async def test_off_the_development_chain_the_endpoint_says_what_is_final(chain, 
 
 
 @pytest.mark.parametrize("only_simulated", [False, True])
-async def test_a_log_upkeep_runs_on_the_logs_that_it_accepts(scene, chain, only_simulated):
+async def test_a_log_upkeep_can_tell_apart_the_logs_that_it_accepts(scene, chain, only_simulated):
     upkeep, usdc = (
         await deploy(chain, STAND_INS / "LogUpkeep.vy", only_simulated),
         chain.contracts.usdc,
@@ -376,14 +376,15 @@ async def test_a_log_upkeep_runs_on_the_logs_that_it_accepts(scene, chain, only_
         event={"address": usdc.address, "signature": signature},
         upkeep={"target": upkeep.address, "check_data": {"encode": "uint256", "args": 7}},
         keepers=scene.wallet.address,
-        gas=300_000,
+        gas=500_000,
+        runs=2,
     )
     await chain.advance(1)
-    for amount in (6, 7):
+    for amount in (6, 7, 8):
         await chain.curate(usdc.call("mint", scene.owner.address, amount))
     async with scene.keeper():
         await scene.reaches(job_id)
-    assert int.from_bytes((await upkeep.read("last"))[-32:]) == 7
+    assert int.from_bytes((await upkeep.read("last"))[-32:]) == 8
 
 
 @pytest.mark.parametrize("has_overrides", [True, False])

@@ -16,6 +16,7 @@ from piecework.protocol.ids import from_hex, to_hex
 MOST_LOGS = 5_000
 MOST_REQUESTS = 64
 _FIRST_SPAN = 16
+_PAST_ANY_RECEIPT = 2**31
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +38,19 @@ async def final_block(rpc: Rpc, head: int, policy: Policy, development: bool) ->
     return min(final, head + 1 - (policy.confirmations or 1))
 
 
+def provisional_position(block: int, tx_index: int, index_in_block: int) -> int:
+    """Return a position to evaluate a log at before its receipt is known. No other log has it."""
+    return LogPosition(block, tx_index, _PAST_ANY_RECEIPT + index_in_block).packed
+
+
 def parse_log(raw: Any) -> FoundLog:
     """Parse a log from `eth_getLogs`. Its time is zero if the endpoint does not give that."""
     block, tx_index, index = (
         int(raw[name], 16) for name in ("blockNumber", "transactionIndex", "logIndex")
     )
     topics, time = tuple(map(from_hex, raw["topics"])), int(raw.get("blockTimestamp") or "0", 16)
-    log = EventLog(raw["address"].lower(), topics, from_hex(raw["data"]), block, time)
+    position = provisional_position(block, tx_index, index)
+    log = EventLog(raw["address"].lower(), topics, from_hex(raw["data"]), block, time, position)
     return FoundLog(log, str(raw["blockHash"]), str(raw["transactionHash"]), tx_index, index)
 
 

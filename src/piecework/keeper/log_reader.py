@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from piecework.automation.recent_logs import FoundLog, parse_log
+from piecework.automation.recent_logs import FoundLog, parse_log, provisional_position
 from piecework.chain.errors import ChainUnreachable, RateLimited, RpcError, parsing
 from piecework.chain.proofs.blocks import fetch_receipts
+from piecework.chain.proofs.logs import ReceiptLog
 from piecework.chain.proofs.window import HISTORY_WINDOW
 from piecework.chain.registries.event_trigger import MAX_DATA_WORDS
 from piecework.chain.rpc.blocks import get_header
@@ -68,17 +69,18 @@ class EventLogReader:
     async def _from_receipts(self, number: int) -> list[FoundLog]:
         """Read a block with more logs than the endpoint returns, as anyone can make one."""
         block = await fetch_receipts(self._rpc, (await get_header(self._rpc, number)).hash)
-        return [
-            FoundLog(
-                EventLog(each.emitter, each.topics, each.data, number, each.time),
-                *(each.block_hash, each.tx_hash, each.position.tx_index, each.index_in_block),
-            )
-            for each in block.logs
-        ]
+        return [_found(each) for each in block.logs]
 
 
 def kind_of(log: EventLog) -> EventKind:
     return log.address, log.topics[0] if log.topics else b"", len(log.topics)
+
+
+def _found(proved: ReceiptLog) -> FoundLog:
+    block, tx_index, _ = proved.position
+    position = provisional_position(block, tx_index, proved.index_in_block)
+    log = EventLog(proved.emitter, proved.topics, proved.data, block, proved.time, position)
+    return FoundLog(log, proved.block_hash, proved.tx_hash, tx_index, proved.index_in_block)
 
 
 def _completed(found: FoundLog, time: int) -> FoundLog:

@@ -1,11 +1,12 @@
 """Event jobs through the real companion. Each attempt holds the local evaluator to the chain."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from piecework import JobFileError
+from piecework import InvalidInput, JobFileError
 from piecework.automation import lines
 from piecework.automation.history import load
 from piecework.automation.reads import LensReader
@@ -49,7 +50,8 @@ class Runner:
         chain, wallet, log = self.chain, wallet or self.wallet, receipts.logs[-1]
         job = (await load(chain.rpc, chain.deployment, automation.id)).job
         definition, trigger = decode(job.definition, job.metadata), chain.contracts.event_trigger
-        shown = EventLog(log.emitter, log.topics, log.data, log.position.block, log.time)
+        place = (log.position.block, log.time, log.position.packed)
+        shown = EventLog(log.emitter, log.topics, log.data, *place)
         block = await next_block(
             chain.rpc, wallet.address, now := await next_block_time(chain.rpc), Policy()
         )
@@ -232,6 +234,39 @@ async def test_an_update_keeps_earlier_logs_unless_it_changes_the_event(
     assert await runner.attempt(job, await deposit(ALICE, 1)) is None
 
 
+async def test_only_a_paused_job_can_be_given_an_event(world, chain, owner, runner, deposit):
+    counter = await deploy(chain, "Counter")
+    job = await owner.create(calling(counter))
+    with pytest.raises(InvalidInput, match=f"automation pause {job.id}"):
+        await owner.update(job.id, on_transfers(world, counter))
+
+    await owner.pause(job.id)
+    await owner.update(job.id, on_transfers(world, counter))
+    await owner.resume(job.id)
+    assert await runner.attempt(job, await deposit(ALICE, 1)) is None
+
+
+@pytest.mark.parametrize("blocks_ahead", [0, 1_000])
+async def test_a_job_is_given_no_event_while_a_log_to_come_is_marked_as_used(
+    world, chain, owner, runner, deposit, blocks_ahead
+):
+    counter, trigger = await deploy(chain, "Counter"), chain.contracts.event_trigger
+    job = await owner.create(calling(counter, runs=9, when="block > 0"))
+    log = (await deposit(ALICE, 1)).logs[-1]
+    log = replace(log, position=log.position._replace(block=log.position.block + blocks_ahead))
+    state = (await load(chain.rpc, chain.deployment, job.id)).job
+    line = lines.call_for(world.registry, state, Verdict(Action.RUN), {})
+    call = trigger.run_attested(trigger.attest(runner.wallet, log), log, line)
+    await chain.send(runner.wallet, call)
+    await owner.pause(job.id)
+
+    if blocks_ahead:
+        with pytest.raises(InvalidInput, match=f"marked a log of block {log.position.block:,}"):
+            await owner.update(job.id, on_transfers(world, counter))
+    else:
+        assert (await owner.update(job.id, on_transfers(world, counter))).transactions
+
+
 @pytest.mark.parametrize("only_simulated", [False, True])
 async def test_a_log_upkeep_gets_the_log_and_decides(
     world, chain, owner, runner, deposit, only_simulated
@@ -249,7 +284,8 @@ async def test_a_log_upkeep_gets_the_log_and_decides(
     assert await runner.attempt(job, large, chain.wallet("curation")) == "ConditionFalse"
     assert await runner.attempt(job, large) is None
     log = large.logs[-1]
-    words = (log.time, log.position.block, int(log.emitter, 16), int(ALICE, 16), 7)
+    name = (log.position.block << 32, log.position.log_index)
+    words = (*name, log.time, log.position.block, int(log.emitter, 16), int(ALICE, 16), 7)
     assert await upkeep.read("last") == b"".join(word.to_bytes(32) for word in words)
 
 

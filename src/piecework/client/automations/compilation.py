@@ -28,8 +28,8 @@ from piecework.protocol.ids import ZERO_ADDRESS, to_hex
 # Stands in until the checker has been called, which takes a compiled job.
 _ANY_SELECTOR = bytes(4)
 _LOG_UPKEEP = (
-    "`checkLog` gets zero for the log's `index`, `txHash` and `blockHash`. An upkeep that uses "
-    "them cannot be run this way."
+    "`checkLog` gets stand-ins for the log's `index`, `txHash` and `blockHash`. They tell logs "
+    "apart, but an upkeep that needs the real values cannot be run this way."
 )
 
 

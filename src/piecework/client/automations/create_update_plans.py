@@ -6,6 +6,7 @@ from typing import NamedTuple
 from piecework.automation.history import History
 from piecework.automation.pausing import is_paused, pause, resume
 from piecework.automation.state import AutomationState
+from piecework.chain.rpc.blocks import head_height
 from piecework.client.automations.carry_over import same_program
 from piecework.client.automations.compilation import CheckedJob, funded_so_far
 from piecework.client.automations.errors import AutomationRefused
@@ -97,6 +98,8 @@ async def update_plan(
         if not changes.recompile and same_program(replacement.definition, before):
             terms = terms._replace(definition=written)
     definition = decode(terms.definition)
+    if definition.event and not before.event:
+        _require_no_marks(history, await head_height(registry.rpc))
     least, most = definition.reward_min, definition.reward_max
     if changes.reward is not None:
         least = changes.reward
@@ -137,6 +140,25 @@ async def update_plan(
     spends = _spends(registry, base, terms, added)
     base = replace(base, terms=terms, escrow=added)
     return replace(base, calls=(replace(call, value=value),), fee=fee, spends=spends)
+
+
+def _require_no_marks(history: History, head: int) -> None:
+    """Refuse a first `event` unless no log to come is marked as used, or can be before the update.
+
+    Anyone can run a job that reads no log through the event trigger, and so mark any position.
+    """
+    present = history.job
+    if marked := [run.log.block for run in history.runs if run.log and run.log.block > head]:
+        raise InvalidInput(
+            f"A keeper has marked a log of block {max(marked):,} as used by automation "
+            f"{present.id}, which would miss it. For an `event`, create a new automation."
+        )
+    if not is_paused(present.definition):
+        raise InvalidInput(
+            f"Automation {present.id} must be paused while it is given an `event`, or a keeper "
+            f"could mark its logs as used first. Run `piecework automation pause {present.id}`, "
+            "repeat this, and then resume it."
+        )
 
 
 def _changes_nothing(present: AutomationState, terms: RegistryTerms, value: int) -> bool:

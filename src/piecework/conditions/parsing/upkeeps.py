@@ -2,7 +2,9 @@
 
 from piecework.conditions import events
 from piecework.conditions.job import Calldata, EventSpec
+from piecework.conditions.language.operators import arithmetic
 from piecework.conditions.language.signatures import WORD, parse_function
+from piecework.conditions.language.types import number
 from piecework.conditions.parsing.arguments import constant_word, hole
 from piecework.conditions.parsing.event import log_word
 from piecework.conditions.values import Type
@@ -19,7 +21,11 @@ def check_upkeep(check_data: Calldata) -> Calldata:
 
 
 def check_log(event: EventSpec, check_data: Calldata) -> Calldata:
-    """Return `checkLog` for the log being shown. What the companion does not show is zero."""
+    """Return `checkLog` for the log being shown.
+
+    The companion shows no hashes and no index in the block, so parts of the log's position stand
+    in. They are as unique as the real values, and the index has the same order.
+    """
     data = [abi for abi in event.declared.inputs.members if not abi.indexed]
     size, count = sum(abi.head_size for abi in data), event.declared.topic_count
     if any(abi.dynamic for abi in data):
@@ -28,9 +34,12 @@ def check_log(event: EventSpec, check_data: Calldata) -> Calldata:
         raise event.place.error(
             f"The log's data is over the limit of {events.MAX_DATA_WORDS} words."
         )
-    zero, head = constant_word(0), WORD * len(_CHECK_LOG.inputs.members[0].members)
+    head = WORD * len(_CHECK_LOG.inputs.members[0].members)
+    position, block = log_word(events.POSITION, Type.UINT), _shown(events.BLOCK)
+    index = hole(arithmetic("%", position, number(2**64)))
+    tx_hash = hole(arithmetic("//", position, number(2**32)))
     parts = [
-        *(zero, _shown(events.TIME), zero, _shown(events.BLOCK), zero),
+        *(index, _shown(events.TIME), tx_hash, block, block),
         *map(constant_word, (int(event.address, 16), head, head + WORD * (1 + count), count)),
         Calldata(event.declared.topic),
         *(_shown(events.TOPICS + i) for i in range(1, count)),

@@ -186,11 +186,8 @@ def test_an_event_job_is_never_compiled_without_its_guard():
 def test_a_log_upkeep_is_asked_with_chainlinks_struct():
     log = transfer()
     log = log._replace(position=log.block << 64 | 3 << 32 | 2)
-    index, tx_hash, block_hash = (
-        3 << 32 | 2,
-        (log.block << 32 | 3).to_bytes(32),
-        log.block.to_bytes(32),
-    )
+    index, tx_hash = 3 << 32 | 2, (log.block << 32 | 3).to_bytes(32)
+    block_hash = log.block.to_bytes(32)
     struct = "(uint256,uint256,bytes32,uint256,bytes32,address,bytes32[],bytes)"
     fields = (index, log.time, tx_hash, log.block, block_hash, TOKEN, log.topics, log.data)
     arguments = abi_encode([struct, "bytes"], [fields, bytes.fromhex("c0ffee")])

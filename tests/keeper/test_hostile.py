@@ -147,16 +147,41 @@ async def test_a_paid_run_that_burns_far_more_than_it_pays_backs_off_for_a_day(
     assert (await scene.job(hostile)).runs == 1
 
 
-async def test_five_such_jobs_make_it_take_only_work_that_cannot_lose(scene, chain, treacherous):
+async def test_three_such_jobs_make_it_decline_strangers_but_not_the_jobs_that_it_runs(
+    scene, chain, treacherous
+):
     await chain.advance(3_600 - await chain.now() % 3_600)
     async with scene.keeper(coin_price=100 * 10**6, loss_limit=10**15):
-        for losses in range(1, 6):
+        known = await scene.create(reward="1", runs=2, every="10m", **scene.when_price_below(500))
+        await scene.says(f"Ran automation {known}")
+        for losses in range(1, 4):
             await scene.create(reward="1", **treacherous["a retried call"])
             await soon(lambda n=losses: len(scene.said("Lost")) == n)
-        sixth = await scene.create(reward="1", **treacherous["a retried call"])
-        await scene.says(f"Automation {sixth} is not running", "--loss-limit")
-        await scene.turn()
-    assert len(scene.said("Lost")) == 5
+        fourth = await scene.create(reward="1", **treacherous["a retried call"])
+        await scene.says(f"Automation {fourth} is not running", "--loss-limit")
+        await scene.pass_time(600)
+        await scene.reaches(known)
+    assert len(scene.said("Lost")) == 3
+
+
+async def test_jobs_that_turn_hostile_all_at_once_lose_no_more_than_the_limit(
+    scene, chain, treacherous
+):
+    """Each has a good record, and so much gas that it is sent in a transaction of its own."""
+    await chain.advance(3_600 - await chain.now() % 3_600)
+    turning = [
+        {"when": "runs == 0", "calls": [scene.increment]},
+        {"calls": treacherous["a retried call"]["calls"]},
+    ]
+    for _ in range(6):
+        await scene.create(
+            reward="1", runs=2, every="10m", gas=8_000_000, calls=None, executions=turning
+        )
+    async with scene.keeper(coin_price=10**6, loss_limit=10**15):
+        await soon(lambda: len(scene.said("Ran automation")) == 6)
+        await scene.pass_time(600)
+        await soon(lambda: len(scene.said("Lost")) + len(scene.said("--loss-limit")) >= 6)
+    assert len(scene.said("Lost")) == 4
 
 
 async def test_a_job_whose_gas_the_wallet_cannot_cover_holds_up_no_other(scene, chain):

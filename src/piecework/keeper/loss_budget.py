@@ -41,8 +41,12 @@ class LossBudget:
             self._spending.chores.add(wei, now)
             self._save()
 
-    def at_loss_limit(self, now: int) -> bool:
-        return self._spending.is_past(self._loss_limit, now)
+    def stake_of(self, wei: int) -> int:
+        """Return what the loss of `wei` in one transaction would count for. It is never nothing."""
+        return max(1, min(wei, self._loss_limit // 4))
+
+    def room_for(self, job_id: int, now: int, *, ran_last: bool) -> int:
+        return self._spending.room_for(job_id, self._loss_limit, now, ran_last=ran_last)
 
     def used(self, now: int) -> dict[str, int]:
         return {"unpaid": self._spending.chores.at(now), "loss": self._spending.losses.at(now)}

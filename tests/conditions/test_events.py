@@ -178,9 +178,10 @@ def test_a_log_whose_update_cannot_be_computed_does_not_run():
 def test_an_event_job_is_never_compiled_without_its_guard():
     state = {"x": {"start": 0, "on_success": " + ".join([f"x // {2**255}"] * 45)}}
     large = {"runs": 9, "when": "true", "vars": state, "until": "x + x + x + x > 1"}
+    unguarded = decode(compiled({"runs": 9, "when": "true"}).definition)
 
-    assert "hold its guard" in compiled(large).warnings[0]
-    assert "hold its guard" in error_of(on(**large)).cause
+    assert "hold its guard" in compiled(large, previous=unguarded).warnings[0]
+    assert "hold its guard" in error_of(on(**large), previous=unguarded).cause
 
 
 def test_a_log_upkeep_is_asked_with_chainlinks_struct():

@@ -145,8 +145,7 @@ def test_a_job_with_no_room_for_its_guard_compiles_with_a_warning():
     assert definition(padded(needed)).guarded
     assert definition(stopping | {"gas": room}).guarded
     for keys in tight:
-        assert "to hold its guard" in compiled(keys).warnings[-1]
-        assert not definition(keys).guarded
+        assert "to hold its guard" in error_of(keys).cause
 
 
 def test_an_update_never_drops_a_guard_for_want_of_room():

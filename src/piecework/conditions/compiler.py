@@ -273,7 +273,7 @@ def _schedule(timing: TimingSpec, facts: Facts) -> Schedule | None:
 
 
 def _guarded(definition: Definition, job: Job, facts: Facts) -> tuple[Definition, tuple[str, ...]]:
-    """Return the definition with its gas and its guard, or with a warning if no guard fits."""
+    """Return the definition with its gas and its guard. One that had none may stay without."""
     plain = _with_gas(definition, job, facts)
     try:
         if guard_of(definition) is None:
@@ -286,7 +286,7 @@ def _guarded(definition: Definition, job: Job, facts: Facts) -> tuple[Definition
             "it, the job can run while `stop_when` holds, and whoever makes an update or `until` "
             "fail can end it. Shorten those, state a lower `gas`, or split the job."
         )
-        if job.event or (facts.previous and facts.previous.guarded):
+        if job.event or facts.previous is None or facts.previous.guarded:
             raise warning from None
         return plain, (str(warning),)
     return guarded, ()

@@ -86,7 +86,7 @@ def test_a_guard_that_is_not_the_jobs_own_is_shown_as_a_condition():
 def test_a_guard_too_large_for_any_job_is_not_built_to_be_compared():
     total = " + ".join(["n"] * 95)
     keys = {"vars": {"n": {"start": 0, "on_success": total}}, "until": f"{total} > 0", "when": True}
-    data = compiled(keys).definition
+    data = compiled(keys, previous=definition({})).definition
 
     assert decode(flagged(data)) == decode(data)
 
@@ -129,7 +129,7 @@ def padded(spare):
     return keys(1 + MAX_DEFINITION - size - spare)
 
 
-def test_a_job_with_no_room_for_its_guard_compiles_with_a_warning():
+def test_a_job_with_no_room_for_its_guard_is_rejected():
     needed = len(assemble((guard_of(definition(GUARDED)),)))
     stopping = {"stop_when": "block > 1"}
     usual = definition(stopping)

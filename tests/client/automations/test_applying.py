@@ -315,6 +315,15 @@ async def test_a_safes_batch_cannot_create_or_fund_an_account_twice(safe, world,
     assert await safe.batch_for(b=world.payment(3, name="pay"), a=plain) == []
 
 
+async def test_a_safes_update_cannot_add_funds_twice(safe, world):
+    await safe.execute(await safe.batch_for(a=world.payment(1, name="pay")))
+    plan = await safe.client.plan_update(1, world.payment(3, name="pay"))
+    batch = (await safe.client.safe_batch(plan))["transactions"]
+    await safe.execute(batch)
+    with pytest.raises(Reverted, match="StaleDefinition"):
+        await safe.execute(batch)
+
+
 async def test_of_two_batches_that_would_create_a_job_only_the_first_executed_does(
     safe, owner, plain
 ):

@@ -132,7 +132,8 @@ async def update_plan(
         terms = terms._replace(definition=pause(terms.definition))
     if _changes_nothing(present, terms, value):
         return base
-    if changes.only_once and terms.definition == present.definition:
+    only_once = changes.only_once or value or terms.funds  # `fund` limits what the calls spend.
+    if only_once and terms.definition == present.definition:
         terms = terms._replace(definition=with_new_hash(terms.definition))
     fee = await registry.contract.read("quoteUpdate", present.id, terms.duration, added)
     terms = terms._replace(max_fee=fee)

@@ -78,6 +78,14 @@ def test_jobs_that_keep_losing_get_half_of_the_loss_limit_and_strangers_three_qu
     assert spending.room_for(2, 2_400, now=0, ran_last=True) == 2_400 - 300
 
 
+@pytest.mark.parametrize("each", [1, 100, 599, 600, 10**9])
+def test_one_job_cannot_use_up_the_room_for_new_ones(each):
+    spending = Spending()
+    while spending.room_for(1, 2_400, now=0, ran_last=True) >= min(each, 600):
+        spending.note_loss([1], each, now=0, limit=2_400)
+    assert spending.room_for(2, 2_400, now=0, ran_last=False) >= 600
+
+
 def test_a_quarter_of_the_loss_limit_wears_off_in_six_hours():
     spending = Spending()
     spending.note_loss([1], 600, now=0, limit=2_400)

@@ -88,7 +88,8 @@ class Spending(BaseModel):
         if debt is None:
             quarters = 4 if ran_last else 3
         else:
-            quarters = 3 if debt.races + debt.losses < _MANY_LOSSES else 2
+            is_slight = debt.races + debt.losses < _MANY_LOSSES and debt.amount < limit // 4
+            quarters = 3 if is_slight else 2
         return limit * quarters // 4 - self.losses.left(now, limit)
 
     def forgive(self, now: int) -> bool:

@@ -158,7 +158,6 @@ def test_what_cannot_be_computed_is_a_fault_and_never_a_value(text, returned, fa
         ("not " * 900 + "True", "nested more than"),
         ("u" + "+u" * 1_900 + ">0", "nested more than"),
         ("True or " * 600 + "True", "4,000 characters"),
-        ("u" + "&u" * 1_900, "not supported"),
     ],
     ids=lambda text: text[:40],
 )
@@ -166,6 +165,13 @@ def test_a_wrong_expression_is_rejected_with_its_cause(text, cause):
     error = error_of({"vars": VARS, "when": text})
 
     assert (error.path, cause in error.cause) == ("when", True), error
+
+
+def test_a_long_chain_of_an_unsupported_operator_is_rejected_for_either_fault():
+    # Which is met first depends on Python's recursion limit, which importing the EVM raises.
+    cause = error_of({"vars": VARS, "when": "u" + "&u" * 1_900}).cause
+
+    assert "not supported" in cause or "nested more than" in cause
 
 
 def test_names_that_double_each_other_are_stopped():

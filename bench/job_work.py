@@ -31,6 +31,7 @@ from piecework.keys.wallet import Wallet
 from piecework.node.app import open_node
 from piecework.node.db.database import Database
 from piecework.node.settings import NodeSettings
+from piecework.runtime.http.server import listen, url_of
 from piecework.worker import Request, Worker
 
 MOST_CALLS, MOST_WRITES = 20, 10
@@ -124,9 +125,8 @@ async def main() -> None:
     asyncio.get_running_loop().set_task_factory(new_task)
 
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        node_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        deployment = await stack.enter_async_context(dev_chain(None, node_url=node_url))
+        listener = stack.enter_context(listen("127.0.0.1", 0))
+        deployment = await stack.enter_async_context(dev_chain(None, node_url=url_of(listener)))
         await stack.enter_async_context(running(deployment, listener))
         key = deployment.accounts["client"].key
         client = await stack.enter_async_context(AsyncClient(deployment, key=key))

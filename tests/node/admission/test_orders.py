@@ -5,7 +5,7 @@ import base64
 
 import pytest
 
-from piecework.protocol.ids import cid_of
+from piecework.protocol.ids import cid_of, to_hex
 from piecework.runtime.limits import TokenBucket
 from tests.support.node import CHAT, DAY, HOUR, ok, refusal_of, wire
 from tests.support.writes import WritePath
@@ -166,6 +166,23 @@ async def test_orders_sent_together_cannot_promise_the_same_funds(node):
 
     ok(await customer.cancel(next(a for a in answers if a.is_success).json()["job_id"]))
     assert await customer.post()
+
+
+async def test_a_wallets_balance_is_read_only_if_it_has_other_orders(node, chain, proxy):
+    def balance_reads():
+        calls = (each.params[0] for each in proxy.requests if each.method == "eth_call")
+        return sum(call["data"] == balance_of for call in calls)
+
+    customer = await node.new_customer(2 * ESCROW)
+    balance_of = to_hex(chain.contracts.usdc.call("balanceOf", customer.address).data)
+    await node.restart(rpc_url=proxy.url)
+    await customer.post()
+    assert balance_reads() == 0
+    await customer.post()
+    assert balance_reads() == 1
+    refused = await customer.submit(await customer.order())
+    assert refusal_of(refused) == (400, "insufficient_funds")
+    assert "holds 0.064242, and this order needs 0.032121, beside 0.064242" in refused.text
 
 
 async def test_a_prepaid_order_needs_a_balance_and_not_a_wallet(customer):

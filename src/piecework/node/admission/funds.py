@@ -48,8 +48,11 @@ class FundsChecker:
     _settings: NodeSettings
     _decimals: int
 
-    async def read(self, ops: Sequence[ValidatedOp]) -> FundingSources:
-        """Return what each order's funding source holds, or why it cannot pay at all."""
+    async def read(self, ops: Sequence[ValidatedOp], *, exactly: bool) -> FundingSources:
+        """Return what each order's funding source holds, or why it cannot pay at all.
+
+        Unless `exactly`, a wallet whose payment simulates counts as holding just that payment.
+        """
         # One request for many wallets must not use up the limit on lookups by itself.
         few_at_once = asyncio.Semaphore(LOOKUPS_AT_ONCE)
 
@@ -58,7 +61,7 @@ class FundsChecker:
             try:
                 async with few_at_once, self._callers.limits.reading_chain(calls, who) as caller:
                     own[0].rpc_calls.append((calls, caller))
-                    funds = await self._read_source(source, own[-1])
+                    funds = await self._read_source(source, own[-1], exactly)
             except ApiError as limited:
                 return limited
             if isinstance(funds, ApiError):
@@ -70,6 +73,11 @@ class FundsChecker:
         return dict(
             zip(groups, await asyncio.gather(*starmap(read_one, groups.items())), strict=True)
         )
+
+    async def read_wallet(self, order: ValidatedOp) -> FundingSources:
+        """Return the balance that `read` may have left out, and has charged for."""
+        (source,) = _by_source([order])
+        return {source: await self._contracts.usdc.read("balanceOf", source.owner)}
 
     async def read_as_indexed(self, ops: Sequence[ValidatedOp]) -> FundingSources:
         """Return what the funding sources held in the index's last block, as far as is readable.
@@ -133,15 +141,18 @@ class FundsChecker:
             "insufficient_funds",
         )
 
-    async def _read_source(self, source: FundingSource, sample: ValidatedOp) -> int | ApiError:
+    async def _read_source(
+        self, source: FundingSource, sample: ValidatedOp, exactly: bool
+    ) -> int | ApiError:
         if source.prepaid:
             prepaid: int = await self._contracts.job_registry.read("balanceOf", source.owner)
             return prepaid
 
-        funds, code, revert = await asyncio.gather(
-            self._contracts.usdc.read("balanceOf", source.owner),
+        balance = partial(self._contracts.usdc.read, "balanceOf", source.owner)
+        code, revert, *balances = await asyncio.gather(
             self._rpc.call("eth_getCode", source.owner, "latest"),
             self._payment_revert(sample),
+            *([balance()] if exactly else []),
         )
         if code != "0x":
             return invalid(
@@ -150,6 +161,9 @@ class FundsChecker:
                 "payer_has_code",
                 "owner",
             )
+        if not (exactly or revert):
+            return sample.operation.escrow or 0
+        funds = balances[0] if exactly else await balance()
         if revert and funds >= sample.operation.escrow and not await self._is_spent(sample):
             return invalid(f"The token would reject the payment. {revert}", "payment_refused")
         return int(funds)

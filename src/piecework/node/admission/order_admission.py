@@ -50,7 +50,9 @@ class OrderAdmission:
 
     async def admit(self, orders: list[ValidatedOp]) -> Admissions:
         """Queue the orders that are funded and sponsored, and reject the rest."""
-        funds = await self._funds.read(orders)
+        # It is probably its wallet's only order, and then a payment that simulates is enough.
+        is_lone = len(orders) == 1 and not orders[0].operation.prepaid and self._enqueuer.is_idle
+        funds = await self._funds.read(orders, exactly=not is_lone)
         # Wallets are free, so those that cannot pay at all must not hold up the others.
         rejected = without_funds(orders, funds)
         rejected |= await self._enqueuer.store_large([op for op in orders if op not in rejected])
@@ -58,6 +60,9 @@ class OrderAdmission:
             return {**rejected}
 
         turn = await self._take(_Turn(orders, funds))
+        if turn.is_deferred and is_lone:
+            funds = await self._funds.read_wallet(orders[0])
+            turn = await self._take(_Turn(orders, funds))
         if turn.is_deferred:
             # A claim that the index has yet to see is counted both as spent and as open.
             await self._sync.catch_up()

@@ -25,6 +25,10 @@ class Enqueuer:
     _blobs: Blobs
     _outbox: Outbox
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._outbox.queued
+
     async def store_large(self, orders: Sequence[ValidatedOp]) -> Rejections:
         """Store large containers early, so that a slow store holds up no other request's turn."""
         return await self._store(

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import json
+import time
 
 import pytest
 
+from piecework.chain.tx import monitor
 from piecework.chain.tx.policy import GWEI
 from piecework.chain.tx.sender import Rejected
 from tests.support import eventually
@@ -176,6 +178,47 @@ async def test_a_reused_nonce_that_was_used_elsewhere_costs_only_a_second_broadc
         for _ in range(2):
             assert (await sender.send(sending.mint())).success
     assert (await sending.minted(), len(distinct_broadcasts(proxy))) == (3, 4)
+
+
+@pytest.mark.parametrize("is_outside_first", [True, False])
+async def test_a_pending_transaction_from_elsewhere_only_delays_what_is_in_flight(
+    sending, chain, is_outside_first
+):
+    async def all_are_mined():
+        await chain.mine()
+        return all(send.done() for send in sends)
+
+    async with sending.sender(reuse_readings_for=3_600, confirmations=3) as sender:
+        await sender.send(sending.mint())
+        nonce = await sending.nonce()
+        await chain.automine(False)
+        if is_outside_first:
+            await sending.use_nonce_elsewhere(nonce)
+        sends = [await sending.start(sender, str(amount), amount) for amount in (10, 100, 1000)]
+        if not is_outside_first:
+            await sending.pooled(3)
+            await sending.use_nonce_elsewhere(nonce)
+        await eventually(all_are_mined)
+        assert all(send.result().success for send in sends)
+    assert (await sending.minted(), await sending.nonce()) == (1111, nonce + 4)
+
+
+async def test_a_receipt_is_not_asked_for_the_moment_that_a_broadcast_is_accepted(
+    sending, proxy, monkeypatch
+):
+    asked_at = {}
+
+    async def note(request):
+        asked_at.setdefault(request.method, time.monotonic())
+        return await request.forward()
+
+    monkeypatch.setattr(monitor, "SOONEST_RECEIPT_SECS", 0.2)
+    monkeypatch.setattr(monitor.TxMonitor, "review", lambda _: asyncio.sleep(0))
+    for method in (BROADCAST, RECEIPT):
+        proxy.on(method, note)
+    async with sending.sender() as sender:
+        assert (await sender.send(sending.mint())).success
+    assert asked_at[RECEIPT] >= asked_at[BROADCAST] + 0.2
 
 
 async def test_a_reused_reading_never_gives_the_nonce_of_a_final_transaction(sending, chain, proxy):

@@ -50,6 +50,8 @@ NONCE_TAKEN = "Something else that has this key sent a transaction first."
 # Finality arrives in bursts, and new transactions wait while a review runs.
 _CLOSED_AT_ONCE = 64
 _WAITS_KEPT = 8
+# Even a chain that mines on demand often has no receipt the moment that it accepts a transaction.
+SOONEST_RECEIPT_SECS = 0.001
 
 
 class TxMonitor:
@@ -75,7 +77,7 @@ class TxMonitor:
         self._closed_head: str | None = None
         self._reviewed_at = self._closed_at = -math.inf
         self.waits: deque[float] = deque(maxlen=_WAITS_KEPT)
-        """The seconds from broadcast to receipt of the last few transactions."""
+        """The seconds from broadcast to the poll that found a receipt, for the last few."""
         self.readings = TipAndNonce(rpc, signer.address, policy.reuse_readings_for)
         self.finality = Confirmations(rpc, chain_id, policy.confirmations, max_age=0)
         self.spent = Spent()
@@ -101,8 +103,10 @@ class TxMonitor:
 
     async def poll_receipts(self) -> None:
         """Look for receipts. Nothing is mined before the first in line, so that is asked alone."""
-        waiting = self._txs.unmined()
-        if waiting and await self._poll_receipt(waiting[0]):
+        waiting, long_enough_ago = self._txs.unmined(), time.monotonic() - SOONEST_RECEIPT_SECS
+        if not waiting or waiting[0].progress.broadcast_at > long_enough_ago:
+            return
+        if await self._poll_receipt(waiting[0]):
             await all_of(map(self._poll_receipt, waiting[1:]))
 
     async def review(self) -> None:
@@ -141,13 +145,14 @@ class TxMonitor:
         )
 
     async def _poll_receipt(self, tx: PendingTx) -> bool:
+        waited = time.monotonic() - tx.progress.broadcast_at
         receipt = await transactions.find_receipt(self._rpc, tx.record.versions)
         if receipt is not None:
+            self.waits.append(waited)
             self._on_mined(tx, receipt)
         return receipt is not None
 
     def _on_mined(self, tx: PendingTx, receipt: TxReceipt) -> None:
-        self.waits.append(time.monotonic() - tx.progress.broadcast_at)
         tx.set_receipt(receipt)
         if not tx.counted:
             tx.counted = True

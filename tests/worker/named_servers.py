@@ -126,29 +126,6 @@ class Tei(NamedServer):
         return Answer({"error": cause, "error_type": "Validation"}, 422)
 
 
-class Truncating(NamedServer):
-    """An unknown server that reads 1,024 tokens, and counts no usage for embeddings."""
-
-    def v1_embeddings(self, request):
-        vectors = [vector_of(text[:4096]) for text in texts_in(request["input"])]
-        return Answer({"data": [{"index": n, "embedding": v} for n, v in enumerate(vectors)]})
-
-    def v1_chat_completions(self, request):
-        usage = {"prompt_tokens": self.tokens_read(request), "completion_tokens": 7}
-        return Answer(completion() | {"usage": usage})
-
-    def tokens_read(self, request):
-        return min(prompt_tokens(request), 1024)
-
-
-class DroppingTurns(Truncating):
-    def tokens_read(self, request):
-        system, *turns = request["messages"]
-        while prompt_tokens(kept := {"messages": [system, *turns]}) > 1024:
-            del turns[0]
-        return prompt_tokens(kept)
-
-
 class Ollama(NamedServer):
     TOO_LONG = Answer({"error": "the input length exceeds the context length"}, 400)
 

@@ -8,13 +8,13 @@ import pytest
 from piecework.protocol.openai.results import vector_of as decoded
 from piecework.worker import Refusal, Request, server_model
 from tests.worker.named_servers import (
-    DroppingTurns,
     LlamaCpp,
+    NamedServer,
     Ollama,
     OpenAiReasoning,
     Tei,
-    Truncating,
     Vllm,
+    prompt_tokens,
     vector_of,
 )
 from tests.worker.servers import Answer, Events, completion
@@ -177,45 +177,15 @@ async def test_a_worker_sends_parts_as_text_and_tool_calls_as_the_finish_reason(
     assert choice["finish_reason"] == chunks[-1]["finish_reason"] == "tool_calls"
 
 
-def chat_of(*sizes):
-    turns = [{"role": "user", "content": "a" * size} for size in sizes]
-    return call({"messages": [{"role": "system", "content": "Obey"}, *turns]})
+@pytest.mark.parametrize("rounding", [1, 128])
+async def test_a_growing_chat_costs_the_provider_one_prompt_a_turn(rounding):
+    def complete(request):
+        count = prompt_tokens(request) // rounding * rounding
+        return Answer(completion() | {"usage": {"prompt_tokens": count, "completion_tokens": 7}})
 
-
-@pytest.mark.parametrize("server", [Truncating, DroppingTurns])
-async def test_a_chat_that_an_unknown_server_would_cut_is_refused_before_any_output(server):
-    async with opened(server()) as backend:
-        assert (await backend.run(chat_of(2_000, 2_000))).completion_tok == 7
-        with pytest.raises(Refusal, match="input_too_long"):
-            await backend.run(chat_of(2_100, 2_000))
-        with pytest.raises(Refusal, match="input_too_long"):
-            await anext(backend.stream(chat_of(2_100, 2_000)))
-
-
-@pytest.mark.parametrize("batch_size", [None, 1])
-async def test_a_text_that_an_unknown_server_would_cut_is_refused(batch_size):
-    async with opened(Truncating(), kind="embeddings", batch_size=batch_size) as backend:
-        reply = await backend.run(call({"input": ["b", "a" * 4_095]}))
-        assert [row["embedding"][0] for row in reply.body["data"]] == [1, 4_095]
-        with pytest.raises(Refusal, match="input_too_long"):
-            await backend.run(call({"input": ["b", "a" * 4_097]}))
-
-
-async def test_a_length_is_tested_once_until_the_server_is_seen_to_cut():
-    async def requests_for(size):
-        server.received.clear()
-        with contextlib.suppress(Refusal):
-            await backend.run(chat_of(size))
-        return len(server.received)
-
-    async with opened(server := Truncating()) as backend:
-        sizes = (100, 3_000, 3_000, 2_500, 5_000, 3_000, 3_000)
-        assert [await requests_for(size) for size in sizes] == [1, 3, 1, 1, 2, 3, 3]
-
-
-@pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0}])
-async def test_a_server_that_does_not_count_its_input_is_not_taken_to_cut_it(usage):
-    server = Truncating()
-    server.v1_chat_completions = lambda request: Answer(completion() | {"usage": usage})
+    server = NamedServer()
+    server.v1_chat_completions = complete
     async with opened(server) as backend:
-        assert (await backend.run(chat_of(5_000))).body["choices"]
+        for size in range(50_000, 50_003):
+            assert (await backend.run(call("a" * size))).completion_tok == 7
+    assert len(server.received) == 3

@@ -34,12 +34,10 @@ class Dialect:
     """The fields of the model's card that the server tells. None is unknown."""
     batch_size: int | None = None
     """The most texts that it embeds in one request."""
-    may_truncate: bool = False
-    """Whether it is not known to refuse an input that is too long."""
 
 
 def plain_dialect(kind: Kind) -> Dialect:
-    return Dialect(_chat if kind == "chat" else _embed, may_truncate=True)
+    return Dialect(_chat if kind == "chat" else _embed)
 
 
 async def dialect_of(server: Upstream, model: str, kind: Kind) -> Dialect:
@@ -47,14 +45,13 @@ async def dialect_of(server: Upstream, model: str, kind: Kind) -> Dialect:
     plain = plain_dialect(kind)
     listed = _row_of((await server.ask("models")).body, "data", "id", model)
     if context := _count(*(listed.get(name) for name in _CONTEXT_FIELDS)):
-        is_vllm = "max_model_len" in listed
-        return Dialect(plain.send, {"context_length": context}, may_truncate=not is_vllm)
+        return replace(plain, card={"context_length": context})
 
     props = (await server.ask("/props")).body
     if context := _count(_at(props, "default_generation_settings", "n_ctx")):  # llama.cpp
         vision = _at(props, "modalities", "vision")
         images = vision if isinstance(vision, bool) and kind == "chat" else None
-        return Dialect(plain.send, {"context_length": context, "images": images})
+        return replace(plain, card={"context_length": context, "images": images})
 
     if kind == "embeddings":
         info = (await server.ask("/info")).body

@@ -31,8 +31,7 @@ from piecework.worker.backends.server_requests import (
     embedding_requests,
     joined_embeddings,
 )
-from piecework.worker.backends.trial import TRIAL_TOKENS, ServerTrial, is_result, summary_of
-from piecework.worker.backends.truncation import TruncationCheck
+from piecework.worker.backends.trial import ServerTrial, is_result, summary_of
 from piecework.worker.backends.upstream import Outcome, Upstream
 
 log = logging.getLogger("piecework.worker")
@@ -75,7 +74,6 @@ class ServerBackend(Backend):
         self._max_wait = max_wait
         self._start_timeout = start_timeout
         self._batch_size = batch_size
-        self._truncation = TruncationCheck(card.kind)
         self._rejections = 0
         self._has_passed = False
 
@@ -121,8 +119,6 @@ class ServerBackend(Backend):
             return self._reply(await self._chat(request))
         most = self._batch_size or self._trial.dialect.batch_size
         requests = embedding_requests(request.parameters, self._model, most)
-        for each in requests:
-            await self._require_whole(request, each)
         responses = [self._result(await self._post(request, each)) for each in requests]
         return Reply(joined_embeddings(responses))
 
@@ -217,23 +213,12 @@ class ServerBackend(Backend):
     async def _chat(self, request: Request, *, stream: bool = False) -> Outcome:
         if request.units_out == 0:  # some servers read a limit of 0 as no limit
             raise Refusal("units_too_low", "A chat order needs units_out of at least 1.")
-        ceiling = {self._trial.ceiling_name: TRIAL_TOKENS}
-        await self._require_whole(request, chat_request(request.parameters, self._model) | ceiling)
         body = chat_request(request.parameters, self._model, stream=stream)
         outcome = await self._post(request, body | {self._trial.ceiling_name: request.units_out})
         if server_errors.is_ceiling_too_high(outcome):
             # The server's own limit is the lower one, so it is enough.
             return await self._post(request, body)
         return outcome
-
-    async def _require_whole(self, request: Request, body: JsonObject) -> None:
-        async def post(test: JsonObject) -> Outcome:
-            if server_errors.is_worth_retrying(outcome := await self._post(request, test)):
-                raise self._failure(outcome)
-            return outcome
-
-        if self._trial.dialect.may_truncate:
-            await self._truncation.require_whole(body, post)
 
     async def _post(self, request: Request, body: JsonObject) -> Outcome:
         started = time.monotonic()

@@ -12,7 +12,7 @@ from piecework.protocol.jobs import Cause, State
 from piecework.protocol.money import format_amount
 from tests.support import eventually
 from tests.support.http import HANG_UP
-from tests.worker.servers import completion
+from tests.worker.servers import Answer, completion
 
 
 def job_of(answer):
@@ -294,3 +294,14 @@ async def test_a_frameworks_own_retry_collects_a_job_whose_outcome_was_unknown(
     answer = await gateway.ask(retries=0)
     assert unknown.value.code == "outcome_unknown"
     assert [job.job_id for job in await gateway.jobs()] == [job_of(answer)]
+
+
+async def test_a_new_request_does_not_inherit_the_failure_of_a_job_that_was_left(
+    gateway, backend, monkeypatch
+):
+    grace_of(0, monkeypatch)
+    backend.script.append(Answer({"error": "Out of memory"}, 500))
+    left = await abandon(gateway, backend)
+    await eventually(lambda: not gateway.records.under_way())
+    assert (await gateway.market.ended(left)).ended_because is Cause.FAILED
+    assert job_of(await gateway.ask(retries=0)) != left

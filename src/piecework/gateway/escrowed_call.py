@@ -153,6 +153,9 @@ class EscrowedCall(InFlightCall):
             self.update(
                 draft=None, cost=self.record.failed_cost + cost_of(job), closed_at=time.time()
             )
+        if self.record.ordered and not self.callers and job.ended_because is not Cause.SETTLED:
+            # There is no result to collect, and a new request must not inherit the failure.
+            self.update(answered=True, seen_at=time.time())
         ending, cost = job.ended_because.name.lower(), self._limit.tokens(cost_of(job))
         fields = {"job_id": job.job_id, "outcome": ending, "cost": cost}
         log.info("Job %(job_id)s: %(outcome)s, for %(cost)s.", fields)

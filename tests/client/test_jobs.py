@@ -19,6 +19,7 @@ from piecework import (
     UnknownModel,
     WaitTimeout,
 )
+from piecework.client import market
 from piecework.client.jobs import client as job_client
 from piecework.client.jobs import long_polls
 from piecework.protocol.payloads import seal_fail_detail
@@ -96,6 +97,13 @@ async def test_many_jobs_share_a_probe_a_request_and_a_poll(client, provider, wi
     assert len(poll.json["job_ids"]) == 20
     async with provider.serving(echo):
         assert [result.text for result in await results] == [f"You said: n{n}" for n in range(20)]
+
+
+@pytest.mark.parametrize(("jobs", "probes"), [(3, 1), (4, 2)])
+async def test_a_long_burst_is_probed_in_parts(client, provider, wire, monkeypatch, jobs, probes):
+    monkeypatch.setattr(market, "JOBS_IN_A_PROBE", 3)
+    posted = await asyncio.gather(*(client.submit("chat", "hi") for _ in range(jobs)))
+    assert (len({job.job_id for job in posted}), len(wire.seen("/v1/jobs"))) == (jobs, probes)
 
 
 async def test_waits_that_arrive_one_by_one_are_merged_and_none_is_lost(

@@ -18,7 +18,7 @@ from piecework.client.verification import NodeVerifier
 from piecework.nodeapi import BadAnswer, NodeClient
 from piecework.nodeapi.confirming import confirmed_models, confirmed_slas
 from piecework.protocol.errors import InvalidInput, PieceworkError
-from piecework.protocol.jobs import MAX_CAP
+from piecework.protocol.jobs import MAX_BATCH_LINES, MAX_CAP
 from piecework.protocol.money import Fees
 from piecework.protocol.wire.discovery import Model, Models
 from piecework.protocol.wire.escrow import EscrowKey
@@ -31,6 +31,9 @@ CHECK_LASTS_SECS = 30
 # A provider that has just changed one of them may reach the node and the endpoint apart.
 DISAGREEMENT_SECS = 2
 MODELS_NAMED = 20
+# The jobs of one probe are sealed and signed without a pause. With a limit, the node and the chain
+# work on the first of a burst meanwhile.
+JOBS_IN_A_PROBE = 2 * MAX_BATCH_LINES
 # How long a model's listing is used, and how long if it lacks a provider or rules a request out.
 LISTING_SECS, DOUBTED_LISTING_SECS = 30, 1
 
@@ -147,7 +150,8 @@ class OfferFinder:
         """Return the live providers that may take a job, unverified, or raise why there is none."""
         demand = Demand(need.model, sla, need.preferences.pinned)
         if demand not in self._probes:
-            self._probes[demand] = Coalescer(partial(self._probe, demand))
+            probe = partial(self._probe, demand)
+            self._probes[demand] = Coalescer(probe, max_items=JOBS_IN_A_PROBE)
         try:
             offers = await self._probes[demand]((need.units_in, need.units_out))
         except (InvalidInput, NoProvider):

@@ -61,6 +61,19 @@ async def test_only_new_changed_and_retried_lines_are_paid_for_again(desk):
     assert desk.output.read_bytes() == finished
 
 
+async def test_a_retried_lines_cost_includes_its_failed_jobs_of_earlier_runs(desk):
+    desk.write(line("a"))
+    desk.refused.add("about a")
+    before = await desk.tokens()
+    async with desk.serving():
+        failed = [await desk.run(retry_failed=True) for _ in range(2)]
+        desk.refused.clear()
+        served = await desk.run(retry_failed=True)
+    assert all(summary.cost for summary in failed)
+    paid = before - await desk.tokens()
+    assert desk.rows()[0]["cost"] == paid == sum(each.cost for each in (*failed, served))
+
+
 async def test_cancelling_ends_the_open_jobs_and_the_next_run_collects_the_claimed(desk):
     desk.write(*lines(5))
     desk.release.clear()

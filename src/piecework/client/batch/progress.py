@@ -82,7 +82,8 @@ class BatchProgress:
         self._failed += len(lines)
 
     def _with_failed_cost(self, line: IndexedLine, paid: LinePayment) -> LinePayment:
-        return paid._replace(cost=paid.cost + self._failed_costs.pop(line.key, 0))
+        earlier = self._failed_costs.pop(line.key, 0) or self._state.cost_so_far(line.key)
+        return paid._replace(cost=paid.cost + earlier)
 
     def _complete(
         self,

@@ -100,11 +100,16 @@ class BatchState:
         order = asdict(draft.order) | {"c": draft.order.c.hex()}
         terms = json.dumps({"order": order, "fees": asdict(draft.fees), "prepaid": draft.prepaid})
         self.database.execute(
-            "REPLACE INTO jobs (key, job_id, terms, container) VALUES (?, ?, ?, ?)",
-            (key, draft.job_id, terms, draft.container),
+            "REPLACE INTO jobs (key, job_id, terms, container, cost) VALUES (?, ?, ?, ?, ?)",
+            (key, draft.job_id, terms, draft.container, str(self.cost_so_far(key))),
         )
         self.forget_call(key)
         self.aside.discard(key)
+
+    def cost_so_far(self, key: bytes) -> int:
+        """Return what the line's failed jobs have cost, in any run."""
+        row = self.database.execute("SELECT cost FROM jobs WHERE key = ?", (key,)).fetchone()
+        return int(row[0] or 0) if row else 0
 
     def draft(self, key: bytes) -> Draft | None:
         """Return the line's draft, unless it has none or its job has ended."""

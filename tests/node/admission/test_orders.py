@@ -5,7 +5,9 @@ import base64
 
 import pytest
 
-from piecework.protocol.ids import cid_of, to_hex
+from piecework.node.market import job_queries
+from piecework.protocol.ids import cid_of, from_hex, to_hex
+from piecework.protocol.typed_data import digest
 from piecework.runtime.limits import TokenBucket
 from tests.support.node import CHAT, DAY, HOUR, ok, refusal_of, wire
 from tests.support.writes import WritePath
@@ -189,6 +191,25 @@ async def test_a_prepaid_order_needs_a_balance_and_not_a_wallet(customer):
     refused = await customer.submit(await customer.order(prepaid=True))
     assert refusal_of(refused) == (400, "insufficient_funds")
     assert "prepaid balance" in refused.json()["error"]["message"]
+
+
+async def test_a_cancelled_payment_is_refused_and_one_that_a_claim_spent_fails_no_other_order(
+    chain, customer, provider, monkeypatch
+):
+    order, token = await customer.order(), chain.contracts.usdc
+    terms = (customer.address, from_hex(order.job_id))
+    cancel = "CancelAuthorization(address authorizer,bytes32 nonce)"
+    signed = customer.wallet.sign(digest(await token.read("DOMAIN_SEPARATOR"), cancel, *terms))
+    v_r_s = signed[64], signed[:32], signed[32:64]
+    await chain.curate(token.call("cancelAuthorization", *terms, *v_r_s))
+    assert refusal_of(await customer.submit(order)) == (400, "payment_refused")
+
+    claimed = await customer.order()
+    await provider.claim(ok(await customer.submit(claimed))["job_id"])
+    # As if the index had yet to see it.
+    monkeypatch.setattr(job_queries, "progress_by_id", lambda *_: {})
+    fresh, repeat = await customer.send_many([await customer.order(), claimed])
+    assert (fresh["status"], repeat["body"]["error"]["code"]) == (201, "DuplicateJob")
 
 
 async def test_a_payment_that_the_token_would_refuse_is_not_posted(node, chain, customer):

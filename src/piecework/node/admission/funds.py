@@ -1,7 +1,7 @@
 """Rejects orders for lack of funds, so that the relayer does not pay to post them.
 
 Nothing is pulled until a claim, so this is a check and not a guarantee: an owner can still empty
-its wallet afterwards. The gas budget bounds that cost.
+its wallet afterwards. The limits on sponsored gas and on waste bound that cost.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 
 from piecework.chain.errors import ChainError, DeploymentError, Reverted
 from piecework.chain.registries.contracts import Contracts
+from piecework.chain.registries.views import JobView
 from piecework.chain.rpc.client import Rpc
 from piecework.chain.rpc.simulation import simulate
 from piecework.node.admission.validated import ValidatedOp
@@ -164,7 +165,7 @@ class FundsChecker:
         if not (exactly or revert):
             return sample.operation.escrow or 0
         funds = balances[0] if exactly else await balance()
-        if revert and funds >= sample.operation.escrow and not await self._is_spent(sample):
+        if revert and funds >= sample.operation.escrow and not await self._is_posted(sample):
             return invalid(f"The token would reject the payment. {revert}", "payment_refused")
         return int(funds)
 
@@ -181,12 +182,10 @@ class FundsChecker:
             return revert.message
         return None
 
-    async def _is_spent(self, op: ValidatedOp) -> bool:
-        """Whether the job was claimed meanwhile. Then its revert says nothing of other orders."""
-        nonce = from_hex(op.operation.job_id or "")
-        return bool(
-            await self._contracts.usdc.read("authorizationState", op.operation.payer, nonce)
-        )
+    async def _is_posted(self, op: ValidatedOp) -> bool:
+        """Whether a claim may have spent its payment. Then its revert says nothing of others."""
+        job_id = from_hex(op.operation.job_id or "")
+        return JobView(*await self._contracts.job_registry.read("getJob", job_id)).found
 
 
 def without_funds(

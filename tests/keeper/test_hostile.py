@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from piecework.automation.state import AutomationStatus
+from piecework.keeper.settings import DEFAULT_LIMIT
 from tests.keeper.scene import DAY, TREACHEROUS, soon
 from tests.support.contracts import deploy
 from tests.support.proxy import rpc_error
@@ -147,41 +148,55 @@ async def test_a_paid_run_that_burns_far_more_than_it_pays_backs_off_for_a_day(
     assert (await scene.job(hostile)).runs == 1
 
 
-async def test_three_such_jobs_make_it_decline_strangers_but_not_the_jobs_that_it_runs(
-    scene, chain, treacherous
-):
+async def test_five_such_jobs_make_it_take_only_work_that_cannot_lose(scene, chain, treacherous):
     await chain.advance(3_600 - await chain.now() % 3_600)
     async with scene.keeper(coin_price=100 * 10**6, loss_limit=10**15):
-        known = await scene.create(reward="1", runs=2, every="10m", **scene.when_price_below(500))
-        await scene.says(f"Ran automation {known}")
-        for losses in range(1, 4):
+        for losses in range(1, 6):
             await scene.create(reward="1", **treacherous["a retried call"])
             await soon(lambda n=losses: len(scene.said("Lost")) == n)
-        fourth = await scene.create(reward="1", **treacherous["a retried call"])
-        await scene.says(f"Automation {fourth} is not running", "--loss-limit")
-        await scene.pass_time(600)
-        await scene.reaches(known)
-    assert len(scene.said("Lost")) == 3
+        sixth = await scene.create(reward="1", **treacherous["a retried call"])
+        await scene.says(f"Automation {sixth} is not running", "--loss-limit")
+        await scene.turn()
+    assert len(scene.said("Lost")) == 5
 
 
-async def test_jobs_that_turn_hostile_all_at_once_lose_no_more_than_the_limit(
-    scene, chain, treacherous
-):
-    """Each has a good record, and so much gas that it is sent in a transaction of its own."""
+@pytest.mark.parametrize("excess", [0, 1])
+async def test_jobs_with_a_good_record_run_until_ten_times_the_limit_is_lost(scene, chain, excess):
     await chain.advance(3_600 - await chain.now() % 3_600)
-    turning = [
-        {"when": "runs == 0", "calls": [scene.increment]},
-        {"calls": treacherous["a retried call"]["calls"]},
-    ]
-    for _ in range(6):
-        await scene.create(
-            reward="1", runs=2, every="10m", gas=8_000_000, calls=None, executions=turning
-        )
-    async with scene.keeper(coin_price=10**6, loss_limit=10**15):
-        await soon(lambda: len(scene.said("Ran automation")) == 6)
-        await scene.pass_time(600)
-        await soon(lambda: len(scene.said("Lost")) + len(scene.said("--loss-limit")) >= 6)
-    assert len(scene.said("Lost")) == 4
+    known = await scene.create(runs=2, every="10m", **scene.when_price_below(500))
+    async with scene.keeper():
+        await scene.says(f"Ran automation {known}")
+    path = scene.folder / scene.wallet.address / "state.json"
+    saved = json.loads(path.read_text())
+    saved["spending"]["losses"]["hours"] = {await chain.now() // 3_600: 10 * DEFAULT_LIMIT + excess}
+    path.write_text(json.dumps(saved))
+
+    await chain.advance(600)
+    async with scene.keeper(loss_limit=DEFAULT_LIMIT):
+        if excess:
+            await scene.says(f"Automation {known} is not running", "--loss-limit")
+            await scene.turn()
+            await chain.advance(3_600)
+        await scene.reaches(known)
+
+
+async def test_the_loss_limit_holds_back_no_run_while_nothing_is_lost(scene, chain):
+    """Each has so much gas that it is sent alone, and could lose over a quarter of the limit."""
+    await scene.feed.send("set", 200)
+    ids = [await scene.create(gas=8_000_000, **scene.when_price_below(200)) for _ in range(6)]
+    await chain.set_base_fee(10**10)
+
+    async def all_are_sent():
+        return await scene.pool() == len(ids)
+
+    async with scene.keeper(loss_limit=DEFAULT_LIMIT):
+        await soon(lambda: len(scene.said("its condition is false")) == len(ids))
+        await scene.quietly_set_price(100)
+        await soon(all_are_sent)
+        await chain.automine(True)
+        await chain.mine()
+        for job_id in ids:
+            await scene.reaches(job_id)
 
 
 async def test_a_job_whose_gas_the_wallet_cannot_cover_holds_up_no_other(scene, chain):

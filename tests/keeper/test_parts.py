@@ -51,11 +51,11 @@ def test_small_gains_between_large_losses_do_not_clear_a_record():
     assert spending.debts == {}
 
 
-def test_one_transaction_counts_for_a_quarter_of_the_loss_limit_and_for_a_day():
+def test_one_job_counts_for_a_quarter_of_the_loss_limit_and_for_a_day():
     spending = Spending()
-    for lost in (200, 250, 251):
-        spending.note_loss([1], lost, now=0, limit=1_000)
-    assert (spending.losses.at(DAY), spending.losses.at(DAY + 3_600)) == (700, 0)
+    for _ in range(9):
+        spending.note_loss([1], 200, now=0, limit=1_000)
+    assert (spending.losses.at(DAY), spending.losses.at(DAY + 3_600)) == (250, 0)
 
 
 def test_lost_races_delay_a_job_for_minutes_until_they_have_cost_a_quarter_of_the_limit():
@@ -65,32 +65,17 @@ def test_lost_races_delay_a_job_for_minutes_until_they_have_cost_a_quarter_of_th
         rests.append(spending.debts[1].rests_until)
     assert rests[:20] == [2**n for n in range(9)] + [300] * 11
     assert rests[20:] == [300, 300, 300, 512, 4_096, 32_768, DAY]
-    assert spending.losses.at(0) == 270
+    assert spending.losses.at(0) == 200
 
 
-def test_jobs_that_keep_losing_get_half_of_the_loss_limit_and_strangers_three_quarters():
-    spending, rooms = Spending(), []
-    for _ in range(3):
-        spending.note_loss([1], 100, now=0, limit=2_400, raced=True)
-        rooms.append(spending.room_for(1, 2_400, now=0, ran_last=True))
-    assert rooms == [1_800 - 100, 1_800 - 200, 1_200 - 300]
-    assert spending.room_for(2, 2_400, now=0, ran_last=False) == 1_800 - 300
-    assert spending.room_for(2, 2_400, now=0, ran_last=True) == 2_400 - 300
-
-
-@pytest.mark.parametrize("each", [1, 100, 599, 600, 10**9])
-def test_one_job_cannot_use_up_the_room_for_new_ones(each):
+def test_four_jobs_cannot_pass_the_loss_limit_and_a_fifth_passes_it_for_six_hours():
     spending = Spending()
-    while spending.room_for(1, 2_400, now=0, ran_last=True) >= min(each, 600):
-        spending.note_loss([1], each, now=0, limit=2_400)
-    assert spending.room_for(2, 2_400, now=0, ran_last=False) >= 600
-
-
-def test_a_quarter_of_the_loss_limit_wears_off_in_six_hours():
-    spending = Spending()
-    spending.note_loss([1], 600, now=0, limit=2_400)
-    rooms = [spending.room_for(2, 2_400, now, ran_last=True) for now in (0, 21_599, 21_600)]
-    assert rooms == [1_800, 2_300, 2_400]
+    for job_id in range(4):
+        spending.note_loss([job_id], 10**9, now=0, limit=2_400, raced=True)
+    assert not spending.is_past(2_400, now=0)
+    spending.note_loss([4], 10**9, now=0, limit=2_400, raced=True)
+    assert [spending.is_past(2_400, now) for now in (0, 21_599, 21_600)] == [True, True, False]
+    assert Spending().is_past(0, now=0)
 
 
 def test_shared_blame_costs_no_long_backoff_and_lapses():

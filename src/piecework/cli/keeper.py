@@ -46,8 +46,8 @@ async def keeper(
         Native currency a day for work that does not pay for its gas, which with --owner is all
         work. The default is 0.01, or 0.1 with --owner, or 100 on the development chain.
     loss_limit
-        Native currency that runs may lose at once, and in each day after that. One transaction
-        counts for at most a quarter of it. It has the same defaults as --unpaid-limit.
+        Native currency a day that runs may lose before the keeper takes fewer risks. At ten times
+        that, it takes none. It has the same defaults as --unpaid-limit.
     allow_host
         A host, or host:port, that outside values may be fetched from. Repeat it for several.
     poll_interval

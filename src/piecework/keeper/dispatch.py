@@ -1,6 +1,6 @@
 """Simulates candidates, and sends those that pay or that the limit on unpaid work allows."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from piecework.automation import lines
@@ -16,7 +16,6 @@ from piecework.keeper.coin_price import UNKNOWN_PRICE
 from piecework.keeper.in_flight import InFlightTxs
 from piecework.keeper.log_proofs import TOO_LARGE, USE_PENDING, LogProver, Simulated
 from piecework.keeper.loss_budget import LossBudget
-from piecework.keeper.loss_guard import LossGuard
 from piecework.keeper.profitability import Pricing
 from piecework.keeper.scheduler import Scheduler
 from piecework.keeper.timers import AFTER_FAILURE, AFTER_LOW_REWARD
@@ -28,6 +27,7 @@ _OVER_LIMIT = "that would pass the limit on unpaid work (--unpaid-limit)"
 _OVER_RUN_LIMIT = "its gas would cost over a quarter of the limit on unpaid work (--unpaid-limit)"
 _OVER_SHARE = "it has had its share of the limit on unpaid work (--unpaid-limit)"
 _NO_PRICE = "the price feed is unusable, so its reward cannot be compared with its gas"
+_AT_LOSS_LIMIT = "the limit on losses is reached (--loss-limit), and this job could add to them"
 
 
 @dataclass
@@ -41,7 +41,6 @@ class Dispatcher:
 
     def __post_init__(self) -> None:
         self._registry = self.contracts.automation_registry
-        self._guard = LossGuard(self.in_flight.address, self.budget, self.scheduler)
 
     async def dispatch(
         self,
@@ -66,18 +65,16 @@ class Dispatcher:
             self._send_unpaid(runs, pricing, now)
             runs = []
         # The best paid go first, and so share a transaction's overhead with one another.
-        for batch in self._batches(sorted(runs, key=pricing.margin, reverse=True), pricing, now):
+        for batch in self._batches(sorted(runs, key=pricing.margin, reverse=True), pricing):
             if pricing.pays(batch):
                 self._send(batch, pricing)
             else:
                 for each in batch:
                     self.scheduler.defer(each, _UNPROFITABLE, AFTER_LOW_REWARD, now)
         self._send_unpaid(unpaid, pricing, now)
-        if not self._guard.at_stake:  # No outcome is coming that would release them.
-            self._guard.release_waiting()
 
     def _send_unpaid(self, calls: list[CandidateCall], pricing: Pricing, now: int) -> None:
-        for batch in self._batches(sorted(calls, key=pricing.margin)[::-1], pricing, now):
+        for batch in self._batches(sorted(calls, key=pricing.margin)[::-1], pricing):
             while batch and not self.budget.reserve(-pricing.profit(batch), now):
                 self.scheduler.defer(batch.pop(), _OVER_LIMIT, AFTER_FAILURE, now)
             if batch:
@@ -146,30 +143,24 @@ class Dispatcher:
             reason = _NO_PRICE if pricing.coin_price == UNKNOWN_PRICE else _UNPROFITABLE
             self.scheduler.defer(call, reason, AFTER_LOW_REWARD, now)
             return False
+        job = call.job
+        proven = call.last_keeper == self.in_flight.address and not self.budget.is_owed_by(job.id)
+        if self.budget.at_loss_limit(now, proven=proven) and not pricing.cannot_lose(call):
+            self.scheduler.defer(call, _AT_LOSS_LIMIT, AFTER_FAILURE, now)
+            return False
         return True
 
     def _batches(
-        self, candidates: list[CandidateCall], pricing: Pricing, now: int
-    ) -> Iterator[list[CandidateCall]]:
-        """Pack the calls. A job in debt goes alone and last, where it can harm no other.
-
-        Each batch is cut to the limit on losses once the one before it has been sent.
-        """
-        candidates = [each for each in candidates if self._guard.allows(each, pricing, now)]
+        self, candidates: list[CandidateCall], pricing: Pricing
+    ) -> list[list[CandidateCall]]:
+        """Pack the calls. A job in debt goes alone and last, where it can harm no other."""
         clean = [e for e in candidates if not (e.log or self.budget.is_owed_by(e.job.id))]
         alone = [[e] for e in candidates if e.log or self.budget.is_owed_by(e.job.id)]
         affordable = pricing.affordable_gas(sum(each.size for each in clean))
-        for batch in (*pack(clean, min(pricing.prices.gas_ceiling, affordable)), *alone):
-            if kept := self._guard.trimmed(batch, pricing, now):
-                yield kept
+        return [*pack(clean, min(pricing.prices.gas_ceiling, affordable)), *alone]
 
     def _send(self, batch: list[CandidateCall], pricing: Pricing) -> None:
-        stake = self._guard.stake_of(batch, pricing)
-        self._guard.at_stake += stake
-
         def settle(outcome: TxReceipt | ChainError, now: int) -> None:
-            self._guard.at_stake -= stake
-            self._guard.release_waiting()
             if isinstance(outcome, TxReceipt):
                 self.accounting.settle(batch, outcome, pricing, now)
                 for each in batch:

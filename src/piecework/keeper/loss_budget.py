@@ -3,6 +3,9 @@
 from piecework.keeper.spending import DailyTotal
 from piecework.keeper.state import KeeperFolder
 
+# A job with a good record can turn hostile, but a few strangers must not shut out all such jobs.
+_LIMITS_IF_PROVEN = 10
+
 
 class LossBudget:
     def __init__(self, folder: KeeperFolder, unpaid_limit: int, loss_limit: int) -> None:
@@ -41,12 +44,9 @@ class LossBudget:
             self._spending.chores.add(wei, now)
             self._save()
 
-    def stake_of(self, wei: int) -> int:
-        """Return what the loss of `wei` in one transaction would count for. It is never nothing."""
-        return max(1, min(wei, self._loss_limit // 4))
-
-    def room_for(self, job_id: int, now: int, *, ran_last: bool) -> int:
-        return self._spending.room_for(job_id, self._loss_limit, now, ran_last=ran_last)
+    def at_loss_limit(self, now: int, *, proven: bool) -> bool:
+        """`proven` asks for a job that has no debt, and that this keeper ran last."""
+        return self._spending.is_past(self._loss_limit, now, _LIMITS_IF_PROVEN if proven else 1)
 
     def used(self, now: int) -> dict[str, int]:
         return {"unpaid": self._spending.chores.at(now), "loss": self._spending.losses.at(now)}

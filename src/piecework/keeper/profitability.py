@@ -53,11 +53,9 @@ class Pricing:
         return sum(self.prices.of_line(each.gas, each.size) for each in batch)
 
     def cannot_lose(self, candidate: CandidateCall) -> bool:
-        """Return whether a call pays for all the gas it may use, and cannot burn it and revert."""
+        """Return whether a run pays for all the gas it may use, and cannot burn it and revert."""
         job = candidate.definition
-        if job is None:  # Of an eviction or a sweep, only the account's tokens can burn gas.
-            return not candidate.job.tokens
-        if job.retry or job.reads or job.resolver:
+        if job is None or job.retry or job.reads or job.resolver:
             return False
         return self._worth_of(candidate) >= self.prices.of_line(candidate.most_gas, candidate.size)
 

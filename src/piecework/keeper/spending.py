@@ -12,8 +12,6 @@ from piecework.keeper.timers import AFTER_FAILURE, AFTER_LOSS
 _HOUR = 3_600
 _HOURS_KEPT = 24
 _DEBTS_LAST = 24 * _HOUR
-# An honest job may lose a race or two.
-_MANY_LOSSES = 3
 
 
 class DailyTotal(BaseModel):
@@ -58,16 +56,18 @@ class Spending(BaseModel):
     ) -> None:
         """Share a transaction's loss among the jobs that may have caused it.
 
-        A job in debt is sent alone, so its next loss is known to be its own. A transaction counts
-        for a quarter of the limit at most, so that one cannot grief all jobs by using it up.
+        A job in debt is sent alone, so its next loss is known to be its own. It counts for a
+        quarter of the limit at most, so that one job cannot grief all the others by using it up.
 
         `raced` is a revert that cost no more than the run would have. Anyone can cause one by
         moving a price first, but so can a job that fools simulation. So it is held against the
         job only once the job owes that quarter.
         """
         each, most = amount // len(job_ids), limit // 4
+        counted = 0
         for job_id in job_ids:
             debt = self.debts.setdefault(job_id, Debt())
+            counted += max(0, min(each, most - debt.amount))
             debt.amount += each
             if raced and debt.amount <= most:
                 debt.races += 1
@@ -76,21 +76,11 @@ class Spending(BaseModel):
             delay = max(int(AFTER_FAILURE.delay(debt.races)), int(AFTER_LOSS.delay(debt.losses)))
             severe = len(job_ids) == 1 and amount > most
             debt.rests_until = now + (int(AFTER_LOSS.longest) if severe else delay)
-        self.losses.add(min(amount, most), now)
+        self.losses.add(min(counted, most), now)
 
-    def room_for(self, job_id: int, limit: int, now: int, *, ran_last: bool) -> int:
-        """Return what a job may put at stake. Losses wear off, so that no day is lost whole.
-
-        Jobs that keep losing can use half of the limit, and those with no record three quarters.
-        So front-running cannot shut out new jobs, nor strangers the jobs that this keeper runs.
-        """
-        debt = self.debts.get(job_id)
-        if debt is None:
-            quarters = 4 if ran_last else 3
-        else:
-            is_slight = debt.races + debt.losses < _MANY_LOSSES and debt.amount < limit // 4
-            quarters = 3 if is_slight else 2
-        return limit * quarters // 4 - self.losses.left(now, limit)
+    def is_past(self, limit: int, now: int, times: int = 1) -> bool:
+        """Return whether losses are over `times` the limit. They wear off at one limit a day."""
+        return not limit or self.losses.left(now, limit) > times * limit
 
     def forgive(self, now: int) -> bool:
         """Drop old debts: a job that pays its way only in a batch could never repay one alone."""

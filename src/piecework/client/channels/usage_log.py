@@ -58,7 +58,6 @@ class UsageLog:
     """Sums are written once a second, so that no call waits for the disk."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self._path = folder / "usage.db"
         self._unsaved: dict[tuple[str, str, str, int], Counter[str]] = {}
         self._timer: asyncio.TimerHandle | None = None

@@ -7,6 +7,7 @@ import pytest
 
 from piecework.node.relay import held_endings, outbox_queries
 from piecework.protocol.jobs import FRESHNESS, Cause, State
+from tests.node.channels.conftest import ScriptedChannel
 from tests.node.relay.test_batcher import until_state
 from tests.support import eventually
 from tests.support.http import HANG_UP
@@ -147,6 +148,21 @@ async def test_withdrawals_that_a_reorg_has_swapped_are_both_made(
         return await chain.contracts.job_registry.read("balanceOf", customer.address) == 880
 
     await eventually(both_are_made, timeout=60)
+
+
+@pytest.mark.parametrize("first_key_is_empty", [False, True])
+async def test_a_request_to_close_follows_its_deposit_on_one_key_unless_that_cannot_send(
+    node, chain, fork, first_key_is_empty
+):
+    async def sender_of(op):
+        tx_hash = ok(await channel.client.send(op))["tx_hash"]
+        return (await chain.rpc.call("eth_getTransactionByHash", tx_hash))["from"]
+
+    channel = ScriptedChannel(node)
+    first = await sender_of(await channel.deposit_op())
+    if first_key_is_empty:
+        await chain.set_coin(first, 0)
+    assert (await sender_of(channel.request_close_op()) != first) == first_key_is_empty
 
 
 async def test_a_batch_is_kept_until_it_is_final_and_a_cancel_until_it_is_stale(

@@ -33,7 +33,7 @@ from piecework.node.relay.held_endings import HELD, HeldEndings
 from piecework.node.relay.job_costs import JobMeter, JobSpending
 from piecework.node.relay.kinds import KINDS
 from piecework.node.relay.offered import OFFER_LAPSED, HeldPosts
-from piecework.node.relay.ordering import Ordering, subject_of
+from piecework.node.relay.ordering import Ordering, channels_of, subject_of
 from piecework.node.relay.outbox import Finished, Outbox
 from piecework.node.relay.outbox_queries import Operation, Unconfirmed
 from piecework.node.relay.outcomes import OpDropped, OpMined, OpOutcome, OpReverted
@@ -185,7 +185,13 @@ class Batcher:
             for op in ops:
                 op.batch = batch
             receipt = await self._senders.send(
-                call, batch, entry_ids, on_signed, gas, self._judge(ops)
+                call,
+                batch,
+                entry_ids,
+                on_signed,
+                gas,
+                self._judge(ops),
+                channels_of(ops[0].operation),
             )
         except (Reverted, TooMuchGas, Rejected) as error:
             await self._unassign(ops)

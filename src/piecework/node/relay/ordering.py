@@ -20,6 +20,11 @@ def subject_of(operation: Operation) -> Hashable:
     return operation.subject or operation.kind
 
 
+def channels_of(operation: Operation) -> list[str]:
+    """Return the ids of the channels that the operation changes."""
+    return (operation.subject or "").split() if KINDS[operation.kind].channel_function else []
+
+
 class Ordering:
     def __init__(self, *, needed: bool) -> None:
         self._needed = needed
@@ -57,5 +62,5 @@ class Ordering:
 
     def _subjects(self, op: PendingOp) -> Sequence[Hashable]:
         if KINDS[op.operation.kind].channel_function is not None:
-            return (op.operation.subject or "").split()
+            return channels_of(op.operation)
         return [subject_of(op.operation)] if self._needed else ()

@@ -51,6 +51,10 @@ class _KeyRank(NamedTuple):
     unmined: int
     last_turn: float
 
+    @property
+    def obstacles(self) -> tuple[bool, bool, int]:
+        return self.paused, self.stuck, self.shortfall
+
 
 @dataclass(eq=False)
 class _Key:
@@ -88,6 +92,9 @@ class SenderPool:
         self._keys: list[_Key] = []
         self._keys_of: dict[str, list[_Key]] = {}
         """By batch. It has several only while copies of it race."""
+        self._channels_of: dict[str, Sequence[str]] = {}
+        self._batches_on: dict[str, list[str]] = {}
+        """By channel: those that are not final, oldest first."""
         self._orphans: dict[str, tuple[str, TxRecord]] = {}
         self._tasks = asyncio.TaskGroup()
         self._last_mined_turn = -math.inf
@@ -155,6 +162,7 @@ class SenderPool:
         on_recorded: Callable[[], None],
         enough_gas: int | None,
         is_decisive: IsDecisive | None,
+        channel_ids: Sequence[str],
     ) -> TxReceipt | None:
         """Send a batch and return its receipt, or None if a removed key's was never mined.
 
@@ -169,7 +177,10 @@ class SenderPool:
         if batch not in self._keys_of:
             if len(self._keys) > 1 and not self._has_balances:
                 await self._read_balances()
-            self._keys_of[batch] = [min(self._keys, key=self._rank)]
+            self._keys_of[batch] = [self._key_for(channel_ids)]
+            self._channels_of[batch] = list(dict.fromkeys(channel_ids))
+            for channel_id in self._channels_of[batch]:
+                self._batches_on.setdefault(channel_id, []).append(batch)
         with self._journal.assigning(batch, entry_ids):
             if is_decisive is not None and len(self._keys) > 1:
                 result = await self._race(batch, send, is_decisive)
@@ -206,8 +217,25 @@ class SenderPool:
         if batch in self._orphans:
             # Whoever has the key one day must not send what has been sent again, or finished.
             await self._term.write(outbox_queries.delete_records, [self._orphans.pop(batch)[0]])
+        for channel_id in self._channels_of.pop(batch, ()):
+            self._batches_on[channel_id].remove(batch)
+            if not self._batches_on[channel_id]:
+                del self._batches_on[channel_id]
         for key in self._keys_of.pop(batch, ()):
             await key.sender.forget(batch, durably=not is_finished)
+
+    def _key_for(self, channel_ids: Sequence[str]) -> _Key:
+        """Return the fittest key, or the one that a channel's last operation had if it can send.
+
+        Only one key's nonces keep an order through a reorg, and a request to close that got ahead
+        of a deposit would refuse it for good.
+        """
+        best = min(self._keys, key=self._rank)
+        for batches in filter(None, map(self._batches_on.get, channel_ids)):
+            key = self._keys_of[batches[-1]][0]
+            if self._rank(key).obstacles <= self._rank(best).obstacles:
+                return key
+        return best
 
     async def _attempt(self, key: _Key, batch: str, send: _Send) -> TxReceipt | ChainError:
         turn = key.last_turn = key.turns[batch] = time.monotonic()

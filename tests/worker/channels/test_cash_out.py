@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from decimal import Decimal
 
 import pytest
 
@@ -14,9 +15,10 @@ from piecework.protocol.ids import ZERO_ADDRESS
 from piecework.worker.channels.store import CallTotals
 from piecework.worker.earnings import Earnings
 from piecework.worker.status import JobTotals, status_of
-from tests.node.test_limits import burn
+from tests.node.test_limits import burn, pending_transactions, tighten
+from tests.support import eventually
 from tests.support.commands import report
-from tests.support.node import Customer
+from tests.support.node import HOUR, Customer
 from tests.worker.channels.hand_client import CHARGE, GAS_FEE, TOTAL
 
 PAYEE = "0x" + "12" * 20
@@ -45,6 +47,12 @@ async def cash(earnings, to=PAYEE):
     return await cash_out(earnings, to, ChainSettings())
 
 
+async def status_of_a_deposit(node, wallet):
+    owner = Customer(node, wallet)
+    (answer,) = await owner.send_many([await owner.deposit_op(GAS_FEE)])
+    return answer["status"]
+
+
 async def test_the_status_is_the_same_with_the_worker_running_or_not(
     earnings, client, worker, node
 ):
@@ -71,22 +79,46 @@ async def test_a_cash_out_needs_no_budget_while_the_one_before_has_paid_its_fee(
         payment = chain.contracts.usdc.call("transfer", operator.address, IN_WALLET)
         await chain.send(await chain.new_wallet(IN_WALLET, coin=True), payment)
 
-    async def status_of_a_deposit():
-        (answer,) = await by_hand.send_many([await by_hand.deposit_op(GAS_FEE)])
-        return answer["status"]
-
-    operator = earnings.node.wallet
-    by_hand, treasury = Customer(node, operator), chain.wallet("treasury").address
+    operator, treasury = earnings.node.wallet, chain.wallet("treasury").address
     await burn(node, node.settings.max_unpaid_gas)
     for _ in range(2):
         assert (await cash(earnings)).sent == IN_WALLET - GAS_FEE
         await earn()
 
-    assert [await status_of_a_deposit() for _ in range(2)] == [201, 429]
+    assert [await status_of_a_deposit(node, operator) for _ in range(2)] == [201, 429]
     async with AsyncClient(node.deployment, key=operator) as payer:
         await payer.withdraw("0.000001", to=treasury)
         await payer.withdraw(to=treasury)
-    assert await status_of_a_deposit() == 429
+    assert await status_of_a_deposit(node, operator) == 429
+
+
+async def test_a_fee_below_its_gas_earns_no_further_deposit_past_the_budget(earnings, node, chain):
+    operator = earnings.node.wallet
+    await burn(node, node.settings.max_unpaid_gas)
+    tighten(node, coin_price=Decimal(10**9))
+    assert await status_of_a_deposit(node, operator) == 201
+    async with AsyncClient(node.deployment, key=operator) as payer:
+        await payer.withdraw(to=chain.wallet("treasury").address)
+    assert await status_of_a_deposit(node, operator) == 429
+
+
+async def test_a_deposit_that_lapses_in_its_block_uses_up_the_exemption(earnings, node, chain):
+    operator = earnings.node.wallet
+    await burn(node, node.settings.max_unpaid_gas)
+    await chain.automine(False)
+    lapsing = asyncio.create_task(status_of_a_deposit(node, operator))
+    await eventually(lambda: pending_transactions(chain))
+    await chain.advance(2 * HOUR)
+    await chain.automine(True)
+    assert await lapsing == 409
+    assert await status_of_a_deposit(node, operator) == 429
+
+
+async def test_a_deposit_within_the_budget_leaves_the_exemption_unused(earnings, node):
+    operator = earnings.node.wallet
+    assert await status_of_a_deposit(node, operator) == 201
+    await burn(node, node.settings.max_unpaid_gas)
+    assert [await status_of_a_deposit(node, operator) for _ in range(2)] == [201, 429]
 
 
 async def test_the_status_shows_the_money_while_the_node_is_down(earnings, client, node):

@@ -59,6 +59,9 @@ class LossLimit:
             if fee < costs_of[op][1]
         }
 
+    async def covers_a_job(self, gas_fee: int) -> bool:
+        return gas_fee >= self._in_tokens(cost_of_job(await self._reserve.prices()))
+
     async def daily_loss(self) -> int:
         """Return the atomic units by which the last day's jobs and channels made a loss."""
         return self._loss(await self._last_day())

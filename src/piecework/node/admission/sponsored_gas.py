@@ -156,23 +156,29 @@ class GasSponsor:
         """Refund the gas of rejected operations, queued or not, and the RPC calls of mined ones."""
         ids = []
         for op, result in responses.items():
+            cash_out = sponsored_gas_queries.cash_out(op.charged_to or "")
             if isinstance(result, OpResponse) and (op.gas_charges or op.is_offered):
                 # The budget or a fee bounds it, and a second limit would throttle paid work.
                 for calls, caller in op.rpc_calls:
                     self._limits.rpc_calls.refund(calls, caller)
-                if self._is_cash_out_fee(op):
-                    ids.append(sponsored_gas_queries.cash_out(op.charged_to or ""))
+                if await self._pays_for_cash_out(op):
+                    ids.append(cash_out)
             elif isinstance(result, ApiError) and result.status != HTTPStatus.GATEWAY_TIMEOUT:
-                ids += op.gas_charges
+                # Only the leader knows whether a failed deposit has forfeited its exemption.
+                ids += [row_id for row_id in op.gas_charges if row_id != cash_out]
         if ids:
             with suppress(DatabaseUnavailable):  # then they count for a day
                 await self._database.write(sponsored_gas_queries.give_back, ids)
 
-    def _is_cash_out_fee(self, op: ValidatedOp) -> bool:
+    async def _pays_for_cash_out(self, op: ValidatedOp) -> bool:
+        """Whether it is a gas fee that covers its gas. No limit counts a cash-out's loss."""
         if op.operation.kind != "withdrawWithSignature":
             return False
         catalog, (_, to, amount, *_) = self._index.catalog, op.operation.args
-        return bool(to == catalog.treasury and amount >= catalog.fees.gas_fee)
+        if to == catalog.treasury and amount >= catalog.fees.gas_fee:
+            with suppress(ChainError):
+                return await self._loss_limit.covers_a_job(amount)
+        return False
 
     @property
     def budget(self) -> GasBudget:

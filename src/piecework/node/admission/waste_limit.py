@@ -1,7 +1,7 @@
 """Bounds *waste*: the gas of operations that would have paid a gas fee, but failed in their block.
 
-An owner can empty its wallet between the simulation and the block. That takes a transaction of its
-own, so orders that are merely free cannot reach this limit, as they can the sponsored-gas budget.
+An owner can move its funds between the simulation and the block. That takes a transaction for each
+try, so orders alone cannot reach this limit, as they can the sponsored-gas budget.
 """
 
 import math

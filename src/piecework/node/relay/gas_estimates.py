@@ -74,11 +74,13 @@ async def record_gas(
     if owed := overruns(operations, gas_used, wasted):
         ids = [operation.id for operation in operations]
         await term.write(sponsored_gas_queries.charge, owed, int(time.time()), ids)
-    if operations[0].kind == "depositWithAuthorization" and not wasted:
-        await term.write(
-            sponsored_gas_queries.give_back,
-            [sponsored_gas_queries.partial_withdrawal(operations[0].args[0])],
-        )
+    if operations[0].kind == "depositWithAuthorization":
+        owner = wallet_of(operations[0])
+        if wasted:  # Its owner can make it fail for free, and could do so without end.
+            await term.write(sponsored_gas_queries.forfeit, sponsored_gas_queries.cash_out(owner))
+        else:
+            renewed = sponsored_gas_queries.partial_withdrawal(owner)
+            await term.write(sponsored_gas_queries.give_back, [renewed])
     # In a batch a post takes a fraction of its estimate. A lone one is not worth a commit.
     share = -(-gas_used // len(operations))
     posted = [op.job_id for line, op in enumerate(operations) if op.job_id and line not in wasted]

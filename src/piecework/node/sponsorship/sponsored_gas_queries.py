@@ -167,9 +167,9 @@ def draw(
         elif shares[wallet] + gas > budget.for_a_wallet:
             denial = Denial.WALLET
 
-        # The exemption for a part is saved for when it is needed.
-        exemption = each.exemption
-        if exemption in unused and (denial or exemption != partial_withdrawal(wallet)):
+        # A wallet has only one of these, so they are saved for when they are needed.
+        exemption, saved = each.exemption, (partial_withdrawal(wallet), cash_out(wallet))
+        if exemption in unused and (denial or exemption not in saved):
             unused.remove(exemption)
             rows.append(_values(replace(each, gas=0), now, common=True) | {"id": exemption})
         # Orders go on credit first, since a claim restores it and newcomers need the room.
@@ -214,6 +214,11 @@ def draw_as_waste(
 
 def give_back(db: Connection, ids: Collection[str]) -> None:
     db.execute(delete(gas_advances).where(_row.id.in_(ids)))
+
+
+def forfeit(db: Connection, exemption: str) -> None:
+    """Keep an exemption used even if its operation fails."""
+    db.execute(update(gas_advances).where(_row.id == exemption).values(operation=None))
 
 
 def close(db: Connection, mined: Sequence[str], failed: Sequence[str]) -> None:

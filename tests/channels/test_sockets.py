@@ -13,6 +13,7 @@ from piecework.channels.sockets import AcceptedSocket, dial
 from piecework.protocol.channels.encryption import MAX_RECORD_BYTES
 from piecework.runtime.http.connections import Connections
 from piecework.runtime.http.server import HttpServer, listen, url_of
+from tests.support.waiting import after_a_cancellation
 
 
 @pytest.fixture
@@ -81,6 +82,6 @@ async def test_closing_does_not_wait_for_a_peer_that_reads_nothing(
     with suppress(TimeoutError):
         while True:  # until the buffers are full
             await asyncio.wait_for(sender.send(bytes(MAX_RECORD_BYTES)), 0.1)
-    await asyncio.wait_for(sender.close(), 15)
+    await after_a_cancellation(sender.close())
     with pytest.raises(Disconnected):
         await sender.send(b"late")

@@ -30,3 +30,18 @@ async def running(loop):
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
+
+
+async def after_a_cancellation(work):
+    """Await `work` as clean-up does, in a task that was cancelled. It must reach its end."""
+
+    async def cancelled():
+        asyncio.current_task().cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await work
+
+    task = asyncio.create_task(cancelled())
+    await eventually(task.done)
+    assert not task.cancelled(), "The clean-up was cut short."
+    task.result()

@@ -1,6 +1,5 @@
 """The WebSockets that sessions run on: aiohttp's to dial out, and Starlette's to listen."""
 
-import asyncio
 from contextlib import suppress
 
 import aiohttp
@@ -8,6 +7,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from piecework.channels.session import Disconnected
 from piecework.protocol.channels.encryption import MAX_RECORD_BYTES
+from piecework.runtime.tasks import clean_up
 
 # Keeps a NAT's mapping alive, and notices a peer that has vanished.
 PING_SECS = 15
@@ -38,9 +38,7 @@ class DialledSocket:
         return data
 
     async def close(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(CLOSE_SECS):
-                await self._socket.close()
+        await clean_up(self._socket.close(), CLOSE_SECS)
 
 
 class AcceptedSocket:
@@ -63,9 +61,8 @@ class AcceptedSocket:
 
     async def close(self, reason: str = "") -> None:
         fitting = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
-        with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
-            async with asyncio.timeout(CLOSE_SECS):
-                await self._socket.close(reason=fitting)
+        with suppress(WebSocketDisconnect, RuntimeError):
+            await clean_up(self._socket.close(reason=fitting), CLOSE_SECS)
 
 
 async def dial(

@@ -11,6 +11,7 @@ from piecework.client.channels.closing import ChannelStatus
 from piecework.client.errors import CallError
 from piecework.client.results import CallResult, Embeddings, result_of
 from piecework.protocol.errors import PieceworkError
+from piecework.runtime.tasks import clean_up
 from piecework.worker import EMBEDDER_NAME
 
 
@@ -39,6 +40,10 @@ async def embed_question(
         result = await channels.call(EMBEDDER_NAME, {"input": [question]})
         return TimedCall(result, time.perf_counter() - started)
 
+    async def close_all_but(kept: set[str]) -> None:
+        for opened in {channel.id for channel in await channels.list()} - kept:
+            await channels.close_channels(opened)
+
     async with Rpc(deployment.rpc_url) as rpc:
         first_block = hex(int(await rpc.call("eth_blockNumber"), 16) + 1)
         earlier = {channel.id for channel in await channels.list()}
@@ -46,8 +51,7 @@ async def embed_question(
             first, second = await ask(), await ask()
         except BaseException:
             try:
-                for opened in {channel.id for channel in await channels.list()} - earlier:
-                    await channels.close_channels(opened)
+                await clean_up(close_all_but(earlier))
             except PieceworkError as error:
                 report(f"{error} `piecework channel close --all` returns any deposit.")
             raise

@@ -16,6 +16,7 @@ from piecework.client.orders import Draft
 from piecework.conditions import JobFileError
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.money import parse_amount
+from piecework.runtime.tasks import clean_up
 
 TIP = "0.01"
 REWARD = "0.01"
@@ -50,7 +51,7 @@ class TipAutomation:
             return
         try:
             with suppress(AutomationRefused):  # A keeper has ended it.
-                await self._automations.delete(self.tip.automation_id)
+                await clean_up(self._automations.delete(self.tip.automation_id))
         except PieceworkError as error:
             command = f"piecework automation delete {self.tip.automation_id}"
             self._report(f"{error} `{command}` returns the automation's money.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -31,6 +31,20 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
     for task in cancelled:
         task.cancel()
     await asyncio.gather(*cancelled, return_exceptions=True)
+
+
+async def clean_up(work: Coroutine[Any, Any, object], timeout: float | None = None) -> None:
+    """Run `work` in a task of its own, and give it up at `timeout` or a further cancellation.
+
+    In a task that was cancelled, Python 3.11.2's `asyncio.timeout` raises `CancelledError`.
+    """
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task], timeout=timeout)
+    finally:
+        await cancel_all([task])
+    if not task.cancelled():
+        task.result()
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:

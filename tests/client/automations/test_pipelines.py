@@ -1,5 +1,6 @@
 """Automations that start compute jobs or wait for them, with a real node and a real keeper."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -17,6 +18,7 @@ from piecework import (
 from piecework.devnet.tip import TipAutomation
 from piecework.keeper import Keeper
 from piecework.protocol.ids import cid_of
+from piecework.runtime.tasks import sleep_unless
 from tests.cli.invoke import Cli
 from tests.client.automations.world import ALICE, BOB, USDC, template
 from tests.node.dashboard.pages import visit
@@ -156,6 +158,23 @@ async def test_a_demo_that_fails_deletes_its_automation(node, provider, owner, r
     with pytest.raises(AutomationRefused, match="on purpose"):
         async with tipping_for_a_job(node, owner, reports):
             raise AutomationRefused("on purpose")
+    assert (await owner.get(1)).status == "cancelled"
+
+
+async def test_an_interrupted_demo_deletes_its_automation_though_it_has_to_wait(
+    node, provider, owner, reports, monkeypatch
+):
+    async def after_a_pause(automation_id, delete=owner.delete):
+        await sleep_unless(0, asyncio.Event())
+        await delete(automation_id)
+
+    async def interrupted():
+        async with tipping_for_a_job(node, owner, reports):
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(owner, "delete", after_a_pause)
+    await asyncio.wait([asyncio.create_task(interrupted())])
     assert (await owner.get(1)).status == "cancelled"
 
 

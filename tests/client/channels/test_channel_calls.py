@@ -19,7 +19,7 @@ from piecework import (
     verify_receipt,
 )
 from tests.client.channels.calling import CEILING, CHARGE, GAS_FEE, REQUEST, START, STEP, TOKEN, ask
-from tests.support.waiting import eventually
+from tests.support.waiting import after_a_cancellation, eventually
 
 
 async def test_the_costs_of_concurrent_calls_add_up_to_what_the_wallet_pays(shop):
@@ -214,3 +214,14 @@ async def test_anyone_can_check_a_receipt(shop):
         await verify_receipt(receipt | {"charge": 1}, deployment)
     with pytest.raises(InvalidReceipt, match="its signature is wrong"):
         await verify_receipt(receipt | {"signature": "0x"}, deployment)
+
+
+async def test_a_cancelled_reader_closes_a_stream_whose_receipt_is_late(shop, monkeypatch):
+    async def endless(request):
+        yield "One"
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("piecework.client.channels.calls.CANCEL_SECS", 0)
+    shop.model = endless
+    async with shop.client().stream("Hi", "chat") as stream:
+        await after_a_cancellation(stream.aclose())

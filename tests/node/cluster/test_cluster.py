@@ -36,6 +36,7 @@ from tests.support.node import (
     refusal_of,
     wire,
 )
+from tests.support.waiting import after_a_cancellation
 
 PATIENCE = {"timeout": 60}
 
@@ -444,6 +445,14 @@ async def test_a_process_without_the_chain_takes_the_lease_only_if_no_other_does
         await until_leading(await cluster.add())
         assert election.terms_led == 0
     mended.set()
+
+
+async def test_a_cancelled_leader_gives_up_a_resignation_that_stalls(cluster, monkeypatch):
+    leader = await cluster.add()
+    with monkeypatch.context() as stalled:
+        stalled.setattr("piecework.node.cluster.election._RESIGN_SECS", 0)
+        stalled.setattr(leader.bus, "write", lambda _: asyncio.Event().wait())
+        await after_a_cancellation(leader.election._resign())
 
 
 async def test_a_write_that_stalls_does_not_keep_the_others_from_leading(cluster, monkeypatch):

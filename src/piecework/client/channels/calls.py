@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -36,7 +35,7 @@ from piecework.protocol.openai.billing import (
     units_shown_by_chunk,
 )
 from piecework.protocol.payloads import JsonObject
-from piecework.runtime.tasks import sleep_unless
+from piecework.runtime.tasks import clean_up, sleep_unless
 
 # How long a stream that was left waits for its receipt.
 CANCEL_SECS = 5
@@ -289,11 +288,12 @@ class ChunkStream(CallInFlight):
         if self.has_ended:
             return
         self.cancel()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(CANCEL_SECS):
-                while not self.has_ended:
-                    self._changed.clear()
-                    await self._changed.wait()
+        await clean_up(self._until_ended(), CANCEL_SECS)
+
+    async def _until_ended(self) -> None:
+        while not self.has_ended:
+            self._changed.clear()
+            await self._changed.wait()
 
     def on_frame(self, message: Message, body: bytes) -> bool:
         if not isinstance(message, Chunk):

@@ -23,7 +23,7 @@ from piecework.chain.rpc.client import Rpc
 from piecework.node.cluster.bus import BusMessage, EventBus, Stamp
 from piecework.node.cluster.lease import Lease, LeaseRenewer, acquire, is_held, release
 from piecework.node.db.database import Database, DatabaseUnavailable
-from piecework.runtime.tasks import sleep_unless
+from piecework.runtime.tasks import clean_up, sleep_unless
 
 log = logging.getLogger(__name__)
 
@@ -256,9 +256,8 @@ class Election:
             return Resigned()
 
         if self._bus.shared:
-            with suppress(DatabaseUnavailable, TimeoutError):
-                async with asyncio.timeout(_RESIGN_SECS):
-                    await self._bus.write(give_up)
+            with suppress(DatabaseUnavailable):
+                await clean_up(self._bus.write(give_up), _RESIGN_SECS)
 
     def _on_elected(self, elected: Elected, _: Stamp) -> None:
         """End a superseded term, before any message of the new leader's is delivered."""

@@ -262,7 +262,6 @@ async def test_the_coin_that_is_kept_for_settles_covers_a_rollups_charge_for_dat
     await chain.rpc.call("anvil_setCode", OP_GAS_PRICE_ORACLE, code)
     # Several times the gas of a claim and a settle, and less than the charge for their data.
     await chain.set_coin(chain.wallet("relayer").address, 10**16)
-    await node.restart()  # It has just read an ample balance.
     refused = await provider.send(await provider.claim_op(job_id))
     assert refusal_of(refused) == (503, "relayer_funds")
 

@@ -15,7 +15,6 @@ async def test_a_job_that_an_empty_relayer_could_not_claim_is_retried_as_after_a
 
     delays = []
     monkeypatch.setattr(intake, "retry_delay", after_many_failures)
-    monkeypatch.setattr("piecework.node.relay.reserve.AMPLE_BALANCE_SECS", 0)
     caplog.set_level(logging.INFO, "piecework.worker")
     relayer = chain.wallet("relayer").address
     async with market.serving():

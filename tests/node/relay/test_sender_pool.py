@@ -192,7 +192,6 @@ async def test_the_reserve_and_the_pool_share_a_reading_of_the_balances(
 ):
     monkeypatch.setattr("piecework.node.relay.sender_pool.BALANCES_SECS", 0.02)
     monkeypatch.setattr("piecework.node.relay.sender_pool.FRESH_BALANCES_SECS", 600)
-    monkeypatch.setattr("piecework.node.relay.reserve.AMPLE_BALANCE_SECS", 0)
     job_id = await customer.post()
     await node.restart(keys=keys, rpc_url=proxy.url, escrow=False)
     await eventually(lambda: proxy.count("eth_gasPrice") > 1)

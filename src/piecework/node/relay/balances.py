@@ -17,10 +17,6 @@ class RelayerBalances:
         self.wei: dict[str, int] = {}
         """Wei by address, as last read."""
 
-    @property
-    def total(self) -> int:
-        return sum(self.wei.values())
-
     async def read(self, max_age: float = 0) -> None:
         started = time.monotonic()
         if started - self._read_at < max_age:

@@ -25,8 +25,6 @@ _ENDING_GAS = GAS["submitAndSettle"]
 _ENDING_BYTES = 400
 _PLENTY = 10
 _IDLE_PRICE_SECS = 60
-# The health check reads the balances more often than this, and no relayer can use that gas between.
-AMPLE_BALANCE_SECS, AMPLE_GAS = 6, 1_000_000_000
 _CLAIMED = select(func.count()).where(jobs.c.state == State.CLAIMED)
 _OPEN_CHANNELS = select(func.count()).where(channels.c.is_open.is_(True))
 _QUEUED = select(outbox.c.kind, func.count()).group_by(outbox.c.kind)
@@ -95,7 +93,7 @@ class Reserve:
         """Return the wei that the relayer lacks for one more claim, or zero."""
         _, gas = await self._database.read(commitments)
         await self._balances.read(max_age=self._max_age)
-        gas, balance = gas + gas_to_cover("claim"), self._balances.total
+        gas, balance = gas + gas_to_cover("claim"), sum(self._balances.wei.values())
         # Prices take several calls to read, so a relayer that has plenty goes by older ones.
         if (now := time.monotonic()) - self._idle_priced_at > _IDLE_PRICE_SECS:
             self._idle_price = _price_with_margin(await current_prices(self._rpc, self._policy))
@@ -116,7 +114,6 @@ class Reserve:
         jobs_held, gas = await self._database.read(commitments)
         if jobs_held or wanted:
             self._price = _price_with_margin(await self.prices())
-            is_ample = not jobs_held and self._balances.total >= (gas + AMPLE_GAS) * self._price
-            await self._balances.read(max_age=AMPLE_BALANCE_SECS if is_ample else 0)
-            self.balance = self._balances.total
+            await self._balances.read()
+            self.balance = sum(self._balances.wei.values())
         self._jobs, self.needed, self._read_at = jobs_held, gas * self._price, started

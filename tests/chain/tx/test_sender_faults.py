@@ -221,6 +221,20 @@ async def test_a_receipt_is_not_asked_for_the_moment_that_a_broadcast_is_accepte
     assert asked_at[RECEIPT] >= asked_at[BROADCAST] + 0.2
 
 
+async def test_a_broadcast_whose_reply_was_lost_does_not_delay_the_next_receipt(sending, proxy):
+    async def mined_but_unanswered(request):
+        tx_hash = await request.forward()
+        await eventually(lambda: sending.chain.rpc.call(RECEIPT, tx_hash))
+        return Reply(502)
+
+    proxy.on(BROADCAST, mined_but_unanswered)
+    async with sending.sender(poll_interval=3_600) as sender:
+        await sender.send(sending.mint())
+        proxy.heal()
+        await eventually(asyncio.create_task(sender.send(sending.mint())).done)
+    assert await sending.minted() == 2
+
+
 async def test_a_reused_reading_never_gives_the_nonce_of_a_final_transaction(sending, chain, proxy):
     async def all_are_final():
         return not await sending.journal.load()

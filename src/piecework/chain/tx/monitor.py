@@ -148,7 +148,8 @@ class TxMonitor:
         waited = time.monotonic() - tx.progress.broadcast_at
         receipt = await transactions.find_receipt(self._rpc, tx.record.versions)
         if receipt is not None:
-            self.waits.append(waited)
+            if math.isfinite(waited):  # Else no broadcast of it was seen accepted.
+                self.waits.append(waited)
             self._on_mined(tx, receipt)
         return receipt is not None
 

@@ -187,6 +187,30 @@ async def test_a_wallets_balance_is_read_only_if_it_has_other_orders(node, chain
     assert "holds 0.064242, and this order needs 0.032121, beside 0.064242" in refused.text
 
 
+async def test_the_balance_that_a_second_order_needs_is_read_within_the_limit_on_lookups(
+    node, chain, proxy
+):
+    async def note(request):
+        if request.params[0]["data"] == balance_of:
+            held.append(node.limits.lookups.used)
+        return await request.forward()
+
+    customer, held = await node.new_customer(2 * ESCROW), []
+    balance_of = to_hex(chain.contracts.usdc.call("balanceOf", customer.address).data)
+    await node.restart(rpc_url=proxy.url)
+    await customer.post()
+    proxy.on("eth_call", note)
+    await customer.post()
+    assert held == [1]
+
+    async def leave_no_room(request):
+        node.limits.lookups.size = 0
+        return await request.forward()
+
+    proxy.on("eth_getCode", leave_no_room)
+    assert refusal_of(await customer.submit(await customer.order())) == (429, "too_many_lookups")
+
+
 async def test_a_prepaid_order_needs_a_balance_and_not_a_wallet(customer):
     refused = await customer.submit(await customer.order(prepaid=True))
     assert refusal_of(refused) == (400, "insufficient_funds")

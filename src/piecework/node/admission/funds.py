@@ -78,7 +78,12 @@ class FundsChecker:
     async def read_wallet(self, order: ValidatedOp) -> FundingSources:
         """Return the balance that `read` may have left out, and has charged for."""
         (source,) = _by_source([order])
-        return {source: await self._contracts.usdc.read("balanceOf", source.owner)}
+        who = partial(self._callers.of_wallet, source.owner)
+        try:
+            async with self._callers.limits.reading_chain(0, who):
+                return {source: await self._contracts.usdc.read("balanceOf", source.owner)}
+        except ApiError as limited:
+            return {source: limited}
 
     async def read_as_indexed(self, ops: Sequence[ValidatedOp]) -> FundingSources:
         """Return what the funding sources held in the index's last block, as far as is readable.

@@ -62,6 +62,8 @@ class OrderAdmission:
         turn = await self._take(_Turn(orders, funds))
         if turn.is_deferred and is_lone:
             funds = await self._funds.read_wallet(orders[0])
+            if limited := without_funds(orders, funds):
+                return {**limited}
             turn = await self._take(_Turn(orders, funds))
         if turn.is_deferred:
             # A claim that the index has yet to see is counted both as spent and as open.

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from piecework.chain.abi.calls import Call
+from piecework.client.errors import CallFailed
 from piecework.client.funds import SIGNATURE_LIFETIME
 from piecework.protocol.ids import from_hex
 from piecework.worker import Reply
@@ -110,3 +111,22 @@ async def test_a_later_client_takes_back_what_a_reorg_has_left_of_a_channel(shop
         assert (await ask(later)).cost == GAS_FEE + CHARGE
     states = {each.id: each.state for each in await shop.client().list_channels()}
     assert states[short] == "closing"
+
+
+async def test_a_provider_is_not_blamed_when_a_reorg_undoes_an_earlier_clients_deposit(shop):
+    def fail(request):
+        raise RuntimeError("The model is down.")
+
+    before = await shop.chain.snapshot()
+    async with shop.client(channel_deposit="0.001") as earlier:
+        lost = (await ask(earlier)).receipt.channel_id
+
+    # A top-up that no answer follows, as if the provider had wasted it.
+    client, working, shop.model = shop.client(patience=120), shop.model, fail
+    with pytest.raises(CallFailed):
+        await spend(client, TOKEN // 100)
+    assert len(client.channels.deposit_txs) == 1
+    shop.model = working
+    await undo_for_good(shop, before)
+
+    assert (await ask(client)).receipt.channel_id != lost

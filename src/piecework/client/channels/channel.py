@@ -48,6 +48,7 @@ class Channel:
         self._is_attached = False
         self._may_be_shared = False
         self._was_closed_by_owner = False
+        self._has_earlier_deposits = bool(record.funded)
         self._gate = asyncio.Lock()
         self._connect_error: PieceworkError | None = None
         self._depositing: asyncio.Task[None] | None = None
@@ -316,7 +317,12 @@ class Channel:
                 raise self._distrust(fault)
             self.disconnect("The channel is being attached again.")  # The record may be old.
         is_short = max(state.balance, account.usable) < self.record.funded
-        if has_exit(state) or (is_short and not account.undone_deposits(state.balance)):
+        if has_exit(state):
+            raise self.end()
+        if is_short and not account.undone_deposits(state.balance):
+            if self._has_earlier_deposits:
+                # A reorg may have undone another process's, which is no fault of the provider.
+                account.unused_since = None
             raise self.end()
         account.note_balance(state.balance)
         return state

@@ -150,19 +150,36 @@ async def test_withdrawals_that_a_reorg_has_swapped_are_both_made(
     await eventually(both_are_made, timeout=60)
 
 
+async def sender_of(chain, channel, op):
+    tx_hash = ok(await channel.client.send(op))["tx_hash"]
+    return (await chain.rpc.call("eth_getTransactionByHash", tx_hash))["from"]
+
+
 @pytest.mark.parametrize("first_key_is_empty", [False, True])
 async def test_a_request_to_close_follows_its_deposit_on_one_key_unless_that_cannot_send(
     node, chain, fork, first_key_is_empty
 ):
-    async def sender_of(op):
-        tx_hash = ok(await channel.client.send(op))["tx_hash"]
-        return (await chain.rpc.call("eth_getTransactionByHash", tx_hash))["from"]
-
     channel = ScriptedChannel(node)
-    first = await sender_of(await channel.deposit_op())
+    first = await sender_of(chain, channel, await channel.deposit_op())
     if first_key_is_empty:
         await chain.set_coin(first, 0)
-    assert (await sender_of(channel.request_close_op()) != first) == first_key_is_empty
+    second = await sender_of(chain, channel, channel.request_close_op())
+    assert (second != first) == first_key_is_empty
+
+
+@pytest.mark.parametrize("one_key_is_low", [False, True])
+async def test_a_request_to_close_follows_its_deposit_on_one_key_after_a_restart(
+    node, chain, fork, one_key_is_low
+):
+    channels = [ScriptedChannel(node) for _ in range(2)]
+    senders = [await sender_of(chain, each, await each.deposit_op()) for each in channels]
+    assert len(set(senders)) == 2
+    if one_key_is_low:
+        await chain.set_coin(senders[0], 10**15)  # Enough for a request, and not for a full batch.
+    await fork.restart()
+    # A new leader would otherwise begin with the first key.
+    for channel, sender in reversed([*zip(channels, senders, strict=True)]):
+        assert await sender_of(chain, channel, channel.request_close_op()) == sender
 
 
 async def test_a_batch_is_kept_until_it_is_final_and_a_cancel_until_it_is_stale(

@@ -128,6 +128,8 @@ class Batcher:
             if each.batch.startswith(HELD):
                 self._endings.hold(each)
             else:
+                if entry := each.lines[0]:  # A channel's operation is alone in its batch.
+                    self._senders.note_channels(each.batch, channels_of(entry.operation))
                 self._tasks.create_task(self._watch.until_final(each))
         for finished in signed - interrupted.keys() - {each.batch for each in unconfirmed}:
             await self._senders.forget(finished, is_finished=True)

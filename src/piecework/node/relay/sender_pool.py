@@ -51,10 +51,6 @@ class _KeyRank(NamedTuple):
     unmined: int
     last_turn: float
 
-    @property
-    def obstacles(self) -> tuple[bool, bool, int]:
-        return self.paused, self.stuck, self.shortfall
-
 
 @dataclass(eq=False)
 class _Key:
@@ -178,9 +174,7 @@ class SenderPool:
             if len(self._keys) > 1 and not self._has_balances:
                 await self._read_balances()
             self._keys_of[batch] = [self._key_for(channel_ids)]
-            self._channels_of[batch] = list(dict.fromkeys(channel_ids))
-            for channel_id in self._channels_of[batch]:
-                self._batches_on.setdefault(channel_id, []).append(batch)
+        self.note_channels(batch, channel_ids)
         with self._journal.assigning(batch, entry_ids):
             if is_decisive is not None and len(self._keys) > 1:
                 result = await self._race(batch, send, is_decisive)
@@ -189,6 +183,13 @@ class SenderPool:
         if isinstance(result, ChainError):
             raise result
         return result
+
+    def note_channels(self, batch: str, channel_ids: Sequence[str]) -> None:
+        """Keep these channels' next operations to a batch's key, until the batch is forgotten."""
+        if batch in self._keys_of and batch not in self._channels_of:
+            self._channels_of[batch] = list(dict.fromkeys(channel_ids))
+            for channel_id in self._channels_of[batch]:
+                self._batches_on.setdefault(channel_id, []).append(batch)
 
     async def confirmed(self, batch: str) -> TxReceipt | None:
         """Return a mined batch's receipt once it is confirmed, or None if it has lost it."""
@@ -233,9 +234,13 @@ class SenderPool:
         best = min(self._keys, key=self._rank)
         for batches in filter(None, map(self._batches_on.get, channel_ids)):
             key = self._keys_of[batches[-1]][0]
-            if self._rank(key).obstacles <= self._rank(best).obstacles:
+            if self._can_send(key) or not self._can_send(best):
                 return key
         return best
+
+    def _can_send(self, key: _Key) -> bool:
+        has_coin = bool(self._balances.wei.get(key.sender.address))
+        return has_coin and not (key.sender.paused or key.is_stuck)
 
     async def _attempt(self, key: _Key, batch: str, send: _Send) -> TxReceipt | ChainError:
         turn = key.last_turn = key.turns[batch] = time.monotonic()
@@ -294,8 +299,7 @@ class SenderPool:
         spares = [
             key
             for key in self._keys
-            if self._balances.wei.get(key.sender.address)
-            and not (key in tried or batch in key.turns or key.sender.paused or key.is_stuck)
+            if self._can_send(key) and not (key in tried or batch in key.turns)
         ]
         return min(spares, key=self._rank, default=None)
 

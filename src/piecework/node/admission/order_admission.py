@@ -111,7 +111,8 @@ class OrderAdmission:
             return {op.operation for op in (*short, *deferred)}
 
         excluded = await self._database.read(check)
-        group = [turn for turn in group if not turn.is_deferred]
+        if not (group := [turn for turn in group if not turn.is_deferred]):
+            return
         orders = [op for op in orders if op.operation not in excluded]
         await self._offering.mark(orders, now)
         rejected |= await self._sponsor.charge(orders)

@@ -30,7 +30,7 @@ from piecework.node.batches.tables import batches
 from piecework.node.blobs import blob_queries
 from piecework.node.blobs.blob_queries import Upload
 from piecework.node.market.tables import jobs
-from piecework.node.relay.outbox_queries import unconfirmed_batches
+from piecework.node.relay.outbox_queries import named_by_unconfirmed
 from piecework.node.relay.tables import outbox
 from piecework.protocol.jobs import State
 from piecework.protocol.wire.batches import BatchLineError, NewBatch
@@ -177,10 +177,8 @@ def has_lines_in_flight(db: Connection, batch_id: str) -> bool:
     """Return whether a line past the cursor is queued, or was in a block that a reorg removed."""
     tried = _after(batch_id, by_id(db, batch_id).lines_done)
     query = select(lines.c.job_id).where(*tried, lines.c.job_id.is_not(None), ~_ON_CHAIN)
-    if missing := set(db.scalars(query)):
-        sent = (entry for each in unconfirmed_batches(db) for entry in each.lines if entry)
-        if any(entry.operation.job_id in missing for entry in sent):
-            return True
+    if named_by_unconfirmed(db, "job_id", set(db.scalars(query))):
+        return True
     queued = lines.c.job_id.in_(select(outbox.c.job_id))
     return bool(db.scalar(select(exists().where(*tried, queued))))
 

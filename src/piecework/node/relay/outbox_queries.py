@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Text, bindparam, delete, insert, select, type_coerce, update
 
 from piecework.node.batches.tables import batch_lines
 from piecework.node.db.bulk import chunks
@@ -143,6 +144,18 @@ def unconfirmed_batches(db: Connection) -> list[Unconfirmed]:
         Unconfirmed(batch, [None if row is None else entry_of(row) for row in lines])
         for batch, lines in db.execute(select(unconfirmed))
     ]
+
+
+def named_by_unconfirmed(
+    db: Connection, field: Literal["blob", "job_id"], values: set[str]
+) -> set[str]:
+    """Return those of `values` that a line of an unconfirmed batch has in this field.
+
+    It searches the stored JSON: a busy node's rows would take seconds to decode.
+    """
+    texts = db.scalars(select(type_coerce(unconfirmed.c.lines, Text))) if values else ()
+    named = re.compile(f'"{field}": ?"([^"]+)"')
+    return {value for text in texts for value in values.intersection(named.findall(text))}
 
 
 def note_fail_reasons(db: Connection, reasons: Sequence[FailReason]) -> None:

@@ -21,7 +21,7 @@ from piecework.node.blobs.tables import blob_usage, blobs, files
 from piecework.node.blobs.usage import MIN_CHARGED_BYTES, UsageAccounts, usage_of
 from piecework.node.market import payments
 from piecework.node.market.tables import jobs
-from piecework.node.relay.outbox_queries import unconfirmed_batches
+from piecework.node.relay.outbox_queries import named_by_unconfirmed
 
 # Not even a purge takes a task of this size: its automation cost more gas than it costs to keep.
 FREE_TASK_BYTES = 2**20
@@ -129,7 +129,6 @@ def _needed(
 ) -> set[bytes]:
     cids = list(records)
     held = blob_queries.holders(db, cids) | {(cid, record.owner) for cid, record in records.items()}
-    sent = (entry for batch in unconfirmed_batches(db) for entry in batch.lines if entry)
     just_ended = select(jobs.c.task_cid).where(
         jobs.c.ended_block.between(now.block + 1, PROMISED), jobs.c.task_cid.in_(cids)
     )
@@ -150,9 +149,8 @@ def _needed(
     accounts = {
         job.account for job in automation_queries.by_id(db, set(db.scalars(changed))).values()
     }
-    return (
+    needed = (
         retention.queued(db)
-        | {entry.operation.blob.encode() for entry in sent if entry.operation.blob}
         | {cid for cid, _ in retention.live_jobs(db, cids, now.chain)}
         | {cid for query in (just_ended, results, reports) for cid in db.scalars(query)}
         | {cid for cid, holder in held if holder in accounts}
@@ -163,6 +161,9 @@ def _needed(
             if cid in records and _keeps_task(db, pricing, rule, now, records[cid], owner)
         }
     )
+    # Last, since it is the slowest search and most pages leave nothing to look for.
+    rest = {cid.decode("latin-1") for cid in cids if cid not in needed}
+    return needed | {cid.encode() for cid in named_by_unconfirmed(db, "blob", rest)}
 
 
 def _keeps_task(

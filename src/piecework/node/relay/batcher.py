@@ -102,6 +102,7 @@ class Batcher:
         with self._outbox.feeding(self._queues):
             async with self._tasks:
                 await self._resume(batch_of, unconfirmed)
+                del unconfirmed  # Or every batch in it would stay in memory for the whole term.
                 self._tasks.create_task(self._held.run())
                 self._tasks.create_task(self._endings.run())
                 for kind in KINDS:

@@ -14,7 +14,10 @@ _OUTAGES = {
 
 class Sqlite:
     def __init__(self, url: str | URL, connections: int) -> None:
-        self.engine = create_engine(url, pool_size=connections, hide_parameters=True)
+        # The connection that was used last has the statements prepared and the pages cached.
+        self.engine = create_engine(
+            url, pool_size=connections, pool_use_lifo=True, hide_parameters=True
+        )
         event.listen(self.engine, "connect", _configure)
 
     def begin(self, db: Connection, *, writing: bool) -> None:
@@ -45,3 +48,5 @@ def _configure(connection: sqlite3.Connection, _record: Any) -> None:
     # Job ids are random, so each commit rewrites pages all over their index. A longer log
     # copies each of them into the database less often.
     connection.execute("PRAGMA wal_autocheckpoint = 10000")
+    # A write may hold 16 MB of pages, so that a run of blocks logs each of them once.
+    connection.execute("PRAGMA cache_spill = 4000")

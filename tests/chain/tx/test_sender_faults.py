@@ -177,7 +177,9 @@ async def test_a_reused_nonce_that_was_used_elsewhere_costs_only_a_second_broadc
         await sending.use_nonce_elsewhere(await sending.nonce())
         for _ in range(2):
             assert (await sender.send(sending.mint())).success
-    assert (await sending.minted(), len(distinct_broadcasts(proxy))) == (3, 4)
+    assert await sending.minted() == 3
+    # A review that happens to read the nonce first spares it even that.
+    assert len(distinct_broadcasts(proxy)) in (3, 4)
 
 
 @pytest.mark.parametrize("is_outside_first", [True, False])

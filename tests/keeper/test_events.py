@@ -135,6 +135,35 @@ async def test_a_log_that_the_endpoint_withholds_is_still_found(scene, chain, pi
         await pings.total(1)
 
 
+async def test_a_log_that_a_lagging_endpoint_omits_for_several_blocks_runs_late_and_once(
+    scene, chain, pings, proxy, monkeypatch
+):
+    async def lagging(request):
+        logs = await request.forward()
+        return [log for log in logs if int(log["blockNumber"], 16) != omitted]
+
+    omitted = None
+    job_id = await pings.job()
+    proxy.on("eth_getLogs", lagging)
+    async with scene.keeper(rpc_url=proxy.url) as keeper:
+        feed = keeper._loop.scheduler.feed
+        await soon(lambda: job_id in feed.queues)
+        omitted = await chain.head() + 1
+        await pings.emit(1)
+        for value, total in ((10, 10), (100, 110)):
+            await pings.emit(value)
+            await pings.total(total)
+
+        omitted = None
+        monkeypatch.setattr(log_feed, "REREAD_SECS", 0)
+        feed._period_ends_at = 0
+        await pings.total(111)
+        head = await chain.head()
+        await soon(lambda: feed._reread_upto >= head)
+    assert len((await scene.history(job_id)).runs) == 3
+    assert not scene.said("Lost")
+
+
 async def test_a_false_log_runs_once_a_read_a_run_or_the_time_makes_it_true(scene, chain, pings):
     turn = {"turn": {"start": 1, "on_success": "turn * 10"}}
     await pings.job(vars=turn, when="event.value == turn")
@@ -404,7 +433,7 @@ async def test_a_run_is_priced_by_the_gas_that_it_uses(scene, chain, pings, prox
     assert [(await scene.job(each)).runs for each in ids] == [0, has_overrides, 1]
 
 
-async def test_a_blocks_requests_do_not_grow_with_the_jobs(scene, chain, pings, proxy):
+async def test_a_blocks_requests_do_not_grow_with_the_jobs(scene, chain, pings, proxy, monkeypatch):
     async def requests_for_a_block(keeper, jobs):
         await soon(lambda: len(scene.said("it waits for a log")) == jobs)
         for _ in range(2):
@@ -423,6 +452,7 @@ async def test_a_blocks_requests_do_not_grow_with_the_jobs(scene, chain, pings, 
         await scene.submit(*map(scene.creation, jobs))
         await chain.advance(1)
 
+    monkeypatch.setattr(log_feed, "REREAD_SECS", 3_600)  # It follows a timer.
     await add(range(2))
     async with scene.keeper(rpc_url=proxy.url) as keeper:
         few = await requests_for_a_block(keeper, 2)

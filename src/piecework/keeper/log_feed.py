@@ -36,6 +36,11 @@ MOST_FOR_A_JOB, MOST_IN_ALL = 1_024, 65_536
 _REQUESTS_IN_A_ROUND = 8
 _SIFTING_SECS = 0.1
 _SIFTED_IN_A_TURN = 32
+# A node that lags leaves out its missing blocks' logs, with no error. So each block is read once
+# more, after one to two such periods.
+REREAD_SECS = 30.0
+# Of the blocks from before a queue began, so many are read once more too.
+_REREAD_BLOCKS = 128
 
 
 class LogFeed:
@@ -61,6 +66,8 @@ class LogFeed:
         self._read_from = 0
         self._seen: set[tuple[str, int]] = set()
         self._touched: set[int] = set()
+        self._reread_upto = self._reread_until = self._reread_next = -1
+        self._period_ends_at = 0.0
 
     @property
     def has_more(self) -> bool:
@@ -127,10 +134,15 @@ class LogFeed:
             self._final = await final_block(self._rpc, self._head, self._policy, self._development)
             self._final_at = self._head
             self._touched.update(queue.job.id for queue in signed if len(queue))
+        if time.monotonic() >= self._period_ends_at:
+            self._period_ends_at = time.monotonic() + REREAD_SECS
+            self._reread_until, self._reread_next = self._reread_next, self._read_upto
         count = 0
         for _ in range(_REQUESTS_IN_A_ROUND):
             if self._read_upto < self._head:
                 count += await self._read_new()
+            elif self._reread_upto < self._reread_until:
+                count += await self._reread()
             elif (older := await self._read_older(now)) is not None:
                 count += older
             else:
@@ -149,6 +161,17 @@ class LogFeed:
         seen, self._seen = self._seen, set(map(_identity, logs))
         self._read_from, self._read_upto = fresh, last
         self._deliver(logs, {q: _places(q.joined_at + 1, last) for q in queues}, seen)
+        return len(logs)
+
+    async def _reread(self) -> int:
+        """Offer older blocks' logs again. A queue ignores those that it holds or has used."""
+        queues = list(self.queues.values())
+        starts = {q: max(self._oldest_for(q), q.joined_at - _REREAD_BLOCKS) for q in queues}
+        first = max(self._reread_upto + 1, min(starts.values()))
+        last = min(self._reread_until, first + self._reader.span - 1)
+        logs = await self._reader.read(self._kinds(queues), first, last) if first <= last else []
+        self._reread_upto = last
+        self._deliver(logs, {q: _places(start, last) for q, start in starts.items()}, set())
         return len(logs)
 
     async def _read_older(self, now: int) -> int | None:
@@ -233,6 +256,9 @@ class LogFeed:
             self.queues.clear()
         if to < self._read_upto:
             self._read_upto, self._read_from, self._seen = to, to + 1, set()
+        self._reread_upto, self._reread_until, self._reread_next = (
+            min(each, to) for each in (self._reread_upto, self._reread_until, self._reread_next)
+        )
         self._final, self._final_at = min(self._final, to), -1
         for job_id, queue in self.queues.items():
             # A run that was undone leaves its log unused, and the queue has let go of that log.

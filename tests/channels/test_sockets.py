@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import aiohttp
 import pytest
+from starlette.responses import Response
 from starlette.websockets import WebSocket
 
 from piecework.channels import sockets
@@ -85,3 +86,28 @@ async def test_closing_does_not_wait_for_a_peer_that_reads_nothing(
     await after_a_cancellation(sender.close())
     with pytest.raises(Disconnected):
         await sender.send(b"late")
+
+
+async def test_a_handshake_that_is_denied_as_the_server_stops_logs_no_error(caplog):
+    async def app(scope, receive, send):
+        arrived.set()
+        await stopping.wait()
+        await WebSocket(scope, receive, send).send_denial_response(Response(status_code=503))
+        denied.set()
+
+    arrived, stopping, denied = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    server = HttpServer(app, Connections(4), websockets=True)
+    with listen("127.0.0.1", 0) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        async with aiohttp.ClientSession() as http:
+            dialling = asyncio.create_task(dial(http, url_of(listener)))
+            await arrived.wait()
+            stopping.set()
+            for connection in list(server.server_state.connections):
+                connection.shutdown()
+            with pytest.raises(aiohttp.ClientError):
+                await dialling
+        server.should_exit = True
+        await serving
+    assert denied.is_set()
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]

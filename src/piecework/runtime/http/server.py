@@ -51,8 +51,11 @@ def url_of(listener: socket.socket) -> str:
 
 class _WebSocketProtocol(WebSocketsSansIOProtocol):
     def shutdown(self) -> None:
-        """Cut off a peer that does not read the close frame. uvicorn's would raise, and wait."""
-        if self.transport.is_closing():
+        """Cut off a peer that does not read the close frame, or whose handshake has no reply yet.
+
+        uvicorn's would raise and wait for the first, and send the second a rival reply.
+        """
+        if self.transport.is_closing() or not self.handshake_complete:
             self.transport.abort()
         else:
             super().shutdown()
